@@ -1,0 +1,20 @@
+"""Concept bottleneck models, their data and their metrics. The names in `__all__` are the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cbmcore.api import *  # noqa: F403
+
+__all__ = [  # noqa: F405
+    "Batch", "ConceptModel", "Correction", "DataSource", "Dataset", "ImageFiles", "ModelConfig", "Observed",
+    "Prediction", "Predictor", "Problem", "Step", "UserError", "Variable", "Vectors",
+    "evaluate", "load", "register_dataset", "register_loss", "register_metric", "register_model", "train",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> object:
+    # On first use, so that commands that need no torch start at once.
+    if name not in __all__:
+        raise AttributeError(f"module 'cbmcore' has no attribute '{name}'")
+    return getattr(import_module("cbmcore.api"), name)

@@ -1,0 +1,128 @@
+"""The one dataset type: inputs, concepts, nuisances, a target and a split."""
+
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from cbmcore.cache import Array, digest
+from cbmcore.data.inputs import Inputs
+from cbmcore.errors import UserError
+
+SPLITS = ("train", "val", "test")
+TRAIN, VAL, TEST = range(3)
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A concept, a nuisance or the target.
+
+    A binary value is 0 or 1, a categorical one is an index into `values`, and NaN means unknown.
+    """
+
+    name: str
+    kind: Literal["binary", "categorical", "continuous"] = "binary"
+    values: tuple[str, ...] = ()
+    group: str = ""
+    """Concepts of one group are corrected together. Empty: a group of its own."""
+    task_related: bool = True
+    """For a nuisance: whether the target depends on it."""
+
+    @property
+    def width(self) -> int:
+        """How many columns a model spends on it."""
+        return len(self.values) if self.kind == "categorical" else 1
+
+    @classmethod
+    def numbered(cls, name: str, count: int, task_related: bool = True) -> Self:
+        return cls(name, "categorical", tuple(map(str, range(count))), task_related=task_related)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(**fields | {"values": tuple(fields["values"])})
+
+
+@dataclass(frozen=True, eq=False)
+class Dataset:
+    """N samples with K concepts and M nuisances."""
+
+    inputs: Inputs
+    concepts: tuple[Variable, ...]
+    concept_values: Array
+    """[N, K]"""
+    target: Variable
+    labels: Array
+    """[N] class indices, or numbers for a continuous target."""
+    split: Array
+    """[N] 0 train, 1 validation, 2 test. Missing splits are cut from train when the data is loaded."""
+    nuisances: tuple[Variable, ...] = ()
+    nuisance_values: Array = field(default_factory=lambda: np.empty((0, 0)))
+    """[N, M]"""
+    notes: tuple[str, ...] = ()
+    """What a reader of the results must know about this copy of the data. Recorded with each run."""
+
+    def __post_init__(self) -> None:
+        rows = len(self.labels)
+        tidy = {
+            "concepts": tuple(self.concepts),
+            "nuisances": tuple(self.nuisances),
+            "concept_values": np.asarray(self.concept_values, np.float32),
+            "nuisance_values": np.asarray(self.nuisance_values if self.nuisances else np.empty((rows, 0)), "f4"),
+            "labels": np.asarray(self.labels, np.int64 if self.is_classification else np.float32),
+            "split": np.asarray(self.split, np.int8),
+        }
+        for name, value in tidy.items():
+            object.__setattr__(self, name, value)
+        shapes = (len(self.inputs), len(self.split), self.concept_values.shape, self.nuisance_values.shape)
+        if shapes != (rows, rows, (rows, len(self.concepts)), (rows, len(self.nuisances))):
+            raise UserError(
+                f"A dataset with {rows} labels, {len(self.concepts)} concepts and {len(self.nuisances)} nuisances "
+                f"has inputs, split, concept values and nuisance values of sizes {shapes}."
+            )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    @property
+    def is_classification(self) -> bool:
+        return self.target.kind != "continuous"
+
+    def rows(self, split: str) -> Array:
+        return np.flatnonzero(self.split == SPLITS.index(split))
+
+    def take(self, rows: Array) -> Self:
+        return replace(
+            self,
+            inputs=self.inputs.take(rows),
+            concept_values=self.concept_values[rows],
+            labels=self.labels[rows],
+            split=self.split[rows],
+            nuisance_values=self.nuisance_values[rows],
+        )
+
+    def noting(self, *notes: str) -> Self:
+        return replace(self, notes=self.notes + notes)
+
+    def keep_concepts(self, kept: Array) -> Self:
+        """Keep the concepts where the mask [K] is set. The others become task-related nuisances."""
+        return replace(
+            self,
+            concepts=tuple(self.concepts[j] for j in np.flatnonzero(kept)),
+            concept_values=self.concept_values[:, kept],
+            nuisances=self.nuisances + tuple(self.concepts[j] for j in np.flatnonzero(~kept)),
+            nuisance_values=np.hstack([self.nuisance_values, self.concept_values[:, ~kept]]),
+        )
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A key of everything that a result can depend on, and of no path."""
+        variables = [list(asdict(v).values()) for v in (*self.concepts, *self.nuisances, self.target)]
+        arrays = (self.concept_values, self.nuisance_values, self.labels, self.split)
+        return digest(self.inputs.fingerprint, variables, *arrays)
+
+
+def group_ids(concepts: tuple[Variable, ...]) -> Array:
+    """[K] the group of each concept, numbered by first appearance."""
+    seen: dict[object, int] = {}
+    return np.array([seen.setdefault(c.group or j, len(seen)) for j, c in enumerate(concepts)])

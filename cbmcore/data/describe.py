@@ -1,0 +1,98 @@
+"""Looking at a dataset before training on it: its shape, its baselines, and what would spoil a study."""
+
+import re
+from collections import Counter, defaultdict
+
+import numpy as np
+
+from cbmcore.cache import digest
+from cbmcore.data.dataset import SPLITS, Dataset, group_ids
+from cbmcore.data.inputs import ImageFiles
+from cbmcore.errors import some
+from cbmcore.information import discretise
+from cbmcore.metrics.ceiling import concept_ceiling
+from cbmcore.ordering import mrmr
+
+
+def describe(dataset: Dataset) -> dict[str, str]:
+    """Facts by heading. Baselines are fitted on train and scored on validation, so the test split stays unseen."""
+    names = [concept.name for concept in dataset.concepts]
+    values, train = dataset.concept_values, dataset.rows("train")
+    kinds = Counter(concept.kind for concept in dataset.concepts)
+    same = defaultdict(list)
+    for name, column in zip(names, values.T, strict=True):
+        same[digest(column) if np.nanmin(column) < np.nanmax(column) else "constant"].append(name)
+    constant = same.pop("constant", [])
+    duplicates = [" = ".join(group) for group in same.values() if len(group) > 1]
+
+    facts = {"Samples": f"{len(dataset):,}: " + ", ".join(f"{len(dataset.rows(s)):,} {s}" for s in SPLITS)}
+    if dataset.is_classification:
+        sizes = np.bincount(dataset.labels, minlength=len(dataset.target.values))
+        facts["Classes"] = (
+            f"{len(sizes):,} ({some(dataset.target.values)}), {sizes.min():,} to {sizes.max():,} samples each"
+        )
+    else:
+        facts["Target"] = f"continuous, mean {dataset.labels.mean():.4g}, standard deviation {dataset.labels.std():.4g}"
+    facts["Concepts"] = f"{len(names)} in {group_ids(dataset.concepts).max() + 1} groups"
+    for kind in sorted(kinds):
+        shown = [c.name + (f" ({some(c.values, 4)})" if c.values else "") for c in dataset.concepts if c.kind == kind]
+        facts[f"  {kind}"] = f"{kinds[kind]}: {some(shown)}"
+    if kinds["binary"]:
+        rates = [np.nanmean(column) for c, column in zip(dataset.concepts, values.T, strict=True) if c.kind == "binary"]
+        facts["Balance"] = (
+            f"binary concepts hold in {min(rates):.1%} to {max(rates):.1%} of rows, median {np.median(rates):.1%}"
+        )
+    facts["Unknown cells"] = f"{np.isnan(values).mean():.1%}"
+    facts["Constant"] = f"{len(constant)}: {some(constant, 10)}" if constant else "none"
+    facts["Duplicates"] = f"{len(duplicates)}: {some(duplicates)}" if duplicates else "none"
+    related = sum(nuisance.task_related for nuisance in dataset.nuisances)
+    facts["Nuisances"] = f"{related} task-related, {len(dataset.nuisances) - related} unrelated"
+
+    scored_on = "val" if len(dataset.rows("val")) else "train"
+    curve = concept_ceiling(dataset, mrmr(dataset, train).order, dataset.rows(scored_on))
+    measure = "accuracy" if dataset.is_classification else "R²"
+    facts["Majority baseline" if dataset.is_classification else "Mean baseline"] = (
+        f"{curve[0]:.1%} {measure} on {scored_on}"
+    )
+    facts["True concepts allow"] = (
+        f"{curve.max():.1%} {measure} on {scored_on}, by a lookup of the first {curve.argmax()} in mRMR order"
+    )
+    return facts
+
+
+def warnings(dataset: Dataset) -> list[str]:
+    """What would make the results misleading."""
+    found = []
+    train = dataset.rows("train")
+    target = np.unique(dataset.labels, return_inverse=True)[1]
+    for concept, column in zip(dataset.concepts, dataset.concept_values.T, strict=True):
+        known = ~np.isnan(column)
+        column = column[known]
+        if concept.kind == "continuous" and not dataset.is_classification:
+            copies = column.std() > 0 and abs(np.corrcoef(column, dataset.labels[known])[0, 1]) > 0.9999
+        else:
+            codes, count = discretise(column, concept, bins=None)
+            seen = np.count_nonzero(np.bincount(codes))
+            classes = np.count_nonzero(np.bincount(target[known]))
+            copies = 1 < seen == classes < len(column) and len(np.unique(target[known] * count + codes)) == seen
+        if copies:
+            found.append(f"The concept '{concept.name}' equals the target, so correcting it gives the answer away.")
+        whole = concept.kind != "binary" and len(column) >= 10 and (column % 1 == 0).all()
+        if whole and (re.search(r"(^|[\W_])(id|index)$", concept.name, re.I) or len(np.unique(column)) == len(column)):
+            found.append(
+                f"The concept '{concept.name}' looks like an id. If it is: --set 'data.ignore={concept.name}'."
+            )
+    if dataset.is_classification and len(absent := np.setdiff1d(dataset.labels, dataset.labels[train])):
+        listed = some(dataset.target.values[label] for label in absent)
+        found.append(f"{len(absent)} class(es) have no training sample and can never be predicted: {listed}.")
+    if isinstance(dataset.inputs, ImageFiles) and len(present := np.flatnonzero(dataset.inputs.present())):
+        files = dataset.inputs.take(present)
+        first: dict[str, int] = {}
+        shared = [
+            name
+            for name, content, split in zip(files.names, files.contents, dataset.split[present], strict=True)
+            if first.setdefault(content, split) != split
+        ]
+        if shared:
+            found.append(f"{len(shared)} image(s) are also in another split, which inflates scores: {some(shared)}.")
+    return found

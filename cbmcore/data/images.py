@@ -1,0 +1,120 @@
+"""From image files or arrays to the normalised batches that a backbone expects."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from cbmcore.cache import Array, cached_rows, digest
+from cbmcore.data.inputs import ImageArray, ImageFiles, open_image
+from cbmcore.progress import progress
+
+T = TypeVar("T")
+_CHUNK = 64
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """An image is decoded once into a square of `stored` pixels; a backbone sees `size` pixels of it."""
+
+    size: int
+    stored: int
+    crop: bool
+    """Whether `size` is the stored square's centre, or the whole square resized."""
+    interpolation: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+    def decode(self, path: Path | str) -> Array:
+        """uint8 [stored, stored, 3], cut so that its centre crop is exactly torchvision's resize and centre crop."""
+        image = open_image(path)
+        short = min(image.size)
+        width, height = (int(self.stored * side / short) for side in image.size)
+        image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
+        inner = self.size if self.crop else self.stored
+        left, top = (
+            min(max(round((side - inner) / 2) - round((self.stored - inner) / 2), 0), side - self.stored)
+            for side in (width, height)
+        )
+        return np.asarray(image.crop((left, top, left + self.stored, top + self.stored)))
+
+    def __call__(self, pixels: Tensor, augment: str = "none", draws: Tensor | None = None) -> Tensor:
+        """uint8 [B, stored, stored, 3] to float [B, 3, size, size], channels last. `draws` is uniform [B, 7]."""
+        images = pixels.permute(0, 3, 1, 2)
+        if augment == "crop" and draws is not None:
+            images = _random_crop(images.float(), self.size, draws)
+        elif self.crop:
+            start = round((self.stored - self.size) / 2)
+            images = images[..., start : start + self.size, start : start + self.size].float()
+        elif self.size != self.stored:
+            images = F.interpolate(images.float(), self.size, mode="bilinear", antialias=self.size < self.stored)
+        else:
+            images = images.float()
+        if augment != "none" and draws is not None:
+            images = _jitter_and_flip(images, draws)
+        mean, std = (
+            255 * torch.tensor(v).view(3, 1, 1).to(images.device, non_blocking=True) for v in (self.mean, self.std)
+        )
+        return ((images - mean) / std).contiguous(memory_format=torch.channels_last)
+
+
+def _random_crop(images: Tensor, size: int, draws: Tensor) -> Tensor:
+    """A random resized crop (8 to 100% of the area, aspect 3:4 to 4:3) of a whole batch on its device."""
+    area, aspect = 0.08 + 0.92 * draws[:, 0], (4 / 3) ** (2 * draws[:, 1] - 1)
+    extent = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
+    centre = (1 - extent) * (2 * draws[:, 2:4] - 1)
+    affine = torch.cat([torch.diag_embed(extent), centre[..., None]], 2)
+    grid = F.affine_grid(affine, [len(images), 3, size, size], align_corners=False)
+    return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
+
+
+def _jitter_and_flip(images: Tensor, draws: Tensor) -> Tensor:
+    """Brightness within 32/255, saturation from 0.5 to 1.5, and a flip for half of the images (Koh et al.)."""
+    brightness, saturation, flip = draws[:, 4:7].T[..., None, None, None]
+    images = (images * (1 + (2 * brightness - 1) * 32 / 255)).clamp_(0, 255)
+    grey = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
+    images = torch.lerp(grey, images, 0.5 + saturation).clamp_(0, 255)
+    return torch.where(flip < 0.5, images.flip(3), images)
+
+
+def _file_chunks(inputs: ImageFiles, load: Callable[[Path], T]) -> Iterator[list[T]]:
+    paths = inputs.paths()
+    with ThreadPoolExecutor() as pool:
+        for start in range(0, len(paths), _CHUNK):
+            yield list(pool.map(load, paths[start : start + _CHUNK]))
+
+
+def _array_chunks(inputs: ImageArray) -> Iterator[Array]:
+    return chain.from_iterable(np.split(block, range(_CHUNK, len(block), _CHUNK)) for block in inputs.read(inputs.rows))
+
+
+def pixel_chunks(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing, task: str) -> Iterable[Array]:
+    """The stored squares of all images, a few at a time."""
+    files = isinstance(inputs, ImageFiles)
+    chunks = map(np.stack, _file_chunks(inputs, preprocessing.decode)) if files else _array_chunks(inputs)  # type: ignore[arg-type]
+    return progress(chunks, task, math.ceil(len(inputs) / _CHUNK))
+
+
+def pil_chunks(inputs: ImageArray | ImageFiles, task: str) -> Iterable[list[Image.Image]]:
+    """All images at their own size, a few at a time."""
+    if isinstance(inputs, ImageFiles):
+        chunks = _file_chunks(inputs, open_image)
+    else:
+        chunks = ([Image.fromarray(image) for image in chunk] for chunk in _array_chunks(inputs))
+    return progress(chunks, task, math.ceil(len(inputs) / _CHUNK))
+
+
+def cached_pixels(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing) -> Array:
+    """uint8 [N, stored, stored, 3], decoded once per node and memory-mapped."""
+    layout = (preprocessing.stored, preprocessing.crop and preprocessing.size, preprocessing.interpolation)
+    key = digest(inputs.fingerprint, layout if isinstance(inputs, ImageFiles) else None)
+    return cached_rows(f"pixels/{key}.npy", len(inputs), lambda: pixel_chunks(inputs, preprocessing, "Decoding images"))

@@ -1,0 +1,127 @@
+"""What a model looks at: vectors, image files or an array of images. Pixels are read only when needed."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from cbmcore.cache import Array, cached_json, digest
+from cbmcore.errors import UserError, some
+from cbmcore.progress import progress
+
+MAX_PIXELS = 80_000_000
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    values: Array
+    """[N, F]"""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Array) -> Self:
+        return replace(self, values=self.values[rows])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(np.asarray(self.values, np.float32))
+
+
+@dataclass(frozen=True, eq=False)
+class ImageArray:
+    """Square images of one size, rendered or read from one large file."""
+
+    key: str
+    """Identifies the whole source."""
+    size: int
+    rows: Array
+    """[N] ascending positions in the source."""
+    read: Callable[[Array], Iterable[Array]]
+    """Given such positions, yields their images in order, as uint8 chunks [n, size, size, 3]."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: Array) -> Self:
+        return replace(self, rows=self.rows[rows])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.key, self.rows)
+
+
+@dataclass(frozen=True, eq=False)
+class ImageFiles:
+    root: Path
+    names: Array
+    """[N] paths below `root`."""
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def take(self, rows: Array) -> Self:
+        return replace(self, names=np.asarray(self.names)[rows])
+
+    def paths(self) -> list[Path]:
+        return [self.root / name for name in self.names]
+
+    def present(self) -> Array:
+        return np.array([path.is_file() for path in self.paths()], bool)
+
+    @cached_property
+    def contents(self) -> list[str]:
+        """A key of each file's bytes. Every image is decoded once, and again only if a file changes."""
+        paths = self.paths()
+        stamp = digest([(str(p.absolute()), (s := p.stat()).st_size, s.st_mtime_ns) for p in paths])
+        return cached_json(f"scans/{stamp}.json", lambda: _scan(paths))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.contents)
+
+
+Inputs = Vectors | ImageArray | ImageFiles
+
+
+def open_image(path: Path | str) -> Image.Image:
+    """An upright RGB image. Transparent parts are shown on white, and 16-bit grey is scaled, not clipped."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise OSError(f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels")
+            if file.mode in ("I", "F"):
+                raise OSError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
+            image = ImageOps.exif_transpose(file)
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise UserError(f"{path}: {error}") from None
+    if image.mode.startswith("I;16"):
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _scan(paths: list[Path]) -> list[str]:
+    problems: list[str] = []
+
+    def check(path: Path) -> str:
+        try:
+            open_image(path)
+        except UserError as error:
+            problems.append(str(error))
+            return ""
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+    with ThreadPoolExecutor() as pool:
+        keys = list(progress(pool.map(check, paths), "Checking images", len(paths)))
+    if problems:
+        raise UserError(f"Replace or remove {len(problems)} unreadable image(s): {some(sorted(problems), 20)}")
+    return keys

@@ -1,0 +1,136 @@
+"""From a registered source to a dataset that is ready to train on."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar, Literal
+
+import numpy as np
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from cbmcore.cache import Array
+from cbmcore.data.dataset import SPLITS, TEST, TRAIN, VAL, Dataset, group_ids
+from cbmcore.data.inputs import ImageFiles
+from cbmcore.errors import UserError
+from cbmcore.registry import Registry
+from cbmcore.section import Section
+
+
+class DataSource(Section):
+    """The `data.*` keys. A subclass adds its own and says how to read them."""
+
+    prefix = "data"
+    needs_files: ClassVar[bool] = True
+
+    name: str = ""
+    """The dataset."""
+    val_fraction: float = Field(0.2, gt=0, lt=1)
+    """Share of train cut off for validation, where the data has no validation split."""
+    test_fraction: float = Field(0.25, gt=0, lt=1)
+    """Share cut off for testing, where the data has no test split."""
+    split_seed: NonNegativeInt = 0
+    """Seed of those cuts."""
+    keep_groups: PositiveInt | None = None
+    """Keep this many concept groups and turn the rest into task-related nuisances."""
+    subset: Literal["random", "first"] = "random"
+    """Which groups `keep_groups` keeps."""
+    subset_seed: NonNegativeInt = 0
+    """Seed of the random groups, and of the label table of the 3D sets."""
+    max_classes: int | None = Field(None, ge=2)
+    """Use only the first classes."""
+    max_per_class: PositiveInt | None = None
+    """Use at most this many samples per class and split."""
+
+    @abstractmethod
+    def read(self, path: Path | None) -> Dataset:
+        """Every annotated row, whether or not its image exists. `path` is `--data`."""
+
+
+SOURCES = Registry[type[DataSource]]("dataset")
+register_dataset = SOURCES.register
+
+
+def load_annotations(source: DataSource, path: Path | None) -> Dataset:
+    """Every row with the concepts that the config keeps. Enough to rank and describe; needs no images."""
+    if path is not None and not path.exists():
+        raise UserError(f"--data {path} does not exist. Point it at your copy of {source.name}.")
+    dataset = source.read(path)
+    if source.keep_groups is not None:
+        groups = group_ids(dataset.concepts)
+        count = groups.max() + 1
+        if source.keep_groups > count:
+            raise UserError(f"data.keep_groups={source.keep_groups}, but there are only {count} groups.")
+        shuffled = np.random.default_rng(source.subset_seed).permutation(count)
+        order = shuffled if source.subset == "random" else np.arange(count)
+        dataset = dataset.keep_concepts(np.isin(groups, order[: source.keep_groups]))
+    if not (dataset.split == TEST).any():
+        dataset = _cut(dataset, TEST, source.test_fraction, source.split_seed)
+    return dataset
+
+
+def with_validation(source: DataSource, dataset: Dataset) -> Dataset:
+    if (dataset.split == VAL).any():
+        return dataset
+    return _cut(dataset, VAL, source.val_fraction, source.split_seed)
+
+
+def load_dataset(source: DataSource, path: Path | None) -> Dataset:
+    """The rows whose image exists, in three splits."""
+    dataset = with_validation(source, _present(load_annotations(source, path)))
+    if source.max_classes is not None and dataset.is_classification:
+        kept = np.isin(dataset.labels, np.unique(dataset.labels)[: source.max_classes])
+        dataset = dataset.take(np.flatnonzero(kept))
+    if source.max_per_class is not None:
+        place, _ = _places(_strata(dataset) * len(SPLITS) + dataset.split, [source.split_seed, 0])
+        dataset = dataset.take(np.flatnonzero(place < source.max_per_class))
+        dataset = dataset.noting(f"At most {source.max_per_class} samples per class and split were used.")
+    dataset = _without_empty_classes(dataset)
+    for split in SPLITS:
+        if len(dataset.rows(split)) < 2:
+            raise UserError(f"The {split} split has fewer than 2 of the {len(dataset)} samples. Add more rows.")
+    return dataset
+
+
+def _present(dataset: Dataset) -> Dataset:
+    if not isinstance(dataset.inputs, ImageFiles) or (present := dataset.inputs.present()).all():
+        return dataset
+    example = dataset.inputs.root / dataset.inputs.names[present.argmin()]
+    if not present.any():
+        raise UserError(f"None of the {len(dataset):,} images exists. The first should be at {example}.")
+    note = f"Partial copy: {(~present).sum():,} of {len(dataset):,} rows have no image and were left out."
+    return dataset.take(np.flatnonzero(present)).noting(note)
+
+
+def _without_empty_classes(dataset: Dataset) -> Dataset:
+    if not dataset.is_classification:
+        return dataset
+    used, labels = np.unique(dataset.labels, return_inverse=True)
+    names = dataset.target.values
+    if len(used) < 2:
+        raise UserError(f"All samples have the class '{names[used[0]]}'. At least two classes are needed.")
+    if len(used) == len(names):
+        return dataset
+    target = replace(dataset.target, values=tuple(names[i] for i in used))
+    return replace(dataset, target=target, labels=labels).noting(f"{len(used)} of the {len(names)} classes are used.")
+
+
+def _strata(dataset: Dataset) -> Array:
+    return dataset.labels if dataset.is_classification else np.zeros(len(dataset), np.int64)
+
+
+def _places(strata: Array, seed: list[int]) -> tuple[Array, Array]:
+    """For each row, a random place within its stratum, and the stratum's size."""
+    order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata))
+    sizes = np.bincount(strata)
+    place = np.empty(len(strata), np.int64)
+    place[order] = np.arange(len(strata)) - (sizes.cumsum() - sizes)[strata[order]]
+    return place, sizes[strata]
+
+
+def _cut(dataset: Dataset, into: int, fraction: float, seed: int) -> Dataset:
+    """Move a seeded, stratified share of train into another split. Each class keeps a training sample."""
+    rows = np.flatnonzero(dataset.split == TRAIN)
+    place, size = _places(_strata(dataset)[rows], [seed, into])
+    split = dataset.split.copy()
+    split[rows[place < np.minimum(np.round(size * fraction), size - 1)]] = into
+    return replace(dataset, split=split)

@@ -1,0 +1,197 @@
+"""The papers' models: a soft or minimal bottleneck, read by a flat or nested head.
+
+L = Σ_d λ_d · task(head_d(z)) + concept_weight · Σ_j concept_j(z_j) + ib_weight · 0.2 · Σ_j (μ_j − prototype_j)²
+"""
+
+from typing import ClassVar, Literal
+
+import torch
+from pydantic import Field, NonNegativeInt
+from torch import Tensor, nn
+
+from cbmcore.models.bottlenecks import Bottleneck, Logits, Minimal, Probabilities
+from cbmcore.models.columns import Columns
+from cbmcore.models.heads import SeparateHeads, SharedHead, attribute, linear_weights, perceptron
+from cbmcore.models.nesting import parse_level_weights, parse_nesting
+from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
+from cbmcore.ranges import Choice, LogUniform, Range, Uniform, Value
+
+
+class LayersConfig(ModelConfig):
+    encoder_hidden: NonNegativeInt = 0
+    """Width of a ReLU layer between the features and the bottleneck; 0 for none."""
+    head_hidden: NonNegativeInt = 0
+    """Width of a ReLU layer in each task head; 0 for a linear head."""
+
+    def encoder(self, features: int, width: int) -> nn.Module:
+        return nn.Sequential(nn.Dropout(self.dropout), *perceptron(features, self.encoder_hidden, width))
+
+
+class SoftConfig(LayersConfig):
+    concept_weight: float = Field(1.0, ge=0)
+    """Weight of the concept loss, which is summed over concepts (Matryoshka α, Minimal β)."""
+    categorical: Literal["one_vs_rest", "softmax"] = "one_vs_rest"
+    """How a categorical concept is predicted."""
+    head_input: Literal["logits", "probabilities"] = "logits"
+    """What the head reads. Independent training always uses probabilities."""
+    correction: Literal["mean", "percentile"] = "mean"
+    """What a correction writes to a logit: its training mean given the true value, or its 5th or 95th percentile."""
+
+    def bottleneck(self, columns: Columns) -> Bottleneck:
+        if self.head_input == "probabilities":
+            return Probabilities(self.categorical == "softmax")
+        return Logits(columns.width, self.correction == "percentile")
+
+
+class MinimalConfig(LayersConfig):
+    concept_weight: float = Field(1.0, ge=0)
+    categorical: Literal["one_vs_rest", "softmax"] = "softmax"
+    ib_weight: float = Field(0.5, ge=0)
+    """Weight of the information-bottleneck loss (Minimal γ)."""
+    prototype_scale: float = Field(3.0, gt=0)
+    """Size of the prototypes (Minimal λ)."""
+
+    def bottleneck(self, columns: Columns) -> Bottleneck:
+        return Minimal(columns, self.prototype_scale, self.ib_weight, self.categorical == "softmax")
+
+
+class NestedConfig(ModelConfig):
+    nesting: str = "auto"
+    """The prefix sizes D: `8-16-32-112`, `8-16-K`, `geometric:FIRST:RATIO`, or `auto` to double up to K."""
+    level_weights: str = "uniform"
+    """Matryoshka λ_d: `uniform`, `power:P` for size^P scaled to a mean of 1, or one weight a level, as `2-1-1`."""
+    shared_head: bool = False
+    """Efficient MCBM: one masked matrix for all levels, usable at any k."""
+    level_sampling: Literal["all", "random"] = "all"
+    """Train every level in each step, or one at random."""
+
+    def levels(self, concepts: int) -> tuple[int, ...]:
+        levels = parse_nesting(self.nesting, concepts)
+        parse_level_weights(self.level_weights, levels)
+        return levels
+
+
+class MatryoshkaConfig(NestedConfig, SoftConfig):
+    pass
+
+
+class MinimalMatryoshkaConfig(NestedConfig, MinimalConfig):
+    pass
+
+
+class BottleneckModel(ConceptModel):
+    modes = ("joint", "sequential", "independent")
+    takes_continuous = frozenset({"concepts", "target"})
+
+    def __init__(self, config: SoftConfig | MinimalConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        nested = config if isinstance(config, NestedConfig) else NestedConfig()
+        self.level_weights = parse_level_weights(nested.level_weights, self.levels)
+        self.one_level_a_step, self.any_level = nested.level_sampling == "random", nested.shared_head
+        self.softmax = config.categorical == "softmax"
+        self.encoder = config.encoder(problem.features, self.columns.width)
+        self.bottleneck = config.bottleneck(self.columns)
+        self.noise = self.bottleneck.noise
+        self.widths = [self.columns.offsets[level] for level in self.levels]
+        self.head = (SharedHead if nested.shared_head else SeparateHeads)(self.widths, config.head_hidden, self.outputs)
+
+    def encode(self, features: Tensor) -> Tensor:
+        return self.encoder(features)
+
+    def concept_probabilities(self, state: Tensor) -> Tensor:
+        return self.columns.probabilities(self.bottleneck.logits(state), self.softmax)
+
+    def _head_input(self, state: Tensor, correction: Correction | None) -> Tensor:
+        own = self.bottleneck.read(state, self.columns)
+        if correction is None:
+            return own
+        return torch.where(correction.mask, self.bottleneck.write(correction.values, self.columns), own)
+
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        return self.head(self._head_input(state, correction), self.columns.offsets[level or -1])
+
+    def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+        noise = self.noise * torch.randn_like(state) if self.noise else None
+        z = state if noise is None else state + noise
+        terms = {}
+        if step.phase in ("joint", "concepts"):
+            concept = self.columns.loss(self.bottleneck.logits(z), batch.concepts, batch.known, self.softmax)
+            terms = {"concept": self.config.concept_weight * concept}
+            terms |= self.bottleneck.penalties(state, batch, self.columns)
+        if step.phase == "concepts":
+            return terms
+        if step.phase == "independent":  # Where the truth is unknown, the head is given the prediction.
+            values = self._head_input(state, Correction(batch.concepts, batch.known))
+            values = values if noise is None else values + noise
+        else:
+            values = self.bottleneck.read(z, self.columns)
+        heads = list(zip(self.widths, self.level_weights, strict=True))
+        if self.one_level_a_step:
+            heads = [heads[int(step.draw * len(heads))]]
+        first, *rest = (weight * self.task_loss(self.head(values, width), batch.target) for width, weight in heads)
+        return terms | {"task": sum(rest, first)}
+
+    def calibrate(self, state: Tensor, batch: Batch) -> None:
+        self.bottleneck.calibrate(state, batch)
+
+    def contributions(self, state: Tensor, correction: Correction, level: int) -> Tensor:
+        return attribute(
+            lambda values: self.head(values, self.columns.offsets[level]), self._head_input(state, correction)
+        )
+
+    def head_weights(self) -> Tensor | None:
+        if self.config.head_hidden:
+            return None
+        return linear_weights(
+            lambda values: self.head(values, self.widths[-1]), self.widths[-1], self.columns.mean.device
+        )
+
+
+_CONCEPTS: dict[str, Range] = {"model.concept_weight": LogUniform(0.05, 3)}
+_LEVELS: dict[str, Range] = {"model.level_weights": Choice("uniform", "power:-0.5", "power:0.5")}
+_BOTTLENECK: dict[str, Range] = {"model.ib_weight": LogUniform(0.05, 3), "model.prototype_scale": Uniform(2, 5)}
+KOH_TRAINING: dict[str, Value] = {
+    "train.optimizer": "sgd", "train.lr": 1e-3, "train.weight_decay": 4e-4, "train.batch_size": 64,
+    "train.schedule": "constant", "train.augment": "crop",
+}  # fmt: skip
+
+
+@register_model("cbm")
+class Cbm(BottleneckModel):
+    """Koh et al. (2020). They divide the joint loss by 1 + 112 · 0.01, which the learning rate absorbs here."""
+
+    Config = SoftConfig
+    authors: ClassVar = KOH_TRAINING | {
+        "model.concept_weight": 0.01,
+        "train.lr": 1e-3 / 2.12,
+        "train.balance_concepts": True,
+    }
+    search: ClassVar = _CONCEPTS
+
+
+@register_model("matryoshka")
+class Matryoshka(BottleneckModel):
+    """Chen et al. The paper gives no training settings, so it gets Koh's."""
+
+    Config = MatryoshkaConfig
+    authors: ClassVar = Cbm.authors
+    search: ClassVar = _CONCEPTS | _LEVELS
+
+
+@register_model("minimal")
+class MinimalCbm(BottleneckModel):
+    Config = MinimalConfig
+    authors: ClassVar = {
+        "model.concept_weight": 0.1, "model.ib_weight": 0.1, "model.encoder_hidden": 1024, "model.head_hidden": 256,
+        "train.optimizer": "sgd", "train.lr": 2e-2, "train.weight_decay": 4e-5, "train.batch_size": 128,
+        "train.epochs": 250, "train.schedule": "step", "train.step_epochs": 100, "train.balance_concepts": True,
+        "train.augment": "crop",
+    }  # fmt: skip
+    search: ClassVar = _CONCEPTS | _BOTTLENECK
+
+
+@register_model("minimal_matryoshka")
+class MinimalMatryoshka(BottleneckModel):
+    Config = MinimalMatryoshkaConfig
+    authors: ClassVar = MinimalCbm.authors
+    search: ClassVar = _CONCEPTS | _BOTTLENECK | _LEVELS

@@ -1,0 +1,96 @@
+"""How K concepts lie in a model's D columns.
+
+A binary concept is one 0/1 column, a categorical one is one-hot, and a continuous one is standardised.
+Concepts are in the model's own order, so a prefix of concepts is a prefix of columns.
+"""
+
+from itertools import accumulate, pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from cbmcore.data.dataset import Variable
+
+
+class Columns(nn.Module):
+    owner: Tensor
+    """[D] the concept of each column."""
+    continuous: Tensor
+    category: Tensor
+    mean: Tensor
+    std: Tensor
+    positive_weight: Tensor
+    """[D] negatives / positives on train, or 1 without imbalance weights."""
+
+    def __init__(self, concepts: tuple[Variable, ...]) -> None:
+        super().__init__()
+        self.concepts = concepts
+        self.offsets = [0, *accumulate(concept.width for concept in concepts)]
+        self.width = self.offsets[-1]
+        spans = [slice(*ends) for ends in pairwise(self.offsets)]
+        self.categorical = [span for span, c in zip(spans, concepts, strict=True) if c.kind == "categorical"]
+        self.any_continuous = any(concept.kind == "continuous" for concept in concepts)
+        self.balanced = False
+        layout = [
+            (j, concept.kind == "continuous", value if concept.kind == "categorical" else -1)
+            for j, concept in enumerate(concepts)
+            for value in range(concept.width)
+        ]
+        for name, values in zip(("owner", "continuous", "category"), zip(*layout, strict=True), strict=True):
+            self.register_buffer(name, torch.tensor(values), persistent=False)
+        self.register_buffer("mean", torch.zeros(self.width))
+        self.register_buffer("std", torch.ones(self.width))
+        self.register_buffer("positive_weight", torch.ones(self.width), persistent=False)
+
+    def fit(self, values: Tensor, balance: bool) -> None:
+        """Take the statistics of the training values [N, K]."""
+        mean = values.nanmean(0).nan_to_num()
+        std = (values - mean).square().nanmean(0).sqrt().nan_to_num()
+        self.mean = torch.where(self.continuous, mean[self.owner], 0)
+        self.std = torch.where(self.continuous & (std[self.owner] > 0), std[self.owner], 1)
+        self.balanced = balance
+        if balance:
+            columns, known = self.encode(values)
+            positives, negatives = columns.sum(0), known.sum(0) - columns.sum(0)
+            self.positive_weight = torch.where((positives > 0) & (negatives > 0), negatives / positives, 1)
+
+    def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Values [N, K] to columns [N, D], 0 where unknown, and the mask of known cells."""
+        spread = values[:, self.owner]
+        known = ~spread.isnan()
+        columns = torch.where(self.category >= 0, spread == self.category, (spread - self.mean) / self.std)
+        return torch.where(known, columns, 0), known
+
+    def decode(self, probabilities: Tensor) -> Tensor:
+        """The most likely value of each concept, [N, K]."""
+        flat = torch.where(self.continuous, probabilities * self.std + self.mean, probabilities > 0.5)
+        for span in self.categorical:
+            flat[:, span.start] = probabilities[:, span].argmax(1)
+        return flat[:, self.offsets[:-1]]
+
+    def confidence(self, probabilities: Tensor) -> Tensor:
+        """[N, K] the probability of the most likely value. A continuous concept has none and counts as 1."""
+        flat = torch.where(self.continuous, 1, torch.maximum(probabilities, 1 - probabilities))
+        for span in self.categorical:
+            flat[:, span.start] = probabilities[:, span].amax(1) / probabilities[:, span].sum(1).clamp(min=1e-12)
+        return flat[:, self.offsets[:-1]]
+
+    def probabilities(self, logits: Tensor, softmax: bool = False) -> Tensor:
+        """Sigmoids, or a softmax within each categorical concept. Continuous columns pass through."""
+        result = logits.sigmoid()
+        if self.any_continuous or (softmax and self.categorical):
+            result = torch.where(self.continuous, logits, result)
+            for span in self.categorical if softmax else []:
+                result[:, span] = logits[:, span].softmax(1)
+        return result
+
+    def loss(self, logits: Tensor, truth: Tensor, known: Tensor, softmax: bool = False) -> Tensor:
+        """Σ_j E_batch[loss_j] over known cells: cross-entropy, or squared error for a continuous concept."""
+        weight = self.positive_weight if self.balanced else None
+        cells = F.binary_cross_entropy_with_logits(logits, truth, pos_weight=weight, reduction="none")
+        if self.any_continuous or (softmax and self.categorical):
+            cells = torch.where(self.continuous, (logits - truth).square(), cells)
+            for span in self.categorical if softmax else []:
+                cells[:, span] = -truth[:, span] * logits[:, span].log_softmax(1)
+        return (cells * known).sum() / len(logits)

@@ -1,0 +1,159 @@
+"""The Energy-based CBM (Xu et al., 2024): energies E_xy, E_xc and E_cy, and inference by gradient descent.
+
+Each energy is G(a, e) = w · ReLU(a + a ⊙ n(e)) + b, with n(e) of unit length. No entry of n(e) is below −1,
+so this equals w · (ReLU(a) ⊙ (1 + n(e))) + b. The part without n(e) is the same for all candidates e, which
+leaves a matrix product where the authors build a [B, candidates, hidden] tensor.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from cbmcore.models.descent import descend
+from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
+from cbmcore.ranges import LogUniform
+
+_CORRECTED_LOGIT = 5.0
+_RATE = 0.1
+
+
+class EcbmConfig(ModelConfig):
+    concept_weight: float = Field(1.0, ge=0)
+    hidden: PositiveInt = 512
+    """Width of the hidden layer."""
+    direct_weight: float = Field(3.0, ge=0)
+    """Weight of the loss on the image-to-class energy."""
+    inference_steps: PositiveInt = 20
+    """Adam steps of inference. Fixed, since the authors' stopping test makes a result depend on its batch."""
+
+
+@register_model("ecbm")
+class Ecbm(ConceptModel):
+    """The state is the two image activations [B, 2 hidden]."""
+
+    Config = EcbmConfig
+    authors: ClassVar = {
+        "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 4e-5, "train.batch_size": 64,
+        "train.epochs": 300, "train.schedule": "cosine", "train.balance_classes": True, "train.augment": "crop",
+    }  # fmt: skip
+    search: ClassVar = {"model.concept_weight": LogUniform(0.05, 2), "model.direct_weight": LogUniform(1, 10)}
+    rows_at_once = 1024
+
+    def __init__(self, config: EcbmConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        hidden, width = config.hidden, self.columns.width
+        self.project = nn.Sequential(
+            nn.Dropout(config.dropout), nn.Linear(problem.features, 2 * hidden), nn.Dropout(0.2)
+        )
+        self.classes = nn.Parameter(torch.randn(self.outputs, hidden))
+        self.states = nn.Parameter(torch.randn(width, 2, hidden))  # absent, present
+        self.combine = nn.Linear(width * hidden, hidden)
+        # The read-outs w of E_xy, E_cy and each E_xc,j. Their biases cancel in every softmax and gradient.
+        self.head = nn.Linear(hidden, 2 + width, bias=False)
+
+    def encode(self, features: Tensor) -> Tensor:
+        return self.project(features)
+
+    def _class_scores(self, activation: Tensor, read_out: int) -> Tensor:
+        """[B, C] w · (ReLU(a) ⊙ U_y), before U_y is normalised."""
+        return (activation.relu() * self.head.weight[read_out]) @ self.classes.T
+
+    def _state_scores(self, activation: Tensor) -> Tensor:
+        """[B, D, 2] the same for the two states of each concept."""
+        return torch.einsum("bh,dsh->bds", activation.relu(), self.states * self.head.weight[2:, None])
+
+    def _mixer(self) -> tuple[Tensor, Tensor]:
+        """`combine` of the embeddings mixed by p [B, D] is base + p @ shift."""
+        table = torch.einsum("hde,dse->dsh", self.combine.weight.unflatten(1, (self.columns.width, -1)), self.states)
+        return self.combine.bias + table[:, 0].sum(0), table[:, 1] - table[:, 0]
+
+    def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+        to_class, to_concept = state.chunk(2, 1)
+        lengths = self.classes.norm(dim=1)
+        energies = self._state_scores(to_concept) / self.states.norm(dim=2)
+        logits = energies[..., 0] - energies[..., 1]
+        flipped = (torch.rand_like(logits[:, :1]) < 0.2) & (torch.rand_like(logits[:1]) < 0.2)
+        given = torch.where(batch.known, batch.concepts, logits.detach().sigmoid())
+        base, shift = self._mixer()
+        from_concepts = self._class_scores(base + torch.where(flipped, 1 - given, given) @ shift, 1)
+        return {
+            "task": self.config.direct_weight
+            * self.task_loss(-self._class_scores(to_class, 0) / lengths, batch.target),
+            "concept": self.config.concept_weight * self.columns.loss(logits, batch.concepts, batch.known),
+            "concept_to_task": self.task_loss(-from_concepts / lengths, batch.target),
+        }
+
+    def _class_energy(self, scores: Tensor, class_logits: Tensor) -> Tensor:
+        """The part of a class energy that depends on the mixed class embedding, summed over the batch."""
+        weights = class_logits.softmax(1)
+        return ((weights * scores).sum(1) / (weights @ self.classes).norm(dim=1)).sum()
+
+    def _concept_class_energy(self, mixer: tuple[Tensor, Tensor], class_logits: Tensor, present: Tensor) -> Tensor:
+        activation = (mixer[0] + present @ mixer[1]).relu()
+        embedding = F.normalize(class_logits.softmax(1) @ self.classes, dim=1)
+        return ((activation * (1 + embedding)) @ self.head.weight[1]).sum()
+
+    def _minimise(self, energy: Callable[[Tensor, Tensor], Tensor], concept_logits: Tensor) -> list[Tensor]:
+        def gradient(*values: Tensor) -> tuple[Tensor, ...]:
+            with torch.enable_grad():
+                leaves = [value.detach().requires_grad_() for value in values]
+                return torch.autograd.grad(energy(*leaves), leaves)
+
+        start = [concept_logits.new_zeros(len(concept_logits), self.outputs), concept_logits]
+        return descend(start, gradient, [_RATE] * self.config.inference_steps)
+
+    @torch.no_grad()
+    def infer(self, state: Tensor) -> list[Tensor]:
+        """Class logits [B, C] and concept logits u [B, D] that minimise E_xy + Σ_j E_xc,j + 0.01 E_cy.
+
+        The authors give each concept two logits, which Adam moves in opposite directions: here u and −u.
+        """
+        to_class, to_concept = state.chunk(2, 1)
+        class_scores, (absent, present) = (
+            self._class_scores(to_class, 0),
+            self._state_scores(to_concept).unbind(2),
+        )
+        mixer, gram = self._mixer(), self.states @ self.states.transpose(1, 2)
+
+        def energy(class_logits: Tensor, concept_logits: Tensor) -> Tensor:
+            p = (2 * concept_logits).sigmoid()
+            length = ((1 - p) ** 2 * gram[:, 0, 0] + 2 * p * (1 - p) * gram[:, 0, 1] + p**2 * gram[:, 1, 1]).sqrt()
+            direct = self._class_energy(class_scores, class_logits) + (torch.lerp(absent, present, p) / length).sum()
+            return direct + 0.01 * self._concept_class_energy(mixer, class_logits, p)
+
+        return self._minimise(energy, torch.zeros_like(absent))
+
+    @torch.no_grad()
+    def correct(self, inferred: list[Tensor], correction: Correction, mixer: tuple[Tensor, Tensor]) -> list[Tensor]:
+        """Fix the corrected concepts, reset the class, and minimise E_cy over the class and the other concepts.
+
+        The embeddings stay softly mixed, so a correction reaches the other concepts.
+        """
+        fixed = _CORRECTED_LOGIT * (2 * correction.values - 1)
+
+        def energy(class_logits: Tensor, concept_logits: Tensor) -> Tensor:
+            present = (2 * torch.where(correction.mask, fixed, concept_logits)).sigmoid()
+            return 3 * self._concept_class_energy(mixer, class_logits, present)
+
+        if not (touched := correction.mask.any(1, keepdim=True)).any():
+            return inferred
+        result = self._minimise(energy, torch.where(correction.mask, fixed, inferred[1]))
+        return [torch.where(touched, new, old) for new, old in zip(result, inferred, strict=True)]
+
+    def representation(self, state: Tensor) -> Tensor:
+        return 2 * self.infer(state)[1][..., None]
+
+    def concept_probabilities(self, state: Tensor) -> Tensor:
+        return self.representation(state)[..., 0].sigmoid()
+
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        inferred = self.infer(state)
+        return (inferred if correction is None else self.correct(inferred, correction, self._mixer()))[0]
+
+    def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
+        inferred, mixer = self.infer(state), self._mixer()
+        return (self.correct(inferred, Correction(values, turn < k), mixer)[0] for k in range(count + 1))

@@ -1,0 +1,192 @@
+"""What every model offers. Training, metrics and interventions use nothing else.
+
+Shapes: B samples, F features, K concepts in D columns, C classes (1 for a continuous target).
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from cbmcore.cache import Array
+from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.models.columns import Columns
+from cbmcore.ranges import Range, Value
+from cbmcore.registry import Registry
+from cbmcore.section import Section
+
+if TYPE_CHECKING:
+    from cbmcore.optimisation import TrainConfig
+
+
+class ModelConfig(Section):
+    prefix = "model"
+    file_fields = ("order",)
+
+    name: str = ""
+    """The model."""
+    order: str = "mrmr"
+    """The concept order Π: `mrmr`, `relevance`, `random`, `weight`, or a file."""
+    top_k: PositiveInt | None = None
+    """Use only the first k concepts of the order."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """Dropout on the backbone's features."""
+    extra_loss: str = ""
+    """The name of a loss term added with `register_loss`."""
+    extra_loss_weight: float = 1.0
+    """Its weight."""
+
+    def levels(self, concepts: int) -> tuple[int, ...]:
+        """The prefix sizes that have a head, ascending."""
+        return (concepts,)
+
+    def side_inputs(self, dataset: Dataset) -> Array | None:
+        """Per-sample values [N, S] that the model needs beside the features. They are appended to them."""
+        return None
+
+
+@dataclass(frozen=True)
+class Problem:
+    concepts: tuple[Variable, ...]
+    """In the model's order."""
+    target: Variable
+    features: int
+    side_inputs: int = 0
+
+
+class Batch(NamedTuple):
+    concepts: Tensor
+    """[B, D], 0 where unknown."""
+    known: Tensor
+    """[B, D] bool."""
+    target: Tensor
+    """[B] class indices, or the standardised continuous target."""
+
+
+class Correction(NamedTuple):
+    values: Tensor
+    """[B, D] what the expert says, encoded like `Batch.concepts`."""
+    mask: Tensor
+    """[B, D] the columns that are corrected."""
+
+
+@dataclass(frozen=True)
+class Phase:
+    name: str
+    epochs: int
+    starts_at: Literal["inputs", "features", "state"] = "inputs"
+    """Everything before this point is frozen, and computed once for the phase."""
+
+
+class Step(NamedTuple):
+    phase: str
+    progress: float
+    """From 0 to 1 within the phase."""
+    draw: float
+    """Uniform in [0, 1), and the same on every worker."""
+
+
+class ConceptModel(nn.Module, ABC):
+    Config: ClassVar[type[ModelConfig]] = ModelConfig
+    authors: ClassVar[dict[str, Value]] = {}
+    """The authors' training settings on CUB, where they aren't the defaults of `Config`."""
+    search: ClassVar[dict[str, Range]] = {}
+    """What a study searches when it asks for the model's own ranges."""
+    modes: ClassVar[tuple[str, ...]] = ("joint",)
+    takes_continuous: ClassVar[frozenset[str]] = frozenset()
+    """Which of `concepts` and `target` may be continuous."""
+    needs_frozen_backbone: ClassVar[bool] = False
+    no_concepts: ClassVar[str] = ""
+    """If the model does not predict the dataset's concepts, why. Corrections are then reported as n/a."""
+
+    config: Any
+    any_level = False
+    """Whether `predict` takes every level from 1 to K."""
+    noise = 0.0
+    """Standard deviation of the noise that training adds to the representation."""
+    rows_at_once = 4096
+    """How many samples evaluation may pass at a time."""
+    class_weight: Tensor | None
+
+    def __init__(self, config: ModelConfig, problem: Problem) -> None:
+        super().__init__()
+        self.config, self.problem = config, problem
+        self.columns = Columns(problem.concepts)
+        self.levels = config.levels(len(problem.concepts))
+        self.is_classifier = problem.target.kind != "continuous"
+        self.outputs = len(problem.target.values) if self.is_classifier else 1
+        self.register_buffer("class_weight", None, persistent=False)
+
+    @abstractmethod
+    def encode(self, features: Tensor) -> Tensor:
+        """Features [B, F] to the state [B, any]: all that the other methods need to know of a sample."""
+
+    @abstractmethod
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        """The task output [B, C] of the head at `level` (default: the full one), under a correction."""
+
+    @abstractmethod
+    def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+        """Weighted scalars to be summed. Each is a mean over the batch, so that workers can share one."""
+
+    def representation(self, state: Tensor) -> Tensor:
+        """z as [B, D, E], with E numbers per column."""
+        return state[..., None]
+
+    def concept_probabilities(self, state: Tensor) -> Tensor:
+        """[B, D]; the standardised value in a continuous column."""
+        return self.columns.probabilities(state)
+
+    def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
+        """The full head's output for k = 0..count, with the columns whose `turn` [B, D] is below k corrected."""
+        return (self.predict(state, Correction(values, turn < k)) for k in range(count + 1))
+
+    def contributions(self, state: Tensor, correction: Correction, level: int) -> Tensor | None:
+        """[B, D] how much each column adds to the predicted class, where that has a meaning."""
+        return None
+
+    def head_weights(self) -> Tensor | None:
+        """[D] Σ_class |W| of the full head, if it is linear in the columns."""
+        return None
+
+    def phases(self, train: "TrainConfig") -> list[Phase]:
+        if train.mode == "joint":
+            return [Phase("joint", train.epochs)]
+        return [Phase("concepts", train.epochs), Phase(train.mode, train.head_epochs or train.epochs, "state")]
+
+    def prepare(self, train: Batch, features: Callable[[str], Tensor]) -> None:
+        """Called once before training. `features("train")` and `features("val")` compute those on demand."""
+
+    def after_step(self, head_lr: float) -> None:
+        """Called after each optimiser step."""
+
+    def calibrate(self, state: Tensor, batch: Batch) -> None:
+        """Called with training samples before each evaluation, to set the values that corrections write."""
+
+    def task_loss(self, output: Tensor, target: Tensor) -> Tensor:
+        if not self.is_classifier:
+            return F.mse_loss(output[:, 0], target)
+        if self.class_weight is None:
+            return F.cross_entropy(output, target)
+        return F.cross_entropy(output, target, self.class_weight, reduction="sum") / len(target)
+
+    def head_for(self, k: int) -> int:
+        """The matched head for k corrected concepts: the smallest that reads them all."""
+        return max(k, self.levels[0]) if self.any_level else next(level for level in self.levels if level >= k)
+
+
+def corrected(own: Tensor, correction: Correction | None) -> Tensor:
+    """`own` [B, D] with the corrected columns replaced by the expert's values."""
+    return own if correction is None else torch.where(correction.mask, correction.values, own)
+
+
+LossTerm = Callable[[ConceptModel, Tensor, Batch], Tensor]
+MODELS = Registry[type[ConceptModel]]("model")
+LOSSES = Registry[LossTerm]("loss term")
+register_model = MODELS.register
+register_loss = LOSSES.register
