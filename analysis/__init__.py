@@ -1,0 +1,23 @@
+"""Tables, fits and figures from Parquet results. The names in `__all__` are the public interface."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from analysis.artefacts import figures, tables
+    from analysis.fits.decay import fit_decay
+    from analysis.results import Results, load
+    from analysis.schema import ResultsError
+
+_HOMES = {
+    "Results": "results", "ResultsError": "schema", "figures": "artefacts", "fit_decay": "fits.decay", "load": "results",
+    "tables": "artefacts",
+}  # fmt: skip
+__all__ = ["Results", "ResultsError", "figures", "fit_decay", "load", "tables"]
+
+
+def __getattr__(name: str) -> object:
+    # On first use, so that `cbmsweep status` doesn't wait for pandas.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'analysis' has no attribute '{name}'")
+    return getattr(import_module(f"analysis.{_HOMES[name]}"), name)

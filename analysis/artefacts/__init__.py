@@ -1,0 +1,72 @@
+"""Every table and figure. Each module yields those of its artefacts that a comparison's results support."""
+
+import re
+from collections import Counter
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from analysis.artefacts import (
+    ablations,
+    answer,
+    corrections,
+    efficiency,
+    leakage,
+    levels,
+    ordering,
+    pictures,
+    search,
+)
+from analysis.artefacts.kinds import Artefact, Plot, Table
+from analysis.comparison import Comparison, comparisons
+from analysis.formats import numeric
+from analysis.results import Results
+
+_CHAPTERS = {
+    "The answer": [answer],
+    "Accuracy": [levels],
+    "Corrections": [corrections],
+    "Intervention efficiency": [efficiency],
+    "Concepts and leakage": [leakage, pictures],
+    "Ablations": [ablations],
+    "Search": [search],
+    "Concept order": [ordering],
+}
+
+
+def chapters(comparison: Comparison) -> dict[str, list[Artefact]]:
+    usable = _CHAPTERS if comparison.variants else {"Search": [search]}
+    built = {
+        title: [artefact for module in modules for artefact in module.artefacts(comparison)]
+        for title, modules in usable.items()
+    }
+    return {title: artefacts for title, artefacts in built.items() if artefacts}
+
+
+def named(results: Results) -> dict[str, Comparison]:
+    """By study name, followed by the data's fingerprint where a study has run on several."""
+    found = comparisons(results)
+    counts = Counter(c.study for c in found)
+    return {
+        re.sub(r"[^\w-]", "_", c.study) + (f"-{c.first['data_fingerprint'][:6]}" if counts[c.study] > 1 else ""): c
+        for c in found
+    }
+
+
+def _all(results: Results) -> list[tuple[str, Artefact]]:
+    return [
+        (f"{name}/{a.key}", a)
+        for name, c in named(results).items()
+        for chapter in chapters(c).values()
+        for a in chapter
+    ]
+
+
+def tables(results: Results) -> dict[str, pd.DataFrame]:
+    """The report's tables by `STUDY/KEY`, with numbers as numbers."""
+    return {name: numeric(artefact.cells) for name, artefact in _all(results) if isinstance(artefact, Table)}
+
+
+def figures(results: Results) -> dict[str, Figure]:
+    """The report's figures by `STUDY/KEY`."""
+    return {name: artefact.figure() for name, artefact in _all(results) if isinstance(artefact, Plot)}

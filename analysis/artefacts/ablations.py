@@ -1,0 +1,77 @@
+"""Paired differences: between configs that differ in one key, and between the combined model and its parents."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from analysis.artefacts.kinds import Artefact, table
+from analysis.artefacts.levels import PAIRED, difference
+from analysis.cells import MISSING, Cell
+from analysis.comparison import Comparison, Variant, describe
+
+_MOST_ROWS = 300
+
+
+def _differences(c: Comparison, first: Variant, second: Variant) -> dict[str, Any]:
+    figures: dict[str, tuple[str, int | None]] = {c.measure_name.removesuffix(" (%)"): (c.measure, None)}
+    shared = [level for level in first.levels[:-1] if level in second.levels]
+    if any(len(variant.levels) > 1 for variant in c.variants) and shared:
+        figures |= {
+            "At first level": (c.measure, shared[0]),
+            "First level corrected": (f"corrected_{c.measure}", shared[0]),
+        }
+    names = {
+        "correction_auc": "Correction area",
+        "concept_accuracy": "Concept accuracy",
+        "urr_task": "Task URR",
+        "ois": "OIS",
+    }
+    figures |= {name: (metric, None) for metric, name in names.items() if metric in c.metrics}
+    return {name: difference(c, c.cell(first, *figure), c.cell(second, *figure)) for name, figure in figures.items()}
+
+
+def artefacts(c: Comparison) -> Iterator[Artefact]:
+    keys = dict.fromkeys(key for variant in c.variants for key in variant.config)
+    pairs = [
+        (key, variant, family[0])
+        for key in keys
+        if len({variant.config.get(key) for variant in c.variants}) > 1
+        for family in c.families(key)
+        for variant in family[1:]
+    ]
+    rows = [
+        {"Config": variant.label, "Less": base.label, "Change": f"{describe(variant.row, [key])}"}
+        | _differences(c, variant, base)
+        for key, variant, base in pairs[:_MOST_ROWS]
+    ]
+    if rows:
+        cut = f" These are the first {_MOST_ROWS} of {len(pairs)} pairs." if len(pairs) > _MOST_ROWS else ""
+        yield table(
+            c,
+            "ablations",
+            "Ablations",
+            f"Test differences, in points, between configs that differ in one key. {PAIRED}{cut}",
+            rows,
+        )
+
+    best = {variant.model: variant for variant in c.best_per_model}
+    parents = [best[name] for name in ("matryoshka", "minimal") if name in best]
+    if (child := best.get("minimal_matryoshka")) and parents:
+
+        def early(variant: Variant, k: int) -> Cell | str:
+            curves = c.curves(variant, "prefix")
+            return Cell(curves.loc[k].to_dict()) if k in curves.index else MISSING
+
+        seconds = dict(zip(c.runs.run_id, c.runs.train_seconds, strict=True))
+        rows = [
+            {"minimal_matryoshka less": parent.label}
+            | {f"{k} corrected": difference(c, early(child, k), early(parent, k)) for k in child.levels[:-1][:2]}
+            | _differences(c, child, parent)
+            | {
+                "Training seconds": difference(
+                    c, *(Cell({i: seconds[i] for i in v.run_ids}, 1) for v in (child, parent))
+                )
+            }
+            for parent in parents
+        ]
+        caption = f"Does the bottleneck make early corrections work better, and what does it cost? Test differences in points; the first columns are through the full head. {PAIRED}"
+        yield table(c, "combined_against_parents", "The combined model against its parents", caption, rows)

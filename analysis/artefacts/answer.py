@@ -1,0 +1,63 @@
+"""What the report opens with: the best config per model, and accuracy against the concept budget."""
+
+from collections.abc import Iterator
+
+from matplotlib.figure import Figure
+
+from analysis.artefacts.kinds import Artefact, Plot, legend, level_lines, panels, table
+from analysis.cells import MISSING
+from analysis.comparison import Comparison, Variant
+
+
+def fewest_concepts(c: Comparison, variant: Variant) -> int:
+    """The smallest level within a point of the variant's best, on validation."""
+    scores = {level: c.mean(variant, c.measure, level, "val") for level in variant.levels}
+    return next((level for level, score in scores.items() if score >= max(scores.values()) - 1), variant.levels[-1])
+
+
+def artefacts(c: Comparison) -> Iterator[Artefact]:
+    rows = [
+        {
+            "Model": variant.label,
+            "Searched keys": variant.chosen or "none",
+            f"Validation {c.objective}": c.validation_objective(variant),
+            c.measure_name: c.cell(variant, c.measure),
+            "All corrected": c.cell(variant, f"corrected_{c.measure}"),
+            "Fewest concepts": (fewest := fewest_concepts(c, variant)),
+            "With those": c.cell(variant, c.measure, fewest),
+        }
+        for variant in c.best_per_model
+    ]
+    rule = (
+        f"Chosen by the mean validation {c.objective}; a search's winner is rerun on fresh seeds, and those runs are shown. "
+        + (
+            "The score averages a model's own levels, without and with corrections, so it doesn't rank flat against nested models. "
+            if c.objective == "score"
+            else ""
+        )
+        + "The other figures are on the test split. Fewest concepts is the smallest level within a point of the config's best, on validation."
+    )
+    yield table(
+        c,
+        "best",
+        "The best config per model",
+        rule,
+        rows + [{"Model": arm, c.measure_name: MISSING} for arm in c.absent_arms],
+    )
+
+    def draw() -> Figure:
+        figure, (plain, fixed) = panels(2, sharey=True)
+        level_lines(plain, c, c.best_per_model, c.measure)
+        level_lines(fixed, c, c.best_per_model, f"corrected_{c.measure}")
+        plain.set(title="Predicted concepts", ylabel=c.measure_name)
+        fixed.set(title="Those concepts corrected")
+        return legend(figure)
+
+    if any(len(variant.levels) > 1 for variant in c.best_per_model):
+        caption = "Each model's best config on the test split, through the head of each level. A flat model has one point. Bars are one standard deviation."
+        yield Plot(
+            "budget",
+            "Accuracy against concept budget" if c.is_classification else "R² against concept budget",
+            caption,
+            draw,
+        )

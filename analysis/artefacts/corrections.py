@@ -1,0 +1,174 @@
+"""Correction curves, their areas, and the stopping rule."""
+
+from collections.abc import Iterator
+from functools import partial
+
+from matplotlib.figure import Figure
+
+from analysis.artefacts.kinds import (
+    DASHES,
+    GREY,
+    Artefact,
+    Plot,
+    by_variant,
+    colour,
+    legend,
+    look,
+    panels,
+    table,
+)
+from analysis.cells import Cell, mark_winner
+from analysis.comparison import Comparison, Variant
+
+_ERROR_FIGURES = {"confidence": ("5", "Least confident first"), "random": ("10", "In random order")}
+
+
+def artefacts(c: Comparison) -> Iterator[Artefact]:
+    areas = {
+        metric.partition("@")[2] or "prefix": metric for metric in c.metrics if metric.startswith("correction_auc")
+    }
+    usable = [variant for variant in c.plotted if not variant.row["not_applicable"]]
+    if not areas or not usable:
+        return
+    if "prefix" in areas:
+        caption = (
+            "Test figures after correcting the first k concepts of each model's own order, averaged over seeds. The matched head is "
+            "the smallest that reads all k. The ceiling is what a lookup of those k true concepts alone achieves; a head that also reads "
+            "predicted concepts can pass it."
+        )
+        yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
+    if len(areas) > 1:
+        shown = [variant for variant in c.best_per_model if variant in usable]
+        caption = (
+            "Through the full head. prefix is the model's own order, random a new order per image, confidence the least confident concept "
+            "first, and oracle a greedy choice that knows the label and stops once the class is right."
+        )
+        policies = [policy for policy in areas if ":group" not in policy]
+        yield Plot(
+            "matryoshka_figure_3",
+            "Policies (Matryoshka Figure 3)",
+            caption,
+            partial(_policies, c, shown, policies),
+        )
+    for name, (number, title) in _ERROR_FIGURES.items():
+        if policies := [policy for policy in areas if policy in (name, f"{name}:group")]:
+            caption = "Test error through the full head against the share of concepts or groups corrected, averaged over seeds."
+            yield Plot(
+                f"minimal_figure_{number}",
+                f"{title} (Minimal Figure {number})",
+                caption,
+                partial(_errors, c, usable, policies),
+            )
+    columns = {
+        policy: mark_winner([c.cell(variant, metric) for variant in c.variants]) for policy, metric in areas.items()
+    }
+    caption = f"{c.measure_name} through the full head, averaged over every number of corrections from none to all."
+    yield table(c, "correction_areas", "Area under each correction curve", caption, by_variant(c, columns))
+    if "lazy_checked" in c.metrics:
+        yield from _stopping_rule(c, [variant for variant in c.best_per_model if variant in usable])
+
+
+def _prefix_curves(c: Comparison, variants: list[Variant]) -> Figure:
+    nested = [variant for variant in variants if len(variant.levels) > 1]
+    figure, all_axes = panels(1 + bool(nested), sharey=True)
+    by_mrmr = next((variant for variant in variants if variant.config["model.order"] == "mrmr"), variants[0])
+    for axes, head, shown in zip(all_axes, ("full", "matched"), (variants, nested), strict=False):
+        for variant in shown:
+            axes.plot(100 * c.curves(variant, "prefix", head).mean(axis=1), **look(variant, variants))
+        label = f"ceiling ({by_mrmr.config['model.order'].rpartition('/')[2]} order)"
+        axes.plot(100 * c.curves(by_mrmr, "ceiling", "lookup").mean(axis=1), color=GREY, linestyle=":", label=label)
+        axes.set(title=f"{head.capitalize()} head", xlabel="Concepts corrected")
+        axes.locator_params("x", integer=True)
+    all_axes[0].set_ylabel(c.measure_name)
+    return legend(figure)
+
+
+def _policies(c: Comparison, variants: list[Variant], policies: list[str]) -> Figure:
+    figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
+    for axes, variant in zip(all_axes, variants, strict=True):
+        for place, policy in enumerate(policies):
+            style = {"linestyle": DASHES[place % len(DASHES)], "linewidth": 1.5 if place < len(DASHES) else 0.7}
+            axes.plot(100 * c.curves(variant, policy).mean(axis=1), color=colour(variant.model), **style)
+            axes.plot([], color=GREY, label=policy, **style)
+        axes.set(title=variant.label, xlabel="Concepts corrected", ylabel=c.measure_name)
+        axes.locator_params("x", integer=True)
+    return legend(figure)
+
+
+def _errors(c: Comparison, variants: list[Variant], policies: list[str]) -> Figure:
+    figure, all_axes = panels(len(policies), sharey=True)
+    for axes, policy in zip(all_axes, policies, strict=True):
+        for variant in variants:
+            curve = c.curves(variant, policy).mean(axis=1)
+            axes.plot(100 * curve.index / max(1, len(curve) - 1), 100 * (1 - curve), **look(variant, variants))
+        axes.set_xlabel(f"{'Groups' if ':group' in policy else 'Concepts'} corrected (%)")
+    all_axes[0].set_ylabel("Error (%)" if c.is_classification else "Unexplained variance (%)")
+    return legend(figure)
+
+
+def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]:
+    rules = {
+        m.removesuffix("_checked"): f"Threshold for {float(m[5:-8]):.0%}"
+        for m in c.metrics
+        if m.startswith("rule@") and m.endswith("_checked")
+    }
+
+    def budgets(variant: Variant) -> dict[int, Cell]:
+        cells = {k: c.cell(variant, "budget_accuracy", k) for k in range(variant.levels[-1] + 1)}
+        return {k: cell for k, cell in cells.items() if isinstance(cell, Cell)}
+
+    rows = []
+    for variant in variants:
+        for rule, name in (rules | {"lazy": "Oracle"}).items():
+            checked, accuracy = c.cell(variant, f"{rule}_checked", scale=1), c.cell(variant, f"{rule}_accuracy")
+            enough = [
+                k
+                for k, cell in budgets(variant).items()
+                if isinstance(accuracy, Cell) and cell.mean >= accuracy.mean - 1e-9
+            ]
+            rows.append(
+                {
+                    "Model": variant.label,
+                    "Rule": name,
+                    "Concepts checked": checked,
+                    "Accuracy (%)": accuracy,
+                    "Fixed budget as accurate": min(enough, default="none"),
+                }
+            )
+    caption = (
+        "An expert corrects longer and longer prefixes until the model's confidence passes a threshold, set per stage on validation for "
+        "a target accuracy. The oracle is the paper's lazy verification, which stops once the answer is right. All on the test split."
+    )
+    yield table(c, "stopping_rule", "Stopping without the label", caption, rows)
+
+    def draw() -> Figure:
+        figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
+        for axes, variant in zip(all_axes, variants, strict=True):
+            fixed = budgets(variant)
+            lines = {
+                "fixed budget": (list(fixed), [cell.mean for cell in fixed.values()], ".--"),
+                "confidence rule": (
+                    [c.mean(variant, f"{r}_checked") / 100 for r in rules],
+                    [c.mean(variant, f"{r}_accuracy") for r in rules],
+                    "o-",
+                ),
+                "oracle": ([c.mean(variant, "lazy_checked") / 100], [c.mean(variant, "lazy_accuracy")], "*"),
+            }
+            for name, (checked, accuracy, style) in lines.items():
+                axes.plot(
+                    checked,
+                    accuracy,
+                    style,
+                    color=colour(variant.model),
+                    markersize=9 if name == "oracle" else 4,
+                )
+                axes.plot([], style, color=GREY, label=name)
+            axes.set(title=variant.label, xlabel="Mean concepts checked", ylabel="Accuracy (%)")
+        return legend(figure)
+
+    yield Plot(
+        "stopping_rule",
+        "Concepts checked against accuracy",
+        "The rule at each target, beside fixed budgets and the oracle. Up and to the left is better.",
+        draw,
+    )

@@ -1,0 +1,135 @@
+"""The two kinds of artefact, and the look that all figures share."""
+
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from analysis.cells import MISSING, SPREAD, Cell
+from analysis.comparison import Comparison, Variant
+from analysis.papers import protocol_note
+
+# Okabe and Ito's palette, extended from Paul Tol's muted one. Both are made for colour-blind readers.
+_COLOURS = {
+    "vanilla": "#000000", "cbm": "#E69F00", "matryoshka": "#0072B2", "minimal": "#009E73", "minimal_matryoshka": "#D55E00",
+    "hard": "#999933", "cem": "#CC79A7", "ecbm": "#56B4E9", "arcbm": "#332288", "scbm": "#882255", "label_free": "#44AA99",
+    "sparse": "#DDCC77",
+}  # fmt: skip
+_SPARE_COLOURS = ("#AA4499", "#117733", "#CC6677", "#661100")
+DASHES = ("-", "--", ":", "-.")
+_MARKERS = "osD^vP"
+GREY = "#777777"
+STYLE: Any = {
+    "font.size": 9, "axes.titlesize": 9, "axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25,
+    "legend.frameon": False, "lines.markersize": 4, "text.parse_math": False, "pdf.fonttype": 42, "axes.axisbelow": True,
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Table:
+    key: str
+    title: str
+    caption: str
+    cells: pd.DataFrame
+
+
+@dataclass(frozen=True)
+class Plot:
+    key: str
+    title: str
+    caption: str
+    draw: Callable[[], Figure]
+
+    def figure(self) -> Figure:
+        with mpl.rc_context(STYLE):
+            return self.draw()
+
+
+Artefact = Table | Plot
+
+
+def table(c: Comparison, key: str, title: str, caption: str, rows: Iterable[dict[str, Any]], paper: str = "") -> Table:
+    """Adds what every reader needs: the meaning of ±, the reason for each n/a, and how the protocol differs."""
+    cells = pd.DataFrame(rows, dtype=object).fillna("")
+    cells = cells.drop(columns=[name for name in cells if name.startswith("Published") and not cells[name].any()])
+    values = cells.to_numpy().ravel().tolist()
+    notes = [caption, SPREAD if any(isinstance(value, Cell) for value in values) else ""]
+    if any(isinstance(value, Cell) and value.bold for value in values):
+        notes.append("Bold is ahead of every other row by Welch's t-test at 5%.")
+    if "n/a" in values:
+        reasons = {v.model: v.row["not_applicable"] for v in c.variants if v.row["not_applicable"]}
+        notes += [f"n/a for {model}: {reason}." for model, reason in reasons.items()]
+    if paper and any(name.startswith("Published") for name in cells):
+        notes.append(protocol_note(paper, c))
+    return Table(key, title, " ".join(filter(None, notes)), cells)
+
+
+def by_variant(c: Comparison, columns: dict[str, Sequence[object]]) -> list[dict[str, Any]]:
+    """Rows from columns that follow `c.variants`, with a visible row for each arm that has no result."""
+    rows = [
+        {"Model": variant.label} | {name: values[i] for name, values in columns.items()}
+        for i, variant in enumerate(c.variants)
+    ]
+    return rows + [
+        {"Model": arm} | {name: MISSING for name in columns if not name.startswith("Published")}
+        for arm in c.absent_arms
+    ]
+
+
+def colour(model: str) -> str:
+    return _COLOURS.get(model) or _SPARE_COLOURS[zlib.crc32(model.encode()) % len(_SPARE_COLOURS)]
+
+
+def look(variant: Variant, among: Sequence[Variant], markers: bool = False) -> dict[str, Any]:
+    """A model keeps its colour everywhere. Its variants differ in dashes and markers."""
+    place = [other for other in among if other.model == variant.model].index(variant)
+    marker = {"marker": _MARKERS[place % len(_MARKERS)]} if markers or place >= len(DASHES) else {}
+    return {
+        "color": colour(variant.model),
+        "linestyle": DASHES[place % len(DASHES)],
+        "label": variant.label,
+        "markevery": None if markers else 0.2,
+    } | marker
+
+
+def panels(count: int, most_columns: int = 3, height: float = 3.0, **shared: Any) -> tuple[Figure, list[Axes]]:
+    columns = min(count, most_columns)
+    rows = -(-count // columns)
+    figure = Figure((max(6.4, 3.2 * columns), height * rows + 0.5), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, **shared).ravel())
+    for spare in axes[count:]:
+        spare.remove()
+    return figure, axes[:count]
+
+
+def legend(figure: Figure) -> Figure:
+    entries = {
+        label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
+    }
+    columns = max(1, min(5, int(figure.get_figwidth() * 13 / (max(map(len, entries), default=0) + 8))))
+    figure.set_figheight(figure.get_figheight() + 0.18 * (len(entries) // columns))
+    figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
+    return figure
+
+
+def level_axis(axes: Axes, levels: Iterable[int]) -> None:
+    ticks = sorted(set(levels))
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(ticks, map(str, ticks))
+    axes.minorticks_off()
+    axes.set_xlabel("Concepts")
+
+
+def level_lines(axes: Axes, c: Comparison, variants: Sequence[Variant], metric: str) -> None:
+    """The metric against the level, with bars of one standard deviation."""
+    for variant in variants:
+        cells = {level: cell for level in variant.levels if isinstance(cell := c.cell(variant, metric, level), Cell)}
+        if cells:
+            means, spreads = [cell.mean for cell in cells.values()], [cell.sd or 0 for cell in cells.values()]
+            axes.errorbar(list(cells), means, spreads, capsize=2, **look(variant, variants, markers=True))
+    level_axis(axes, (level for variant in variants for level in variant.levels))

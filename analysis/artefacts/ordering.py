@@ -1,0 +1,71 @@
+"""The concept ranking, and how stable it is."""
+
+from collections.abc import Iterator
+
+from analysis.artefacts.kinds import Artefact, table
+from analysis.cells import Cell
+from analysis.comparison import Comparison
+from analysis.fits.agreement import prefix_iou
+from analysis.papers import published_ranking
+
+_NUMBERS = {"cub": " (Matryoshka Table 7)", "celeba": " (Matryoshka Table 8)", "lad": " (Matryoshka Table 9)"}
+
+
+def artefacts(c: Comparison) -> Iterator[Artefact]:
+    from scipy import stats
+
+    by_mrmr = [variant for variant in c.variants if variant.config["model.order"] == "mrmr"]
+    if not by_mrmr or (ranking := c.rows("ranking", by_mrmr[0]).drop_duplicates("rank")).empty:
+        return
+    paper = published_ranking(c.dataset)
+    published_rank = dict(zip(paper.concept, paper["rank"], strict=True))
+    rows = [
+        {"Rank": r.rank, "Concept": r.concept}
+        | {name.capitalize(): round(getattr(r, name), 4) for name in ("score", "relevance", "redundancy")}
+        | {"Published rank": published_rank.get(r.concept, "")}
+        for r in ranking.itertuples()
+    ]
+    caption = "By mRMR on the training rows, in nats." + (
+        " The paper's names are off by one; these are the true ones." if c.dataset == "cub" else ""
+    )
+    yield table(c, "ranking", f"Concept ranking{_NUMBERS.get(c.dataset, '')}", caption, rows, "matryoshka")
+
+    on_cub = c.dataset == "cub"
+    resampled = next((rows for variant in c.variants if len(rows := c.rows("resamples", variant))), None)
+    if resampled is None:
+        return
+    orders = [group.concept.tolist() for _, group in resampled.groupby(["run_id", "resample"], observed=True)]
+    rows = [
+        {
+            "Prefix": size,
+            "IoU": round(prefix_iou(orders, size), 3),
+            "Published IoU": "1.00" if on_cub and size <= 32 else "",
+        }
+        for size in (4, 8, 16, 24, 32, 64)
+        if size < len(ranking)
+    ]
+    if rows:
+        caption = f"Mean intersection over union of mRMR's prefixes between {len(orders)} bootstrap resamples of the training rows. The paper varies only the seed, and mRMR has no randomness."
+        yield table(c, "ordering_stability", "Stability of the order (Matryoshka D.4)", caption, rows, "matryoshka")
+
+    rows = []
+    for variant in by_mrmr:
+        runs = c.rows("ranking", variant).dropna(subset="head_weight").groupby("run_id", observed=True)
+        if runs.ngroups and variant.levels[-1] > 2 and not variant.row["not_applicable"]:
+            tests = {"Spearman": stats.spearmanr, "Kendall": stats.kendalltau}
+            cells = {
+                name: Cell({i: test(-run["rank"], run.head_weight).statistic for i, run in runs}, 1, 3)
+                for name, test in tests.items()
+            }
+            is_papers = on_cub and (variant.model, variant.config["train.mode"]) == ("cbm", "independent")
+            rows.append({"Model": variant.label} | cells | {"Published": "0.934 and 0.792" if is_papers else ""})
+    if rows:
+        caption = "Rank correlation of the mRMR order with the order by Σ |W| in each model's full linear head."
+        yield table(
+            c,
+            "ordering_against_weights",
+            "mRMR against head weights (Matryoshka D.4)",
+            caption,
+            rows,
+            "matryoshka",
+        )

@@ -1,0 +1,135 @@
+"""What the searches found. Every figure here is on validation."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from analysis.artefacts.kinds import DASHES, Artefact, Plot, colour, legend, panels, table
+from analysis.comparison import Comparison
+from analysis.fits.importance import MIN_TRIALS, importance
+from analysis.selection import front, parse_objective
+
+_MOST_SEARCHES = 12
+Searches = dict[str, pd.DataFrame]
+
+
+def artefacts(c: Comparison) -> Iterator[Artefact]:
+    groups = [own.sort_values("trial") for _, own in c.runs[c.runs.role == "search"].groupby(["arm", "search_id"])]
+    arms = [own.arm.iloc[0] for own in groups]
+    searches = {
+        arm if arms.count(arm) == 1 else f"{arm} {own.search_id.iloc[0][:6]}": own
+        for arm, own in zip(arms, groups, strict=True)
+    }
+    if not searches:
+        return
+    rows = []
+    for name, trials in searches.items():
+        done, keys = trials[trials.status == "done"], _keys(trials)
+        shares = importance(done[keys], done.objective)
+        sign = parse_objective(_objectives(trials)[0])[1]
+        best = done.loc[(sign * done.objective).idxmax()] if len(done) else None
+        rows += [
+            {
+                "Search": name,
+                "Trials": len(trials),
+                "Finished": len(done),
+                "Key": key,
+                "Best value": "" if best is None else best[key],
+            }
+            | {"Importance (%)": "too few trials" if shares is None else round(100 * shares[key])}
+            for key in keys
+        ]
+    caption = f"A key's importance is its share of the variance in the objective that a random forest explains, among finished trials. It needs {MIN_TRIALS} and is rough below a few dozen."
+    yield table(c, "search_importance", "Searched keys", caption, rows)
+
+    shown = dict(list(searches.items())[:_MOST_SEARCHES])
+    caption = "Each finished trial's objective against each key; the other keys vary too. Ticks along the bottom are pruned, diverged or failed trials."
+    yield Plot("search_effects", "What each searched key did", caption, partial(_effects, shown))
+    yield Plot(
+        "search_progress",
+        "Best so far",
+        "The best objective against the epochs spent, pruned trials included.",
+        partial(_progress, shown),
+    )
+    if pareto := {name: trials for name, trials in shown.items() if len(_objectives(trials)) == 2}:
+        yield Plot(
+            "pareto",
+            "The Pareto front",
+            "Finished trials. The line joins those that no other beats on both objectives; each is rerun on fresh seeds.",
+            partial(_pareto, pareto),
+        )
+
+
+def _keys(trials: pd.DataFrame) -> list[str]:
+    return json.loads(trials.searched.iloc[0])
+
+
+def _objectives(trials: pd.DataFrame) -> list[str]:
+    return trials.objective_name.iloc[0].split(",")
+
+
+def _effects(searches: Searches) -> Figure:
+    keys = list(dict.fromkeys(key for trials in searches.values() for key in _keys(trials)))
+    figure, all_axes = panels(len(keys), height=2.5, sharey=True)
+    for axes, key in zip(all_axes, keys, strict=True):
+        having = {name: trials for name, trials in searches.items() if key in _keys(trials)}
+        values = pd.concat([trials[key] for trials in having.values()])
+        is_number = pd.api.types.is_float_dtype(values) and values.notna().all()
+        labels = sorted(set(map(str, values)))
+        for name, trials in having.items():
+            x = trials[key] if is_number else trials[key].map(lambda value, labels=labels: labels.index(str(value)))
+            done, shade = trials.status == "done", colour(trials["model.name"].iloc[0])
+            axes.plot(x[done], trials.objective[done], "o", color=shade, alpha=0.8, label=name)
+            axes.plot(
+                x[~done],
+                [0.03] * (~done).sum(),
+                "|",
+                color=shade,
+                markersize=8,
+                transform=axes.get_xaxis_transform(),
+            )
+        if not is_number:
+            axes.set_xticks(range(len(labels)), labels, rotation=20, ha="right")
+            axes.set_xlim(-0.5, len(labels) - 0.5)
+        elif 0 < 10 * values.min() < values.max():
+            axes.set_xscale("log")
+            axes.xaxis.set_major_formatter("{x:g}")
+            axes.xaxis.set_minor_formatter("")
+        axes.set(xlabel=key, ylabel=_objectives(trials)[0])
+    return legend(figure)
+
+
+def _progress(searches: Searches) -> Figure:
+    figure, (axes,) = panels(1, height=2.6)
+    for place, (name, trials) in enumerate(searches.items()):
+        model, sign = trials["model.name"].iloc[0], parse_objective(_objectives(trials)[0])[1]
+        earlier = sum(other["model.name"].iloc[0] == model for other in list(searches.values())[:place])
+        best = sign * (sign * trials.objective.where(trials.status == "done")).cummax().ffill()
+        axes.step(
+            trials.epochs.fillna(0).cumsum(),
+            best,
+            where="post",
+            marker=".",
+            color=colour(model),
+            linestyle=DASHES[earlier % 4],
+            label=name,
+        )
+    axes.set(xlabel="Epochs spent", ylabel=f"Best {_objectives(trials)[0]}")
+    return legend(figure)
+
+
+def _pareto(searches: Searches) -> Figure:
+    figure, (axes,) = panels(1)
+    for name, trials in searches.items():
+        points, shade = (
+            trials.loc[trials.status == "done", ["objective", "objective_2"]].to_numpy(),
+            colour(trials["model.name"].iloc[0]),
+        )
+        axes.plot(points[:, 1], points[:, 0], "o", color=shade, alpha=0.35)
+        best = points[front(points.tolist(), _objectives(trials))]
+        axes.plot(best[:, 1], best[:, 0], "o-", color=shade, label=name)
+    axes.set(ylabel=_objectives(trials)[0], xlabel=_objectives(trials)[1])
+    return legend(figure)

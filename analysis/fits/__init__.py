@@ -1,0 +1,1 @@
+"""Fits and bounds on the stored figures. Each takes plain arrays."""

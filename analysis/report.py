@@ -1,0 +1,45 @@
+"""`python -m analysis.report [DIR ...] [--out DIR]`"""
+
+import argparse
+import sys
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("python -m analysis.report", description="Write the report of one or more sweeps.")
+    parser.add_argument(
+        "results",
+        nargs="*",
+        default=["results"],
+        metavar="DIR",
+        help="results folders or URIs (default: all under results/)",
+    )
+    parser.add_argument(
+        "--out",
+        metavar="DIR",
+        help="the folder or URI for index.html (default: DIR/report, or results/report for several)",
+    )
+    asked = parser.parse_args(arguments)
+
+    from analysis.folder import Folder
+    from analysis.page import write_report
+    from analysis.results import load
+    from analysis.schema import ResultsError
+
+    try:
+        out = (
+            Folder(asked.out)
+            if asked.out
+            else Folder(asked.results[0] if len(asked.results) == 1 else "results").below("report")
+        )
+        notices = write_report(load(*asked.results), out)
+    except ResultsError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return 2
+    for notice in notices:
+        print(f"Note: {notice}")
+    print(f"Wrote {out}/index.html")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
