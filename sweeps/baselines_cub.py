@@ -1,0 +1,51 @@
+"""Every baseline on CUB, tuned on equal budgets (Matryoshka Table 1).
+
+    python sweeps/baselines_cub.py --data CUB_FOLDER [--set model.phrases=PHRASES.txt]
+
+The two CLIP models join when they are given phrases or similarities. `quick` freezes ResNet-18 and takes under
+20 minutes on two cores for 50 classes. `paper` fine-tunes Inception-v3, and starts each model from its authors'
+training settings; we chose 100 epochs where they stop early, and the range of learning rates.
+"""
+
+from typing import Any
+
+from sweeps import Arm, ByPreset, LogUniform, Study
+from sweeps.protocols import FROZEN, LIGHT_BASELINES, SMOKE, TINY_BASELINES
+
+CUB = {"data.name": "cub", "model.nesting": "8-16-24-32-64-112", "eval.metrics": "calibration"}
+TUNED = {"backbone.name": "inception_v3.tv_in1k", "backbone.frozen": False, "train.epochs": 100}
+RATE = ByPreset({}, {"train.lr": LogUniform(5e-4, 1e-2)}, {"train.lr": LogUniform(1e-4, 2e-2)})
+PHRASES = ("model.phrases", "model.similarities")
+
+
+def arm(name: str, model: str, config: dict[str, Any] | None = None, needs: tuple[str, ...] = ()) -> Arm:
+    keys = {"model.name": model} | (config or {})
+    return Arm(name, keys, search=RATE, own_search=True, authors_training=ByPreset(False, False, True), needs=needs)
+
+
+CLIP: dict[str, Any] = {"backbone.frozen": True}
+
+STUDY = Study(
+    question="How do the two papers' models compare with every baseline on CUB?",
+    base=ByPreset(
+        SMOKE | CUB | TINY_BASELINES,
+        FROZEN | CUB | LIGHT_BASELINES | {"train.epochs": 36, "eval.every": 12},
+        CUB | TUNED,
+    ),
+    arms=[
+        arm("vanilla", "vanilla"),
+        arm("cbm joint", "cbm"),
+        arm("cbm sequential", "cbm", {"train.mode": "sequential"}),
+        arm("cbm independent", "cbm", {"train.mode": "independent"}),
+        *(arm(name, name) for name in ("hard", "cem", "ecbm", "arcbm", "scbm", "matryoshka", "minimal")),
+        arm("efficient", "matryoshka", {"model.shared_head": True}),
+        arm("label_free", "label_free", CLIP | {"train.epochs": ByPreset(3, 100, 5000)}, PHRASES),
+        arm("sparse", "sparse", CLIP | {"train.epochs": ByPreset(3, 100, 10)}, PHRASES),
+    ],
+    seeds=ByPreset(1, 3, 3),
+    samples=ByPreset(1, 6, 12),
+    artefacts=("Matryoshka Table 1", "correction curves"),
+)
+
+if __name__ == "__main__":
+    STUDY.main()

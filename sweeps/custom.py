@@ -1,0 +1,34 @@
+"""Your own table: a plain CBM against the Matryoshka and Minimal models.
+
+    cbmsweep run custom --data table.csv
+
+Images go through a frozen ResNet-18, and `feature:` columns are used as they are. The nesting
+set doubles up to your number of concepts. docs/data.md describes the table.
+"""
+
+from sweeps import Arm, ByPreset, LogUniform, Study, Uniform
+
+SEARCH = {"train.lr": LogUniform(1e-3, 3e-2), "model.dropout": Uniform(0, 0.5)}
+
+STUDY = Study(
+    question="Which concept bottleneck model suits your own table?",
+    base={
+        "data.name": "table",
+        "model.categorical": "softmax",
+        "train.epochs": ByPreset(3, 60, 120),
+        "train.batch_size": 64,
+        "train.head_lr": 2e-2,
+        "eval.every": 5,
+        "eval.metrics": "calibration,stopping_rule,cka,urr",
+    },
+    arms=[
+        Arm(name, {"model.name": name}, search=SEARCH, own_search=True)
+        for name in ("cbm", "matryoshka", "minimal", "minimal_matryoshka")
+    ],
+    seeds=ByPreset(1, 3, 5),
+    samples=ByPreset(1, 8, 32),
+    artefacts=("results per level", "correction curves", "leakage, if the table has nuisances"),
+)
+
+if __name__ == "__main__":
+    STUDY.main()

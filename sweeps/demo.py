@@ -1,0 +1,34 @@
+"""The whole product in two minutes, on rendered birds that need no download.
+
+    cbmsweep run demo
+
+Expect accuracy to rise with the number of concepts, and again when they are corrected.
+"""
+
+from sweeps import Arm, ByPreset, Choice, Study
+
+NESTING = {"model.nesting": Choice("4-8-16-32", "4-8-12-16-24-32")}
+
+STUDY = Study(
+    question="Matryoshka, Minimal and their combination against a plain CBM, on built-in data.",
+    base={
+        "data.name": "toy_birds",
+        "data.samples": ByPreset(480, 3840, 15360),
+        "train.epochs": ByPreset(3, 9, 27),
+        "train.batch_size": 64,
+        "train.head_lr": 2e-2,
+        "eval.metrics": "calibration,stopping_rule,urr",
+    },
+    arms=[
+        Arm("cbm", {"model.name": "cbm"}, own_search=True),
+        Arm("matryoshka", {"model.name": "matryoshka"}, search=NESTING, own_search=True),
+        Arm("minimal", {"model.name": "minimal"}, own_search=True),
+        Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTING, own_search=True),
+    ],
+    seeds=ByPreset(1, 3, 5),
+    samples=ByPreset(2, 8, 32),
+    artefacts=("Matryoshka Tables 1, 2 and 6", "correction curves", "search analysis"),
+)
+
+if __name__ == "__main__":
+    STUDY.main()

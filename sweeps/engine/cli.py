@@ -1,0 +1,204 @@
+"""The `cbmsweep` command. Each subcommand imports what it needs, so that the light ones start at once."""
+
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from cbmcore.errors import UserError
+from cbmcore.ranges import Value
+from sweeps.engine.options import Options, as_value, assignments
+from sweeps.engine.study_files import find_study, shipped_studies
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+Preset = StrEnum("Preset", ["smoke", "quick", "paper"])
+Keep = StrEnum("Keep", ["replicates", "all", "none"])
+Sampler = StrEnum("Sampler", ["tpe", "random"])
+Split = StrEnum("Split", ["train", "all"])
+
+Data = Annotated[Path | None, Option(help="The dataset's folder, or your table.")]
+Pinned = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Pin a key wherever it applies.")]
+Results = Annotated[str, Argument(metavar="DIR", help="A results folder or URI.")]
+OwnCode = Annotated[
+    str | None,
+    Option("--study", metavar="FILE.py", help="The file that defines your own model, data or metric."),
+]
+
+
+def _pinned(texts: list[str] | None) -> dict[str, Value]:
+    return {key: as_value(text) for key, text in assignments(texts or [], "--set").items()}
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"cbmsweep {version('cbmsweep')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
+) -> None:
+    """Sweeps of concept bottleneck models, on a laptop or a Ray cluster."""
+
+
+@app.command()
+def run(
+    study: Annotated[str, Argument(help="A name from `cbmsweep list`, or your own FILE.py.")],
+    data: Data = None,
+    out: Annotated[str | None, Option(help="A folder, or an S3 or GCS URI. [default: results/STUDY]")] = None,
+    preset: Annotated[Preset | None, Option(help="[default: paper if there are GPUs, else quick]")] = None,
+    seeds: Annotated[int | None, Option(min=1, max=10_000, help="Replicates of each reported config.")] = None,
+    first_seed: Annotated[int, Option(min=0, help="The first replicate's seed.")] = 0,
+    samples: Annotated[int | None, Option(min=1, help="The search budget of each arm.")] = None,
+    pinned: Pinned = None,
+    grid: Annotated[list[str] | None, Option(metavar="KEY=A,B,C", help="Replace or add a grid axis.")] = None,
+    arm: Annotated[list[str] | None, Option(help="Run only this arm.")] = None,
+    objective: Annotated[
+        list[str] | None, Option(help="A validation metric to search on; twice for a Pareto front.")
+    ] = None,
+    sampler: Annotated[Sampler, Option(help="How a search proposes configs.")] = Sampler.tpe,
+    prune: Annotated[bool, Option(help="Stop poor search trials early.")] = True,
+    workers: Annotated[int, Option(min=0, help="Ray Train workers per run.", show_default=False)] = 0,
+    cpus: Annotated[int, Option(min=1, help="CPUs per run, or per Ray Train worker.")] = 1,
+    runs_per_gpu: Annotated[int, Option(min=1, max=100, help="How many small runs share a GPU.")] = 4,
+    address: Annotated[str | None, Option(help="HOST:PORT of a Ray head, or `local` to ignore a running one.")] = None,
+    dashboard: Annotated[
+        bool, Option("--dashboard", help="Start Ray's dashboard and write TensorBoard curves.")
+    ] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
+    retry: Annotated[bool, Option("--retry", help="Run failed runs again.")] = False,
+    keep: Annotated[Keep, Option(help="Whose final weights to keep.")] = Keep.replicates,
+    checkpoint_seconds: Annotated[float, Option(min=0, help="The least time between a run's checkpoints.")] = 60,
+) -> None:
+    """Run a study, or resume it."""
+    axes = {
+        key: [as_value(text) for text in axis.split(",")] for key, axis in assignments(grid or [], "--grid").items()
+    }
+    options = Options(
+        data, out, preset and preset.value, seeds, first_seed, samples, _pinned(pinned), axes, tuple(arm or ()),
+        tuple(objective or ()), sampler.value, prune, workers, cpus, runs_per_gpu, address, dashboard, dry_run, retry,
+        keep.value, checkpoint_seconds,
+    )  # fmt: skip
+    file = find_study(study)
+    from sweeps.engine.sweep import sweep
+
+    raise typer.Exit(sweep(file, options))
+
+
+@app.command("list")
+def list_studies() -> None:
+    """Show each built-in study and the artefacts that it yields."""
+    for name, study in shipped_studies().items():
+        print(f"{name}\n    {study.question}\n    Yields: {'; '.join(study.artefacts)}")
+
+
+@app.command()
+def status(results: Results) -> None:
+    """Show how many runs are done, running, failed and left."""
+    from sweeps.engine.status import show_status
+
+    show_status(results)
+
+
+@app.command()
+def describe(dataset: str, data: Data = None, pinned: Pinned = None, study: OwnCode = None) -> None:
+    """Show a dataset's splits, classes, concepts and baselines."""
+    from sweeps.engine.inspection import describe_dataset
+
+    if study:
+        find_study(study)
+    describe_dataset(dataset, data, _pinned(pinned))
+
+
+@app.command()
+def rank(
+    dataset: str,
+    data: Data = None,
+    out: Annotated[Path | None, Option(metavar="FILE.csv", help="Write it here instead of printing it.")] = None,
+    split: Annotated[Split, Option(help="The rows to rank on.")] = Split.train,
+    pinned: Pinned = None,
+    study: OwnCode = None,
+) -> None:
+    """Rank a dataset's concepts by mRMR, from its annotations alone."""
+    from sweeps.engine.inspection import rank_dataset
+
+    if study:
+        find_study(study)
+    rank_dataset(dataset, data, _pinned(pinned), split.value, out)
+
+
+@app.command()
+def evaluate(
+    results: Results,
+    metric: Annotated[
+        list[str] | None, Option(help="A value of eval.metrics. [default: leakage, if no --policy]")
+    ] = None,
+    policy: Annotated[
+        list[str] | None, Option(help="A value of eval.policies, such as oracle or random:group.")
+    ] = None,
+    repeats: Annotated[int, Option(min=1, help="Of a random policy.")] = 3,
+    data: Annotated[Path | None, Option(help="Where the data is now, if it has moved.")] = None,
+    study: OwnCode = None,
+) -> None:
+    """Add metrics or correction policies to finished runs, without retraining."""
+    from cbmcore.evaluation import EvalConfig
+    from sweeps.engine.stored_runs import evaluate_runs
+
+    settings = EvalConfig.parse(
+        {"metrics": metric or ([] if policy else ["leakage"]), "policies": policy, "repeats": repeats}
+    )
+    evaluate_runs(results, settings, data, find_study(study) if study else None)
+
+
+@app.command()
+def export(
+    results: Results,
+    out: Annotated[Path, Option(metavar="MODEL", help="The folder to write.")],
+    budget: Annotated[int | None, Option(help="How many concepts to keep. [default: all]")] = None,
+    run_id: Annotated[
+        str | None, Option("--run", metavar="ID", help="[default: the best on validation at that budget]")
+    ] = None,
+    target_accuracy: Annotated[float, Option(min=0, max=1, help="What the stopping rule aims for.")] = 0.9,
+    study: OwnCode = None,
+) -> None:
+    """Cut a run to a concept budget and write it as safetensors and JSON."""
+    from sweeps.engine.stored_runs import export_run
+
+    if study:
+        find_study(study)
+    export_run(results, run_id, budget, target_accuracy, out)
+
+
+@app.command()
+def predict(
+    model: Annotated[Path, Argument(help="A folder written by `cbmsweep export`.")],
+    images: Annotated[list[Path], Argument(help="Image files or folders.")],
+    correct: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="An expert's value for a concept.")] = None,
+    as_json: Annotated[bool, Option("--json", help="One JSON object a line.")] = False,
+    study: OwnCode = None,
+) -> None:
+    """Classify images with an exported model, and say which concepts to check next."""
+    from sweeps.engine.prediction import predict_files
+
+    if study:
+        find_study(study)
+    raise typer.Exit(predict_files(model, images, assignments(correct or [], "--correct"), as_json))
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        app(arguments, prog_name="cbmsweep")
+    except (ValueError, OSError) as error:
+        from analysis.schema import ResultsError
+
+        if not isinstance(error, UserError | ResultsError | OSError):
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,138 @@
+"""Joining a Ray cluster, or starting one that stays on this machine. Ray is imported only once its settings are made."""
+
+import logging
+import os
+import secrets
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import analysis
+import cbmcore
+import sweeps
+from cbmcore.errors import UserError
+from sweeps.engine.capacity import Capacity
+from sweeps.engine.study_files import StudyFile
+
+_SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_TRAIN_V2_ENABLED": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
+}
+
+
+def existing_address(given: str | None) -> str | None:
+    """`--address`, else `RAY_ADDRESS`, else a cluster that `ray start` or `ray up` left running on this machine."""
+    address = given or os.environ.get("RAY_ADDRESS")
+    if address == "local":
+        return None
+    if address and address != "auto":
+        if "://" in address or not _answers(address):
+            raise UserError(f"No Ray head answers at {address}. Give the HOST:PORT that `ray start --head` printed.")
+        return address
+    base = os.environ.get("RAY_TMPDIR") or (os.environ.get("TMPDIR") if sys.platform == "linux" else None) or "/tmp"
+    marker = Path(base) / "ray" / "ray_current_cluster"
+    if os.access(marker, os.R_OK) and _answers(found := marker.read_text().strip()):
+        return found
+    if address:
+        raise UserError("No Ray cluster is running on this machine. Start one, or leave --address out.")
+    return None
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError):
+        return False
+    return True
+
+
+def local_capacity() -> Capacity:
+    import torch
+
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return Capacity(((cpus, torch.cuda.device_count()),))
+
+
+def live_capacity() -> Capacity:
+    import ray
+
+    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return Capacity(tuple((node.get("CPU", 0), node.get("GPU", 0)) for node in resources))
+
+
+@contextmanager
+def connected(address: str | None, file: StudyFile | None = None, dashboard: bool = False) -> Iterator[list[str]]:
+    """Yields lines that tell the user how to reach the dashboard."""
+    os.environ.update(_SETTINGS)
+    with tempfile.TemporaryDirectory(prefix="cbmsweep-") as folder:
+        scratch = Path(folder)
+        (code := scratch / "code").mkdir()
+        if file:
+            file.stage(code)
+        hints = _join(address, code) if address else _start_quietly(scratch, code, dashboard)
+        import ray
+
+        try:
+            yield hints
+        finally:
+            ray.shutdown()
+
+
+def _join(address: str, code: Path) -> list[str]:
+    import ray
+
+    # The workers run this very copy of the project, whatever is installed on them.
+    packages = [str(Path(package.__file__ or "").parent) for package in (cbmcore, sweeps, analysis)]
+    environment: dict[str, Any] = {"py_modules": packages, "env_vars": _SETTINGS}
+    if any(code.iterdir()):
+        environment["working_dir"] = str(code)
+    try:
+        context = ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(f"Could not join Ray at {address}: {str(error).splitlines()[0]}") from None
+    where = f"http://{context.dashboard_url} on the head" if context.dashboard_url else "not running on this cluster"
+    return [f"Ray dashboard: {where}. From your own machine: ray dashboard cluster.yaml"]
+
+
+def _start_quietly(scratch: Path, code: Path, dashboard: bool) -> list[str]:
+    """A bare `ray.init()` listens on the machine's outside address, and asks the clouds' metadata services who they
+    are unless `~/ray_bootstrap_config.yaml` names a provider. This start does neither."""
+    if "ray" in sys.modules and os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
+        raise UserError(
+            "Ray was imported before cbmsweep could confine it to this machine. Remove `import ray` from the study."
+        )
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    (scratch / "token").write_text(os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32)))
+    (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    home = str(Path.home())
+    path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    variables = {
+        "HOME": home,
+        "PYTHONPATH": path,
+        "GLOO_SOCKET_IFNAME": loopback,
+        "NCCL_SOCKET_IFNAME": loopback,
+    }
+    os.environ["HOME"] = str(scratch)
+    try:
+        import ray
+
+        context = ray.init(
+            "local",
+            include_dashboard=dashboard,
+            dashboard_host="127.0.0.1",
+            object_store_memory=200 * 2**20,  # Data reaches the workers through files.
+            runtime_env={"env_vars": _SETTINGS | variables},
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+    finally:
+        os.environ["HOME"] = home
+    return [f"Ray dashboard: http://{context.dashboard_url}  (its token: cat {scratch / 'token'})"]

@@ -1,0 +1,38 @@
+"""The Minimal CBM paper's CUB experiment: 12 of the 28 groups are concepts, and the rest nuisances.
+
+    python sweeps/minimal_cub.py --data CUB_FOLDER
+
+`paper` has the paper's Table 8 and, from its code, β = 0.1 and the 1,024-unit layer. We chose the seeds and the validation
+cut, and keep one subset of groups: `--grid data.subset_seed=0,1,2` varies it. `quick` freezes ResNet-18.
+"""
+
+from sweeps import ByPreset, Study
+from sweeps.protocols import FROZEN, MINIMAL_ARTEFACTS, SMOKE, minimal_arms, minimal_base
+
+DATA = {
+    "data.name": "cub",
+    "data.keep_groups": ByPreset(3, 12, 12),
+    "model.concept_weight": 0.1,
+    "eval.policies": "prefix,confidence:group,random:group",
+}
+PAPER = {
+    "backbone.name": "inception_v3.tv_in1k",
+    "backbone.frozen": False,
+    "model.encoder_hidden": 1024,
+    "model.head_hidden": 256,
+    "train.lr": 2e-2,
+    "train.epochs": 250,
+    "train.step_epochs": 100,
+    "train.augment": "crop",
+}
+
+STUDY = Study(
+    question="Which models leak nuisances on CUB?",
+    base=minimal_base(DATA, PAPER, FROZEN | {"train.epochs": 36, "eval.every": 12}, SMOKE),
+    arms=minimal_arms(0.05, 0.1, 0.3),
+    seeds=ByPreset(1, 2, 3),
+    artefacts=MINIMAL_ARTEFACTS,
+)
+
+if __name__ == "__main__":
+    STUDY.main()

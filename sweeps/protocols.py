@@ -1,0 +1,95 @@
+"""Settings that several studies share. Each `ByPreset` gives smoke, quick and paper, in that order."""
+
+from typing import Any
+
+from sweeps import Arm, ByPreset
+
+Keys = dict[str, Any]
+
+# A linear probe's recipe, for cached features.
+FROZEN: Keys = {
+    "backbone.name": "resnet18.a1_in1k",
+    "model.dropout": 0.4,
+    "train.epochs": 60,
+    "train.head_lr": 2e-2,
+    "train.weight_decay": 0.2,
+    "eval.every": 5,
+}
+TINY_DATA: Keys = {"data.max_classes": 6, "data.max_per_class": 8}
+SMOKE: Keys = FROZEN | TINY_DATA | {"backbone.image_size": 64, "train.epochs": 3, "eval.repeats": 1}
+
+# The Matryoshka paper says only that Inception-v3 is fine-tuned. The rest is ours, after Koh et al.: their
+# optimiser, batch size and augmentation, with a schedule in place of up to 1,000 epochs at a constant rate.
+FINE_TUNED: Keys = {
+    "backbone.name": "inception_v3.tv_in1k",
+    "backbone.frozen": False,
+    "train.optimizer": "sgd",
+    "train.lr": 2e-3,
+    "train.weight_decay": 4e-4,
+    "train.batch_size": 64,
+    "train.epochs": 100,
+    "train.augment": "crop",
+    "train.balance_concepts": True,
+    "model.concept_weight": 0.1,
+}
+
+# Fewer samples and narrower layers, so that the costly baselines fit in minutes on a CPU.
+LIGHT_BASELINES: Keys = {"model.samples": 25, "model.hidden": 50, "eval.repeats": 2}
+TINY_BASELINES: Keys = {
+    "model.samples": 4,
+    "model.hidden": 8,
+    "model.embedding_size": 2,
+    "model.inference_steps": 3,
+}
+
+
+def matryoshka_base(dataset: str, nesting: str, data: Keys | None = None, paper_epochs: int = 100) -> ByPreset:
+    common = {"data.name": dataset, "model.name": "matryoshka", "model.nesting": nesting} | (data or {})
+    return ByPreset(SMOKE | common, FROZEN | common, FINE_TUNED | common | {"train.epochs": paper_epochs})
+
+
+STANDARD_AND_EFFICIENT = [Arm("matryoshka"), Arm("efficient", {"model.shared_head": True})]
+
+MINIMAL_ARTEFACTS = ("Minimal Tables 3 to 7", "Minimal Figures 4, 5 and 10")
+
+
+def minimal_arms(*gammas: float) -> list[Arm]:
+    """The rows of the Minimal CBM paper's tables."""
+    baselines = [Arm(name, {"model.name": name}) for name in ("vanilla", "cbm", "cem", "ecbm", "arcbm", "scbm")]
+    return [*baselines, Arm("minimal", {"model.name": "minimal"}, grid={"model.ib_weight": list(gammas)})]
+
+
+def minimal_base(data: Keys, paper: Keys, quick: Keys, smoke: Keys) -> ByPreset:
+    """What that paper's experiments have in common (its Table 8, and its code), beside a dataset's own settings.
+
+    Categorical concepts are one-vs-rest for every model, as they are there.
+    """
+    common = {"model.categorical": "one_vs_rest", "eval.metrics": "leakage,calibration"} | data
+    shared = {
+        "train.optimizer": "sgd",
+        "train.weight_decay": 4e-5,
+        "train.batch_size": 128,
+        "train.schedule": "step",
+        "train.balance_concepts": True,
+    }
+    return ByPreset(common | smoke | TINY_BASELINES, common | quick | LIGHT_BASELINES, common | shared | paper)
+
+
+# For the rendered sets, where the paper trains ResNet-20 from scratch.
+RENDERED_PAPER: Keys = {
+    "backbone.name": "resnet20",
+    "model.head_hidden": 64,
+    "model.concept_weight": 1,
+    "train.lr": 6e-3,
+    "train.epochs": 50,
+    "train.step_epochs": 20,
+}
+RENDERED_QUICK: Keys = {
+    "backbone.name": "small_cnn",
+    "model.head_hidden": 64,
+    "train.epochs": 12,
+    "train.head_lr": 1e-2,
+    "train.batch_size": 64,
+    "eval.every": 4,
+}
+RENDERED_SMOKE: Keys = RENDERED_QUICK | {"data.max_per_class": 12, "train.epochs": 2, "eval.repeats": 1}
