@@ -10,9 +10,13 @@ if TYPE_CHECKING:
     from analysis.schema import ResultsError
 
 _HOMES = {
-    "Results": "results", "ResultsError": "schema", "figures": "artefacts", "fit_decay": "fits.decay", "load": "results",
+    "Results": "results",
+    "ResultsError": "schema",
+    "figures": "artefacts",
+    "fit_decay": "fits.decay",
+    "load": "results",
     "tables": "artefacts",
-}  # fmt: skip
+}
 __all__ = ["Results", "ResultsError", "figures", "fit_decay", "load", "tables"]
 
 

@@ -14,8 +14,19 @@ from analysis.results import Results
 from analysis.selection import front, parse_objective
 
 MODEL_ORDER = (
-    "vanilla", "cbm", "hard", "cem", "ecbm", "arcbm", "scbm", "label_free", "sparse", "minimal", "matryoshka", "minimal_matryoshka",
-)  # fmt: skip
+    "vanilla",
+    "cbm",
+    "hard",
+    "cem",
+    "ecbm",
+    "arcbm",
+    "scbm",
+    "label_free",
+    "sparse",
+    "minimal",
+    "matryoshka",
+    "minimal_matryoshka",
+)
 _MOST_PLOTTED = 12
 _NEEDS_CONCEPTS = ("concept_", "correct", "rule", "lazy", "budget")
 

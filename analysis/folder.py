@@ -18,6 +18,8 @@ class NewerFormat(ResultsError):
 
 
 class Folder:
+    root: str
+
     def __init__(self, location: str | Path) -> None:
         self.location = str(location) if "://" in str(location) else str(Path(location).expanduser().absolute())
         try:

@@ -26,7 +26,8 @@ def write_report(results: Results, out: Folder) -> list[str]:
     sections = [_section(name, comparison, files) for name, comparison in found.items()]
     studies = [comparison.study for comparison in found.values()]
     notices = results.problems + [
-        f"{study} has results on {studies.count(study)} different datasets or splits. They are reported apart and never averaged."
+        f"{study} has results on {studies.count(study)} different datasets or splits. They are reported apart and "
+        "never averaged."
         for study in dict.fromkeys(studies)
         if studies.count(study) > 1
     ]

@@ -61,7 +61,10 @@ def published(
 def protocol_note(paper: str, comparison: Comparison) -> str:
     """For the caption of any table with a published column."""
     if comparison.dataset in _STANDS_IN_FOR:
-        return f"Published figures are for other data ({_STANDS_IN_FOR[comparison.dataset]}) and show only the pattern to expect."
+        return (
+            f"Published figures are for other data ({_STANDS_IN_FOR[comparison.dataset]}) and show only the pattern "
+            "to expect."
+        )
     classes, concepts, backbone, epochs = _PROTOCOLS[paper, comparison.dataset]
     configs = pd.DataFrame([variant.row for variant in comparison.variants])
     names = sorted({name.split(".")[0] for name in configs["backbone.name"]})

@@ -47,7 +47,8 @@ class Results:
 
 
 def load(*locations: str | Path, tables: Iterable[str] | None = None, run_ids: Iterable[str] | None = None) -> Results:
-    """Read results folders, or folders that hold them. A run with a damaged file is left out and listed in `problems`."""
+    """Read results folders, or folders that hold them. A run with a damaged file is left out and listed in
+    `problems`."""
     wanted = [name for name in (TABLES if tables is None else tables) if name != "runs"]
     only = None if run_ids is None else set(run_ids)
     parts: dict[str, list[pa.Table]] = defaultdict(list)

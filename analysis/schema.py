@@ -21,7 +21,8 @@ TABLES = {
     "runs": _table(
         config_id=_TEXT, study=_TEXT, preset=_TEXT, arm=_TEXT, role=_TEXT, seed=_INT, status=_TEXT, error=_TEXT,
         seconds=_REAL, train_seconds=_REAL, epochs=_INT, finished=_TEXT, command=_TEXT,
-        search_id=_TEXT, searched=_TEXT, trial=_INT, rungs=_TEXT, objective_name=_TEXT, objective=_REAL, objective_2=_REAL,
+        search_id=_TEXT, searched=_TEXT, trial=_INT, rungs=_TEXT,
+        objective_name=_TEXT, objective=_REAL, objective_2=_REAL,
         data_fingerprint=_TEXT, data_path=_TEXT, data_notes=_TEXT, task=_TEXT, classes=_INT, concepts=_INT,
         levels=_TEXT, geometric_levels=_TEXT, not_applicable=_TEXT, evaluated=_TEXT, tables=_TEXT, code=_TEXT,
         versions=_TEXT, hardware=_TEXT, workers=_INT,

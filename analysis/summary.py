@@ -43,5 +43,8 @@ def select_for_budget(results: Results, budget: int | None) -> tuple[str, str]:
         offered = ", ".join(map(str, sorted({level for variant in usable for level in variant.levels}))) or "none"
         raise ResultsError(f"No run has a head for a budget of {budget}. The budgets here are: {offered}.")
     best = max(scores, key=scores.__getitem__)
-    rule = f"the first seed of {best.label}, which has the best mean validation {c.measure} without and with corrections at this budget."
+    rule = (
+        f"the first seed of {best.label}, which has the best mean validation {c.measure} without and with corrections "
+        "at this budget."
+    )
     return best.run_ids[0], rule

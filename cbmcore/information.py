@@ -43,7 +43,7 @@ def mutual_information(dataset: Dataset, rows: Array) -> tuple[Array, Array]:
     starts = sizes.cumsum() - sizes
     value = (np.arange(len(owner)) - starts[owner]).astype(np.int16)
     value[starts] = -1
-    counted = np.flatnonzero((value > 0) | (columns < 0).any(1)[owner])
+    counted = np.flatnonzero((value > 0) | (columns.min(1) < 0)[owner])
     pairs, with_labels = np.zeros((len(counted) + 1,) * 2), np.zeros((len(counted) + 1, classes))
     step = max(1024, _CHUNK_CELLS // len(counted))
     for start in range(0, len(rows), step):

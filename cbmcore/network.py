@@ -48,7 +48,8 @@ class Blueprint:
 
 
 class Network(nn.Module):
-    """Pixels or standardised vectors → backbone → model. A frozen backbone isn't part of it: its features are the vectors."""
+    """Pixels or standardised vectors → backbone → model. A frozen backbone isn't part of it: its features are the
+    vectors."""
 
     vector_mean: Tensor
     vector_std: Tensor

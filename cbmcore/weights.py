@@ -24,7 +24,8 @@ class Weights:
 
     @classmethod
     def of(cls, validation: Observed) -> Self:
-        model, tensors = validation.model, {}
+        model = validation.model
+        tensors: dict[str, Tensor] = {}
         if model.is_classifier and not model.no_concepts:
             budgets = range(1, model.levels[-1] + 1) if model.any_level else model.levels
             plan = sorted({stage for budget in budgets for stage in stopping_rule.stages(model, budget)})

@@ -43,7 +43,7 @@ STUDY = Study(
         arm("sparse", "sparse", CLIP | {"train.epochs": ByPreset(3, 100, 10)}, PHRASES),
     ],
     seeds=ByPreset(1, 3, 3),
-    samples=ByPreset(1, 6, 12),
+    samples=ByPreset(1, 5, 12),
     artefacts=("Matryoshka Table 1", "correction curves"),
 )
 

@@ -7,7 +7,7 @@ Expect accuracy to rise with the number of concepts, and again when they are cor
 
 from sweeps import Arm, ByPreset, Choice, Study
 
-NESTING = {"model.nesting": Choice("4-8-16-32", "4-8-12-16-24-32")}
+NESTING = {"model.nesting": Choice("8-16-32", "8-12-16-24-32")}
 
 STUDY = Study(
     question="Matryoshka, Minimal and their combination against a plain CBM, on built-in data.",

@@ -2,8 +2,9 @@
 
     python sweeps/matryoshka_backbones.py --data CUB_FOLDER
 
-`paper` fine-tunes four backbones with our `FINE_TUNED` settings (protocols.py) and keeps CLIP frozen, as the paper does;
-we chose which pretrained weights. `quick` freezes two ResNets and takes a minute once their features are cached.
+`paper` fine-tunes four backbones with our `FINE_TUNED` settings (protocols.py) and keeps CLIP frozen, as the paper
+does; we chose which pretrained weights. `quick` freezes two ResNets and takes a minute once their features are
+cached.
 """
 
 from sweeps import Arm, ByPreset, Study

@@ -2,8 +2,9 @@
 
     python sweeps/minimal_awa2.py [--data AWA2_FOLDER]
 
-`paper` has the paper's Table 8. It names neither its 20 attributes nor β, split or augmentation: we take the first 20, β = 0.1
-as on CUB, a seeded quarter for testing, and random crops. `quick` freezes ResNet-18 on 60 images per class and split.
+`paper` has the paper's Table 8. It names neither its 20 attributes nor β, split or augmentation: we take the first
+20, β = 0.1 as on CUB, a seeded quarter for testing, and random crops. `quick` freezes ResNet-18 on 60 images per
+class and split.
 """
 
 from sweeps import ByPreset, Study

@@ -2,8 +2,9 @@
 
     python sweeps/minimal_cifar10.py --data FOLDER_WITH_cifar10_filtered.txt
 
-It needs the `clip` extra. `paper` has the paper's Table 8, whose learning rate of 1e-4 its code doubles, and β = 0.1 from
-that code. We chose the seeds and the validation cut, and keep one concept subset: `--grid data.subset_seed=0,1,2` varies it.
+It needs the `clip` extra. `paper` has the paper's Table 8, whose learning rate of 1e-4 its code doubles, and β = 0.1
+from that code. We chose the seeds and the validation cut, and keep one concept subset: `--grid
+data.subset_seed=0,1,2` varies it.
 """
 
 from sweeps import ByPreset, Study

@@ -3,8 +3,8 @@
     python sweeps/minimal_mpi3d.py [--data mpi3d_real.npz]
 
 `paper` has the paper's Table 8 and, from its code, β = 1 and the imbalance weights. We chose the number of seeds, the
-validation cut, and γ = 0.3, since an independent rerun found the released loss to compress harder than the paper reports.
-`quick` trains a small CNN on 2,000 images per class and split.
+validation cut, and γ = 0.3, since an independent rerun found the released loss to compress harder than the paper
+reports. `quick` trains a small CNN on 2,000 images per class and split.
 """
 
 from sweeps import ByPreset, Study

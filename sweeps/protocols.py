@@ -34,10 +34,11 @@ FINE_TUNED: Keys = {
 }
 
 # Fewer samples and narrower layers, so that the costly baselines fit in minutes on a CPU.
-LIGHT_BASELINES: Keys = {"model.samples": 25, "model.hidden": 50, "eval.repeats": 2}
+LIGHT_BASELINES: Keys = {"model.samples": 25, "model.energy_width": 128, "eval.repeats": 2}
 TINY_BASELINES: Keys = {
     "model.samples": 4,
-    "model.hidden": 8,
+    "model.energy_width": 8,
+    "model.concept_hidden": 4,
     "model.embedding_size": 2,
     "model.inference_steps": 3,
 }

@@ -73,5 +73,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             }
             for parent in parents
         ]
-        caption = f"Does the bottleneck make early corrections work better, and what does it cost? Test differences in points; the first columns are through the full head. {PAIRED}"
+        caption = (
+            "Does the bottleneck make early corrections work better, and what does it cost? Test differences in "
+            f"points; the first columns are through the full head. {PAIRED}"
+        )
         yield table(c, "combined_against_parents", "The combined model against its parents", caption, rows)

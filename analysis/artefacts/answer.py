@@ -29,13 +29,16 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         for variant in c.best_per_model
     ]
     rule = (
-        f"Chosen by the mean validation {c.objective}; a search's winner is rerun on fresh seeds, and those runs are shown. "
+        f"Chosen by the mean validation {c.objective}; a search's winner is rerun on fresh seeds, and those runs are "
+        "shown. "
         + (
-            "The score averages a model's own levels, without and with corrections, so it doesn't rank flat against nested models. "
+            "The score averages a model's own levels, without and with corrections, so it doesn't rank flat against "
+            "nested models. "
             if c.objective == "score"
             else ""
         )
-        + "The other figures are on the test split. Fewest concepts is the smallest level within a point of the config's best, on validation."
+        + "The other figures are on the test split. Fewest concepts is the smallest level within a point of the "
+        "config's best, on validation."
     )
     yield table(
         c,
@@ -54,7 +57,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return legend(figure)
 
     if any(len(variant.levels) > 1 for variant in c.best_per_model):
-        caption = "Each model's best config on the test split, through the head of each level. A flat model has one point. Bars are one standard deviation."
+        caption = (
+            "Each model's best config on the test split, through the head of each level. A flat model has one point. "
+            "Bars are one standard deviation."
+        )
         yield Plot(
             "budget",
             "Accuracy against concept budget" if c.is_classification else "R² against concept budget",

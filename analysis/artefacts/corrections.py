@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -32,16 +33,17 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return
     if "prefix" in areas:
         caption = (
-            "Test figures after correcting the first k concepts of each model's own order, averaged over seeds. The matched head is "
-            "the smallest that reads all k. The ceiling is what a lookup of those k true concepts alone achieves; a head that also reads "
-            "predicted concepts can pass it."
+            "Test figures after correcting the first k concepts of each model's own order, averaged over seeds. The "
+            "matched head is the smallest that reads all k. The ceiling is what a lookup of those k true concepts "
+            "alone achieves; a head that also reads predicted concepts can pass it."
         )
         yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
     if len(areas) > 1:
         shown = [variant for variant in c.best_per_model if variant in usable]
         caption = (
-            "Through the full head. prefix is the model's own order, random a new order per image, confidence the least confident concept "
-            "first, and oracle a greedy choice that knows the label and stops once the class is right."
+            "Through the full head. prefix is the model's own order, random a new order per image, confidence the "
+            "least confident concept first, and oracle a greedy choice that knows the label and stops once the class "
+            "is right."
         )
         policies = [policy for policy in areas if ":group" not in policy]
         yield Plot(
@@ -52,7 +54,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         )
     for name, (number, title) in _ERROR_FIGURES.items():
         if policies := [policy for policy in areas if policy in (name, f"{name}:group")]:
-            caption = "Test error through the full head against the share of concepts or groups corrected, averaged over seeds."
+            caption = (
+                "Test error through the full head against the share of concepts or groups corrected, averaged over "
+                "seeds."
+            )
             yield Plot(
                 f"minimal_figure_{number}",
                 f"{title} (Minimal Figure {number})",
@@ -87,7 +92,10 @@ def _policies(c: Comparison, variants: list[Variant], policies: list[str]) -> Fi
     figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
     for axes, variant in zip(all_axes, variants, strict=True):
         for place, policy in enumerate(policies):
-            style = {"linestyle": DASHES[place % len(DASHES)], "linewidth": 1.5 if place < len(DASHES) else 0.7}
+            style: dict[str, Any] = {
+                "linestyle": DASHES[place % len(DASHES)],
+                "linewidth": 1.5 if place < len(DASHES) else 0.7,
+            }
             axes.plot(100 * c.curves(variant, policy).mean(axis=1), color=colour(variant.model), **style)
             axes.plot([], color=GREY, label=policy, **style)
         axes.set(title=variant.label, xlabel="Concepts corrected", ylabel=c.measure_name)
@@ -109,7 +117,7 @@ def _errors(c: Comparison, variants: list[Variant], policies: list[str]) -> Figu
 def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]:
     rules = {
         m.removesuffix("_checked"): f"Threshold for {float(m[5:-8]):.0%}"
-        for m in c.metrics
+        for m in sorted(c.metrics, key=lambda name: name.removesuffix("_checked"))
         if m.startswith("rule@") and m.endswith("_checked")
     }
 
@@ -136,8 +144,9 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
                 }
             )
     caption = (
-        "An expert corrects longer and longer prefixes until the model's confidence passes a threshold, set per stage on validation for "
-        "a target accuracy. The oracle is the paper's lazy verification, which stops once the answer is right. All on the test split."
+        "An expert corrects longer and longer prefixes until the model's confidence passes a threshold, set per "
+        "stage on validation for a target accuracy. The oracle is the paper's lazy verification, which stops once "
+        "the answer is right. All on the test split."
     )
     yield table(c, "stopping_rule", "Stopping without the label", caption, rows)
 
@@ -145,7 +154,7 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
         figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
         for axes, variant in zip(all_axes, variants, strict=True):
             fixed = budgets(variant)
-            lines = {
+            lines: dict[str, Any] = {
                 "fixed budget": (list(fixed), [cell.mean for cell in fixed.values()], ".--"),
                 "confidence rule": (
                     [c.mean(variant, f"{r}_checked") / 100 for r in rules],

@@ -39,7 +39,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
                 "R²": round(fit.r_squared, 2),
             }
             row |= {"Log-count rate": round(fit.log_count_rate, 4), "Its R²": round(fit.log_count_r_squared, 2)}
-        row |= {} if fit else {"decay_rate": _TOO_FEW}
+        else:
+            row["decay_rate"] = _TOO_FEW
         per_concept.append(
             row | {"Published rate": "0.9636 (R² 0.48)" if (c.dataset, variant.model) == ("cub", "matryoshka") else ""}
         )
@@ -62,25 +63,31 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         per_level.append(row)
 
     caption = (
-        "For test samples that the full head gets wrong, the first number of corrections k that makes it right, pooled over a config's runs. "
-        "decay_rate is the geometric distribution's maximum-likelihood γ, with never-fixed samples censored; the interval is a bootstrap over "
-        f"samples. The log-count rate is a line through the log counts, the nearest to the paper's fit. A fit needs {MIN_FIXED} fixed errors a run."
+        "For test samples that the full head gets wrong, the first number of corrections k that makes it right, "
+        "pooled over a config's runs. decay_rate is the geometric distribution's maximum-likelihood γ, with "
+        "never-fixed samples censored; the interval is a bootstrap over samples. The log-count rate is a line "
+        f"through the log counts, the nearest to the paper's fit. A fit needs {MIN_FIXED} fixed errors a run."
     )
     yield table(c, "decay_per_concept", "Decay per concept (Matryoshka D.6)", caption, per_concept, "matryoshka")
     caption = (
-        "The same per geometric level, which is the γ of Theorem 1. spectral_ratio is ρ = rγ, and its interval decides the regime. α = 1 + log γ / "
-        "log r. Expected cost is the mean size of the first level that fixes an error, or all concepts if none does. The bound is Theorem 3's, with "
-        "the smallest constant that fits. A flat CBM, having no order, checks every concept."
+        "The same per geometric level, which is the γ of Theorem 1. spectral_ratio is ρ = rγ, and its interval "
+        "decides the regime. α = 1 + log γ / log r. Expected cost is the mean size of the first level that fixes an "
+        "error, or all concepts if none does. The bound is Theorem 3's, with the smallest constant that fits. A flat "
+        "CBM, having no order, checks every concept."
     )
     yield table(c, "spectral_ratio", "Spectral ratio and cost (Matryoshka Theorems 1 and 3)", caption, per_level)
 
     if shown := [variant for variant in c.best_per_model if variant in variants and len(_wrong(c, variant))]:
-        caption = "Among initially wrong test samples: the share fixed by k corrections, the accuracy that the k-th adds, and the share first fixed at k (dots) with its geometric fit."
+        caption = (
+            "Among initially wrong test samples: the share fixed by k corrections, the accuracy that the k-th adds, "
+            "and the share first fixed at k (dots) with its geometric fit."
+        )
         yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, partial(_recovery, c, shown))
         caption = (
-            "H(Y | corrected concepts) is estimated by the full head's test cross-entropy in bits, which can only overstate it. ε adds up, over corrected "
-            "concepts, the KL divergence from the true 0/1 values to the predicted probabilities in ten bins. It ignores dependence between concepts and "
-            "changes with the bin width, so it is a rough guide. Above 100% the bound says nothing."
+            "H(Y | corrected concepts) is estimated by the full head's test cross-entropy in bits, which can only "
+            "overstate it. ε adds up, over corrected concepts, the KL divergence from the true 0/1 values to the "
+            "predicted probabilities in ten bins. It ignores dependence between concepts and changes with the bin "
+            "width, so it is a rough guide. Above 100% the bound says nothing."
         )
         yield Plot("error_bound", "The Hellman-Raviv bound (Matryoshka Theorem 2)", caption, partial(_bound, c, shown))
 

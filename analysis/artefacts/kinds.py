@@ -1,7 +1,7 @@
 """The two kinds of artefact, and the look that all figures share."""
 
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,18 +16,36 @@ from analysis.papers import protocol_note
 
 # Okabe and Ito's palette, extended from Paul Tol's muted one. Both are made for colour-blind readers.
 _COLOURS = {
-    "vanilla": "#000000", "cbm": "#E69F00", "matryoshka": "#0072B2", "minimal": "#009E73", "minimal_matryoshka": "#D55E00",
-    "hard": "#999933", "cem": "#CC79A7", "ecbm": "#56B4E9", "arcbm": "#332288", "scbm": "#882255", "label_free": "#44AA99",
+    "vanilla": "#000000",
+    "cbm": "#E69F00",
+    "matryoshka": "#0072B2",
+    "minimal": "#009E73",
+    "minimal_matryoshka": "#D55E00",
+    "hard": "#999933",
+    "cem": "#CC79A7",
+    "ecbm": "#56B4E9",
+    "arcbm": "#332288",
+    "scbm": "#882255",
+    "label_free": "#44AA99",
     "sparse": "#DDCC77",
-}  # fmt: skip
+}
 _SPARE_COLOURS = ("#AA4499", "#117733", "#CC6677", "#661100")
 DASHES = ("-", "--", ":", "-.")
 _MARKERS = "osD^vP"
 GREY = "#777777"
 STYLE: Any = {
-    "font.size": 9, "axes.titlesize": 9, "axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25,
-    "legend.frameon": False, "lines.markersize": 4, "text.parse_math": False, "pdf.fonttype": 42, "axes.axisbelow": True,
-}  # fmt: skip
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "text.parse_math": False,
+    "pdf.fonttype": 42,
+    "axes.axisbelow": True,
+}
 
 
 @dataclass(frozen=True)
@@ -69,7 +87,7 @@ def table(c: Comparison, key: str, title: str, caption: str, rows: Iterable[dict
     return Table(key, title, " ".join(filter(None, notes)), cells)
 
 
-def by_variant(c: Comparison, columns: dict[str, Sequence[object]]) -> list[dict[str, Any]]:
+def by_variant(c: Comparison, columns: Mapping[str, Sequence[object]]) -> list[dict[str, Any]]:
     """Rows from columns that follow `c.variants`, with a visible row for each arm that has no result."""
     rows = [
         {"Model": variant.label} | {name: values[i] for name, values in columns.items()}
@@ -111,7 +129,7 @@ def legend(figure: Figure) -> Figure:
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    columns = max(1, min(5, int(figure.get_figwidth() * 13 / (max(map(len, entries), default=0) + 8))))
+    columns = max(1, min(5, int(figure.get_figwidth() * 17 / (max(map(len, entries), default=0) + 8))))
     figure.set_figheight(figure.get_figheight() + 0.18 * (len(entries) // columns))
     figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
     return figure

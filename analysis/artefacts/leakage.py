@@ -48,8 +48,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
                 columns["On sampled z"] = [cell if isinstance(cell, Cell) else "" for cell in ours(f"{metric}_sampled")]
             columns |= {"Authors' estimator": ours(f"{metric}_entropy"), "Published": theirs(metric)}
             caption = (
-                f"How much of the {name} nuisances' entropy the mean z explains beyond the true concepts, by probes' test cross-entropy; lower is "
-                "better. The floor is the same on shuffled z. The authors' estimator uses the probes' own predictive entropy, as the published figures do."
+                f"How much of the {name} nuisances' entropy the mean z explains beyond the true concepts, by probes' "
+                "test cross-entropy; lower is "
+                "better. The floor is the same on shuffled z. The authors' estimator uses the probes' own predictive "
+                "entropy, as the published figures do."
             )
             yield table(
                 c,
@@ -69,7 +71,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "concept_rmse": "RMSE (standardised)",
         }
         columns |= {name: ours(metric, scale=1, digits=3) for metric, name in names.items() if metric in c.metrics}
-        caption = "Means over concepts, on the test split. Calibration error has 15 bins; the Brier score is summed over a concept's values."
+        caption = (
+            "Means over concepts, on the test split. Calibration error has 15 bins; the Brier score is summed over a "
+            "concept's values."
+        )
         yield table(
             c,
             "minimal_table_5",
@@ -92,7 +97,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         columns = {
             name: mark_winner(ours(metric, scale=1, digits=3), metric != "ois") for metric, name in measured.items()
         }
-        caption = "Between z and the true concepts on the test split. Higher is better for CKA and disentanglement, lower for OIS."
+        caption = (
+            "Between z and the true concepts on the test split. Higher is better for CKA and disentanglement, lower "
+            "for OIS."
+        )
         yield table(c, "alignment", "Alignment with the concepts", caption, by_variant(c, columns))
         yield Plot(
             "minimal_figure_4",
@@ -123,7 +131,10 @@ def _correlations(c: Comparison, measured: dict[str, str]) -> Artefact:
             | found
             | {"Configs": len(pairs), "Published": published("minimal", c, None, f"spearman_{metric}")}
         )
-    caption = "Rank correlation with task-related URR across configs, each averaged over its seeds. The p-value is two-sided, and by permutation below 12 configs."
+    caption = (
+        "Rank correlation with task-related URR across configs, each averaged over its seeds. The p-value is "
+        "two-sided, and by permutation below 12 configs."
+    )
     return table(c, "minimal_table_7", "Alignment as a proxy for leakage (Minimal Table 7)", caption, rows, "minimal")
 
 

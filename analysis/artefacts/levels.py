@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 from statistics import fmean
+from typing import Any
 
 from matplotlib import colormaps
 from matplotlib.figure import Figure
@@ -16,8 +17,8 @@ from analysis.papers import published
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     paper = partial(published, "matryoshka", c)
     second, second_name = ("macro_f1", "Macro F1 (%)") if c.is_classification else ("rmse", "RMSE")
-    style = {} if c.is_classification else {"scale": 1, "digits": 3}
-    columns = {
+    style: dict[str, Any] = {} if c.is_classification else {"scale": 1, "digits": 3}
+    columns: dict[str, list[Any]] = {
         "Concepts": [variant.levels[-1] for variant in c.variants],
         c.measure_name: mark_winner([c.cell(variant, c.measure) for variant in c.variants]),
         second_name: mark_winner([c.cell(variant, second, **style) for variant in c.variants], c.is_classification),
@@ -73,7 +74,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         for variant in nested
         for level in variant.levels[:-1]
     ]
-    caption = f"{c.measure_name} with a prefix corrected. The matched head reads only that prefix; the full head also reads the predicted rest. {PAIRED}"
+    caption = (
+        f"{c.measure_name} with a prefix corrected. The matched head reads only that prefix; the full head also reads "
+        f"the predicted rest. {PAIRED}"
+    )
     yield table(c, "matryoshka_table_6", "Matched against full head (Matryoshka Table 6)", caption, rows, "matryoshka")
 
     yield from _level_sampling(c)
@@ -140,7 +144,10 @@ def _level_sampling(c: Comparison) -> Iterator[Artefact]:
                 for level in every.levels
             ]
     if rows:
-        caption = f"With the prefix corrected, on the test split. Training all levels took {', '.join(ratios)} times as long (published: 2.35). {PAIRED}"
+        caption = (
+            f"With the prefix corrected, on the test split. Training all levels took {', '.join(ratios)} times as "
+            f"long (published: 2.35). {PAIRED}"
+        )
         yield table(
             c,
             "matryoshka_table_5",

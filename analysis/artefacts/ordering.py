@@ -45,7 +45,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         if size < len(ranking)
     ]
     if rows:
-        caption = f"Mean intersection over union of mRMR's prefixes between {len(orders)} bootstrap resamples of the training rows. The paper varies only the seed, and mRMR has no randomness."
+        caption = (
+            f"Mean intersection over union of mRMR's prefixes between {len(orders)} bootstrap resamples of the "
+            "training rows. The paper varies only the seed, and mRMR has no randomness."
+        )
         yield table(c, "ordering_stability", "Stability of the order (Matryoshka D.4)", caption, rows, "matryoshka")
 
     rows = []

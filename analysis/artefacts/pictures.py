@@ -22,7 +22,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return {variant: rows for variant, rows in found.items() if len(rows)}
 
     if maps := stored("decision_map"):
-        caption = "The first concept's likeliest value with the test samples, and its highest and second-highest probability. Where both are high, one-vs-rest is confident of two values at once."
+        caption = (
+            "The first concept's likeliest value with the test samples, and its highest and second-highest "
+            "probability. Where both are high, one-vs-rest is confident of two values at once."
+        )
         yield Plot(
             "minimal_figure_6",
             "One-vs-rest against multiclass (Minimal Figure 6)",
@@ -30,7 +33,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             lambda: _maps(maps),
         )
     if densities := stored("latent_density"):
-        caption = "The test distribution of the first concept's z given its true value. The vertical lines are the 5th and 95th percentiles, which Koh et al. write as corrections in place of those distributions."
+        caption = (
+            "The test distribution of the first concept's z given its true value. The vertical lines are the 5th and "
+            "95th percentiles, which Koh et al. write as corrections in place of those distributions."
+        )
         yield Plot(
             "minimal_figure_7",
             "p(z | c) against the percentile rule (Minimal Figure 7)",

@@ -1,6 +1,7 @@
 """What the searches found. Every figure here is on validation."""
 
 import json
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -28,8 +29,16 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     rows = []
     for name, trials in searches.items():
         done, keys = trials[trials.status == "done"], _keys(trials)
-        shares = importance(done[keys], done.objective)
         sign = parse_objective(_objectives(trials)[0])[1]
+        # A pruned trial has no final value, but it has a rank: by how far it got, and then by its value there.
+        ranked = trials[trials.status.isin(["done", "pruned"])]
+        reached = [
+            (math.inf, sign * r.objective)
+            if r.status == "done"
+            else max((int(step), sign * value) for step, value in json.loads(r.rungs).items())
+            for r in ranked.itertuples()
+        ]
+        shares = importance(ranked[keys], pd.Series(reached, dtype=object).rank())
         best = done.loc[(sign * done.objective).idxmax()] if len(done) else None
         rows += [
             {
@@ -42,11 +51,17 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             | {"Importance (%)": "too few trials" if shares is None else round(100 * shares[key])}
             for key in keys
         ]
-    caption = f"A key's importance is its share of the variance in the objective that a random forest explains, among finished trials. It needs {MIN_TRIALS} and is rough below a few dozen."
+    caption = (
+        "A key's importance is its share of what a random forest explains of the trials' ranks; a pruned trial ranks "
+        f"by how far it got. It needs {MIN_TRIALS} trials and is rough below a few dozen."
+    )
     yield table(c, "search_importance", "Searched keys", caption, rows)
 
     shown = dict(list(searches.items())[:_MOST_SEARCHES])
-    caption = "Each finished trial's objective against each key; the other keys vary too. Ticks along the bottom are pruned, diverged or failed trials."
+    caption = (
+        "Each finished trial's objective against each key; the other keys vary too. Ticks along the bottom are "
+        "pruned, diverged or failed trials."
+    )
     yield Plot("search_effects", "What each searched key did", caption, partial(_effects, shown))
     yield Plot(
         "search_progress",
@@ -58,7 +73,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         yield Plot(
             "pareto",
             "The Pareto front",
-            "Finished trials. The line joins those that no other beats on both objectives; each is rerun on fresh seeds.",
+            "Finished trials. The line joins those that no other beats on both objectives; each is rerun on fresh "
+            "seeds.",
             partial(_pareto, pareto),
         )
 

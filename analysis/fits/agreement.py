@@ -15,7 +15,8 @@ def prefix_iou(orders: Sequence[Sequence[str]], size: int) -> float:
 
 
 def rank_correlation(first: ArrayLike, second: ArrayLike) -> tuple[float, float]:
-    """Spearman's ρ and its two-sided p-value. Below 12 points that is by permutation, where the t approximation is poor."""
+    """Spearman's ρ and its two-sided p-value. Below 12 points that is by permutation, where the t approximation is
+    poor."""
     from scipy import stats
 
     x, y = stats.rankdata(first), stats.rankdata(second)

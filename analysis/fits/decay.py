@@ -24,7 +24,8 @@ class DecayFit:
     """Of the fitted counts per step against the observed ones."""
     log_count_rate: float
     log_count_r_squared: float
-    """From a straight line through the logarithms of the non-zero counts, as we read D.6. It ignores unfixed samples."""
+    """From a straight line through the logarithms of the non-zero counts, as we read D.6. It ignores unfixed
+    samples."""
     wrong: int
     censored: int
 
@@ -95,7 +96,8 @@ class Efficiency:
 
 
 def efficiency(first_level: ArrayLike, levels: Sequence[int], runs: int = 1) -> Efficiency | None:
-    """`first_level` holds, for each initially wrong sample, the size of the first geometric level that fixes it, or NaN."""
+    """`first_level` holds, for each initially wrong sample, the size of the first geometric level that fixes it, or
+    NaN."""
     sizes = np.asarray(first_level, float)
     step = np.where(np.isnan(sizes), np.nan, np.searchsorted(levels, sizes) + 1)
     if (fit := fit_decay(step, len(levels), runs)) is None:
@@ -108,5 +110,6 @@ def efficiency(first_level: ArrayLike, levels: Sequence[int], runs: int = 1) -> 
 
 
 def hellman_raviv(conditional_entropy_bits: ArrayLike, shift_nats: ArrayLike = 0) -> NDArray[np.float64]:
-    """Theorem 2: error ≤ H(Y | C̃) / 2 + √(ε / 2). The entropy must be in bits: in nats, a fair coin breaks the bound."""
+    """Theorem 2: error ≤ H(Y | C̃) / 2 + √(ε / 2). The entropy must be in bits: in nats, a fair coin breaks the
+    bound."""
     return np.asarray(conditional_entropy_bits, float) / 2 + np.sqrt(np.asarray(shift_nats, float) / 2)

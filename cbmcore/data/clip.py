@@ -49,6 +49,7 @@ def _load(clip: str) -> tuple[Any, Any, Any]:
     except (RuntimeError, OSError, ValueError) as error:
         raise UserError(
             f"Could not load the CLIP model '{clip}': {str(error).splitlines()[0][:200]}\n"
-            "Name it as ARCHITECTURE/WEIGHTS, such as ViT-B-32-quickgelu/openai, or give a folder in open_clip's format."
+            "Name it as ARCHITECTURE/WEIGHTS, such as ViT-B-32-quickgelu/openai, or give a folder in open_clip's "
+            "format."
         ) from None
     return model, preprocess, open_clip.get_tokenizer(name)

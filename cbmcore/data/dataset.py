@@ -40,7 +40,7 @@ class Variable:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
-        return cls(**fields | {"values": tuple(fields["values"])})
+        return replace(cls(**fields), values=tuple(fields["values"]))
 
 
 @dataclass(frozen=True, eq=False)

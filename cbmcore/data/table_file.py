@@ -101,7 +101,8 @@ def _delimited(path: Path, data: bytes, landmark: str) -> TextTable:
     if not data[offset : offset + 10_000].strip():
         raise UserError(f"{path} has a header and no rows.")
     names = [str(i) for i in range(len(header))]
-    ragged, blank = [], []
+    ragged: list[pyarrow.csv.InvalidRow] = []
+    blank: list[pyarrow.csv.InvalidRow] = []
 
     def odd_row(row: pyarrow.csv.InvalidRow) -> str:
         (ragged if row.text.strip(f' "{separator}') else blank).append(row)

@@ -53,7 +53,7 @@ class ToyBirds(DataSource):
             yield _render(visible, habitat, light, self.subset_seed)[rows]
 
         return Dataset(
-            inputs=ImageArray(digest("toy_birds", self.samples, self.subset_seed), SIZE, np.arange(self.samples), read),
+            inputs=ImageArray(digest("toy_birds", visible, habitat, light), SIZE, np.arange(self.samples), read),
             concepts=tuple(Variable(f"{part}::{colour}", group=part) for part in PARTS for colour in MARKINGS),
             concept_values=plumage[species],
             target=Variable("species", "categorical", tuple(f"species_{i + 1:02}" for i in range(SPECIES))),

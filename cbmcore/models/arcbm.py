@@ -19,7 +19,8 @@ from cbmcore.ranges import Uniform
 
 
 class ArcbmConfig(SampledConfig):
-    hidden: PositiveInt = 50
+    concept_hidden: PositiveInt = 50
+    """Width of each concept's MLP."""
     warm_up: float = Field(0.25, ge=0)
     """Extra first epochs with the backbone frozen, as a share of `train.epochs`."""
 
@@ -36,7 +37,7 @@ class Arcbm(SampledModel):
 
     def __init__(self, config: ArcbmConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        width, hidden = self.columns.width, config.hidden
+        width, hidden = self.columns.width, config.concept_hidden
         self.dropout = nn.Dropout(config.dropout)
         self.from_features = nn.Linear(problem.features, width * hidden)
         self.from_concepts = nn.Parameter(torch.empty(width, width, hidden).uniform_(-1, 1) / problem.features**0.5)
@@ -72,6 +73,7 @@ class Arcbm(SampledModel):
 
     def prepare(self, train: Batch, features: object) -> None:
         self.has_unknown = not train.known.all()
+        self.bias.data.copy_(self.columns.prior_logits(train.concepts, train.known))
 
     def _sample(self, images: Tensor, image: Tensor, thresholds: Tensor, bits: Tensor, start: int) -> Tensor:
         """Redraw `bits` [D, P] of P particles in place from concept `start` on, and return those logits."""

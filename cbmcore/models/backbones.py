@@ -110,7 +110,7 @@ class Backbone(nn.Module):
                 if config.frozen:  # Random frozen weights must be the same ones wherever they are rebuilt.
                     torch.default_generator.manual_seed(0)
                 self.body, self.width = _timm_model(config, size, load_weights)
-        self.body.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.body.to(memory_format=torch.channels_last)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """The features, followed in training by those of an auxiliary output."""

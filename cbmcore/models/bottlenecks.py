@@ -27,6 +27,10 @@ class Bottleneck(nn.Module, ABC):
     def write(self, concepts: Tensor, columns: Columns) -> Tensor:
         """What the task head is given for true concept values."""
 
+    def start(self, train: Batch, columns: Columns) -> Tensor:
+        """[D] the best constant μ."""
+        return columns.prior_logits(train.concepts, train.known)
+
     def penalties(self, mean: Tensor, batch: Batch, columns: Columns) -> dict[str, Tensor]:
         return {}
 
@@ -97,6 +101,9 @@ class Minimal(Bottleneck):
     def write(self, concepts: Tensor, columns: Columns) -> Tensor:
         unsigned = columns.continuous | (columns.category >= 0) if self.softmax else columns.continuous
         return self.scale * torch.where(unsigned, concepts, 2 * concepts - 1)
+
+    def start(self, train: Batch, columns: Columns) -> Tensor:
+        return (self.write(train.concepts, columns) * train.known).sum(0) / train.known.sum(0).clamp(min=1)
 
     def penalties(self, mean: Tensor, batch: Batch, columns: Columns) -> dict[str, Tensor]:
         error = (mean - self.write(batch.concepts, columns)).square() * batch.known

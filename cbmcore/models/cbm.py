@@ -23,7 +23,7 @@ class LayersConfig(ModelConfig):
     head_hidden: NonNegativeInt = 0
     """Width of a ReLU layer in each task head; 0 for a linear head."""
 
-    def encoder(self, features: int, width: int) -> nn.Module:
+    def encoder(self, features: int, width: int) -> nn.Sequential:
         return nn.Sequential(nn.Dropout(self.dropout), *perceptron(features, self.encoder_hidden, width))
 
 
@@ -94,6 +94,9 @@ class BottleneckModel(ConceptModel):
         self.noise = self.bottleneck.noise
         self.widths = [self.columns.offsets[level] for level in self.levels]
         self.head = (SharedHead if nested.shared_head else SeparateHeads)(self.widths, config.head_hidden, self.outputs)
+
+    def prepare(self, train: Batch, features: object) -> None:
+        self.encoder[-1].get_parameter("bias").data.copy_(self.bottleneck.start(train, self.columns))
 
     def encode(self, features: Tensor) -> Tensor:
         return self.encoder(features)

@@ -62,6 +62,12 @@ class Columns(nn.Module):
         columns = torch.where(self.category >= 0, spread == self.category, (spread - self.mean) / self.std)
         return torch.where(known, columns, 0), known
 
+    def prior_logits(self, truth: Tensor, known: Tensor) -> Tensor:
+        """[D] the constant logits with the least loss. An encoder's bias starts there: on centred features, a rare
+        concept's would need thousands of steps to arrive."""
+        positives, negatives = (truth * known).sum(0) * self.positive_weight, ((1 - truth) * known).sum(0)
+        return torch.where(self.continuous, 0, ((positives + 1) / (negatives + 1)).log())
+
     def decode(self, probabilities: Tensor) -> Tensor:
         """The most likely value of each concept, [N, K]."""
         flat = torch.where(self.continuous, probabilities * self.std + self.mean, probabilities > 0.5)

@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
@@ -23,11 +22,13 @@ _RATE = 0.1
 
 class EcbmConfig(ModelConfig):
     concept_weight: float = Field(1.0, ge=0)
-    hidden: PositiveInt = 512
-    """Width of the hidden layer."""
+    energy_width: PositiveInt = 512
+    """Length of the embeddings and activations that the energies compare."""
+    correction_weight: float = Field(0.1, gt=0)
+    """Weight of the concept-to-class energy against the image's evidence, after a correction."""
     direct_weight: float = Field(3.0, ge=0)
     """Weight of the loss on the image-to-class energy."""
-    inference_steps: PositiveInt = 20
+    inference_steps: PositiveInt = 30
     """Adam steps of inference. Fixed, since the authors' stopping test makes a result depend on its batch."""
 
 
@@ -41,11 +42,11 @@ class Ecbm(ConceptModel):
         "train.epochs": 300, "train.schedule": "cosine", "train.balance_classes": True, "train.augment": "crop",
     }  # fmt: skip
     search: ClassVar = {"model.concept_weight": LogUniform(0.05, 2), "model.direct_weight": LogUniform(1, 10)}
-    rows_at_once = 1024
+    rows_at_once = 2048
 
     def __init__(self, config: EcbmConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        hidden, width = config.hidden, self.columns.width
+        hidden, width = config.energy_width, self.columns.width
         self.project = nn.Sequential(
             nn.Dropout(config.dropout), nn.Linear(problem.features, 2 * hidden), nn.Dropout(0.2)
         )
@@ -88,61 +89,56 @@ class Ecbm(ConceptModel):
         }
 
     def _class_energy(self, scores: Tensor, class_logits: Tensor) -> Tensor:
-        """The part of a class energy that depends on the mixed class embedding, summed over the batch."""
+        """The part of a class energy that depends on the mixed class embedding, summed over the batch.
+
+        The rest cancels in every training loss, so it is never learnt, and its gradient would be noise.
+        """
         weights = class_logits.softmax(1)
         return ((weights * scores).sum(1) / (weights @ self.classes).norm(dim=1)).sum()
 
-    def _concept_class_energy(self, mixer: tuple[Tensor, Tensor], class_logits: Tensor, present: Tensor) -> Tensor:
-        activation = (mixer[0] + present @ mixer[1]).relu()
-        embedding = F.normalize(class_logits.softmax(1) @ self.classes, dim=1)
-        return ((activation * (1 + embedding)) @ self.head.weight[1]).sum()
+    def _solver(self, state: Tensor) -> Callable[[Correction | None], list[Tensor]]:
+        """Gives class logits [B, C] and concept logits u [B, D], under any correction.
 
-    def _minimise(self, energy: Callable[[Tensor, Tensor], Tensor], concept_logits: Tensor) -> list[Tensor]:
-        def gradient(*values: Tensor) -> tuple[Tensor, ...]:
-            with torch.enable_grad():
-                leaves = [value.detach().requires_grad_() for value in values]
-                return torch.autograd.grad(energy(*leaves), leaves)
-
-        start = [concept_logits.new_zeros(len(concept_logits), self.outputs), concept_logits]
-        return descend(start, gradient, [_RATE] * self.config.inference_steps)
-
-    @torch.no_grad()
-    def infer(self, state: Tensor) -> list[Tensor]:
-        """Class logits [B, C] and concept logits u [B, D] that minimise E_xy + Σ_j E_xc,j + 0.01 E_cy.
-
-        The authors give each concept two logits, which Adam moves in opposite directions: here u and −u.
+        Uncorrected, they minimise E_xy + Σ_j E_xc,j + 0.01 E_cy. The authors give each concept two logits, which Adam
+        moves in opposite directions: here u and −u. A correction fixes its concepts, resets the class and drops E_xy,
+        so the class follows from E_cy alone. The other concepts stay softly mixed, so the correction reaches them
+        through E_cy, while E_xc keeps them tied to the image.
         """
         to_class, to_concept = state.chunk(2, 1)
-        class_scores, (absent, present) = (
-            self._class_scores(to_class, 0),
-            self._state_scores(to_concept).unbind(2),
-        )
-        mixer, gram = self._mixer(), self.states @ self.states.transpose(1, 2)
+        class_scores, (absent, present) = self._class_scores(to_class, 0), self._state_scores(to_concept).unbind(2)
+        (base, shift), gram = self._mixer(), self.states @ self.states.transpose(1, 2)
+        square, cross = gram[:, 0, 0], 2 * (gram[:, 0, 1] - gram[:, 0, 0])
+        gap, curvature = present - absent, gram[:, 1, 1] - square - cross
 
-        def energy(class_logits: Tensor, concept_logits: Tensor) -> Tensor:
-            p = (2 * concept_logits).sigmoid()
-            length = ((1 - p) ** 2 * gram[:, 0, 0] + 2 * p * (1 - p) * gram[:, 0, 1] + p**2 * gram[:, 1, 1]).sqrt()
-            direct = self._class_energy(class_scores, class_logits) + (torch.lerp(absent, present, p) / length).sum()
-            return direct + 0.01 * self._concept_class_energy(mixer, class_logits, p)
+        def minimise(start: Tensor, correction: Correction | None) -> list[Tensor]:
+            def gradient(*values: Tensor) -> list[Tensor]:
+                with torch.enable_grad():
+                    class_logits, u = (value.detach().requires_grad_() for value in values)
+                    p = (2 * u).sigmoid()
+                    energy = (torch.addcmul(absent, gap, p) * (square + p * (cross + p * curvature)).rsqrt()).sum()
+                    linked = self._class_energy(self._class_scores(base + p @ shift, 1), class_logits)
+                    if correction is None:
+                        energy = energy + self._class_energy(class_scores, class_logits) + 0.01 * linked
+                    else:
+                        energy = energy + self.config.correction_weight * linked
+                    to_classes, to_concepts = torch.autograd.grad(energy, [class_logits, u])
+                return [to_classes, to_concepts if correction is None else to_concepts * ~correction.mask]
 
-        return self._minimise(energy, torch.zeros_like(absent))
+            return descend([torch.zeros_like(class_scores), start], gradient, [_RATE] * self.config.inference_steps)
+
+        inferred = minimise(torch.zeros_like(absent), None)
+
+        def solve(correction: Correction | None) -> list[Tensor]:
+            if correction is None or not (touched := correction.mask.any(1, keepdim=True)).any():
+                return inferred
+            start = torch.where(correction.mask, _CORRECTED_LOGIT * (2 * correction.values - 1), inferred[1])
+            return [torch.where(touched, *pair) for pair in zip(minimise(start, correction), inferred, strict=True)]
+
+        return solve
 
     @torch.no_grad()
-    def correct(self, inferred: list[Tensor], correction: Correction, mixer: tuple[Tensor, Tensor]) -> list[Tensor]:
-        """Fix the corrected concepts, reset the class, and minimise E_cy over the class and the other concepts.
-
-        The embeddings stay softly mixed, so a correction reaches the other concepts.
-        """
-        fixed = _CORRECTED_LOGIT * (2 * correction.values - 1)
-
-        def energy(class_logits: Tensor, concept_logits: Tensor) -> Tensor:
-            present = (2 * torch.where(correction.mask, fixed, concept_logits)).sigmoid()
-            return 3 * self._concept_class_energy(mixer, class_logits, present)
-
-        if not (touched := correction.mask.any(1, keepdim=True)).any():
-            return inferred
-        result = self._minimise(energy, torch.where(correction.mask, fixed, inferred[1]))
-        return [torch.where(touched, new, old) for new, old in zip(result, inferred, strict=True)]
+    def infer(self, state: Tensor, correction: Correction | None = None) -> list[Tensor]:
+        return self._solver(state)(correction)
 
     def representation(self, state: Tensor) -> Tensor:
         return 2 * self.infer(state)[1][..., None]
@@ -151,9 +147,10 @@ class Ecbm(ConceptModel):
         return self.representation(state)[..., 0].sigmoid()
 
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
-        inferred = self.infer(state)
-        return (inferred if correction is None else self.correct(inferred, correction, self._mixer()))[0]
+        return self.infer(state, correction)[0]
 
+    @torch.no_grad()
     def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
-        inferred, mixer = self.infer(state), self._mixer()
-        return (self.correct(inferred, Correction(values, turn < k), mixer)[0] for k in range(count + 1))
+        solve = self._solver(state)
+        for k in range(count + 1):
+            yield solve(Correction(values, turn < k))[0]

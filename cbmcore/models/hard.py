@@ -19,6 +19,9 @@ class Hard(SampledModel):
         super().__init__(config, problem)
         self.encoder = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(problem.features, self.columns.width))
 
+    def prepare(self, train: Batch, features: object) -> None:
+        self.encoder[-1].get_parameter("bias").data.copy_(self.columns.prior_logits(train.concepts, train.known))
+
     def encode(self, features: Tensor) -> Tensor:
         return self.encoder(features)
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 class ModelConfig(Section):
     prefix = "model"
-    file_fields = ("order",)
+    file_fields: ClassVar[tuple[str, ...]] = ("order",)
 
     name: str = ""
     """The model."""

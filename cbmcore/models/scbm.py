@@ -59,6 +59,7 @@ class Scbm(SampledModel):
     @torch.no_grad()
     def prepare(self, train: Batch, features: object) -> None:
         """A global Σ starts as the covariance of logit(0.05 + 0.9 c)."""
+        self.mean.bias.copy_(self.columns.prior_logits(train.concepts, train.known))
         if not self.amortised:
             rate = train.concepts.sum(0) / train.known.sum(0).clamp(min=1)
             logits = torch.where(train.known, 2 * train.concepts - 1, 2 * rate - 1).double() * math.log(19)

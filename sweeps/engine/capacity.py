@@ -73,7 +73,7 @@ class Capacity:
         workers = max(request.workers, 1)
         if sum(per_node) < workers:
             raise UserError(
-                f"A run needs {workers} worker(s) x ({request.cpus} CPU + {request.gpus:g} GPU), but at most {sum(per_node)} "
-                f"such worker(s) fit on {self}. Lower --workers or --cpus."
+                f"A run needs {workers} worker(s) x ({request.cpus} CPU + {request.gpus:g} GPU), but at most "
+                f"{sum(per_node)} such worker(s) fit on {self}. Lower --workers or --cpus."
             )
         return sum(per_node) // workers

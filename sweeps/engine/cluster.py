@@ -1,4 +1,5 @@
-"""Joining a Ray cluster, or starting one that stays on this machine. Ray is imported only once its settings are made."""
+"""Joining a Ray cluster, or starting one that stays on this machine. Ray is imported only once its settings are
+made."""
 
 import logging
 import os

@@ -41,7 +41,8 @@ def show_plan(plan: "Plan") -> None:
         rows.append((arm, trials, len(variants) * len(plan.seeds), grid, ", ".join(variants[0].space)))
     show_table(["arm", "trials", "replicates", "grid", "searched"], rows)
     say(
-        f"{sum(row[1] + row[2] for row in rows)} runs in all. Objective, on validation: {' and '.join(plan.objectives)}."
+        f"{sum(row[1] + row[2] for row in rows)} runs in all. Objective, on validation: "
+        f"{' and '.join(plan.objectives)}."
     )
 
 

@@ -84,14 +84,14 @@ class Plan:
         # A mean over a model's own levels would favour nesting sets without small levels, so a search over nesting
         # sets scores the levels that they all have.
         self._levels[id(variant)] = sorted(set.intersection(*levels)) if levels else []
-        corner = self.config_id(self.resolve(next(variant.corners())))
+        first = self.config_id(self.resolve(next(variant.corners())))
         method = (
             self.options.sampler,
             self.options.prune,
             self.objectives,
             self.parts(split_config(variant.values)[1], "search"),
         )
-        self._search_ids[id(variant)] = digest(corner, {key: repr(span) for key, span in variant.space.items()}, method)
+        self._search_ids[id(variant)] = digest(first, {key: repr(span) for key, span in variant.space.items()}, method)
         return self.search_id(variant)
 
     def _check_objectives(self, variant: Variant, config: RunConfig, dataset: Dataset) -> None:

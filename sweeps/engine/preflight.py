@@ -48,7 +48,10 @@ def check_disk(store: Store, runs: list[tuple[RunConfig, Dataset]], kept: int, a
     if not store.is_local:
         return
     parameters = max(_parameters(*run) for run in runs)
-    what = f"Storing {kept} weight files and {at_once} checkpoints, ({kept} x 4 + {at_once} x 24) bytes x {parameters:,} parameters,"
+    what = (
+        f"Storing {kept} weight files and {at_once} checkpoints, ({kept} x 4 + {at_once} x 24) bytes x {parameters:,} "
+        "parameters,"
+    )
     require_disk(Path(store.root), (4 * kept + 24 * at_once) * parameters, what)
 
 

@@ -22,8 +22,19 @@ Row = dict[str, Any]
 _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 # All that the driver needs to know of a finished run.
 OUTCOME = (
-    "run_id", "study", "arm", "search_id", "status", "error", "seconds", "epochs", "objective", "objective_2", "rungs", "evaluated",
-)  # fmt: skip
+    "run_id",
+    "study",
+    "arm",
+    "search_id",
+    "status",
+    "error",
+    "seconds",
+    "epochs",
+    "objective",
+    "objective_2",
+    "rungs",
+    "evaluated",
+)
 
 
 def weights_file(run_id: str) -> str:
@@ -123,7 +134,8 @@ def _block(table: str, columns: dict[str, Any]) -> pa.Table:
 
 @cache
 def _runs_schema(sections: tuple[type[Section], ...]) -> pa.Schema:
-    """Every file has the keys of every model and dataset, since a reader of the folder takes its first file's columns."""
+    """Every file has the keys of every model and dataset, since a reader of the folder takes its first file's
+    columns."""
     keys = {
         f"{s.prefix}.{name}": _arrow_type(info.annotation) for s in sections for name, info in s.model_fields.items()
     }

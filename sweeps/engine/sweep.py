@@ -157,7 +157,8 @@ def _summarise(schedule: Schedule, out: str) -> int:
         say(f"No run of {', '.join(empty)} finished.")
     if counts["failed"]:
         say(
-            f"{counts['failed']} run(s) failed: `cbmsweep status {shlex.quote(out)}` gives the causes, and --retry runs them again."
+            f"{counts['failed']} run(s) failed: `cbmsweep status {shlex.quote(out)}` gives the causes, and --retry "
+            "runs them again."
         )
     say(f"Next: python -m analysis.report {shlex.quote(out)}")
     return int(bool(counts["failed"] or empty))

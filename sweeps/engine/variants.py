@@ -1,7 +1,7 @@
 """Expanding a study and the command line's flags into variants: one per arm and grid point."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ from cbmcore.errors import UserError, unknown
 from cbmcore.evaluation import EvalConfig
 from cbmcore.models.protocol import MODELS
 from cbmcore.ranges import Choice, LogUniform, Range, Uniform
+from cbmcore.section import Section
 from sweeps.engine.options import Options
 from sweeps.engine.study import Arm, Study, pick
 
@@ -43,7 +44,7 @@ def expand(study: Study, preset: str, options: Options) -> tuple[list[Variant], 
             raise unknown("arm", name, names)
     if both := sorted(options.pinned.keys() & options.grid.keys()):
         raise UserError(f"{both[0]} is in both --set and --grid. Use one of them.")
-    everywhere = {key for section in (*all_section_types(), EvalConfig) for key in section.dotted_keys()}
+    everywhere = _keys_of(all_section_types())
     for key in sorted(base.keys() - everywhere):
         raise unknown("key", key, everywhere)
 
@@ -67,6 +68,10 @@ def expand(study: Study, preset: str, options: Options) -> tuple[list[Variant], 
     return variants, notes
 
 
+def _keys_of(sections: Iterable[type[Section]]) -> set[str]:
+    return {key for section in sections for key in section.dotted_keys()} | set(EvalConfig.dotted_keys())
+
+
 def _expand_arm(arm: Arm, base: dict[str, Any], preset: str, options: Options) -> Iterator[tuple[Variant, set[str]]]:
     own, grid, search = (pick(keys, preset) for keys in (arm.config, arm.grid, arm.search))
     for key, axis in grid.items():
@@ -79,7 +84,7 @@ def _expand_arm(arm: Arm, base: dict[str, Any], preset: str, options: Options) -
     for combination in itertools.product(*axes.values()):
         point = dict(zip(axes, combination, strict=True))
         values = base | own | point | options.pinned
-        keys = {key for section in (*section_types(values).values(), EvalConfig) for key in section.dotted_keys()}
+        keys = _keys_of(section_types(values).values())
         for key in [] if renamed else sorted({*own, *grid, *search} - keys):
             raise unknown(f"key in arm {arm.name}:", key, keys)
         model = MODELS[values["model.name"]]

@@ -34,6 +34,7 @@ Report = Callable[[dict[str, Any]], bool]
 
 # The shares of the last phase after which ASHA compares a trial with the others, by their step in Optuna.
 RUNGS = {1: 1 / 9, 3: 1 / 3}
+_EARLIEST_RUNG = 3  # Before this epoch a model is often still at chance, and pruning would be a lottery.
 _CALIBRATION_ROWS = 2048
 _HISTORY = ("epoch", "split", "metric", "level", "value")
 
@@ -188,7 +189,8 @@ class _Attempt:
         job, trainer, log = self.job, self.trainer, self.log
         last = trainer.phases[-1].epochs
         before = trainer.total - last  # Until its last phase a model has no trained head to validate.
-        rungs = {before + math.ceil(last * share): step for step, share in RUNGS.items() if job.prunable and last >= 3}
+        ends = {math.ceil(last * share): step for step, share in RUNGS.items() if job.prunable}
+        rungs = {before + end: step for end, step in ends.items() if end >= _EARLIEST_RUNG}
         for epoch in trainer.epochs():
             log["train_seconds"] += epoch.seconds
             log["history"] += [(epoch.number, "train", name, None, value) for name, value in epoch.losses.items()]
