@@ -5,13 +5,14 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from cbmcore.built_in import SOURCES
 from cbmcore.config import RunConfig
 from cbmcore.data.dataset import Dataset as Dataset
 from cbmcore.data.dataset import Variable as Variable
 from cbmcore.data.inputs import ImageFiles as ImageFiles
 from cbmcore.data.inputs import Vectors as Vectors
-from cbmcore.data.source import SOURCES, load_dataset
 from cbmcore.data.source import DataSource as DataSource
+from cbmcore.data.source import load_dataset
 from cbmcore.data.source import register_dataset as register_dataset
 from cbmcore.errors import UserError as UserError
 from cbmcore.evaluation import evaluate as evaluate

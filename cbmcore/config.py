@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-import cbmcore.data
-import cbmcore.models  # noqa: F401  Both fill their registries.
+from cbmcore.built_in import MODELS, SOURCES
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.source import SOURCES, DataSource
+from cbmcore.data.source import DataSource
 from cbmcore.errors import UserError, some, unknown
 from cbmcore.models.backbones import BackboneConfig
-from cbmcore.models.protocol import LOSSES, MODELS, ConceptModel, ModelConfig
+from cbmcore.models.protocol import LOSSES, ConceptModel, ModelConfig
 from cbmcore.optimisation import TrainConfig
 from cbmcore.ordering import METHODS, read_order
 from cbmcore.section import Section

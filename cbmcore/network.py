@@ -6,12 +6,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from cbmcore.built_in import MODELS
 from cbmcore.config import within
 from cbmcore.data.dataset import Variable
 from cbmcore.data.images import Preprocessing
 from cbmcore.device import autocast
 from cbmcore.models.backbones import Backbone, BackboneConfig
-from cbmcore.models.protocol import LOSSES, MODELS, Batch, ModelConfig, Problem, Step
+from cbmcore.models.protocol import LOSSES, Batch, ModelConfig, Problem, Step
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     for variant in variants:
         wrong, runs, top = _wrong(c, variant), len(variant.run_ids), variant.levels[-1]
         start: dict[str, Any] = {"Model": variant.label, "Runs": runs}
-        row = start | {
+        row: dict[str, Any] = start | {
             "Wrong a run": round(len(wrong) / runs, 1),
             "Never fixed": round(wrong.k.isna().sum() / runs, 1),
         }

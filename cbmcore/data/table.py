@@ -109,7 +109,9 @@ def _target(column: Column, kind: str | None) -> tuple[Variable, Array]:
     column.require_filled()
     guessed = kind is None
     kind = kind or column.kind(target=True)
-    variable, labels = column.read(column.name, "continuous" if kind == "continuous" else "categorical", MAX_CLASSES)
+    variable, labels = column.read(
+        fold(column.name), "continuous" if kind == "continuous" else "categorical", MAX_CLASSES
+    )
     if guessed and len(variable.values) > max(20, len(labels) / 10) and not np.isnan(column.numbers).any():
         raise UserError(
             f"Column '{column.name}' holds {len(variable.values):,} different whole numbers, which may be classes "

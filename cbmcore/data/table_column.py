@@ -1,7 +1,6 @@
 """Deciding what a column of text holds, and refusing to guess when that is unclear."""
 
 import re
-import unicodedata
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -137,7 +136,7 @@ class Column:
 
 
 def _canonical(text: str) -> str:
-    """One spelling for `Robin` and ` robin`, and for `1`, `1.0` and `+1,00`."""
-    text = unicodedata.normalize("NFC", fold(text)).replace("−", "-")
+    """One spelling for `Robin`, ` robin` and `robin.`, and for `1`, `1.0` and `+1,00`."""
+    text = fold(text).replace("−", "-").removesuffix(".")
     whole = re.fullmatch(r"\+?(-?\d+)([.,]0{1,2})?", text)
     return whole[1] if whole else text

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import unicodedata
 import zipfile
 from collections import Counter
 from dataclasses import dataclass
@@ -35,7 +36,7 @@ class TextTable:
 
 def fold(text: str) -> str:
     """A name or value without its letter case and stray spaces."""
-    return " ".join(text.split()).replace(": ", ":").replace(" :", ":").casefold()
+    return " ".join(unicodedata.normalize("NFKC", text).split()).replace(": ", ":").replace(" :", ":").casefold()
 
 
 def read_table(path: Path, landmark: str, encoding: str = "utf-8-sig") -> TextTable:
@@ -112,7 +113,7 @@ def _delimited(path: Path, data: bytes, landmark: str) -> TextTable:
         pa.BufferReader(pa.py_buffer(data)[offset:]),
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 24),
         pyarrow.csv.ParseOptions(
-            separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=odd_row
+            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=odd_row
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )

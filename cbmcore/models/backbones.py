@@ -137,6 +137,7 @@ def _timm_model(config: BackboneConfig, size: int, load_weights: bool) -> tuple[
         ) from None
     width = getattr(model, "head_hidden_size", None) or model.num_features
     if config.aux_weight:
+        auxiliary = nn.Linear(model.AuxLogits.fc.in_features, width)
         model.reset_classifier(0)
-        model.AuxLogits.fc = nn.Linear(model.AuxLogits.fc.in_features, width)
+        model.AuxLogits.fc = auxiliary
     return model, width

@@ -73,10 +73,8 @@ class Ecbm(ConceptModel):
         return self.combine.bias + table[:, 0].sum(0), table[:, 1] - table[:, 0]
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
-        to_class, to_concept = state.chunk(2, 1)
-        lengths = self.classes.norm(dim=1)
-        energies = self._state_scores(to_concept) / self.states.norm(dim=2)
-        logits = energies[..., 0] - energies[..., 1]
+        to_class, lengths = state.chunk(2, 1)[0], self.classes.norm(dim=1)
+        logits = self.representation(state)[..., 0]
         flipped = (torch.rand_like(logits[:, :1]) < 0.2) & (torch.rand_like(logits[:1]) < 0.2)
         given = torch.where(batch.known, batch.concepts, logits.detach().sigmoid())
         base, shift = self._mixer()
@@ -141,10 +139,12 @@ class Ecbm(ConceptModel):
         return self._solver(state)(correction)
 
     def representation(self, state: Tensor) -> Tensor:
-        return 2 * self.infer(state)[1][..., None]
+        """Each concept's energy gap, E_xc(absent) − E_xc(present). The inferred logits only count Adam's steps."""
+        energies = self._state_scores(state.chunk(2, 1)[1]) / self.states.norm(dim=2)
+        return energies[..., :1] - energies[..., 1:]
 
     def concept_probabilities(self, state: Tensor) -> Tensor:
-        return self.representation(state)[..., 0].sigmoid()
+        return (2 * self.infer(state)[1]).sigmoid()
 
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
         return self.infer(state, correction)[0]

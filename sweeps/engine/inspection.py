@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from analysis.formats import to_csv
+from cbmcore.built_in import SOURCES
 from cbmcore.config import within
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.describe import describe, warnings
 from cbmcore.data.inputs import ImageFiles
-from cbmcore.data.source import SOURCES, DataSource, load_annotations, with_validation
+from cbmcore.data.source import DataSource, load_annotations, with_validation
 from cbmcore.errors import UserError
 from cbmcore.ordering import rank_concepts
 from cbmcore.ranges import Value

@@ -7,6 +7,9 @@ from typing import Any, Self
 from cbmcore.config import RunConfig, within
 from cbmcore.evaluation import EvalConfig
 
+RESTARTS = 3
+"""How often a run whose process died is resumed before it counts as failed."""
+
 
 def split_config(values: dict[str, Any]) -> tuple[RunConfig, EvalConfig]:
     trained = {key: value for key, value in values.items() if not key.startswith("eval.")}

@@ -94,7 +94,7 @@ class Store(Folder):
                         new,
                     ]
                 )
-            self._write_table(table, run_id, new)
+            self.write_table(table, run_id, new)
         for table in [] if present else TABLES.keys() - parts.keys() - {"runs"}:  # Left by an attempt that died.
             self.delete(f"{table}/{run_id}.parquet") if self.exists(f"{table}/{run_id}.parquet") else None
         row = row | {"tables": json.dumps(sorted({*present, *parts}))}
@@ -103,9 +103,9 @@ class Store(Folder):
             schema = schema.append(pa.field(key, pa.scalar(row[key]).type)) if row[key] is not None else schema
         text = {field.name for field in schema if field.type == pa.string()}
         row = {key: str(value) if key in text and value is not None else value for key, value in row.items()}
-        self._write_table("runs", run_id, pa.Table.from_pylist([row], schema))
+        self.write_table("runs", run_id, pa.Table.from_pylist([row], schema))
 
-    def _write_table(self, table: str, run_id: str, rows: pa.Table) -> None:
+    def write_table(self, table: str, run_id: str, rows: pa.Table) -> None:
         sink = pa.BufferOutputStream()
         pq.write_table(rows, sink, use_dictionary=table != "runs", write_statistics=False, write_page_checksum=True)
         self.write(f"{table}/{run_id}.parquet", sink.getvalue().to_pybytes())

@@ -11,11 +11,9 @@ from ray.util.queue import Empty, Queue
 
 from analysis.schema import ResultsError
 from cbmcore.parallel import DataParallel
-from sweeps.engine.job import Job
+from sweeps.engine.job import RESTARTS, Job
 from sweeps.engine.store import Row, Store, outcome
 from sweeps.engine.worker import Report, execute
-
-RESTARTS = 3
 
 
 def execute_with_train(job: Job, report: Report) -> Row:

@@ -1,11 +1,9 @@
 """Running a schedule on Ray Tune, in reused actors."""
 
-import errno
 import json
 import logging
 import os
 import tempfile
-import traceback
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,11 +15,11 @@ from ray.tune.search import Searcher
 
 from analysis.schema import ResultsError
 from sweeps.engine.capacity import Capacity
-from sweeps.engine.job import Job
+from sweeps.engine.job import RESTARTS, Job
 from sweeps.engine.schedule import Schedule
-from sweeps.engine.store import Row, Store, prune_flag
-from sweeps.engine.train_workers import RESTARTS, execute_with_train
-from sweeps.engine.worker import execute, record_failure
+from sweeps.engine.store import Row, prune_flag
+from sweeps.engine.trial import run_trial
+from sweeps.engine.worker import record_failure
 
 # Tune's work per step grows with the trials that it has seen, so a long sweep is a series of Tuners.
 _TRIALS_PER_TUNER = 300
@@ -37,37 +35,6 @@ _TUNE_SETTINGS = {
 
 OnEpoch = Callable[[Job, dict[str, Any]], None]
 OnChange = Callable[[Row | None], None]
-
-
-def _trial(config: dict[str, str]) -> None:
-    job = Job.from_json(config["job"])
-    store = Store(job.out)
-
-    def report(message: dict[str, Any]) -> bool:
-        tune.report(message)  # Returns once the driver has seen it, and raised the flag if it prunes.
-        return "rung" in message and store.exists(prune_flag(job.run_id))
-
-    try:
-        try:
-            evaluate_only = store.exists(f"runs/{job.run_id}.parquet")
-            result = {"outcome": (execute_with_train if job.workers and not evaluate_only else execute)(job, report)}
-        except ResultsError:
-            raise
-        except Exception as error:
-            if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-                raise ResultsError(f"A disk is full: {error}.") from None
-            result = {"outcome": record_failure(job, _cause(error))}
-    except ResultsError as error:
-        result = {"store_error": str(error)}  # type: ignore[dict-item]
-    tune.report({"result": json.dumps(result), "done": True})
-
-
-def _cause(error: BaseException) -> str:
-    """The exception's own line first, then where it came from."""
-    inner = next(iter(getattr(error, "worker_failures", {}).values()), error)
-    lines = traceback.format_exception_only(inner)[-1].strip().splitlines()
-    headline = lines[-1] if inner is not error else " ".join(lines[:3])
-    return f"{headline[:400]}\n\n{''.join(traceback.format_exception(error))[-3000:]}"
 
 
 @dataclass
@@ -214,7 +181,7 @@ def run_on_tune(schedule: Schedule, capacity: Callable[[], Capacity], on_epoch: 
                 stop=_OnProblem(driver),
                 failure_config=tune.FailureConfig(max_failures=RESTARTS),
             )
-            trainable = tune.with_resources(_trial, lambda config: tune.PlacementGroupFactory([_resources(config)]))
+            trainable = tune.with_resources(run_trial, lambda config: tune.PlacementGroupFactory([_resources(config)]))
             tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
         if driver.problem or driver.live:
             raise driver.problem or KeyboardInterrupt

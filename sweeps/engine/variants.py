@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from cbmcore.built_in import MODELS
 from cbmcore.config import all_section_types, section_types
 from cbmcore.errors import UserError, unknown
 from cbmcore.evaluation import EvalConfig
-from cbmcore.models.protocol import MODELS
 from cbmcore.ranges import Choice, LogUniform, Range, Uniform
 from cbmcore.section import Section
 from sweeps.engine.options import Options

@@ -1,0 +1,64 @@
+# A CPU head and autoscaling spot GPU workers on AWS. Edit the four lines marked EDIT, then, from this folder:
+#   ray up cluster.yaml && ray attach cluster.yaml
+# docs/cluster.md has the rest.
+cluster_name: cbmsweep
+max_workers: 8
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-east-1  # EDIT: where your security group, file system and image are.
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 4}
+    node_config:
+      <<: &machine
+        # EDIT: a Deep Learning Base GPU AMI with Ubuntu 24.04, which has NVIDIA's driver and Python 3.12.
+        ImageId: ami-00000000000000000
+        # EDIT: a group that admits port 22 from your own address, and all traffic from the group itself.
+        # Without one, Ray makes a group whose port 22 is open to the world.
+        SecurityGroupIds: [sg-00000000000000000]
+        BlockDeviceMappings:
+          - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, VolumeType: gp3}}
+      InstanceType: m6i.xlarge
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      <<: *machine
+      InstanceType: g5.2xlarge
+      InstanceMarketOptions: {MarketType: spot}
+
+file_mounts:
+  ~/cbmsweep: .
+rsync_exclude: ["**/.git", "**/.venv", "**/results", "**/__pycache__"]
+rsync_filter: [.gitignore]
+cluster_synced_files: []
+
+setup_commands:
+  - sudo apt-get update -q && sudo apt-get install -qy nfs-common python3-venv
+  # EDIT: an EFS file system with a mount target in that security group. It holds the data and the results.
+  - >-
+    sudo mkdir -p /mnt/shared && (mountpoint -q /mnt/shared ||
+    sudo mount -t nfs4 -o nfsvers=4.1,hard,lookupcache=positive fs-00000000000000000.efs.us-east-1.amazonaws.com:/ /mnt/shared)
+  - sudo install -d -o "$USER" /mnt/shared/results && ln -sfn /mnt/shared/results ~/cbmsweep/results
+  - test -d ~/venv || python3 -m venv ~/venv
+  - cd ~/cbmsweep && ~/venv/bin/pip install -q -c constraints.txt -e '.[clip,watch]' boto3
+  - grep -q venv/bin/activate ~/.bashrc || echo 'source ~/venv/bin/activate' >> ~/.bashrc
+
+head_start_ray_commands:
+  - ray stop
+  - >-
+    ulimit -n "$(ulimit -Hn)"; ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+
+worker_start_ray_commands:
+  - ray stop
+  - ulimit -n "$(ulimit -Hn)"; ray start --address="$RAY_HEAD_IP:6379" --disable-usage-stats

@@ -1,0 +1,53 @@
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from support import blobs
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """A cache of its own, and no way to find a Ray cluster that the developer has running."""
+    torch.set_num_threads(1)
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as short,
+    ):
+        patch.setenv("CBMSWEEP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("RAY_TMPDIR", short)  # Ray's socket paths must be short.
+        patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.delenv("RAY_ADDRESS", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def table(tmp_path_factory):
+    path = tmp_path_factory.mktemp("blobs") / "table.csv"
+    blobs().to_csv(path, index=False)
+    return path
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("CBMSWEEP_TEST_DATA"):
+        pytest.skip("set CBMSWEEP_TEST_DATA to a folder with cub/, lad/, awa2/ and cifar10/")
+    return Path(os.environ["CBMSWEEP_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def generated(tmp_path_factory):
+    """The folder of a small generated copy of a dataset, in its real format."""
+    import generated_data
+
+    root = tmp_path_factory.mktemp("generated")
+
+    def folder(name):
+        if not (root / name).exists():
+            (root / name).mkdir()
+            getattr(generated_data, name)(root / name)
+        return root / name
+
+    return folder

@@ -1,0 +1,48 @@
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from support import CBMSWEEP, processes_of
+
+
+class Faulty:
+    """Runs faulty_study.py through the command line, as a user's own study."""
+
+    def __init__(self, folder, table):
+        self.folder, self.table, self.out = folder, table, folder / "out"
+        self.study = shutil.copy(Path(__file__).with_name("faulty_study.py"), folder)
+        self.sessions = []
+
+    def arguments(self, arms, *flags, out=None):
+        chosen = [word for arm in arms for word in ("--arm", arm)]
+        common = ["--data", self.table, "--preset", "quick", "--checkpoint-seconds", 0, "--out", out or self.out]
+        return list(map(str, ["run", self.study, *common, *chosen, *flags]))
+
+    def start(self, arms, *flags, out=None, **options):
+        command = CBMSWEEP + self.arguments(arms, *flags, out=out)
+        process = subprocess.Popen(
+            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True, **options
+        )
+        self.sessions.append(process.pid)
+        return process
+
+    def arm(self, *faults):
+        for fault in faults:
+            (self.folder / fault).touch()
+
+    def steps(self, fault):
+        return (self.folder / f"steps-{fault}").stat().st_size
+
+
+@pytest.fixture
+def faulty(tmp_path, table, monkeypatch):
+    monkeypatch.setenv("FAULTS", str(tmp_path))
+    yield (runner := Faulty(tmp_path, table))
+    for process in (process for session in runner.sessions for process in processes_of(session)):
+        with suppress(OSError):
+            os.kill(process, signal.SIGKILL)

@@ -1,0 +1,74 @@
+import os
+
+import pytest
+import safetensors.torch
+import torch
+
+import analysis
+from sweeps import Arm, Study
+
+from support import cli, sweep_here
+
+
+def test_ray_train_resumes_a_dead_worker_and_gives_the_weights_of_a_single_one(faulty):
+    faulty.arm("die")
+    cli(
+        *faulty.arguments(
+            ["die"],
+            "--workers",
+            2,
+            "--set",
+            "model.name=matryoshka",
+            "--set",
+            "model.level_sampling=random",
+            "--set",
+            "train.optimizer=sgd",
+        )
+    )
+    (run,) = analysis.load(faulty.out).runs.to_dict("records")
+    assert (run["status"], run["workers"], (faulty.folder / "die").exists()) == ("done", 2, False)
+    assert faulty.steps("die") <= 2 * (9 * 4 + 2)
+
+    keys = {
+        key: run[key]
+        for key in (
+            "data.name",
+            "model.name",
+            "model.level_sampling",
+            "train.optimizer",
+            "train.epochs",
+            "train.batch_size",
+            "train.lr",
+        )
+    }
+    sweep_here(Study("?", [Arm("alone")], keys, seeds=1), faulty.folder / "alone", data=faulty.table)
+    two, one = (
+        safetensors.torch.load_file(next(folder.glob("weights/*"))) for folder in (faulty.out, faulty.folder / "alone")
+    )
+    torch.testing.assert_close(two, one, atol=1e-4, rtol=1e-4)
+    assert analysis.load(faulty.out).metrics.query(
+        "metric == 'samples' and split == 'test'"
+    ).value.item() == pytest.approx(152)
+
+
+def test_a_pruned_train_run_frees_its_workers_for_the_next(faulty):
+    """Each run takes every CPU, so the winner could not start if the pruned trial's worker stayed."""
+    (faulty.folder / "two_rates.py").write_text(
+        "from sweeps import Arm, LogUniform, Study\n"
+        "keys = {'data.name': 'table', 'model.name': 'cbm', 'train.epochs': 9, 'train.lr': 0.05}\n"
+        "STUDY = Study('?', [Arm('cbm', search={'train.lr': LogUniform(1e-300, 0.05)})], keys, seeds=1, samples=2)\n"
+    )
+    cli(
+        "run",
+        faulty.folder / "two_rates.py",
+        "--data",
+        faulty.table,
+        "--out",
+        faulty.out,
+        "--workers",
+        1,
+        "--cpus",
+        len(os.sched_getaffinity(0)),
+    )
+    runs = analysis.load(faulty.out).runs.sort_values("finished")
+    assert list(zip(runs.status, runs.epochs, strict=True)) == [("done", 9), ("pruned", 3), ("done", 9)]

@@ -1,0 +1,123 @@
+import json
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pandas as pd
+import pytest
+
+import analysis
+from analysis import report
+from analysis.artefacts import chapters, named
+from sweeps import Arm, Study
+
+from support import blobs, sweep_here
+
+AWKWARD = ["has_size::large_(16_-_32_in)", "<b>&%", "=SUM(A1)", r"$x^2$ \input{a} #~|*", "[é]"]
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.texts, self.sources = [], []
+        self.feed(file.read_text())
+
+    def handle_data(self, data):
+        self.texts.append(data.strip())
+
+    def handle_starttag(self, tag, attributes):
+        self.sources += [value for name, value in attributes if name == "src"]
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    frame = blobs()
+    frame.rename(columns=dict(zip(frame.columns[1:], AWKWARD, strict=False))).to_csv(folder / "table.csv", index=False)
+    arms = [
+        Arm("<i>$a_1$ & b", {"model.name": "matryoshka"}, grid={"model.dropout": [0, 0.5]}),
+        Arm("vanilla", {"model.name": "vanilla"}),
+    ]
+    base = {
+        "data.name": "table",
+        "train.epochs": 3,
+        "eval.metrics": "cka,urr,stopping_rule,ordering",
+        "eval.policies": "prefix",
+    }
+    sweep_here(Study("?", arms, base, seeds=2), folder / "results/sweep", data=folder / "table.csv")
+    (folder / "results/sweep/status.json").write_text(json.dumps({"study": "test", "left": {"unstarted": 2}}))
+    assert report.main([str(folder / "results")]) == 0
+    return folder / "results/report"
+
+
+def test_the_page_is_self_contained_and_shows_what_is_missing(written):
+    page = Page(written / "index.html")
+    assert page.sources and all(source.startswith("data:image/png") for source in page.sources)
+    assert {"unstarted", "missing", "n/a"} <= set(page.texts)
+    assert all(text in " ".join(page.texts) for text in ("2 missing", "n/a for vanilla: it predicts no concepts"))
+    assert {file.suffix for file in written.glob("test/*/budget.*")} == {".png", ".pdf"}
+
+
+def test_names_stay_text_in_every_format(written):
+    assert set(AWKWARD) <= set(Page(written / "index.html").texts)
+    assert "'=SUM(A1)" in pd.read_csv(written / "test/tables/ranking.csv").Concept.tolist()
+    assert r"\<b\>\&%" in (written / "test/tables/ranking.md").read_text()
+    assert r"\textless{}b\textgreater{}\&\%" in (written / "test/tables/ranking.tex").read_text()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_every_table_compiles(written, tmp_path):
+    body = "\\clearpage\n".join(file.read_text() for file in written.glob("*/tables/*.tex"))
+    (tmp_path / "all.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{body}\end{{document}}"
+    )
+    done = subprocess.run(
+        ["pdflatex", "-halt-on-error", "-interaction=nonstopmode", "all.tex"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    assert done.returncode == 0, done.stdout[-2000:]
+
+
+def test_a_cell_is_the_mean_of_the_runs_that_it_names(written):
+    cells, metrics = (
+        pd.read_csv(written / "test/tables/matryoshka_table_2.csv"),
+        pd.read_parquet(written.parent / "sweep/metrics"),
+    )
+    for _, row in cells.iterrows():
+        own = metrics[metrics.run_id.isin(row["Accuracy (%) runs"].split()) & (metrics.level == row.Level)].query(
+            "split == 'test' and metric == 'accuracy'"
+        )
+        assert row[["Accuracy (%)", "Accuracy (%) sd", "Accuracy (%) n"]].tolist() == pytest.approx(
+            [100 * own.value.mean(), 100 * own.value.std(), 2]
+        )
+
+
+def test_several_folders_one_of_them_empty_damaged_or_on_other_data(written, table, tmp_path, capsys):
+    assert report.main([str(tmp_path)]) == 2
+    assert "holds no finished runs" in capsys.readouterr().err
+    copy = shutil.copytree(written.parent / "sweep", tmp_path / "copy")
+    next(copy.glob("runs/*")).write_text("damaged")
+    sweep_here(
+        Study("?", [Arm("cbm", {"model.name": "cbm"})], {"data.name": "table", "train.epochs": 1}, seeds=1),
+        tmp_path / "other",
+        data=table,
+    )
+    results = analysis.load(written.parent / "sweep", copy, tmp_path / "other", tmp_path / "absent")
+    assert (len(results.runs), len(results.problems)) == (7, 2)
+    assert not results.metrics.duplicated(["run_id", "split", "metric", "level"]).any()
+    assert len({name.partition("/")[0] for name in analysis.tables(results)}) == 2
+
+
+def test_published_figures_are_labelled_and_a_different_protocol_is_stated(generated, tmp_path):
+    sweep_here(
+        "matryoshka_cub", tmp_path, data=generated("cub"), arms=("matryoshka",), pinned={"backbone.pretrained": False}
+    )
+    table = chapters(named(analysis.load(tmp_path))["matryoshka_cub"])["Accuracy"][1]
+    assert table.cells["Published accuracy"].tolist() == ["40.94", "63.24", "70.33", "71.80", "73.21", "73.20"]
+    assert all(
+        text in table.caption
+        for text in ("no reproduction", "6 of 200 classes", "resnet18, not inception_v3", "a frozen backbone")
+    )

@@ -1,0 +1,128 @@
+"""What several test files share: small data, the command line, and a sweep without Ray."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+import analysis
+from sweeps.engine.options import Options
+from sweeps.engine.plan import Plan
+from sweeps.engine.schedule import Schedule
+from sweeps.engine.store import Store
+from sweeps.engine.study_files import StudyFile, find_study
+from sweeps.engine.worker import execute
+
+ROOT = Path(__file__).parent.parent
+SAMPLES = Path(__file__).parent / "samples"
+CBMSWEEP = [sys.executable, "-c", "from sweeps.engine.cli import main; main()"]
+
+
+def blobs(rows=600, seed=0):
+    """Eight classes with eight class-level binary concepts, seen through twelve noisy features."""
+    rng = np.random.default_rng(seed)
+    label = np.arange(rows) % 8
+    bits = np.stack([label >> i & 1 for i in range(3)], 1)
+    concepts = np.column_stack(
+        [bits, bits[:, 0], bits[:, 0] ^ bits[:, 1], bits[:, 1] & bits[:, 2], label > 5, label == 0]
+    )
+    features = concepts @ rng.normal(size=(8, 12)) + rng.normal(0, 1.4, (rows, 12))
+    columns = {"label": [f"class {n}" for n in label]}
+    columns |= {f"{'ab'[j // 4]}::c{j}": concepts[:, j].astype(int) for j in range(8)}
+    columns["nuisance:camera"] = np.where(features[:, 0] > 0, "x", "y")
+    return pd.DataFrame(columns | {f"feature:{j}": features[:, j].round(4) for j in range(12)})
+
+
+def cli(*arguments, expect=0, **options):
+    done = subprocess.run([*CBMSWEEP, *map(str, arguments)], capture_output=True, text=True, timeout=400, **options)
+    assert done.returncode == expect, done.stdout + done.stderr
+    assert "Traceback" not in done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+def sweep_here(study, out, preset="smoke", **options):
+    """The real plan, schedule, worker and store, one job after another in this process."""
+    file = find_study(str(study)) if isinstance(study, str | Path) else StudyFile("test", study)
+    store = Store(out)
+    schedule = Schedule(Plan(file, preset, Options(**options), store.location), store)
+    schedule.trained = []
+    while schedule.peek():
+        job = schedule.start()
+        schedule.trained.append(job.run_id)
+
+        def report(message, job=job):
+            return "rung" in message and schedule.should_prune(job.run_id, message["rung"], message["objective"])
+
+        schedule.finish(execute(job, report))
+    assert schedule.finished
+    return schedule
+
+
+def wait_for(condition, seconds=150):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+    return result
+
+
+def processes_of(session):
+    """The live processes in a session, which Ray's daemons and workers share with the driver that started them."""
+    found = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            if (
+                os.getsid(int(folder.name)) == session
+                and (folder / "stat").read_text().rpartition(")")[2].split()[0] != "Z"
+            ):
+                found.append(int(folder.name))
+        except OSError:
+            continue
+    return found
+
+
+def model_config(name, table):
+    """A quick config for any model on the `blobs` table. The CLIP models get planted similarities."""
+    config = {"data.name": "table", "model.name": name, "train.epochs": 25, "train.lr": 0.02, "train.batch_size": 64}
+    if name in ("label_free", "sparse"):
+        features = blobs().filter(like="feature:").to_numpy()
+        planted = 0.01 * (features - features.mean(0))
+        noise = np.random.default_rng(0).normal(0, 0.02, (len(planted), 2))
+        np.save(file := table.with_name("similarities.npy"), np.hstack([0.25 + planted, noise + np.array([0.3, 0.05])]))
+        config |= {"model.similarities": str(file), "train.epochs": 60}
+    own = {
+        "label_free": {"train.optimizer": "sgd", "train.momentum": 0, "train.lr": 0.5, "train.weight_decay": 0},
+        "ecbm": {"model.energy_width": 32},
+        "cem": {"model.concept_weight": 1, "model.embedding_size": 4},
+        "arcbm": {"model.samples": 30, "model.concept_hidden": 8},
+        "scbm": {"model.samples": 50},
+        "hard": {"model.samples": 20},
+    }
+    return config | own.get(name, {})
+
+
+def figures_of(results, run_id):
+    """A run's final and per-epoch figures, in a form that compares exactly."""
+    return [
+        sorted(map(str, table[table.run_id == run_id].itertuples(index=False)))
+        for table in (results.metrics, results.history)
+    ]
+
+
+def undisturbed(faulty, arm):
+    """The figures of an arm of faulty_study.py when nothing goes wrong, computed in a new process without Ray."""
+    code = (
+        "import sys, torch, pathlib, support; torch.set_num_threads(1); support.sweep_here(sys.argv[1], sys.argv[2], "
+        "'quick', data=pathlib.Path(sys.argv[3]), arms=(sys.argv[4],))"
+    )
+    (calm := faulty.folder / "calm").mkdir()
+    environment = os.environ | {"FAULTS": str(calm), "PYTHONPATH": str(ROOT / "tests")}
+    subprocess.run(
+        [sys.executable, "-c", code, faulty.study, calm / "out", faulty.table, arm], check=True, env=environment
+    )
+    results = analysis.load(calm / "out")
+    return figures_of(results, results.runs.run_id[0])
