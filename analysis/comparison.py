@@ -184,7 +184,15 @@ class Comparison:
 
 def comparisons(results: Results) -> list[Comparison]:
     """Runs on different data never share a table."""
-    return [Comparison(results, runs) for _, runs in results.runs.groupby(["study", "data_fingerprint"])]
+    current = results.runs[~outdated(results)]
+    return [Comparison(results, runs) for _, runs in current.groupby(["study", "data_fingerprint"])]
+
+
+def outdated(results: Results) -> pd.Series:
+    """Which runs came from an earlier version of a user's own model, dataset or loss."""
+    runs = results.runs
+    rows = zip(runs.study, runs.arm, runs.code, strict=True)
+    return pd.Series([bool(code) and code not in results.code.get((study, arm), [code]) for study, arm, code in rows])
 
 
 def _current_winners(runs: pd.DataFrame, replicates: pd.DataFrame) -> set[str]:

@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from analysis import formats
 from analysis.artefacts import chapters, named
 from analysis.artefacts.kinds import STYLE, Artefact, Table
-from analysis.comparison import Comparison
+from analysis.comparison import Comparison, outdated
 from analysis.folder import Folder
 from analysis.results import Results
 
@@ -31,6 +31,8 @@ def write_report(results: Results, out: Folder) -> list[str]:
         for study in dict.fromkeys(studies)
         if studies.count(study) > 1
     ]
+    if stale := outdated(results).sum():
+        notices.append(f"{stale} run(s) from an earlier version of your own code are left out.")
     environment = Environment(
         loader=PackageLoader("analysis"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )

@@ -44,6 +44,8 @@ class Results:
     """What could not be read."""
     left: dict[str, dict[str, int]] = field(default_factory=dict)
     """Per study and arm, the runs that were planned and have not ended."""
+    code: dict[tuple[str, str], list[str]] = field(default_factory=dict)
+    """Per study and arm, the keys of the user's own code when it was last swept."""
 
 
 def load(*locations: str | Path, tables: Iterable[str] | None = None, run_ids: Iterable[str] | None = None) -> Results:
@@ -53,10 +55,11 @@ def load(*locations: str | Path, tables: Iterable[str] | None = None, run_ids: I
     only = None if run_ids is None else set(run_ids)
     parts: dict[str, list[pa.Table]] = defaultdict(list)
     problems: list[str] = []
-    left = {}
+    left, code = {}, {}
     for folder in _folders(locations or ("results",), problems):
         if (status := folder.status()) and "left" in status:
             left[status["study"]] = status["left"]
+            code |= {(status["study"], arm): keys for arm, keys in status.get("code", {}).items()}
         ids = [run_id for run_id in folder.run_ids() if only is None or run_id in only]
         with ThreadPoolExecutor(2 if folder.is_local else 16) as pool:
             for start in range(0, len(ids), _RUNS_AT_ONCE):
@@ -75,7 +78,7 @@ def load(*locations: str | Path, tables: Iterable[str] | None = None, run_ids: I
         runs = frames.pop("runs").sort_values("status", key=lambda status: status != "done", kind="stable")
         frames = {name: f.drop_duplicates([c for c in f.columns if c not in _FIGURES]) for name, f in frames.items()}
         frames["runs"] = runs.drop_duplicates(["study", "run_id"]).reset_index(drop=True)
-    return Results(**frames, problems=problems, left=left)
+    return Results(**frames, problems=problems, left=left, code=code)
 
 
 def _folders(locations: Iterable[str | Path], problems: list[str]) -> Iterator[Folder]:

@@ -26,11 +26,9 @@ def winners(results: Results) -> pd.DataFrame:
 def select_for_budget(results: Results, budget: int | None) -> tuple[str, str]:
     """The run to export and the rule that chose it. Only validation figures are looked at."""
     found = [comparison for comparison in comparisons(results) if comparison.variants]
-    if len(found) != 1:
-        raise ResultsError(
-            f"These results hold finished replicates of {len(found)} studies or datasets. Name a run with --run ID."
-        )
-    (c,) = found
+    if not found:
+        raise ResultsError("No replicate has finished yet, so there is nothing to select.")
+    c = max(found, key=lambda comparison: comparison.runs.finished.max())
     usable = [variant for variant in c.variants if not variant.row["not_applicable"]]
     scores = {}
     for variant in usable:
@@ -47,4 +45,5 @@ def select_for_budget(results: Results, budget: int | None) -> tuple[str, str]:
         f"the first seed of {best.label}, which has the best mean validation {c.measure} without and with corrections "
         "at this budget."
     )
-    return best.run_ids[0], rule
+    latest = f" Of the {len(found)} studies or datasets here, the latest was used." if len(found) > 1 else ""
+    return best.run_ids[0], rule + latest

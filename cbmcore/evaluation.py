@@ -96,7 +96,8 @@ class Evaluation:
         score_levels: tuple[int, ...] = (),
     ) -> None:
         self.run, self.repeats, self.score_levels = run, repeats, score_levels
-        self.observed = {"train": run.calibrate()} | {split: run.observe(split) for split in {"val", *splits}}
+        # Sorted, since all workers must gather the splits in one order.
+        self.observed = {"train": run.calibrate()} | {split: run.observe(split) for split in sorted({"val", *splits})}
         self._curves: Callable[..., list[Curve]] = cache(self._simulate)
 
     def blocks(self, part: str, split: str) -> Iterator[Block]:

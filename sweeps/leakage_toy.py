@@ -9,7 +9,7 @@ CBM to do so, and the minimal model at high γ to fall to the accuracy that conc
 
 from sweeps import Arm, ByPreset, Study
 from sweeps.protocols import (
-    MINIMAL_ARTEFACTS,
+    RENDERED_ARTEFACTS,
     RENDERED_PAPER,
     RENDERED_QUICK,
     RENDERED_SMOKE,
@@ -29,7 +29,7 @@ STUDY = Study(
         Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka", "model.ib_weight": 5}),
     ],
     seeds=ByPreset(1, 3, 5),
-    artefacts=MINIMAL_ARTEFACTS,
+    artefacts=RENDERED_ARTEFACTS,
 )
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ reports. `quick` trains a small CNN on 2,000 images per class and split.
 
 from sweeps import ByPreset, Study
 from sweeps.protocols import (
-    MINIMAL_ARTEFACTS,
+    RENDERED_ARTEFACTS,
     RENDERED_PAPER,
     RENDERED_QUICK,
     RENDERED_SMOKE,
@@ -24,7 +24,7 @@ STUDY = Study(
     ),
     arms=minimal_arms(0.3, 1, 3, 5),
     seeds=ByPreset(1, 2, 3),
-    artefacts=MINIMAL_ARTEFACTS,
+    artefacts=RENDERED_ARTEFACTS,
 )
 
 if __name__ == "__main__":

@@ -51,7 +51,8 @@ def matryoshka_base(dataset: str, nesting: str, data: Keys | None = None, paper_
 
 STANDARD_AND_EFFICIENT = [Arm("matryoshka"), Arm("efficient", {"model.shared_head": True})]
 
-MINIMAL_ARTEFACTS = ("Minimal Tables 3 to 7", "Minimal Figures 4, 5 and 10")
+MINIMAL_ARTEFACTS = ("Minimal Tables 3, 5, 6 and 7", "Minimal Figures 4, 5 and 10")
+RENDERED_ARTEFACTS = ("Minimal Tables 3 to 7", MINIMAL_ARTEFACTS[1])  # Only these sets have unrelated nuisances.
 
 
 def minimal_arms(*gammas: float) -> list[Arm]:

@@ -39,7 +39,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         {
             "Prefix": size,
             "IoU": round(prefix_iou(orders, size), 3),
-            "Published IoU": "1.00" if on_cub and size <= 32 else "",
+            "Published IoU": "1.00" if on_cub and 8 <= size <= 32 else "",
         }
         for size in (4, 8, 16, 24, 32, 64)
         if size < len(ranking)

@@ -12,10 +12,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 import analysis
 import cbmcore
 import sweeps
 from cbmcore.errors import UserError
+from sweeps.engine import watchdog
 from sweeps.engine.capacity import Capacity
 from sweeps.engine.study_files import StudyFile
 
@@ -77,13 +80,15 @@ def connected(address: str | None, file: StudyFile | None = None, dashboard: boo
         (code := scratch / "code").mkdir()
         if file:
             file.stage(code)
+        others = set(psutil.Process().children(recursive=True))
         hints = _join(address, code) if address else _start_quietly(scratch, code, dashboard)
         import ray
 
-        try:
-            yield hints
-        finally:
-            ray.shutdown()
+        with watchdog.watching(list(set(psutil.Process().children(recursive=True)) - others)):
+            try:
+                yield hints
+            finally:
+                ray.shutdown()
 
 
 def _join(address: str, code: Path) -> list[str]:

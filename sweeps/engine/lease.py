@@ -45,10 +45,10 @@ class Lease:
 
     def __init__(self, store: Folder) -> None:
         self._store, self._guard, self._written = store, threading.Lock(), 0.0
-        self._status: dict[str, Any] = {}
+        self.status: dict[str, Any] = {}
 
     def update(self, **fields: Any) -> None:
-        self._status = self._status | fields
+        self.status = self.status | fields
         if time.monotonic() - self._written > 0.5:
             self._write(active=True)
 
@@ -60,7 +60,7 @@ class Lease:
             "updated": time.time(),
         }
         with self._guard:
-            self._store.write(STATUS_FILE, json.dumps(self._status | who | {"active": active}).encode())
+            self._store.write(STATUS_FILE, json.dumps(self.status | who | {"active": active}).encode())
             self._written = time.monotonic()
 
     @contextmanager
@@ -81,9 +81,9 @@ class Lease:
                     self._write(active=True)
 
         try:
-            self._status = self._store.status() or {}
-            if self._status and self._status["host"] != platform.node() and is_live(self._status):
-                raise self._refusal(self._status)
+            self.status = self._store.status() or {}
+            if self.status and self.status["host"] != platform.node() and is_live(self.status):
+                raise self._refusal(self.status)
             self._write(active=True)
             (heart := threading.Thread(target=beat, daemon=True)).start()
             try:

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from collections import defaultdict
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -54,6 +55,7 @@ class Plan:
         self.variants: list[Variant] = []
         self.configs: dict[str, RunConfig] = {}
         """Every config at a corner, by id."""
+        self.code_by_arm: dict[str, set[str]] = defaultdict(set)
         self._levels: dict[int, list[int]] = {}
         self._search_ids: dict[int, str] = {}
         seen: dict[str, str] = {}
@@ -78,6 +80,7 @@ class Plan:
         for corner in variant.corners():
             config = self.resolve(corner)
             self.configs[self.config_id(config)] = config
+            self.code_by_arm[variant.arm].add(self.code(config))
             if dataset := self.dataset(config.data):
                 levels.append(set(config.model.levels(config.concept_count(dataset))))
                 self._check_objectives(variant, config, dataset)

@@ -38,7 +38,7 @@ class Search:
         self.values: dict[int, list[float]] = {}
         """The objectives of each trial that ran to the end."""
         self.open: dict[int, optuna.Trial] = {}
-        start = plan.resolve(next(variant.corners()) | {k: v for k, v in variant.values.items() if k in variant.space})
+        start = plan.resolve(next(variant.corners()))
         fields = {f"{s.prefix}.{name}": info for s in start.sections for name, info in type(s).model_fields.items()}
         self._defaults = {key: variant.values.get(key, fields[key].default) for key in variant.space}
         self._distributions = {key: _distribution(span, start.dotted()[key]) for key, span in variant.space.items()}

@@ -60,6 +60,7 @@ def sweep(file: StudyFile, options: Options) -> int:
             return 0
 
         lease = stack.enter_context(Lease(store).held())
+        lease.update(code=lease.status.get("code", {}) | {arm: sorted(keys) for arm, keys in plan.code_by_arm.items()})
         schedule = Schedule(plan, store, watching.fresh_journal(work_folder(store)))
         for note in schedule.notes:
             say(f"Note: {note}")

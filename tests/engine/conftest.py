@@ -35,6 +35,11 @@ class Faulty:
         for fault in faults:
             (self.folder / fault).touch()
 
+    def hanging(self):
+        """How many live processes have reached the `hang` fault."""
+        live = {pid for session in self.sessions for pid in processes_of(session)}
+        return sum(int(file.name.partition("-")[2]) in live for file in self.folder.glob("hanging-*"))
+
     def steps(self, fault):
         return (self.folder / f"steps-{fault}").stat().st_size
 

@@ -11,7 +11,7 @@ import analysis
 from analysis import report
 from analysis.folder import Folder
 
-from support import cli, figures_of, processes_of, undisturbed, wait_for
+from support import cli, figures_of, undisturbed, wait_for
 
 
 @pytest.fixture
@@ -51,12 +51,10 @@ def nodes(faulty, bucket, monkeypatch):
 def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucket, nodes):
     faulty.arm("hang")
     driver = faulty.start(["hang"], "--seeds", 2, "--address", nodes.address, out=bucket)
-    wait_for(
-        lambda: (faulty.folder / "steps-hang").exists() and faulty.steps("hang") == 2 * 14
-    )  # One run hangs on each node.
+    wait_for(lambda: faulty.hanging() == 2)  # One on each node.
     assert "2 running" in cli("status", bucket)
     print("kill", file=nodes.stdin, flush=True)
-    wait_for(lambda: len(raylets(nodes.pid)) == 1)
+    wait_for(lambda: faulty.hanging() == 1)
     (faulty.folder / "hang").unlink()
     output = driver.communicate(timeout=200)[0]
     assert (driver.returncode, "on 2 node(s)" in output) == (0, True), output
@@ -67,7 +65,3 @@ def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucke
     assert figures_of(results, results.runs.query("seed == 0").run_id.item()) == undisturbed(faulty, "hang")
     assert report.main([bucket]) == 0
     assert b"The best config per model" in Folder(bucket).read("report/index.html")
-
-
-def raylets(session):
-    return [pid for pid in processes_of(session) if Path(f"/proc/{pid}/comm").read_text().strip() == "raylet"]

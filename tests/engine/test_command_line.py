@@ -117,6 +117,9 @@ def test_the_worked_example_reaches_the_report_and_goes_stale_with_its_code(tmp_
     study.write_text(study.read_text().replace("2 * correction.values - 1", "correction.values"))
     # Both of tanh's runs must be trained again. The other replicates only need the user's metric computed again.
     assert "2 done, 0 failed, 0 running, 4 left" in cli(*flags, "--dry-run")
+    status = json.loads((file := tmp_path / "out/status.json").read_text())
+    file.write_text(json.dumps(status | {"code": status["code"] | {"tanh": ["a later version"]}}))
+    assert analysis.tables(analysis.load(tmp_path / "out"))["tanh_cbm/best"].Model.tolist() == ["cbm", "minimal"]
 
 
 def test_describe_and_rank(table, tmp_path):

@@ -24,7 +24,7 @@ def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
     faulty.arm("hang")
     for stop in (signal.SIGINT, signal.SIGKILL):
         driver = faulty.start(arms)
-        wait_for(lambda: (faulty.folder / "hanging").exists() and list(faulty.out.glob("runs/*.parquet")))
+        wait_for(lambda: faulty.hanging() and list(faulty.out.glob("runs/*.parquet")))
         if stop == signal.SIGKILL:
             wait_for(lambda: "running: hang searched" in cli("status", faulty.out))
             assert "Another sweep is writing" in cli(*faulty.arguments(arms), expect=2)
@@ -34,7 +34,6 @@ def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
         assert "Traceback" not in driver.communicate(timeout=90)[0]
         wait_for(lambda driver=driver: not processes_of(driver.pid), 60)
         assert "stopped" in cli("status", faulty.out)
-        (faulty.folder / "hanging").unlink()
         committed |= {
             file: file.stat().st_mtime_ns for file in faulty.out.glob("runs/*.parquet") if file not in committed
         }

@@ -137,3 +137,18 @@ def test_ray_up_a_sweep_and_ray_down(network):
 
     assert ray("down", "-y")[0] == 0
     wait_for(lambda: raylets() == 0, 60)
+
+
+def test_the_slurm_recipes_command_on_both_hosts(network):
+    """`srun` starts one copy on each host. Here SSH does."""
+    folder, spaces = network
+    sweep = f"cbmsweep run minimal_spiral --preset smoke --out {folder}/shared"
+    command = f"ray symmetric-run --address head:6379 --min-nodes 2 --disable-usage-stats --num-cpus 1 -- {sweep}"
+    ssh = ["ip", "netns", "exec", spaces["launcher"], "ssh", "-i", folder / "key", "-F", "none"]
+    ssh += ["-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null"]
+    copies = [
+        subprocess.Popen([*ssh, address, f"source ~/.bashrc; {command}"], stdout=subprocess.PIPE, text=True)
+        for address in HOSTS.values()
+    ]
+    assert "on 2 node(s)" in copies[0].communicate(timeout=240)[0]
+    assert pd.read_parquet(folder / "shared/runs").status.tolist() == ["done"] * 2
