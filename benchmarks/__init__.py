@@ -1,0 +1,1 @@
+"""Speed and memory, against peers where there are any. docs/performance.md has the current figures."""

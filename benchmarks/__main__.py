@@ -1,0 +1,40 @@
+"""`make bench`, or `python -m benchmarks [NAME ...]` for some of them."""
+
+import platform
+import sys
+import tempfile
+from importlib import import_module
+from pathlib import Path
+
+import torch
+
+from cbmcore.device import best_device, resolve_precision
+from sweeps.engine.cluster import local_capacity
+
+NAMES = [
+    "epoch",
+    "whole_sweep",
+    "engine",
+    "fine_tuning",
+    "probes",
+    "search",
+    "commands",
+    "baselines",
+    "scale",
+    "batched",
+    "gpu",
+]
+
+if __name__ == "__main__":
+    if strangers := set(sys.argv[1:]) - set(NAMES):
+        sys.exit(f"Unknown benchmark {', '.join(strangers)}. Choose from: {', '.join(NAMES)}.")
+    print(
+        f"{platform.machine()}, {local_capacity()}, torch {torch.__version__}, "
+        f"{resolve_precision('auto', best_device())}"
+    )
+    threads = torch.get_num_threads()
+    for name in sys.argv[1:] or NAMES:
+        torch.set_num_threads(threads)
+        with tempfile.TemporaryDirectory() as scratch:
+            for line in import_module(f"benchmarks.{name}").run(Path(scratch)):
+                print(f"{name}: {line}", flush=True)

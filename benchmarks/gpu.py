@@ -1,0 +1,38 @@
+"""The choices that matter on a GPU: `torch.compile`, where the pixels live, and how many small runs share the card."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchmarks import fine_tuning, workloads
+from benchmarks.measuring import CBMSWEEP, medians, process
+from benchmarks.whole_sweep import STUDY
+from cbmcore.feed import MappedPixels
+from cbmcore.training import Trainer
+
+
+def run(scratch: Path) -> Iterator[str]:
+    if not torch.cuda.is_available():
+        yield "skipped: there is no GPU"
+        return
+    data = fine_tuning.photos(scratch)
+    runs = {
+        "pinned memory": fine_tuning.tuned(data),
+        "torch.compile": fine_tuning.tuned(data, **{"train.compile": True}),
+    }
+    resident = runs["resident pixels"] = fine_tuning.tuned(data)
+    feed = resident.feed("train")
+    assert isinstance(feed.inputs, MappedPixels)
+    resident._feeds["train"] = replace(feed, inputs=feed.inputs.select(torch.arange(len(feed))))
+    for name, time in zip(
+        runs, medians([partial(next, Trainer(run).epochs()) for run in runs.values()], 5), strict=True
+    ):
+        yield f"fine-tuning with {name}: {len(data) / time:.0f} images/s"
+
+    workloads.save(workloads.cub_shaped(), file := scratch / "data.npz")
+    for share in (1, 2, 4, 8):
+        flags = ["--out", scratch / f"{share}", "--seeds", 24, "--runs-per-gpu", share, "--address", "local"]
+        yield f"24 small runs, {share} a GPU: {process(*CBMSWEEP, 'run', STUDY, '--data', file, *flags)[0]:.0f} s"

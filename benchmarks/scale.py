@@ -1,0 +1,106 @@
+"""Time and memory on large inputs, all generated in their real shape."""
+
+import json
+import os
+import sys
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+
+import cbmcore
+from benchmarks import workloads
+from benchmarks.measuring import CBMSWEEP, call, process, seconds
+from benchmarks.whole_sweep import STUDY
+from cbmcore import Dataset, Variable, Vectors
+from cbmcore.data.features import network_inputs
+from cbmcore.models.backbones import BackboneConfig
+from cbmcore.ordering import mrmr
+from sweeps.engine.store import Store
+
+
+def prepare(name: str, folder: str) -> None:
+    os.environ["CBMSWEEP_CACHE"] = f"{folder}/cache"
+    inputs = cbmcore.load(name, folder).inputs
+    print(len(network_inputs(inputs, BackboneConfig(name="resnet20", frozen=False), "fp32")))
+
+
+def _ranking() -> str:
+    rng = np.random.default_rng(0)
+    labels = rng.integers(230, size=200_000)
+    concepts = tuple(Variable(f"c{j}") for j in range(359))
+    values = (rng.random((230, 359)) < 0.2)[labels]
+    data = Dataset(
+        Vectors(np.zeros((len(labels), 1))), concepts, values, Variable.numbered("y", 230), labels, 0 * labels
+    )
+    return f"mRMR of 359 concepts by 200,000 rows: {seconds(lambda: mrmr(data, np.arange(len(data)))):.1f} s"
+
+
+def _table(scratch: Path) -> Iterator[str]:
+    rng = np.random.default_rng(0)
+    labels = rng.integers(100, size=1_000_000)
+    columns = {
+        f"c{j}": ((rng.random(100) < 0.3)[labels] ^ (rng.random(len(labels)) < 0.05)).astype("i1") for j in range(100)
+    }
+    pyarrow.csv.write_csv(
+        pa.table({"label": labels, "feature:0": rng.random(len(labels))} | columns), scratch / "table.csv"
+    )
+    for command in ("describe", "rank"):
+        time, memory, _ = process(*CBMSWEEP, command, "table", "--data", scratch / "table.csv")
+        yield f"{command} of a million rows by 100 concepts: {time:.0f} s, {memory:.2f} GB"
+
+
+def _rendered(scratch: Path) -> Iterator[str]:
+    with h5py.File(scratch / "3dshapes.h5", "w") as file:
+        file["labels"] = np.indices((10, 10, 10, 8, 4, 15)).reshape(6, -1).T / 10
+        file.create_dataset(
+            "images", (480_000, 64, 64, 3), "u1", chunks=(15000, 4, 4, 1), compression="gzip", fillvalue=7
+        )
+    with (
+        zipfile.ZipFile(scratch / "mpi3d_real.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,
+        archive.open("images.npy", "w", force_zip64=True) as stream,
+    ):
+        np.lib.format.write_array_header_1_0(
+            stream, {"descr": "|u1", "fortran_order": False, "shape": (1_036_800, 64, 64, 3)}
+        )
+        for _ in range(648):
+            stream.write(bytes(1600 * 64 * 64 * 3))
+    for name in ("shapes3d", "mpi3d"):
+        time, memory, output = call(prepare, name, scratch)
+        yield f"preparing {name}, {int(output):,} images kept: {time:.0f} s, {memory:.2f} GB"
+
+
+def _report(scratch: Path) -> str:
+    """One real run with 112 concepts and the default curves, copied as 1,000 configs of 5 seeds."""
+    workloads.save(workloads.cub_shaped((1200, 300, 1400), 50), file := scratch / "data.npz")
+    nested = [
+        "--set",
+        "model.name=matryoshka",
+        "--set",
+        "eval.policies=prefix,random,confidence",
+        "--set",
+        "eval.every=5",
+    ]
+    process(
+        *CBMSWEEP, "run", STUDY, "--data", file, "--out", scratch / "one", "--seeds", 1, "--address", "local", *nested
+    )
+    one, many = Store(scratch / "one"), Store(scratch / "many")
+    row = one.row(one.run_ids()[0]) or {}
+    tables = {name: one.read_table(name, row["run_id"]) for name in json.loads(row["tables"])}
+    for i in range(5000):
+        for name, table in tables.items():
+            many.write_table(name, f"{i}", table.set_column(0, "run_id", pa.repeat(f"{i}", len(table))))
+        many.commit(row | {"run_id": f"{i}", "config_id": f"{i // 5}", "seed": i % 5, "train.lr": (1 + i // 5) / 1e4})
+    time, memory, _ = process(sys.executable, "-m", "analysis.report", many.root)
+    return f"the report of 5,000 runs: {time:.0f} s, {memory:.2f} GB"
+
+
+def run(scratch: Path) -> Iterator[str]:
+    yield _ranking()
+    yield from _table(scratch)
+    yield _report(scratch)
+    yield from _rendered(scratch)

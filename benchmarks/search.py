@@ -1,0 +1,69 @@
+"""Epochs spent to come within half a point of the best validation score: TPE with ASHA against random search."""
+
+import multiprocessing
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+
+import torch
+
+from benchmarks import workloads
+from sweeps import Arm, LogUniform, Study, Uniform
+from sweeps.engine.options import Options
+from sweeps.engine.plan import Plan
+from sweeps.engine.schedule import Schedule
+from sweeps.engine.store import Store
+from sweeps.engine.study_files import StudyFile
+from sweeps.engine.worker import execute
+
+SEARCH_SEEDS, EPOCHS, BUDGET = 5, 27, 1080
+SPACE = {
+    "model.concept_weight": LogUniform(0.01, 10),
+    "model.dropout": Uniform(0, 0.8),
+    "train.lr": LogUniform(1e-4, 0.1),
+    "train.head_lr": LogUniform(1e-3, 0.3),
+    "train.weight_decay": LogUniform(1e-3, 3),
+}
+# Starting values outside the ranges, so that neither search is handed a good first guess.
+BASE = (
+    {"data.name": "arrays", "model.name": "matryoshka", "train.epochs": EPOCHS, "eval.every": EPOCHS}
+    | dict.fromkeys(SPACE, 20)
+    | {"model.dropout": 0.9}
+)
+
+
+def _trace(file: Path, seed: int, ours: bool) -> list[tuple[int, float]]:
+    """After each finished trial: the epochs spent so far, and its score."""
+    torch.set_num_threads(1)
+    store = Store(file.with_name(f"{seed}-{ours}"))
+    options = Options(data=file, samples=1000, sampler="tpe" if ours else "random", prune=ours)
+    schedule = Schedule(
+        Plan(StudyFile("search", Study("", [Arm("a", search=SPACE)], BASE)), "quick", options, store.location), store
+    )
+    schedule.searches[0].seed = 10**6 + 10**4 * seed
+    spent, trace = 0, []
+    while spent < BUDGET and schedule.peek():
+        job = schedule.start()
+        outcome = execute(job, lambda m: "rung" in m and schedule.should_prune(job.run_id, m["rung"], m["objective"]))  # noqa: B023
+        schedule.finish(outcome)
+        spent += outcome["epochs"]
+        trace += [(spent, outcome["objective"])] if outcome["status"] == "done" else []
+    return trace
+
+
+def run(scratch: Path) -> Iterator[str]:
+    data, origin = workloads.cub_features()
+    workloads.save(data, file := scratch / "data.npz")
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        traces = pool.starmap(_trace, [(file, seed, ours) for seed in range(SEARCH_SEEDS) for ours in (True, False)])
+    spent: list[list[float]] = [[], []]
+    for pair in zip(traces[::2], traces[1::2], strict=True):
+        best = max(score for trace in pair for _, score in trace)
+        for side, trace in zip(spent, pair, strict=True):
+            side.append(next((epochs for epochs, score in trace if score >= best - 0.005), float("inf")))
+    yield f"on {origin}, with {BUDGET} epochs each; inf means that it never came that close"
+    for name, side, own in zip(("TPE with ASHA", "random search"), spent, (traces[::2], traces[1::2]), strict=True):
+        yield (
+            f"{name}: median {median(side):g} epochs of {side}; best scores "
+            f"{[round(max(s for _, s in t), 3) for t in own]}"
+        )
