@@ -49,6 +49,8 @@ setup_commands:
     sudo mkdir -p /mnt/shared && (mountpoint -q /mnt/shared ||
     sudo mount -t nfs4 -o nfsvers=4.1,hard,lookupcache=positive fs-00000000000000000.efs.us-east-1.amazonaws.com:/ /mnt/shared)
   - sudo install -d -o "$USER" /mnt/shared/results && ln -sfn /mnt/shared/results ~/cbmsweep/results
+  # CLIP's rounding differs between a CPU and a GPU, so all nodes share one copy of its labels.
+  - mkdir -p /mnt/shared/results/.clip ~/.cache/cbmsweep && ln -sfn /mnt/shared/results/.clip ~/.cache/cbmsweep/clip
   - test -d ~/venv || python3 -m venv ~/venv
   - cd ~/cbmsweep && ~/venv/bin/pip install -q -c constraints.txt -e '.[clip,watch]' boto3
   - grep -q venv/bin/activate ~/.bashrc || echo 'source ~/venv/bin/activate' >> ~/.bashrc

@@ -55,7 +55,8 @@ def load(*locations: str | Path, tables: Iterable[str] | None = None, run_ids: I
     only = None if run_ids is None else set(run_ids)
     parts: dict[str, list[pa.Table]] = defaultdict(list)
     problems: list[str] = []
-    left, code = {}, {}
+    left = {}
+    code: dict[tuple[str, str], list[str]] = {}
     for folder in _folders(locations or ("results",), problems):
         if (status := folder.status()) and "left" in status:
             left[status["study"]] = status["left"]

@@ -20,10 +20,19 @@ PHRASES = ("model.phrases", "model.similarities")
 
 def arm(name: str, model: str, config: dict[str, Any] | None = None, needs: tuple[str, ...] = ()) -> Arm:
     keys = {"model.name": model} | (config or {})
-    return Arm(name, keys, search=RATE, own_search=True, authors_training=ByPreset(False, False, True), needs=needs)
+    return Arm(
+        name,
+        keys,
+        search={} if needs else RATE,
+        own_search=True,
+        authors_training=ByPreset(False, False, True),
+        needs=needs,
+    )
 
 
-CLIP: dict[str, Any] = {"backbone.frozen": True}
+CLIP: dict[str, Any] = {"backbone.frozen": True, "train.weight_decay": 0, "train.head_lr": None}
+# The elastic net's proximal step is exact only for plain SGD.
+PROXIMAL: dict[str, Any] = {"train.optimizer": "sgd", "train.momentum": 0, "train.lr": 0.1}
 
 STUDY = Study(
     question="How do the two papers' models compare with every baseline on CUB?",
@@ -39,7 +48,7 @@ STUDY = Study(
         arm("cbm independent", "cbm", {"train.mode": "independent"}),
         *(arm(name, name) for name in ("hard", "cem", "ecbm", "arcbm", "scbm", "matryoshka", "minimal")),
         arm("efficient", "matryoshka", {"model.shared_head": True}),
-        arm("label_free", "label_free", CLIP | {"train.epochs": ByPreset(3, 100, 5000)}, PHRASES),
+        arm("label_free", "label_free", CLIP | PROXIMAL | {"train.epochs": ByPreset(3, 100, 5000)}, PHRASES),
         arm("sparse", "sparse", CLIP | {"train.epochs": ByPreset(3, 100, 10)}, PHRASES),
     ],
     seeds=ByPreset(1, 3, 3),

@@ -89,9 +89,9 @@ RENDERED_PAPER: Keys = {
 RENDERED_QUICK: Keys = {
     "backbone.name": "small_cnn",
     "model.head_hidden": 64,
-    "train.epochs": 10,
+    "train.epochs": 12,
     "train.head_lr": 1e-2,
     "train.batch_size": 64,
-    "eval.every": 5,
+    "eval.every": 4,
 }
 RENDERED_SMOKE: Keys = RENDERED_QUICK | {"data.max_per_class": 12, "train.epochs": 2, "eval.repeats": 1}

@@ -58,8 +58,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
     if any(len(variant.levels) > 1 for variant in c.best_per_model):
         caption = (
-            "Each model's best config on the test split, through the head of each level. A flat model has one point. "
-            "Bars are one standard deviation."
+            "Each model's best config on the test split, through the head of each level. A flat model is a dotted "
+            "line. Bars are one standard deviation."
         )
         yield Plot(
             "budget",

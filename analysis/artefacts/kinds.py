@@ -150,4 +150,6 @@ def level_lines(axes: Axes, c: Comparison, variants: Sequence[Variant], metric: 
         if cells:
             means, spreads = [cell.mean for cell in cells.values()], [cell.sd or 0 for cell in cells.values()]
             axes.errorbar(list(cells), means, spreads, capsize=2, **look(variant, variants, markers=True))
+            if len(cells) == 1:
+                axes.axhline(means[0], color=colour(variant.model), linestyle=":", linewidth=1)
     level_axis(axes, (level for variant in variants for level in variant.levels))

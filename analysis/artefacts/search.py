@@ -30,15 +30,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     for name, trials in searches.items():
         done, keys = trials[trials.status == "done"], _keys(trials)
         sign = parse_objective(_objectives(trials)[0])[1]
-        # A pruned trial has no final value, but it has a rank: by how far it got, and then by its value there.
-        ranked = trials[trials.status.isin(["done", "pruned"])]
-        reached = [
-            (math.inf, sign * r.objective)
-            if r.status == "done"
-            else max((int(step), sign * value) for step, value in json.loads(r.rungs).items())
-            for r in ranked.itertuples()
-        ]
-        shares = importance(ranked[keys], pd.Series(reached, dtype=object).rank())
+        ranks = _ranks(trials)
+        shares = importance(trials.loc[ranks.index, keys], ranks)
         best = done.loc[(sign * done.objective).idxmax()] if len(done) else None
         rows += [
             {
@@ -59,8 +52,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
     shown = dict(list(searches.items())[:_MOST_SEARCHES])
     caption = (
-        "Each finished trial's objective against each key; the other keys vary too. Ticks along the bottom are "
-        "pruned, diverged or failed trials."
+        "Each trial's rank against each key; higher is better, and the other keys vary too. Hollow points were "
+        "pruned, and rank by how far they got; those at 0 diverged or failed."
     )
     yield Plot("search_effects", "What each searched key did", caption, partial(_effects, shown))
     yield Plot(
@@ -87,6 +80,19 @@ def _objectives(trials: pd.DataFrame) -> list[str]:
     return trials.objective_name.iloc[0].split(",")
 
 
+def _ranks(trials: pd.DataFrame) -> pd.Series:
+    """From 0 to 100. A pruned trial has no final value, so trials rank by how far they got, then by their value
+    there."""
+    sign, scored = parse_objective(_objectives(trials)[0])[1], trials[trials.status.isin(["done", "pruned"])]
+    reached = [
+        (math.inf, sign * trial.objective)
+        if trial.status == "done"
+        else max((int(step), sign * value) for step, value in json.loads(trial.rungs).items())
+        for trial in scored.itertuples()
+    ]
+    return 100 * pd.Series(reached, scored.index, object).rank(pct=True)
+
+
 def _effects(searches: Searches) -> Figure:
     keys = list(dict.fromkeys(key for trials in searches.values() for key in _keys(trials)))
     figure, all_axes = panels(len(keys), height=2.5, sharey=True)
@@ -95,18 +101,13 @@ def _effects(searches: Searches) -> Figure:
         values = pd.concat([trials[key] for trials in having.values()])
         is_number = pd.api.types.is_float_dtype(values) and values.notna().all()
         labels = sorted(set(map(str, values)))
-        for name, trials in having.items():
+        for place, (name, trials) in enumerate(having.items()):
             x = trials[key] if is_number else trials[key].map(lambda value, labels=labels: labels.index(str(value)))
             done, shade = trials.status == "done", colour(trials["model.name"].iloc[0])
-            axes.plot(x[done], trials.objective[done], "o", color=shade, alpha=0.8, label=name)
-            axes.plot(
-                x[~done],
-                [0.03] * (~done).sum(),
-                "|",
-                color=shade,
-                markersize=8,
-                transform=axes.get_xaxis_transform(),
-            )
+            ranks = _ranks(trials).reindex(trials.index, fill_value=0)
+            x = x if is_number else x + 0.1 * (place - (len(having) - 1) / 2)
+            axes.plot(x[done], ranks[done], "o", color=shade, label=name)
+            axes.plot(x[~done], ranks[~done], "o", color=shade, markerfacecolor="none", alpha=0.7)
         if not is_number:
             axes.set_xticks(range(len(labels)), labels, rotation=20, ha="right")
             axes.set_xlim(-0.5, len(labels) - 0.5)
@@ -114,7 +115,7 @@ def _effects(searches: Searches) -> Figure:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("")
-        axes.set(xlabel=key, ylabel=_objectives(trials)[0])
+        axes.set(xlabel=key, ylabel="Rank in its search (%)")
     return legend(figure)
 
 

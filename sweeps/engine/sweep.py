@@ -6,9 +6,7 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from analysis.results import load
 from analysis.schema import ResultsError
-from analysis.summary import winners
 from cbmcore.data.describe import warnings
 from sweeps.engine import cluster, preflight, watching
 from sweeps.engine.capacity import Capacity
@@ -28,10 +26,10 @@ def sweep(file: StudyFile, options: Options) -> int:
     store, address = Store(out), cluster.existing_address(options.address)
     with ExitStack() as stack:
         connect = cache(lambda: stack.enter_context(cluster.connected(address, file, options.dashboard)))
-        if address and not options.dry_run:
+        if address:
             connect()
-        capacity = Capacity.of_autoscaler() if address else cluster.local_capacity()
-        capacity = capacity or (cluster.local_capacity() if options.dry_run else cluster.live_capacity())
+        fixed = Capacity.of_autoscaler() if address else cluster.local_capacity()
+        capacity = fixed or cluster.live_capacity()
         preset = options.preset or ("paper" if capacity.gpus else "quick")
         reason = (
             ""
@@ -70,8 +68,8 @@ def sweep(file: StudyFile, options: Options) -> int:
             hints = connect()
             for line in [*hints, *watching.commands(work_folder(store))] if options.dashboard else []:
                 say(line)
-            fixed = Capacity.of_autoscaler() if address else None
-            _run(schedule, lease, _largest_seen(fixed))
+            # Ray may count fewer CPUs than this process sees, as under a container's limit.
+            _run(schedule, lease, _largest_seen(fixed if address else None))
         _publish(lease, schedule)
     return _summarise(schedule, out)
 
@@ -139,6 +137,9 @@ def _run(schedule: Schedule, lease: Lease, capacity: Callable[[], Capacity]) -> 
     try:
         with progress.live:
             run_on_tune(schedule, capacity, on_epoch, on_change)
+    except KeyboardInterrupt:
+        say("Interrupted. The same command resumes the sweep.")
+        raise
     except ResultsError as error:
         raise ResultsError(
             f"{error}\nThe sweep has stopped. Finished runs are safe: mend that, and the same command resumes."
@@ -146,6 +147,9 @@ def _run(schedule: Schedule, lease: Lease, capacity: Callable[[], Capacity]) -> 
 
 
 def _summarise(schedule: Schedule, out: str) -> int:
+    from analysis.results import load  # Not at the top, so that a dry run doesn't wait for pandas.
+    from analysis.summary import winners
+
     counts = schedule.counts()
     say(f"\n{counts_line(counts)}.")
     done = [run_id for run_id, row in schedule.outcomes.items() if row["status"] == "done"]

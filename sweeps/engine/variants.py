@@ -27,10 +27,18 @@ class Variant:
     """Its place on the arm's grid."""
 
     def corners(self) -> Iterator[dict[str, Any]]:
-        """The configs at the corners of the search space: enough to find a bad value before anything starts."""
-        ends = [r.options if isinstance(r, Choice) else (r.low, r.high) for r in self.space.values()]
-        for corner in itertools.islice(itertools.product(*ends), _MOST_CORNERS):
-            yield self.values | dict(zip(self.space, corner, strict=True))
+        """Every combination of choices, and both ends of each range: enough to find a bad value before anything
+        starts."""
+        choices = {key: span.options for key, span in self.space.items() if isinstance(span, Choice)}
+        numbers = {key: (span.low, span.high) for key, span in self.space.items() if not isinstance(span, Choice)}
+        chosen = [
+            dict(zip(choices, options, strict=True))
+            for options in itertools.islice(itertools.product(*choices.values()), _MOST_CORNERS)
+        ]
+        low, high = ({key: ends[end] for key, ends in numbers.items()} for end in (0, 1))
+        yield from (self.values | low | options for options in chosen)
+        if numbers:
+            yield self.values | high | chosen[0]
 
 
 def expand(study: Study, preset: str, options: Options) -> tuple[list[Variant], list[str]]:

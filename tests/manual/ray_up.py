@@ -5,6 +5,7 @@ its own processes, home and /tmp, so `ray stop` there can't touch this machine's
 """
 
 import os
+import secrets
 import shutil
 import subprocess
 import sys
@@ -88,6 +89,7 @@ def test_ray_up_a_sweep_and_ray_down(network):
     }
     (folder / "ssh.yaml").write_text(yaml.safe_dump(config))
     environment = os.environ | {"HOME": str(folder), "RAY_TMPDIR": str(folder), "RAY_USAGE_STATS_ENABLED": "0"}
+    environment["RAY_UP_enable_autoscaler_v2"] = "0"  # The newer autoscaler never starts the local provider's workers.
 
     def ray(verb, *arguments):
         command = ["ip", "netns", "exec", spaces["launcher"], BIN / "ray", verb, folder / "ssh.yaml", *arguments]
@@ -144,10 +146,11 @@ def test_the_slurm_recipes_command_on_both_hosts(network):
     folder, spaces = network
     sweep = f"cbmsweep run minimal_spiral --preset smoke --out {folder}/shared"
     command = f"ray symmetric-run --address head:6379 --min-nodes 2 --disable-usage-stats --num-cpus 1 -- {sweep}"
+    token = f"RAY_AUTH_MODE=token RAY_AUTH_TOKEN={secrets.token_hex(32)}"
     ssh = ["ip", "netns", "exec", spaces["launcher"], "ssh", "-i", folder / "key", "-F", "none"]
     ssh += ["-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null"]
     copies = [
-        subprocess.Popen([*ssh, address, f"source ~/.bashrc; {command}"], stdout=subprocess.PIPE, text=True)
+        subprocess.Popen([*ssh, address, f"source ~/.bashrc; {token} {command}"], stdout=subprocess.PIPE, text=True)
         for address in HOSTS.values()
     ]
     assert "on 2 node(s)" in copies[0].communicate(timeout=240)[0]
