@@ -139,12 +139,16 @@ def test_mixed_concepts_unknown_cells_and_a_continuous_target(name, tmp_path):
         "train.epochs": 30,
         "train.head_lr": 0.03,
     }
-    config["model.concept_weight"] = 10  # At 1, the first level's head pulls the target into the first concept.
+    joint = cbmcore.evaluate(cbmcore.train(config, tmp_path / "table.csv"))
+    assert 0.6 < joint["r2", 3] < joint["corrected_r2", 3]
+    # A head trained on true concepts can't leak, so it must come near the 0.98 that the unknown cells allow.
+    config["train.mode"] = "independent"
     figures = cbmcore.evaluate(cbmcore.train(config, tmp_path / "table.csv"), metrics=["calibration", "cka", "ois"])
     assert 0.6 < figures["r2", 3] < figures["corrected_r2", 3] - 0.1
+    assert figures["corrected_r2", 3] > 0.94
     assert figures["rmse", 3] == pytest.approx(frame.label.std() * (1 - figures["r2", 3]) ** 0.5, rel=0.2)
     with pytest.raises(UserError, match=r"cem is defined for binary and categorical concepts only.*size"):
-        cbmcore.train(config | {"model.name": "cem"}, tmp_path / "table.csv")
+        cbmcore.train(config | {"model.name": "cem", "train.mode": "joint"}, tmp_path / "table.csv")
 
 
 @pytest.mark.parametrize("name", sorted({name for name, _ in CASES} - {"label_free", "sparse"}))
