@@ -16,7 +16,7 @@ from sweeps.engine.store import Store
 from sweeps.engine.study_files import StudyFile
 from sweeps.engine.worker import execute
 
-SEARCH_SEEDS, EPOCHS, BUDGET = 5, 27, 1080
+SEARCH_SEEDS, EPOCHS, BUDGET = 4, 27, 810
 SPACE = {
     "model.concept_weight": LogUniform(0.01, 10),
     "model.dropout": Uniform(0, 0.8),

@@ -3,7 +3,7 @@
     python sweeps/matryoshka_cub.py --data CUB_FOLDER
 
 `paper` fine-tunes Inception-v3 on the paper's nesting set with uniform λ_d. The paper gives no α, optimiser, epochs or
-augmentation: ours are `FINE_TUNED` in protocols.py. `quick` freezes ResNet-18 and takes about two minutes on two cores.
+augmentation: ours are `FINE_TUNED` in protocols.py. `quick` freezes ResNet-18 and takes a few minutes on two cores.
 """
 
 from sweeps import Arm, ByPreset, Study
