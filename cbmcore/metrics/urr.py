@@ -3,18 +3,24 @@
 One probe predicts the nuisances from true concepts, and one from [z, c] for each variant of z. A probe has two
 hidden layers that all nuisances share and a softmax for each. Each nuisance is scored at the epoch where its
 own validation loss was lowest.
+
+A probe must not lose what c tells it among the many entries of z, or URR would be far below 0 for a wide z, and read
+as the least leakage. So all probes start as the same function of c alone. A z that is wider than c is also tried at a
+lower gain, and validation chooses between the two.
 """
 
 import math
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from cbmcore.metrics.probes import Probes, standardiser
 
 _HIDDEN, _BATCH, _EPOCHS, _PATIENCE = 128, 256, 50, 5
 _MIN_STEPS_AN_EPOCH = 10
+_MOST_DEVIATIONS = 10  # An entry that is nearly constant on train can be hundreds of deviations out elsewhere.
 
 
 class ProbeData(NamedTuple):
@@ -41,15 +47,12 @@ def urr(fit: ProbeData, stop: ProbeData, score: ProbeData, seed: int = 0) -> Urr
     sizes = torch.stack([part.nuisances.amax(0) for part in (fit, stop, score)]).amax(0).clamp(min=0) + 1
     padding = torch.where(torch.arange(max(values, 1), device=sizes.device)[:, None] < sizes, 0.0, -1e4)
 
-    def stacked(part: ProbeData) -> Tensor:
-        variants = torch.cat([torch.zeros_like(part.variants[:1]), part.variants])
-        return torch.cat([variants, part.concepts.expand(len(variants), -1, -1)], 2)
-
-    inputs = [stacked(part) for part in (fit, stop, score)]
-    mean, std = standardiser(inputs[0], 1)
-    fit_inputs, stop_inputs, score_inputs = (part.sub_(mean).div_(std) for part in inputs)
-    shape = [fit_inputs.shape[2], _HIDDEN, _HIDDEN, padding.numel()]
-    probes = Probes(len(fit_inputs), shape, generator, same_start=True).to(sizes.device)
+    z_width, c_width = fit.variants.shape[2], fit.concepts.shape[1]
+    gains = [1, c_width / z_width] if z_width > c_width else [1]
+    fit_inputs, stop_inputs, score_inputs = (_inputs(part, fit, gains) for part in (fit, stop, score))
+    probes = Probes(len(fit_inputs), [c_width, _HIDDEN, _HIDDEN, padding.numel()], generator, same_start=True)
+    probes.weights[0] = nn.Parameter(F.pad(probes.weights[0].detach(), (0, 0, z_width, 0)))
+    probes.to(sizes.device)
 
     def losses(part: Tensor, codes: Tensor) -> tuple[Tensor, Tensor]:
         """Each probe's cross-entropy [P, M], and its log-probabilities [P, N, values, M]."""
@@ -79,9 +82,21 @@ def urr(fit: ProbeData, stop: ProbeData, score: ProbeData, seed: int = 0) -> Urr
         if stale == _PATIENCE:
             break
 
-    shares = torch.stack([(fit.nuisances == value).sum(0) for value in range(len(padding))]) / (fit.nuisances >= 0).sum(
-        0
-    )
-    entropy = torch.special.entr(shares).sum(0)
+    counts = torch.stack([(fit.nuisances == value).sum(0) for value in range(len(padding))])
+    entropy = torch.special.entr(counts / counts.sum(0)).sum(0)
     entropy = torch.where((entropy > 0) & (score.nuisances >= 0).any(0), entropy, math.nan)
-    return Urr(*((figure[0] - figure[1:]) / entropy for figure in (held_out, own_entropy)))
+    gain = best[1:].unflatten(0, (len(gains), -1)).argmin(0, keepdim=True)
+    drops = (figure[0] - figure[1:].unflatten(0, (len(gains), -1)) for figure in (held_out, own_entropy))
+    return Urr(*(drop.gather(0, gain)[0] / entropy for drop in drops))
+
+
+def _inputs(part: ProbeData, fit: ProbeData, gains: list[float]) -> Tensor:
+    """[1 + gains · V, N, Z + D] standardised [z, c], after one with no z."""
+
+    def standardised(values: Tensor, like: Tensor) -> Tensor:
+        mean, std = standardiser(like, -2)
+        return ((values - mean) / std).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
+
+    z, concepts = standardised(part.variants, fit.variants), standardised(part.concepts, fit.concepts)
+    z = torch.cat([torch.zeros_like(z[:1]), *(gain * z for gain in gains)])
+    return torch.cat([z, concepts.expand(len(z), -1, -1)], 2)

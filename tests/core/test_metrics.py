@@ -69,6 +69,23 @@ def test_urr_of_planted_absent_and_constant_nuisances(concepts):
     assert run_urr(concepts, concepts, nuisances).cross_entropy[0, :2].abs().max() < 0.02
 
 
+@pytest.mark.parametrize("leaks", [False, True])
+def test_urr_of_a_wide_z_with_outliers_equals_its_closed_form(leaks):
+    """Pairs of classes share their concepts, and z may tell the two apart."""
+    torch.manual_seed(0)
+    label, table = torch.arange(2600) % 20, torch.randint(2, (20, 8))
+    concepts, z = (torch.rand(10, 12) < 0.5).float()[label // 2], torch.randn(2600, 200)
+    z += leaks * torch.randn(20, 200)[label]
+    z[2000::50, 1] = 1e4
+
+    def entropy(share):
+        return torch.special.entr(share) + torch.special.entr(1 - share)
+
+    left = entropy(table.float().view(10, 2, 8).mean(1)).mean(0) / entropy(table.float().mean(0))
+    measured, floor = run_urr(z, concepts, table[label]).cross_entropy.mean(1).tolist()
+    assert (measured, floor) == pytest.approx((leaks * left.mean().item(), 0), abs=0.05)
+
+
 def test_urr_of_a_noisy_copy_equals_scikit_learn(concepts):
     nuisance = torch.randint(2, (3000,))
     z = rotated(torch.cat([concepts, (nuisance + 0.5 * torch.randn(3000))[:, None]], 1))
