@@ -28,9 +28,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/ready: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e .
+	$(BIN)/pip install -q -c constraints.txt -e .
 	touch $@
 
 .venv/ready-%: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[$*]'
+	$(BIN)/pip install -q -c constraints.txt -e '.[$*]'
 	touch $@ .venv/ready

@@ -22,7 +22,6 @@ def test_an_installed_copy_sweeps_and_reports(source, tmp_path):
         "venv/bin/pip",
         "install",
         "-q",
-        "--no-compile",
         "-c",
         ROOT / "constraints.txt",
         *(tmp_path.glob("dist/*.whl") if source == "wheel" else [f"git+{ROOT.as_uri()}"]),
