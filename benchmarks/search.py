@@ -16,7 +16,9 @@ from sweeps.engine.store import Store
 from sweeps.engine.study_files import StudyFile
 from sweeps.engine.worker import execute
 
-SEARCH_SEEDS, EPOCHS, BUDGET = 4, 27, 810
+SEARCH_SEEDS, EPOCHS = 8, 27
+# Random search gets three times the epochs, or the comparison couldn't show a ratio of three.
+OUR_BUDGET, RANDOM_BUDGET = 810, 2430
 SPACE = {
     "model.concept_weight": LogUniform(0.01, 10),
     "model.dropout": Uniform(0, 0.8),
@@ -42,7 +44,7 @@ def _trace(file: Path, seed: int, ours: bool) -> list[tuple[int, float]]:
     )
     schedule.searches[0].seed = 10**6 + 10**4 * seed
     spent, trace = 0, []
-    while spent < BUDGET and schedule.peek():
+    while spent < (OUR_BUDGET if ours else RANDOM_BUDGET) and schedule.peek():
         job = schedule.start()
         outcome = execute(job, lambda m: "rung" in m and schedule.should_prune(job.run_id, m["rung"], m["objective"]))  # noqa: B023
         schedule.finish(outcome)
@@ -55,13 +57,13 @@ def run(scratch: Path) -> Iterator[str]:
     data, origin = workloads.cub_features()
     workloads.save(data, file := scratch / "data.npz")
     with multiprocessing.get_context("spawn").Pool() as pool:
-        traces = pool.starmap(_trace, [(file, seed, ours) for seed in range(SEARCH_SEEDS) for ours in (True, False)])
+        traces = pool.starmap(_trace, [(file, seed, ours) for seed in range(SEARCH_SEEDS) for ours in (True, False)], 1)
     spent: list[list[float]] = [[], []]
     for pair in zip(traces[::2], traces[1::2], strict=True):
         best = max(score for trace in pair for _, score in trace)
         for side, trace in zip(spent, pair, strict=True):
             side.append(next((epochs for epochs, score in trace if score >= best - 0.005), float("inf")))
-    yield f"on {origin}, with {BUDGET} epochs each; inf means that it never came that close"
+    yield f"on {origin}, with {OUR_BUDGET} and {RANDOM_BUDGET} epochs; inf means that it never came that close"
     for name, side, own in zip(("TPE with ASHA", "random search"), spent, (traces[::2], traces[1::2]), strict=True):
         yield (
             f"{name}: median {median(side):g} epochs of {side}; best scores "

@@ -46,7 +46,7 @@ class Search:
             storage=storage,
             study_name=f"{variant.arm} {self.id[:6]}",
             directions=["maximize" if parse_objective(label)[1] > 0 else "minimize" for label in plan.objectives],
-            pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=3),
+            pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2),
         )
 
     def _read(self) -> list[dict[str, Any]]:

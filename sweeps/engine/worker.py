@@ -32,8 +32,9 @@ from sweeps.engine.store import Row, Store, checkpoint_file, outcome, prune_flag
 Report = Callable[[dict[str, Any]], bool]
 """Takes an epoch's figures. True means that the run is pruned."""
 
-# The shares of the last phase after which ASHA compares a trial with the others, by their step in Optuna.
-RUNGS = {1: 1 / 9, 3: 1 / 3}
+# The shares of the last phase after which ASHA compares a trial with the others, by their step in Optuna. An
+# earlier rung falls in the warm-up, where the ranking says little of the final one and the best configs get pruned.
+RUNGS = {1: 1 / 6, 2: 1 / 3}
 _EARLIEST_RUNG = 3  # Before this epoch a model is often still at chance, and pruning would be a lottery.
 _CALIBRATION_ROWS = 2048
 _HISTORY = ("epoch", "split", "metric", "level", "value")
