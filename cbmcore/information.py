@@ -4,8 +4,7 @@ All counts come from one matrix product. A pair is counted over the rows where b
 """
 
 import numpy as np
-from scipy import sparse
-from scipy.special import xlogy
+import scipy  # Its submodules load on first use.
 
 from cbmcore.cache import Array
 from cbmcore.data.dataset import Dataset, Variable
@@ -51,7 +50,7 @@ def mutual_information(dataset: Dataset, rows: Array) -> tuple[Array, Array]:
         indicators = np.ones((len(counted) + 1, len(part)), np.float32)
         np.equal(columns[owner[counted], start : start + step], value[counted, None], out=indicators[:-1])
         pairs += indicators @ indicators.T
-        with_labels += indicators @ sparse.csr_array(
+        with_labels += indicators @ scipy.sparse.csr_array(
             (np.ones(len(part), "f4"), (np.arange(len(part)), part)), (len(part), classes)
         )
 
@@ -75,5 +74,6 @@ def _from_counts(joint: Array, row_starts: Array, column_starts: Array) -> Array
         return np.add.reduceat(cells, column_starts, 1)
 
     rows, columns, total = across(joint), down(joint), down(across(joint))
+    xlogy = scipy.special.xlogy
     nats = down(across(xlogy(joint, joint))) - down(xlogy(rows, rows)) - across(xlogy(columns, columns))
     return ((nats + xlogy(total, total)) / np.maximum(total, 1)).clip(min=0)

@@ -4,8 +4,8 @@ import math
 import warnings
 
 import numpy as np
+import scipy  # Its submodules load on first use.
 import torch
-from scipy.special import xlogy
 from torch import Tensor
 
 from cbmcore.cache import Array
@@ -31,7 +31,7 @@ def disentanglement(z: Tensor, concepts: Tensor) -> float:
     if not totals.any():
         return 0.0
     shares = importance[:, totals > 0] / totals[totals > 0]
-    per_code = 1 + xlogy(shares, shares).sum(0) / math.log(len(importance))
+    per_code = 1 + scipy.special.xlogy(shares, shares).sum(0) / math.log(len(importance))
     return float(per_code @ totals[totals > 0] / totals.sum())
 
 

@@ -1,5 +1,6 @@
 """The `cbmsweep` command. Each subcommand imports what it needs, so that the light ones start at once."""
 
+import gc
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -87,8 +88,11 @@ def run(
         keep.value, checkpoint_seconds,
     )  # fmt: skip
     file = find_study(study)
+    gc.disable()  # Torch's import makes many lasting objects. Scanning them, also at exit, takes over a second.
     from sweeps.engine.sweep import sweep
 
+    gc.freeze()
+    gc.enable()
     raise typer.Exit(sweep(file, options))
 
 

@@ -27,6 +27,10 @@ class Schedule:
         self.planned: Counter[str] = Counter()
         """Runs per arm, finished or not."""
         self.outcomes: dict[str, Row] = {}
+        self.problems: list[Row] = []
+        """The outcomes that have an error."""
+        self._by_status: Counter[str] = Counter()
+        self._by_arm: Counter[str] = Counter()
         self.running: dict[str, Job] = {}
         self._ready: deque[Job] = deque()
         self._waiting: dict[str, list[tuple[Search, int]]] = {}
@@ -50,15 +54,17 @@ class Schedule:
         return not self._ready and not self.running and all(search.finished for search in self.searches)
 
     def counts(self) -> dict[str, int]:
-        statuses = Counter(row["status"] for row in self.outcomes.values())
-        ended = {status: statuses[status] for status in ("done", "pruned", "diverged", "failed")}
-        return ended | {
-            "running": len(self.running),
-            "left": self.total - len(self.outcomes) - len(self.running),
-        }
+        ended = {status: self._by_status[status] for status in ("done", "pruned", "diverged", "failed")}
+        return ended | {"running": len(self.running), "left": self.total - len(self.outcomes) - len(self.running)}
 
     def left_by_arm(self) -> dict[str, int]:
-        return dict(self.planned - Counter(row["arm"] for row in self.outcomes.values()))
+        return dict(self.planned - self._by_arm)
+
+    def most_replicates_left(self) -> int:
+        """Every trial of a search on two objectives may end up on its front."""
+        searches = [search for search in self.searches if not search.finished]
+        winners = sum(search.budget if len(self.plan.objectives) > 1 else 1 for search in searches)
+        return winners * len(self.plan.seeds) + sum(job.row["role"] == "replicate" for job in self._ready)
 
     def peek(self) -> Job | None:
         """The job that `start` would give. A search is asked only now, so that it has seen the most results."""
@@ -79,9 +85,16 @@ class Schedule:
 
     def finish(self, outcome: Row) -> None:
         self.running.pop(outcome["run_id"], None)
-        self.outcomes[outcome["run_id"]] = outcome
+        self._record(outcome)
         for search, number in self._waiting.pop(outcome["run_id"], []):
             self._tell(search, number, outcome)
+
+    def _record(self, outcome: Row) -> None:
+        self.outcomes[outcome["run_id"]] = outcome
+        self._by_status[outcome["status"]] += 1
+        self._by_arm[outcome["arm"]] += 1
+        if outcome["error"]:
+            self.problems.append(outcome)
 
     def _ask(self, search: Search) -> None:
         job = search.ask()
@@ -114,12 +127,9 @@ class Schedule:
         if stored is not None:
             self._relabel(job, stored)
             if not (missing := missing_parts(job, stored)) or not self.store.exists(weights_file(job.run_id)):
-                self.notes += (
-                    [f"Run {job.run_id} kept no weights, so it can't be given: {', '.join(missing)}."]
-                    if missing
-                    else []
-                )
-                self.outcomes[job.run_id] = stored | {"arm": job.row["arm"]}
+                if missing:
+                    self.notes.append(f"Run {job.run_id} kept no weights, so it can't be given: {', '.join(missing)}.")
+                self._record(stored | {"arm": job.row["arm"]})
                 return
         self._waiting[job.run_id] = []
         self._ready.append(job)

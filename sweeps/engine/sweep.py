@@ -1,5 +1,6 @@
 """A sweep from start to finish: plan, check, run, summarise."""
 
+import re
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -31,14 +32,8 @@ def sweep(file: StudyFile, options: Options) -> int:
         fixed = Capacity.of_autoscaler() if address else cluster.local_capacity()
         capacity = fixed or cluster.live_capacity()
         preset = options.preset or ("paper" if capacity.gpus else "quick")
-        reason = (
-            ""
-            if options.preset
-            else " (the cluster has or can start GPUs)"
-            if capacity.gpus
-            else " (no GPUs were found)"
-        )
-        say(f"{file.name}: preset {preset}{reason}, on {capacity}.")
+        reason = " (the cluster has or can start GPUs)" if capacity.gpus else " (no GPUs were found)"
+        say(f"{file.name}: preset {preset}{'' if options.preset else reason}, on {capacity}.")
 
         plan = Plan(file, preset, options, store.location)
         datasets = [dataset for source in {c.data for c in plan.configs.values()} if (dataset := plan.dataset(source))]
@@ -71,7 +66,7 @@ def sweep(file: StudyFile, options: Options) -> int:
             # Ray may count fewer CPUs than this process sees, as under a container's limit.
             _run(schedule, lease, _largest_seen(fixed if address else None))
         _publish(lease, schedule)
-    return _summarise(schedule, out)
+    return _summarise(schedule, re.sub(r"://[^?]*@", "://", out))  # Without the credentials that a URI may carry.
 
 
 def _largest_seen(fixed: Capacity | None) -> Callable[[], Capacity]:
@@ -90,8 +85,9 @@ def _prepare(schedule: Schedule, at_once: int, capacity: Capacity, on_cluster: b
     plan, store = schedule.plan, schedule.store
     jobs = list(schedule.upcoming())
     opened = {job.row["config_id"]: (config := plan.resolve(job.values), plan.load(config.data)) for job in jobs}
-    left = schedule.counts()["left"]
-    kept = {"all": left, "none": 0}.get(plan.options.keep, min(left, len(plan.variants) * len(plan.seeds)))
+    left, replicates = schedule.counts()["left"], schedule.most_replicates_left()
+    trials = sum(search.budget - search.asked + len(search.open) for search in schedule.searches)
+    kept = {"all": replicates + trials, "replicates": replicates, "none": 0}[plan.options.keep]
     sizes = {(job.row["arm"], job.row["backbone.name"]): opened[job.row["config_id"]] for job in jobs}
     preflight.check_disk(store, list(sizes.values()), kept, min(at_once, left))
     say("Preparing the data" + (" on every node." if on_cluster else "."))
@@ -106,9 +102,7 @@ def _publish(lease: Lease, schedule: Schedule) -> None:
         {"run_id": job.run_id, "arm": job.row["arm"], "role": job.row["role"]} for job in schedule.running.values()
     ]
     problems = [
-        {key: row[key].partition("\n")[0] for key in ("run_id", "arm", "status", "error")}
-        for row in schedule.outcomes.values()
-        if row["error"]
+        {key: row[key].partition("\n")[0] for key in ("run_id", "arm", "status", "error")} for row in schedule.problems
     ]
     lease.update(
         study=schedule.plan.file.name,

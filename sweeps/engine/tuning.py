@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ray import tune
+from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from analysis.schema import ResultsError
@@ -21,8 +22,8 @@ from sweeps.engine.store import Row, prune_flag
 from sweeps.engine.trial import run_trial
 from sweeps.engine.worker import record_failure
 
-# Tune's work per step grows with the trials that it has seen, so a long sweep is a series of Tuners.
-_TRIALS_PER_TUNER = 300
+# Tune keeps every trial that it has seen in memory, so a very long sweep is a series of Tuners.
+_TRIALS_PER_TUNER = 5000
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -123,6 +124,13 @@ class _Suggestions(Searcher):
         """`_Results` hears of it too, with the error's text."""
 
 
+class _LiveOnly(FIFOScheduler):
+    """Tune's default looks through every past trial on each step, which makes a sweep's cost quadratic."""
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Any:
+        return next((trial for trial in tune_controller.get_live_trials() if trial.status == trial.PENDING), None)
+
+
 class _Results(tune.Callback):
     def __init__(self, driver: _Driver) -> None:
         self.driver = driver
@@ -168,6 +176,7 @@ def run_on_tune(schedule: Schedule, capacity: Callable[[], Capacity], on_epoch: 
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
             tune_config = tune.TuneConfig(
                 search_alg=_Suggestions(driver),
+                scheduler=_LiveOnly(),
                 num_samples=-1,
                 reuse_actors=True,
                 trial_name_creator=_trial_name,
