@@ -16,9 +16,10 @@ from cbmcore.training import Trainer
 
 EPOCHS, CONCEPT_WEIGHT = 10, 0.1
 # The peer's CEM has one embedding of 16 a concept and ours has two, so two of 9 is the same size.
+# Of four rates from 2.5e-4 to 2e-3, 1e-3 was the best on validation for both.
 MODELS: dict[str, dict[str, Any]] = {
     "cbm": {"model.head_input": "probabilities", "train.lr": plain_torch.LR},
-    "cem": {"model.random_interventions": 0, "model.embedding_size": 9, "train.lr": 5e-4},
+    "cem": {"model.random_interventions": 0, "model.embedding_size": 9, "train.lr": 1e-3},
 }
 
 
