@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
+from typing import Self
 
 import numpy as np
 
@@ -35,6 +36,17 @@ class Cell:
     def __str__(self) -> str:
         spread = "" if self.sd is None else f" ± {self.sd:.{self.digits}f}"
         return f"{self.mean:z.{self.digits}f}{spread} ({len(self.values)})"
+
+
+class Rounded(float):
+    """Shown with all its digits, so that a column lines up: 0.60 under 0.64."""
+
+    digits: int
+
+    def __new__(cls, value: float, digits: int) -> Self:
+        number = super().__new__(cls, round(value, digits))
+        number.digits = digits
+        return number
 
 
 def mark_winner(column: Sequence[object], higher_is_better: bool = True) -> list[object]:

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from analysis.cells import MISSING, Cell
 from analysis.results import Results
-from analysis.selection import front, parse_objective
+from analysis.selection import front, in_percent, parse_objective
 
 MODEL_ORDER = (
     "vanilla",
@@ -28,6 +29,7 @@ MODEL_ORDER = (
     "minimal_matryoshka",
 )
 _MOST_PLOTTED = 12
+_NO_ROWS = np.empty(0, int)
 _NEEDS_CONCEPTS = ("concept_", "correct", "rule", "lazy", "budget")
 
 
@@ -135,7 +137,7 @@ class Comparison:
             frame = getattr(self.results, table)
             self._tables[table] = frame, frame.groupby("run_id", observed=True).indices
         frame, places = self._tables[table]
-        return frame.iloc[[i for run_id in variant.run_ids for i in places.get(run_id, ())]]
+        return frame.take(np.concatenate([places.get(run_id, _NO_ROWS) for run_id in variant.run_ids]))
 
     def curves(self, variant: Variant, policy: str, head: str = "full", column: str | None = None) -> pd.DataFrame:
         """Test curves with k as the index and a column per run. Empty if there are none."""
@@ -144,7 +146,8 @@ class Comparison:
         return rows.astype({"run_id": str}).pivot(index="k", columns="run_id", values=column or self.measure)
 
     def validation_objective(self, variant: Variant) -> Cell | str:
-        return self.cell(variant, parse_objective(self.objective)[0], split="val")
+        style = {} if in_percent(self.objective) else {"scale": 1, "digits": 3}
+        return self.cell(variant, parse_objective(self.objective)[0], split="val", **style)
 
     @cached_property
     def objective(self) -> str:

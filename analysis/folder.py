@@ -66,9 +66,8 @@ class Folder:
     def read_table(self, table: str, run_id: str) -> pa.Table:
         name = f"{table}/{run_id}.parquet"
         try:
-            found = pq.ParquetFile(pa.BufferReader(self.read(name)), page_checksum_verification=True).read(
-                use_threads=False
-            )
+            file = pq.ParquetFile(pa.BufferReader(self.read(name)), pre_buffer=False, page_checksum_verification=True)
+            found = file.read(use_threads=False)
             version = int((found.schema.metadata or {})[VERSION_KEY])
         except (pa.ArrowException, OSError, KeyError) as error:
             raise ResultsError(f"{self}/{name} is missing or damaged ({str(error)[:90]}).") from None

@@ -4,7 +4,7 @@ import re
 
 import pandas as pd
 
-from analysis.cells import Cell, Difference
+from analysis.cells import Cell, Difference, Rounded
 
 _LATEX = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
@@ -15,6 +15,8 @@ _LATEX = {
 
 
 def text_of(value: object) -> str:
+    if isinstance(value, Rounded) and not pd.isna(value):
+        return f"{value:z.{value.digits}f}"
     if isinstance(value, float):
         return "" if pd.isna(value) else f"{value:.0f}" if value.is_integer() else f"{value:z.4g}"
     return "" if value is None else str(value)
@@ -43,7 +45,7 @@ def numeric(cells: pd.DataFrame) -> pd.DataFrame:
                 " n": lambda d: len(d.run_ids) // 2,
             }
         else:
-            columns[name] = values
+            columns[name] = [float(value) if isinstance(value, Rounded) else value for value in values]
             continue
         for suffix, part in (parts | {" runs": run_ids_of}).items():
             columns[name + suffix] = [part(value) if isinstance(value, Cell | Difference) else None for value in values]

@@ -9,7 +9,7 @@ import matplotlib as mpl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from analysis import formats
-from analysis.artefacts import chapters, named
+from analysis.artefacts import across, chapters, named
 from analysis.artefacts.kinds import STYLE, Artefact, Table
 from analysis.comparison import Comparison, outdated
 from analysis.folder import Folder
@@ -24,6 +24,7 @@ def write_report(results: Results, out: Folder) -> list[str]:
     files: dict[str, bytes] = {}
     found = named(results)
     sections = [_section(name, comparison, files) for name, comparison in found.items()]
+    joint = [_artefact(across.NAME, artefact, files) for artefact in across.artefacts(found)]
     studies = [comparison.study for comparison in found.values()]
     notices = results.problems + [
         f"{study} has results on {studies.count(study)} different datasets or splits. They are reported apart and "
@@ -37,7 +38,8 @@ def write_report(results: Results, out: Folder) -> list[str]:
         loader=PackageLoader("analysis"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"text": formats.text_of, "bold": formats.is_bold, "run_ids": formats.run_ids_of}
-    files["index.html"] = environment.get_template("report.html").render(sections=sections, notices=notices).encode()
+    page = environment.get_template("report.html").render(sections=sections, joint=joint, notices=notices)
+    files["index.html"] = page.encode()
 
     # A table from an earlier report must not outlive the results behind it.
     for name in json.loads(out.read(_MANIFEST)) if out.exists(_MANIFEST) else []:
@@ -66,6 +68,7 @@ def _section(name: str, c: Comparison, files: dict[str, bytes]) -> dict[str, Any
         "chapters": {
             title: [_artefact(name, artefact, files) for artefact in chapter] for title, chapter in chapters(c).items()
         },
+        "runs_of": {variant.label: " ".join(variant.run_ids) for variant in c.variants},
         "commands": [(variant.label, run_id, by_id[run_id]) for variant in c.variants for run_id in variant.run_ids],
     }
 

@@ -58,7 +58,7 @@ def published(
     return _figures().get((paper, dataset, name, metric, str(level or "")), "")
 
 
-def protocol_note(paper: str, comparison: Comparison) -> str:
+def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> str:
     """For the caption of any table with a published column."""
     if comparison.dataset in _STANDS_IN_FOR:
         return (
@@ -68,20 +68,22 @@ def protocol_note(paper: str, comparison: Comparison) -> str:
     classes, concepts, backbone, epochs = _PROTOCOLS[paper, comparison.dataset]
     configs = pd.DataFrame([variant.row for variant in comparison.variants])
     names = sorted({name.split(".")[0] for name in configs["backbone.name"]})
-    differences = {
+    data = {
         f"{configs.classes.max()} of {classes} classes": configs.classes.max() != classes,
         f"{configs.concepts.max()} concepts, not {concepts}": concepts not in (None, configs.concepts.max()),
         "all concept groups, not 12": concepts is None and (configs["data.keep_groups"] != 12).any(),
+        "a partial copy of the data": any(
+            "Partial" in note or "At most" in note for note in json.loads(comparison.first["data_notes"])
+        ),
+    }
+    training = {
         f"{' or '.join(names)}, not {backbone}": names != [backbone],
         "a frozen backbone": configs["backbone.frozen"].any(),
         f"{configs['train.epochs'].min()} epochs, not {epochs}": epochs is not None
         and configs["train.epochs"].min() < epochs,
-        "a partial copy of the data": any(
-            "Partial" in note or "At most" in note for note in json.loads(comparison.first["data_notes"])
-        ),
         "baselines as their own authors define them, not the paper's simplified ones": paper == "minimal"
         and configs["model.name"].isin(["cem", "arcbm", "scbm"]).any(),
     }
-    if found := [text for text, differs in differences.items() if differs]:
+    if found := [text for text, differs in (data | training if trained else data).items() if differs]:
         return f"This is no reproduction of the published figures. We used {'; '.join(found)}."
     return "Published figures are the paper's. Our runs hold validation data out of training."

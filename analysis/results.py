@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import pandas as pd
@@ -25,7 +26,7 @@ _FIGURES = (
     "redundancy",
     "head_weight",
 )
-_RUNS_AT_ONCE = 250
+_RUNS_AT_ONCE = 50
 
 
 @dataclass(frozen=True)
@@ -63,8 +64,8 @@ def load(*locations: str | Path, tables: Iterable[str] | None = None, run_ids: I
             code |= {(status["study"], arm): keys for arm, keys in status.get("code", {}).items()}
         ids = [run_id for run_id in folder.run_ids() if only is None or run_id in only]
         with ThreadPoolExecutor(2 if folder.is_local else 16) as pool:
-            for start in range(0, len(ids), _RUNS_AT_ONCE):
-                runs = list(pool.map(partial(_read_run, folder, wanted), ids[start : start + _RUNS_AT_ONCE]))
+            read = pool.map(partial(_read_run, folder, wanted), ids)
+            while runs := list(islice(read, _RUNS_AT_ONCE)):
                 problems += [run for run in runs if isinstance(run, str)]
                 for name in TABLES:
                     if pieces := [run[name] for run in runs if isinstance(run, dict) and name in run]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 _LOWER_IS_BETTER = ("ois", "urr_", "rmse", "corrected_rmse", "concept_rmse", "concept_ece", "concept_brier")
+_IN_PERCENT = ("score", "accuracy", "macro_f1", "r2", "correction_auc", "concept_accuracy", "urr_")
 
 
 def parse_objective(label: str) -> tuple[str, int]:
@@ -10,6 +11,11 @@ def parse_objective(label: str) -> tuple[str, int]:
     if label.startswith(("min:", "max:")):
         return label[4:], 1 if label.startswith("max:") else -1
     return label, -1 if label.startswith(_LOWER_IS_BETTER) else 1
+
+
+def in_percent(label: str) -> bool:
+    """Whether tables show this objective times 100."""
+    return parse_objective(label)[0].removeprefix("corrected_").startswith(_IN_PERCENT)
 
 
 def front(values: Sequence[Sequence[float]], objectives: Sequence[str]) -> list[int]:

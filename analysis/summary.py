@@ -7,6 +7,7 @@ import pandas as pd
 from analysis.comparison import comparisons
 from analysis.results import Results
 from analysis.schema import ResultsError
+from analysis.selection import in_percent
 
 
 def winners(results: Results) -> pd.DataFrame:
@@ -14,7 +15,7 @@ def winners(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "arm": variant.label,
-            f"val {c.objective}, %": str(c.validation_objective(variant)),
+            f"val {c.objective}{', %' if in_percent(c.objective) else ''}": str(c.validation_objective(variant)),
             f"test {c.measure}, %": str(c.cell(variant, c.measure)),
             "best config": variant.chosen,
         }

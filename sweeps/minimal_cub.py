@@ -30,7 +30,7 @@ STUDY = Study(
     question="Which models leak nuisances on CUB?",
     base=minimal_base(DATA, PAPER, FROZEN | {"train.epochs": 36, "eval.every": 12}, SMOKE),
     arms=minimal_arms(0.05, 0.1, 0.3),
-    seeds=ByPreset(1, 2, 3),
+    seeds=ByPreset(1, 3, 3),
     artefacts=MINIMAL_ARTEFACTS,
 )
 

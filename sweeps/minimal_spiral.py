@@ -12,6 +12,7 @@ STUDY = Study(
     base={
         "data.name": "spiral",
         "backbone.name": "mlp",
+        "model.head_hidden": 32,
         "train.epochs": ByPreset(3, 200, 1000),
         "train.batch_size": 64,
         "eval.every": 20,

@@ -8,6 +8,7 @@ from matplotlib.figure import Figure
 
 from analysis.artefacts import (
     ablations,
+    across,
     answer,
     corrections,
     efficiency,
@@ -54,12 +55,9 @@ def named(results: Results) -> dict[str, Comparison]:
 
 
 def _all(results: Results) -> list[tuple[str, Artefact]]:
-    return [
-        (f"{name}/{a.key}", a)
-        for name, c in named(results).items()
-        for chapter in chapters(c).values()
-        for a in chapter
-    ]
+    found = named(results)
+    own = [(name, a) for name, c in found.items() for chapter in chapters(c).values() for a in chapter]
+    return [(f"{name}/{a.key}", a) for name, a in [*own, *((across.NAME, a) for a in across.artefacts(found))]]
 
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:

@@ -14,10 +14,10 @@ _MOST_ROWS = 300
 def _differences(c: Comparison, first: Variant, second: Variant) -> dict[str, Any]:
     figures: dict[str, tuple[str, int | None]] = {c.measure_name.removesuffix(" (%)"): (c.measure, None)}
     shared = [level for level in first.levels[:-1] if level in second.levels]
-    if any(len(variant.levels) > 1 for variant in c.variants) and shared:
+    for level in shared[:1]:
         figures |= {
-            "At first level": (c.measure, shared[0]),
-            "First level corrected": (f"corrected_{c.measure}", shared[0]),
+            f"With {level} concepts": (c.measure, level),
+            f"Those {level} corrected": (f"corrected_{c.measure}", level),
         }
     names = {
         "correction_auc": "Correction area",
@@ -39,8 +39,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         for variant in family[1:]
     ]
     rows = [
-        {"Config": variant.label, "Less": base.label, "Change": f"{describe(variant.row, [key])}"}
-        | _differences(c, variant, base)
+        {"From": base.label, "Change": describe(variant.row, [key])} | _differences(c, variant, base)
         for key, variant, base in pairs[:_MOST_ROWS]
     ]
     if rows:
@@ -49,7 +48,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             c,
             "ablations",
             "Ablations",
-            f"Test differences, in points, between configs that differ in one key. {PAIRED}{cut}",
+            f"What changing one key of a config adds to each test figure, in points. {PAIRED}{cut}",
             rows,
         )
 
@@ -62,19 +61,22 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             return Cell(curves.loc[k].to_dict()) if k in curves.index else MISSING
 
         seconds = dict(zip(c.runs.run_id, c.runs.train_seconds, strict=True))
-        rows = [
-            {"minimal_matryoshka less": parent.label}
-            | {f"{k} corrected": difference(c, early(child, k), early(parent, k)) for k in child.levels[:-1][:2]}
-            | _differences(c, child, parent)
-            | {
-                "Training seconds": difference(
-                    c, *(Cell({i: seconds[i] for i in v.run_ids}, 1) for v in (child, parent))
-                )
+
+        def column(parent: Variant) -> dict[str, Any]:
+            corrected = {
+                f"{k} corrected, full head": difference(c, early(child, k), early(parent, k))
+                for k in child.levels[:-1][:2]
             }
-            for parent in parents
+            times = (Cell({i: seconds[i] for i in variant.run_ids}, 1) for variant in (child, parent))
+            return corrected | _differences(c, child, parent) | {"Training seconds": difference(c, *times)}
+
+        columns = {f"Less {parent.label}": column(parent) for parent in parents}
+        rows = [
+            {"Figure": figure} | {name: own.get(figure, "") for name, own in columns.items()}
+            for figure in dict.fromkeys(figure for own in columns.values() for figure in own)
         ]
         caption = (
-            "Does the bottleneck make early corrections work better, and what does it cost? Test differences in "
-            f"points; the first columns are through the full head. {PAIRED}"
+            f"Does the bottleneck make early corrections work better, and what does it cost? {child.label}'s test "
+            f"figures less each parent's, in points. {PAIRED}"
         )
         yield table(c, "combined_against_parents", "The combined model against its parents", caption, rows)

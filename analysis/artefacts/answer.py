@@ -28,17 +28,25 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         }
         for variant in c.best_per_model
     ]
+    nested = any(len(variant.levels) > 1 for variant in c.best_per_model)
+    unused = [] if any(variant.chosen for variant in c.best_per_model) else ["Searched keys"]
+    unused += [] if nested else ["Fewest concepts", "With those"]
+    rows = [{name: value for name, value in row.items() if name not in unused} for row in rows]
     rule = (
         f"Chosen by the mean validation {c.objective}; a search's winner is rerun on fresh seeds, and those runs are "
         "shown. "
         + (
             "The score averages a model's own levels, without and with corrections, so it doesn't rank flat against "
             "nested models. "
-            if c.objective == "score"
+            if c.objective == "score" and nested
             else ""
         )
-        + "The other figures are on the test split. Fewest concepts is the smallest level within a point of the "
-        "config's best, on validation."
+        + "The other figures are on the test split."
+        + (
+            " Fewest concepts is the smallest level within a point of the config's best, on validation."
+            if nested
+            else ""
+        )
     )
     yield table(
         c,
@@ -56,10 +64,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         fixed.set(title="Those concepts corrected")
         return legend(figure)
 
-    if any(len(variant.levels) > 1 for variant in c.best_per_model):
+    if nested:
         caption = (
-            "Each model's best config on the test split, through the head of each level. A flat model is a dotted "
-            "line. Bars are one standard deviation."
+            "Each model's best config on the test split, through the head of each level. A flat model always reads all "
+            "its concepts, and its dotted line is for reference. Bars are one standard deviation."
         )
         yield Plot(
             "budget",

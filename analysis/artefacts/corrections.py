@@ -1,8 +1,7 @@
 """Correction curves, their areas, and the stopping rule."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
-from typing import Any
 
 from matplotlib.figure import Figure
 
@@ -12,11 +11,13 @@ from analysis.artefacts.kinds import (
     Artefact,
     Plot,
     by_variant,
-    colour,
+    correction_axis,
+    keyed_line,
     legend,
     look,
     panels,
     table,
+    variant_panels,
 )
 from analysis.cells import Cell, mark_winner
 from analysis.comparison import Comparison, Variant
@@ -34,18 +35,21 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     if "prefix" in areas:
         caption = (
             "Test figures after correcting the first k concepts of each model's own order, averaged over seeds. The "
-            "matched head is the smallest that reads all k. The ceiling is what a lookup of those k true concepts "
-            "alone achieves; a head that also reads predicted concepts can pass it."
+            "ceiling is what a lookup of those k true concepts alone achieves; a head that also reads predicted "
+            "concepts can pass it, and a curve can fall where corrections replace leaked information."
         )
+        if any(len(variant.levels) > 1 for variant in usable):
+            caption += " The matched head is the smallest that reads all k."
+        if any(variant.model == "ecbm" for variant in usable):
+            caption += " From its first correction on, ecbm classifies from the concepts alone, as its authors' does."
         yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
-    if len(areas) > 1:
+    if len(policies := [policy for policy in areas if ":group" not in policy]) > 1:
         shown = [variant for variant in c.best_per_model if variant in usable]
         caption = (
             "Through the full head. prefix is the model's own order, random a new order per image, confidence the "
             "least confident concept first, and oracle a greedy choice that knows the label and stops once the class "
             "is right."
         )
-        policies = [policy for policy in areas if ":group" not in policy]
         yield Plot(
             "matryoshka_figure_3",
             "Policies (Matryoshka Figure 3)",
@@ -55,8 +59,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     for name, (number, title) in _ERROR_FIGURES.items():
         if policies := [policy for policy in areas if policy in (name, f"{name}:group")]:
             caption = (
-                "Test error through the full head against the share of concepts or groups corrected, averaged over "
-                "seeds."
+                f"Test error through the full head as an expert corrects concepts or whole groups of them, "
+                f"{title.lower()}. Lines are means over seeds."
             )
             yield Plot(
                 f"minimal_figure_{number}",
@@ -75,31 +79,28 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
 def _prefix_curves(c: Comparison, variants: list[Variant]) -> Figure:
     nested = [variant for variant in variants if len(variant.levels) > 1]
-    figure, all_axes = panels(1 + bool(nested), sharey=True)
+    figure, all_axes = panels(1 + bool(nested))
     by_mrmr = next((variant for variant in variants if variant.config["model.order"] == "mrmr"), variants[0])
     for axes, head, shown in zip(all_axes, ("full", "matched"), (variants, nested), strict=False):
         for variant in shown:
             axes.plot(100 * c.curves(variant, "prefix", head).mean(axis=1), **look(variant, variants))
         label = f"ceiling ({by_mrmr.config['model.order'].rpartition('/')[2]} order)"
+        lowest = axes.get_ylim()[0]  # The ceiling starts at chance, which would flatten the models' curves.
         axes.plot(100 * c.curves(by_mrmr, "ceiling", "lookup").mean(axis=1), color=GREY, linestyle=":", label=label)
-        axes.set(title=f"{head.capitalize()} head", xlabel="Concepts corrected")
-        axes.locator_params("x", integer=True)
-    all_axes[0].set_ylabel(c.measure_name)
+        axes.set_ylim(lowest, max(axes.dataLim.y1 + 0.05 * (axes.dataLim.y1 - lowest), lowest + 1))
+        axes.set(title=f"{head.capitalize()} head", ylabel=c.measure_name)
+        correction_axis(axes, max(variant.levels[-1] for variant in shown))
     return legend(figure)
 
 
 def _policies(c: Comparison, variants: list[Variant], policies: list[str]) -> Figure:
-    figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
-    for axes, variant in zip(all_axes, variants, strict=True):
+    figure, all_axes = variant_panels(variants, "Concepts corrected", c.measure_name)
+    for variant, axes in all_axes.items():
         for place, policy in enumerate(policies):
-            style: dict[str, Any] = {
-                "linestyle": DASHES[place % len(DASHES)],
-                "linewidth": 1.5 if place < len(DASHES) else 0.7,
-            }
-            axes.plot(100 * c.curves(variant, policy).mean(axis=1), color=colour(variant.model), **style)
-            axes.plot([], color=GREY, label=policy, **style)
-        axes.set(title=variant.label, xlabel="Concepts corrected", ylabel=c.measure_name)
-        axes.locator_params("x", integer=True)
+            curve = 100 * c.curves(variant, policy).mean(axis=1)
+            dashes, width = DASHES[place % len(DASHES)], 1.5 if place < len(DASHES) else 0.7
+            keyed_line(axes, variant, policy, curve.index, curve, linestyle=dashes, linewidth=width)
+        correction_axis(axes, variant.levels[-1])
     return legend(figure)
 
 
@@ -150,34 +151,23 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
     )
     yield table(c, "stopping_rule", "Stopping without the label", caption, rows)
 
+    def points(variant: Variant, names: Collection[str]) -> tuple[list[float], list[float]]:
+        checked = [c.mean(variant, f"{name}_checked") / 100 for name in names]
+        return checked, [c.mean(variant, f"{name}_accuracy") for name in names]
+
     def draw() -> Figure:
-        figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
-        for axes, variant in zip(all_axes, variants, strict=True):
-            fixed = budgets(variant)
-            lines: dict[str, Any] = {
-                "fixed budget": (list(fixed), [cell.mean for cell in fixed.values()], ".--"),
-                "confidence rule": (
-                    [c.mean(variant, f"{r}_checked") / 100 for r in rules],
-                    [c.mean(variant, f"{r}_accuracy") for r in rules],
-                    "o-",
-                ),
-                "oracle": ([c.mean(variant, "lazy_checked") / 100], [c.mean(variant, "lazy_accuracy")], "*"),
-            }
-            for name, (checked, accuracy, style) in lines.items():
-                axes.plot(
-                    checked,
-                    accuracy,
-                    style,
-                    color=colour(variant.model),
-                    markersize=9 if name == "oracle" else 4,
-                )
-                axes.plot([], style, color=GREY, label=name)
-            axes.set(title=variant.label, xlabel="Mean concepts checked", ylabel="Accuracy (%)")
+        figure, all_axes = variant_panels(variants, "Mean concepts checked", "Accuracy (%)")
+        for variant, axes in all_axes.items():
+            fixed = {k: cell.mean for k, cell in budgets(variant).items()}
+            keyed_line(axes, variant, "fixed budget", list(fixed), list(fixed.values()), marker=".", linestyle="--")
+            keyed_line(axes, variant, "confidence rule", *points(variant, rules), marker="o")
+            keyed_line(axes, variant, "oracle", *points(variant, ["lazy"]), marker="*", markersize=9, linestyle="")
         return legend(figure)
 
     yield Plot(
         "stopping_rule",
         "Concepts checked against accuracy",
-        "The rule at each target, beside fixed budgets and the oracle. Up and to the left is better.",
+        "The rule at each target, beside fixed budgets and the oracle. Up and to the left is better. At a fixed budget "
+        "a nested model answers from the checked concepts alone, so a small one can be worse than none.",
         draw,
     )

@@ -1,6 +1,7 @@
 """The Matryoshka paper's theory against the measurements: decay, the spectral ratio and the error bound."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,19 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import GREY, Artefact, Plot, colour, legend, look, panels, table
+from analysis.artefacts.kinds import (
+    GREY,
+    Artefact,
+    Plot,
+    correction_axis,
+    keyed_line,
+    legend,
+    look,
+    panels,
+    table,
+    variant_panels,
+)
+from analysis.cells import Rounded
 from analysis.comparison import Comparison, Variant
 from analysis.fits.decay import MIN_FIXED, efficiency, fit_decay, hellman_raviv
 
@@ -24,21 +37,23 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     variants = [v for v in c.variants if "policy:prefix" in v.row["evaluated"] and not v.row["not_applicable"]]
     if not variants or not c.is_classification:
         return
-    per_concept, per_level = [], []
-    for variant in variants:
-        wrong, runs, top = _wrong(c, variant), len(variant.run_ids), variant.levels[-1]
+    per_concept, per_level, errors = [], [], {variant: _wrong(c, variant) for variant in variants}
+    with ThreadPoolExecutor() as pool:  # The bootstraps are most of a large report's arithmetic.
+        fits = {v: pool.submit(fit_decay, errors[v].k.to_numpy(), v.levels[-1], len(v.run_ids)) for v in variants}
+    for variant, wrong in errors.items():
+        runs, top = len(variant.run_ids), variant.levels[-1]
         start: dict[str, Any] = {"Model": variant.label, "Runs": runs}
         row: dict[str, Any] = start | {
-            "Wrong a run": round(len(wrong) / runs, 1),
-            "Never fixed": round(wrong.k.isna().sum() / runs, 1),
+            "Wrong a run": Rounded(len(wrong) / runs, 1),
+            "Never fixed": Rounded(wrong.k.isna().sum() / runs, 1),
         }
-        if fit := fit_decay(wrong.k, top, runs):
+        if fit := fits[variant].result():
             row |= {
-                "decay_rate": round(fit.decay_rate, 4),
+                "decay_rate": Rounded(fit.decay_rate, 4),
                 "95% interval": f"{fit.low:.3f} to {fit.high:.3f}",
-                "R²": round(fit.r_squared, 2),
+                "R²": Rounded(fit.r_squared, 2),
             }
-            row |= {"Log-count rate": round(fit.log_count_rate, 4), "Its R²": round(fit.log_count_r_squared, 2)}
+            row |= {"Log-count rate": Rounded(fit.log_count_rate, 4), "Its R²": Rounded(fit.log_count_r_squared, 2)}
         else:
             row["decay_rate"] = _TOO_FEW
         per_concept.append(
@@ -49,15 +64,15 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         row = start | {"Levels": variant.row["geometric_levels"], "decay_rate": _TOO_FEW}
         if found := efficiency(wrong.level, levels, runs):
             row |= {
-                "decay_rate": round(found.fit.decay_rate, 3),
-                "R²": round(found.fit.r_squared, 2),
-                "r": round(found.growth, 2),
-                "spectral_ratio": round(found.spectral_ratio, 2),
+                "decay_rate": Rounded(found.fit.decay_rate, 3),
+                "R²": Rounded(found.fit.r_squared, 2),
+                "r": Rounded(found.growth, 2),
+                "spectral_ratio": Rounded(found.spectral_ratio, 2),
                 "95% interval": f"{found.growth * found.fit.low:.2f} to {found.growth * found.fit.high:.2f}",
-                "α": round(found.exponent, 2),
+                "α": Rounded(found.exponent, 2),
                 "Regime": found.regime,
-                "Expected cost": round(found.expected_cost, 1),
-                "Bound": round(found.cost_bound, 1),
+                "Expected cost": Rounded(found.expected_cost, 1),
+                "Bound": Rounded(found.cost_bound, 1),
                 "Flat cost": top,
             }
         per_level.append(row)
@@ -72,12 +87,12 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     caption = (
         "The same per geometric level, which is the γ of Theorem 1. spectral_ratio is ρ = rγ, and its interval "
         "decides the regime. α = 1 + log γ / log r. Expected cost is the mean size of the first level that fixes an "
-        "error, or all concepts if none does. The bound is Theorem 3's, with the smallest constant that fits. A flat "
-        "CBM, having no order, checks every concept."
+        "error, or all concepts if none does. The bound is Theorem 3's, with the smallest constant that fits. Flat "
+        "cost is that of checking every concept. Flat models are corrected in their own model.order too."
     )
     yield table(c, "spectral_ratio", "Spectral ratio and cost (Matryoshka Theorems 1 and 3)", caption, per_level)
 
-    if shown := [variant for variant in c.best_per_model if variant in variants and len(_wrong(c, variant))]:
+    if shown := [variant for variant in c.best_per_model if len(errors.get(variant, ()))]:
         caption = (
             "Among initially wrong test samples: the share fixed by k corrections, the accuracy that the k-th adds, "
             "and the share first fixed at k (dots) with its geometric fit."
@@ -87,7 +102,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "H(Y | corrected concepts) is estimated by the full head's test cross-entropy in bits, which can only "
             "overstate it. ε adds up, over corrected concepts, the KL divergence from the true 0/1 values to the "
             "predicted probabilities in ten bins. It ignores dependence between concepts and changes with the bin "
-            "width, so it is a rough guide. Above 100% the bound says nothing."
+            "width, so it is a rough guide. Above 100% a bound says nothing, and the axis stops at 150%."
         )
         yield Plot("error_bound", "The Hellman-Raviv bound (Matryoshka Theorem 2)", caption, partial(_bound, c, shown))
 
@@ -103,8 +118,9 @@ def _recovery(c: Comparison, variants: list[Variant]) -> Figure:
         if fit := fit_decay(first, len(ks), len(variant.run_ids)):
             fitted = 100 * (1 - fit.decay_rate) * fit.decay_rate ** (ks - 1)
             decay.plot(ks, np.where(fitted > 30 / len(first), fitted, np.nan), **style)
-    fixed.set(xlabel="Concepts corrected", ylabel="Errors fixed (%)")
-    gain.set(xlabel="Concepts corrected", ylabel="Accuracy gained (points)")
+    for axes, name in ((fixed, "Errors fixed (%)"), (gain, "Accuracy gained (points)")):
+        axes.set_ylabel(name)
+        correction_axis(axes, max(variant.levels[-1] for variant in variants))
     decay.set(xlabel="Concepts corrected", ylabel="First fixed here (%)")
     if any(len(line.get_xdata()) for line in decay.lines):  # type: ignore[arg-type]
         decay.set_yscale("log")
@@ -114,8 +130,8 @@ def _recovery(c: Comparison, variants: list[Variant]) -> Figure:
 
 
 def _bound(c: Comparison, variants: list[Variant]) -> Figure:
-    figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
-    for axes, variant in zip(all_axes, variants, strict=True):
+    figure, all_axes = variant_panels(variants, "Concepts corrected", "Error (%)")
+    for variant, axes in all_axes.items():
         accuracy, bits, shift = (
             c.curves(variant, "prefix", column=name).mean(axis=1) for name in ("accuracy", "cross_entropy", "shift")
         )
@@ -125,8 +141,8 @@ def _bound(c: Comparison, variants: list[Variant]) -> Figure:
             "bound with ε": (hellman_raviv(bits, shift), ":"),
         }
         for name, (values, dashes) in lines.items():
-            axes.plot(accuracy.index, 100 * values, dashes, color=colour(variant.model))
-            axes.plot([], dashes, color=GREY, label=name)
+            keyed_line(axes, variant, name, accuracy.index, 100 * values, linestyle=dashes)
         axes.axhline(100, color=GREY, linewidth=0.6)
-        axes.set(title=variant.label, xlabel="Concepts corrected", ylabel="Error (%)")
+        axes.set_ylim(0, 150)
+        correction_axis(axes, variant.levels[-1])
     return legend(figure)

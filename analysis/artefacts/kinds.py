@@ -33,6 +33,7 @@ _SPARE_COLOURS = ("#AA4499", "#117733", "#CC6677", "#661100")
 DASHES = ("-", "--", ":", "-.")
 _MARKERS = "osD^vP"
 GREY = "#777777"
+_MOST_ON_A_LINEAR_AXIS = 40
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -45,6 +46,8 @@ STYLE: Any = {
     "text.parse_math": False,
     "pdf.fonttype": 42,
     "axes.axisbelow": True,
+    "figure.constrained_layout.hspace": 0.08,
+    "figure.constrained_layout.wspace": 0.04,
 }
 
 
@@ -71,20 +74,34 @@ class Plot:
 Artefact = Table | Plot
 
 
-def table(c: Comparison, key: str, title: str, caption: str, rows: Iterable[dict[str, Any]], paper: str = "") -> Table:
-    """Adds what every reader needs: the meaning of ±, the reason for each n/a, and how the protocol differs."""
+def table(
+    c: Comparison,
+    key: str,
+    title: str,
+    caption: str,
+    rows: Iterable[dict[str, Any]],
+    paper: str = "",
+    trained: bool = True,
+) -> Table:
+    """Adds what every reader needs: the meaning of ±, the reason for each n/a, and how the protocol differs. The
+    figures of a table that isn't `trained` depend on the data alone."""
     cells = pd.DataFrame(rows, dtype=object).fillna("")
     cells = cells.drop(columns=[name for name in cells if name.startswith("Published") and not cells[name].any()])
+    notes = [caption, *cell_notes(cells, c.variants)]
+    if paper and any(name.startswith("Published") for name in cells):
+        notes.append(protocol_note(paper, c, trained))
+    return Table(key, title, " ".join(notes), cells)
+
+
+def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
     values = cells.to_numpy().ravel().tolist()
-    notes = [caption, SPREAD if any(isinstance(value, Cell) for value in values) else ""]
+    notes = [SPREAD] if any(isinstance(value, Cell) for value in values) else []
     if any(isinstance(value, Cell) and value.bold for value in values):
         notes.append("Bold is ahead of every other row by Welch's t-test at 5%.")
     if "n/a" in values:
-        reasons = {v.model: v.row["not_applicable"] for v in c.variants if v.row["not_applicable"]}
+        reasons = {v.model: v.row["not_applicable"] for v in variants if v.row["not_applicable"]}
         notes += [f"n/a for {model}: {reason}." for model, reason in reasons.items()]
-    if paper and any(name.startswith("Published") for name in cells):
-        notes.append(protocol_note(paper, c))
-    return Table(key, title, " ".join(filter(None, notes)), cells)
+    return notes
 
 
 def by_variant(c: Comparison, columns: Mapping[str, Sequence[object]]) -> list[dict[str, Any]]:
@@ -125,6 +142,20 @@ def panels(count: int, most_columns: int = 3, height: float = 3.0, **shared: Any
     return figure, axes[:count]
 
 
+def variant_panels(variants: Sequence[Variant], x: str, y: str) -> tuple[Figure, dict[Variant, Axes]]:
+    """A titled panel for each variant, on one scale."""
+    figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
+    for axes, variant in zip(all_axes, variants, strict=True):
+        axes.set(title=variant.label, xlabel=x, ylabel=y if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
+    return figure, dict(zip(variants, all_axes, strict=True))
+
+
+def keyed_line(axes: Axes, variant: Variant, name: str, x: Any, y: Any, **style: Any) -> None:
+    """A line in the model's colour. Its legend entry is grey, since it stands for that line in every panel."""
+    axes.plot(x, y, color=colour(variant.model), **style)
+    axes.plot([], color=GREY, label=name, **style)
+
+
 def legend(figure: Figure) -> Figure:
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
@@ -143,13 +174,28 @@ def level_axis(axes: Axes, levels: Iterable[int]) -> None:
     axes.set_xlabel("Concepts")
 
 
+def correction_axis(axes: Axes, most: int) -> None:
+    """Of many concepts, the first few decide nearly everything, so they are given more room."""
+    if most > _MOST_ON_A_LINEAR_AXIS:
+        ticks = [0, *(2**power for power in range(most.bit_length()) if 1.5 * 2**power < most), most]
+        axes.set_xscale("symlog", base=2, linthresh=2, linscale=0.7)
+        axes.set_xticks(ticks, map(str, ticks))
+        axes.set_xlim(-0.3, 1.15 * most)
+        axes.minorticks_off()
+    else:
+        axes.locator_params("x", integer=True)
+    axes.set_xlabel("Concepts corrected")
+
+
 def level_lines(axes: Axes, c: Comparison, variants: Sequence[Variant], metric: str) -> None:
     """The metric against the level, with bars of one standard deviation."""
     for variant in variants:
         cells = {level: cell for level in variant.levels if isinstance(cell := c.cell(variant, metric, level), Cell)}
         if cells:
             means, spreads = [cell.mean for cell in cells.values()], [cell.sd or 0 for cell in cells.values()]
-            axes.errorbar(list(cells), means, spreads, capsize=2, **look(variant, variants, markers=True))
-            if len(cells) == 1:
-                axes.axhline(means[0], color=colour(variant.model), linestyle=":", linewidth=1)
+            style = look(variant, variants, markers=True)
+            if len(cells) == 1:  # Each flat model's dots start elsewhere, so that equal ones don't hide each other.
+                style["linestyle"] = (2 * variants.index(variant), (1, 4))
+                axes.axhline(means[0], color=style["color"], linestyle=style["linestyle"])
+            axes.errorbar(list(cells), means, spreads, capsize=2, **style)
     level_axis(axes, (level for variant in variants for level in variant.levels))

@@ -7,12 +7,12 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, colour, panels, table
-from analysis.cells import Cell, mark_winner
+from analysis.cells import Cell, Rounded, mark_winner
 from analysis.comparison import Comparison
 from analysis.fits.agreement import rank_correlation
 from analysis.papers import published
 
-_ALIGNMENT = {"cka": "CKA", "disentanglement": "Disentanglement", "ois": "OIS"}
+ALIGNMENT = {"cka": "CKA", "disentanglement": "Disentanglement", "ois": "OIS"}
 _BUILT_IN = (
     "accuracy",
     "macro_f1",
@@ -26,7 +26,7 @@ _BUILT_IN = (
     "rule@",
     "lazy_",
     "budget_",
-    *_ALIGNMENT,
+    *ALIGNMENT,
 )
 
 
@@ -93,7 +93,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         columns = {c.measure_name: ours(c.measure), "Published": theirs("accuracy")}
         yield table(c, "minimal_table_6", "Task accuracy (Minimal Table 6)", caption, by_variant(c, columns), "minimal")
 
-    if measured := {metric: name for metric, name in _ALIGNMENT.items() if metric in c.metrics}:
+    if measured := {metric: name for metric, name in ALIGNMENT.items() if metric in c.metrics}:
         columns = {
             name: mark_winner(ours(metric, scale=1, digits=3), metric != "ois") for metric, name in measured.items()
         }
@@ -116,21 +116,20 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         yield table(c, "own_metrics", "Your own metrics", "On the test split.", by_variant(c, columns))
 
 
+def correlation(c: Comparison, metric: str) -> tuple[float, float, int]:
+    """Spearman's ρ with task-related URR across configs, its p-value, and their number. NaN if they are too few."""
+    pairs = [pair for v in c.variants if not math.isnan(sum(pair := (c.mean(v, metric), c.mean(v, "urr_task"))))]
+    return *rank_correlation([a for a, _ in pairs], [b for _, b in pairs]), len(pairs)
+
+
 def _correlations(c: Comparison, measured: dict[str, str]) -> Artefact:
     rows = []
     for metric, name in measured.items():
-        pairs = [pair for v in c.variants if not math.isnan(sum(pair := (c.mean(v, metric), c.mean(v, "urr_task"))))]
-        rho, p = rank_correlation([a for a, _ in pairs], [b for _, b in pairs])
-        found = (
-            {"Spearman ρ": "too few configs"}
-            if math.isnan(rho)
-            else {"Spearman ρ": round(rho, 2), "p": float(f"{p:.2g}")}
-        )
-        rows.append(
-            {"Metric": name}
-            | found
-            | {"Configs": len(pairs), "Published": published("minimal", c, None, f"spearman_{metric}")}
-        )
+        rho, p, configs = correlation(c, metric)
+        row: dict[str, object] = {"Metric": name, "Spearman ρ": "too few configs"}
+        if not math.isnan(rho):
+            row |= {"Spearman ρ": Rounded(rho, 2), "p": float(f"{p:.2g}")}
+        rows.append(row | {"Configs": configs, "Published": published("minimal", c, None, f"spearman_{metric}")})
     caption = (
         "Rank correlation with task-related URR across configs, each averaged over its seeds. The p-value is "
         "two-sided, and by permutation below 12 configs."

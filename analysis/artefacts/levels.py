@@ -42,8 +42,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "Model": variant.label,
             "Level": level,
             c.measure_name: c.cell(variant, c.measure, level),
-            second_name: c.cell(variant, second, level, **style),
             "Published accuracy": paper(variant, c.measure, level),
+            second_name: c.cell(variant, second, level, **style),
             "Published F1": paper(variant, second, level),
         }
         | (
@@ -160,11 +160,12 @@ def _level_sampling(c: Comparison) -> Iterator[Artefact]:
 
 def _training(c: Comparison, variants: list[Variant]) -> Figure:
     figure, all_axes = panels(len(variants), sharey=True)
+    levels = sorted({level for variant in variants for level in variant.levels})
     for axes, variant in zip(all_axes, variants, strict=True):
         history = c.rows("history", variant)
         means = history[(history.split == "val") & (history.metric == c.measure)].pivot_table("value", "epoch", "level")
-        for place, level in enumerate(means):
-            shade = colormaps["viridis"](0.9 * place / max(1, means.shape[1] - 1))
+        for level in means:
+            shade = colormaps["viridis"](0.9 * levels.index(level) / (len(levels) - 1))
             axes.plot(
                 means.index,
                 100 * means[level],

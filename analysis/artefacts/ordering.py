@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from analysis.artefacts.kinds import Artefact, table
-from analysis.cells import Cell
+from analysis.cells import Cell, Rounded
 from analysis.comparison import Comparison
 from analysis.fits.agreement import prefix_iou
 from analysis.papers import published_ranking
@@ -21,14 +21,14 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     published_rank = dict(zip(paper.concept, paper["rank"], strict=True))
     rows = [
         {"Rank": r.rank, "Concept": r.concept}
-        | {name.capitalize(): round(getattr(r, name), 4) for name in ("score", "relevance", "redundancy")}
+        | {name.capitalize(): Rounded(getattr(r, name), 4) for name in ("score", "relevance", "redundancy")}
         | {"Published rank": published_rank.get(r.concept, "")}
         for r in ranking.itertuples()
     ]
     caption = "By mRMR on the training rows, in nats." + (
         " The paper's names are off by one; these are the true ones." if c.dataset == "cub" else ""
     )
-    yield table(c, "ranking", f"Concept ranking{_NUMBERS.get(c.dataset, '')}", caption, rows, "matryoshka")
+    yield table(c, "ranking", f"Concept ranking{_NUMBERS.get(c.dataset, '')}", caption, rows, "matryoshka", False)
 
     on_cub = c.dataset == "cub"
     resampled = next((rows for variant in c.variants if len(rows := c.rows("resamples", variant))), None)
@@ -38,7 +38,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     rows = [
         {
             "Prefix": size,
-            "IoU": round(prefix_iou(orders, size), 3),
+            "IoU": Rounded(prefix_iou(orders, size), 3),
             "Published IoU": "1.00" if on_cub and 8 <= size <= 32 else "",
         }
         for size in (4, 8, 16, 24, 32, 64)
@@ -49,7 +49,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             f"Mean intersection over union of mRMR's prefixes between {len(orders)} bootstrap resamples of the "
             "training rows. The paper varies only the seed, and mRMR has no randomness."
         )
-        yield table(c, "ordering_stability", "Stability of the order (Matryoshka D.4)", caption, rows, "matryoshka")
+        yield table(
+            c, "ordering_stability", "Stability of the order (Matryoshka D.4)", caption, rows, "matryoshka", False
+        )
 
     rows = []
     for variant in by_mrmr:

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import GREY, Artefact, Plot, colour, legend, panels
+from analysis.artefacts.kinds import GREY, Artefact, Plot, keyed_line, legend, panels
 from analysis.comparison import Comparison, Variant
 
 _VALUES = ListedColormap(["#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#AAAA00"])
@@ -23,8 +23,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
     if maps := stored("decision_map"):
         caption = (
-            "The first concept's likeliest value with the test samples, and its highest and second-highest "
-            "probability. Where both are high, one-vs-rest is confident of two values at once."
+            "Over the plane of the two inputs, for the first seed: the first concept's likeliest value, a colour each, "
+            "with the test samples in their true value's colour; then its highest and second-highest probability. "
+            "Where both are high, the model is confident of two values at once."
         )
         yield Plot(
             "minimal_figure_6",
@@ -47,7 +48,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
 def _maps(maps: dict[Variant, pd.DataFrame]) -> Figure:
     figure, all_axes = panels(3 * len(maps), height=2.7)
-    titles = {"value": "likeliest value", "first": "highest probability", "second": "second highest"}
+    titles = {"value": "Likeliest value", "first": "Highest probability", "second": "Second highest"}
     for row, (variant, rows) in enumerate(maps.items()):
         for axes, (series, title) in zip(all_axes[3 * row :], titles.items(), strict=False):
             grid = rows[rows.series == series].pivot(index="y", columns="x", values="value")
@@ -60,8 +61,10 @@ def _maps(maps: dict[Variant, pd.DataFrame]) -> Figure:
             if series == "value":
                 points = rows[rows.series == "sample"]
                 axes.scatter(points.x, points.y, 10, points.value, edgecolors="black", linewidths=0.4, **scale)  # type: ignore[arg-type]
-            axes.set(title=f"{variant.label}: {title}", xticks=[], yticks=[])
-        figure.colorbar(mesh, ax=axes)
+            axes.set(title=title, xticks=[], yticks=[])
+        coding = variant.config.get("model.categorical", "").replace("_", "-")
+        all_axes[3 * row].set_ylabel(", ".join(filter(None, [variant.label, coding])))
+        figure.colorbar(mesh, ax=axes, label="Probability")
     return figure
 
 
@@ -70,8 +73,7 @@ def _densities(densities: dict[Variant, pd.DataFrame]) -> Figure:
     for axes, (variant, rows) in zip(all_axes, densities.items(), strict=True):
         for series, dashes in (("absent", "--"), ("present", "-")):
             own = rows[rows.series == series]
-            axes.plot(own.x, own.value, dashes, color=colour(variant.model))
-            axes.plot([], dashes, color=GREY, label=f"concept {series}")
+            keyed_line(axes, variant, f"concept {series}", own.x, own.value, linestyle=dashes)
         for x in rows.x[rows.series == "percentile"]:
             axes.axvline(x, color=GREY, linestyle=":", label="percentiles")
         axes.set(title=variant.label, xlabel="z", ylabel="Density")

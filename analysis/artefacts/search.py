@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from analysis.artefacts.kinds import DASHES, Artefact, Plot, colour, legend, panels, table
 from analysis.comparison import Comparison
 from analysis.fits.importance import MIN_TRIALS, importance
-from analysis.selection import front, parse_objective
+from analysis.selection import front, in_percent, parse_objective
 
 _MOST_SEARCHES = 12
 Searches = dict[str, pd.DataFrame]
@@ -80,6 +80,14 @@ def _objectives(trials: pd.DataFrame) -> list[str]:
     return trials.objective_name.iloc[0].split(",")
 
 
+def _scale(objective: str) -> int:
+    return 100 if in_percent(objective) else 1
+
+
+def _axis_name(objective: str) -> str:
+    return f"{objective} (%)" if in_percent(objective) else objective
+
+
 def _ranks(trials: pd.DataFrame) -> pd.Series:
     """From 0 to 100. A pruned trial has no final value, so trials rank by how far they got, then by their value
     there."""
@@ -115,7 +123,8 @@ def _effects(searches: Searches) -> Figure:
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("")
-        axes.set(xlabel=key, ylabel="Rank in its search (%)")
+        axes.set_xlabel(key)
+    figure.supylabel("Rank in its search (%)", fontsize="medium")
     return legend(figure)
 
 
@@ -127,26 +136,24 @@ def _progress(searches: Searches) -> Figure:
         best = sign * (sign * trials.objective.where(trials.status == "done")).cummax().ffill()
         axes.step(
             trials.epochs.fillna(0).cumsum(),
-            best,
+            _scale(_objectives(trials)[0]) * best,
             where="post",
             marker=".",
             color=colour(model),
             linestyle=DASHES[earlier % 4],
             label=name,
         )
-    axes.set(xlabel="Epochs spent", ylabel=f"Best {_objectives(trials)[0]}")
+    axes.set(xlabel="Epochs spent", ylabel=f"Best {_axis_name(_objectives(trials)[0])}")
     return legend(figure)
 
 
 def _pareto(searches: Searches) -> Figure:
     figure, (axes,) = panels(1)
     for name, trials in searches.items():
-        points, shade = (
-            trials.loc[trials.status == "done", ["objective", "objective_2"]].to_numpy(),
-            colour(trials["model.name"].iloc[0]),
-        )
+        points = trials.loc[trials.status == "done", ["objective", "objective_2"]].to_numpy()
+        points, shade = points * list(map(_scale, _objectives(trials))), colour(trials["model.name"].iloc[0])
         axes.plot(points[:, 1], points[:, 0], "o", color=shade, alpha=0.35)
         best = points[front(points.tolist(), _objectives(trials))]
         axes.plot(best[:, 1], best[:, 0], "o-", color=shade, label=name)
-    axes.set(ylabel=_objectives(trials)[0], xlabel=_objectives(trials)[1])
+    axes.set(ylabel=_axis_name(_objectives(trials)[0]), xlabel=_axis_name(_objectives(trials)[1]))
     return legend(figure)

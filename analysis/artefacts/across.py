@@ -1,0 +1,88 @@
+"""The Minimal CBM paper's Tables 3 to 7 as it prints them, with a column for each dataset."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from analysis.artefacts.kinds import Table, cell_notes
+from analysis.artefacts.leakage import ALIGNMENT, correlation
+from analysis.cells import MISSING, mark_winner
+from analysis.comparison import Comparison, Variant
+from analysis.papers import protocol_note, published
+
+NAME = "across_datasets"
+_DATASETS = {"mpi3d": "MPI3D", "shapes3d": "Shapes3D", "cifar10": "CIFAR-10", "cub": "CUB", "awa2": "AwA2"}
+_TABLES = {
+    3: ("urr_task", "Leakage of task-related nuisances", "URR (%); lower is better."),
+    4: ("urr_unrelated", "Leakage of unrelated nuisances", "URR (%); lower is better."),
+    5: ("concept_accuracy", "Concept accuracy", "In percent."),
+    6: ("accuracy", "Task accuracy", "In percent. Leakage can raise it."),
+}
+
+
+def artefacts(sections: dict[str, Comparison]) -> Iterator[Table]:
+    leaky = [(name, c) for dataset in _DATASETS for name, c in sections.items() if c.dataset == dataset]
+    leaky = [(name, c) for name, c in leaky if "urr_task" in c.metrics]
+    datasets = [c.dataset for _, c in leaky]
+    if len(set(datasets)) < 2:
+        return
+    columns = {_DATASETS[c.dataset] if datasets.count(c.dataset) == 1 else name: c for name, c in leaky}
+    for number, (metric, title, meaning) in _TABLES.items():
+        if having := {name: c for name, c in columns.items() if metric in c.metrics}:
+            yield _table(number, title, f"{meaning} {_gammas(having)}", _per_model(having, metric), having)
+    if having := {name: c for name, c in columns.items() if ALIGNMENT.keys() & c.metrics}:
+        caption = "Spearman's ρ (two-sided p) with task-related URR across each dataset's configs."
+        yield _table(7, "Alignment as a proxy for leakage", caption, _correlations(having), having)
+
+
+def _three_gammas(c: Comparison) -> list[Variant]:
+    """The paper compares datasets at a low, a medium and a high γ, whose values differ between them."""
+    families = [family for family in c.families("model.ib_weight") if family[0].model == "minimal"]
+    if [len(family) for family in families] != [3]:
+        return []
+    return sorted(families[0], key=lambda variant: variant.config["model.ib_weight"])
+
+
+def _gammas(columns: dict[str, Comparison]) -> str:
+    values = {name: [f"{v.config['model.ib_weight']:g}" for v in _three_gammas(c)] for name, c in columns.items()}
+    listed = "; ".join(f"{', '.join(gammas)} on {name}" for name, gammas in values.items() if gammas)
+    return f"On the test split.{f' γ is {listed}.' if listed else ''}"
+
+
+def _per_model(columns: dict[str, Comparison], metric: str) -> pd.DataFrame:
+    cells: dict[str, dict[str, Any]] = {}
+    for name, c in columns.items():
+        strengths = dict(zip(_three_gammas(c), ("low", "medium", "high"), strict=False))
+        rows = {f"minimal ({strengths[v]} γ)" if v in strengths else v.label: v for v in c.variants}
+        ours = [c.cell(variant, metric) for variant in rows.values()]
+        marked = ours if metric == "accuracy" else mark_winner(ours, not metric.startswith("urr_"))
+        cells[name] = dict(zip(rows, marked, strict=True)) | dict.fromkeys(c.absent_arms, MISSING)
+        cells[f"Published {name}"] = {label: published("minimal", c, v, metric) for label, v in rows.items()}
+    labels = dict.fromkeys(label for column in cells.values() for label in column)
+    return pd.DataFrame(
+        [
+            {"Model": label} | {name: own.get(label, MISSING if name in columns else "") for name, own in cells.items()}
+            for label in labels
+        ],
+        dtype=object,
+    )
+
+
+def _correlations(columns: dict[str, Comparison]) -> pd.DataFrame:
+    rows = []
+    for metric, label in ALIGNMENT.items():
+        rows.append(row := {"Metric": label})
+        for name, c in columns.items():
+            rho, p, _ = correlation(c, metric)
+            row[name] = MISSING if math.isnan(rho) else f"{rho:.2f} ({p:.2g})"
+            row[f"Published {name}"] = published("minimal", c, None, f"spearman_{metric}")
+    return pd.DataFrame(rows, dtype=object)
+
+
+def _table(number: int, title: str, caption: str, cells: pd.DataFrame, columns: dict[str, Comparison]) -> Table:
+    cells = cells.drop(columns=[name for name in cells if name.startswith("Published") and not cells[name].any()])
+    notes = [caption, *cell_notes(cells, [variant for c in columns.values() for variant in c.variants])]
+    notes += [f"{name}: {protocol_note('minimal', c)}" for name, c in columns.items() if f"Published {name}" in cells]
+    return Table(f"minimal_table_{number}", f"{title} (Minimal Table {number})", " ".join(notes), cells)
