@@ -48,7 +48,7 @@ def urr(fit: ProbeData, stop: ProbeData, score: ProbeData, seed: int = 0) -> Urr
     padding = torch.where(torch.arange(max(values, 1), device=sizes.device)[:, None] < sizes, 0.0, -1e4)
 
     z_width, c_width = fit.variants.shape[2], fit.concepts.shape[1]
-    gains = [1, c_width / z_width] if z_width > c_width else [1]
+    gains = [1.0, c_width / z_width] if z_width > c_width else [1.0]
     fit_inputs, stop_inputs, score_inputs = (_inputs(part, fit, gains) for part in (fit, stop, score))
     probes = Probes(len(fit_inputs), [c_width, _HIDDEN, _HIDDEN, padding.numel()], generator, same_start=True)
     probes.weights[0] = nn.Parameter(F.pad(probes.weights[0].detach(), (0, 0, z_width, 0)))

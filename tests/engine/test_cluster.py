@@ -22,7 +22,7 @@ def bucket(monkeypatch):
     (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
     endpoint = "127.0.0.1:{1}".format(*server.get_host_and_port())
     boto3.client("s3", endpoint_url=f"http://{endpoint}").create_bucket(Bucket="results")
-    yield f"s3://results/sweep?endpoint_override={endpoint}&scheme=http&region=us-east-1"
+    yield f"s3://test:hidden@results/sweep?endpoint_override={endpoint}&scheme=http&region=us-east-1"
     server.stop()
 
 
@@ -58,6 +58,7 @@ def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucke
     (faulty.folder / "hang").unlink()
     output = driver.communicate(timeout=200)[0]
     assert (driver.returncode, "on 2 node(s)" in output) == (0, True), output
+    assert "hidden" not in output and bucket.partition("@")[2] in output.splitlines()[-1]
 
     results = analysis.load(bucket)
     assert results.runs.status.tolist() == ["done", "done"]

@@ -22,6 +22,7 @@ from sweeps.engine.cli import app
 from sweeps.engine.options import Options, as_value, assignments
 from sweeps.engine.plan import Plan
 from sweeps.engine.reference import reference
+from sweeps.engine.schedule import Schedule
 from sweeps.engine.store import Store
 from sweeps.engine.study_files import StudyFile
 from sweeps.engine.variants import expand
@@ -122,6 +123,12 @@ def test_a_search_prunes_confirms_on_fresh_seeds_and_grows(table, tmp_path):
     runs = analysis.load(tmp_path).runs
     ((variant,),) = (c.variants for c in comparisons(analysis.load(tmp_path)))
     assert variant.row["config_id"] == runs.config_id[runs.objective.where(runs.role == "search").idxmax()]
+
+
+@pytest.mark.parametrize(("objective", "most"), [(("accuracy",), 2), (("accuracy", "ois"), 6 * 2)])
+def test_the_disk_check_counts_every_winner_that_a_search_could_have(objective, most, table, tmp_path):
+    plan = Plan(StudyFile("test", SEARCH), "smoke", Options(data=table, objective=objective), str(tmp_path))
+    assert Schedule(plan, Store(tmp_path)).most_replicates_left() == most
 
 
 def test_two_objectives_confirm_the_pareto_front(table, tmp_path):

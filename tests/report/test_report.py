@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
@@ -121,3 +122,36 @@ def test_published_figures_are_labelled_and_a_different_protocol_is_stated(gener
         text in table.caption
         for text in ("no reproduction", "6 of 200 classes", "resnet18, not inception_v3", "a frozen backbone")
     )
+
+
+def test_the_minimal_papers_tables_have_a_column_for_each_dataset(generated, tmp_path):
+    pinned = {"backbone.pretrained": False, "eval.metrics": "urr,cka", "eval.policies": "prefix"}
+    sweep_here("minimal_cub", tmp_path / "cub", data=generated("cub"), arms=("cbm", "minimal"), pinned=pinned)
+    assert not any(name.startswith("across") for name in analysis.tables(analysis.load(tmp_path)))
+    sweep_here("minimal_awa2", tmp_path / "awa2", data=generated("awa2"), arms=("minimal",), pinned=pinned)
+
+    results = analysis.load(tmp_path)
+    table = analysis.tables(results)["across_datasets/minimal_table_3"].set_index("Model")
+    assert table.index.tolist() == ["cbm", *(f"minimal ({strength} γ)" for strength in ("low", "medium", "high"))]
+    assert table["Published CUB"].tolist() == ["3.8 ± 0.8", "3.4 ± 0.9", "2.8 ± 0.8", "2.4 ± 1.0"]
+    assert pd.isna(table.loc["cbm", "AwA2"])
+    (run_id,) = results.runs.query("study == 'minimal_awa2' and `model.ib_weight` == 0.3").run_id
+    stored = results.metrics[results.metrics.run_id == run_id].query("metric == 'urr_task'").value.item()
+    assert table.loc["minimal (high γ)", ["AwA2", "AwA2 runs"]].tolist() == [pytest.approx(100 * stored), run_id]
+
+    assert report.main([str(tmp_path)]) == 0
+    assert "Across datasets" in Page(tmp_path / "report/index.html").texts
+    text = (tmp_path / "report/across_datasets/tables/minimal_table_3.tex").read_text()
+    assert all(part in text for part in ("missing", "0.05, 0.1, 0.3 on CUB", "AwA2: This is no reproduction"))
+
+
+def test_an_objective_that_is_no_share_is_not_shown_in_percent(table, tmp_path):
+    base = {"data.name": "table", "train.epochs": 1}
+    sweep_here(Study("?", [Arm("cbm", {"model.name": "cbm"})], base, seeds=1, objective="cka"), tmp_path, data=table)
+    results = analysis.load(tmp_path)
+    assert analysis.tables(results)["test/best"]["Validation cka"].item() == results.runs.objective.item()
+
+
+def test_rounded_figures_keep_their_digits(written):
+    rows = [line.split(" | ") for line in (written / "test/tables/ranking.md").read_text().splitlines()[4:]]
+    assert rows[0][4] == "0.0000 |" and all(re.fullmatch(r"-?\d\.\d{4}", row[2]) for row in rows)
