@@ -10,6 +10,7 @@ import numpy as np
 
 SPREAD = "Cells are the mean ± sample standard deviation over seeds, with (n)."
 MISSING = "missing"
+_ROUNDING = 1e-5  # Two float32 percentages can differ by this much and mean the same.
 
 
 @dataclass(frozen=True)
@@ -96,8 +97,14 @@ class Difference:
 
     @property
     def bold(self) -> bool:
-        return self.low is not None and self.high is not None and (self.low > 1e-9 or self.high < -1e-9)
+        return self.low is not None and self.high is not None and (self.low > _ROUNDING or self.high < -_ROUNDING)
 
     def __str__(self) -> str:
-        interval = "" if self.low is None else f" [{self.low:+z.1f}, {self.high:+z.1f}]"
-        return f"{self.mean:+z.1f}{interval} ({len(self.run_ids) // 2})"
+        interval = "" if self.low is None or self.high is None else f" [{_signed(self.low)}, {_signed(self.high)}]"
+        return f"{_signed(self.mean)}{interval} ({len(self.run_ids) // 2})"
+
+
+def _signed(value: float) -> str:
+    """To one decimal, or as many as show which side of 0 it is on."""
+    digits = math.ceil(-math.log10(abs(value))) if _ROUNDING < abs(value) < 0.05 else 1
+    return f"{value:+z.{digits}f}"

@@ -163,15 +163,24 @@ class Comparison:
             key=lambda v: -sign * cell.mean if isinstance(cell := cells[v], Cell) else float("inf"),
         )
 
+    def _best_per(self, column: str) -> list[Variant]:
+        best = {variant.row[column]: variant for variant in reversed(self.ranked)}
+        return [variant for variant in self.variants if best[variant.row[column]] is variant]
+
     @cached_property
     def best_per_model(self) -> list[Variant]:
-        best = {variant.model: variant for variant in reversed(self.ranked)}
-        return [variant for variant in self.variants if best[variant.model] is variant]
+        return self._best_per("model.name")
+
+    @cached_property
+    def best_per_arm(self) -> list[Variant]:
+        """Those that a figure can hold."""
+        return [variant for variant in self._best_per("arm") if variant in self.plotted]
 
     @cached_property
     def plotted(self) -> list[Variant]:
-        """As many as a figure can hold: each model's best, then the best of the rest."""
-        kept = list(dict.fromkeys([*self.best_per_model, *self.ranked]))[: max(_MOST_PLOTTED, len(self.best_per_model))]
+        """As many as a figure can hold: each model's best, each arm's best, then the best of the rest."""
+        wanted = dict.fromkeys([*self.best_per_model, *self._best_per("arm"), *self.ranked])
+        kept = list(wanted)[: max(_MOST_PLOTTED, len(self.best_per_model))]
         return [variant for variant in self.variants if variant in kept]
 
     def families(self, key: str) -> list[list[Variant]]:
@@ -230,6 +239,7 @@ def _variants(runs: pd.DataFrame) -> list[Variant]:
 
     def place(variant: Variant) -> tuple[Any, ...]:
         words = [float(part) if i % 2 else part for i, part in enumerate(re.split(r"(\d+\.?\d*)", variant.label))]
-        return (MODEL_ORDER.index(variant.model) if variant.model in MODEL_ORDER else len(MODEL_ORDER)), words
+        model = MODEL_ORDER.index(variant.model) if variant.model in MODEL_ORDER else len(MODEL_ORDER)
+        return model, variant.model, variant.row["arm"] != variant.model, words
 
     return sorted(variants, key=place)

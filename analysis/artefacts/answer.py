@@ -18,7 +18,8 @@ def fewest_concepts(c: Comparison, variant: Variant) -> int:
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     rows = [
         {
-            "Model": variant.label,
+            "Model": variant.model,
+            "Config": variant.label,
             "Searched keys": variant.chosen or "none",
             f"Validation {c.objective}": c.validation_objective(variant),
             c.measure_name: c.cell(variant, c.measure),
@@ -30,6 +31,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     ]
     nested = any(len(variant.levels) > 1 for variant in c.best_per_model)
     unused = [] if any(variant.chosen for variant in c.best_per_model) else ["Searched keys"]
+    unused += ["Config"] if all(variant.label == variant.model for variant in c.best_per_model) else []
     unused += [] if nested else ["Fewest concepts", "With those"]
     rows = [{name: value for name, value in row.items() if name not in unused} for row in rows]
     rule = (

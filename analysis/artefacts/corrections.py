@@ -44,12 +44,13 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             caption += " From its first correction on, ecbm classifies from the concepts alone, as its authors' does."
         yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
     if len(policies := [policy for policy in areas if ":group" not in policy]) > 1:
-        shown = [variant for variant in c.best_per_model if variant in usable]
+        shown = [variant for variant in c.best_per_arm if variant in usable]
         caption = (
-            "Through the full head. prefix is the model's own order, random a new order per image, confidence the "
-            "least confident concept first, and oracle a greedy choice that knows the label and stops once the class "
-            "is right."
+            "Each arm's best config, through the full head. prefix is the model's own order, random a new order per "
+            "image and confidence the least confident concept first."
         )
+        if "oracle" in policies:
+            caption += " oracle is a greedy choice that knows the label and stops once the class is right."
         yield Plot(
             "matryoshka_figure_3",
             "Policies (Matryoshka Figure 3)",
@@ -80,7 +81,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 def _prefix_curves(c: Comparison, variants: list[Variant]) -> Figure:
     nested = [variant for variant in variants if len(variant.levels) > 1]
     figure, all_axes = panels(1 + bool(nested))
-    by_mrmr = next((variant for variant in variants if variant.config["model.order"] == "mrmr"), variants[0])
+    by_mrmr = max(variants, key=lambda variant: (variant.config["model.order"] == "mrmr", variant.levels[-1]))
     for axes, head, shown in zip(all_axes, ("full", "matched"), (variants, nested), strict=False):
         for variant in shown:
             axes.plot(100 * c.curves(variant, "prefix", head).mean(axis=1), **look(variant, variants))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -24,6 +25,7 @@ from analysis.artefacts.kinds import (
 from analysis.cells import Rounded
 from analysis.comparison import Comparison, Variant
 from analysis.fits.decay import MIN_FIXED, efficiency, fit_decay, hellman_raviv
+from analysis.papers import published
 
 _TOO_FEW = "too few errors to fit"
 
@@ -56,9 +58,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             row |= {"Log-count rate": Rounded(fit.log_count_rate, 4), "Its R²": Rounded(fit.log_count_r_squared, 2)}
         else:
             row["decay_rate"] = _TOO_FEW
-        per_concept.append(
-            row | {"Published rate": "0.9636 (R² 0.48)" if (c.dataset, variant.model) == ("cub", "matryoshka") else ""}
-        )
+        rate, r_squared = (published("matryoshka", c, variant, name) for name in ("decay_rate", "decay_r_squared"))
+        per_concept.append(row | {"Published rate": rate and f"{rate} (R² {r_squared})"})
 
         levels = [int(level) for level in variant.row["geometric_levels"].split("-")]
         row = start | {"Levels": variant.row["geometric_levels"], "decay_rate": _TOO_FEW}
@@ -68,7 +69,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
                 "R²": Rounded(found.fit.r_squared, 2),
                 "r": Rounded(found.growth, 2),
                 "spectral_ratio": Rounded(found.spectral_ratio, 2),
-                "95% interval": f"{found.growth * found.fit.low:.2f} to {found.growth * found.fit.high:.2f}",
+                "95% interval": f"{found.growth * found.fit.low:.3f} to {found.growth * found.fit.high:.3f}",
                 "α": Rounded(found.exponent, 2),
                 "Regime": found.regime,
                 "Expected cost": Rounded(found.expected_cost, 1),
@@ -92,12 +93,14 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     )
     yield table(c, "spectral_ratio", "Spectral ratio and cost (Matryoshka Theorems 1 and 3)", caption, per_level)
 
-    if shown := [variant for variant in c.best_per_model if len(errors.get(variant, ()))]:
+    if shown := [variant for variant in c.best_per_arm if len(errors.get(variant, ()))]:
         caption = (
             "Among initially wrong test samples: the share fixed by k corrections, the accuracy that the k-th adds, "
             "and the share first fixed at k (dots) with its geometric fit."
         )
-        yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, partial(_recovery, c, shown))
+        # Dots have only a colour to tell them apart, so this has room for one arm of each model.
+        firsts = [next(arms) for _, arms in groupby(shown, lambda variant: variant.model)]
+        yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, partial(_recovery, c, firsts))
         caption = (
             "H(Y | corrected concepts) is estimated by the full head's test cross-entropy in bits, which can only "
             "overstate it. ε adds up, over corrected concepts, the KL divergence from the true 0/1 values to the "

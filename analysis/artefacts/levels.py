@@ -1,6 +1,7 @@
 """The Matryoshka paper's tables and figures on accuracy per level."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from statistics import fmean
 from typing import Any
@@ -8,9 +9,9 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, by_variant, legend, level_lines, panels, table
+from analysis.artefacts.kinds import Artefact, Plot, by_variant, legend, level_lines, panels, table, variant_panels
 from analysis.cells import Cell, Difference, mark_winner
-from analysis.comparison import Comparison, Variant
+from analysis.comparison import Comparison, Variant, describe
 from analysis.papers import published
 
 
@@ -81,9 +82,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     yield table(c, "matryoshka_table_6", "Matched against full head (Matryoshka Table 6)", caption, rows, "matryoshka")
 
     yield from _level_sampling(c)
-    shown = [variant for variant in c.best_per_model if variant in nested and len(c.rows("history", variant))]
+    shown = [variant for variant in c.best_per_arm if variant in nested and len(c.rows("history", variant))]
     if shown:
-        caption = "Each head's validation figure during training, averaged over seeds."
+        caption = "Each head's validation figure during training, for each arm's best config, averaged over seeds."
         yield Plot(
             "matryoshka_figure_2",
             "Training per head (Matryoshka Figure 2)",
@@ -99,8 +100,12 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             if key == "backbone.name" and families and v.row["arm"].startswith(families[0][0].row["arm"])
         ]
         if families:
-            variants = list(dict.fromkeys([*families[0], *extra]))[:8]
-            caption = f"On the test split, for configs that differ in {key}. Bars are one standard deviation."
+            variants = [replace(variant, label=describe(variant.row, [key])) for variant in families[0]]
+            variants = [*variants, *(variant for variant in extra if variant not in families[0])][:8]
+            caption = (
+                f"On the test split, for {families[0][0].model} configs that differ in {key}. Bars are one standard "
+                "deviation."
+            )
             yield Plot(
                 f"matryoshka_figure_{name}",
                 f"{title} (Matryoshka Figure {name})",
@@ -159,9 +164,9 @@ def _level_sampling(c: Comparison) -> Iterator[Artefact]:
 
 
 def _training(c: Comparison, variants: list[Variant]) -> Figure:
-    figure, all_axes = panels(len(variants), sharey=True)
+    figure, all_axes = variant_panels(variants, "Epoch", f"{c.measure_name} on validation")
     levels = sorted({level for variant in variants for level in variant.levels})
-    for axes, variant in zip(all_axes, variants, strict=True):
+    for variant, axes in all_axes.items():
         history = c.rows("history", variant)
         means = history[(history.split == "val") & (history.metric == c.measure)].pivot_table("value", "epoch", "level")
         for level in means:
@@ -174,10 +179,6 @@ def _training(c: Comparison, variants: list[Variant]) -> Figure:
                 label=f"{level:.0f}",
             )
         axes.legend(title="Concepts", ncols=2)
-        axes.set(title=variant.label, xlabel="Epoch")
-    all_axes[0].set_ylabel(
-        f"Validation {c.measure_name[0].lower() + c.measure_name[1:] if c.is_classification else c.measure_name}"
-    )
     return figure
 
 

@@ -82,6 +82,13 @@ def test_bold_and_intervals_follow_scipy(seed):
     )
 
 
+def test_an_interval_shows_which_side_of_zero_it_ends_on():
+    ids = ("a", "b") * 3
+    assert str(Difference(-0.12, -0.21, -0.031, ids)) == "-0.1 [-0.2, -0.03] (3)"
+    assert str(Difference(2.6, -0.004, 5.3, ids)) == "+2.6 [-0.004, +5.3] (3)"
+    assert str(Difference(-1e-12, -1e-12, 0, ids)) == "+0.0 [+0.0, +0.0] (3)"
+
+
 def test_one_seed_has_no_spread_and_wins_nothing():
     cells = mark_winner([Cell({"a": 0.9}), Cell({"b": 0.1, "c": 0.12})])
     assert [(str(cell), cell.bold) for cell in cells] == [("90.0 (1)", False), ("11.0 ± 1.4 (2)", False)]

@@ -124,6 +124,22 @@ def test_published_figures_are_labelled_and_a_different_protocol_is_stated(gener
     )
 
 
+def test_the_papers_own_config_is_in_its_figures_whichever_arm_wins(generated, tmp_path):
+    sweep_here("matryoshka_cub", tmp_path, data=generated("cub"), pinned={"backbone.pretrained": False})
+    results = analysis.load(tmp_path)
+    tables, figures = analysis.tables(results), analysis.figures(results)
+    assert tables["matryoshka_cub/best"].Model.tolist() == ["cbm", "matryoshka"]
+    decay = tables["matryoshka_cub/decay_per_concept"]
+    assert decay.Model[decay["Published rate"].fillna("") != ""].tolist() == ["matryoshka"]
+    for number in (2, 3):
+        titles = [axes.get_title() for axes in figures[f"matryoshka_cub/matryoshka_figure_{number}"].axes]
+        assert {"matryoshka", "sequential"} <= set(titles)
+    assert "matryoshka" in figures["matryoshka_cub/matryoshka_figure_5"].axes[0].get_legend_handles_labels()[1]
+    curves = figures["matryoshka_cub/corrections"].axes[0].lines
+    assert curves[-1].get_label().startswith("ceiling")
+    assert len(curves[-1].get_xdata()) == max(len(curve.get_xdata()) for curve in curves)
+
+
 def test_the_minimal_papers_tables_have_a_column_for_each_dataset(generated, tmp_path):
     pinned = {"backbone.pretrained": False, "eval.metrics": "urr,cka", "eval.policies": "prefix"}
     sweep_here("minimal_cub", tmp_path / "cub", data=generated("cub"), arms=("cbm", "minimal"), pinned=pinned)
