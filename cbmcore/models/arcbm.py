@@ -121,11 +121,12 @@ class Arcbm(SampledModel):
         return Correction(zeros, zeros.bool())
 
     def concept_probabilities(self, state: Tensor) -> Tensor:
-        _, logits, _ = next(self._particles(state, iter([self._no_correction(state)])))
-        return logits.sigmoid().mean(1)
+        return self.representation(state)[..., 0].sigmoid()
 
     def representation(self, state: Tensor) -> Tensor:
-        return self.concept_probabilities(state).logit(1e-6)[..., None]
+        """Each concept's marginal logit. Taken from a probability it would saturate, and hide what it leaks."""
+        _, logits, _ = next(self._particles(state, iter([self._no_correction(state)])))
+        return (F.logsigmoid(logits).logsumexp(1) - F.logsigmoid(-logits).logsumexp(1))[..., None]
 
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
         return next(self._outputs(state, iter([correction or self._no_correction(state)])))

@@ -151,6 +151,15 @@ def test_arcbm_importance_weights_give_the_exact_conditional():
             torch.testing.assert_close(result, joint / joint.sum() @ model.head(every).softmax(1), atol=0.015, rtol=0)
 
 
+def test_arcbms_z_does_not_saturate():
+    """The first concept depends on no other, so its marginal logit is its conditional one."""
+    model, state, batch = build("arcbm")
+    model.bias.data[0] = 40
+    torch.testing.assert_close(
+        model.representation(state)[:, 0, 0], model.conditional_logits(state, batch.concepts)[:, 0]
+    )
+
+
 @pytest.mark.parametrize("corrected", [[2], [4, 0], [1, 3, 4, 5]])
 def test_scbm_conditions_as_the_closed_form_at_the_point_that_slsqp_finds(corrected):
     model, mean, batch = build("scbm", 6, covariance="global")
