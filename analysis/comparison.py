@@ -28,7 +28,7 @@ MODEL_ORDER = (
     "matryoshka",
     "minimal_matryoshka",
 )
-_MOST_PLOTTED = 12
+_MOST_PLOTTED = 16
 _NO_ROWS = np.empty(0, int)
 _NEEDS_CONCEPTS = ("concept_", "correct", "rule", "lazy", "budget")
 

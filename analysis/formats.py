@@ -1,17 +1,10 @@
-"""A table as CSV, Markdown and LaTeX. In each, a user's text stays text."""
+"""A table's cells as text, CSV and Markdown. In each, a user's text stays text."""
 
 import re
 
 import pandas as pd
 
 from analysis.cells import Cell, Difference, Rounded
-
-_LATEX = {
-    "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",
-    ">": r"\textgreater{}", "|": r"\textbar{}", '"': "''", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ",
-    "±": r"$\pm$", "−": "$-$", "²": "$^2$", "×": r"$\times$", "≥": r"$\geq$", "≤": r"$\leq$", "–": "--",
-    "α": r"$\alpha$", "γ": r"$\gamma$", "ε": r"$\epsilon$", "ρ": r"$\rho$", "τ": r"$\tau$", "Σ": r"$\Sigma$",
-} | {symbol: "\\" + symbol for symbol in "&%$#_{}"}  # fmt: skip
 
 
 def text_of(value: object) -> str:
@@ -72,26 +65,3 @@ def to_markdown(cells: pd.DataFrame, title: str, caption: str) -> str:
         *(list(map(escaped, row)) for row in cells.to_numpy(object)),
     ]
     return "\n".join([f"**{escaped(title)}.** {escaped(caption)}", "", *(f"| {' | '.join(row)} |" for row in rows), ""])
-
-
-def to_latex(cells: pd.DataFrame, title: str, caption: str) -> str:
-    """Needs booktabs and graphicx. A table that is too wide is scaled to the line."""
-
-    def escaped(value: object) -> str:
-        text = "".join(
-            _LATEX.get(letter, letter)
-            for letter in re.sub(r"(?<![\w-])-(?=\.?\d)", "−", text_of(value)).replace("--", "-\0-")
-        )
-        text = text.replace("\0", "{}")
-        return rf"\textbf{{{text}}}" if is_bold(value) else text
-
-    def line(values: object) -> str:
-        return " & ".join(map(escaped, values)) + r" \\"  # type: ignore[call-overload]
-
-    alignment = "".join("l" if all(isinstance(value, str) for value in column) else "r" for _, column in cells.items())
-    return "\n".join([
-        r"\begin{table}", r"\centering", rf"\caption{{{escaped(title)}. {escaped(caption)}}}",
-        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%", rf"\begin{{tabular}}{{{alignment}}}",
-        r"\toprule", line(cells.columns), r"\midrule", *map(line, cells.to_numpy(object)), r"\bottomrule",
-        r"\end{tabular}}", r"\end{table}", "",
-    ])  # fmt: skip

@@ -13,6 +13,7 @@ from analysis.artefacts import across, chapters, named
 from analysis.artefacts.kinds import STYLE, Artefact, Table
 from analysis.comparison import Comparison, outdated
 from analysis.folder import Folder
+from analysis.latex import to_latex
 from analysis.results import Results
 
 _MANIFEST = ".files.json"
@@ -78,7 +79,7 @@ def _artefact(section: str, artefact: Artefact, files: dict[str, bytes]) -> dict
     if isinstance(artefact, Table):
         cells, stem = artefact.cells, f"{section}/tables/{artefact.key}"
         written = {
-            "tex": formats.to_latex(cells, artefact.title, artefact.caption).encode(),
+            "tex": to_latex(cells, artefact.title, artefact.caption, f"{section}/{artefact.key}").encode(),
             "md": formats.to_markdown(cells, artefact.title, artefact.caption).encode(),
             "csv": formats.to_csv(formats.numeric(cells)).encode(),
         }

@@ -9,29 +9,30 @@ from analysis.cells import MISSING
 from analysis.comparison import Comparison, Variant
 
 
-def fewest_concepts(c: Comparison, variant: Variant) -> int:
-    """The smallest level within a point of the variant's best, on validation."""
+def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:
+    """The smallest level within a point of the variant's best, on validation, and its test figure."""
+    if variant.row["not_applicable"]:
+        return {"Fewest concepts": "n/a", "With those": "n/a"}
     scores = {level: c.mean(variant, c.measure, level, "val") for level in variant.levels}
-    return next((level for level, score in scores.items() if score >= max(scores.values()) - 1), variant.levels[-1])
+    level = next((level for level, score in scores.items() if score >= max(scores.values()) - 1), variant.levels[-1])
+    return {"Fewest concepts": level, "With those": c.cell(variant, c.measure, level)}
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
+    named_by_model = all(variant.row["arm"] == variant.model for variant in c.best_per_model)
     rows = [
-        {
-            "Model": variant.model,
-            "Config": variant.label,
+        ({"Model": variant.label} if named_by_model else {"Model": variant.model, "Config": variant.label})
+        | {
             "Searched keys": variant.chosen or "none",
             f"Validation {c.objective}": c.validation_objective(variant),
             c.measure_name: c.cell(variant, c.measure),
             "All corrected": c.cell(variant, f"corrected_{c.measure}"),
-            "Fewest concepts": (fewest := fewest_concepts(c, variant)),
-            "With those": c.cell(variant, c.measure, fewest),
         }
+        | _fewest(c, variant)
         for variant in c.best_per_model
     ]
     nested = any(len(variant.levels) > 1 for variant in c.best_per_model)
     unused = [] if any(variant.chosen for variant in c.best_per_model) else ["Searched keys"]
-    unused += ["Config"] if all(variant.label == variant.model for variant in c.best_per_model) else []
     unused += [] if nested else ["Fewest concepts", "With those"]
     rows = [{name: value for name, value in row.items() if name not in unused} for row in rows]
     rule = (

@@ -127,6 +127,8 @@ def _recovery(c: Comparison, variants: list[Variant]) -> Figure:
     decay.set(xlabel="Concepts corrected", ylabel="First fixed here (%)")
     if any(len(line.get_xdata()) for line in decay.lines):  # type: ignore[arg-type]
         decay.set_yscale("log")
+        decay.set_ylim(bottom=min(decay.get_ylim()[0], 1))
+        decay.locator_params("x", integer=True)
         decay.yaxis.set_major_formatter("{x:g}")
         decay.minorticks_off()
     return legend(figure)

@@ -13,6 +13,7 @@ from analysis.fits.agreement import rank_correlation
 from analysis.papers import published
 
 ALIGNMENT = {"cka": "CKA", "disentanglement": "Disentanglement", "ois": "OIS"}
+_READ_BITS = ("hard", "arcbm", "scbm")
 _BUILT_IN = (
     "accuracy",
     "macro_f1",
@@ -49,10 +50,11 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             columns |= {"Authors' estimator": ours(f"{metric}_entropy"), "Published": theirs(metric)}
             caption = (
                 f"How much of the {name} nuisances' entropy the mean z explains beyond the true concepts, by probes' "
-                "test cross-entropy; lower is "
-                "better. The floor is the same on shuffled z. The authors' estimator uses the probes' own predictive "
-                "entropy, as the published figures do."
+                "test cross-entropy; lower is better. The floor is the same on shuffled z. The authors' estimator uses "
+                "the probes' own predictive entropy, as the published figures do."
             )
+            if binary := [model for model in _READ_BITS if any(variant.model == model for variant in c.variants)]:
+                caption += f" For {', '.join(binary)}, z is the concept logits, but the head reads only 0/1 values."
             yield table(
                 c,
                 f"minimal_table_{number}",

@@ -20,7 +20,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     second, second_name = ("macro_f1", "Macro F1 (%)") if c.is_classification else ("rmse", "RMSE")
     style: dict[str, Any] = {} if c.is_classification else {"scale": 1, "digits": 3}
     columns: dict[str, list[Any]] = {
-        "Concepts": [variant.levels[-1] for variant in c.variants],
+        "Concepts": ["n/a" if variant.row["not_applicable"] else variant.levels[-1] for variant in c.variants],
         c.measure_name: mark_winner([c.cell(variant, c.measure) for variant in c.variants]),
         second_name: mark_winner([c.cell(variant, second, **style) for variant in c.variants], c.is_classification),
         "All corrected": [c.cell(variant, f"corrected_{c.measure}") for variant in c.variants],

@@ -10,6 +10,7 @@ import pytest
 import analysis
 from analysis import report
 from analysis.artefacts import chapters, named
+from analysis.latex import to_latex
 from sweeps import Arm, Study
 
 from support import blobs, sweep_here
@@ -69,6 +70,14 @@ def test_names_stay_text_in_every_format(written):
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
 def test_every_table_compiles(written, tmp_path):
     body = "\\clearpage\n".join(file.read_text() for file in written.glob("*/tables/*.tex"))
+    long = to_latex(
+        pd.DataFrame({"Concept": [f"c{i}" for i in range(112)], "Note": ["word " * (i % 20) for i in range(112)]}),
+        "Long",
+        "A caption. " * 40,
+        "a b%/key_1",
+    )
+    assert re.findall(r"^c(\d+) ", long, re.MULTILINE) == list(map(str, range(112)))
+    body += long + r"\ref{tab:a-b-/key_1}"
     (tmp_path / "all.tex").write_text(
         rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{body}\end{{document}}"
     )
@@ -79,7 +88,8 @@ def test_every_table_compiles(written, tmp_path):
         text=True,
         errors="replace",
     )
-    assert done.returncode == 0, done.stdout[-2000:]
+    assert done.returncode == 0 and "too large" not in done.stdout, done.stdout[-2000:]
+    assert r"\newlabel{tab:a-b-/key_1}" in (tmp_path / "all.aux").read_text()
 
 
 def test_a_cell_is_the_mean_of_the_runs_that_it_names(written):
