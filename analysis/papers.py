@@ -71,7 +71,7 @@ def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> s
     data = {
         f"{configs.classes.max()} of {classes} classes": configs.classes.max() != classes,
         f"{configs.concepts.max()} concepts, not {concepts}": concepts not in (None, configs.concepts.max()),
-        "all concept groups, not 12": concepts is None and (configs["data.keep_groups"] != 12).any(),
+        "a number of concept groups other than 12": concepts is None and (configs["data.keep_groups"] != 12).any(),
         "a partial copy of the data": any(
             "Partial" in note or "At most" in note for note in json.loads(comparison.first["data_notes"])
         ),

@@ -23,7 +23,7 @@ def _differences(c: Comparison, first: Variant, second: Variant) -> dict[str, An
         "correction_auc": "Correction area",
         "concept_accuracy": "Concept accuracy",
         "urr_task": "Task URR",
-        "ois": "OIS",
+        "ois": "OIS × 100",
     }
     figures |= {name: (metric, None) for metric, name in names.items() if metric in c.metrics}
     return {name: difference(c, c.cell(first, *figure), c.cell(second, *figure)) for name, figure in figures.items()}
@@ -76,7 +76,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             for figure in dict.fromkeys(figure for own in columns.values() for figure in own)
         ]
         caption = (
-            f"Does the bottleneck make early corrections work better, and what does it cost? {child.label}'s test "
-            f"figures less each parent's, in points. {PAIRED}"
+            f"Does the bottleneck make early corrections work better, and what does it cost? The test figures of "
+            f"{child.label} less each parent's, in points. {PAIRED}"
         )
         yield table(c, "combined_against_parents", "The combined model against its parents", caption, rows)

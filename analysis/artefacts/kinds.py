@@ -1,5 +1,6 @@
 """The two kinds of artefact, and the look that all figures share."""
 
+import textwrap
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -34,6 +35,7 @@ DASHES = ("-", "--", ":", "-.")
 _MARKERS = "osD^vP"
 GREY = "#777777"
 _MOST_ON_A_LINEAR_AXIS = 40
+_LETTERS_A_LINE = 42
 STYLE: Any = {
     "font.size": 9,
     "axes.titlesize": 9,
@@ -120,6 +122,11 @@ def colour(model: str) -> str:
     return _COLOURS.get(model) or _SPARE_COLOURS[zlib.crc32(model.encode()) % len(_SPARE_COLOURS)]
 
 
+def wrapped(label: str) -> str:
+    """A label that names several keys would leave a figure no room."""
+    return textwrap.fill(label, _LETTERS_A_LINE, break_long_words=False, break_on_hyphens=False)
+
+
 def look(variant: Variant, among: Sequence[Variant], markers: bool = False) -> dict[str, Any]:
     """A model keeps its colour everywhere. Its variants differ in dashes and markers."""
     place = [other for other in among if other.model == variant.model].index(variant)
@@ -127,7 +134,7 @@ def look(variant: Variant, among: Sequence[Variant], markers: bool = False) -> d
     return {
         "color": colour(variant.model),
         "linestyle": DASHES[place % len(DASHES)],
-        "label": variant.label,
+        "label": wrapped(variant.label),
         "markevery": None if markers else 0.2,
     } | marker
 
@@ -146,7 +153,7 @@ def variant_panels(variants: Sequence[Variant], x: str, y: str) -> tuple[Figure,
     """A titled panel for each variant, on one scale."""
     figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
     for axes, variant in zip(all_axes, variants, strict=True):
-        axes.set(title=variant.label, xlabel=x, ylabel=y if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
+        axes.set(title=wrapped(variant.label), xlabel=x, ylabel=y if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
     return figure, dict(zip(variants, all_axes, strict=True))
 
 
@@ -160,8 +167,9 @@ def legend(figure: Figure) -> Figure:
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    columns = max(1, min(5, int(figure.get_figwidth() * 17 / (max(map(len, entries), default=0) + 8))))
-    figure.set_figheight(figure.get_figheight() + 0.18 * (len(entries) // columns))
+    lines = [line for label in entries for line in label.splitlines()]
+    columns = max(1, min(5, int(figure.get_figwidth() * 17 / (max(map(len, lines), default=0) + 8))))
+    figure.set_figheight(figure.get_figheight() + 0.18 * (len(lines) // columns))
     figure.legend(entries.values(), entries.keys(), loc="outside lower center", ncols=columns)
     return figure
 

@@ -6,7 +6,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, by_variant, colour, panels, table
+from analysis.artefacts.kinds import Artefact, Plot, by_variant, colour, panels, table, wrapped
 from analysis.cells import Cell, Rounded, mark_winner
 from analysis.comparison import Comparison
 from analysis.fits.agreement import rank_correlation
@@ -140,7 +140,10 @@ def _correlations(c: Comparison, measured: dict[str, str]) -> Artefact:
 
 
 def _bars(c: Comparison, measured: dict[str, str]) -> Figure:
-    figure, all_axes = panels(len(measured), height=0.25 * len(c.plotted) + 0.6, sharey=True)
+    labels = [wrapped(variant.label) for variant in c.plotted]
+    row_height = 0.25 + 0.15 * max(label.count("\n") for label in labels)
+    figure, all_axes = panels(len(measured), height=row_height * len(labels) + 0.6, sharey=True)
+    figure.set_figwidth(figure.get_figwidth() + 1.5)
     for axes, (metric, name) in zip(all_axes, measured.items(), strict=True):
         for place, variant in enumerate(c.plotted):
             if isinstance(cell := c.cell(variant, metric, scale=1), Cell):
@@ -148,6 +151,6 @@ def _bars(c: Comparison, measured: dict[str, str]) -> Figure:
             else:
                 axes.text(0, place, f" {cell}", va="center")
         axes.set_xlabel(f"{name} ({'lower' if metric == 'ois' else 'higher'} is better)")
-    all_axes[0].set_yticks(range(len(c.plotted)), [variant.label for variant in c.plotted])
+    all_axes[0].set_yticks(range(len(labels)), labels)
     all_axes[0].invert_yaxis()
     return figure

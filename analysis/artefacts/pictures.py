@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import GREY, Artefact, Plot, keyed_line, legend, panels
+from analysis.artefacts.kinds import GREY, Artefact, Plot, keyed_line, legend, panels, wrapped
 from analysis.comparison import Comparison, Variant
 
 _VALUES = ListedColormap(["#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#AAAA00"])
@@ -63,7 +63,7 @@ def _maps(maps: dict[Variant, pd.DataFrame]) -> Figure:
                 axes.scatter(points.x, points.y, 10, points.value, edgecolors="black", linewidths=0.4, **scale)  # type: ignore[arg-type]
             axes.set(title=title, xticks=[], yticks=[])
         coding = variant.config.get("model.categorical", "").replace("_", "-")
-        all_axes[3 * row].set_ylabel(", ".join(filter(None, [variant.label, coding])))
+        all_axes[3 * row].set_ylabel(wrapped(", ".join(filter(None, [variant.label, coding]))))
         figure.colorbar(mesh, ax=axes, label="Probability")
     return figure
 
@@ -76,5 +76,5 @@ def _densities(densities: dict[Variant, pd.DataFrame]) -> Figure:
             keyed_line(axes, variant, f"concept {series}", own.x, own.value, linestyle=dashes)
         for x in rows.x[rows.series == "percentile"]:
             axes.axvline(x, color=GREY, linestyle=":", label="percentiles")
-        axes.set(title=variant.label, xlabel="z", ylabel="Density")
+        axes.set(title=wrapped(variant.label), xlabel="z", ylabel="Density")
     return legend(figure)

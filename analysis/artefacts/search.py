@@ -29,10 +29,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     rows = []
     for name, trials in searches.items():
         done, keys = trials[trials.status == "done"], _keys(trials)
-        sign = parse_objective(_objectives(trials)[0])[1]
         ranks = _ranks(trials)
         shares = importance(trials.loc[ranks.index, keys], ranks)
-        best = done.loc[(sign * done.objective).idxmax()] if len(done) else None
+        unbeaten = front(done[["objective", "objective_2"]].to_numpy().tolist(), _objectives(trials))
+        best = done.iloc[unbeaten[0]] if unbeaten else None
         rows += [
             {
                 "Search": name,
@@ -59,15 +59,15 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     yield Plot(
         "search_progress",
         "Best so far",
-        "The best objective against the epochs spent, pruned trials included.",
+        "The best validation objective against the epochs spent, pruned trials included.",
         partial(_progress, shown),
     )
     if pareto := {name: trials for name, trials in shown.items() if len(_objectives(trials)) == 2}:
         yield Plot(
             "pareto",
             "The Pareto front",
-            "Finished trials. The line joins those that no other beats on both objectives; each is rerun on fresh "
-            "seeds.",
+            "Finished trials, on validation. A line joins those that no other of their search beats on both "
+            "objectives; each is rerun on fresh seeds.",
             partial(_pareto, pareto),
         )
 

@@ -150,6 +150,17 @@ def test_the_papers_own_config_is_in_its_figures_whichever_arm_wins(generated, t
     assert len(curves[-1].get_xdata()) == max(len(curve.get_xdata()) for curve in curves)
 
 
+@pytest.mark.filterwarnings("error:constrained_layout")
+def test_labels_that_name_many_keys_leave_the_figures_room(table, tmp_path):
+    keys = {"model.concept_weight": 0.1234, "model.prototype_scale": 2.345, "model.ib_weight": 0.4567}
+    arm = Arm("minimal_matryoshka", grid={key: [value, 2 * value] for key, value in keys.items()})
+    base = {"data.name": "table", "model.name": arm.name, "train.epochs": 1, "eval.metrics": "cka,ois"}
+    sweep_here(Study("?", [arm], base, seeds=1), tmp_path, data=table)
+    for figure in analysis.figures(analysis.load(tmp_path)).values():
+        figure.draw_without_rendering()
+        assert all(axes.get_position().width * figure.get_figwidth() > 1.5 for axes in figure.axes)
+
+
 def test_the_minimal_papers_tables_have_a_column_for_each_dataset(generated, tmp_path):
     pinned = {"backbone.pretrained": False, "eval.metrics": "urr,cka", "eval.policies": "prefix"}
     sweep_here("minimal_cub", tmp_path / "cub", data=generated("cub"), arms=("cbm", "minimal"), pinned=pinned)
