@@ -3,7 +3,8 @@
     python sweeps/minimal_cub.py --data CUB_FOLDER
 
 `paper` has the paper's Table 8 and, from its code, β = 0.1 and the 1,024-unit layer. We chose the seeds and the
-validation cut, and keep one subset of groups: `--grid data.subset_seed=0,1,2` varies it. `quick` freezes ResNet-18.
+validation cut, and keep one subset of groups: `--grid data.subset_seed=0,1,2` varies it. `quick` freezes ResNet-18
+and takes four minutes on two cores for 50 classes.
 """
 
 from sweeps import ByPreset, Study
