@@ -207,13 +207,18 @@ def outdated(results: Results) -> pd.Series:
     return pd.Series([bool(code) and code not in results.code.get((study, arm), [code]) for study, arm, code in rows])
 
 
+def unbeaten(trials: pd.DataFrame) -> pd.DataFrame:
+    """The finished trials on one search's front, best on its first objective first."""
+    done, objectives = trials[trials.status == "done"], trials.objective_name.iloc[0].split(",")
+    return done.iloc[front(done[["objective", "objective_2"]].to_numpy().tolist(), objectives)]
+
+
 def _current_winners(runs: pd.DataFrame, replicates: pd.DataFrame) -> set[str]:
     """A larger budget can find a better config. Of those that a search has confirmed, only the best still count."""
     trials = runs[(runs.role == "search") & (runs.status == "done") & runs.config_id.isin(replicates.config_id)]
     kept = set(replicates.config_id[~replicates.search_id.isin(trials.search_id)])
     for _, own in trials.sort_values("trial").groupby("search_id"):
-        objectives = own.objective_name.iloc[0].split(",")
-        kept |= set(own.config_id.iloc[front(own[["objective", "objective_2"]].to_numpy().tolist(), objectives)])
+        kept |= set(unbeaten(own).config_id)
     return kept
 
 

@@ -1,6 +1,7 @@
 """A results folder, on a disk or in an S3 or GCS bucket."""
 
 import json
+import re
 import secrets
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +16,10 @@ from analysis.schema import FORMAT_VERSION, STATUS_FILE, VERSION_KEY, ResultsErr
 
 class NewerFormat(ResultsError):
     """Not damage, so the file must not be replaced."""
+
+
+def without_credentials(location: str) -> str:
+    return re.sub(r"://[^?]*@", "://", location, count=1)
 
 
 class Folder:
@@ -32,9 +37,8 @@ class Folder:
         self.is_local = isinstance(self.files, fs.LocalFileSystem)
 
     def __str__(self) -> str:
-        """Without the credentials that a URI may carry."""
-        scheme, separator, rest = self.location.partition("://")
-        return scheme + separator + rest.split("?")[0].rpartition("@")[2]
+        shown = without_credentials(self.location)
+        return shown.partition("?")[0] if "://" in shown else shown
 
     def _path(self, name: str) -> str:
         return f"{self.root.rstrip('/')}/{name}"

@@ -24,7 +24,7 @@ from analysis.artefacts.kinds import (
 )
 from analysis.cells import Rounded
 from analysis.comparison import Comparison, Variant
-from analysis.fits.decay import MIN_FIXED, efficiency, fit_decay, hellman_raviv
+from analysis.fits.decay import MIN_FIXED, DecayFit, efficiency, fit_decay, hellman_raviv
 from analysis.papers import published
 
 _TOO_FEW = "too few errors to fit"
@@ -41,7 +41,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return
     per_concept, per_level, errors = [], [], {variant: _wrong(c, variant) for variant in variants}
     with ThreadPoolExecutor() as pool:  # The bootstraps are most of a large report's arithmetic.
-        fits = {v: pool.submit(fit_decay, errors[v].k.to_numpy(), v.levels[-1], len(v.run_ids)) for v in variants}
+        fitted = pool.map(lambda v: fit_decay(errors[v].k.to_numpy(), v.levels[-1], len(v.run_ids)), variants)
+        fits = dict(zip(variants, fitted, strict=True))
     for variant, wrong in errors.items():
         runs, top = len(variant.run_ids), variant.levels[-1]
         start: dict[str, Any] = {"Model": variant.label, "Runs": runs}
@@ -49,7 +50,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "Wrong a run": Rounded(len(wrong) / runs, 1),
             "Never fixed": Rounded(wrong.k.isna().sum() / runs, 1),
         }
-        if fit := fits[variant].result():
+        if fit := fits[variant]:
             row |= {
                 "decay_rate": Rounded(fit.decay_rate, 4),
                 "95% interval": f"{fit.low:.3f} to {fit.high:.3f}",
@@ -100,7 +101,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         )
         # Dots have only a colour to tell them apart, so this has room for one arm of each model.
         firsts = [next(arms) for _, arms in groupby(shown, lambda variant: variant.model)]
-        yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, partial(_recovery, c, firsts))
+        draw = partial(_recovery, c, firsts, errors, fits)
+        yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, draw)
         caption = (
             "H(Y | corrected concepts) is estimated by the full head's test cross-entropy in bits, which can only "
             "overstate it. ε adds up, over corrected concepts, the KL divergence from the true 0/1 values to the "
@@ -110,15 +112,17 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         yield Plot("error_bound", "The Hellman-Raviv bound (Matryoshka Theorem 2)", caption, partial(_bound, c, shown))
 
 
-def _recovery(c: Comparison, variants: list[Variant]) -> Figure:
+def _recovery(
+    c: Comparison, variants: list[Variant], errors: dict[Variant, pd.DataFrame], fits: dict[Variant, DecayFit | None]
+) -> Figure:
     figure, (fixed, gain, decay) = panels(3)
     for variant in variants:
-        first, ks, style = _wrong(c, variant).k, np.arange(1, variant.levels[-1] + 1), look(variant, variants)
+        first, ks, style = errors[variant].k, np.arange(1, variant.levels[-1] + 1), look(variant, variants)
         shares = 100 * first.value_counts().reindex(ks, fill_value=0).to_numpy() / len(first)
         fixed.plot([0, *ks], [0, *shares.cumsum()], **style)
         gain.plot(100 * c.curves(variant, "prefix").mean(axis=1).diff(), linewidth=1, **style)
         decay.plot(ks[shares > 0], shares[shares > 0], ".", color=style["color"], alpha=0.5)
-        if fit := fit_decay(first, len(ks), len(variant.run_ids)):
+        if fit := fits[variant]:
             fitted = 100 * (1 - fit.decay_rate) * fit.decay_rate ** (ks - 1)
             decay.plot(ks, np.where(fitted > 30 / len(first), fitted, np.nan), **style)
     for axes, name in ((fixed, "Errors fixed (%)"), (gain, "Accuracy gained (points)")):

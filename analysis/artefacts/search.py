@@ -9,9 +9,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import DASHES, Artefact, Plot, colour, legend, panels, table
-from analysis.comparison import Comparison
+from analysis.comparison import Comparison, unbeaten
 from analysis.fits.importance import MIN_TRIALS, importance
-from analysis.selection import front, in_percent, parse_objective
+from analysis.selection import in_percent, parse_objective
 
 _MOST_SEARCHES = 12
 Searches = dict[str, pd.DataFrame]
@@ -31,8 +31,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         done, keys = trials[trials.status == "done"], _keys(trials)
         ranks = _ranks(trials)
         shares = importance(trials.loc[ranks.index, keys], ranks)
-        unbeaten = front(done[["objective", "objective_2"]].to_numpy().tolist(), _objectives(trials))
-        best = done.iloc[unbeaten[0]] if unbeaten else None
+        best = unbeaten(trials).iloc[0] if len(done) else None
         rows += [
             {
                 "Search": name,
@@ -150,10 +149,9 @@ def _progress(searches: Searches) -> Figure:
 def _pareto(searches: Searches) -> Figure:
     figure, (axes,) = panels(1)
     for name, trials in searches.items():
-        points = trials.loc[trials.status == "done", ["objective", "objective_2"]].to_numpy()
-        points, shade = points * list(map(_scale, _objectives(trials))), colour(trials["model.name"].iloc[0])
-        axes.plot(points[:, 1], points[:, 0], "o", color=shade, alpha=0.35)
-        best = points[front(points.tolist(), _objectives(trials))]
-        axes.plot(best[:, 1], best[:, 0], "o-", color=shade, label=name)
+        done, best, shade = trials[trials.status == "done"], unbeaten(trials), colour(trials["model.name"].iloc[0])
+        up, across = map(_scale, _objectives(trials))
+        axes.plot(across * done.objective_2, up * done.objective, "o", color=shade, alpha=0.35)
+        axes.plot(across * best.objective_2, up * best.objective, "o-", color=shade, label=name)
     axes.set(ylabel=_axis_name(_objectives(trials)[0]), xlabel=_axis_name(_objectives(trials)[1]))
     return legend(figure)

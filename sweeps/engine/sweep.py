@@ -1,12 +1,12 @@
 """A sweep from start to finish: plan, check, run, summarise."""
 
-import re
 import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
+from analysis.folder import without_credentials
 from analysis.schema import ResultsError
 from cbmcore.data.describe import warnings
 from sweeps.engine import cluster, preflight, watching
@@ -66,7 +66,7 @@ def sweep(file: StudyFile, options: Options) -> int:
             # Ray may count fewer CPUs than this process sees, as under a container's limit.
             _run(schedule, lease, _largest_seen(fixed if address else None))
         _publish(lease, schedule)
-    return _summarise(schedule, re.sub(r"://[^?]*@", "://", out))  # Without the credentials that a URI may carry.
+    return _summarise(schedule, without_credentials(out))
 
 
 def _largest_seen(fixed: Capacity | None) -> Callable[[], Capacity]:
