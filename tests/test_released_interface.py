@@ -1,0 +1,41 @@
+"""A program written against an earlier release keeps working. samples/v1/interface.json lists what it may use."""
+
+import inspect
+import json
+import pkgutil
+
+import pytest
+import typer
+
+from sweeps.engine.cli import app
+from sweeps.engine.options import Options
+from sweeps.engine.plan import Plan
+from sweeps.engine.study_files import find_study
+
+from support import ROOT, SAMPLES
+
+RELEASED = json.loads((SAMPLES / "v1/interface.json").read_text())
+
+
+def test_every_released_name_takes_its_arguments_in_their_order():
+    for name, arguments in RELEASED["names"].items():
+        found = pkgutil.resolve_name(name)
+        if arguments:
+            parameters = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
+            assert [p.name for p in parameters if p.name in arguments] == arguments, name
+            added = [p for p in parameters if p.name not in arguments]
+            assert all(p.default is not p.empty for p in added), name
+            assert all(p.kind == p.KEYWORD_ONLY or parameters.index(p) >= len(arguments) for p in added), name
+
+
+def test_every_released_flag_exists():
+    commands = typer.main.get_command(app).commands
+    for name, flags in RELEASED["flags"].items():
+        assert set(flags) <= {flag for p in commands[name].params for flag in (*p.opts, *p.secondary_opts)}
+
+
+@pytest.mark.parametrize(("name", "ids"), json.loads((SAMPLES / "v1/ids.json").read_text()).items())
+def test_runs_and_searches_keep_their_ids(name, ids, table):
+    study = find_study(str(ROOT / "examples/tanh_cbm.py") if name == "tanh_cbm" else name)
+    plan = Plan(study, "smoke", Options(data=table if name == "custom" else None), "")
+    assert [plan.search_id(v) if v.space else plan.job(v, {}, 0).run_id for v in plan.variants] == ids
