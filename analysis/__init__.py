@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from analysis.artefacts import figures, tables
-    from analysis.fits.decay import fit_decay
-    from analysis.results import Results, load
-    from analysis.schema import ResultsError
+    from analysis.stats.decay import fit_decay
+    from analysis.store.results import Results, load
+    from analysis.store.schema import ResultsError
 
 _HOMES = {
-    "Results": "results",
-    "ResultsError": "schema",
+    "Results": "store.results",
+    "ResultsError": "store.schema",
     "figures": "artefacts",
-    "fit_decay": "fits.decay",
-    "load": "results",
+    "fit_decay": "stats.decay",
+    "load": "store.results",
     "tables": "artefacts",
 }
 __all__ = ["Results", "ResultsError", "figures", "fit_decay", "load", "tables"]

@@ -8,13 +8,13 @@ from typing import Any
 import matplotlib as mpl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from analysis import formats
 from analysis.artefacts import across, chapters, named
 from analysis.artefacts.kinds import STYLE, Artefact, Table
-from analysis.comparison import Comparison, outdated
-from analysis.folder import Folder
-from analysis.latex import to_latex
-from analysis.results import Results
+from analysis.render import formats
+from analysis.render.latex import to_latex
+from analysis.stats.comparison import Comparison, outdated
+from analysis.store.folder import Folder
+from analysis.store.results import Results
 
 _MANIFEST = ".files.json"
 _TRACE = ["run_id", "arm", "role", "seed", "status", "objective", "seconds", "error", "command"]

@@ -20,10 +20,10 @@ def main(arguments: list[str] | None = None) -> int:
     )
     asked = parser.parse_args(arguments)
 
-    from analysis.folder import Folder
     from analysis.page import write_report
-    from analysis.results import load
-    from analysis.schema import ResultsError
+    from analysis.store.folder import Folder
+    from analysis.store.results import load
+    from analysis.store.schema import ResultsError
 
     try:
         out = (

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from cbmcore.device import best_device, resolve_precision
+from cbmcore.base.device import best_device, resolve_precision
 from sweeps.engine.cluster import local_capacity
 
 NAMES = [

@@ -7,7 +7,7 @@ import cbmcore
 from benchmarks import workloads
 from benchmarks.measuring import call
 from cbmcore.built_in import MODELS
-from cbmcore.evaluation import EvalConfig, Evaluation
+from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from sweeps.protocols import LIGHT_BASELINES
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 
 from benchmarks import plain_torch, workloads
 from benchmarks.measuring import medians
-from cbmcore.device import best_device
-from cbmcore.metrics.probes import Probes
+from cbmcore.base.device import best_device
+from cbmcore.evaluation.metrics.probes import Probes
 
 
 def run(scratch: Path) -> Iterator[str]:

@@ -10,9 +10,9 @@ import torch
 import cbmcore
 from benchmarks import plain_torch, workloads
 from benchmarks.measuring import medians
-from cbmcore.config import RunConfig
-from cbmcore.run import Run
-from cbmcore.training import Trainer
+from cbmcore.training.config import RunConfig
+from cbmcore.training.loop import Trainer
+from cbmcore.training.run import Run
 
 EPOCHS, CONCEPT_WEIGHT = 10, 0.1
 # The peer's CEM has one embedding of 16 a concept and ours has two, so two of 9 is the same size.

@@ -14,10 +14,10 @@ from torchvision import datasets, transforms
 
 from benchmarks.measuring import medians
 from cbmcore import Dataset, ImageFiles, Variable
-from cbmcore.config import RunConfig
-from cbmcore.device import autocast, best_device
-from cbmcore.run import Run
-from cbmcore.training import Trainer
+from cbmcore.base.device import autocast, best_device
+from cbmcore.training.config import RunConfig
+from cbmcore.training.loop import Trainer
+from cbmcore.training.run import Run
 
 BATCH, ROUNDS = 32, 3
 IMAGES = 4096 if torch.cuda.is_available() else 128

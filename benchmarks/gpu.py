@@ -10,8 +10,8 @@ import torch
 from benchmarks import fine_tuning, workloads
 from benchmarks.measuring import CBMSWEEP, medians, process
 from benchmarks.whole_sweep import STUDY
-from cbmcore.feed import MappedPixels
-from cbmcore.training import Trainer
+from cbmcore.training.feed import MappedPixels
+from cbmcore.training.loop import Trainer
 
 
 def run(scratch: Path) -> Iterator[str]:

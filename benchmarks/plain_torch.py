@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cbmcore.optimisation import TrainConfig
+from cbmcore.base.optimisation import TrainConfig
 
 LR, BATCH = 1e-2, 128
 _SCHEDULE = TrainConfig()

@@ -12,9 +12,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.neural_network import MLPClassifier
 
 from benchmarks.measuring import call, seconds
-from cbmcore.metrics.alignment import disentanglement, linear_cka
-from cbmcore.metrics.ois import ois, purity_matrices
-from cbmcore.metrics.urr import ProbeData, Urr, urr
+from cbmcore.evaluation.metrics.alignment import disentanglement, linear_cka
+from cbmcore.evaluation.metrics.ois import ois, purity_matrices
+from cbmcore.evaluation.metrics.urr import ProbeData, Urr, urr
 
 ROWS, CONCEPTS, NUISANCES = 5800, 112, 64
 

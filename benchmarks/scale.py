@@ -17,10 +17,10 @@ from benchmarks import workloads
 from benchmarks.measuring import CBMSWEEP, call, process, seconds
 from benchmarks.whole_sweep import STUDY
 from cbmcore import Dataset, Variable, Vectors
-from cbmcore.data.features import network_inputs
-from cbmcore.models.backbones import BackboneConfig
-from cbmcore.ordering import mrmr
-from sweeps.engine.store import Store
+from cbmcore.data.ordering import mrmr
+from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.training.features import network_inputs
+from sweeps.engine.storage.store import Store
 
 
 def prepare(name: str, folder: str) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 import cbmcore
 from cbmcore import Dataset, DataSource, Variable, Vectors, register_dataset
-from cbmcore.data.features import network_inputs
-from cbmcore.models.backbones import BackboneConfig
+from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.training.features import network_inputs
 
 
 def cub_folder() -> Path | None:

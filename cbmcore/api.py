@@ -5,8 +5,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from cbmcore.base.errors import UserError as UserError
 from cbmcore.built_in import SOURCES
-from cbmcore.config import RunConfig
 from cbmcore.data.dataset import Dataset as Dataset
 from cbmcore.data.dataset import Variable as Variable
 from cbmcore.data.inputs import ImageFiles as ImageFiles
@@ -14,10 +14,10 @@ from cbmcore.data.inputs import Vectors as Vectors
 from cbmcore.data.source import DataSource as DataSource
 from cbmcore.data.source import load_dataset
 from cbmcore.data.source import register_dataset as register_dataset
-from cbmcore.errors import UserError as UserError
-from cbmcore.evaluation import evaluate as evaluate
-from cbmcore.metrics.catalogue import register_metric as register_metric
-from cbmcore.metrics.observed import Observed as Observed
+from cbmcore.evaluation.evaluator import evaluate as evaluate
+from cbmcore.evaluation.metrics.catalogue import register_metric as register_metric
+from cbmcore.exporting.predictor import Prediction as Prediction
+from cbmcore.exporting.predictor import Predictor as Predictor
 from cbmcore.models.protocol import Batch as Batch
 from cbmcore.models.protocol import ConceptModel as ConceptModel
 from cbmcore.models.protocol import Correction as Correction
@@ -26,10 +26,10 @@ from cbmcore.models.protocol import Problem as Problem
 from cbmcore.models.protocol import Step as Step
 from cbmcore.models.protocol import register_loss as register_loss
 from cbmcore.models.protocol import register_model as register_model
-from cbmcore.predictor import Prediction as Prediction
-from cbmcore.predictor import Predictor as Predictor
-from cbmcore.run import Run
-from cbmcore.training import fit
+from cbmcore.training.config import RunConfig
+from cbmcore.training.loop import fit
+from cbmcore.training.observed import Observed as Observed
+from cbmcore.training.run import Run
 
 
 def load(name: str, path: str | PathLike[str] | None = None, **options: Any) -> Dataset:

@@ -8,8 +8,10 @@ from cbmcore.models.protocol import MODELS
 __all__ = ["MODELS", "SOURCES"]
 
 _MODULES = {
-    "data": "cub celeba lad awa2 cifar10 shapes3d mpi3d spiral toy_birds toy_shapes table",
-    "models": "vanilla cbm hard cem ecbm arcbm scbm label_free sparse",
+    "data.sources": "cub celeba lad awa2 cifar10 shapes3d mpi3d spiral toy_birds toy_shapes",
+    "data.table": "source",
+    "models": "cbm",
+    "models.baselines": "vanilla hard cem ecbm arcbm scbm label_free sparse",
 }
 for _package, _names in _MODULES.items():
     for _name in _names.split():

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 import cbmcore
+from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
-from cbmcore.config import RunConfig
-from cbmcore.evaluation import EvalConfig, Evaluation
-from cbmcore.registry import is_builtin
-from cbmcore.run import Run
-from cbmcore.training import fit
+from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
+from cbmcore.training.config import RunConfig
+from cbmcore.training.loop import fit
+from cbmcore.training.run import Run
 
 from support import SAMPLES, blobs, model_config
 

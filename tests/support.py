@@ -10,12 +10,12 @@ import numpy as np
 import pandas as pd
 
 import analysis
-from sweeps.engine.options import Options
-from sweeps.engine.plan import Plan
-from sweeps.engine.schedule import Schedule
-from sweeps.engine.store import Store
-from sweeps.engine.study_files import StudyFile, find_study
-from sweeps.engine.worker import execute
+from sweeps.engine.execution.worker import execute
+from sweeps.engine.planning.options import Options
+from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.study_files import StudyFile, find_study
+from sweeps.engine.scheduling.schedule import Schedule
+from sweeps.engine.storage.store import Store
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = Path(__file__).parent / "samples"

@@ -8,9 +8,9 @@ import pytest
 import typer
 
 from sweeps.engine.cli import app
-from sweeps.engine.options import Options
-from sweeps.engine.plan import Plan
-from sweeps.engine.study_files import find_study
+from sweeps.engine.planning.options import Options
+from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.study_files import find_study
 
 from support import ROOT, SAMPLES
 

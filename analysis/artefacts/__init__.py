@@ -19,9 +19,9 @@ from analysis.artefacts import (
     search,
 )
 from analysis.artefacts.kinds import Artefact, Plot, Table
-from analysis.comparison import Comparison, comparisons
-from analysis.formats import numeric
-from analysis.results import Results
+from analysis.render.formats import numeric
+from analysis.stats.comparison import Comparison, comparisons
+from analysis.store.results import Results
 
 _CHAPTERS = {
     "The answer": [answer],

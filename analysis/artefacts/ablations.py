@@ -5,8 +5,8 @@ from typing import Any
 
 from analysis.artefacts.kinds import Artefact, table
 from analysis.artefacts.levels import PAIRED, difference
-from analysis.cells import MISSING, Cell
-from analysis.comparison import Comparison, Variant, describe
+from analysis.stats.cells import MISSING, Cell
+from analysis.stats.comparison import Comparison, Variant, describe
 
 _MOST_ROWS = 300
 

@@ -8,9 +8,9 @@ import pandas as pd
 
 from analysis.artefacts.kinds import Table, cell_notes
 from analysis.artefacts.leakage import ALIGNMENT, correlation
-from analysis.cells import MISSING, mark_winner
-from analysis.comparison import Comparison, Variant
-from analysis.papers import protocol_note, published
+from analysis.stats.cells import MISSING, mark_winner
+from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.papers import protocol_note, published
 
 NAME = "across_datasets"
 _DATASETS = {"mpi3d": "MPI3D", "shapes3d": "Shapes3D", "cifar10": "CIFAR-10", "cub": "CUB", "awa2": "AwA2"}

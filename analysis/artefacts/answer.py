@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, legend, level_lines, panels, table
-from analysis.cells import MISSING
-from analysis.comparison import Comparison, Variant
+from analysis.stats.cells import MISSING
+from analysis.stats.comparison import Comparison, Variant
 
 
 def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:

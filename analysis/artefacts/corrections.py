@@ -19,8 +19,8 @@ from analysis.artefacts.kinds import (
     table,
     variant_panels,
 )
-from analysis.cells import Cell, mark_winner
-from analysis.comparison import Comparison, Variant
+from analysis.stats.cells import Cell, mark_winner
+from analysis.stats.comparison import Comparison, Variant
 
 _ERROR_FIGURES = {"confidence": ("5", "Least confident first"), "random": ("10", "In random order")}
 

@@ -22,10 +22,10 @@ from analysis.artefacts.kinds import (
     table,
     variant_panels,
 )
-from analysis.cells import Rounded
-from analysis.comparison import Comparison, Variant
-from analysis.fits.decay import MIN_FIXED, DecayFit, efficiency, fit_decay, hellman_raviv
-from analysis.papers import published
+from analysis.stats.cells import Rounded
+from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.decay import MIN_FIXED, DecayFit, efficiency, fit_decay, hellman_raviv
+from analysis.stats.papers import published
 
 _TOO_FEW = "too few errors to fit"
 

@@ -11,9 +11,9 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from analysis.cells import MISSING, SPREAD, Cell
-from analysis.comparison import Comparison, Variant
-from analysis.papers import protocol_note
+from analysis.stats.cells import MISSING, SPREAD, Cell
+from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.papers import protocol_note
 
 # Okabe and Ito's palette, extended from Paul Tol's muted one. Both are made for colour-blind readers.
 _COLOURS = {

@@ -7,10 +7,10 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, colour, panels, table, wrapped
-from analysis.cells import Cell, Rounded, mark_winner
-from analysis.comparison import Comparison
-from analysis.fits.agreement import rank_correlation
-from analysis.papers import published
+from analysis.stats.agreement import rank_correlation
+from analysis.stats.cells import Cell, Rounded, mark_winner
+from analysis.stats.comparison import Comparison
+from analysis.stats.papers import published
 
 ALIGNMENT = {"cka": "CKA", "disentanglement": "Disentanglement", "ois": "OIS"}
 _READ_BITS = ("hard", "arcbm", "scbm")

@@ -10,9 +10,9 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, legend, level_lines, panels, table, variant_panels
-from analysis.cells import Cell, Difference, mark_winner
-from analysis.comparison import Comparison, Variant, describe
-from analysis.papers import published
+from analysis.stats.cells import Cell, Difference, mark_winner
+from analysis.stats.comparison import Comparison, Variant, describe
+from analysis.stats.papers import published
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:

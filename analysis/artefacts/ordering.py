@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from analysis.artefacts.kinds import Artefact, table
-from analysis.cells import Cell, Rounded
-from analysis.comparison import Comparison
-from analysis.fits.agreement import prefix_iou
-from analysis.papers import published_ranking
+from analysis.stats.agreement import prefix_iou
+from analysis.stats.cells import Cell, Rounded
+from analysis.stats.comparison import Comparison
+from analysis.stats.papers import published_ranking
 
 _NUMBERS = {"cub": " (Matryoshka Table 7)", "celeba": " (Matryoshka Table 8)", "lad": " (Matryoshka Table 9)"}
 

@@ -7,7 +7,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import GREY, Artefact, Plot, keyed_line, legend, panels, wrapped
-from analysis.comparison import Comparison, Variant
+from analysis.stats.comparison import Comparison, Variant
 
 _VALUES = ListedColormap(["#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#AAAA00"])
 

@@ -9,9 +9,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import DASHES, Artefact, Plot, colour, legend, panels, table
-from analysis.comparison import Comparison, unbeaten
-from analysis.fits.importance import MIN_TRIALS, importance
-from analysis.selection import in_percent, parse_objective
+from analysis.stats.comparison import Comparison, unbeaten
+from analysis.stats.importance import MIN_TRIALS, importance
+from analysis.store.selection import in_percent, parse_objective
 
 _MOST_SEARCHES = 12
 Searches = dict[str, pd.DataFrame]

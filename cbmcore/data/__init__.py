@@ -1,1 +1,1 @@
-"""One dataset type, one file per source, and the image and feature caches."""
+"""The one dataset type, reading it, and ranking its concepts."""

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from cbmcore.cache import Array, cached_rows, digest, file_digest
+from cbmcore.base.cache import Array, cached_rows, digest, file_digest
+from cbmcore.base.device import best_device
+from cbmcore.base.errors import UserError
 from cbmcore.data.files import read_lines
 from cbmcore.data.images import pil_chunks
 from cbmcore.data.inputs import Inputs, Vectors
-from cbmcore.device import best_device
-from cbmcore.errors import UserError
 
 
 def read_phrases(path: Path) -> list[str]:

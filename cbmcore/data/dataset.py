@@ -6,9 +6,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from cbmcore.cache import Array, digest
+from cbmcore.base.cache import Array, digest
+from cbmcore.base.errors import UserError
 from cbmcore.data.inputs import Inputs
-from cbmcore.errors import UserError
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)

@@ -5,13 +5,13 @@ from collections import Counter, defaultdict
 
 import numpy as np
 
-from cbmcore.cache import digest
+from cbmcore.base.cache import digest
+from cbmcore.base.errors import some
+from cbmcore.data.ceiling import concept_ceiling
 from cbmcore.data.dataset import SPLITS, Dataset, group_ids
+from cbmcore.data.information import discretise
 from cbmcore.data.inputs import ImageFiles
-from cbmcore.errors import some
-from cbmcore.information import discretise
-from cbmcore.metrics.ceiling import concept_ceiling
-from cbmcore.ordering import mrmr
+from cbmcore.data.ordering import mrmr
 
 
 def describe(dataset: Dataset) -> dict[str, str]:

@@ -9,9 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from urllib.request import Request, urlopen
 
-from cbmcore.cache import cached
-from cbmcore.errors import UserError
-from cbmcore.progress import progress
+from cbmcore.base.cache import cached
+from cbmcore.base.errors import UserError
+from cbmcore.base.progress import progress
 
 _CHUNK = 1 << 20
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from cbmcore.errors import UserError, some
+from cbmcore.base.errors import UserError, some
 
 T = TypeVar("T")
 

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cbmcore.cache import Array, cached_rows, digest
+from cbmcore.base.cache import Array, cached_rows, digest
+from cbmcore.base.progress import progress
 from cbmcore.data.inputs import ImageArray, ImageFiles, open_image
-from cbmcore.progress import progress
 
 T = TypeVar("T")
 _CHUNK = 64

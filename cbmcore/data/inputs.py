@@ -12,9 +12,9 @@ from typing import Self
 import numpy as np
 from PIL import Image, ImageOps
 
-from cbmcore.cache import Array, cached_json, digest
-from cbmcore.errors import UserError, some
-from cbmcore.progress import progress
+from cbmcore.base.cache import Array, cached_json, digest
+from cbmcore.base.errors import UserError, some
+from cbmcore.base.progress import progress
 
 MAX_PIXELS = 80_000_000
 

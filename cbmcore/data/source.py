@@ -8,12 +8,12 @@ from typing import ClassVar, Literal
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from cbmcore.cache import Array
+from cbmcore.base.cache import Array
+from cbmcore.base.errors import UserError
+from cbmcore.base.registry import Registry
+from cbmcore.base.section import Section
 from cbmcore.data.dataset import SPLITS, TEST, TRAIN, VAL, Dataset, group_ids
 from cbmcore.data.inputs import ImageFiles
-from cbmcore.errors import UserError
-from cbmcore.registry import Registry
-from cbmcore.section import Section
 
 
 class DataSource(Section):

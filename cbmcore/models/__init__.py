@@ -1,1 +1,1 @@
-"""Backbones, the model protocol, and one file per model."""
+"""The model protocol, the papers' models and the baselines."""

@@ -9,12 +9,12 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
-from cbmcore.models.bottlenecks import Bottleneck, Logits, Minimal, Probabilities
-from cbmcore.models.columns import Columns
-from cbmcore.models.heads import SeparateHeads, SharedHead, attribute, linear_weights, perceptron
-from cbmcore.models.nesting import parse_level_weights, parse_nesting
+from cbmcore.base.ranges import Choice, LogUniform, Range, Uniform, Value
+from cbmcore.models.parts.bottlenecks import Bottleneck, Logits, Minimal, Probabilities
+from cbmcore.models.parts.columns import Columns
+from cbmcore.models.parts.heads import SeparateHeads, SharedHead, attribute, linear_weights, perceptron
+from cbmcore.models.parts.nesting import parse_level_weights, parse_nesting
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
-from cbmcore.ranges import Choice, LogUniform, Range, Uniform, Value
 
 
 class LayersConfig(ModelConfig):

@@ -13,15 +13,15 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.cache import Array
+from cbmcore.base.cache import Array
+from cbmcore.base.ranges import Range, Value
+from cbmcore.base.registry import Registry
+from cbmcore.base.section import Section
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.models.columns import Columns
-from cbmcore.ranges import Range, Value
-from cbmcore.registry import Registry
-from cbmcore.section import Section
+from cbmcore.models.parts.columns import Columns
 
 if TYPE_CHECKING:
-    from cbmcore.optimisation import TrainConfig
+    from cbmcore.base.optimisation import TrainConfig
 
 
 class ModelConfig(Section):

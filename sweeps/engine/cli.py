@@ -9,10 +9,10 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from cbmcore.errors import UserError
-from cbmcore.ranges import Value
-from sweeps.engine.options import Options, as_value, assignments
-from sweeps.engine.study_files import find_study, shipped_studies
+from cbmcore.base.errors import UserError
+from cbmcore.base.ranges import Value
+from sweeps.engine.planning.options import Options, as_value, assignments
+from sweeps.engine.planning.study_files import find_study, shipped_studies
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -89,7 +89,7 @@ def run(
     )  # fmt: skip
     file = find_study(study)
     gc.disable()  # Torch's import makes many lasting objects. Scanning them, also at exit, takes over a second.
-    from sweeps.engine.sweep import sweep
+    from sweeps.engine.commands.run import sweep
 
     gc.freeze()
     gc.enable()
@@ -106,7 +106,7 @@ def list_studies() -> None:
 @app.command()
 def status(results: Results) -> None:
     """Show how many runs are done, running, failed and left."""
-    from sweeps.engine.status import show_status
+    from sweeps.engine.commands.status import show_status
 
     show_status(results)
 
@@ -114,7 +114,7 @@ def status(results: Results) -> None:
 @app.command()
 def describe(dataset: str, data: Data = None, pinned: Pinned = None, study: OwnCode = None) -> None:
     """Show a dataset's splits, classes, concepts and baselines."""
-    from sweeps.engine.inspection import describe_dataset
+    from sweeps.engine.commands.inspection import describe_dataset
 
     if study:
         find_study(study)
@@ -131,7 +131,7 @@ def rank(
     study: OwnCode = None,
 ) -> None:
     """Rank a dataset's concepts by mRMR, from its annotations alone."""
-    from sweeps.engine.inspection import rank_dataset
+    from sweeps.engine.commands.inspection import rank_dataset
 
     if study:
         find_study(study)
@@ -152,8 +152,8 @@ def evaluate(
     study: OwnCode = None,
 ) -> None:
     """Add metrics or correction policies to finished runs, without retraining."""
-    from cbmcore.evaluation import EvalConfig
-    from sweeps.engine.stored_runs import evaluate_runs
+    from cbmcore.evaluation.evaluator import EvalConfig
+    from sweeps.engine.commands.stored_runs import evaluate_runs
 
     settings = EvalConfig.parse(
         {"metrics": metric or ([] if policy else ["leakage"]), "policies": policy, "repeats": repeats}
@@ -173,7 +173,7 @@ def export(
     study: OwnCode = None,
 ) -> None:
     """Cut a run to a concept budget and write it as safetensors and JSON."""
-    from sweeps.engine.stored_runs import export_run
+    from sweeps.engine.commands.stored_runs import export_run
 
     if study:
         find_study(study)
@@ -189,7 +189,7 @@ def predict(
     study: OwnCode = None,
 ) -> None:
     """Classify images with an exported model, and say which concepts to check next."""
-    from sweeps.engine.prediction import predict_files
+    from sweeps.engine.commands.prediction import predict_files
 
     if study:
         find_study(study)
@@ -200,7 +200,7 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="cbmsweep")
     except (ValueError, OSError) as error:
-        from analysis.schema import ResultsError
+        from analysis.store.schema import ResultsError
 
         if not isinstance(error, UserError | ResultsError | OSError):
             raise

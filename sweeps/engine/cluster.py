@@ -17,10 +17,10 @@ import psutil
 import analysis
 import cbmcore
 import sweeps
-from cbmcore.errors import UserError
-from sweeps.engine import watchdog
-from sweeps.engine.capacity import Capacity
-from sweeps.engine.study_files import StudyFile
+from cbmcore.base.errors import UserError
+from sweeps.engine.planning.capacity import Capacity
+from sweeps.engine.planning.study_files import StudyFile
+from sweeps.engine.ray_backend import watchdog
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
+from cbmcore.base.optimisation import TrainConfig
+from cbmcore.base.registry import is_builtin
+from cbmcore.base.section import Section
 from cbmcore.built_in import MODELS, SOURCES
-from cbmcore.evaluation import EvalConfig
-from cbmcore.models.backbones import BackboneConfig
-from cbmcore.optimisation import TrainConfig
-from cbmcore.registry import is_builtin
-from cbmcore.section import Section
-from sweeps.engine.options import as_text
+from cbmcore.evaluation.evaluator import EvalConfig
+from cbmcore.models.parts.backbones import BackboneConfig
+from sweeps.engine.planning.options import as_text
 
 _INTRODUCTION = """# Config keys
 

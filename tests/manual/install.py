@@ -33,5 +33,6 @@ def test_an_installed_copy_sweeps_and_reports(source, tmp_path):
     assert all(
         any(tmp_path.glob(f"venv/lib/*/site-packages/{name}/py.typed")) for name in ("cbmcore", "sweeps", "analysis")
     )
-    run("venv/bin/python", "-c", "from analysis.papers import published_ranking as r; assert len(r('cub')) == 112")
+    check = "from analysis.stats.papers import published_ranking as r; assert len(r('cub')) == 112"
+    run("venv/bin/python", "-c", check)
     subprocess.run(["rm", "-rf", tmp_path / "venv"], check=True)  # It takes several GB.

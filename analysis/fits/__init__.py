@@ -1,1 +1,0 @@
-"""Fits and bounds on the stored figures. Each takes plain arrays."""

@@ -1,0 +1,67 @@
+"""A table's cells as text, CSV and Markdown. In each, a user's text stays text."""
+
+import re
+
+import pandas as pd
+
+from analysis.stats.cells import Cell, Difference, Rounded
+
+
+def text_of(value: object) -> str:
+    if isinstance(value, Rounded) and not pd.isna(value):
+        return f"{value:z.{value.digits}f}"
+    if isinstance(value, float):
+        return "" if pd.isna(value) else f"{value:.0f}" if value.is_integer() else f"{value:z.4g}"
+    return "" if value is None else str(value)
+
+
+def is_bold(value: object) -> bool:
+    return isinstance(value, Cell | Difference) and value.bold
+
+
+def run_ids_of(value: object) -> str:
+    return " ".join(value.values if isinstance(value, Cell) else value.run_ids if isinstance(value, Difference) else ())
+
+
+def numeric(cells: pd.DataFrame) -> pd.DataFrame:
+    """Each column of means becomes the mean, its spread or interval, n and the run ids. Gaps become NaN."""
+    columns: dict[str, list[object]] = {}
+    for name, column in cells.items():
+        values = column.tolist()
+        if any(isinstance(value, Cell) for value in values):
+            parts = {"": lambda c: c.mean, " sd": lambda c: c.sd, " n": lambda c: len(c.values)}
+        elif any(isinstance(value, Difference) for value in values):
+            parts = {
+                "": lambda d: d.mean,
+                " low": lambda d: d.low,
+                " high": lambda d: d.high,
+                " n": lambda d: len(d.run_ids) // 2,
+            }
+        else:
+            columns[name] = [float(value) if isinstance(value, Rounded) else value for value in values]
+            continue
+        for suffix, part in (parts | {" runs": run_ids_of}).items():
+            columns[name + suffix] = [part(value) if isinstance(value, Cell | Difference) else None for value in values]
+    return pd.DataFrame(columns)
+
+
+def to_csv(frame: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+
+    def defused(value: object) -> object:
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    return frame.map(defused).rename(columns=defused).to_csv(index=False, lineterminator="\n", float_format="%.10g")
+
+
+def to_markdown(cells: pd.DataFrame, title: str, caption: str) -> str:
+    def escaped(value: object) -> str:
+        text = re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", text_of(value).replace("\n", " "))
+        return f"**{text}**" if is_bold(value) else text
+
+    rows = [
+        list(map(escaped, cells.columns)),
+        ["---"] * cells.shape[1],
+        *(list(map(escaped, row)) for row in cells.to_numpy(object)),
+    ]
+    return "\n".join([f"**{escaped(title)}.** {escaped(caption)}", "", *(f"| {' | '.join(row)} |" for row in rows), ""])

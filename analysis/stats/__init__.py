@@ -1,0 +1,1 @@
+"""Grouping runs, and the statistics and fits on their results."""

@@ -1,0 +1,109 @@
+"""A results folder, on a disk or in an S3 or GCS bucket."""
+
+import json
+import re
+import secrets
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from analysis.store.schema import FORMAT_VERSION, STATUS_FILE, VERSION_KEY, ResultsError
+
+
+class NewerFormat(ResultsError):
+    """Not damage, so the file must not be replaced."""
+
+
+def without_credentials(location: str) -> str:
+    return re.sub(r"://[^?]*@", "://", location, count=1)
+
+
+class Folder:
+    root: str
+
+    def __init__(self, location: str | Path) -> None:
+        self.location = str(location) if "://" in str(location) else str(Path(location).expanduser().absolute())
+        try:
+            remote = "://" in self.location
+            self.files, self.root = (
+                fs.FileSystem.from_uri(self.location) if remote else (fs.LocalFileSystem(), self.location)
+            )
+        except (pa.ArrowException, OSError) as error:
+            raise ResultsError(f"{self} can't be opened: {error}") from None
+        self.is_local = isinstance(self.files, fs.LocalFileSystem)
+
+    def __str__(self) -> str:
+        shown = without_credentials(self.location)
+        return shown.partition("?")[0] if "://" in shown else shown
+
+    def _path(self, name: str) -> str:
+        return f"{self.root.rstrip('/')}/{name}"
+
+    def exists(self, name: str) -> bool:
+        return self.files.get_file_info(self._path(name)).type != fs.FileType.NotFound
+
+    def below(self, name: str) -> "Folder":
+        path, mark, query = self.location.partition("?") if "://" in self.location else (self.location, "", "")
+        return Folder(f"{path.rstrip('/')}/{name}{mark}{query}")
+
+    def names(self, folder: str, folders: bool = False) -> list[str]:
+        """The files in a subfolder, or the folders in it."""
+        try:
+            found = self.files.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
+        except OSError as error:
+            raise ResultsError(f"{self} can't be read: {error}") from None
+        return sorted(
+            info.base_name for info in found if info.is_file != folders and not info.base_name.startswith(".")
+        )
+
+    def run_ids(self, table: str = "runs") -> list[str]:
+        return [name.removesuffix(".parquet") for name in self.names(table) if name.endswith(".parquet")]
+
+    def read(self, name: str) -> bytes:
+        with self.files.open_input_stream(self._path(name)) as stream:
+            return stream.read()
+
+    def read_table(self, table: str, run_id: str) -> pa.Table:
+        name = f"{table}/{run_id}.parquet"
+        try:
+            file = pq.ParquetFile(pa.BufferReader(self.read(name)), pre_buffer=False, page_checksum_verification=True)
+            found = file.read(use_threads=False)
+            version = int((found.schema.metadata or {})[VERSION_KEY])
+        except (pa.ArrowException, OSError, KeyError) as error:
+            raise ResultsError(f"{self}/{name} is missing or damaged ({str(error)[:90]}).") from None
+        if version > FORMAT_VERSION:
+            raise NewerFormat(f"{self}/{name} has format version {version}. Upgrade cbmsweep to read it.")
+        return found
+
+    def status(self) -> dict[str, Any] | None:
+        """What the last sweep here said of its progress."""
+        try:
+            return json.loads(self.read(STATUS_FILE))
+        except (OSError, ValueError):
+            return None
+
+    def write(self, name: str, data: bytes) -> None:
+        """The file appears whole or not at all. A bucket guarantees that by itself."""
+        path = self._path(name)
+        parent, base = path.rsplit("/", 1)
+        target = f"{parent}/.{base}.{secrets.token_hex(4)}.tmp" if self.is_local else path
+        try:
+            if self.is_local:
+                self.files.create_dir(parent)
+            with self.files.open_output_stream(target, compression=None) as stream:
+                stream.write(data)
+            if self.is_local:
+                self.files.move(target, path)
+        except OSError as error:
+            if self.is_local:
+                with suppress(OSError):
+                    self.files.delete_file(target)
+            raise ResultsError(f"Could not write {name} in {self}: {str(error).rpartition('Detail: ')[2]}") from None
+
+    def delete(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.files.delete_file(self._path(name))

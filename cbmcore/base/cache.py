@@ -1,0 +1,98 @@
+"""The per-node cache: content keys, and entries that are built once and appear atomically."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from cbmcore.base.errors import UserError
+
+Array = NDArray[Any]
+
+
+def cache_root() -> Path:
+    return Path(os.environ.get("CBMSWEEP_CACHE") or Path.home() / ".cache" / "cbmsweep")
+
+
+def digest(*parts: object) -> str:
+    """A 16-digit key of arrays and JSON-like values."""
+    hasher = hashlib.sha256()
+    for part in parts:
+        if isinstance(part, np.ndarray):
+            hasher.update(f"{part.dtype}{part.shape}".encode())
+            hasher.update(np.ascontiguousarray(part).data)
+        else:
+            hasher.update(json.dumps(part, sort_keys=True, default=str).encode())
+    return hasher.hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    """A key of a file's bytes, or of all files below a folder."""
+    files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
+    return digest([_content(file.resolve(), file.stat().st_mtime_ns, file.stat().st_size) for file in files])
+
+
+@cache
+def _content(path: Path, modified: int, size: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def cached(name: str, build: Callable[[Path], object]) -> Path:
+    """The path of entry `name`. If it is missing, one process builds it while the others wait."""
+    path = cache_root() / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                partial = path.with_name(f".partial-{path.name}")
+                try:
+                    build(partial)
+                except BaseException:
+                    shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+                    raise
+                partial.replace(path)
+    return path
+
+
+def cached_json(name: str, compute: Callable[[], Any]) -> Any:
+    return json.loads(cached(name, lambda path: path.write_text(json.dumps(compute()))).read_text())
+
+
+def cached_rows(name: str, rows: int, chunks: Callable[[], Iterable[Array]]) -> Array:
+    """A memory-mapped array of `rows` rows, written chunk by chunk so that it never sits in memory."""
+
+    def build(path: Path) -> None:
+        with path.open("wb") as file:
+            for chunk in chunks():
+                if file.tell() == 0:
+                    require_disk(path.parent, rows * chunk[0].nbytes, f"The cache entry {name}")
+                    header = {"descr": chunk.dtype.str, "fortran_order": False}
+                    np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, *chunk.shape[1:])})
+                file.write(np.ascontiguousarray(chunk).data)
+            file.flush()
+            os.fsync(file.fileno())
+
+    try:
+        return np.load(cached(name, build), mmap_mode="c")
+    except UserError:
+        raise
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{cache_root() / name} is damaged ({error}). Delete it; it will be rebuilt.") from None
+
+
+def require_disk(folder: Path, size: float, what: str) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise UserError(
+            f"{what} needs {size / 1e6:,.1f} MB, but {folder} has {free / 1e6:,.1f} MB free. "
+            "Free some space or use another disk."
+        )

@@ -1,0 +1,81 @@
+"""The `train.*` keys, and the optimiser and schedule that they describe."""
+
+import math
+from typing import Literal
+
+import torch
+from pydantic import Field, PositiveInt
+from torch import nn
+
+from cbmcore.base.section import Section
+
+
+class TrainConfig(Section):
+    prefix = "train"
+
+    mode: Literal["joint", "sequential", "independent"] = "joint"
+    """Train all at once, or the concepts first and then the head on predicted or on true concepts."""
+    epochs: PositiveInt = 60
+    """Passes over the training set."""
+    head_epochs: PositiveInt | None = None
+    """Passes for the head, when it is trained second. Default: `train.epochs`."""
+    batch_size: PositiveInt = 128
+    """Samples per optimiser step, over all workers."""
+    accumulation: PositiveInt = 1
+    """Pass each worker's share of a batch in this many pieces, to save memory."""
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
+    """The optimiser."""
+    lr: float = Field(3e-3, gt=0)
+    """The peak learning rate."""
+    head_lr: float | None = Field(None, gt=0)
+    """That of the task heads. Default: `train.lr`."""
+    backbone_lr: float | None = Field(None, gt=0)
+    """That of the backbone. Default: `train.lr`."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """For SGD."""
+    weight_decay: float = Field(0.01, ge=0)
+    """On all parameters."""
+    schedule: Literal["one_cycle", "cosine", "step", "constant"] = "one_cycle"
+    """How the rates change within each phase. `one_cycle` rises for 30% of the steps and then falls."""
+    step_epochs: PositiveInt = 20
+    """The `step` schedule lowers the rates after every so many epochs."""
+    step_factor: float = Field(0.1, gt=0)
+    """It multiplies them by this."""
+    balance_concepts: bool = False
+    """Weight each concept's positives by negatives / positives on train."""
+    balance_classes: bool = False
+    """Weight each class inversely to its frequency on train."""
+    augment: Literal["none", "flip", "crop"] = "none"
+    """When the backbone is trained. `flip`: colour jitter and flips. `crop`: also random resized crops."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """Of a timm backbone; the rest is always fp32. `auto` is bf16 where the hardware has it."""
+    compile: bool = False
+    """Pass a trained backbone through `torch.compile`."""
+
+    def optimiser(self, network: nn.Module) -> torch.optim.Optimizer:
+        """Groups for the head, the backbone and the rest. Each keeps its full rate under `peak`."""
+        rates = {"model.head.": self.head_lr or self.lr, "backbone.": self.backbone_lr or self.lr, "": self.lr}
+        members: dict[str, list[nn.Parameter]] = {prefix: [] for prefix in rates}
+        for name, parameter in network.named_parameters():
+            members[next(prefix for prefix in rates if name.startswith(prefix))].append(parameter)
+        groups = [{"params": members[prefix], "peak": rate} for prefix, rate in rates.items() if members[prefix]]
+        if self.optimizer == "sgd":
+            # Not fused: fused SGD fails when a parameter gets its first gradient later than the others.
+            return torch.optim.SGD(groups, self.lr, self.momentum, weight_decay=self.weight_decay, foreach=True)
+        adam = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
+        return adam(groups, self.lr, weight_decay=self.weight_decay, fused=True)
+
+    def rate(self, step: int, steps: int, epoch: int) -> float:
+        """The share of the peak rate at a step of a phase. Being a pure function, it needs no checkpoint."""
+
+        def ease(start: float, end: float, share: float) -> float:
+            return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
+
+        if self.schedule == "one_cycle":
+            peak = 0.3 * steps - 1
+            if step < peak:
+                return ease(1 / 25, 1, step / peak)
+            return ease(1, 4e-6, (step - peak) / (steps - 1 - peak)) if steps > 1 else 1.0
+        if self.schedule == "cosine":
+            return ease(1, 0, step / steps)
+        return self.step_factor ** (epoch // self.step_epochs) if self.schedule == "step" else 1.0

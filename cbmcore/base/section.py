@@ -1,0 +1,58 @@
+"""The base of every config section (`data.*`, `backbone.*`, `model.*`, `train.*`, `eval.*`)."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from cbmcore.base.cache import file_digest
+from cbmcore.base.errors import UserError, unknown
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    prefix: ClassVar[str]
+    file_fields: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate undotted keys, turning the first problem into a `UserError`."""
+        for key in values:
+            if key not in cls.model_fields:
+                raise unknown("key", f"{cls.prefix}.{key}", cls.dotted_keys())
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = f"{cls.prefix}.{first['loc'][0]}={first['input']}: " if first["loc"] else ""
+            raise UserError(where + first["msg"].removeprefix("Value error, ")) from None
+
+    @classmethod
+    def dotted_keys(cls) -> list[str]:
+        return [f"{cls.prefix}.{name}" for name in cls.model_fields]
+
+    def dotted(self) -> dict[str, Any]:
+        return {f"{self.prefix}.{name}": value for name, value in self.model_dump().items()}
+
+    def paths(self) -> dict[str, Path]:
+        """The fields whose value names a file or folder."""
+        named = {name: getattr(self, name) for name in self.file_fields}
+        return {name: Path(value) for name, value in named.items() if value and Path(value).exists()}
+
+    def identity(self) -> dict[str, Any]:
+        """What a run id hashes: the values off their default, and files by content, not by path.
+
+        Leaving defaults out keeps ids stable when a later release adds a field. In return a default may
+        never change, which a test enforces.
+        """
+        changed = self.model_dump(exclude_defaults=True)
+        return changed | {name: file_digest(path) for name, path in self.paths().items()}

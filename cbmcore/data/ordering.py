@@ -1,0 +1,123 @@
+"""The order Π in which concepts enter the nested prefixes."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+
+from cbmcore.base.cache import Array
+from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.data.dataset import Dataset
+from cbmcore.data.files import read_lines
+from cbmcore.data.information import mutual_information
+from cbmcore.data.text_table import fold, read_table
+
+METHODS = ("mrmr", "relevance", "random", "weight")
+_TIE = 1e-12
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """All arrays are [K], by rank, in nats. Redundancy is the mean I(c; c') over the concepts ranked earlier."""
+
+    order: Array
+    relevance: Array
+    redundancy: Array
+
+    def table(self, dataset: Dataset) -> dict[str, Array]:
+        return {
+            "rank": np.arange(1, len(self.order) + 1),
+            "concept": np.array([dataset.concepts[j].name for j in self.order]),
+            "score": self.relevance - self.redundancy,
+            "relevance": self.relevance,
+            "redundancy": self.redundancy,
+        }
+
+
+def mrmr(dataset: Dataset, rows: Array) -> Ranking:
+    """Greedy minimum redundancy, maximum relevance (Matryoshka eq. 1). In a tie the lower index wins."""
+    relevance, shared = mutual_information(dataset, rows)
+    return _scored(_greedy(relevance, shared), relevance, shared)
+
+
+def rank_concepts(dataset: Dataset, method: str, seed: int, rows: Array | None = None) -> Ranking:
+    """Order by one of `METHODS` or by a file, from the given rows (default: train)."""
+    relevance, shared = _train_information(dataset) if rows is None else mutual_information(dataset, rows)
+    if method == "mrmr":
+        order = _greedy(relevance, shared)
+    elif method == "relevance":
+        order = _greedy(relevance, np.zeros_like(shared))
+    elif method == "random":
+        order = np.random.default_rng(seed).permutation(len(relevance))
+    elif method == "weight":
+        order = np.argsort(-head_weights(dataset, rows).round(9), kind="stable")
+    else:
+        order = read_order(dataset, method)
+    return _scored(order, relevance, shared)
+
+
+@lru_cache(maxsize=2)
+def _train_information(dataset: Dataset) -> tuple[Array, Array]:
+    return mutual_information(dataset, dataset.rows("train"))
+
+
+def _greedy(relevance: Array, shared: Array) -> Array:
+    order: list[int] = []
+    total, left = np.zeros(len(relevance)), np.ones(len(relevance), bool)
+    for taken in range(len(relevance)):
+        score = np.where(left, relevance - total / max(taken, 1), -np.inf)
+        order.append(best := int(np.argmax(score >= score.max() - _TIE)))
+        left[best] = False
+        total += shared[best]
+    return np.array(order)
+
+
+def _scored(order: Array, relevance: Array, shared: Array) -> Ranking:
+    earlier = np.tril(shared[np.ix_(order, order)], -1).sum(1)
+    return Ranking(order, relevance[order], earlier / np.maximum(np.arange(len(order)), 1))
+
+
+def head_weights(dataset: Dataset, rows: Array | None = None) -> Array:
+    """[K] Σ_class |W| of a linear head fitted to the true concepts, as an independent CBM's is (Matryoshka D.4)."""
+    from sklearn.linear_model import LogisticRegression, Ridge
+
+    rows = dataset.rows("train") if rows is None else rows
+    blocks = []
+    for concept, column in zip(dataset.concepts, dataset.concept_values[rows].T.astype(float), strict=True):
+        if concept.kind == "continuous":
+            column = (column - np.nanmean(column)) / (np.nanstd(column) or 1)
+        one_hot = concept.kind == "categorical"
+        blocks.append(column[:, None] == np.arange(concept.width) if one_hot else np.nan_to_num(column)[:, None])
+    head = LogisticRegression(max_iter=500) if dataset.is_classification else Ridge()
+    weights = np.abs(np.atleast_2d(head.fit(np.hstack(blocks), dataset.labels[rows]).coef_)).sum(0)
+    widths = np.array([concept.width for concept in dataset.concepts])
+    return np.add.reduceat(weights, widths.cumsum() - widths)
+
+
+def read_order(dataset: Dataset, file: str) -> Array:
+    """From a `.txt` file with one name a line, or a table with the columns `rank` and `concept`."""
+    path = Path(file)
+    if not path.is_file():
+        raise UserError(f"model.order={file} is neither a file nor one of {', '.join(METHODS)}.")
+    if path.suffix.lower() == ".txt":
+        names = read_lines(path, str)
+    else:
+        columns = {fold(name): cells.to_pylist() for name, cells in read_table(path, "concept").columns.items()}
+        try:
+            ranks = [float(rank.replace(",", ".")) for rank in columns["rank"]]
+        except (KeyError, ValueError):
+            raise UserError(f"{path} needs a column 'rank' with a number in each row.") from None
+        names = [columns["concept"][row] for row in np.argsort(ranks, kind="stable")]
+    position = {fold(concept.name): j for j, concept in enumerate(dataset.concepts)}
+    order = []
+    for name in names:
+        key = fold(name) if fold(name) in position else fold(name).removeprefix("'")
+        if key not in position:
+            raise unknown(f"concept in {path}:", name, [concept.name for concept in dataset.concepts])
+        order.append(position[key])
+    counts = np.bincount(order, minlength=len(dataset.concepts))
+    if (counts != 1).any():
+        wrong = some(f"{dataset.concepts[j].name} ({counts[j]} times)" for j in np.flatnonzero(counts != 1))
+        raise UserError(f"{path} must list each concept once. It has {wrong}.")
+    return np.array(order)

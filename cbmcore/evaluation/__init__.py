@@ -1,0 +1,1 @@
+"""From a trained run to metrics and correction curves."""

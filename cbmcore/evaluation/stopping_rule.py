@@ -1,0 +1,58 @@
+"""When to stop checking concepts, without knowing the label.
+
+An expert corrects longer and longer prefixes, and stops at the first stage whose confidence reaches that stage's
+threshold. The thresholds come from validation data: among the samples that get to a stage, those that stop there
+are right at least as often as the target asks.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from cbmcore.evaluation.interventions import geometric_levels
+from cbmcore.models.protocol import ConceptModel
+from cbmcore.training.observed import Observed
+
+TARGETS = (0.8, 0.9, 0.95, 0.99)
+
+
+class Outcomes(NamedTuple):
+    """Both are [stages, N]."""
+
+    confidence: Tensor
+    right: Tensor
+
+
+def stages(model: ConceptModel, budget: int) -> list[tuple[int, int]]:
+    """Each stage's number of checked concepts and its head. Before any check, the budget's own head answers."""
+    sizes = model.levels if len(model.levels) > 1 else geometric_levels(model.levels[0])
+    return [(0, budget), *((k, model.head_for(k)) for k in sizes if k < budget), (budget, budget)]
+
+
+def outcomes(seen: Observed, plan: list[tuple[int, int]]) -> Outcomes:
+    confidence, predicted = torch.stack([seen.output(head, k) for k, head in plan]).softmax(2).max(2)
+    return Outcomes(confidence.cpu(), (predicted == seen.truth.target).cpu())
+
+
+def calibrate(validation: Outcomes, target: float) -> list[float]:
+    """The lowest threshold per stage that meets the target. Above 1 means never stop; the last stage always does."""
+    going = torch.ones(validation.right.shape[1], dtype=torch.bool)
+    thresholds = []
+    for confidence, right in zip(validation.confidence[:-1], validation.right, strict=False):
+        ranked, order = confidence[going].sort(descending=True)
+        # One extra error is counted, so that a lucky handful at the top can't open a stage.
+        accuracy = right[going][order].cumsum(0) / torch.arange(2, len(order) + 2)
+        ends_a_tie = ranked > torch.cat([ranked[1:], torch.tensor([-math.inf])])
+        allowed = ranked[(accuracy >= target) & ends_a_tie]
+        thresholds.append(allowed[-1].item() if len(allowed) else 2.0)
+        going &= confidence < thresholds[-1]
+    return [*thresholds, 0.0]
+
+
+def walk(stop: Tensor, right: Tensor, plan: list[tuple[int, int]]) -> tuple[float, float]:
+    """The mean number of concepts checked, and the accuracy, when each sample ends at its first `stop` [stages, N]."""
+    end = torch.cat([stop[:-1], torch.ones_like(stop[-1:])]).byte().argmax(0)
+    checked = torch.tensor([k for k, _ in plan])[end]
+    return checked.double().mean().item(), right.gather(0, end[None]).double().mean().item()

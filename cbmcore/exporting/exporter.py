@@ -1,0 +1,69 @@
+"""Cutting a trained run to a concept budget, as a folder with `model.safetensors` and `model.json`."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from cbmcore.base.errors import UserError
+from cbmcore.evaluation import stopping_rule
+from cbmcore.exporting.weights import Weights
+from cbmcore.models.cbm import NestedConfig
+from cbmcore.models.parts.backbones import Backbone
+from cbmcore.training.network import Blueprint, Network
+
+FORMAT_VERSION = 1
+TENSORS, DESCRIPTION = "model.safetensors", "model.json"
+
+
+def export(
+    weights: Weights, folder: Path, budget: int | None, target_accuracy: float, provenance: dict[str, Any]
+) -> int:
+    """Write the export and return its budget."""
+    blueprint = weights.blueprint
+    model = Network(blueprint, load_weights=False).model
+    if model.no_concepts:
+        raise UserError(f"{blueprint.model.name} can't be exported for corrections: {model.no_concepts}.")
+    top = model.levels[-1]
+    budget = top if budget is None else budget
+    if budget not in (range(1, top + 1) if model.any_level else model.levels):
+        offered = f"any from 1 to {top}" if model.any_level else ", ".join(map(str, model.levels))
+        raise UserError(f"This run has no head for a budget of {budget}. It has: {offered}.")
+
+    small = _truncated(blueprint, model.levels, budget)
+    # A prefix of concepts is a leading slice of every tensor that has a concept axis.
+    tensors = {
+        f"network.{name}": weights.network[name][tuple(map(slice, tensor.shape))]
+        for name, tensor in Network(small, load_weights=False).state_dict().items()
+    }
+    if blueprint.backbone.frozen and blueprint.preprocessing:
+        frozen = Backbone(blueprint.backbone, blueprint.preprocessing.size)
+        tensors |= {f"frozen.{name}": tensor for name, tensor in frozen.state_dict().items()}
+
+    description = {
+        "format_version": FORMAT_VERSION,
+        **small.to_json(),
+        "provenance": provenance,
+        "stopping_rule": None,
+    }
+    if model.is_classifier:
+        plan = stopping_rule.stages(model, budget)
+        thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)
+        stages = [{"checked": k, "head": head, "threshold": t} for (k, head), t in zip(plan, thresholds, strict=True)]
+        description["stopping_rule"] = {"target_accuracy": target_accuracy, "stages": stages}
+    folder.mkdir(parents=True, exist_ok=True)
+    safetensors.torch.save_file(
+        {name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / TENSORS
+    )
+    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1, ensure_ascii=False), "utf-8")
+    return budget
+
+
+def _truncated(blueprint: Blueprint, levels: tuple[int, ...], budget: int) -> Blueprint:
+    changes: dict[str, Any] = {"extra_loss": ""}
+    if isinstance(blueprint.model, NestedConfig):
+        nesting = "-".join(str(level) for level in (*(level for level in levels if level < budget), budget))
+        changes |= {"nesting": nesting, "level_weights": "uniform"}
+    return replace(blueprint, model=blueprint.model.model_copy(update=changes), concepts=blueprint.concepts[:budget])

@@ -1,0 +1,1 @@
+"""One file for each baseline, and what they share."""

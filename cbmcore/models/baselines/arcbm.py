@@ -1,0 +1,135 @@
+"""The autoregressive CBM (Havasi et al., 2022): p_j = σ(MLP_j([f, c_1 .. c_{j−1}])).
+
+A correction clamps its bits, and each sample is weighted by the probability that it gives to the clamped bits,
+from its own earlier concepts. That is how a correction also informs the concepts before it.
+"""
+
+from collections.abc import Iterator
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from cbmcore.base.optimisation import TrainConfig
+from cbmcore.base.ranges import Uniform
+from cbmcore.models.baselines.sampled import SCBM_TRAINING, SampledConfig, SampledModel
+from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, register_model
+
+
+class ArcbmConfig(SampledConfig):
+    concept_hidden: PositiveInt = 50
+    """Width of each concept's MLP."""
+    warm_up: float = Field(0.25, ge=0)
+    """Extra first epochs with the backbone frozen, as a share of `train.epochs`."""
+
+
+@register_model("arcbm")
+class Arcbm(SampledModel):
+    """The state is the features themselves. It is always trained as its authors do: concepts, then the head."""
+
+    Config = ArcbmConfig
+    authors: ClassVar = SCBM_TRAINING | {"train.epochs": 200, "train.head_epochs": 100}
+    search: ClassVar = {"model.dropout": Uniform(0, 0.6)}
+    earlier: Tensor
+    has_unknown = False
+
+    def __init__(self, config: ArcbmConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        width, hidden = self.columns.width, config.concept_hidden
+        self.dropout = nn.Dropout(config.dropout)
+        self.from_features = nn.Linear(problem.features, width * hidden)
+        self.from_concepts = nn.Parameter(torch.empty(width, width, hidden).uniform_(-1, 1) / problem.features**0.5)
+        self.read_out = nn.Parameter(torch.empty(width, hidden).uniform_(-1, 1) / hidden**0.5)
+        self.bias = nn.Parameter(torch.zeros(width))
+        self.register_buffer("earlier", torch.ones(width, width).tril(-1)[..., None], persistent=False)
+        self.rows_at_once *= 4
+
+    def phases(self, train: TrainConfig) -> list[Phase]:
+        return [
+            Phase("warm_up", round(self.config.warm_up * train.epochs), "features"),
+            Phase("concepts", train.epochs),
+            Phase("independent", train.head_epochs or train.epochs, "state"),
+        ]
+
+    def encode(self, features: Tensor) -> Tensor:
+        return self.dropout(features)
+
+    def conditional_logits(self, state: Tensor, concepts: Tensor) -> Tensor:
+        """[B, D] each concept's logit given the earlier ones in `concepts`."""
+        context = torch.einsum("bi,jih->bjh", concepts, self.from_concepts * self.earlier)
+        return (F.leaky_relu(self.from_features(state).view_as(context) + context) * self.read_out).sum(2) + self.bias
+
+    def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+        concepts = batch.concepts
+        if self.has_unknown:  # An unknown concept is no evidence of absence: it gets the model's own guess.
+            with torch.no_grad():
+                concepts = torch.where(batch.known, concepts, self.conditional_logits(state, concepts).sigmoid())
+        if step.phase == "independent":
+            return {"task": self.task_loss(self.head(concepts), batch.target)}
+        loss = self.columns.loss(self.conditional_logits(state, concepts), batch.concepts, batch.known)
+        return {"concept": self.config.concept_weight * loss}
+
+    def prepare(self, train: Batch, features: object) -> None:
+        self.has_unknown = not train.known.all()
+        self.bias.data.copy_(self.columns.prior_logits(train.concepts, train.known))
+
+    def _sample(self, images: Tensor, image: Tensor, thresholds: Tensor, bits: Tensor, start: int) -> Tensor:
+        """Redraw `bits` [D, P] of P particles in place from concept `start` on, and return those logits."""
+        logits = torch.empty_like(bits[start:])
+        for j in range(start, len(bits)):
+            hidden = images[j].index_select(0, image).addmm_(bits[:j].T, self.from_concepts[j, :j])
+            torch.addmv(self.bias[j], F.leaky_relu_(hidden), self.read_out[j], out=logits[j - start])
+            torch.gt(logits[j - start], thresholds[j], out=bits[j])
+        return logits
+
+    @torch.no_grad()
+    def _particles(self, state: Tensor, corrections: Iterator[Correction]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """For each of a growing series of corrections: weights [B, M], logits [B, M, D], class probabilities [B, M, C].
+
+        The noise is fixed, so a particle that already agrees with a new correction would be drawn the same
+        again. Only the others are redrawn, which makes a whole curve cost a few passes.
+        """
+        (samples, width), rows = self.thresholds.shape, len(state)
+        images = self.from_features(state).view(rows, width, -1).transpose(0, 1).contiguous()
+        bits, logits = state.new_zeros(2, rows, samples, width)
+        classes = state.new_empty(rows, samples, self.outputs)
+        before = None
+        for values, mask in corrections:
+            new = (mask if before is None else mask & ~before).any(0).nonzero()[:, 0]
+            wrong = mask[:, None, new] & (bits[..., new] != values[:, None, new])
+            image, sample = (wrong.any(2) | (before is None)).nonzero().T
+            sign = torch.where(mask, 2 * values - 1, 0)
+            if len(image):
+                start = 0 if before is None else int(new[0])
+                redrawn = bits[image, sample].T.contiguous()
+                thresholds = (self.thresholds[sample] - 1e6 * sign[image]).T
+                logits[image, sample, start:] = self._sample(images, image, thresholds, redrawn, start).T
+                bits[image, sample] = redrawn.T
+                classes[image, sample] = self.head(redrawn.T).softmax(1)
+            before = mask
+            evidence = torch.bmm(F.logsigmoid(logits * sign[:, None]), mask[..., None].float())
+            yield evidence[..., 0].softmax(1), logits, classes
+
+    def _outputs(self, state: Tensor, corrections: Iterator[Correction]) -> Iterator[Tensor]:
+        for weights, _, classes in self._particles(state, corrections):
+            yield torch.bmm(weights[:, None], classes)[:, 0].clamp(min=1e-30).log()
+
+    def _no_correction(self, state: Tensor) -> Correction:
+        zeros = state.new_zeros(len(state), self.columns.width)
+        return Correction(zeros, zeros.bool())
+
+    def concept_probabilities(self, state: Tensor) -> Tensor:
+        return self.representation(state)[..., 0].sigmoid()
+
+    def representation(self, state: Tensor) -> Tensor:
+        """Each concept's marginal logit. Taken from a probability it would saturate, and hide what it leaks."""
+        _, logits, _ = next(self._particles(state, iter([self._no_correction(state)])))
+        return (F.logsigmoid(logits).logsumexp(1) - F.logsigmoid(-logits).logsumexp(1))[..., None]
+
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        return next(self._outputs(state, iter([correction or self._no_correction(state)])))
+
+    def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
+        return self._outputs(state, (Correction(values, turn < k) for k in range(count + 1)))

@@ -1,0 +1,92 @@
+"""The Concept Embedding Model (Espinosa Zarlenga et al., 2022).
+
+Each concept has two embeddings, a shared scorer gives p_j from both, and the head reads p_j e⁺ + (1 − p_j) e⁻.
+"""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from cbmcore.base.ranges import LogUniform, Uniform
+from cbmcore.models.parts.heads import attribute, perceptron
+from cbmcore.models.protocol import (
+    Batch,
+    ConceptModel,
+    Correction,
+    ModelConfig,
+    Problem,
+    Step,
+    corrected,
+    register_model,
+)
+
+
+class CemConfig(ModelConfig):
+    concept_weight: float = Field(5 / 112, ge=0)
+    head_hidden: NonNegativeInt = 0
+    embedding_size: PositiveInt = 16
+    """Length of each of a concept's two embeddings."""
+    random_interventions: float = Field(0.25, ge=0, le=1)
+    """RandInt: the chance that a concept is corrected in a training batch."""
+
+
+@register_model("cem")
+class Cem(ConceptModel):
+    """The state is [B, 1 + 2E, D], flattened: logits, then e⁺, then e⁻. Concepts come last, which vectorises best."""
+
+    Config = CemConfig
+    authors: ClassVar = {
+        "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 4e-6, "train.batch_size": 256,
+        "train.epochs": 300, "train.schedule": "cosine", "train.balance_concepts": True, "train.augment": "crop",
+    }  # fmt: skip
+    search: ClassVar = {
+        "model.concept_weight": LogUniform(0.01, 1),
+        "model.random_interventions": Uniform(0.1, 0.6),
+    }
+    takes_continuous = frozenset({"target"})
+    rows_at_once = 512
+
+    def __init__(self, config: CemConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        size, width = config.embedding_size, self.columns.width
+        self.embed = nn.Sequential(
+            nn.Dropout(config.dropout),
+            nn.Linear(problem.features, 2 * size * width),
+            nn.LeakyReLU(inplace=True),
+        )
+        self.scorer = nn.Linear(2 * size, 1)
+        self.head = nn.Sequential(nn.Flatten(), *perceptron(size * width, config.head_hidden, self.outputs))
+
+    def encode(self, features: Tensor) -> Tensor:
+        embeddings = self.embed(features)
+        pairs = embeddings.view(len(features), -1, self.columns.width)
+        logits = torch.baddbmm(self.scorer.bias, self.scorer.weight.expand(len(pairs), 1, -1), pairs)
+        return torch.cat([logits[:, 0], embeddings], 1)
+
+    def _mix(self, state: Tensor, correction: Correction | None) -> tuple[Tensor, Tensor]:
+        """The logits [B, D] and the mixed embeddings [B, E, D]."""
+        size = self.config.embedding_size
+        logits, positive, negative = state.unflatten(1, (-1, self.columns.width)).split([1, size, size], 1)
+        return logits[:, 0], torch.lerp(negative, positive, corrected(logits[:, 0].sigmoid(), correction)[:, None])
+
+    def representation(self, state: Tensor) -> Tensor:
+        return self._mix(state, None)[1].transpose(1, 2)
+
+    def concept_probabilities(self, state: Tensor) -> Tensor:
+        return state[:, : self.columns.width].sigmoid()
+
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        return self.head(self._mix(state, correction)[1])
+
+    def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+        chosen = torch.rand(len(self.problem.concepts), device=state.device) < self.config.random_interventions
+        logits, mixed = self._mix(state, Correction(batch.concepts, batch.known & chosen[self.columns.owner]))
+        return {
+            "task": self.task_loss(self.head(mixed), batch.target),
+            "concept": self.config.concept_weight * self.columns.loss(logits, batch.concepts, batch.known),
+        }
+
+    def contributions(self, state: Tensor, correction: Correction, level: int) -> Tensor:
+        return attribute(self.head, self._mix(state, correction)[1]).sum(1)

@@ -1,0 +1,40 @@
+"""What the two CLIP models share: their concepts are phrases, scored by image-phrase cosines."""
+
+from pathlib import Path
+
+import numpy as np
+
+from cbmcore.base.cache import Array
+from cbmcore.base.errors import UserError
+from cbmcore.data.clip import read_phrases, similarities
+from cbmcore.data.dataset import Dataset
+from cbmcore.models.protocol import ModelConfig
+
+NO_CONCEPTS = "its concepts are CLIP phrases, which have no ground truth"
+
+
+class PhrasesConfig(ModelConfig):
+    file_fields = ("order", "phrases", "clip", "similarities")
+
+    phrases: str = ""
+    """A file with one concept phrase a line."""
+    clip: str = "ViT-B-16-quickgelu/openai"
+    """The CLIP model: open_clip's `ARCHITECTURE/WEIGHTS`, or a folder."""
+    similarities: str = ""
+    """Instead of both: a `.npy` file of cosines [samples, phrases], with the rows of `load_dataset`."""
+
+    def side_inputs(self, dataset: Dataset) -> Array:
+        if not self.similarities:
+            if not self.phrases:
+                raise UserError(f"{self.name} needs --set model.phrases=FILE or --set model.similarities=FILE.npy.")
+            return similarities(dataset.inputs, read_phrases(Path(self.phrases)), self.clip)
+        try:
+            given = np.load(self.similarities, allow_pickle=False).astype(np.float32)
+        except (OSError, ValueError, EOFError, AttributeError) as error:
+            raise UserError(f"model.similarities={self.similarities} is not a readable .npy file: {error}") from None
+        if given.ndim != 2 or len(given) != len(dataset) or not (np.abs(given) <= 1.001).all():
+            raise UserError(
+                f"model.similarities must hold cosines in {len(dataset):,} rows, one a sample. "
+                f"It has the shape {given.shape} and values up to {np.abs(given).max():.3g}."
+            )
+        return given

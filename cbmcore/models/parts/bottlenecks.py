@@ -1,0 +1,110 @@
+"""How concept values are formed from the encoder's output μ [B, D], and what a correction writes."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from cbmcore.models.parts.columns import Columns
+from cbmcore.models.protocol import Batch
+
+# The Minimal CBM code scales its squared error by 0.2. Keeping that keeps the meaning of its tabulated γ.
+IB_SCALE = 0.2
+
+
+class Bottleneck(nn.Module, ABC):
+    noise = 0.0
+
+    def logits(self, z: Tensor) -> Tensor:
+        """The concept head."""
+        return z
+
+    def read(self, z: Tensor, columns: Columns) -> Tensor:
+        """What the task head is given."""
+        return z
+
+    @abstractmethod
+    def write(self, concepts: Tensor, columns: Columns) -> Tensor:
+        """What the task head is given for true concept values."""
+
+    def start(self, train: Batch, columns: Columns) -> Tensor:
+        """[D] the best constant μ."""
+        return columns.prior_logits(train.concepts, train.known)
+
+    def penalties(self, mean: Tensor, batch: Batch, columns: Columns) -> dict[str, Tensor]:
+        return {}
+
+    def calibrate(self, mean: Tensor, batch: Batch) -> None:
+        """Learn what to write from training samples."""
+
+
+class Logits(Bottleneck):
+    """The head reads logits. A correction writes a training statistic of that logit."""
+
+    absent: Tensor
+    present: Tensor
+
+    def __init__(self, width: int, percentiles: bool) -> None:
+        super().__init__()
+        self.percentiles = percentiles
+        self.register_buffer("absent", torch.full((width,), -3.0))
+        self.register_buffer("present", torch.full((width,), 3.0))
+
+    def write(self, concepts: Tensor, columns: Columns) -> Tensor:
+        return torch.where(columns.continuous, concepts, torch.lerp(self.absent, self.present, concepts))
+
+    def calibrate(self, mean: Tensor, batch: Batch) -> None:
+        if self.percentiles:
+            ranked = mean.sort(0).values
+            self.absent, self.present = (ranked[round(q * (len(ranked) - 1))].clone() for q in (0.05, 0.95))
+            return
+        absent, present = (
+            (mean * mask).sum(0) / mask.sum(0) for mask in (batch.known & (batch.concepts == v) for v in (0, 1))
+        )
+        # A value never seen in training has no mean. It gets the mirror image of the other value's.
+        self.absent = torch.where(absent.isnan(), -present.abs(), absent).nan_to_num(-3.0)
+        self.present = torch.where(present.isnan(), absent.abs(), present).nan_to_num(3.0)
+
+
+class Probabilities(Bottleneck):
+    """The head reads probabilities. A correction writes 0 or 1."""
+
+    def __init__(self, softmax: bool) -> None:
+        super().__init__()
+        self.softmax = softmax
+
+    def read(self, z: Tensor, columns: Columns) -> Tensor:
+        return columns.probabilities(z, self.softmax)
+
+    def write(self, concepts: Tensor, columns: Columns) -> Tensor:
+        return concepts
+
+
+class Minimal(Bottleneck):
+    """z = μ + N(0, I) in training, with μ pulled to fixed prototypes: ±λ, λ·one-hot or λ·c (Minimal eq. 6).
+
+    The concept head is affine with a positive slope. The authors' three ReLU units can all die and lose
+    a concept; this cannot.
+    """
+
+    noise = 1.0
+
+    def __init__(self, columns: Columns, scale: float, weight: float, softmax: bool) -> None:
+        super().__init__()
+        self.scale, self.weight, self.softmax = scale, weight, softmax
+        self.log_slope = nn.Parameter(torch.where(columns.continuous, 1 / scale, 1.0).log())
+        self.bias = nn.Parameter(torch.zeros(columns.width))
+
+    def logits(self, z: Tensor) -> Tensor:
+        return torch.addcmul(self.bias, z, self.log_slope.exp())
+
+    def write(self, concepts: Tensor, columns: Columns) -> Tensor:
+        unsigned = columns.continuous | (columns.category >= 0) if self.softmax else columns.continuous
+        return self.scale * torch.where(unsigned, concepts, 2 * concepts - 1)
+
+    def start(self, train: Batch, columns: Columns) -> Tensor:
+        return (self.write(train.concepts, columns) * train.known).sum(0) / train.known.sum(0).clamp(min=1)
+
+    def penalties(self, mean: Tensor, batch: Batch, columns: Columns) -> dict[str, Tensor]:
+        error = (mean - self.write(batch.concepts, columns)).square() * batch.known
+        return {"bottleneck": self.weight * IB_SCALE / len(mean) * error.sum()}

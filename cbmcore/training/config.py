@@ -1,0 +1,106 @@
+"""A run's whole config: four validated sections, addressed by dotted keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.base.optimisation import TrainConfig
+from cbmcore.base.section import Section
+from cbmcore.built_in import MODELS, SOURCES
+from cbmcore.data.dataset import Dataset
+from cbmcore.data.ordering import METHODS, read_order
+from cbmcore.data.source import DataSource
+from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.models.protocol import LOSSES, ConceptModel, ModelConfig
+
+
+def section_types(values: Mapping[str, Any]) -> dict[str, type[Section]]:
+    """The class of each section, given the dataset and model that the values name."""
+    for key in ("data.name", "model.name"):
+        if key not in values:
+            raise UserError(f"The config needs {key}.")
+    source, model = SOURCES[values["data.name"]], MODELS[values["model.name"]]
+    return {"data": source, "backbone": BackboneConfig, "model": model.Config, "train": TrainConfig}
+
+
+def all_section_types() -> list[type[Section]]:
+    """Those of every registered dataset and model."""
+    return [
+        *SOURCES.entries.values(),
+        BackboneConfig,
+        *(m.Config for m in MODELS.entries.values()),
+        TrainConfig,
+    ]
+
+
+def within(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    return {key.removeprefix(f"{prefix}."): value for key, value in values.items() if key.startswith(f"{prefix}.")}
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    data: DataSource
+    backbone: BackboneConfig
+    model: ModelConfig
+    train: TrainConfig
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        types = section_types(values)
+        keys = [key for section in types.values() for key in section.dotted_keys()]
+        for key in sorted(values.keys() - keys):
+            raise unknown("key", key, keys)
+        sections: dict[str, Any] = {prefix: section.parse(within(values, prefix)) for prefix, section in types.items()}
+        return cls(**sections)
+
+    @property
+    def sections(self) -> tuple[Section, ...]:
+        return self.data, self.backbone, self.model, self.train
+
+    @property
+    def model_type(self) -> type[ConceptModel]:
+        return MODELS[self.model.name]
+
+    def dotted(self) -> dict[str, Any]:
+        return {key: value for section in self.sections for key, value in section.dotted().items()}
+
+    def identity(self) -> dict[str, Any]:
+        return {section.prefix: section.identity() for section in self.sections}
+
+    def concept_count(self, dataset: Dataset) -> int:
+        return self.model.top_k or len(dataset.concepts)
+
+    def resolve(self, dataset: Dataset | None) -> Self:
+        """Refuse what can't work, and settle what depends on other keys or on the data."""
+        config = replace(self, backbone=self.backbone.resolve(dataset.inputs if dataset else None))
+        model, name = self.model_type, self.model.name
+        if self.train.mode not in model.modes:
+            raise UserError(f"{name} has no train.mode={self.train.mode}. It offers: {', '.join(model.modes)}.")
+        if model.needs_frozen_backbone and not config.backbone.frozen:
+            raise UserError(f"{name} works on fixed features. Choose a pretrained backbone with backbone.frozen=true.")
+        if self.model.extra_loss:
+            LOSSES[self.model.extra_loss]
+        if self.train.mode == "independent" and hasattr(self.model, "head_input"):
+            config = replace(config, model=self.model.model_copy(update={"head_input": "probabilities"}))
+        if dataset is not None:
+            config._check_against(dataset)
+        return config
+
+    def _check_against(self, dataset: Dataset) -> None:
+        model, name, count = self.model_type, self.model.name, len(dataset.concepts)
+        if self.concept_count(dataset) > count:
+            raise UserError(f"model.top_k={self.model.top_k}, but the data has {count} concepts.")
+        self.model.levels(self.concept_count(dataset))
+        if self.model.order not in METHODS:
+            read_order(dataset, self.model.order)
+        continuous = [concept.name for concept in dataset.concepts if concept.kind == "continuous"]
+        if continuous and "concepts" not in model.takes_continuous and not model.no_concepts:
+            raise UserError(
+                f"{name} is defined for binary and categorical concepts only, and these are continuous: "
+                f"{some(continuous)}. Leave them or the model out."
+            )
+        if not dataset.is_classification and "target" not in model.takes_continuous:
+            raise UserError(
+                f"{name} is defined for classes only, and the target '{dataset.target.name}' is continuous."
+            )

@@ -1,0 +1,41 @@
+"""One split as tensors. A batch is a slice of them: there is no data loader."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from cbmcore.base.cache import Array
+from cbmcore.models.protocol import Batch
+
+RESIDENT_BYTES = 256 * 2**20
+
+
+@dataclass(frozen=True)
+class MappedPixels:
+    """Rows of a memory-mapped cache that is too large to copy, which all runs on a node share."""
+
+    cache: Array
+    rows: Array
+    device: torch.device
+
+    def select(self, index: Tensor) -> Tensor:
+        pixels = torch.from_numpy(self.cache[self.rows[index.numpy()]])
+        return pixels.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else pixels
+
+
+@dataclass(frozen=True)
+class Feed:
+    inputs: Tensor | MappedPixels
+    truth: Batch
+
+    def __len__(self) -> int:
+        return len(self.truth.target)
+
+    def select(self, index: Tensor) -> tuple[Tensor, Batch]:
+        """The samples at a CPU index, on the device."""
+        on_device = index.to(self.truth.target.device, non_blocking=True)
+        inputs = (
+            self.inputs.index_select(0, on_device) if isinstance(self.inputs, Tensor) else self.inputs.select(index)
+        )
+        return inputs, Batch(*(values.index_select(0, on_device) for values in self.truth))

@@ -1,0 +1,135 @@
+"""The one training loop. It is written for one device, and a `parallel` object shares it out."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmcore.models.protocol import Phase, Step
+from cbmcore.training.feed import Feed
+from cbmcore.training.run import Run
+
+
+class Diverged(ArithmeticError):
+    """The loss or the model's output is no longer finite."""
+
+
+@dataclass(frozen=True)
+class Epoch:
+    number: int
+    """From 1, across phases."""
+    losses: dict[str, float]
+    seconds: float
+
+
+class Trainer:
+    """All randomness of an epoch derives from the seed and the epoch's number, and the schedule from the step.
+
+    So the weights, the optimiser's moments and the count of epochs are a complete checkpoint, and a resumed run
+    is the same run.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run, self.config = run, run.config.train
+        self.phases = [phase for phase in run.model.phases(self.config) if phase.epochs]
+        self.total = sum(phase.epochs for phase in self.phases)
+        self.done = 0
+        if self.config.compile and run.network.backbone:
+            run.network.backbone.compile()
+        self._wrapped = run.parallel.wrap(run.network)
+        self._optimiser = self.config.optimiser(run.network)
+
+    def epochs(self) -> Iterator[Epoch]:
+        """Train the remaining epochs, pausing after each."""
+        first = 0
+        for phase in self.phases:
+            if self.done < first + phase.epochs:
+                feed = self.run.feed("train")
+                if phase.starts_at != "inputs":
+                    feed = Feed(self.run.infer("train", phase.starts_at), feed.truth)
+                if self.done == first:
+                    self._optimiser.state.clear()
+                for epoch in range(self.done - first, phase.epochs):
+                    started = time.perf_counter()
+                    losses = self._epoch(phase, epoch, feed)
+                    self.done += 1
+                    if not math.isfinite(losses["loss"]):
+                        raise Diverged(f"The loss was {losses['loss']} in epoch {self.done}.")
+                    yield Epoch(self.done, losses, time.perf_counter() - started)
+            first += phase.epochs
+
+    def _epoch(self, phase: Phase, epoch: int, feed: Feed) -> dict[str, float]:
+        run, config, parallel = self.run, self.config, self.run.parallel
+        shared = np.random.default_rng([run.seed, self.done])
+        torch.manual_seed(int(shared.integers(2**62)) + parallel.rank)
+        augment = config.augment if run.network.preprocessing and phase.starts_at == "inputs" else "none"
+        draws = torch.from_numpy(shared.random((len(feed), 7), np.float32)) if augment != "none" else None
+        batches = list(torch.from_numpy(shared.permutation(len(feed))).split(config.batch_size))
+        if len(batches) > 1 and len(batches[-1]) < 2 * config.accumulation:  # Too few for batch normalisation.
+            batches[-2:] = [torch.cat(batches[-2:])]
+
+        run.network.train()
+        recorded, weights = [], []
+        for number, index in enumerate(batches, epoch * len(batches)):
+            steps = phase.epochs * len(batches)
+            rate = config.rate(number, steps, epoch)
+            for group in self._optimiser.param_groups:
+                group["lr"] = group["peak"] * rate
+            step = Step(phase.name, number / steps, shared.random())
+            count = parallel.size * config.accumulation
+            pieces = index.tensor_split(count)[parallel.rank :: parallel.size] if count > 1 else (index,)
+            for piece in pieces:
+                # A piece's mean loss counts by its share of the batch, so the split doesn't change the gradient.
+                # A worker with no samples still has to take part, and does so with a weight of 0.
+                weight = len(piece) * parallel.size / len(index)
+                with nullcontext() if piece is pieces[-1] else parallel.without_sync(self._wrapped):
+                    rows = piece if len(piece) else index[:2]
+                    inputs, batch = feed.select(rows)
+                    own_draws = None if draws is None else draws[rows].to(run.device, non_blocking=True)
+                    terms = self._wrapped(inputs, phase.starts_at, batch, step, augment, own_draws)
+                    values = torch.stack(list(terms.values()))
+                    values.backward(torch.full_like(values, weight))
+                recorded.append(values.detach())
+                weights.append(len(piece) * parallel.size / len(feed))
+            self._optimiser.step()
+            self._optimiser.zero_grad()
+            run.model.after_step(rate * (config.head_lr or config.lr))
+
+        means = parallel.average(torch.tensor(weights, device=run.device) @ torch.stack(recorded)).tolist()
+        return {"loss": sum(means)} | {f"{name}_loss": mean for name, mean in zip(terms, means, strict=True)}
+
+    def state(self) -> dict[str, Tensor]:
+        """A checkpoint as flat tensors."""
+        tensors = {f"network.{name}": tensor for name, tensor in self.run.network.state_dict().items()}
+        for index, moments in self._optimiser.state_dict()["state"].items():
+            tensors |= {f"optimiser.{index}.{name}": value for name, value in moments.items() if value is not None}
+        return tensors | {"epochs_done": torch.tensor(self.done)}
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        network, optimiser = {}, self._optimiser.state_dict()
+        parameters = [parameter for group in self._optimiser.param_groups for parameter in group["params"]]
+        for key, tensor in tensors.items():
+            part, _, name = key.partition(".")
+            if part == "network":
+                network[name] = tensor
+            elif part == "optimiser":
+                index, _, moment = name.partition(".")
+                # Fused optimisers need a moment in its parameter's memory layout, which a file doesn't keep.
+                like = parameters[int(index)]
+                laid_out = torch.empty_like(like).copy_(tensor) if tensor.shape == like.shape else tensor
+                optimiser["state"].setdefault(int(index), {})[moment] = laid_out
+        self.run.network.load_state_dict(network)
+        self._optimiser.load_state_dict(optimiser)
+        self.done = int(tensors["epochs_done"])
+
+
+def fit(run: Run) -> list[Epoch]:
+    """Train a run to the end and calibrate its corrections."""
+    history = list(Trainer(run).epochs())
+    run.calibrate()
+    return history

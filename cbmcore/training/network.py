@@ -1,0 +1,103 @@
+"""A backbone and a concept model as one module, with everything that inference needs."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from cbmcore.base.device import autocast
+from cbmcore.built_in import MODELS
+from cbmcore.data.dataset import Variable
+from cbmcore.data.images import Preprocessing
+from cbmcore.models.parts.backbones import Backbone, BackboneConfig
+from cbmcore.models.protocol import LOSSES, Batch, ModelConfig, Problem, Step
+from cbmcore.training.config import within
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that fixes a network's shape, as plain data."""
+
+    backbone: BackboneConfig
+    model: ModelConfig
+    concepts: tuple[Variable, ...]
+    target: Variable
+    preprocessing: Preprocessing | None
+    """None if the dataset holds vectors."""
+    vector_size: int
+    """The length of those vectors or of a frozen backbone's features; 0 if the network reads pixels."""
+    side_inputs: int
+    precision: str
+
+    def to_json(self) -> dict[str, Any]:
+        plain = asdict(replace(self, backbone=None, model=None))  # type: ignore[arg-type]
+        return plain | {"backbone": self.backbone.dotted(), "model": self.model.dotted()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return cls(
+            BackboneConfig.parse(within(fields["backbone"], "backbone")),
+            MODELS[fields["model"]["model.name"]].Config.parse(within(fields["model"], "model")),
+            tuple(map(Variable.from_json, fields["concepts"])),
+            Variable.from_json(fields["target"]),
+            fields["preprocessing"] and Preprocessing(**fields["preprocessing"]),
+            fields["vector_size"],
+            fields["side_inputs"],
+            fields["precision"],
+        )
+
+
+class Network(nn.Module):
+    """Pixels or standardised vectors → backbone → model. A frozen backbone isn't part of it: its features are the
+    vectors."""
+
+    vector_mean: Tensor
+    vector_std: Tensor
+    target_scale: Tensor
+    """The training mean and standard deviation of a continuous target."""
+
+    def __init__(self, blueprint: Blueprint, load_weights: bool = True) -> None:
+        super().__init__()
+        self.blueprint = blueprint
+        self.preprocessing = None if blueprint.vector_size else blueprint.preprocessing
+        size = self.preprocessing.size if self.preprocessing else blueprint.vector_size
+        self.backbone = None if blueprint.backbone.frozen else Backbone(blueprint.backbone, size, load_weights)
+        features = self.backbone.width if self.backbone else size
+        problem = Problem(blueprint.concepts, blueprint.target, features, blueprint.side_inputs)
+        self.model = MODELS[blueprint.model.name](blueprint.model, problem)
+        self.register_buffer("vector_mean", torch.zeros(blueprint.vector_size))
+        self.register_buffer("vector_std", torch.ones(blueprint.vector_size))
+        self.register_buffer("target_scale", torch.tensor([0.0, 1.0]))
+
+    def standardise(self, vectors: Tensor) -> Tensor:
+        return (vectors - self.vector_mean) / self.vector_std
+
+    def features(self, inputs: Tensor, augment: str = "none", draws: Tensor | None = None) -> tuple[Tensor, ...]:
+        """uint8 pixels or standardised vectors to features, followed by any auxiliary ones."""
+        if self.backbone is None:
+            return (inputs,)
+        if self.preprocessing:
+            inputs = self.preprocessing(inputs, augment, draws)
+        with autocast(inputs.device, self.blueprint.precision):
+            return tuple(output.float() for output in self.backbone(inputs))
+
+    def forward(
+        self,
+        inputs: Tensor,
+        starts_at: str,
+        batch: Batch,
+        step: Step,
+        augment: str = "none",
+        draws: Tensor | None = None,
+    ) -> dict[str, Tensor]:
+        """The loss terms of a batch whose `inputs` are at the given point of the pipeline."""
+        outputs = self.features(inputs, augment, draws) if starts_at == "inputs" else (inputs,)
+        state, *auxiliary = outputs if starts_at == "state" else map(self.model.encode, outputs)
+        terms = self.model.loss_terms(state, batch, step)
+        for other in auxiliary:
+            loss = torch.stack(list(self.model.loss_terms(other, batch, step).values())).sum()
+            terms["auxiliary"] = self.blueprint.backbone.aux_weight * loss
+        if name := self.blueprint.model.extra_loss:
+            terms[name] = self.blueprint.model.extra_loss_weight * LOSSES[name](self.model, state, batch)
+        return terms

@@ -1,0 +1,64 @@
+"""What a trained model makes of one split: the argument of every metric."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cbmcore.base.cache import Array
+from cbmcore.data.dataset import Dataset
+from cbmcore.models.protocol import Batch, ConceptModel, Correction
+from cbmcore.training.network import Network
+
+
+@dataclass(frozen=True, eq=False)
+class Observed:
+    network: Network
+    dataset: Dataset
+    order: Array
+    """[K] the dataset's index of each of the model's concepts."""
+    seed: int
+    split: str
+    rows: Array
+    """[N] the dataset's index of each sample."""
+    state: Tensor
+    truth: Batch
+
+    @property
+    def model(self) -> ConceptModel:
+        return self.network.model
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, index: Tensor) -> Self:
+        truth = Batch(*(values[index] for values in self.truth))
+        return replace(self, rows=self.rows[index.cpu().numpy()], state=self.state[index], truth=truth)
+
+    @torch.no_grad()
+    def map(self, function: Callable[..., Tensor], *per_sample: Tensor) -> Tensor:
+        """`function(state, *per_sample)` over as many samples at a time as the model can take."""
+        chunks = zip(*(values.split(self.model.rows_at_once) for values in (self.state, *per_sample)), strict=True)
+        return torch.cat([function(*chunk) for chunk in chunks])
+
+    @cached_property
+    def representation(self) -> Tensor:
+        """z as [N, D, E]."""
+        return self.map(self.model.representation)
+
+    @cached_property
+    def probabilities(self) -> Tensor:
+        """[N, D]"""
+        return self.map(self.model.concept_probabilities)
+
+    def output(self, level: int | None = None, corrected: int = 0) -> Tensor:
+        """[N, C] from the head at `level`, with the first `corrected` concepts set to their true values."""
+        if not corrected:
+            return self.map(lambda state: self.model.predict(state, None, level))
+        mask = self.truth.known & (self.model.columns.owner < corrected)
+        return self.map(
+            lambda state, *fix: self.model.predict(state, Correction(*fix), level), self.truth.concepts, mask
+        )

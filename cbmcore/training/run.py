@@ -1,0 +1,154 @@
+"""One config, one dataset and one seed: the network, its data, and what it makes of each split."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmcore.base.device import best_device, resolve_precision
+from cbmcore.data.dataset import Dataset
+from cbmcore.data.inputs import Vectors
+from cbmcore.data.ordering import rank_concepts
+from cbmcore.models.parts.backbones import preprocessing_for
+from cbmcore.models.parts.small_networks import BUILT_IN
+from cbmcore.models.protocol import Batch
+from cbmcore.training.config import RunConfig
+from cbmcore.training.features import network_inputs
+from cbmcore.training.feed import RESIDENT_BYTES, Feed, MappedPixels
+from cbmcore.training.network import Blueprint, Network
+from cbmcore.training.observed import Observed
+from cbmcore.training.parallel import Alone
+
+
+def precision_of(config: RunConfig) -> str:
+    return "fp32" if config.backbone.name in BUILT_IN else resolve_precision(config.train.precision, best_device())
+
+
+def prepare_caches(config: RunConfig, dataset: Dataset) -> None:
+    """Build whatever runs of this config share on a node, and fetch the weights that they start from."""
+    network_inputs(dataset.inputs, config.backbone, precision_of(config))
+    config.model.side_inputs(dataset)
+
+
+class Run:
+    """Every statistic here (order, scales, imbalance weights, correction values) comes from train alone."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        dataset: Dataset,
+        seed: int = 0,
+        parallel: Alone | None = None,
+        fresh: bool = True,
+    ) -> None:
+        """`fresh=False` skips pretrained weights, for a network whose own are about to be loaded."""
+        self.config, self.dataset, self.seed = config.resolve(dataset), dataset, seed
+        config = self.config
+        self.parallel, self.device = parallel or Alone(), best_device()
+        self.ranking = rank_concepts(dataset, config.model.order, seed)
+        self.order = self.ranking.order[: config.concept_count(dataset)]
+        precision = precision_of(config)
+        self._inputs = network_inputs(dataset.inputs, config.backbone, precision)
+        self._side = config.model.side_inputs(dataset)
+        self._feeds: dict[str, Feed] = {}
+
+        torch.manual_seed(seed)
+        blueprint = Blueprint(
+            config.backbone,
+            config.model,
+            tuple(dataset.concepts[j] for j in self.order),
+            dataset.target,
+            None if isinstance(dataset.inputs, Vectors) else preprocessing_for(config.backbone, dataset.inputs),
+            self._inputs.shape[1] if self._inputs.ndim == 2 else 0,
+            0 if self._side is None else self._side.shape[1],
+            precision,
+        )
+        self.network = Network(blueprint, fresh).to(self.device)
+        self.model = self.network.model
+        self._fit_statistics()
+        if fresh:
+            self.model.prepare(self.feed("train").truth, lambda split: self.infer(split, "features"))
+
+    def _tensor(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
+
+    def _fit_statistics(self) -> None:
+        rows, train = self.dataset.rows("train"), self.config.train
+        self.model.columns.fit(self._tensor(self.dataset.concept_values[rows][:, self.order]), train.balance_concepts)
+        if self._inputs.ndim == 2:
+            std, mean = torch.std_mean(self._tensor(self._inputs[rows]), 0)
+            self.network.vector_mean, self.network.vector_std = (
+                mean,
+                torch.where(std > 1e-6 * std.mean(), std, 1),
+            )
+        labels = self._tensor(self.dataset.labels[rows])
+        if not self.model.is_classifier:
+            self.network.target_scale = torch.stack([labels.mean(), labels.std().clamp(min=1e-12)])
+        elif train.balance_classes:
+            counts = labels.bincount(minlength=self.model.outputs)
+            self.model.class_weight = len(labels) / (counts.count_nonzero() * counts.clamp(min=1))
+
+    def feed(self, split: str) -> Feed:
+        if split not in self._feeds:
+            rows = self.dataset.rows(split)
+            inputs: Tensor | MappedPixels
+            if self._inputs.ndim == 2:
+                inputs = self.network.standardise(self._tensor(self._inputs[rows]))
+                inputs = inputs if self._side is None else torch.cat([inputs, self._tensor(self._side[rows])], 1)
+            elif self._inputs.nbytes <= RESIDENT_BYTES:
+                inputs = self._tensor(self._inputs[rows])
+            else:
+                inputs = MappedPixels(self._inputs, rows, self.device)
+            target = self._tensor(self.dataset.labels[rows])
+            if not self.model.is_classifier:
+                target = (target - self.network.target_scale[0]) / self.network.target_scale[1]
+            concepts = self.model.columns.encode(self._tensor(self.dataset.concept_values[rows][:, self.order]))
+            self._feeds[split] = Feed(inputs, Batch(*concepts, target))
+        return self._feeds[split]
+
+    @torch.no_grad()
+    def infer(self, split: str, until: Literal["features", "state"] = "state", index: Tensor | None = None) -> Tensor:
+        """Features or states without augmentation. Workers share the samples, and each is computed once."""
+        self.network.eval()
+        self.parallel.follow_leader(list(self.network.backbone.buffers()) if self.network.backbone else [])
+        feed = self.feed(split)
+        index = torch.arange(len(feed)) if index is None else index
+        mine = index.tensor_split(self.parallel.size)[self.parallel.rank]
+        finish: Callable[[Tensor], Tensor] = self.model.encode if until == "state" else lambda features: features
+        size = (
+            max(8, self.config.train.batch_size // self.config.train.accumulation)
+            if self.network.preprocessing
+            else 4096
+        )
+        parts = [
+            finish(self.network.features(feed.select(part)[0])[0])
+            for part in (mine if len(mine) else index[:1]).split(size)
+        ]
+        return self.parallel.concatenate(torch.cat(parts)[: len(mine)])
+
+    def observe(self, split: str, most: int | None = None) -> Observed:
+        """The model's states on a split, or on a seeded sample of at most so many of its rows."""
+        feed = self.feed(split)
+        index = torch.arange(len(feed))
+        if most is not None and len(feed) > most:
+            index = torch.randperm(len(feed), generator=torch.Generator().manual_seed(0))[:most]
+        truth = Batch(*(values[index.to(self.device)] for values in feed.truth))
+        rows = self.dataset.rows(split)[index.numpy()]
+        return Observed(
+            self.network,
+            self.dataset,
+            self.order,
+            self.seed,
+            split,
+            rows,
+            self.infer(split, index=index),
+            truth,
+        )
+
+    def calibrate(self, most: int | None = None) -> Observed:
+        """Set the values that corrections write, from the training set, whose observation is returned."""
+        train = self.observe("train", most)
+        self.model.calibrate(train.state, train.truth)
+        return train

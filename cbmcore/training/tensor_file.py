@@ -1,0 +1,29 @@
+"""Tensors with a JSON header, as safetensors: the format of checkpoints and weights. No pickle is involved."""
+
+import json
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from cbmcore.base.errors import UserError
+
+FORMAT_VERSION = 1
+
+
+def pack(tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    return safetensors.torch.save(plain, {"format_version": str(FORMAT_VERSION), "header": json.dumps(header)})
+
+
+def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    try:
+        tensors = safetensors.torch.load(data)
+        metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
+        version, header = int(metadata["format_version"]), json.loads(metadata["header"])
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise UserError(f"{name} is damaged ({error}).") from None
+    if version > FORMAT_VERSION:
+        raise UserError(f"{name} has format version {version}. Upgrade cbmsweep to read it.")
+    return tensors, header

@@ -1,0 +1,1 @@
+"""From a study and the flags to jobs."""

@@ -1,0 +1,1 @@
+"""Placing jobs on Ray Tune and Ray Train."""

@@ -1,0 +1,1 @@
+"""What to run next. Nothing here knows of Ray."""

@@ -1,0 +1,1 @@
+"""Writing to a results folder, one process at a time."""

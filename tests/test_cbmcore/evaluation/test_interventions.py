@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+import torch
+
+import cbmcore
+from cbmcore import Correction, UserError
+from cbmcore.evaluation import stopping_rule
+from cbmcore.evaluation.evaluator import Evaluation
+from cbmcore.evaluation.interventions import Policy, curves, geometric_levels
+
+from support import blobs, model_config
+
+
+@pytest.fixture(scope="module")
+def run(table):
+    return cbmcore.train(model_config("matryoshka", table), table)
+
+
+def mean_curve(seen, label, matched=False):
+    return torch.stack([curve.score for curve in curves(seen, Policy.parse(label), 5, matched)]).mean((0, 1))
+
+
+def test_all_policies_share_their_ends_and_the_oracle_is_on_top(run):
+    seen, figures = run.observe("test"), cbmcore.evaluate(run)
+    oracle = mean_curve(seen, "oracle")
+    assert (oracle.diff() >= 0).all()
+    for label in ("prefix", "random", "confidence", "prefix:group", "random:group", "confidence:group"):
+        curve = mean_curve(seen, label)
+        assert curve[[0, -1]].tolist() == pytest.approx([figures["accuracy", 8], figures["corrected_accuracy", 8]])
+        assert len(curve) == (3 if "group" in label else 9)
+        assert "group" in label or (oracle >= curve - 1e-6).all()
+    for level in run.model.levels:
+        assert mean_curve(seen, "prefix", True)[level] == pytest.approx(figures["corrected_accuracy", level])
+        assert mean_curve(seen, "prefix")[level] == pytest.approx(figures["corrected_accuracy_full", level])
+
+
+def test_lowest_confidence_is_chosen_per_image(run):
+    seen = run.observe("test")
+    least = seen.state.abs().argmin(1)
+    assert len(least.unique()) > 3
+    with torch.no_grad():
+        output = run.model.predict(seen.state, Correction(seen.truth.concepts, torch.arange(8) == least[:, None]))
+    assert torch.equal(
+        next(curves(seen, Policy("confidence"), 1)).score[:, 1].bool(), output.argmax(1) == seen.truth.target
+    )
+
+
+def test_a_fallible_expert_does_worse_the_more_often_they_err(run):
+    ends = [mean_curve(run.observe("test"), f"prefix:error={error}")[-1] for error in (0, 0.1, 0.4, 1)]
+    assert ends == sorted(ends, reverse=True) and len(set(map(float, ends))) == 4 and ends[-1] < 0.1
+    assert ends[0] == pytest.approx(cbmcore.evaluate(run)["corrected_accuracy", 8])
+    with pytest.raises(UserError, match="Did you mean 'oracle'"):
+        Policy.parse("orakle")
+
+
+def test_samples_that_no_correction_fixes_are_kept_as_censored(table):
+    run = cbmcore.train(model_config("cbm", table) | {"model.top_k": 2}, table)
+    blocks = dict(Evaluation(run).blocks("policy:prefix", "test"))
+    stopping, figures = blocks["stopping"], cbmcore.evaluate(run)
+    assert len(stopping["k"]) == round((1 - figures["accuracy", 2]) * figures["samples", 2])
+    assert 0 < np.isnan(stopping["k"]).sum() < len(stopping["k"])
+
+
+def test_the_test_split_has_no_say_in_training(table, tmp_path):
+    frame = blobs().assign(split=np.where(np.arange(600) < 400, "train", "test"))
+    states = []
+    for scale in (1, -50):
+        frame.loc[400:, frame.columns.str.startswith("feature:")] *= scale
+        frame.loc[400:, "a::c0"] = int(scale > 0)
+        frame.to_csv(tmp_path / "table.csv", index=False)
+        states.append(
+            cbmcore.train(
+                model_config("matryoshka", table) | {"train.epochs": 2}, tmp_path / "table.csv"
+            ).network.state_dict()
+        )
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_geometric_levels():
+    assert geometric_levels(112) == (7, 14, 28, 56, 112)
+    assert all(geometric_levels(k)[-1] == k for k in range(1, 400))
+
+
+def test_the_stopping_rule_meets_its_target_on_new_calibrated_data():
+    torch.manual_seed(0)
+    confidence = torch.rand(2, 3, 20_000) * 0.5 + 0.5
+    confidence[:, 2] = 1
+    right = torch.rand_like(confidence) < confidence
+    thresholds = stopping_rule.calibrate(stopping_rule.Outcomes(confidence[0], right[0]), 0.9)
+    assert thresholds == pytest.approx([0.8, 0.8, 0], abs=0.02)  # The mean of U(0.8, 1) is 0.9.
+    checked, accuracy = stopping_rule.walk(
+        confidence[1] >= torch.tensor(thresholds)[:, None], right[1], [(0, 8), (4, 4), (8, 8)]
+    )
+    assert (checked, accuracy) == pytest.approx((0.24 * 4 + 0.36 * 8, 0.64 * 0.9 + 0.36), rel=0.05)

@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+import safetensors.torch
+import timm
+import torch
+from PIL import Image
+
+import cbmcore
+from cbmcore import ImageFiles, UserError
+from cbmcore.base.optimisation import TrainConfig
+from cbmcore.models.parts.backbones import Backbone, BackboneConfig, preprocessing_for
+from cbmcore.training.features import network_inputs
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet18.a1_in1k", "inception_v3.tv_in1k", "vit_base_patch32_clip_quickgelu_224.openai"]
+)
+def test_preprocessing_is_timms_own(name, tmp_path):
+    own = timm.data.create_transform(**timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict()))
+    ours = preprocessing_for(BackboneConfig(name=name), ImageFiles(tmp_path, []))
+    for shape in [(240, 333), (401, 230), (100, 100)]:
+        (image := Image.fromarray(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))).save(
+            tmp_path / "a.png"
+        )
+        torch.testing.assert_close(ours(torch.tensor(ours.decode(tmp_path / "a.png"))[None])[0], own(image))
+
+
+def test_features_are_keyed_by_weights_and_transform(generated, tmp_path):
+    inputs = cbmcore.load("cub", generated("cub")).inputs
+    reference = timm.create_model("resnet10t").eval()
+    safetensors.torch.save_file(reference.state_dict(), file := str(tmp_path / "weights.safetensors"))
+    config = BackboneConfig(name="resnet10t", weights=file, image_size=32).resolve(inputs)
+    features, preprocessing = network_inputs(inputs, config, "fp32"), preprocessing_for(config, inputs)
+    pixels = preprocessing(torch.tensor(preprocessing.decode(inputs.paths()[5]))[None])
+    np.testing.assert_allclose(
+        features[5], reference.forward_head(reference.forward_features(pixels), True)[0].detach(), atol=1e-4
+    )
+    assert network_inputs(inputs, config, "fp32").filename == features.filename
+    assert network_inputs(inputs, config.model_copy(update={"image_size": 40}), "fp32").filename != features.filename
+    safetensors.torch.save_file(timm.create_model("resnet10t").state_dict(), file)
+    assert not np.allclose(network_inputs(inputs, config, "fp32"), features)
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "parameters"),
+    [("resnet20", 32, 269_072), ("two_conv", 224, 2_413_248), ("vit_tiny_patch16_224", 32, None)],
+)
+def test_shapes(name, size, parameters):
+    backbone = Backbone(BackboneConfig(name=name, pretrained=False), size)
+    assert backbone(torch.zeros(2, 3, size, size))[0].shape == (2, backbone.width)
+    assert parameters in (None, sum(parameter.numel() for parameter in backbone.parameters()))
+
+
+def test_inception_loads_published_style_weights_and_trains_its_auxiliary_output(generated, tmp_path):
+    safetensors.torch.save_file(
+        timm.create_model("inception_v3", aux_logits=True).state_dict(), file := str(tmp_path / "i.safetensors")
+    )
+    config = {
+        "data.name": "cub",
+        "data.max_classes": 2,
+        "data.max_per_class": 2,
+        "model.name": "cbm",
+        "train.epochs": 1,
+        "train.precision": "fp32",
+    }
+    tuned = {
+        "backbone.name": "inception_v3",
+        "backbone.frozen": False,
+        "backbone.weights": file,
+        "backbone.aux_weight": 0.4,
+    }
+    run = cbmcore.train(
+        config | tuned | {"train.augment": "crop", "train.weight_decay": 0, "train.backbone_lr": 1e-5}, generated("cub")
+    )
+    name = "AuxLogits.conv0.conv.weight"
+    change = (run.network.backbone.body.state_dict()[name] - safetensors.torch.load_file(file)[name]).abs().max()
+    assert run.network.preprocessing.size == 299
+    assert 0 < change < 2e-5
+
+
+def test_bad_backbones_are_named():
+    with pytest.raises(UserError, match=r"Unknown backbone 'resnet81'. Did you mean 'resnet18'"):
+        BackboneConfig(name="resnet81").resolve(None)
+    with pytest.raises(UserError, match="can't read images"):
+        BackboneConfig(name="mlp").resolve(ImageFiles("", []))
+
+
+def test_the_one_cycle_schedule_is_torchs():
+    optimiser = torch.optim.SGD([torch.zeros(1, requires_grad=True)])
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 1.0, 50)
+    for step in range(49):
+        assert TrainConfig().rate(step, 50, 0) == pytest.approx(schedule.get_last_lr()[0])
+        optimiser.step()
+        schedule.step()
+    assert [TrainConfig(schedule="step", step_epochs=2).rate(0, 1, epoch) for epoch in (1, 2, 4)] == pytest.approx(
+        [1, 0.1, 0.01]
+    )
+
+
+def test_accumulation_bf16_and_mapped_pixels_change_nothing_beyond_rounding(generated, monkeypatch):
+    def output(**changes):
+        config = {
+            "data.name": "cub",
+            "model.name": "cbm",
+            "backbone.name": "test_vit",
+            "backbone.frozen": False,
+            "backbone.pretrained": False,
+        }
+        config |= {
+            "backbone.image_size": 32,
+            "train.epochs": 2,
+            "train.optimizer": "sgd",
+            "train.augment": "crop",
+            "train.precision": "fp32",
+        }
+        return cbmcore.train(config | changes, generated("cub")).observe("test").state
+
+    plain = output()
+    torch.testing.assert_close(output(**{"train.accumulation": 5}), plain, atol=1e-4, rtol=0)
+    assert 0 < (output(**{"train.precision": "bf16"}) - plain).abs().max() < 0.1
+    monkeypatch.setattr("cbmcore.training.run.RESIDENT_BYTES", 0)
+    assert torch.equal(output(), plain)

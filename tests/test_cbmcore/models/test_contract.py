@@ -1,0 +1,162 @@
+"""What every registered model must do."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+
+import cbmcore
+from cbmcore import Correction, UserError
+from cbmcore.base.registry import is_builtin
+from cbmcore.built_in import MODELS
+from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
+from cbmcore.exporting.weights import Weights
+from cbmcore.training.config import RunConfig
+from cbmcore.training.loop import Trainer, fit
+from cbmcore.training.run import Run
+from cbmcore.training.tensor_file import pack, unpack
+
+from support import blobs, model_config
+
+CASES = [(name, ()) for name, model in MODELS.entries.items() if is_builtin(model)] + [
+    ("cbm", (("train.mode", "sequential"),)),
+    ("cbm", (("train.mode", "independent"),)),
+    ("cbm", (("model.head_input", "probabilities"), ("train.optimizer", "sgd"), ("train.lr", 0.05))),
+    ("cbm", (("model.correction", "percentile"), ("model.top_k", 5), ("train.balance_concepts", True))),
+    ("matryoshka", (("model.shared_head", True),)),
+    ("matryoshka", (("model.level_sampling", "random"), ("train.optimizer", "sgd"), ("train.lr", 0.05))),
+    ("minimal", (("train.mode", "independent"), ("model.head_hidden", 16))),
+    ("scbm", (("model.covariance", "global"),)),
+    ("sparse", (("model.variant", "l1"),)),
+]
+each_model = pytest.mark.parametrize(
+    ("name", "extra"), CASES, ids=[" ".join([n, *(str(v) for _, v in e)]) for n, e in CASES]
+)
+
+
+def new_run(name, extra, table, seed=0, **changes):
+    config = RunConfig.parse(model_config(name, table) | dict(extra) | changes)
+    return Run(config, cbmcore.load("table", table), seed)
+
+
+@cache
+def trained(name, extra, table):
+    fit(run := new_run(name, extra, table))
+    return run
+
+
+@each_model
+def test_it_learns_and_true_corrections_help(name, extra, table):
+    run = trained(name, extra, table)
+    figures, top = cbmcore.evaluate(run), run.model.levels[-1]
+    assert figures["accuracy", top] > 0.5  # Chance is 0.125.
+    if run.model.no_concepts:
+        assert ("corrected_accuracy", top) not in figures
+    else:
+        assert figures["concept_accuracy", top] > 0.8
+        assert figures["corrected_accuracy", top] > figures["accuracy", top] + 0.03
+
+
+@each_model
+def test_it_saves_and_loads_and_ignores_the_rest_of_its_batch(name, extra, table):
+    run = trained(name, extra, table)
+    loaded = Run(run.config, run.dataset, 0, fresh=False)
+    loaded.network.load_state_dict(Weights.from_bytes(Weights.of(run.observe("val")).to_bytes(), "weights").network)
+    corrected = 0 if run.model.no_concepts else 2
+    expected = run.observe("test").output(corrected=corrected)
+    assert torch.equal(loaded.observe("test").output(corrected=corrected), expected)
+    alone = loaded.observe("test").take(torch.arange(3)).output(corrected=corrected)
+    torch.testing.assert_close(alone.softmax(1), expected[:3].softmax(1), atol=5e-3, rtol=0)
+
+
+@each_model
+def test_a_seed_repeats_also_through_a_checkpoint_after_any_epoch(name, extra, table):
+    def weights(seed, resume):
+        trainer = Trainer(new_run(name, extra, table, seed, **{"train.epochs": 2}))
+        while trainer.done < trainer.total:
+            next(epochs := trainer.epochs())
+            if resume:
+                saved = pack(trainer.state(), {})
+                trainer = Trainer(new_run(name, extra, table, seed, **{"train.epochs": 2}))
+                trainer.restore(unpack(saved, "checkpoint")[0])
+            else:
+                list(epochs)
+        return torch.cat([parameter.flatten() for parameter in trainer.run.network.parameters()])
+
+    assert torch.equal(weights(0, False), weights(0, True))
+    assert not torch.equal(weights(0, False), weights(1, False))
+
+
+@each_model
+def test_a_curve_equals_correcting_afresh_at_each_step(name, extra, table):
+    seen = trained(name, extra, table).observe("val", 20)
+    width = seen.model.columns.width
+    turn = torch.rand(20, width, generator=torch.Generator().manual_seed(0)).argsort(1)
+    with torch.no_grad():
+        along = torch.stack(list(seen.model.predict_along(seen.state, seen.truth.concepts, turn, width))).softmax(2)
+        afresh = torch.stack(
+            [seen.model.predict(seen.state, Correction(seen.truth.concepts, turn < k)) for k in range(width + 1)]
+        )
+    # SCBM draws the same distribution through another factor, so it differs by Monte Carlo noise.
+    assert (along - afresh.softmax(2)).abs().mean() < (0.03 if name == "scbm" else 1e-5)
+
+
+@pytest.mark.parametrize("name", sorted({name for name, _ in CASES}))
+def test_it_has_every_metric_and_policy_that_means_something_for_it(name, table):
+    run = trained(name, (), table)
+    evaluation = Evaluation(run, repeats=1)
+    parts = EvalConfig(
+        metrics="leakage,calibration,stopping_rule", policies="prefix,random:group,confidence,oracle"
+    ).parts()
+    names = {
+        m
+        for part in parts
+        for kind, columns in evaluation.blocks(part, "val")
+        if kind == "metrics"
+        for m in columns["metric"]
+    }
+    assert {"urr_task", "urr_task_floor", "cka", "disentanglement"} <= names
+    needs_concepts = {"concept_auroc", "correction_auc", "correction_auc@oracle", "rule@0.9_checked"}
+    assert names & needs_concepts == (set() if run.model.no_concepts else needs_concepts)
+
+
+@pytest.mark.parametrize("name", ["cbm", "matryoshka", "minimal", "minimal_matryoshka"])
+def test_mixed_concepts_unknown_cells_and_a_continuous_target(name, tmp_path):
+    rng = np.random.default_rng(0)
+    size, kind, flag = rng.normal(50, 10, 500), rng.integers(3, size=500), rng.integers(2, size=500)
+    frame = blobs(500)[[]].assign(
+        label=size + 8.0 * kind - 9 * flag, size=size, kind=np.array(list("abc"))[kind], flag=flag
+    )
+    for j, clean in enumerate([size / 10, kind, 2 * flag]):
+        frame[f"feature:{j}"] = clean + rng.normal(0, 0.5, 500)
+    frame.loc[::9, ["size", "kind"]] = None
+    frame.to_csv(tmp_path / "table.csv", index=False)
+    config = {
+        "data.name": "table",
+        "model.name": name,
+        "backbone.name": "mlp",
+        "train.epochs": 30,
+        "train.head_lr": 0.03,
+    }
+    joint = cbmcore.evaluate(cbmcore.train(config, tmp_path / "table.csv"))
+    assert 0.6 < joint["r2", 3] < joint["corrected_r2", 3]
+    # A head trained on true concepts can't leak, so it must come near the 0.98 that the unknown cells allow.
+    config["train.mode"] = "independent"
+    figures = cbmcore.evaluate(cbmcore.train(config, tmp_path / "table.csv"), metrics=["calibration", "cka", "ois"])
+    assert 0.6 < figures["r2", 3] < figures["corrected_r2", 3] - 0.1
+    assert figures["corrected_r2", 3] > 0.94
+    assert figures["rmse", 3] == pytest.approx(frame.label.std() * (1 - figures["r2", 3]) ** 0.5, rel=0.2)
+    with pytest.raises(UserError, match=r"cem is defined for binary and categorical concepts only.*size"):
+        cbmcore.train(config | {"model.name": "cem", "train.mode": "joint"}, tmp_path / "table.csv")
+
+
+@pytest.mark.parametrize("name", sorted({name for name, _ in CASES} - {"label_free", "sparse"}))
+def test_it_trains_a_backbone_from_its_authors_settings(name):
+    values = MODELS[name].authors | {"data.name": "toy_birds", "data.samples": 240, "model.name": name}
+    run = Run(
+        RunConfig.parse(values | {"train.epochs": 1, "train.head_epochs": 1}), cbmcore.load("toy_birds", samples=240)
+    )
+    before = next(run.network.backbone.parameters()).clone()
+    fit(run)
+    assert not torch.equal(before, next(run.network.backbone.parameters()))

@@ -1,0 +1,52 @@
+"""Every shipped study plans at every preset, and runs at smoke to the artefacts that it promises."""
+
+import re
+
+import pytest
+
+import analysis
+from sweeps.engine.planning.options import Options
+from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.study_files import find_study, shipped_studies
+
+from support import sweep_here
+
+RANDOM_WEIGHTS = {"backbone.pretrained": False}
+
+
+def promised(study):
+    """The keys of the numbered tables and figures in a study's list."""
+    for text in study.artefacts:
+        if found := re.fullmatch(r"(Matryoshka|Minimal) (Table|Figure)s? (.*)", text):
+            span = re.fullmatch(r"(\d) to (\d)", found[3])
+            for number in range(int(span[1]), int(span[2]) + 1) if span else re.findall(r"\d+\w?", found[3]):
+                key = f"{found[1]}_{found[2]}_{number}".lower()
+                yield "ranking" if re.fullmatch("matryoshka_table_[789]", key) else key
+
+
+@pytest.mark.parametrize("name", shipped_studies())
+def test_study(name, generated, table, tmp_path):
+    for preset in ("quick", "paper"):
+        assert Plan(
+            find_study(name), preset, Options(data=table if name == "custom" else None, dry_run=True), ""
+        ).variants
+
+    source = next(iter(Plan(find_study(name), "smoke", Options(dry_run=True), "").configs.values())).data
+    data = table if name == "custom" else generated(source.name) if source.needs_files else None
+    pinned = {
+        "mpi3d": lambda: {"data.positions": 2},
+        "cifar10": lambda: {"data.clip": str(generated("clip"))},
+        **dict.fromkeys(("cub", "lad", "celeba", "awa2"), lambda: RANDOM_WEIGHTS),
+    }.get(source.name, dict)()
+    if name == "baselines_cub":
+        phrases = {
+            "model.phrases": str(generated("cifar10") / "cifar10_filtered.txt"),
+            "model.clip": str(generated("clip")),
+        }
+        pinned = pinned | phrases | {"model.clip_cutoff": -1, "model.projection_cutoff": -1}
+    schedule = sweep_here(name, tmp_path, data=data, pinned=pinned)
+    assert schedule.counts()["done"] == schedule.total > 0
+
+    results = analysis.load(tmp_path)
+    made = {key.partition("/")[2] for key in (*analysis.tables(results), *analysis.figures(results))}
+    assert set(promised(find_study(name).study)) <= made
