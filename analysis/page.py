@@ -9,9 +9,10 @@ import matplotlib as mpl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from analysis.artefacts import across, chapters, named
-from analysis.artefacts.kinds import STYLE, Artefact, Table
+from analysis.artefacts.kinds import Artefact, Table
 from analysis.render import formats
 from analysis.render.latex import to_latex
+from analysis.render.plotting import STYLE
 from analysis.stats.comparison import Comparison, outdated
 from analysis.store.folder import Folder
 from analysis.store.results import Results

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, legend, level_lines, panels, table
+from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.plotting import legend, level_lines, panels
 from analysis.stats.cells import MISSING
 from analysis.stats.comparison import Comparison, Variant
 

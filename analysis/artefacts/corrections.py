@@ -5,20 +5,8 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import (
-    DASHES,
-    GREY,
-    Artefact,
-    Plot,
-    by_variant,
-    correction_axis,
-    keyed_line,
-    legend,
-    look,
-    panels,
-    table,
-    variant_panels,
-)
+from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
+from analysis.render.plotting import DASHES, GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
 from analysis.stats.cells import Cell, mark_winner
 from analysis.stats.comparison import Comparison, Variant
 

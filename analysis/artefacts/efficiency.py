@@ -10,18 +10,8 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import (
-    GREY,
-    Artefact,
-    Plot,
-    correction_axis,
-    keyed_line,
-    legend,
-    look,
-    panels,
-    table,
-    variant_panels,
-)
+from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.plotting import GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
 from analysis.stats.cells import Rounded
 from analysis.stats.comparison import Comparison, Variant
 from analysis.stats.decay import MIN_FIXED, DecayFit, efficiency, fit_decay, hellman_raviv

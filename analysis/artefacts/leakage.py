@@ -6,7 +6,8 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, by_variant, colour, panels, table, wrapped
+from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
+from analysis.render.plotting import colour, panels, wrapped
 from analysis.stats.agreement import rank_correlation
 from analysis.stats.cells import Cell, Rounded, mark_winner
 from analysis.stats.comparison import Comparison

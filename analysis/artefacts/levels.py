@@ -9,7 +9,8 @@ from typing import Any
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, by_variant, legend, level_lines, panels, table, variant_panels
+from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
+from analysis.render.plotting import legend, level_lines, panels, variant_panels
 from analysis.stats.cells import Cell, Difference, mark_winner
 from analysis.stats.comparison import Comparison, Variant, describe
 from analysis.stats.papers import published

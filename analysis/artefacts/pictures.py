@@ -6,7 +6,8 @@ import pandas as pd
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import GREY, Artefact, Plot, keyed_line, legend, panels, wrapped
+from analysis.artefacts.kinds import Artefact, Plot
+from analysis.render.plotting import GREY, keyed_line, legend, panels, wrapped
 from analysis.stats.comparison import Comparison, Variant
 
 _VALUES = ListedColormap(["#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#AAAA00"])

@@ -8,7 +8,8 @@ from functools import partial
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import DASHES, Artefact, Plot, colour, legend, panels, table
+from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.plotting import DASHES, colour, legend, panels
 from analysis.stats.comparison import Comparison, unbeaten
 from analysis.stats.importance import MIN_TRIALS, importance
 from analysis.store.selection import in_percent, parse_objective

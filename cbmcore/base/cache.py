@@ -11,11 +11,9 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
-from numpy.typing import NDArray
 
+from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
-
-Array = NDArray[Any]
 
 
 def cache_root() -> Path:

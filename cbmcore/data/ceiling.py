@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.information import discretise
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from cbmcore.base.cache import Array, cached_rows, digest, file_digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import cached_rows, digest, file_digest
 from cbmcore.base.device import best_device
 from cbmcore.base.errors import UserError
 from cbmcore.data.files import read_lines

@@ -6,7 +6,8 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from cbmcore.base.cache import Array, digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
 from cbmcore.data.inputs import Inputs
 

@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from cbmcore.base.cache import Array, cached_rows, digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import cached_rows, digest
 from cbmcore.base.progress import progress
 from cbmcore.data.inputs import ImageArray, ImageFiles, open_image
 

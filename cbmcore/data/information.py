@@ -6,7 +6,7 @@ All counts come from one matrix product. A pair is counted over the rows where b
 import numpy as np
 import scipy  # Its submodules load on first use.
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Dataset, Variable
 
 BINS = 8

@@ -12,7 +12,8 @@ from typing import Self
 import numpy as np
 from PIL import Image, ImageOps
 
-from cbmcore.base.cache import Array, cached_json, digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import cached_json, digest
 from cbmcore.base.errors import UserError, some
 from cbmcore.base.progress import progress
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.files import read_lines

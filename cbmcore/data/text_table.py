@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.data.files import read_text
 

@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.base.device import autocast, best_device
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import Variable

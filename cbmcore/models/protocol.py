@@ -13,11 +13,12 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.base.ranges import Range, Value
 from cbmcore.base.registry import Registry
 from cbmcore.base.section import Section
 from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.models.parts.batch import Batch as Batch
 from cbmcore.models.parts.columns import Columns
 
 if TYPE_CHECKING:
@@ -57,15 +58,6 @@ class Problem:
     target: Variable
     features: int
     side_inputs: int = 0
-
-
-class Batch(NamedTuple):
-    concepts: Tensor
-    """[B, D], 0 where unknown."""
-    known: Tensor
-    """[B, D] bool."""
-    target: Tensor
-    """[B] class indices, or the standardised continuous target."""
 
 
 class Correction(NamedTuple):

@@ -5,7 +5,8 @@ from dataclasses import asdict
 
 import torch
 
-from cbmcore.base.cache import Array, cached_rows, digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import cached_rows, digest
 from cbmcore.base.device import autocast, best_device
 from cbmcore.data.images import cached_pixels, pixel_chunks
 from cbmcore.data.inputs import Inputs, Vectors

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.models.protocol import Batch
 
 RESIDENT_BYTES = 256 * 2**20

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Dataset
 from cbmcore.models.protocol import Batch, ConceptModel, Correction
 from cbmcore.training.network import Network

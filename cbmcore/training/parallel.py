@@ -1,4 +1,4 @@
-"""How the one training loop shares its work. Alone, every method does nothing."""
+"""How the one training loop shares its work."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-class Alone:
+class SingleProcess:
+    """No-op collectives for training in one process."""
+
     rank, size = 0, 1
 
     def wrap(self, module: nn.Module) -> nn.Module:
@@ -28,7 +30,7 @@ class Alone:
         """Overwrite the tensors with those of rank 0."""
 
 
-class DataParallel(Alone):
+class DataParallel(SingleProcess):
     """DDP over a process group that someone else, such as Ray Train, has set up."""
 
     def __init__(self) -> None:

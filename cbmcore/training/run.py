@@ -19,7 +19,7 @@ from cbmcore.training.features import network_inputs
 from cbmcore.training.feed import RESIDENT_BYTES, Feed, MappedPixels
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.observed import Observed
-from cbmcore.training.parallel import Alone
+from cbmcore.training.parallel import SingleProcess
 
 
 def precision_of(config: RunConfig) -> str:
@@ -40,13 +40,13 @@ class Run:
         config: RunConfig,
         dataset: Dataset,
         seed: int = 0,
-        parallel: Alone | None = None,
+        parallel: SingleProcess | None = None,
         fresh: bool = True,
     ) -> None:
         """`fresh=False` skips pretrained weights, for a network whose own are about to be loaded."""
         self.config, self.dataset, self.seed = config.resolve(dataset), dataset, seed
         config = self.config
-        self.parallel, self.device = parallel or Alone(), best_device()
+        self.parallel, self.device = parallel or SingleProcess(), best_device()
         self.ranking = rank_concepts(dataset, config.model.order, seed)
         self.order = self.ranking.order[: config.concept_count(dataset)]
         precision = precision_of(config)

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.cache import Array, cache_root, digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import cache_root, digest
 from cbmcore.base.errors import UserError
 from cbmcore.data.clip import read_phrases, similarities
 from cbmcore.data.dataset import TEST, TRAIN, Dataset, Variable

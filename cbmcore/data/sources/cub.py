@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import TEST, TRAIN, Dataset, Variable
 from cbmcore.data.download import download
 from cbmcore.data.files import damaged, locate, numbers, one_of, read_lines, read_numbered

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import TRAIN, Dataset, Variable
 from cbmcore.data.inputs import ImageArray
 

@@ -9,7 +9,8 @@ from typing import IO
 
 import numpy as np
 
-from cbmcore.base.cache import Array, digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import digest
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.download import download
 from cbmcore.data.files import damaged, locate

@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from cbmcore.base.cache import Array, digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import digest
 from cbmcore.data.dataset import TRAIN, Dataset, Variable
 from cbmcore.data.inputs import ImageArray
 from cbmcore.data.source import DataSource, register_dataset

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from cbmcore.base.cache import Array, digest
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import digest
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, register_dataset
 from cbmcore.data.sources.factors import Factor, lookup_dataset

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Variable
 from cbmcore.data.text_table import fold

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import TEST, TRAIN, VAL, Dataset, Variable
 from cbmcore.data.inputs import ImageFiles, Inputs, Vectors

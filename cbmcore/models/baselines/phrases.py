@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.cache import Array
+from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.data.clip import read_phrases, similarities
 from cbmcore.data.dataset import Dataset

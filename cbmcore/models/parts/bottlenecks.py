@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor, nn
 
+from cbmcore.models.parts.batch import Batch
 from cbmcore.models.parts.columns import Columns
-from cbmcore.models.protocol import Batch
 
 # The Minimal CBM code scales its squared error by 0.2. Keeping that keeps the meaning of its tabulated γ.
 IB_SCALE = 0.2

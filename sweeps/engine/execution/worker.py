@@ -23,7 +23,7 @@ from cbmcore.evaluation.metrics.task import level_figures
 from cbmcore.exporting.weights import Weights
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Diverged, Trainer
-from cbmcore.training.parallel import Alone
+from cbmcore.training.parallel import SingleProcess
 from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import pack, unpack
 from sweeps.engine.planning.job import Job, split_config
@@ -61,12 +61,12 @@ def missing_parts(job: Job, row: Row) -> list[str]:
     return [name for name, key in job.parts.items() if row["status"] == "done" and done.get(name) != key]
 
 
-def execute(job: Job, report: Report, parallel: Alone | None = None) -> Row:
+def execute(job: Job, report: Report, parallel: SingleProcess | None = None) -> Row:
     """Returns the outcome. A run that is already committed only gets the parts of its evaluation that it lacks."""
     store = Store(job.out)
     if (row := store.row(job.run_id)) is not None:
         return outcome(add_parts(job, row, store) if missing_parts(job, row) and not parallel else row)
-    return outcome(_Attempt(job, store, parallel or Alone()).finish(report))
+    return outcome(_Attempt(job, store, parallel or SingleProcess()).finish(report))
 
 
 def add_parts(job: Job, row: Row, store: Store) -> Row:
@@ -125,7 +125,7 @@ def _stamp() -> dict[str, str]:
 
 
 class _Attempt:
-    def __init__(self, job: Job, store: Store, parallel: Alone) -> None:
+    def __init__(self, job: Job, store: Store, parallel: SingleProcess) -> None:
         self.job, self.store, self.parallel = job, store, parallel
         self.started = self.saved = self.reported = time.monotonic()
         config, self.settings, dataset = open_job(job)

@@ -19,11 +19,11 @@ from cbmcore.evaluation.interventions import geometric_levels
 from cbmcore.evaluation.metrics.catalogue import METRICS
 from cbmcore.models.protocol import LOSSES
 from cbmcore.training.config import RunConfig
+from sweeps.engine.planning.grid import GridPoint, expand
 from sweeps.engine.planning.job import Job, split_config
 from sweeps.engine.planning.options import Options, as_text
 from sweeps.engine.planning.study import pick
 from sweeps.engine.planning.study_files import StudyFile
-from sweeps.engine.planning.variants import Variant, expand
 
 # Replicates take seeds from 0 and searches take them from here, so a winner is confirmed on fresh seeds.
 FIRST_SEARCH_SEED = 1_000_000
@@ -52,7 +52,7 @@ class Plan:
         for variant in variants:  # Keys first: a misspelling shouldn't wait for the data.
             for corner in variant.corners():
                 self.parts(split_config(corner)[1], "replicate")
-        self.variants: list[Variant] = []
+        self.variants: list[GridPoint] = []
         self.configs: dict[str, RunConfig] = {}
         """Every config at a corner, by id."""
         self.code_by_arm: dict[str, set[str]] = defaultdict(set)
@@ -75,7 +75,7 @@ class Plan:
         config = split_config(values)[0]
         return config.resolve(self.dataset(config.data))
 
-    def _check(self, variant: Variant) -> str:
+    def _check(self, variant: GridPoint) -> str:
         levels = []
         for corner in variant.corners():
             config = self.resolve(corner)
@@ -97,7 +97,7 @@ class Plan:
         self._search_ids[id(variant)] = digest(first, {key: repr(span) for key, span in variant.space.items()}, method)
         return self.search_id(variant)
 
-    def _check_objectives(self, variant: Variant, config: RunConfig, dataset: Dataset) -> None:
+    def _check_objectives(self, variant: GridPoint, config: RunConfig, dataset: Dataset) -> None:
         for metric, _ in map(parse_objective, self.objectives):
             related = {nuisance.task_related for nuisance in dataset.nuisances}
             reasons = {
@@ -128,7 +128,7 @@ class Plan:
         dataset = self.dataset(config.data)
         return digest(config.identity(), dataset and dataset.fingerprint, self.code(config))
 
-    def search_id(self, variant: Variant) -> str:
+    def search_id(self, variant: GridPoint) -> str:
         """The same for any budget, so that a larger one continues the search."""
         return self._search_ids[id(variant)]
 
@@ -143,7 +143,7 @@ class Plan:
         names = [*wanted.parts(), *self._objective_parts, *(evaluation.parts() if role == "replicate" else [])]
         return {name: part_key(name, evaluation, self.file) for name in names}
 
-    def job(self, variant: Variant, params: dict[str, Any], seed: int, trial: int | None = None) -> Job:
+    def job(self, variant: GridPoint, params: dict[str, Any], seed: int, trial: int | None = None) -> Job:
         values, role = variant.values | params, "replicate" if trial is None else "search"
         config, evaluation = self.resolve(values), split_config(values)[1]
         dataset = self.load(config.data)

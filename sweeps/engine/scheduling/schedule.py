@@ -7,9 +7,9 @@ from typing import Any
 import optuna
 
 from sweeps.engine.execution.worker import missing_parts
+from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
-from sweeps.engine.planning.variants import Variant
 from sweeps.engine.scheduling.search import Search
 from sweeps.engine.storage.store import Row, Store, weights_file
 
@@ -113,7 +113,7 @@ class Schedule:
             for params in winners:
                 self._replicate(search.variant, params)
 
-    def _replicate(self, variant: Variant, params: dict[str, Any]) -> None:
+    def _replicate(self, variant: GridPoint, params: dict[str, Any]) -> None:
         self.planned[variant.arm] += len(self.plan.seeds)
         for seed in self.plan.seeds:
             self._submit(self.plan.job(variant, params, seed))

@@ -15,9 +15,9 @@ from optuna.trial import TrialState
 from analysis.store.schema import ResultsError
 from analysis.store.selection import front, parse_objective
 from cbmcore.base.ranges import Choice, LogUniform, Range
+from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import FIRST_SEARCH_SEED, Plan
-from sweeps.engine.planning.variants import Variant
 from sweeps.engine.storage.store import Row, Store
 
 FORMAT_VERSION = 1
@@ -27,7 +27,9 @@ warnings.filterwarnings("ignore", category=optuna.exceptions.ExperimentalWarning
 
 
 class Search:
-    def __init__(self, plan: Plan, variant: Variant, store: Store, storage: optuna.storages.BaseStorage | None) -> None:
+    def __init__(
+        self, plan: Plan, variant: GridPoint, store: Store, storage: optuna.storages.BaseStorage | None
+    ) -> None:
         self.plan, self.variant, self.store = plan, variant, store
         self.id = plan.search_id(variant)
         self.seed = FIRST_SEARCH_SEED + int(self.id, 16) % 10**9

@@ -18,10 +18,10 @@ from cbmcore import UserError
 from sweeps import Arm, Choice, LogUniform, Study
 from sweeps.engine.cli import app
 from sweeps.engine.planning.capacity import Capacity, Request
+from sweeps.engine.planning.grid import expand
 from sweeps.engine.planning.options import Options, as_value, assignments
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
-from sweeps.engine.planning.variants import expand
 from sweeps.engine.ray_backend import preflight
 from sweeps.engine.reference import reference
 from sweeps.engine.scheduling.schedule import Schedule

@@ -18,7 +18,7 @@ _MOST_CORNERS = 2000
 
 
 @dataclass(frozen=True)
-class Variant:
+class GridPoint:
     arm: str
     values: dict[str, Any]
     """Dotted keys, `eval.*` among them. For a searched key this is the value to try first, if any."""
@@ -41,7 +41,7 @@ class Variant:
             yield self.values | high | chosen[0]
 
 
-def expand(study: Study, preset: str, options: Options) -> tuple[list[Variant], list[str]]:
+def expand(study: Study, preset: str, options: Options) -> tuple[list[GridPoint], list[str]]:
     """The variants, and a note on each arm that was left out."""
     arms, base = pick(study.arms, preset), pick(study.base, preset)
     names = [arm.name for arm in arms]
@@ -80,7 +80,7 @@ def _keys_of(sections: Iterable[type[Section]]) -> set[str]:
     return {key for section in sections for key in section.dotted_keys()} | set(EvalConfig.dotted_keys())
 
 
-def _expand_arm(arm: Arm, base: dict[str, Any], preset: str, options: Options) -> Iterator[tuple[Variant, set[str]]]:
+def _expand_arm(arm: Arm, base: dict[str, Any], preset: str, options: Options) -> Iterator[tuple[GridPoint, set[str]]]:
     own, grid, search = (pick(keys, preset) for keys in (arm.config, arm.grid, arm.search))
     for key, axis in grid.items():
         if not isinstance(axis, list | tuple) or not axis:
@@ -103,7 +103,7 @@ def _expand_arm(arm: Arm, base: dict[str, Any], preset: str, options: Options) -
         )
         space = {key: span for key, span in (declared | search).items() if key in keys - {*point, *options.pinned}}
         values, point = ({key: value for key, value in part.items() if key in keys} for part in (values, point))
-        yield Variant(arm.name, values, space, point), keys
+        yield GridPoint(arm.name, values, space, point), keys
 
 
 def _check_range(arm: str, key: str, span: object) -> None:
