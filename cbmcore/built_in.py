@@ -1,18 +1,17 @@
 """The registries, filled with every built-in dataset and model. Importing a module is what registers it."""
 
+import pkgutil
 from importlib import import_module
 
+import cbmcore.data.table.source
+import cbmcore.models.cbm  # noqa: F401
+from cbmcore.data import sources
 from cbmcore.data.source import SOURCES
+from cbmcore.models import baselines
 from cbmcore.models.protocol import MODELS
 
 __all__ = ["MODELS", "SOURCES"]
 
-_MODULES = {
-    "data.sources": "cub celeba lad awa2 cifar10 shapes3d mpi3d spiral toy_birds toy_shapes",
-    "data.table": "source",
-    "models": "cbm",
-    "models.baselines": "vanilla hard cem ecbm arcbm scbm label_free sparse",
-}
-for _package, _names in _MODULES.items():
-    for _name in _names.split():
-        import_module(f"cbmcore.{_package}.{_name}")
+for _package in (sources, baselines):
+    for _module in pkgutil.iter_modules(_package.__path__):
+        import_module(f"{_package.__name__}.{_module.name}")

@@ -55,14 +55,29 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
                 try:
                     build(partial)
                 except BaseException:
-                    shutil.rmtree(partial) if partial.is_dir() else partial.unlink(missing_ok=True)
+                    _remove(partial)
                     raise
                 partial.replace(path)
     return path
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def _opened(entry: Path, read: Callable[[Path], Any]) -> Any:
+    try:
+        return read(entry)
+    except (ValueError, EOFError) as error:
+        raise UserError(f"{entry} is damaged ({error}). Delete it; it will be rebuilt.") from None
+
+
 def cached_json(name: str, compute: Callable[[], Any]) -> Any:
-    return json.loads(cached(name, lambda path: path.write_text(json.dumps(compute()))).read_text())
+    entry = cached(name, lambda path: path.write_text(json.dumps(compute())))
+    return _opened(entry, lambda path: json.loads(path.read_text()))
 
 
 def cached_rows(name: str, rows: int, chunks: Callable[[], Iterable[Array]]) -> Array:
@@ -79,12 +94,7 @@ def cached_rows(name: str, rows: int, chunks: Callable[[], Iterable[Array]]) -> 
             file.flush()
             os.fsync(file.fileno())
 
-    try:
-        return np.load(cached(name, build), mmap_mode="c")
-    except UserError:
-        raise
-    except (ValueError, EOFError) as error:
-        raise UserError(f"{cache_root() / name} is damaged ({error}). Delete it; it will be rebuilt.") from None
+    return _opened(cached(name, build), lambda path: np.load(path, mmap_mode="c"))
 
 
 def require_disk(folder: Path, size: float, what: str) -> None:

@@ -1,6 +1,7 @@
 """The `train.*` keys, and the optimiser and schedule that they describe."""
 
 import math
+from collections.abc import Iterable
 from typing import Literal
 
 import torch
@@ -28,37 +29,42 @@ class TrainConfig(Section):
     lr: float = Field(3e-3, gt=0)
     """The peak learning rate."""
     head_lr: float | None = Field(None, gt=0)
-    """That of the task heads. Default: `train.lr`."""
+    """Learning rate of the task heads. Default: `train.lr`."""
     backbone_lr: float | None = Field(None, gt=0)
-    """That of the backbone. Default: `train.lr`."""
+    """Learning rate of the backbone. Default: `train.lr`."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """For SGD."""
+    """Momentum of SGD."""
     weight_decay: float = Field(0.01, ge=0)
-    """On all parameters."""
+    """Weight decay of all parameters."""
     schedule: Literal["one_cycle", "cosine", "step", "constant"] = "one_cycle"
     """How the rates change within each phase. `one_cycle` rises for 30% of the steps and then falls."""
     step_epochs: PositiveInt = 20
     """The `step` schedule lowers the rates after every so many epochs."""
     step_factor: float = Field(0.1, gt=0)
-    """It multiplies them by this."""
+    """Decay factor of the `step` schedule."""
     balance_concepts: bool = False
     """Weight each concept's positives by negatives / positives on train."""
     balance_classes: bool = False
     """Weight each class inversely to its frequency on train."""
     augment: Literal["none", "flip", "crop"] = "none"
-    """When the backbone is trained. `flip`: colour jitter and flips. `crop`: also random resized crops."""
+    """Augmentation while a backbone trains. `flip`: colour jitter and flips. `crop`: also random resized crops."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Of a timm backbone; the rest is always fp32. `auto` is bf16 where the hardware has it."""
+    """Precision of a timm backbone; the rest is always fp32. `auto` is bf16 where the hardware has it."""
     compile: bool = False
     """Pass a trained backbone through `torch.compile`."""
 
-    def optimiser(self, network: nn.Module) -> torch.optim.Optimizer:
-        """Groups for the head, the backbone and the rest. Each keeps its full rate under `peak`."""
-        rates = {"model.head.": self.head_lr or self.lr, "backbone.": self.backbone_lr or self.lr, "": self.lr}
-        members: dict[str, list[nn.Parameter]] = {prefix: [] for prefix in rates}
-        for name, parameter in network.named_parameters():
-            members[next(prefix for prefix in rates if name.startswith(prefix))].append(parameter)
-        groups = [{"params": members[prefix], "peak": rate} for prefix, rate in rates.items() if members[prefix]]
+    def optimiser(
+        self, network: nn.Module, head: Iterable[nn.Parameter], backbone: Iterable[nn.Parameter]
+    ) -> torch.optim.Optimizer:
+        """One group each for the head, the backbone and the rest. A group keeps its full rate under `peak`."""
+        in_head, in_backbone = set(head), set(backbone)
+        in_rest = set(network.parameters()) - in_head - in_backbone
+        groups = []
+        for members, rate in ((in_head, self.head_lr), (in_backbone, self.backbone_lr), (in_rest, self.lr)):
+            if members:
+                # A checkpoint numbers the parameters, so they keep the network's order.
+                parameters = [parameter for parameter in network.parameters() if parameter in members]
+                groups.append({"params": parameters, "peak": rate or self.lr})
         if self.optimizer == "sgd":
             # Not fused: fused SGD fails when a parameter gets its first gradient later than the others.
             return torch.optim.SGD(groups, self.lr, self.momentum, weight_decay=self.weight_decay, foreach=True)

@@ -24,9 +24,12 @@ class Registry(Generic[T]):
 
         return add
 
-    def __getitem__(self, name: str) -> T:
+    def check(self, name: str) -> None:
         if name not in self.entries:
             raise unknown(self.what, name, self.entries)
+
+    def __getitem__(self, name: str) -> T:
+        self.check(name)
         return self.entries[name]
 
 

@@ -1,4 +1,4 @@
-"""The best that true concepts allow."""
+"""What a lookup table on the true concepts scores."""
 
 import numpy as np
 
@@ -8,43 +8,67 @@ from cbmcore.data.information import discretise
 
 
 def concept_ceiling(dataset: Dataset, order: Array, rows: Array) -> Array:
-    """[len(order) + 1] the accuracy on `rows` of a lookup table on the first k true concepts; R² if continuous.
+    """[len(order) + 1] the accuracy on `rows` of a lookup table on the first k true concepts; R² if continuous."""
+    truth = dataset.labels[rows]
+    answers = lookup_answers(dataset, order, rows)
+    if dataset.is_classification:
+        return (answers == truth).mean(1)
+    return 1 - ((answers - truth) ** 2).mean(1) / truth.var()
 
-    The table holds each pattern's most common class (or mean) on train. A pattern unseen on train falls back to
-    its longest seen prefix. That is exact where patterns repeat, as with class-level concepts, and an
-    underestimate where nearly every sample has its own.
+
+def lookup_answers(dataset: Dataset, order: Array, rows: Array) -> Array:
+    """[len(order) + 1, len(rows)] what a lookup table on the first k true concepts answers.
+
+    A sample's pattern is its values of those k concepts. The table holds each pattern's most common class (or mean)
+    on train. A pattern unseen on train falls back to its longest seen prefix. That is exact where patterns repeat,
+    as with class-level concepts, and poor where nearly every sample has its own.
     """
     train = dataset.rows("train")
-    everything, count = np.concatenate([train, rows]), len(train)
-    labels, truth = dataset.labels[train], dataset.labels[rows]
-    pattern, answer = np.zeros(len(everything), np.int64), np.zeros(len(rows))
-    open_rows = np.arange(len(everything))  # Rows whose pattern still joins train samples with scored ones.
-    curve = []
+    samples = np.concatenate([train, rows])
+    answers = np.zeros((len(order) + 1, len(rows)), dataset.labels.dtype)
+
+    # Positions in `samples` whose pattern still occurs both in train and in `rows`. The others are settled.
+    active = np.arange(len(samples))
+    pattern = np.zeros(len(samples), np.int64)
     for k in range(len(order) + 1):
-        if k and len(open_rows):
-            column = dataset.concept_values[everything[open_rows], order[k - 1]]
-            codes, size = discretise(column, dataset.concepts[order[k - 1]])
-            pattern = np.unique(pattern * (size + 1) + codes + 1, return_inverse=True)[1]
-        learnt = open_rows < count
-        sizes, asked = (np.bincount(pattern[part], minlength=len(pattern) + 1) for part in (learnt, ~learnt))
-        live = (sizes * asked > 0)[pattern]
-        open_rows, pattern, learnt = open_rows[live], pattern[live], learnt[live]
-        if len(open_rows):
-            seen = labels[open_rows[learnt]]
-            if dataset.is_classification:
-                table = _most_common(pattern[learnt], seen)
-            else:
-                table = np.bincount(pattern[learnt], seen, len(sizes)) / np.maximum(sizes, 1)
-            answer[open_rows[~learnt] - count] = table[pattern[~learnt]]
-        curve.append(
-            np.mean(answer == truth) if dataset.is_classification else 1 - np.mean((answer - truth) ** 2) / truth.var()
-        )
-    return np.array(curve)
+        if k > 0:
+            answers[k] = answers[k - 1]
+            if len(active) == 0:
+                continue
+            pattern = _refined(pattern, dataset, samples[active], order[k - 1])
+        in_train = active < len(train)
+        shared = _on_both_sides(pattern, in_train)
+        active, pattern, in_train = active[shared], pattern[shared], in_train[shared]
+        if len(active):
+            summarise = _most_common if dataset.is_classification else _mean
+            table = summarise(pattern[in_train], dataset.labels[samples[active[in_train]]])
+            answers[k, active[~in_train] - len(train)] = table[pattern[~in_train]]
+    return answers
 
 
-def _most_common(groups: Array, labels: Array) -> Array:
+def _refined(pattern: Array, dataset: Dataset, rows: Array, concept: int) -> Array:
+    """The patterns after one more concept, numbered from 0. Unknown counts as a value of its own."""
+    codes, size = discretise(dataset.concept_values[rows, concept], dataset.concepts[concept])
+    return np.unique(pattern * (size + 1) + codes + 1, return_inverse=True)[1]
+
+
+def _on_both_sides(pattern: Array, in_train: Array) -> Array:
+    learnt = np.bincount(pattern[in_train], minlength=len(pattern))
+    asked = np.bincount(pattern[~in_train], minlength=len(pattern))
+    return (learnt[pattern] > 0) & (asked[pattern] > 0)
+
+
+def _mean(pattern: Array, labels: Array) -> Array:
+    return np.bincount(pattern, labels) / np.maximum(np.bincount(pattern), 1)
+
+
+def _most_common(pattern: Array, labels: Array) -> Array:
+    """Each pattern's most common class. In a tie the lowest class wins."""
     classes = labels.max() + 1
-    pairs, counts = np.unique(groups * classes + labels, return_counts=True)
-    best = np.zeros(groups.max() + 1, np.int64)
-    np.maximum.at(best, pairs // classes, counts * classes + classes - 1 - pairs % classes)
-    return classes - 1 - best % classes
+    pairs, counts = np.unique(pattern * classes + labels, return_counts=True)
+    patterns, pair_labels = np.divmod(pairs, classes)
+    best_first = np.lexsort((pair_labels, -counts, patterns))
+    present, first = np.unique(patterns[best_first], return_index=True)
+    table = np.zeros(pattern.max() + 1, np.int64)
+    table[present] = pair_labels[best_first[first]]
+    return table

@@ -64,23 +64,41 @@ class Dataset:
     """What a reader of the results must know about this copy of the data. Recorded with each run."""
 
     def __post_init__(self) -> None:
-        rows = len(self.labels)
-        tidy = {
-            "concepts": tuple(self.concepts),
-            "nuisances": tuple(self.nuisances),
-            "concept_values": np.asarray(self.concept_values, np.float32),
-            "nuisance_values": np.asarray(self.nuisance_values if self.nuisances else np.empty((rows, 0)), "f4"),
-            "labels": np.asarray(self.labels, np.int64 if self.is_classification else np.float32),
-            "split": np.asarray(self.split, np.int8),
-        }
-        for name, value in tidy.items():
+        self._convert()
+        self._check_shapes()
+        self._name_values()
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
             object.__setattr__(self, name, value)
+
+    def _convert(self) -> None:
+        nuisance_values = self.nuisance_values if self.nuisances else np.empty((len(self.labels), 0))
+        self._set(
+            concepts=tuple(self.concepts),
+            nuisances=tuple(self.nuisances),
+            concept_values=np.asarray(self.concept_values, np.float32),
+            nuisance_values=np.asarray(nuisance_values, np.float32),
+            labels=np.asarray(self.labels, np.int64 if self.is_classification else np.float32),
+            split=np.asarray(self.split, np.int8),
+        )
+
+    def _check_shapes(self) -> None:
+        rows = len(self.labels)
         shapes = (len(self.inputs), len(self.split), self.concept_values.shape, self.nuisance_values.shape)
         if shapes != (rows, rows, (rows, len(self.concepts)), (rows, len(self.nuisances))):
             raise UserError(
                 f"A dataset with {rows} labels, {len(self.concepts)} concepts and {len(self.nuisances)} nuisances "
                 f"has inputs, split, concept values and nuisance values of sizes {shapes}."
             )
+
+    def _name_values(self) -> None:
+        """Classes and categories that came without names are called by their numbers."""
+        if self.is_classification:
+            self._set(target=_named(self.target, self.labels))
+        for kind, values in (("concepts", self.concept_values), ("nuisances", self.nuisance_values)):
+            pairs = zip(getattr(self, kind), values.T, strict=True)
+            self._set(**{kind: tuple(_named(v, column) if v.kind == "categorical" else v for v, column in pairs)})
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -121,6 +139,19 @@ class Dataset:
         variables = [list(asdict(v).values()) for v in (*self.concepts, *self.nuisances, self.target)]
         arrays = (self.concept_values, self.nuisance_values, self.labels, self.split)
         return digest(self.inputs.fingerprint, variables, *arrays)
+
+
+def _named(variable: Variable, indices: Array) -> Variable:
+    known = indices[~np.isnan(indices)]
+    lowest, highest = int(known.min(initial=0)), int(known.max(initial=0))
+    if not variable.values:
+        variable = replace(variable, kind="categorical", values=tuple(map(str, range(max(highest + 1, 2)))))
+    if lowest < 0 or highest >= len(variable.values):
+        raise UserError(
+            f"'{variable.name}' holds the indices {lowest} to {highest}, but its {len(variable.values)} values are "
+            f"numbered 0 to {len(variable.values) - 1}."
+        )
+    return variable
 
 
 def group_ids(concepts: tuple[Variable, ...]) -> Array:

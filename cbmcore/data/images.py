@@ -100,8 +100,10 @@ def _array_chunks(inputs: ImageArray) -> Iterator[Array]:
 
 def pixel_chunks(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing, task: str) -> Iterable[Array]:
     """The stored squares of all images, a few at a time."""
-    files = isinstance(inputs, ImageFiles)
-    chunks = map(np.stack, _file_chunks(inputs, preprocessing.decode)) if files else _array_chunks(inputs)  # type: ignore[arg-type]
+    if isinstance(inputs, ImageFiles):
+        chunks: Iterator[Array] = map(np.stack, _file_chunks(inputs, preprocessing.decode))
+    else:
+        chunks = _array_chunks(inputs)
     return progress(chunks, task, math.ceil(len(inputs) / _CHUNK))
 
 

@@ -11,6 +11,7 @@ from cbmcore.data.dataset import Dataset, Variable
 
 BINS = 8
 _CHUNK_CELLS = 1 << 24
+_BLOCK = 4096
 
 
 def discretise(column: Array, variable: Variable, bins: int | None = BINS) -> tuple[Array, int]:
@@ -27,53 +28,87 @@ def discretise(column: Array, variable: Variable, bins: int | None = BINS) -> tu
 
 def mutual_information(dataset: Dataset, rows: Array) -> tuple[Array, Array]:
     """I(c_i; y) as [K], and I(c_i; c_j) as [K, K], over the given rows."""
-    columns = np.empty((len(dataset.concepts), len(rows)), np.int16)
-    for start in range(0, len(rows), 4096):  # In blocks, since a transpose of the whole thrashes the cache.
-        block = dataset.concept_values[rows[start : start + 4096]].T
-        columns[:, start : start + 4096] = np.nan_to_num(block, nan=-1).clip(-1, 30000)
+    codes, sizes = _concept_codes(dataset, rows)
+    labels, classes = discretise(dataset.labels[rows], dataset.target)
+    slots = _Slots(sizes, has_unknown=codes.min(1) < 0)
+
+    with_concepts = np.zeros((slots.rows, slots.rows))
+    with_labels = np.zeros((slots.rows, classes))
+    step = max(1024, _CHUNK_CELLS // slots.rows)
+    for start in range(0, len(rows), step):
+        indicators = slots.indicators(codes[:, start : start + step])
+        with_concepts += indicators @ indicators.T
+        with_labels += indicators @ _one_hot(labels[start : start + step], classes)
+
+    label_tables = slots.complete(with_labels)
+    pair_tables = slots.complete(slots.complete(with_concepts).T)
+    relevance = _from_counts(label_tables, slots.starts, np.array([0]))[:, 0]
+    return relevance, _from_counts(pair_tables, slots.starts, slots.starts)
+
+
+def _concept_codes(dataset: Dataset, rows: Array) -> tuple[Array, Array]:
+    """Each concept's codes [K, N], -1 where unknown, and how many it has [K]."""
+    codes = np.empty((len(dataset.concepts), len(rows)), np.int16)
+    for start in range(0, len(rows), _BLOCK):  # In blocks, since a transpose of the whole thrashes the cache.
+        block = dataset.concept_values[rows[start : start + _BLOCK]].T
+        codes[:, start : start + _BLOCK] = np.nan_to_num(block, nan=-1).clip(-1, np.iinfo(np.int16).max)
     sizes = np.array([max(concept.width, 2) for concept in dataset.concepts])
     for j, concept in enumerate(dataset.concepts):
         if concept.kind == "continuous":
-            columns[j], sizes[j] = discretise(dataset.concept_values[rows, j], concept)
-    labels, classes = discretise(dataset.labels[rows], dataset.target)
+            codes[j], sizes[j] = discretise(dataset.concept_values[rows, j], concept)
+    return codes, sizes
 
-    # Value 0 of a concept gets no indicator: its counts follow from the others. That quarters the work.
-    owner = np.repeat(np.arange(len(sizes)), sizes)
-    starts = sizes.cumsum() - sizes
-    value = (np.arange(len(owner)) - starts[owner]).astype(np.int16)
-    value[starts] = -1
-    counted = np.flatnonzero((value > 0) | (columns.min(1) < 0)[owner])
-    pairs, with_labels = np.zeros((len(counted) + 1,) * 2), np.zeros((len(counted) + 1, classes))
-    step = max(1024, _CHUNK_CELLS // len(counted))
-    for start in range(0, len(rows), step):
-        part = labels[start : start + step]
-        indicators = np.ones((len(counted) + 1, len(part)), np.float32)
-        np.equal(columns[owner[counted], start : start + step], value[counted, None], out=indicators[:-1])
-        pairs += indicators @ indicators.T
-        with_labels += indicators @ scipy.sparse.csr_array(
-            (np.ones(len(part), "f4"), (np.arange(len(part)), part)), (len(part), classes)
-        )
 
-    def complete(counts: Array) -> Array:
-        full = np.zeros((len(owner), counts.shape[1]))
-        full[counted] = counts[:-1]
-        full[starts] = counts[-1] - np.add.reduceat(full, starts)
+def _one_hot(labels: Array, classes: int) -> "scipy.sparse.csr_array":
+    ones = np.ones(len(labels), np.float32)
+    return scipy.sparse.csr_array((ones, (np.arange(len(labels)), labels)), (len(labels), classes))
+
+
+class _Slots:
+    """One slot for each value of each concept, in which the contingency tables are laid out.
+
+    The counts of a concept's value 0 follow from the others, so it needs no indicator. That quarters the work for
+    binary concepts. Its slot counts the unknown cells instead, if there are any.
+    """
+
+    def __init__(self, sizes: Array, has_unknown: Array) -> None:
+        self.starts = sizes.cumsum() - sizes
+        self.concept = np.repeat(np.arange(len(sizes)), sizes)
+        self.code = (np.arange(sizes.sum()) - self.starts[self.concept]).astype(np.int16)
+        self.code[self.starts] = -1
+        self.counted = np.flatnonzero((self.code > 0) | has_unknown[self.concept])
+        self.rows = len(self.counted) + 1
+
+    def indicators(self, codes: Array) -> Array:
+        """[rows, N] whether each sample falls in each counted slot, then a row of ones for the totals."""
+        indicators = np.ones((self.rows, codes.shape[1]), np.float32)
+        np.equal(codes[self.concept[self.counted]], self.code[self.counted, None], out=indicators[:-1])
+        return indicators
+
+    def complete(self, counts: Array) -> Array:
+        """From counts per indicator [rows, any] to counts per value [slots, any]."""
+        full = np.zeros((len(self.concept), counts.shape[1]))
+        full[self.counted] = counts[:-1]
+        full[self.starts] = counts[-1] - np.add.reduceat(full, self.starts)
         return full
-
-    relevance = _from_counts(complete(with_labels), starts, np.array([0]))[:, 0]
-    return relevance, _from_counts(complete(complete(pairs).T), starts, starts)
 
 
 def _from_counts(joint: Array, row_starts: Array, column_starts: Array) -> Array:
-    """The mutual information of each block of a matrix made of contingency tables."""
+    """The mutual information of each block of a matrix made of contingency tables.
 
-    def down(cells: Array) -> Array:
+    With n the cells of a table, r and c its margins and N its total: N · I = Σ n ln n − Σ r ln r − Σ c ln c + N ln N.
+    """
+
+    def sum_rows(cells: Array) -> Array:
         return np.add.reduceat(cells, row_starts, 0)
 
-    def across(cells: Array) -> Array:
+    def sum_columns(cells: Array) -> Array:
         return np.add.reduceat(cells, column_starts, 1)
 
-    rows, columns, total = across(joint), down(joint), down(across(joint))
-    xlogy = scipy.special.xlogy
-    nats = down(across(xlogy(joint, joint))) - down(xlogy(rows, rows)) - across(xlogy(columns, columns))
-    return ((nats + xlogy(total, total)) / np.maximum(total, 1)).clip(min=0)
+    def n_log_n(counts: Array) -> Array:
+        return scipy.special.xlogy(counts, counts)
+
+    row_margins, column_margins = sum_columns(joint), sum_rows(joint)
+    total = sum_rows(row_margins)
+    nats = sum_rows(sum_columns(n_log_n(joint))) - sum_rows(n_log_n(row_margins)) - sum_columns(n_log_n(column_margins))
+    return ((nats + n_log_n(total)) / np.maximum(total, 1)).clip(min=0)

@@ -81,7 +81,8 @@ class ImageFiles:
     def contents(self) -> list[str]:
         """A key of each file's bytes. Every image is decoded once, and again only if a file changes."""
         paths = self.paths()
-        stamp = digest([(str(p.absolute()), (s := p.stat()).st_size, s.st_mtime_ns) for p in paths])
+        stats = {path: path.stat() for path in paths}
+        stamp = digest([(str(path.absolute()), stats[path].st_size, stats[path].st_mtime_ns) for path in paths])
         return cached_json(f"scans/{stamp}.json", lambda: _scan(paths))
 
     @cached_property

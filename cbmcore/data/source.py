@@ -1,6 +1,7 @@
 """From a registered source to a dataset that is ready to train on."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar, Literal
@@ -47,7 +48,29 @@ class DataSource(Section):
 
 
 SOURCES = Registry[type[DataSource]]("dataset")
-register_dataset = SOURCES.register
+
+
+def register_dataset(name: str) -> Callable[[type[DataSource]], type[DataSource]]:
+    """Make a `DataSource` subclass available as `data.name`. Its fields become `data.*` keys.
+
+    Args:
+        name: What configs call it.
+
+    Example:
+        >>> from cbmcore import Dataset, Variable, Vectors
+        >>> @cbmcore.register_dataset("corner")
+        ... class Corner(cbmcore.DataSource):
+        ...     points: int = 200
+        ...
+        ...     def read(self, path):
+        ...         inputs = np.random.default_rng(0).normal(size=(self.points, 2))
+        ...         concepts, labels = inputs > 0, (inputs > 0).all(1)
+        ...         names = (Variable("right"), Variable("up"))
+        ...         return Dataset(Vectors(inputs), names, concepts, Variable("corner"), labels, np.zeros(self.points))
+        >>> len(cbmcore.load("corner", points=80).rows("test"))
+        20
+    """
+    return SOURCES.register(name)
 
 
 def load_annotations(source: DataSource, path: Path | None) -> Dataset:

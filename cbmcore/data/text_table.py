@@ -5,6 +5,7 @@ import io
 import unicodedata
 import zipfile
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -68,11 +69,12 @@ def _sheet_as_text(path: Path, landmark: str) -> bytes:
     import openpyxl
 
     found = []
-    for sheet in openpyxl.load_workbook(path, read_only=True, data_only=True).worksheets:
-        sheet.reset_dimensions()
-        rows = [["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True)]
-        if any(fold(landmark) in map(fold, row) for row in rows[:_TITLE_ROWS]):
-            found.append(rows)
+    with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
+        for sheet in workbook.worksheets:
+            sheet.reset_dimensions()
+            rows = [["" if cell is None else str(cell) for cell in row] for row in sheet.iter_rows(values_only=True)]
+            if any(fold(landmark) in map(fold, row) for row in rows[:_TITLE_ROWS]):
+                found.append(rows)
     if len(found) != 1:
         raise UserError(f"{len(found)} sheets of {path} have a column '{landmark}'. Exactly one must.")
     width = max(map(len, found[0]))

@@ -4,9 +4,10 @@ Shapes: B samples, F features, K concepts in D columns, C classes (1 for a conti
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
+from pathlib import Path
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,15 +15,14 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from cbmcore.base.arrays import Array
+from cbmcore.base.optimisation import TrainConfig
 from cbmcore.base.ranges import Range, Value
 from cbmcore.base.registry import Registry
 from cbmcore.base.section import Section
 from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.data.ordering import METHODS
 from cbmcore.models.parts.batch import Batch as Batch
 from cbmcore.models.parts.columns import Columns
-
-if TYPE_CHECKING:
-    from cbmcore.base.optimisation import TrainConfig
 
 
 class ModelConfig(Section):
@@ -40,7 +40,13 @@ class ModelConfig(Section):
     extra_loss: str = ""
     """The name of a loss term added with `register_loss`."""
     extra_loss_weight: float = 1.0
-    """Its weight."""
+    """Weight of that loss term."""
+
+    def paths(self) -> dict[str, Path]:
+        found = super().paths()
+        if self.order in METHODS:  # It names a method, even if a file or folder here has the same name.
+            found.pop("order", None)
+        return found
 
     def levels(self, concepts: int) -> tuple[int, ...]:
         """The prefix sizes that have a head, ascending."""
@@ -146,7 +152,12 @@ class ConceptModel(nn.Module, ABC):
         """[D] Σ_class |W| of the full head, if it is linear in the columns."""
         return None
 
-    def phases(self, train: "TrainConfig") -> list[Phase]:
+    def head_parameters(self) -> Iterable[nn.Parameter]:
+        """The parameters that `train.head_lr` applies to. By default, those of the submodule `head`."""
+        head = getattr(self, "head", None)
+        return head.parameters() if isinstance(head, nn.Module) else ()
+
+    def phases(self, train: TrainConfig) -> list[Phase]:
         if train.mode == "joint":
             return [Phase("joint", train.epochs)]
         return [Phase("concepts", train.epochs), Phase(train.mode, train.head_epochs or train.epochs, "state")]
@@ -180,5 +191,56 @@ def corrected(own: Tensor, correction: Correction | None) -> Tensor:
 LossTerm = Callable[[ConceptModel, Tensor, Batch], Tensor]
 MODELS = Registry[type[ConceptModel]]("model")
 LOSSES = Registry[LossTerm]("loss term")
-register_model = MODELS.register
-register_loss = LOSSES.register
+
+
+def register_model(name: str) -> Callable[[type[ConceptModel]], type[ConceptModel]]:
+    """Make a `ConceptModel` subclass available as `model.name`.
+
+    Args:
+        name: What configs call it.
+
+    Example:
+        >>> @cbmcore.register_model("linear")
+        ... class Linear(cbmcore.ConceptModel):
+        ...     def __init__(self, config, problem):
+        ...         super().__init__(config, problem)
+        ...         self.encoder = torch.nn.Linear(problem.features, self.columns.width)
+        ...         self.head = torch.nn.Linear(self.columns.width, self.outputs)
+        ...
+        ...     def encode(self, features):
+        ...         return self.encoder(features)
+        ...
+        ...     def predict(self, state, correction=None, level=None):
+        ...         concepts = state.sigmoid()
+        ...         if correction is not None:
+        ...             concepts = torch.where(correction.mask, correction.values, concepts)
+        ...         return self.head(concepts)
+        ...
+        ...     def loss_terms(self, state, batch, step):
+        ...         task = self.task_loss(self.predict(state), batch.target)
+        ...         return {"task": task, "concept": self.columns.loss(state, batch.concepts, batch.known)}
+        >>> run = cbmcore.train({"data.name": "table", "model.name": "linear"}, "table.csv")
+        >>> cbmcore.evaluate(run)["concept_accuracy", 8] > 0.8
+        True
+    """
+    return MODELS.register(name)
+
+
+def register_loss(name: str) -> Callable[[LossTerm], LossTerm]:
+    """Make a loss term available as `model.extra_loss`.
+
+    The function takes the model, its state [B, any] and the `Batch`, and returns a mean over the batch.
+
+    Args:
+        name: What configs call it.
+
+    Example:
+        >>> @cbmcore.register_loss("small_logits")
+        ... def small_logits(model, state, batch):
+        ...     return state.square().mean()
+        >>> config = {"data.name": "table", "model.name": "cbm", "model.extra_loss": "small_logits"}
+        >>> run = cbmcore.train(config | {"model.extra_loss_weight": 100}, "table.csv")
+        >>> bool(run.observe("val").state.abs().mean() < 0.5)
+        True
+    """
+    return LOSSES.register(name)

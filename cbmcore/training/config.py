@@ -49,8 +49,8 @@ class RunConfig:
     def parse(cls, values: Mapping[str, Any]) -> Self:
         types = section_types(values)
         keys = [key for section in types.values() for key in section.dotted_keys()]
-        for key in sorted(values.keys() - keys):
-            raise unknown("key", key, keys)
+        if strangers := values.keys() - keys:
+            raise unknown("key", min(strangers), keys)
         sections: dict[str, Any] = {prefix: section.parse(within(values, prefix)) for prefix, section in types.items()}
         return cls(**sections)
 
@@ -80,7 +80,7 @@ class RunConfig:
         if model.needs_frozen_backbone and not config.backbone.frozen:
             raise UserError(f"{name} works on fixed features. Choose a pretrained backbone with backbone.frozen=true.")
         if self.model.extra_loss:
-            LOSSES[self.model.extra_loss]
+            LOSSES.check(self.model.extra_loss)
         if self.train.mode == "independent" and hasattr(self.model, "head_input"):
             config = replace(config, model=self.model.model_copy(update={"head_input": "probabilities"}))
         if dataset is not None:
@@ -104,3 +104,13 @@ class RunConfig:
             raise UserError(
                 f"{name} is defined for classes only, and the target '{dataset.target.name}' is continuous."
             )
+
+
+def unused_head_rate(config: RunConfig, model: ConceptModel) -> str | None:
+    """A warning, if `train.head_lr` is set and the model has nothing for it to apply to."""
+    if config.train.head_lr is None or list(model.head_parameters()):
+        return None
+    return (
+        f"train.head_lr has no effect on {config.model.name}, which names no task head. "
+        "Call that submodule `head`, or define `head_parameters`."
+    )

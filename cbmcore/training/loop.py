@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from cbmcore.models.protocol import Phase, Step
+from cbmcore.training.config import unused_head_rate
 from cbmcore.training.feed import Feed
 from cbmcore.training.run import Run
 
@@ -42,7 +44,10 @@ class Trainer:
         if self.config.compile and run.network.backbone:
             run.network.backbone.compile()
         self._wrapped = run.parallel.wrap(run.network)
-        self._optimiser = self.config.optimiser(run.network)
+        if problem := unused_head_rate(run.config, run.model):
+            warnings.warn(problem, stacklevel=2)
+        backbone = run.network.backbone.parameters() if run.network.backbone else ()
+        self._optimiser = self.config.optimiser(run.network, run.model.head_parameters(), backbone)
 
     def epochs(self) -> Iterator[Epoch]:
         """Train the remaining epochs, pausing after each."""

@@ -12,6 +12,14 @@ from cbmcore.base.errors import UserError
 FORMAT_VERSION = 1
 
 
+class Damaged(UserError):
+    """The file can't be parsed. One in a newer format is not damaged, and must be left alone."""
+
+
+class TooNew(UserError):
+    """The file was written by a later release."""
+
+
 def pack(tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
     return safetensors.torch.save(plain, {"format_version": str(FORMAT_VERSION), "header": json.dumps(header)})
@@ -23,7 +31,7 @@ def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
         version, header = int(metadata["format_version"]), json.loads(metadata["header"])
     except (SafetensorError, KeyError, ValueError) as error:
-        raise UserError(f"{name} is damaged ({error}).") from None
+        raise Damaged(f"{name} is damaged ({error}).") from None
     if version > FORMAT_VERSION:
-        raise UserError(f"{name} has format version {version}. Upgrade cbmsweep to read it.")
+        raise TooNew(f"{name} has format version {version}. Upgrade cbmsweep to read it.")
     return tensors, header

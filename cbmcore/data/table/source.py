@@ -12,7 +12,7 @@ from cbmcore.data.dataset import TEST, TRAIN, VAL, Dataset, Variable
 from cbmcore.data.inputs import ImageFiles, Inputs, Vectors
 from cbmcore.data.source import DataSource, register_dataset
 from cbmcore.data.table.column import MAX_CLASSES, Column
-from cbmcore.data.text_table import fold, read_table
+from cbmcore.data.text_table import TextTable, fold, read_table
 
 MAX_CONCEPTS = 2000
 _SPLITS = {
@@ -49,60 +49,81 @@ class Table(DataSource):
     def read(self, path: Path | None) -> Dataset:
         if path is None or not path.is_file():
             raise UserError("Pass your table with --data FILE (.csv, .tsv, .xlsx or .parquet).")
-        table = read_table(path, self.target, self.encoding)
-        names = {fold(name): name for name in table.columns}
-
-        def listed(key: str) -> list[str]:
-            wanted = [fold(name) for name in getattr(self, key).split(",") if name.strip()]
-            found = [name if name in names else f"nuisance:{name}" for name in wanted]
-            for name, column in zip(wanted, found, strict=True):
-                if column not in names:
-                    raise unknown(f"column in data.{key}:", name, table.columns)
-            return found
-
-        def column(key: str) -> Column:
-            return Column(names[key], table.columns[names[key]], table.lines, self.decimal)
-
-        kinds = {key: kind for kind in ("binary", "categorical", "continuous") for key in listed(kind)}
-
-        def variables(keys: list[str]) -> tuple[tuple[Variable, ...], Array]:
-            values, found = np.empty((len(table.lines), len(keys)), np.float32, order="F"), []
-            for j, key in enumerate(keys):
-                cells = column(key)
-                name = cells.name.split(":", 1)[1].strip() if key.startswith("nuisance:") else cells.name
-                variable, values[:, j] = cells.read(name, kinds.get(key) or cells.kind())
-                group = name.split("::")[0] if "::" in name else ""
-                found.append(replace(variable, group=group, task_related=key not in unrelated))
-            return tuple(found), values
-
-        (target_key,), unrelated = listed("target"), listed("unrelated")
-        for key in ("image", "split"):
-            if key in self.identity():
-                listed(key)
-        special = {target_key, fold(self.image), fold(self.split), *listed("ignore")}
-        rest = [key for key in names if key not in special]
-        features = [key for key in rest if key.startswith("feature:")]
-        extra = listed("nuisances") + unrelated
-        nuisances = [key for key in rest if key.startswith("nuisance:") or key in extra]
-        taken = {*features, *nuisances}
-        concepts = [key for key in rest if key not in taken]
-        if not 0 < len(concepts) <= MAX_CONCEPTS:
+        roles = _Roles(self, read_table(path, self.target, self.encoding))
+        if not 0 < len(roles.concepts) <= MAX_CONCEPTS:
             raise UserError(
-                f"{path} has {len(concepts):,} concept columns; it needs 1 to {MAX_CONCEPTS:,}. "
+                f"{path} has {len(roles.concepts):,} concept columns; it needs 1 to {MAX_CONCEPTS:,}. "
                 "Input columns are named feature:NAME."
             )
+        target, labels = _target(roles.column(roles.target), roles.kinds.get(roles.target))
+        images = roles.column(roles.image) if roles.image else None
+        inputs = _inputs(path, images, [roles.column(key) for key in roles.features], len(labels))
+        concepts, concept_values = roles.variables(roles.concepts)
+        split = _split(roles.column(roles.split)) if roles.split else np.full(len(labels), TRAIN)
+        nuisances, nuisance_values = roles.variables(roles.nuisances)
+        return Dataset(inputs, concepts, concept_values, target, labels, split, nuisances, nuisance_values)
 
-        images = column(fold(self.image)) if fold(self.image) in names.keys() - listed("ignore") else None
-        target, labels = _target(column(target_key), kinds.get(target_key))
-        has_split = fold(self.split) in names.keys() - listed("ignore")
-        return Dataset(
-            _inputs(path, images, [column(key) for key in features], len(labels)),
-            *variables(concepts),
-            target,
-            labels,
-            _split(column(fold(self.split))) if has_split else np.full(len(labels), TRAIN),
-            *variables(nuisances),
-        )
+
+class _Roles:
+    """Which columns are the target, the inputs, the concepts and so on. A column's key is its folded name."""
+
+    def __init__(self, config: Table, table: TextTable) -> None:
+        self._config, self._table = config, table
+        self._names = {fold(name): name for name in table.columns}
+        self.kinds = {key: kind for kind in ("binary", "categorical", "continuous") for key in self._listed(kind)}
+        self.target = fold(config.target)
+        self._unrelated = self._listed("unrelated")
+        self._ignored = self._listed("ignore")
+        self.image, self.split = self._optional("image"), self._optional("split")
+
+        taken = {self.target, self.image, self.split, *self._ignored}
+        declared = {*self._listed("nuisances"), *self._unrelated}
+        self.features, self.nuisances, self.concepts = [], [], []
+        for key in self._names:
+            if key in taken:
+                continue
+            if key.startswith("nuisance:") or key in declared:
+                self.nuisances.append(key)
+            if key.startswith("feature:"):  # An input may be a nuisance too.
+                self.features.append(key)
+            elif key not in self.nuisances:
+                self.concepts.append(key)
+
+    def _listed(self, option: str) -> list[str]:
+        """The columns that a `data.*` key lists. A nuisance may be named without its prefix."""
+        keys = []
+        for name in getattr(self._config, option).split(","):
+            key = fold(name)
+            if key in self._names:
+                keys.append(key)
+            elif f"nuisance:{key}" in self._names:
+                keys.append(f"nuisance:{key}")
+            elif key:
+                raise unknown(f"column in data.{option}:", key, self._table.columns)
+        return keys
+
+    def _optional(self, option: str) -> str | None:
+        """A column that may be absent under its default name, but not under one that the user gave."""
+        if option in self._config.identity():
+            self._listed(option)
+        key = fold(getattr(self._config, option))
+        return key if key in self._names and key not in self._ignored else None
+
+    def column(self, key: str) -> Column:
+        name = self._names[key]
+        return Column(name, self._table.columns[name], self._table.lines, self._config.decimal)
+
+    def variables(self, keys: list[str]) -> tuple[tuple[Variable, ...], Array]:
+        """The columns as variables, and their values [N, len(keys)]."""
+        variables = []
+        values = np.empty((len(self._table.lines), len(keys)), np.float32, order="F")
+        for j, key in enumerate(keys):
+            column = self.column(key)
+            name = column.name.split(":", 1)[1].strip() if key.startswith("nuisance:") else column.name
+            variable, values[:, j] = column.read(name, self.kinds.get(key) or column.kind())
+            group = name.split("::")[0] if "::" in name else ""
+            variables.append(replace(variable, group=group, task_related=key not in self._unrelated))
+        return tuple(variables), values
 
 
 def _target(column: Column, kind: str | None) -> tuple[Variable, Array]:

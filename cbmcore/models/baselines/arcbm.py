@@ -5,7 +5,7 @@ from its own earlier concepts. That is how a correction also informs the concept
 """
 
 from collections.abc import Iterator
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cbmcore.base.optimisation import TrainConfig
 from cbmcore.base.ranges import Uniform
-from cbmcore.models.baselines.sampled import SCBM_TRAINING, SampledConfig, SampledModel
+from cbmcore.models.baselines.sampled import CLAMP, SCBM_TRAINING, SampledConfig, SampledModel
 from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, register_model
 
 
@@ -25,6 +25,17 @@ class ArcbmConfig(SampledConfig):
     """Extra first epochs with the backbone frozen, as a share of `train.epochs`."""
 
 
+class Particles(NamedTuple):
+    """M sampled concept vectors for each of B images."""
+
+    weights: Tensor
+    """[B, M] importance weights, which sum to 1 for each image."""
+    logits: Tensor
+    """[B, M, D] each concept's logit, given the particle's earlier concepts."""
+    classes: Tensor
+    """[B, M, C] the head's class probabilities."""
+
+
 @register_model("arcbm")
 class Arcbm(SampledModel):
     """The state is the features themselves. It is always trained as its authors do: concepts, then the head."""
@@ -33,6 +44,7 @@ class Arcbm(SampledModel):
     authors: ClassVar = SCBM_TRAINING | {"train.epochs": 200, "train.head_epochs": 100}
     search: ClassVar = {"model.dropout": Uniform(0, 0.6)}
     earlier: Tensor
+    """[D, D, 1] 1 where the concept of the column comes before that of the row."""
     has_unknown = False
 
     def __init__(self, config: ArcbmConfig, problem: Problem) -> None:
@@ -58,8 +70,9 @@ class Arcbm(SampledModel):
 
     def conditional_logits(self, state: Tensor, concepts: Tensor) -> Tensor:
         """[B, D] each concept's logit given the earlier ones in `concepts`."""
-        context = torch.einsum("bi,jih->bjh", concepts, self.from_concepts * self.earlier)
-        return (F.leaky_relu(self.from_features(state).view_as(context) + context) * self.read_out).sum(2) + self.bias
+        context = torch.einsum("bi,jih->bjh", concepts, self.from_concepts * self.earlier)  # [B, D, hidden]
+        hidden = F.leaky_relu(self.from_features(state).view_as(context) + context)
+        return (hidden * self.read_out).sum(2) + self.bias
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         concepts = batch.concepts
@@ -75,46 +88,59 @@ class Arcbm(SampledModel):
         self.has_unknown = not train.known.all()
         self.bias.data.copy_(self.columns.prior_logits(train.concepts, train.known))
 
-    def _sample(self, images: Tensor, image: Tensor, thresholds: Tensor, bits: Tensor, start: int) -> Tensor:
-        """Redraw `bits` [D, P] of P particles in place from concept `start` on, and return those logits."""
+    def _redraw(self, image_terms: Tensor, image: Tensor, thresholds: Tensor, bits: Tensor, start: int) -> Tensor:
+        """Redraw the `bits` [D, P] of P particles in place, from concept `start` on, and return those logits.
+
+        `image_terms` [D, B, hidden] is what each image adds to each MLP, and `image` [P] is each particle's image.
+        """
         logits = torch.empty_like(bits[start:])
         for j in range(start, len(bits)):
-            hidden = images[j].index_select(0, image).addmm_(bits[:j].T, self.from_concepts[j, :j])
+            hidden = image_terms[j].index_select(0, image)
+            hidden.addmm_(bits[:j].T, self.from_concepts[j, :j])
             torch.addmv(self.bias[j], F.leaky_relu_(hidden), self.read_out[j], out=logits[j - start])
             torch.gt(logits[j - start], thresholds[j], out=bits[j])
         return logits
 
     @torch.no_grad()
-    def _particles(self, state: Tensor, corrections: Iterator[Correction]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """For each of a growing series of corrections: weights [B, M], logits [B, M, D], class probabilities [B, M, C].
+    def _particles(self, state: Tensor, corrections: Iterator[Correction]) -> Iterator[Particles]:
+        """The particles under each of a growing series of corrections.
 
         The noise is fixed, so a particle that already agrees with a new correction would be drawn the same
         again. Only the others are redrawn, which makes a whole curve cost a few passes.
         """
-        (samples, width), rows = self.thresholds.shape, len(state)
-        images = self.from_features(state).view(rows, width, -1).transpose(0, 1).contiguous()
-        bits, logits = state.new_zeros(2, rows, samples, width)
-        classes = state.new_empty(rows, samples, self.outputs)
-        before = None
+        images = len(state)
+        samples, width = self.thresholds.shape
+        image_terms = self.from_features(state).view(images, width, -1).transpose(0, 1).contiguous()
+        bits = state.new_zeros(images, samples, width)
+        logits = state.new_zeros(images, samples, width)
+        classes = state.new_empty(images, samples, self.outputs)
+        previous_mask = None
         for values, mask in corrections:
-            new = (mask if before is None else mask & ~before).any(0).nonzero()[:, 0]
-            wrong = mask[:, None, new] & (bits[..., new] != values[:, None, new])
-            image, sample = (wrong.any(2) | (before is None)).nonzero().T
+            if previous_mask is None:
+                stale, start = torch.ones_like(bits[..., 0], dtype=torch.bool), 0
+            else:
+                changed = (mask & ~previous_mask).any(0).nonzero()[:, 0]
+                disagrees = mask[:, None, changed] & (bits[..., changed] != values[:, None, changed])
+                stale, start = disagrees.any(2), int(changed[0]) if len(changed) else width
+            previous_mask = mask
+
             sign = torch.where(mask, 2 * values - 1, 0)
+            image, sample = stale.nonzero().T
             if len(image):
-                start = 0 if before is None else int(new[0])
                 redrawn = bits[image, sample].T.contiguous()
-                thresholds = (self.thresholds[sample] - 1e6 * sign[image]).T
-                logits[image, sample, start:] = self._sample(images, image, thresholds, redrawn, start).T
+                thresholds = (self.thresholds[sample] - CLAMP * sign[image]).T
+                logits[image, sample, start:] = self._redraw(image_terms, image, thresholds, redrawn, start).T
                 bits[image, sample] = redrawn.T
                 classes[image, sample] = self.head(redrawn.T).softmax(1)
-            before = mask
+
+            # ln of the probability that each particle gives to the corrected bits.
             evidence = torch.bmm(F.logsigmoid(logits * sign[:, None]), mask[..., None].float())
-            yield evidence[..., 0].softmax(1), logits, classes
+            yield Particles(evidence[..., 0].softmax(1), logits, classes)
 
     def _outputs(self, state: Tensor, corrections: Iterator[Correction]) -> Iterator[Tensor]:
-        for weights, _, classes in self._particles(state, corrections):
-            yield torch.bmm(weights[:, None], classes)[:, 0].clamp(min=1e-30).log()
+        for particles in self._particles(state, corrections):
+            probabilities = torch.bmm(particles.weights[:, None], particles.classes)[:, 0]
+            yield probabilities.clamp(min=1e-30).log()
 
     def _no_correction(self, state: Tensor) -> Correction:
         zeros = state.new_zeros(len(state), self.columns.width)
@@ -125,8 +151,10 @@ class Arcbm(SampledModel):
 
     def representation(self, state: Tensor) -> Tensor:
         """Each concept's marginal logit. Taken from a probability it would saturate, and hide what it leaks."""
-        _, logits, _ = next(self._particles(state, iter([self._no_correction(state)])))
-        return (F.logsigmoid(logits).logsumexp(1) - F.logsigmoid(-logits).logsumexp(1))[..., None]
+        logits = next(self._particles(state, iter([self._no_correction(state)]))).logits
+        present = F.logsigmoid(logits).logsumexp(1)
+        absent = F.logsigmoid(-logits).logsumexp(1)
+        return (present - absent)[..., None]
 
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
         return next(self._outputs(state, iter([correction or self._no_correction(state)])))

@@ -5,8 +5,8 @@ so this equals w · (ReLU(a) ⊙ (1 + n(e))) + b. The part without n(e) is the s
 leaves a matrix product where the authors build a [B, candidates, hidden] tensor.
 """
 
-from collections.abc import Callable, Iterator
-from typing import ClassVar
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
 
 import torch
 from pydantic import Field, PositiveInt
@@ -18,6 +18,15 @@ from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig
 
 _CORRECTED_LOGIT = 5.0
 _RATE = 0.1
+_FLIPPED = 0.2
+_IMAGE_TO_CLASS, _CONCEPTS_TO_CLASS, _CONCEPTS = range(3)  # The rows of `head` at which each energy's read-out starts.
+
+
+class Solution(NamedTuple):
+    class_logits: Tensor
+    """[B, C]"""
+    concept_logits: Tensor
+    """[B, D] u. The authors give each concept two logits, which Adam moves in opposite directions: here u and −u."""
 
 
 class EcbmConfig(ModelConfig):
@@ -59,98 +68,126 @@ class Ecbm(ConceptModel):
     def encode(self, features: Tensor) -> Tensor:
         return self.project(features)
 
-    def _class_scores(self, activation: Tensor, read_out: int) -> Tensor:
-        """[B, C] w · (ReLU(a) ⊙ U_y), before U_y is normalised."""
-        return (activation.relu() * self.head.weight[read_out]) @ self.classes.T
+    def class_scores(self, activation: Tensor, energy: int) -> Tensor:
+        """[B, C] w · (ReLU(a) ⊙ U_y) of E_xy or E_cy, before U_y is normalised."""
+        return (activation.relu() * self.head.weight[energy]) @ self.classes.T
 
-    def _state_scores(self, activation: Tensor) -> Tensor:
-        """[B, D, 2] the same for the two states of each concept."""
-        return torch.einsum("bh,dsh->bds", activation.relu(), self.states * self.head.weight[2:, None])
+    def state_scores(self, activation: Tensor) -> Tensor:
+        """[B, D, 2] the same of E_xc, for the two states of each concept."""
+        return torch.einsum("bh,dsh->bds", activation.relu(), self.states * self.head.weight[_CONCEPTS:, None])
 
-    def _mixer(self) -> tuple[Tensor, Tensor]:
-        """`combine` of the embeddings mixed by p [B, D] is base + p @ shift."""
-        table = torch.einsum("hde,dse->dsh", self.combine.weight.unflatten(1, (self.columns.width, -1)), self.states)
-        return self.combine.bias + table[:, 0].sum(0), table[:, 1] - table[:, 0]
+    def mixer(self) -> tuple[Tensor, Tensor]:
+        """`combine` of the embeddings mixed by p [B, D] is base + p @ shift. Returns base and shift."""
+        weights = self.combine.weight.unflatten(1, (self.columns.width, -1))
+        absent, present = torch.einsum("hde,dse->dsh", weights, self.states).unbind(1)
+        return self.combine.bias + absent.sum(0), present - absent
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
-        to_class, lengths = state.chunk(2, 1)[0], self.classes.norm(dim=1)
+        to_class, _ = state.chunk(2, 1)
+        lengths = self.classes.norm(dim=1)
         logits = self.representation(state)[..., 0]
-        flipped = (torch.rand_like(logits[:, :1]) < 0.2) & (torch.rand_like(logits[:1]) < 0.2)
+
+        # E_cy learns from true concepts, with the same fifth of them flipped in a fifth of the batch.
+        noisy_samples = torch.rand_like(logits[:, :1]) < _FLIPPED
+        noisy_concepts = torch.rand_like(logits[:1]) < _FLIPPED
         given = torch.where(batch.known, batch.concepts, logits.detach().sigmoid())
-        base, shift = self._mixer()
-        from_concepts = self._class_scores(base + torch.where(flipped, 1 - given, given) @ shift, 1)
+        given = torch.where(noisy_samples & noisy_concepts, 1 - given, given)
+        base, shift = self.mixer()
+        from_concepts = -self.class_scores(base + given @ shift, _CONCEPTS_TO_CLASS) / lengths
+        from_image = -self.class_scores(to_class, _IMAGE_TO_CLASS) / lengths
         return {
-            "task": self.config.direct_weight
-            * self.task_loss(-self._class_scores(to_class, 0) / lengths, batch.target),
+            "task": self.config.direct_weight * self.task_loss(from_image, batch.target),
             "concept": self.config.concept_weight * self.columns.loss(logits, batch.concepts, batch.known),
-            "concept_to_task": self.task_loss(-from_concepts / lengths, batch.target),
+            "concept_to_task": self.task_loss(from_concepts, batch.target),
         }
 
+    @torch.no_grad()
+    def infer(self, state: Tensor, correction: Correction | None = None) -> Solution:
+        return _Inference(self, state).solve(correction)
+
+    def representation(self, state: Tensor) -> Tensor:
+        """Each concept's energy gap, E_xc(absent) − E_xc(present). The inferred logits only count Adam's steps."""
+        _, to_concept = state.chunk(2, 1)
+        energies = self.state_scores(to_concept) / self.states.norm(dim=2)
+        return energies[..., :1] - energies[..., 1:]
+
+    def concept_probabilities(self, state: Tensor) -> Tensor:
+        return (2 * self.infer(state).concept_logits).sigmoid()
+
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        return self.infer(state, correction).class_logits
+
+    @torch.no_grad()
+    def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
+        inference = _Inference(self, state)
+        for k in range(count + 1):
+            yield inference.solve(Correction(values, turn < k)).class_logits
+
+
+class _Inference:
+    """The energies of a batch of images, and the logits that minimise them.
+
+    Uncorrected, those minimise E_xy + Σ_j E_xc,j + 0.01 E_cy. A correction fixes its concepts, resets the class and
+    drops E_xy, so the class follows from E_cy alone. The other concepts stay softly mixed, so the correction reaches
+    them through E_cy, while E_xc keeps them tied to the image.
+    """
+
+    def __init__(self, model: Ecbm, state: Tensor) -> None:
+        self.model = model
+        to_class, to_concept = state.chunk(2, 1)
+        self.image_scores = model.class_scores(to_class, _IMAGE_TO_CLASS)
+        self.absent, present = model.state_scores(to_concept).unbind(2)
+        self.gap = present - self.absent
+        self.base, self.shift = model.mixer()
+
+        # The squared length of a concept's mixed embedding is a quadratic in p, with these coefficients.
+        gram = model.states @ model.states.transpose(1, 2)
+        self.constant = gram[:, 0, 0]
+        self.linear = 2 * (gram[:, 0, 1] - gram[:, 0, 0])
+        self.quadratic = gram[:, 1, 1] - self.constant - self.linear
+
+        self.uncorrected = self._minimise(torch.zeros_like(self.absent), None)
+
+    def solve(self, correction: Correction | None) -> Solution:
+        if correction is None or not correction.mask.any():
+            return self.uncorrected
+        given = _CORRECTED_LOGIT * (2 * correction.values - 1)
+        start = torch.where(correction.mask, given, self.uncorrected.concept_logits)
+        solved = self._minimise(start, correction)
+        touched = correction.mask.any(1, keepdim=True)
+        return Solution(
+            torch.where(touched, solved.class_logits, self.uncorrected.class_logits),
+            torch.where(touched, solved.concept_logits, self.uncorrected.concept_logits),
+        )
+
+    def _minimise(self, concept_logits: Tensor, correction: Correction | None) -> Solution:
+        def gradient(*values: Tensor) -> list[Tensor]:
+            with torch.enable_grad():
+                point = Solution(*(value.detach().requires_grad_() for value in values))
+                to_classes, to_concepts = torch.autograd.grad(self._energy(point, correction is not None), point)
+            if correction is not None:
+                to_concepts = to_concepts * ~correction.mask
+            return [to_classes, to_concepts]
+
+        start = [torch.zeros_like(self.image_scores), concept_logits]
+        return Solution(*descend(start, gradient, [_RATE] * self.model.config.inference_steps))
+
+    def _energy(self, point: Solution, corrected: bool) -> Tensor:
+        """Summed over the batch."""
+        p = (2 * point.concept_logits).sigmoid()
+        squared_length = self.constant + p * (self.linear + p * self.quadratic)
+        image_to_concepts = (torch.addcmul(self.absent, self.gap, p) * squared_length.rsqrt()).sum()
+        concept_scores = self.model.class_scores(self.base + p @ self.shift, _CONCEPTS_TO_CLASS)
+        concepts_to_class = self._class_energy(concept_scores, point.class_logits)
+        if corrected:
+            return image_to_concepts + self.model.config.correction_weight * concepts_to_class
+        image_to_class = self._class_energy(self.image_scores, point.class_logits)
+        return image_to_concepts + image_to_class + 0.01 * concepts_to_class
+
     def _class_energy(self, scores: Tensor, class_logits: Tensor) -> Tensor:
-        """The part of a class energy that depends on the mixed class embedding, summed over the batch.
+        """The part of a class energy that depends on the mixed class embedding.
 
         The rest cancels in every training loss, so it is never learnt, and its gradient would be noise.
         """
         weights = class_logits.softmax(1)
-        return ((weights * scores).sum(1) / (weights @ self.classes).norm(dim=1)).sum()
-
-    def _solver(self, state: Tensor) -> Callable[[Correction | None], list[Tensor]]:
-        """Gives class logits [B, C] and concept logits u [B, D], under any correction.
-
-        Uncorrected, they minimise E_xy + Σ_j E_xc,j + 0.01 E_cy. The authors give each concept two logits, which Adam
-        moves in opposite directions: here u and −u. A correction fixes its concepts, resets the class and drops E_xy,
-        so the class follows from E_cy alone. The other concepts stay softly mixed, so the correction reaches them
-        through E_cy, while E_xc keeps them tied to the image.
-        """
-        to_class, to_concept = state.chunk(2, 1)
-        class_scores, (absent, present) = self._class_scores(to_class, 0), self._state_scores(to_concept).unbind(2)
-        (base, shift), gram = self._mixer(), self.states @ self.states.transpose(1, 2)
-        square, cross = gram[:, 0, 0], 2 * (gram[:, 0, 1] - gram[:, 0, 0])
-        gap, curvature = present - absent, gram[:, 1, 1] - square - cross
-
-        def minimise(start: Tensor, correction: Correction | None) -> list[Tensor]:
-            def gradient(*values: Tensor) -> list[Tensor]:
-                with torch.enable_grad():
-                    class_logits, u = (value.detach().requires_grad_() for value in values)
-                    p = (2 * u).sigmoid()
-                    energy = (torch.addcmul(absent, gap, p) * (square + p * (cross + p * curvature)).rsqrt()).sum()
-                    linked = self._class_energy(self._class_scores(base + p @ shift, 1), class_logits)
-                    if correction is None:
-                        energy = energy + self._class_energy(class_scores, class_logits) + 0.01 * linked
-                    else:
-                        energy = energy + self.config.correction_weight * linked
-                    to_classes, to_concepts = torch.autograd.grad(energy, [class_logits, u])
-                return [to_classes, to_concepts if correction is None else to_concepts * ~correction.mask]
-
-            return descend([torch.zeros_like(class_scores), start], gradient, [_RATE] * self.config.inference_steps)
-
-        inferred = minimise(torch.zeros_like(absent), None)
-
-        def solve(correction: Correction | None) -> list[Tensor]:
-            if correction is None or not (touched := correction.mask.any(1, keepdim=True)).any():
-                return inferred
-            start = torch.where(correction.mask, _CORRECTED_LOGIT * (2 * correction.values - 1), inferred[1])
-            return [torch.where(touched, *pair) for pair in zip(minimise(start, correction), inferred, strict=True)]
-
-        return solve
-
-    @torch.no_grad()
-    def infer(self, state: Tensor, correction: Correction | None = None) -> list[Tensor]:
-        return self._solver(state)(correction)
-
-    def representation(self, state: Tensor) -> Tensor:
-        """Each concept's energy gap, E_xc(absent) − E_xc(present). The inferred logits only count Adam's steps."""
-        energies = self._state_scores(state.chunk(2, 1)[1]) / self.states.norm(dim=2)
-        return energies[..., :1] - energies[..., 1:]
-
-    def concept_probabilities(self, state: Tensor) -> Tensor:
-        return (2 * self.infer(state)[1]).sigmoid()
-
-    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
-        return self.infer(state, correction)[0]
-
-    @torch.no_grad()
-    def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
-        solve = self._solver(state)
-        for k in range(count + 1):
-            yield solve(Correction(values, turn < k))[0]
+        return ((weights * scores).sum(1) / (weights @ self.model.classes).norm(dim=1)).sum()

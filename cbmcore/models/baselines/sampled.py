@@ -10,6 +10,7 @@ from cbmcore.base.ranges import Value
 from cbmcore.models.parts.heads import attribute, linear_weights, perceptron
 from cbmcore.models.protocol import ConceptModel, Correction, ModelConfig, Problem, corrected
 
+CLAMP = 1e6  # A logit this far from any threshold fixes its bit.
 SCBM_TRAINING: dict[str, Value] = {
     "train.optimizer": "adam", "train.lr": 1e-4, "train.weight_decay": 0.0, "train.batch_size": 64,
     "train.epochs": 300, "train.schedule": "step", "train.step_epochs": 150, "train.step_factor": 0.5,
@@ -49,13 +50,13 @@ class SampledModel(ConceptModel):
     def clamped_bits(self, logits: Tensor, correction: Correction | None) -> Tensor:
         """Evaluation's samples [B, M, D] of logits [B, M or 1, D], with corrected bits fixed."""
         if correction is not None:
-            logits = logits + torch.where(correction.mask, 1e6 * (2 * correction.values - 1), 0)[:, None]
+            logits = logits + torch.where(correction.mask, CLAMP * (2 * correction.values - 1), 0)[:, None]
         return (logits - self.thresholds).gt_(0)
 
     def contributions(self, state: Tensor, correction: Correction, level: int) -> Tensor:
         return attribute(self.head, corrected(self.concept_probabilities(state), correction))
 
     def head_weights(self) -> Tensor | None:
-        return (
-            None if self.config.head_hidden else linear_weights(self.head, self.columns.width, self.thresholds.device)
-        )
+        if self.config.head_hidden:
+            return None
+        return linear_weights(self.head, self.columns.width, self.thresholds.device)

@@ -39,15 +39,21 @@ class Scbm(SampledModel):
     authors: ClassVar = SCBM_TRAINING
     search: ClassVar = {"model.concept_weight": LogUniform(0.02, 3)}
     normal: Tensor
+    """[M, D] the white noise that evaluation reuses."""
     lower: Tensor
+    """The positions of L's lower triangle in the flattened matrix."""
     radius: Tensor
+    """[D + 1] the radius of the confidence region, by the number of corrected concepts."""
 
     def __init__(self, config: ScbmConfig, problem: Problem) -> None:
         from scipy.special import chdtri
 
         super().__init__(config, problem)
-        width, self.amortised = self.columns.width, config.covariance == "amortised"
-        self.dropout, self.mean = nn.Dropout(config.dropout), nn.Linear(problem.features, width)
+        width = self.columns.width
+        self.amortised = config.covariance == "amortised"
+        self.precision_weight = float(self.amortised) if config.precision_weight is None else config.precision_weight
+        self.dropout = nn.Dropout(config.dropout)
+        self.mean = nn.Linear(problem.features, width)
         self.register_buffer("lower", torch.ones(width, width).tril().flatten().nonzero()[:, 0], persistent=False)
         self.entries = nn.Parameter(torch.zeros(len(self.lower)))
         self.from_features = nn.Linear(problem.features, len(self.lower), bias=False) if self.amortised else None
@@ -65,7 +71,7 @@ class Scbm(SampledModel):
             logits = torch.where(train.known, 2 * train.concepts - 1, 2 * rate - 1).double() * math.log(19)
             jitter = 1e-2 * torch.eye(self.columns.width, device=logits.device)  # Duplicate concepts make it singular.
             factor = torch.linalg.cholesky(torch.atleast_2d(logits.T.cov()) + jitter)
-            factor.diagonal().copy_(factor.diagonal().expm1().log())
+            factor.diagonal().copy_(factor.diagonal().expm1().log())  # The inverse of `gaussian`'s softplus.
             self.entries.copy_(factor.flatten()[self.lower])
 
     def encode(self, features: Tensor) -> Tensor:
@@ -92,34 +98,51 @@ class Scbm(SampledModel):
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         mean, factor = self.gaussian(state)
-        logits = mean[:, None] + torch.randn(len(mean), *self.normal.shape, device=mean.device) @ factor.mT
-        likelihood = (F.logsigmoid(logits * (2 * batch.concepts[:, None] - 1)) * batch.known[:, None]).sum(2)
+        samples, width = self.normal.shape
+        white = torch.randn(len(mean), samples, width, device=mean.device)
+        logits = mean[:, None] + white @ factor.mT  # [B, M, D]
+
+        sign = 2 * batch.concepts[:, None] - 1
+        log_likelihood = (F.logsigmoid(logits * sign) * batch.known[:, None]).sum(2)  # [B, M]
+        concept_loss = math.log(samples) - log_likelihood.logsumexp(1).mean()
+        bits = self.relaxed_bits(logits, step.progress)
         terms = {
-            "task": self.task_loss(self.average(self.relaxed_bits(logits, step.progress)), batch.target),
-            "concept": self.config.concept_weight * (math.log(len(self.normal)) - likelihood.logsumexp(1).mean()),
+            "task": self.task_loss(self.average(bits), batch.target),
+            "concept": self.config.concept_weight * concept_loss,
         }
-        weight, width = self.config.precision_weight, self.columns.width
-        if (weight := float(self.amortised) if weight is None else weight) and width > 1:
+        if self.precision_weight and width > 1:
             inverse = _inverse(factor)
-            terms["precision"] = weight * (inverse.mT @ inverse).tril(-1).abs().sum((1, 2)).mean() / math.comb(width, 2)
+            off_diagonal = (inverse.mT @ inverse).tril(-1).abs().sum((1, 2))
+            terms["precision"] = self.precision_weight * off_diagonal.mean() / math.comb(width, 2)
         return terms
 
     @torch.no_grad()
     def conditionals(self, state: Tensor, values: Tensor, turn: Tensor, ks: range) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each k, η given the columns whose turn is below k: its mean [B, D], and a factor [B, D, D] of its
-        covariance in which the leading columns, as many as are corrected, are zero."""
+        """For each k, the distribution of η given the columns whose turn is below k.
+
+        Yields its mean [B, D], and a factor [B, D, D] of its covariance in which the leading columns, as many as are
+        corrected, are zero.
+        """
         mean, factor = self.gaussian(state)
+
+        # Sort each sample's concepts by their turn, and factor Σ again in that order.
         order = turn.argsort(dim=1, stable=True)
-        rows = factor.double().expand(len(order), -1, -1).take_along_dim(order[..., None], 1)
-        covariance = rows @ rows.mT
+        sorted_rows = factor.double().expand(len(order), -1, -1).take_along_dim(order[..., None], 1)
+        covariance = sorted_rows @ sorted_rows.mT
         covariance.diagonal(dim1=1, dim2=2).add_(1e-8)
-        factor = torch.linalg.cholesky(covariance)
-        fixed = turn.gather(1, order)[:, None] < torch.tensor(ks, device=turn.device)[:, None]
-        sign = (2 * values - 1).gather(1, order)
-        white = self._boundary(mean.gather(1, order)[:, None], _inverse(factor).float(), sign[:, None], fixed)
-        factor = factor.float().take_along_dim(order.argsort(1)[..., None], 1)
+        sorted_factor = torch.linalg.cholesky(covariance)
+
+        # The white noise that puts the corrected logits on the region's boundary, for every k at once.
+        fixed = turn.gather(1, order)[:, None] < torch.tensor(ks, device=turn.device)[:, None]  # [B, ks, D]
+        sorted_mean = mean.gather(1, order)[:, None]
+        sorted_sign = (2 * values - 1).gather(1, order)[:, None]
+        white = self._boundary(sorted_mean, _inverse(sorted_factor).float(), sorted_sign, fixed)
+
+        # The rows go back to the model's order. The columns stay sorted, like the white noise.
+        factor = sorted_factor.float().take_along_dim(order.argsort(1)[..., None], 1)
         means = mean[:, None] + white @ factor.mT
-        return ((means[:, i], factor * ~fixed[:, i, None]) for i in range(len(ks)))
+        for i in range(len(ks)):
+            yield means[:, i], factor * ~fixed[:, i, None]
 
     def _boundary(self, mean: Tensor, inverse: Tensor, sign: Tensor, fixed: Tensor) -> Tensor:
         """L⁻¹(η_S − μ_S) as [B, ks, D] for the η_S in the region that minimises Σ_S BCE(c, σ(η)).
@@ -127,23 +150,30 @@ class Scbm(SampledModel):
         Each logit may only move towards its true value and the loss falls as it does, so the optimum is on the
         boundary. That leaves a direction to find, written as sign · exp(θ), which needs no constraints.
         """
-        radius, sign, mask = self.radius[fixed.sum(2, keepdim=True)], sign * fixed, fixed.float()
-        margin = sign * mean
+        radius = self.radius[fixed.sum(2, keepdim=True)]
+        mask = fixed.float()
+        sign = sign * fixed
+        margin = sign * mean  # How far each logit is on the right side before it moves.
 
-        def place(theta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def direction(theta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            """The size of each logit's move, the move as white noise, and that noise's length."""
             size = theta.exp()
             white = ((size * sign) @ inverse.mT).mul_(mask)
             return size, white, white.norm(dim=2, keepdim=True).clamp_(min=1e-12)
 
         def gradient(theta: Tensor) -> list[Tensor]:
-            size, white, length = place(theta)
-            pull = torch.addcmul(margin, size, radius / length).neg_().clamp_(min=-40).sigmoid_().mul_(mask)
-            pull /= (pull * size).sum(2, keepdim=True).clamp_(min=1e-30)  # Only the direction matters.
-            return [(white @ inverse).mul_(sign).div_(length.square()).sub_(pull).mul_(size)]
+            """A larger entry lowers its own loss, but lengthens the move, which the radius then shrinks."""
+            size, white, length = direction(theta)
+            moved = torch.addcmul(margin, size, radius / length)
+            gain = moved.neg_().clamp_(min=-40).sigmoid_().mul_(mask)
+            gain /= (gain * size).sum(2, keepdim=True).clamp_(min=1e-30)  # Only the direction matters.
+            lengthening = (white @ inverse).mul_(sign).div_(length.square())
+            return [lengthening.sub_(gain).mul_(size)]
 
         steps = self.config.inference_steps
-        (theta,) = descend([torch.zeros_like(mask)], gradient, (0.5 * (1 - step / steps) for step in range(steps)))
-        _, white, length = place(theta)
+        rates = (0.5 * (1 - step / steps) for step in range(steps))
+        (theta,) = descend([torch.zeros_like(mask)], gradient, rates)
+        _, white, length = direction(theta)
         return white * radius / length
 
     def _outputs(self, state: Tensor, values: Tensor, turn: Tensor, ks: range) -> Iterator[Tensor]:
@@ -155,7 +185,8 @@ class Scbm(SampledModel):
         if correction is None or correction.mask.all():
             mean, factor = self.gaussian(state)
             return self.average(self.clamped_bits(mean[:, None] + self.normal @ factor.mT, correction))
-        return next(self._outputs(state, correction.values, (~correction.mask).long(), range(1, 2)))
+        turn = torch.where(correction.mask, 0, 1)
+        return next(self._outputs(state, correction.values, turn, range(1, 2)))
 
     def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
         yield self.predict(state)

@@ -18,7 +18,7 @@ class SparseConfig(PhrasesConfig):
     variant: Literal["gumbel", "l1"] = "gumbel"
     """The loss on the concept layer: Gumbel-softmax over both axes of h, or an L1 penalty on A."""
     temperature: float = Field(1.0, gt=0)
-    """Of the Gumbel softmax."""
+    """Temperature of the Gumbel softmax."""
     sparsity: float = Field(1e-3, ge=0)
 
 

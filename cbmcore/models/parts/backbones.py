@@ -115,7 +115,9 @@ class Backbone(nn.Module):
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """The features, followed in training by those of an auxiliary output."""
         output = self.body(inputs)
-        return (output,) if isinstance(output, Tensor) else output if self.training else output[:1]
+        if isinstance(output, Tensor):
+            return (output,)
+        return output if self.training else output[:1]
 
 
 def _timm_model(config: BackboneConfig, size: int, load_weights: bool) -> tuple[nn.Module, int]:

@@ -58,9 +58,9 @@ class Logits(Bottleneck):
             ranked = mean.sort(0).values
             self.absent, self.present = (ranked[round(q * (len(ranked) - 1))].clone() for q in (0.05, 0.95))
             return
-        absent, present = (
-            (mean * mask).sum(0) / mask.sum(0) for mask in (batch.known & (batch.concepts == v) for v in (0, 1))
-        )
+        is_absent, is_present = batch.known & (batch.concepts == 0), batch.known & (batch.concepts == 1)
+        absent = (mean * is_absent).sum(0) / is_absent.sum(0)
+        present = (mean * is_present).sum(0) / is_present.sum(0)
         # A value never seen in training has no mean. It gets the mirror image of the other value's.
         self.absent = torch.where(absent.isnan(), -present.abs(), absent).nan_to_num(-3.0)
         self.present = torch.where(present.isnan(), absent.abs(), present).nan_to_num(3.0)

@@ -8,7 +8,8 @@ from cbmcore.base.errors import UserError
 def parse_nesting(label: str, concepts: int) -> tuple[int, ...]:
     """`8-16-32-112`, where `K` may stand for the last level; `geometric:FIRST:RATIO`; or `auto`."""
     if label == "auto":
-        label = f"geometric:{8 if concepts > 40 else 4 if concepts > 12 else 2 if concepts > 4 else 1}:2"
+        first = next(first for first, above in ((8, 40), (4, 12), (2, 4), (1, 0)) if concepts > above)
+        label = f"geometric:{first}:2"
     if rule := re.fullmatch(r"geometric:([1-9]\d*):(\d+\.?\d*)", label):
         size, ratio, found = float(rule[1]), float(rule[2]), {concepts}
         if ratio < 1.01:

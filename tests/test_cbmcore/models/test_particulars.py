@@ -122,7 +122,7 @@ def test_ecbm_losses_equal_those_of_the_written_out_energies():
     )
     states = energy(to_concept[:, None, None], model.states, model.head.weight[2:, None])
     torch.testing.assert_close(terms["concept"], 4 * F.cross_entropy(-states.transpose(1, 2), batch.concepts.long()))
-    base, shift = model._mixer()
+    base, shift = model.mixer()
     chosen = model.states[torch.arange(4), batch.concepts.long()].flatten(1)
     torch.testing.assert_close(base + batch.concepts @ shift, model.combine(chosen))
 
