@@ -13,7 +13,7 @@ from analysis.artefacts.kinds import Artefact, Table
 from analysis.render import formats
 from analysis.render.latex import to_latex
 from analysis.render.plotting import STYLE
-from analysis.stats.comparison import Comparison, outdated
+from analysis.stats.comparison import Comparison, from_earlier_code
 from analysis.store.folder import Folder
 from analysis.store.results import Results
 
@@ -28,13 +28,14 @@ def write_report(results: Results, out: Folder) -> list[str]:
     sections = [_section(name, comparison, files) for name, comparison in found.items()]
     joint = [_artefact(across.NAME, artefact, files) for artefact in across.artefacts(found)]
     studies = [comparison.study for comparison in found.values()]
-    notices = results.problems + [
+    notices = results.problems + results.notices + [notice for c in found.values() for notice in c.notices]
+    notices += [
         f"{study} has results on {studies.count(study)} different datasets or splits. They are reported apart and "
         "never averaged."
         for study in dict.fromkeys(studies)
         if studies.count(study) > 1
     ]
-    if stale := outdated(results).sum():
+    if stale := from_earlier_code(results).sum():
         notices.append(f"{stale} run(s) from an earlier version of your own code are left out.")
     environment = Environment(
         loader=PackageLoader("analysis"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
@@ -55,7 +56,7 @@ def write_report(results: Results, out: Folder) -> list[str]:
 def _section(name: str, c: Comparison, files: dict[str, bytes]) -> dict[str, Any]:
     runs = c.runs.sort_values(["arm", "role", "seed", "trial"])
     files[f"{name}/runs.csv"] = formats.to_csv(runs[_TRACE]).encode()
-    statuses = runs.status.value_counts()
+    statuses = runs.drop_duplicates("run_id").status.value_counts()
     by_id = dict(zip(runs.run_id, runs.command, strict=True))
     return {
         "name": name,

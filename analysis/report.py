@@ -1,4 +1,4 @@
-"""`python -m analysis.report [DIR ...] [--out DIR]`"""
+"""`python -m analysis.report [DIR ...] [--out DIR] [--all-runs]`"""
 
 import argparse
 import sys
@@ -18,6 +18,7 @@ def main(arguments: list[str] | None = None) -> int:
         metavar="DIR",
         help="the folder or URI for index.html (default: DIR/report, or results/report for several)",
     )
+    parser.add_argument("--all-runs", action="store_true", help="also show the runs that have left their study")
     asked = parser.parse_args(arguments)
 
     from analysis.page import write_report
@@ -31,7 +32,7 @@ def main(arguments: list[str] | None = None) -> int:
             if asked.out
             else Folder(asked.results[0] if len(asked.results) == 1 else "results").below("report")
         )
-        notices = write_report(load(*asked.results), out)
+        notices = write_report(load(*asked.results, all_runs=asked.all_runs), out)
     except ResultsError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -15,6 +15,7 @@ NAMES = [
     "epoch",
     "whole_sweep",
     "engine",
+    "predictions",
     "fine_tuning",
     "probes",
     "search",

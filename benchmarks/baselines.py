@@ -14,9 +14,9 @@ from sweeps.protocols import LIGHT_BASELINES
 def train_and_correct(name: str, file: str) -> None:
     light = {key: value for key, value in LIGHT_BASELINES.items() if key in MODELS[name].Config.dotted_keys()}
     run = cbmcore.train({"data.name": "arrays", "model.name": name, "train.epochs": 36} | light, file)
-    evaluation = Evaluation(run, repeats=LIGHT_BASELINES["eval.repeats"])
+    evaluation = Evaluation(run)
     for part in EvalConfig(metrics=()).parts():
-        list(evaluation.blocks(part, "test"))
+        evaluation.measure(part, "test", LIGHT_BASELINES["eval.repeats"])
 
 
 def run(scratch: Path) -> Iterator[str]:

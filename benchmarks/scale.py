@@ -1,6 +1,5 @@
 """Time and memory on large inputs, all generated in their real shape."""
 
-import json
 import os
 import sys
 import zipfile
@@ -13,6 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 import cbmcore
+from analysis.store.runs import tables_of
 from benchmarks import workloads
 from benchmarks.measuring import CBMSWEEP, call, process, seconds
 from benchmarks.whole_sweep import STUDY
@@ -90,11 +90,14 @@ def _report(scratch: Path) -> str:
     )
     one, many = Store(scratch / "one"), Store(scratch / "many")
     row = one.row(one.run_ids()[0]) or {}
-    tables = {name: one.read_table(name, row["run_id"]) for name in json.loads(row["tables"])}
+    tables = {name: one.read_table(name, row["run_id"]) for name in tables_of(row)}
     for i in range(5000):
         for name, table in tables.items():
-            many.write_table(name, f"{i}", table.set_column(0, "run_id", pa.repeat(f"{i}", len(table))))
-        many.commit(row | {"run_id": f"{i}", "config_id": f"{i // 5}", "seed": i % 5, "train.lr": (1 + i // 5) / 1e4})
+            ids = pa.repeat(f"{i}", len(table)).cast(table.schema.field(0).type)
+            many.write_table(name, f"{i}", table.set_column(0, "run_id", ids))
+        many.write_row(
+            row | {"run_id": f"{i}", "config_id": f"{i // 5}", "seed": i % 5, "train.lr": (1 + i // 5) / 1e4}
+        )
     time, memory, _ = process(sys.executable, "-m", "analysis.report", many.root)
     return f"the report of 5,000 runs: {time:.0f} s, {memory:.2f} GB"
 

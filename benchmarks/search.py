@@ -2,6 +2,7 @@
 
 import multiprocessing
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 
@@ -46,10 +47,11 @@ def _trace(file: Path, seed: int, ours: bool) -> list[tuple[int, float]]:
     spent, trace = 0, []
     while spent < (OUR_BUDGET if ours else RANDOM_BUDGET) and schedule.peek():
         job = schedule.start()
-        outcome = execute(job, lambda m: "rung" in m and schedule.should_prune(job.run_id, m["rung"], m["objective"]))  # noqa: B023
+        outcome = execute(job, partial(schedule.is_pruned, job.run_id))
         schedule.finish(outcome)
-        spent += outcome["epochs"]
-        trace += [(spent, outcome["objective"])] if outcome["status"] == "done" else []
+        spent += outcome.run.epochs or 0
+        if (score := outcome.run.objectives[0]) is not None:
+            trace.append((spent, score))
     return trace
 
 

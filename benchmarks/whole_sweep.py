@@ -19,6 +19,14 @@ from sweeps.engine import cluster
 
 WEIGHTS, SEEDS, EPOCHS = (0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 3), 3, 60
 STUDY = Path(__file__).with_name("study.py")
+GRID = [
+    "--grid",
+    f"model.concept_weight={','.join(map(str, WEIGHTS))}",
+    "--seeds",
+    SEEDS,
+    "--set",
+    f"train.epochs={EPOCHS}",
+]
 
 
 def _one_run(file: str, weight: float, seed: int, peer: bool) -> list[float]:
@@ -61,15 +69,7 @@ def ray_recipe(file: str) -> None:
 def run(scratch: Path) -> Iterator[str]:
     data, origin = workloads.cub_features()
     workloads.save(data, file := scratch / "data.npz")
-    grid = [
-        "--grid",
-        f"model.concept_weight={','.join(map(str, WEIGHTS))}",
-        "--seeds",
-        SEEDS,
-        "--set",
-        f"train.epochs={EPOCHS}",
-    ]
-    mine = process(*CBMSWEEP, "run", STUDY, "--data", file, "--out", scratch / "out", "--address", "local", *grid)[0]
+    mine = process(*CBMSWEEP, "run", STUDY, "--data", file, "--out", scratch / "out", "--address", "local", *GRID)[0]
     accuracy = pd.read_parquet(scratch / "out/metrics").query("split == 'test' and metric == 'accuracy'").value.mean()
     yield f"cbmsweep on {origin}: {mine:.1f} s, accuracy {accuracy:.1%}"
     for other in (serial_peer, ray_recipe):

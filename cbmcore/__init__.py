@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from cbmcore.api import *  # noqa: F403
 
-__all__ = [  # noqa: F405
+__all__ = [  # noqa: F405, RUF022
     "Batch", "ConceptModel", "Correction", "DataSource", "Dataset", "ImageFiles", "ModelConfig", "Observed",
     "Prediction", "Predictor", "Problem", "Step", "UserError", "Variable", "Vectors",
-    "evaluate", "load", "register_dataset", "register_loss", "register_metric", "register_model", "train",
+    "describe", "evaluate", "export", "load", "open_run", "rank", "train",
+    "register_dataset", "register_loss", "register_metric", "register_model",
 ]  # fmt: skip
 
 

@@ -1,23 +1,29 @@
-"""The public names of `cbmcore`, and the two calls that a notebook starts from."""
+"""The public names of `cbmcore`, and the calls that a notebook starts from."""
 
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from cbmcore.base.errors import UserError as UserError
 from cbmcore.built_in import SOURCES
+from cbmcore.data import describe as describing
 from cbmcore.data.dataset import Dataset as Dataset
 from cbmcore.data.dataset import Variable as Variable
 from cbmcore.data.inputs import ImageFiles as ImageFiles
 from cbmcore.data.inputs import Vectors as Vectors
+from cbmcore.data.ordering import rank_concepts
 from cbmcore.data.source import DataSource as DataSource
-from cbmcore.data.source import load_dataset
+from cbmcore.data.source import load_annotations, load_dataset, with_validation
 from cbmcore.data.source import register_dataset as register_dataset
+from cbmcore.evaluation.catalogue import register_metric as register_metric
 from cbmcore.evaluation.evaluator import evaluate as evaluate
-from cbmcore.evaluation.metrics.catalogue import register_metric as register_metric
+from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Prediction as Prediction
 from cbmcore.exporting.predictor import Predictor as Predictor
+from cbmcore.exporting.weights import Weights
 from cbmcore.models.protocol import Batch as Batch
 from cbmcore.models.protocol import ConceptModel as ConceptModel
 from cbmcore.models.protocol import Correction as Correction
@@ -26,20 +32,165 @@ from cbmcore.models.protocol import Problem as Problem
 from cbmcore.models.protocol import Step as Step
 from cbmcore.models.protocol import register_loss as register_loss
 from cbmcore.models.protocol import register_model as register_model
+from cbmcore.swept import SweptRun, choose_run, find_run
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import fit
 from cbmcore.training.observed import Observed as Observed
 from cbmcore.training.run import Run
 
+if TYPE_CHECKING:
+    import pandas as pd
 
-def load(name: str, path: str | PathLike[str] | None = None, **options: Any) -> Dataset:
-    """A dataset with its three splits. The options are the `data.*` keys."""
-    return load_dataset(SOURCES[name].parse({"name": name, **options}), None if path is None else Path(path))
+Location = str | PathLike[str]
 
 
-def train(config: Mapping[str, Any], path: str | PathLike[str] | None = None, seed: int = 0) -> Run:
-    """Train one run here, without Ray. `config` holds dotted keys and `path` is the data."""
+def _source(name: str, options: Mapping[str, Any]) -> DataSource:
+    name = "table" if name == "custom" and name not in SOURCES.entries else name  # The study that reads a table.
+    values = {key.removeprefix("data."): value for key, value in options.items()}
+    return SOURCES[name].parse(values | {"name": name})
+
+
+def _path(path: Location | None) -> Path | None:
+    return None if path is None else Path(path)
+
+
+def load(name: str, path: Location | None = None, **options: Any) -> Dataset:
+    """A dataset with its three splits.
+
+    Args:
+        name: A value of `data.name`, such as `"cub"`, or `"table"` for your own.
+        path: The dataset's folder, or your table.
+        options: Other `data.*` keys, without the prefix.
+
+    Example:
+        >>> dataset = cbmcore.load("table", "table.csv", test_fraction=0.4)
+        >>> len(dataset), len(dataset.rows("test")), len(dataset.concepts)
+        (600, 240, 8)
+    """
+    return load_dataset(_source(name, options), _path(path))
+
+
+def describe(name: str, path: Location | None = None, **options: Any) -> describing.Description:
+    """A dataset's splits, classes, concepts and baselines, as `cbmsweep describe` prints them. It needs no images.
+
+    Args:
+        name: As in `load`.
+        path: As in `load`.
+        options: As in `load`.
+
+    Example:
+        >>> description = cbmcore.describe("table", "table.csv")
+        >>> description.facts["Concepts"], description.warnings
+        ('8 in 2 groups', ())
+    """
+    source = _source(name, options)
+    return describing.describe(with_validation(source, load_annotations(source, _path(path))))
+
+
+def rank(
+    name: str,
+    path: Location | None = None,
+    *,
+    split: str = "train",
+    order: str = "mrmr",
+    **options: Any,
+) -> "pd.DataFrame":
+    """A dataset's concepts in order, with their relevance and redundancy in nats, as `cbmsweep rank` gives them.
+
+    Args:
+        name: As in `load`.
+        path: As in `load`.
+        split: Rank on `"train"`, before validation rows are cut from it, or on `"all"` rows.
+        order: A value of `model.order`.
+        options: As in `load`. A table's `data.split` key is given with its prefix: `**{"data.split": COLUMN}`.
+
+    Example:
+        >>> ranking = cbmcore.rank("table", "table.csv", split="all")
+        >>> ranking.concept[0], round(float(ranking.relevance[0]), 3)
+        ('a::c0', 0.693)
+    """
+    import pandas as pd
+
+    if split not in ("train", "all"):
+        raise UserError(f"Concepts are ranked on 'train' or on 'all' rows, not on '{split}'.")
+    dataset = load_annotations(_source(name, options), _path(path))
+    chosen = np.arange(len(dataset)) if split == "all" else dataset.rows("train")
+    ranking = pd.DataFrame(rank_concepts(dataset, order, 0, chosen).table(dataset))
+    ranking.attrs = {"rows": len(chosen), "notes": dataset.notes}
+    return ranking
+
+
+def train(config: Mapping[str, Any], path: Location | None = None, seed: int = 0) -> Run:
+    """Train one run in this process, without Ray.
+
+    Args:
+        config: Dotted keys. `data.name` and `model.name` are required.
+        path: The dataset's folder, or your table.
+        seed: Of the initial weights and the batches.
+
+    Example:
+        >>> run = cbmcore.train({"data.name": "table", "model.name": "matryoshka", "train.epochs": 5}, "table.csv")
+        >>> run.model.levels
+        (2, 4, 8)
+    """
     parsed = RunConfig.parse(config)
-    run = Run(parsed, load_dataset(parsed.data, None if path is None else Path(path)), seed)
+    run = Run(parsed, load_dataset(parsed.data, _path(path)), seed)
     fit(run)
     return run
+
+
+def open_run(results: Location, run_id: str, data: Location | None = None) -> SweptRun:
+    """A run that a sweep stored, ready for `evaluate`, and for its own `curve` and `predict`.
+
+    If it uses your own model or dataset, import the file that defines them first.
+
+    Args:
+        results: A results folder or URI, or a folder that holds several.
+        run_id: The run's id, or the start of it.
+        data: Where the data is now, if it has moved.
+
+    Example:
+        >>> run_id = analysis.load("results/example").runs.run_id[0]
+        >>> run = cbmcore.open_run("results/example", run_id)
+        >>> bool(np.isclose(run.curve("random")[0], cbmcore.evaluate(run)["accuracy", 8]))
+        True
+        >>> run.predict(run.dataset.inputs.values[0]).level
+        8
+    """
+    return find_run(results, run_id).open(data)
+
+
+def export(
+    source: Location | Run,
+    out: Location,
+    budget: int | None = None,
+    *,
+    run: str | None = None,
+    target_accuracy: float = 0.9,
+) -> Path:
+    """Cut a model to its first concepts, and write it as a folder that `Predictor` loads. Returns that folder.
+
+    Args:
+        source: A results folder or URI, or a run from `train` or `open_run`.
+        out: The folder to write.
+        budget: How many concepts to keep. Default: all.
+        run: The id of a run in the results. Default: the first seed of the config that is best on validation at this
+            budget.
+        target_accuracy: What the stopping rule aims for.
+
+    Example:
+        >>> folder = cbmcore.export("results/example", "model", budget=4)
+        >>> sorted(file.name for file in folder.iterdir())
+        ['model.json', 'model.safetensors']
+    """
+    if not 0 <= target_accuracy <= 1:
+        raise UserError(f"target_accuracy={target_accuracy} must be a fraction from 0 to 1.")
+    if isinstance(source, Run):
+        weights = Weights.of(source.observe("val"))
+        provenance = {"seed": source.seed, "data_fingerprint": source.dataset.fingerprint}
+        provenance |= {"data_notes": source.dataset.notes, "config": source.config.dotted()}
+    else:
+        stored, _ = choose_run(source, budget, run)
+        weights, provenance = stored.weights(), stored.provenance()
+    cut_to_budget(weights, budget, target_accuracy, provenance).write(Path(out))
+    return Path(out)

@@ -1,9 +1,13 @@
 import os
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 import torch
+
+import cbmcore.api  # noqa: F401  Creates the registries.
+from cbmcore.base.registry import REGISTRIES
 
 from support import blobs
 
@@ -21,6 +25,14 @@ def isolated(tmp_path_factory):
         patch.setenv("HF_HUB_OFFLINE", "1")
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def own_definitions_are_forgotten(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # A test may edit a study twice within a second.
+    for registry in REGISTRIES.values():
+        monkeypatch.setattr(registry, "entries", dict(registry.entries))
 
 
 @pytest.fixture(scope="session")

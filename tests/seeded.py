@@ -1,10 +1,16 @@
-"""Seeded runs of every model, whose losses and metrics are pinned in samples/seeded.json."""
+"""Seeded runs of every model. samples/seeded.json pins their losses and metrics, each with its version.
+
+After a change that is meant to alter a value, raise that training's or part's version and run
+`PYTHONPATH=tests python tests/seeded.py`. It refuses to pin a new value under an old version.
+"""
 
 import json
+import sys
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 import cbmcore
@@ -14,6 +20,7 @@ from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import fit
 from cbmcore.training.run import Run
+from cbmcore.training.versions import training_version
 
 from support import SAMPLES, blobs, model_config
 
@@ -26,7 +33,7 @@ CASES = {name: {"model.name": name} for name, model in MODELS.entries.items() if
     "scbm global": {"model.name": "scbm", "model.covariance": "global"},
 }
 EVALUATION = {
-    "metrics": "leakage,calibration,stopping_rule",
+    "metrics": "leakage,calibration,stopping_rule,latent_density",
     "policies": "prefix,random:group,confidence,oracle,prefix:error=0.1",
 }
 
@@ -35,21 +42,48 @@ def measure(case, table):
     """The loss of each epoch, and each part's metrics and curves on the test split."""
     config = model_config(CASES[case]["model.name"], table) | CASES[case] | {"train.epochs": 6}
     run = Run(RunConfig.parse(config), cbmcore.load("table", table))
-    values = {"training": {f"epoch {epoch.number}": epoch.losses["loss"] for epoch in fit(run)}}
-    evaluation = Evaluation(run, repeats=2)
+    losses = {f"epoch {epoch.number}": epoch.losses["loss"] for epoch in fit(run)}
+    found = {"training": (training_version(run.config), losses)}
+    evaluation = Evaluation(run)
     for part in EvalConfig(**EVALUATION).parts():
-        values[part] = {}
-        for name, columns in evaluation.blocks(part, "test"):
-            if name == "metrics":
-                rows = zip(columns["metric"], columns["level"], columns["value"], strict=True)
-                values[part] |= {f"{metric} at {level}": value for metric, level, value in rows}
-            elif name == "interventions":
-                values[part][f"{columns['policy']} curve, {columns['head']} head"] = np.mean(columns["accuracy"])
-    return {part: {name: round(float(value), 6) for name, value in own.items()} for part, own in values.items()}
+        result = evaluation.measure(part, "test", repeats=2)
+        values = {f"{m.metric} at {m.level}": m.value for m in result.measurements}
+        for name, columns in result.other_rows:
+            if name == "interventions":
+                values[f"{columns['policy']} curve, {columns['head']} head"] = np.mean(columns["accuracy"])
+            elif name == "pictures":
+                values[f"{columns['series']} x"] = np.mean(columns["x"])
+            elif name == "concept_predictions":
+                values["mean concept probability"] = np.mean(columns["predicted"])
+        found[part.name] = part.version_for(type(run.model)), values
+    return {
+        part: {"version": version} | {name: round(float(value), 6) for name, value in values.items()}
+        for part, (version, values) in found.items()
+    }
+
+
+def close_to(pinned, part):
+    return pytest.approx(pinned, rel=2e-3, abs=0 if part == "training" else 0.015)
+
+
+def changed_under_one_version(pinned, measured):
+    """The parts whose values differ although neither their own version nor the training's does."""
+    if pinned["training"]["version"] != measured["training"]["version"]:
+        return []
+    return [
+        part
+        for part, values in pinned.items()
+        if values["version"] == measured[part]["version"]
+        and {name: measured[part].get(name) for name in values} != close_to(values, part)
+    ]
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         blobs().to_csv(table := Path(folder) / "table.csv", index=False)
-        FILE.write_text(json.dumps({case: measure(case, table) for case in CASES}, indent=1) + "\n")
+        new = {case: measure(case, table) for case in CASES}
+    for case, old in json.loads(FILE.read_text()).items():
+        if parts := changed_under_one_version(old, new[case]):
+            sys.exit(f"{case}: raise the version of {', '.join(parts)}, whose values have changed.")
+    FILE.write_text(json.dumps(new, indent=1) + "\n")

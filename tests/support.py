@@ -1,20 +1,26 @@
 """What several test files share: small data, the command line, and a sweep without Ray."""
 
+import importlib
 import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from typer.testing import CliRunner
 
 import analysis
-from sweeps.engine.execution.worker import execute
+from sweeps.engine.cli import app
+from sweeps.engine.execution.worker import execute, needs_training
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile, find_study
+from sweeps.engine.scheduling.recorder import recording
 from sweeps.engine.scheduling.schedule import Schedule
+from sweeps.engine.storage.lease import Lease
 from sweeps.engine.storage.store import Store
 
 ROOT = Path(__file__).parent.parent
@@ -44,22 +50,44 @@ def cli(*arguments, expect=0, **options):
     return done.stdout + done.stderr
 
 
-def sweep_here(study, out, preset="smoke", **options):
-    """The real plan, schedule, worker and store, one job after another in this process."""
-    file = find_study(str(study)) if isinstance(study, str | Path) else StudyFile("test", study)
+def fresh_study(file):
+    """As a new process would find it, also after an edit."""
+    sys.modules.pop(Path(file).stem, None) if str(file).endswith(".py") else None
+    importlib.invalidate_caches()
+    return find_study(str(file))
+
+
+def sweep_here(study, out, preset="smoke", before_each=None, **options):
+    """The real plan, schedule, record, worker and store, one job after another in this process.
+
+    The schedule that it returns has the ids of the runs that it `trained` and of those that it only `evaluated`.
+    """
+    file = fresh_study(study) if isinstance(study, str | Path) else StudyFile(study.name or "test", study)
     store = Store(out)
-    schedule = Schedule(Plan(file, preset, Options(**options), store.location), store)
-    schedule.trained = []
-    while schedule.peek():
-        job = schedule.start()
-        schedule.trained.append(job.run_id)
-
-        def report(message, job=job):
-            return "rung" in message and schedule.should_prune(job.run_id, message["rung"], message["objective"])
-
-        schedule.finish(execute(job, report))
+    plan = Plan(file, preset, Options(**options), store.location)
+    with Lease(store).held() as lease:
+        schedule = Schedule(plan, store)
+        schedule.trained, schedule.evaluated = [], []
+        with recording(schedule, lease) as recorder:
+            while schedule.peek():
+                job = schedule.start()
+                recorder.update()
+                if before_each:
+                    before_each(schedule)
+                (schedule.trained if needs_training(job) else schedule.evaluated).append(job.run_id)
+                schedule.finish(execute(job, partial(schedule.is_pruned, job.run_id)))
     assert schedule.finished
     return schedule
+
+
+def invoke(*arguments):
+    """A command's output, from this process."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
+
+
+def values_of(evaluation, parts, split="test"):
+    results = [evaluation.measure(part, split, repeats=2) for part in parts]
+    return {(m.metric, m.level): m.value for result in results for m in result.measurements}
 
 
 def wait_for(condition, seconds=150):

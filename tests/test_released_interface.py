@@ -10,9 +10,8 @@ import typer
 from sweeps.engine.cli import app
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
-from sweeps.engine.planning.study_files import find_study
 
-from support import ROOT, SAMPLES
+from support import ROOT, SAMPLES, fresh_study
 
 RELEASED = json.loads((SAMPLES / "v1/interface.json").read_text())
 
@@ -36,6 +35,6 @@ def test_every_released_flag_exists():
 
 @pytest.mark.parametrize(("name", "ids"), json.loads((SAMPLES / "v1/ids.json").read_text()).items())
 def test_runs_and_searches_keep_their_ids(name, ids, table):
-    study = find_study(str(ROOT / "examples/tanh_cbm.py") if name == "tanh_cbm" else name)
+    study = fresh_study(str(ROOT / "examples/tanh_cbm.py") if name == "tanh_cbm" else name)
     plan = Plan(study, "smoke", Options(data=table if name == "custom" else None), "")
-    assert [plan.search_id(v) if v.space else plan.job(v, {}, 0).run_id for v in plan.variants] == ids
+    assert [plan.search_id(v) if v.space else plan.job(v, {}, 0).run_id for v in plan.points] == ids

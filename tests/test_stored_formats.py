@@ -11,14 +11,19 @@ import torch
 
 import analysis
 from analysis.render.formats import to_csv
+from analysis.stats.comparison import comparisons
 from analysis.store.schema import VERSION_KEY
+from analysis.store.version_1 import built_in_specs
 from cbmcore import Predictor
 from cbmcore.base.registry import is_builtin
+from cbmcore.evaluation.catalogue import find_metric
 from cbmcore.training.config import all_section_types
+from cbmcore.training.loop import Trainer
 from sweeps import Arm, LogUniform, Study
-from sweeps.engine.commands.stored_runs import export_run
+from sweeps.engine.commands.export import export_run
+from sweeps.engine.planning.parts import as_stored
 
-from support import SAMPLES, sweep_here
+from support import SAMPLES, invoke, sweep_here
 
 V1 = SAMPLES / "v1"
 STUDY = Study(
@@ -66,15 +71,71 @@ def test_run_ids_and_defaults_have_not_changed(tmp_path):
     assert sweep_here(STUDY, shutil.copytree(V1 / "results", tmp_path / "results")).trained == []
 
 
-def test_the_stored_checkpoint_resumes_and_training_still_gives_the_stored_losses(tmp_path):
-    shutil.copytree(V1 / "checkpoints", tmp_path / "checkpoints")
-    sweep_here(STUDY, tmp_path, arms=("matryoshka",))
-    sweep_here(STUDY, tmp_path, arms=("minimal",))
+def test_training_still_gives_the_stored_losses(tmp_path):
+    sweep_here(STUDY, tmp_path)
     old, new = (pd.read_parquet(folder / "history").query("metric == 'loss'") for folder in (V1 / "results", tmp_path))
     both = old.merge(new, on=["run_id", "epoch"])
     assert len(both) >= 3 * 12
     assert both.value_y.tolist() == pytest.approx(both.value_x.tolist(), rel=5e-3)
-    assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_the_stored_checkpoint_resumes(tmp_path, monkeypatch):
+    (file,) = shutil.copytree(V1 / "checkpoints", tmp_path / "checkpoints").iterdir()
+    done = int(safetensors.torch.load_file(file)["epochs_done"])
+    trained, train_epoch = [], Trainer._epoch
+    monkeypatch.setattr(Trainer, "_epoch", lambda self, *given: trained.append(self.done) or train_epoch(self, *given))
+    assert sweep_here(STUDY, tmp_path, arms=("matryoshka",), seeds=1).trained == [file.stem]
+    assert done > 0 and trained == list(range(done, 12))
+    old, new = (pd.read_parquet(f / f"history/{file.stem}.parquet") for f in (V1 / "results", tmp_path))
+    assert new.query("metric == 'loss'").value.tolist() == pytest.approx(
+        old.query("metric == 'loss'").value.tolist(), rel=5e-3
+    )
+    assert not file.exists()
+
+
+def test_a_checkpoint_in_a_newer_format_is_refused_and_left_alone(tmp_path):
+    (file,) = shutil.copytree(V1 / "checkpoints", tmp_path / "checkpoints").iterdir()
+    file.write_bytes(newer := file.read_bytes().replace(b'"format_version":"1"', b'"format_version":"9"'))
+    with pytest.raises(analysis.ResultsError, match=r"format version 9\. Upgrade cbmsweep"):
+        sweep_here(STUDY, tmp_path, arms=("matryoshka",), seeds=1)
+    assert file.read_bytes() == newer and not list(tmp_path.glob("runs/*"))
+
+
+def test_the_built_in_specs_still_say_what_version_1_meant():
+    assert all(as_stored(find_metric(name)) == spec for name, spec in built_in_specs().items())
+
+
+def test_a_version_1_store_gains_predictions_and_its_corrected_metrics(tmp_path):
+    store = shutil.copytree(V1 / "results", tmp_path / "results")
+    (weights,) = store.glob("weights/*")
+    before = analysis.load(store)
+    assert before.predictions.empty
+    assert "1 run(s) evaluated" in invoke("evaluate", store, "--metric", "cka")
+    after = analysis.load(store)
+    test = after.predictions.query("split == 'test'")
+    accuracy = (test.predicted == test.target).groupby(test.level).mean()
+    stored = before.metrics[before.metrics.run_id == weights.stem].query("split == 'test' and metric == 'accuracy'")
+    assert accuracy.to_dict() == dict(zip(stored.level, stored.value, strict=True))
+    assert after.runs.finished.tolist() == before.runs.finished.tolist()
+    # The other seed kept no weights, so its URR is of the version that was corrected.
+    (comparison,) = comparisons(after)
+    assert "different versions of urr" in " ".join(comparison.notices)
+    assert comparison.cell(comparison.variants[-1], "urr_task") == "missing"
+
+
+def test_resuming_a_version_1_store_recomputes_urr_where_it_can_and_hides_it_elsewhere(tmp_path):
+    store = shutil.copytree(V1 / "results", tmp_path / "results")
+    schedule = sweep_here(STUDY, store)
+    assert (schedule.trained, schedule.evaluated) == ([], [file.stem for file in store.glob("weights/*")])
+    results = analysis.load(store)
+    assert set(results.metrics.run_id[results.metrics.metric == "urr_task"]) == set(schedule.evaluated)
+    assert "the stored values of urr are out of date for 3 run(s)" in " ".join(results.notices)
+    assert (
+        to_csv(analysis.tables(results)["test/matryoshka_table_2"])
+        == (V1 / "tables/matryoshka_table_2.csv").read_text()
+    )
+    assert len(sweep_here(STUDY, store, redo_outdated=True).trained) == 3
+    assert analysis.load(store).notices == []
 
 
 def test_the_stored_weights_and_export(tmp_path):

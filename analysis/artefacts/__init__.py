@@ -10,6 +10,7 @@ from analysis.artefacts import (
     ablations,
     across,
     answer,
+    breakdowns,
     corrections,
     efficiency,
     leakage,
@@ -26,6 +27,7 @@ from analysis.store.results import Results
 _CHAPTERS = {
     "The answer": [answer],
     "Accuracy": [levels],
+    "By class, concept and nuisance": [breakdowns],
     "Corrections": [corrections],
     "Intervention efficiency": [efficiency],
     "Concepts and leakage": [leakage, pictures],
@@ -61,10 +63,27 @@ def _all(results: Results) -> list[tuple[str, Artefact]]:
 
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:
-    """The report's tables by `STUDY/KEY`, with numbers as numbers."""
+    """The report's tables by `STUDY/KEY`, with numbers as numbers.
+
+    Args:
+        results: From `load` or `Study.run`.
+
+    Example:
+        >>> best = analysis.tables(analysis.load("results/example"))["example/best"]
+        >>> best["Model"].tolist(), best["Accuracy (%) n"].tolist()
+        (['cbm', 'matryoshka'], [2, 2])
+    """
     return {name: numeric(artefact.cells) for name, artefact in _all(results) if isinstance(artefact, Table)}
 
 
 def figures(results: Results) -> dict[str, Figure]:
-    """The report's figures by `STUDY/KEY`."""
+    """The report's plots by `STUDY/KEY`, as matplotlib figures.
+
+    Args:
+        results: From `load` or `Study.run`.
+
+    Example:
+        >>> figure = analysis.figures(analysis.load("results/example"))["example/budget"]
+        >>> figure.savefig("budget.pdf")
+    """
     return {name: artefact.figure() for name, artefact in _all(results) if isinstance(artefact, Plot)}

@@ -6,7 +6,8 @@ from typing import Any
 from analysis.artefacts.kinds import Artefact, table
 from analysis.artefacts.levels import PAIRED, difference
 from analysis.stats.cells import MISSING, Cell
-from analysis.stats.comparison import Comparison, Variant, describe
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant, describe
 
 _MOST_ROWS = 300
 
@@ -26,7 +27,10 @@ def _differences(c: Comparison, first: Variant, second: Variant) -> dict[str, An
         "ois": "OIS × 100",
     }
     figures |= {name: (metric, None) for metric, name in names.items() if metric in c.metrics}
-    return {name: difference(c, c.cell(first, *figure), c.cell(second, *figure)) for name, figure in figures.items()}
+    return {
+        name: difference(c, c.cell(first, *figure, scale=100), c.cell(second, *figure, scale=100))
+        for name, figure in figures.items()
+    }
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:

@@ -9,8 +9,9 @@ import pandas as pd
 from analysis.artefacts.kinds import Table, cell_notes
 from analysis.artefacts.leakage import ALIGNMENT, correlation
 from analysis.stats.cells import MISSING, mark_winner
-from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.comparison import Comparison
 from analysis.stats.papers import protocol_note, published
+from analysis.stats.variants import Variant
 
 NAME = "across_datasets"
 _DATASETS = {"mpi3d": "MPI3D", "shapes3d": "Shapes3D", "cifar10": "CIFAR-10", "cub": "CUB", "awa2": "AwA2"}
@@ -57,7 +58,7 @@ def _per_model(columns: dict[str, Comparison], metric: str) -> pd.DataFrame:
         strengths = dict(zip(_three_gammas(c), ("low", "medium", "high"), strict=False))
         rows = {f"minimal ({strengths[v]} γ)" if v in strengths else v.label: v for v in c.variants}
         ours = [c.cell(variant, metric) for variant in rows.values()]
-        marked = ours if metric == "accuracy" else mark_winner(ours, not metric.startswith("urr_"))
+        marked = ours if metric == "accuracy" else mark_winner(ours, c.spec(metric).higher_is_better)
         cells[name] = dict(zip(rows, marked, strict=True)) | dict.fromkeys(c.absent_arms, MISSING)
         cells[f"Published {name}"] = {label: published("minimal", c, v, metric) for label, v in rows.items()}
     labels = dict.fromkeys(label for column in cells.values() for label in column)

@@ -7,12 +7,13 @@ from matplotlib.figure import Figure
 from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import legend, level_lines, panels
 from analysis.stats.cells import MISSING
-from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant
 
 
 def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:
     """The smallest level within a point of the variant's best, on validation, and its test figure."""
-    if variant.row["not_applicable"]:
+    if variant.no_concepts:
         return {"Fewest concepts": "n/a", "With those": "n/a"}
     scores = {level: c.mean(variant, c.measure, level, "val") for level in variant.levels}
     level = next((level for level, score in scores.items() if score >= max(scores.values()) - 1), variant.levels[-1])
@@ -20,12 +21,12 @@ def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    named_by_model = all(variant.row["arm"] == variant.model for variant in c.best_per_model)
+    named_by_model = all(variant.arm == variant.model for variant in c.best_per_model)
     rows = [
         ({"Model": variant.label} if named_by_model else {"Model": variant.model, "Config": variant.label})
         | {
             "Searched keys": variant.chosen or "none",
-            f"Validation {c.objective}": c.validation_objective(variant),
+            f"Validation {c.objective.label}": c.validation_objective(variant),
             c.measure_name: c.cell(variant, c.measure),
             "All corrected": c.cell(variant, f"corrected_{c.measure}"),
         }
@@ -37,12 +38,12 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     unused += [] if nested else ["Fewest concepts", "With those"]
     rows = [{name: value for name, value in row.items() if name not in unused} for row in rows]
     rule = (
-        f"Chosen by the mean validation {c.objective}; a search's winner is rerun on fresh seeds, and those runs are "
-        "shown. "
+        f"Chosen by the mean validation {c.objective.label}; "
+        "a search's winner is rerun on fresh seeds, and those runs are shown. "
         + (
             "The score averages a model's own levels, without and with corrections, so it doesn't rank flat against "
             "nested models. "
-            if c.objective == "score" and nested
+            if c.objective.metric.name == "score" and nested
             else ""
         )
         + "The other figures are on the test split."

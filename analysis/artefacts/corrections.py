@@ -8,16 +8,16 @@ from matplotlib.figure import Figure
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
 from analysis.render.plotting import DASHES, GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
 from analysis.stats.cells import Cell, mark_winner
-from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant
+from analysis.store.metric_specs import StoredPolicy
 
 _ERROR_FIGURES = {"confidence": ("5", "Least confident first"), "random": ("10", "In random order")}
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    areas = {
-        metric.partition("@")[2] or "prefix": metric for metric in c.metrics if metric.startswith("correction_auc")
-    }
-    usable = [variant for variant in c.plotted if not variant.row["not_applicable"]]
+    areas = {policy.label: metric for policy, metric in c.policies.items()}
+    usable = [variant for variant in c.plotted if not variant.no_concepts]
     if not areas or not usable:
         return
     if "prefix" in areas:
@@ -31,7 +31,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         if any(variant.model == "ecbm" for variant in usable):
             caption += " From its first correction on, ecbm classifies from the concepts alone, as its authors' does."
         yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
-    if len(policies := [policy for policy in areas if ":group" not in policy]) > 1:
+    if len(policies := [policy.label for policy in c.policies if not policy.by_group]) > 1:
         shown = [variant for variant in c.best_per_arm if variant in usable]
         caption = (
             "Each arm's best config, through the full head. prefix is the model's own order, random a new order per "
@@ -46,7 +46,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             partial(_policies, c, shown, policies),
         )
     for name, (number, title) in _ERROR_FIGURES.items():
-        if policies := [policy for policy in areas if policy in (name, f"{name}:group")]:
+        if faultless := [policy for policy in c.policies if policy.name == name and not policy.error]:
             caption = (
                 f"Test error through the full head as an expert corrects concepts or whole groups of them, "
                 f"{title.lower()}. Lines are means over seeds."
@@ -55,7 +55,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
                 f"minimal_figure_{number}",
                 f"{title} (Minimal Figure {number})",
                 caption,
-                partial(_errors, c, usable, policies),
+                partial(_errors, c, usable, faultless),
             )
     columns = {
         policy: mark_winner([c.cell(variant, metric) for variant in c.variants]) for policy, metric in areas.items()
@@ -93,23 +93,20 @@ def _policies(c: Comparison, variants: list[Variant], policies: list[str]) -> Fi
     return legend(figure)
 
 
-def _errors(c: Comparison, variants: list[Variant], policies: list[str]) -> Figure:
+def _errors(c: Comparison, variants: list[Variant], policies: list[StoredPolicy]) -> Figure:
     figure, all_axes = panels(len(policies), sharey=True)
     for axes, policy in zip(all_axes, policies, strict=True):
         for variant in variants:
-            curve = c.curves(variant, policy).mean(axis=1)
+            curve = c.curves(variant, policy.label).mean(axis=1)
             axes.plot(100 * curve.index / max(1, len(curve) - 1), 100 * (1 - curve), **look(variant, variants))
-        axes.set_xlabel(f"{'Groups' if ':group' in policy else 'Concepts'} corrected (%)")
+        axes.set_xlabel(f"{'Groups' if policy.by_group else 'Concepts'} corrected (%)")
     all_axes[0].set_ylabel("Error (%)" if c.is_classification else "Unexplained variance (%)")
     return legend(figure)
 
 
 def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]:
-    rules = {
-        m.removesuffix("_checked"): f"Threshold for {float(m[5:-8]):.0%}"
-        for m in sorted(c.metrics, key=lambda name: name.removesuffix("_checked"))
-        if m.startswith("rule@") and m.endswith("_checked")
-    }
+    targets = sorted({target for metric in c.metrics if (target := c.spec(metric).target)})
+    rules = {f"rule@{target}": f"Threshold for {target:.0%}" for target in targets}
 
     def budgets(variant: Variant) -> dict[int, Cell]:
         cells = {k: c.cell(variant, "budget_accuracy", k) for k in range(variant.levels[-1] + 1)}
@@ -118,7 +115,7 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
     rows = []
     for variant in variants:
         for rule, name in (rules | {"lazy": "Oracle"}).items():
-            checked, accuracy = c.cell(variant, f"{rule}_checked", scale=1), c.cell(variant, f"{rule}_accuracy")
+            checked, accuracy = c.cell(variant, f"{rule}_checked", digits=1), c.cell(variant, f"{rule}_accuracy")
             enough = [
                 k
                 for k, cell in budgets(variant).items()
@@ -141,7 +138,7 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
     yield table(c, "stopping_rule", "Stopping without the label", caption, rows)
 
     def points(variant: Variant, names: Collection[str]) -> tuple[list[float], list[float]]:
-        checked = [c.mean(variant, f"{name}_checked") / 100 for name in names]
+        checked = [c.mean(variant, f"{name}_checked") for name in names]
         return checked, [c.mean(variant, f"{name}_accuracy") for name in names]
 
     def draw() -> Figure:

@@ -13,28 +13,32 @@ from matplotlib.figure import Figure
 from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
 from analysis.stats.cells import Rounded
-from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.comparison import Comparison
 from analysis.stats.decay import MIN_FIXED, DecayFit, efficiency, fit_decay, hellman_raviv
 from analysis.stats.papers import published
+from analysis.stats.variants import Variant
 
+_PART = "policy:prefix"
 _TOO_FEW = "too few errors to fit"
 
 
 def _wrong(c: Comparison, variant: Variant) -> pd.DataFrame:
-    rows = c.rows("stopping", variant)
+    rows = c.rows("stopping", variant, _PART)
     return rows[rows.split == "test"]
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    variants = [v for v in c.variants if "policy:prefix" in v.row["evaluated"] and not v.row["not_applicable"]]
+    variants = [v for v in c.variants if c.runs_with(v, _PART) and not v.no_concepts]
     if not variants or not c.is_classification:
         return
     per_concept, per_level, errors = [], [], {variant: _wrong(c, variant) for variant in variants}
     with ThreadPoolExecutor() as pool:  # The bootstraps are most of a large report's arithmetic.
-        fitted = pool.map(lambda v: fit_decay(errors[v].k.to_numpy(), v.levels[-1], len(v.run_ids)), variants)
+        fitted = pool.map(
+            lambda v: fit_decay(errors[v].k.to_numpy(), v.levels[-1], len(c.runs_with(v, _PART))), variants
+        )
         fits = dict(zip(variants, fitted, strict=True))
     for variant, wrong in errors.items():
-        runs, top = len(variant.run_ids), variant.levels[-1]
+        runs, top = len(c.runs_with(variant, _PART)), variant.levels[-1]
         start: dict[str, Any] = {"Model": variant.label, "Runs": runs}
         row: dict[str, Any] = start | {
             "Wrong a run": Rounded(len(wrong) / runs, 1),
@@ -52,9 +56,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         rate, r_squared = (published("matryoshka", c, variant, name) for name in ("decay_rate", "decay_r_squared"))
         per_concept.append(row | {"Published rate": rate and f"{rate} (R² {r_squared})"})
 
-        levels = [int(level) for level in variant.row["geometric_levels"].split("-")]
         row = start | {"Levels": variant.row["geometric_levels"], "decay_rate": _TOO_FEW}
-        if found := efficiency(wrong.level, levels, runs):
+        if found := efficiency(wrong.level, variant.geometric_levels, runs):
             row |= {
                 "decay_rate": Rounded(found.fit.decay_rate, 3),
                 "R²": Rounded(found.fit.r_squared, 2),

@@ -9,9 +9,10 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.render.plotting import STYLE
-from analysis.stats.cells import MISSING, SPREAD, Cell
-from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.cells import MISSING, NOT_APPLICABLE, SPREAD, Cell
+from analysis.stats.comparison import Comparison
 from analysis.stats.papers import protocol_note
+from analysis.stats.variants import Variant
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,8 @@ def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
     notes = [SPREAD] if any(isinstance(value, Cell) for value in values) else []
     if any(isinstance(value, Cell) and value.bold for value in values):
         notes.append("Bold is ahead of every other row by Welch's t-test at 5%.")
-    if "n/a" in values:
-        reasons = {v.model: v.row["not_applicable"] for v in variants if v.row["not_applicable"]}
+    if NOT_APPLICABLE in values:
+        reasons = {v.model: v.no_concepts for v in variants if v.no_concepts}
         notes += [f"n/a for {model}: {reason}." for model, reason in reasons.items()]
     return notes
 

@@ -15,29 +15,14 @@ from analysis.stats.papers import published
 
 ALIGNMENT = {"cka": "CKA", "disentanglement": "Disentanglement", "ois": "OIS"}
 _READ_BITS = ("hard", "arcbm", "scbm")
-_BUILT_IN = (
-    "accuracy",
-    "macro_f1",
-    "r2",
-    "rmse",
-    "score",
-    "samples",
-    "correct",
-    "concept_",
-    "urr_",
-    "rule@",
-    "lazy_",
-    "budget_",
-    *ALIGNMENT,
-)
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    def ours(metric: str, **style: float) -> list[object]:
-        return [c.cell(variant, metric, None, "test", **style) for variant in c.variants]
+    def ours(metric: str) -> list[object]:
+        return [c.cell(variant, metric) for variant in c.variants]
 
     # The paper's figures are for its split into concepts and nuisances.
-    has_nuisances = any(metric.startswith("urr_") for metric in c.metrics)
+    has_nuisances = any(c.spec(metric).part == "urr" for metric in c.metrics)
 
     def theirs(metric: str) -> list[str]:
         return [published("minimal", c, variant, metric) if has_nuisances else "" for variant in c.variants]
@@ -73,7 +58,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "concept_brier": "Brier score",
             "concept_rmse": "RMSE (standardised)",
         }
-        columns |= {name: ours(metric, scale=1, digits=3) for metric, name in names.items() if metric in c.metrics}
+        columns |= {name: ours(metric) for metric, name in names.items() if metric in c.metrics}
         caption = (
             "Means over concepts, on the test split. Calibration error has 15 bins; the Brier score is summed over a "
             "concept's values."
@@ -98,7 +83,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
     if measured := {metric: name for metric, name in ALIGNMENT.items() if metric in c.metrics}:
         columns = {
-            name: mark_winner(ours(metric, scale=1, digits=3), metric != "ois") for metric, name in measured.items()
+            name: mark_winner(ours(metric), c.spec(metric).higher_is_better) for metric, name in measured.items()
         }
         caption = (
             "Between z and the true concepts on the test split. Higher is better for CKA and disentanglement, lower "
@@ -114,8 +99,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         if "urr_task" in c.metrics:
             yield _correlations(c, measured)
 
-    if own := [metric for metric in c.metrics if not metric.startswith(_BUILT_IN)]:
-        columns = {metric: ours(metric, scale=1, digits=3) for metric in own}
+    if c.own_metrics:
+        columns = {f"{metric} (%)" if c.spec(metric).in_percent else metric: ours(metric) for metric in c.own_metrics}
         yield table(c, "own_metrics", "Your own metrics", "On the test split.", by_variant(c, columns))
 
 
@@ -147,11 +132,11 @@ def _bars(c: Comparison, measured: dict[str, str]) -> Figure:
     figure.set_figwidth(figure.get_figwidth() + 1.5)
     for axes, (metric, name) in zip(all_axes, measured.items(), strict=True):
         for place, variant in enumerate(c.plotted):
-            if isinstance(cell := c.cell(variant, metric, scale=1), Cell):
+            if isinstance(cell := c.cell(variant, metric), Cell):
                 axes.barh(place, cell.mean, xerr=cell.sd, color=colour(variant.model), ecolor="#555555")
             else:
                 axes.text(0, place, f" {cell}", va="center")
-        axes.set_xlabel(f"{name} ({'lower' if metric == 'ois' else 'higher'} is better)")
+        axes.set_xlabel(f"{name} ({'higher' if c.spec(metric).higher_is_better else 'lower'} is better)")
     all_axes[0].set_yticks(range(len(labels)), labels)
     all_axes[0].invert_yaxis()
     return figure

@@ -12,18 +12,18 @@ from matplotlib.figure import Figure
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
 from analysis.render.plotting import legend, level_lines, panels, variant_panels
 from analysis.stats.cells import Cell, Difference, mark_winner
-from analysis.stats.comparison import Comparison, Variant, describe
+from analysis.stats.comparison import Comparison
 from analysis.stats.papers import published
+from analysis.stats.variants import Variant, describe
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     paper = partial(published, "matryoshka", c)
     second, second_name = ("macro_f1", "Macro F1 (%)") if c.is_classification else ("rmse", "RMSE")
-    style: dict[str, Any] = {} if c.is_classification else {"scale": 1, "digits": 3}
     columns: dict[str, list[Any]] = {
-        "Concepts": ["n/a" if variant.row["not_applicable"] else variant.levels[-1] for variant in c.variants],
+        "Concepts": ["n/a" if variant.no_concepts else variant.levels[-1] for variant in c.variants],
         c.measure_name: mark_winner([c.cell(variant, c.measure) for variant in c.variants]),
-        second_name: mark_winner([c.cell(variant, second, **style) for variant in c.variants], c.is_classification),
+        second_name: mark_winner([c.cell(variant, second) for variant in c.variants], c.is_classification),
         "All corrected": [c.cell(variant, f"corrected_{c.measure}") for variant in c.variants],
         "Published accuracy": [paper(variant, c.measure, variant.levels[-1]) for variant in c.variants],
     }
@@ -45,7 +45,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "Level": level,
             c.measure_name: c.cell(variant, c.measure, level),
             "Published accuracy": paper(variant, c.measure, level),
-            second_name: c.cell(variant, second, level, **style),
+            second_name: c.cell(variant, second, level),
             "Published F1": paper(variant, second, level),
         }
         | (
@@ -95,11 +95,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     for key, name, title in (("backbone.name", "4a", "Backbones"), ("model.order", "4b", "Concept order")):
         families = [family for family in c.families(key) if family[0] in nested]
         # A frozen backbone has other training settings, so it joins the others by its arm.
-        extra = [
-            v
-            for v in nested
-            if key == "backbone.name" and families and v.row["arm"].startswith(families[0][0].row["arm"])
-        ]
+        extra = [v for v in nested if key == "backbone.name" and families and v.arm.startswith(families[0][0].arm)]
         if families:
             variants = [replace(variant, label=describe(variant.row, [key])) for variant in families[0]]
             variants = [*variants, *(variant for variant in extra if variant not in families[0])][:8]
@@ -138,7 +134,7 @@ def _level_sampling(c: Comparison) -> Iterator[Artefact]:
         ][: 1 + c.is_classification]:
             rows += [
                 {
-                    "Model": every.row["arm"],
+                    "Model": every.arm,
                     "Figure": name,
                     "Level": level,
                     "All levels": c.cell(every, metric, level),

@@ -31,7 +31,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     yield table(c, "ranking", f"Concept ranking{_NUMBERS.get(c.dataset, '')}", caption, rows, "matryoshka", False)
 
     on_cub = c.dataset == "cub"
-    resampled = next((rows for variant in c.variants if len(rows := c.rows("resamples", variant))), None)
+    resampled = next((rows for variant in c.variants if len(rows := c.rows("resamples", variant, "ordering"))), None)
     if resampled is None:
         return
     orders = [group.concept.tolist() for _, group in resampled.groupby(["run_id", "resample"], observed=True)]
@@ -56,7 +56,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     rows = []
     for variant in by_mrmr:
         runs = c.rows("ranking", variant).dropna(subset="head_weight").groupby("run_id", observed=True)
-        if runs.ngroups and variant.levels[-1] > 2 and not variant.row["not_applicable"]:
+        if runs.ngroups and variant.levels[-1] > 2 and not variant.no_concepts:
             tests = {"Spearman": stats.spearmanr, "Kendall": stats.kendalltau}
             cells = {
                 name: Cell({i: test(-run["rank"], run.head_weight).statistic for i, run in runs}, 1, 3)

@@ -8,14 +8,15 @@ from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot
 from analysis.render.plotting import GREY, keyed_line, legend, panels, wrapped
-from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant
 
 _VALUES = ListedColormap(["#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#AAAA00"])
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     def stored(picture: str) -> dict[Variant, pd.DataFrame]:
-        found = {variant: c.rows("pictures", variant) for variant in c.plotted}
+        found = {variant: c.rows("pictures", variant, picture) for variant in c.plotted}
         found = {
             v: rows[(rows.run_id == v.run_ids[0]) & (rows.picture == picture) & (rows.split == "test")]
             for v, rows in found.items()

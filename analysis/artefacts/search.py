@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import DASHES, colour, legend, panels
-from analysis.stats.comparison import Comparison, unbeaten
+from analysis.stats.comparison import Comparison
 from analysis.stats.importance import MIN_TRIALS, importance
-from analysis.store.selection import in_percent, parse_objective
+from analysis.store.selection import Objective
 
 _MOST_SEARCHES = 12
 Searches = dict[str, pd.DataFrame]
@@ -30,9 +30,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     rows = []
     for name, trials in searches.items():
         done, keys = trials[trials.status == "done"], _keys(trials)
-        ranks = _ranks(trials)
+        ranks = _ranks(c, trials)
         shares = importance(trials.loc[ranks.index, keys], ranks)
-        best = unbeaten(trials).iloc[0] if len(done) else None
+        best = c.unbeaten(trials).iloc[0] if len(done) else None
         rows += [
             {
                 "Search": name,
@@ -55,20 +55,20 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         "Each trial's rank against each key; higher is better, and the other keys vary too. Hollow points were "
         "pruned, and rank by how far they got; those at 0 diverged or failed."
     )
-    yield Plot("search_effects", "What each searched key did", caption, partial(_effects, shown))
+    yield Plot("search_effects", "What each searched key did", caption, partial(_effects, c, shown))
     yield Plot(
         "search_progress",
         "Best so far",
         "The best validation objective against the epochs spent, pruned trials included.",
-        partial(_progress, shown),
+        partial(_progress, c, shown),
     )
-    if pareto := {name: trials for name, trials in shown.items() if len(_objectives(trials)) == 2}:
+    if pareto := {name: trials for name, trials in shown.items() if len(c.objectives_of(trials)) == 2}:
         yield Plot(
             "pareto",
             "The Pareto front",
             "Finished trials, on validation. A line joins those that no other of their search beats on both "
             "objectives; each is rerun on fresh seeds.",
-            partial(_pareto, pareto),
+            partial(_pareto, c, pareto),
         )
 
 
@@ -76,22 +76,18 @@ def _keys(trials: pd.DataFrame) -> list[str]:
     return json.loads(trials.searched.iloc[0])
 
 
-def _objectives(trials: pd.DataFrame) -> list[str]:
-    return trials.objective_name.iloc[0].split(",")
+def _scale(objective: Objective) -> int:
+    return 100 if objective.metric.in_percent else 1
 
 
-def _scale(objective: str) -> int:
-    return 100 if in_percent(objective) else 1
+def _axis_name(objective: Objective) -> str:
+    return f"{objective.label} (%)" if objective.metric.in_percent else objective.label
 
 
-def _axis_name(objective: str) -> str:
-    return f"{objective} (%)" if in_percent(objective) else objective
-
-
-def _ranks(trials: pd.DataFrame) -> pd.Series:
+def _ranks(c: Comparison, trials: pd.DataFrame) -> pd.Series:
     """From 0 to 100. A pruned trial has no final value, so trials rank by how far they got, then by their value
     there."""
-    sign, scored = parse_objective(_objectives(trials)[0])[1], trials[trials.status.isin(["done", "pruned"])]
+    sign, scored = c.objectives_of(trials)[0].sign, trials[trials.status.isin(["done", "pruned"])]
     reached = [
         (math.inf, sign * trial.objective)
         if trial.status == "done"
@@ -101,7 +97,7 @@ def _ranks(trials: pd.DataFrame) -> pd.Series:
     return 100 * pd.Series(reached, scored.index, object).rank(pct=True)
 
 
-def _effects(searches: Searches) -> Figure:
+def _effects(c: Comparison, searches: Searches) -> Figure:
     keys = list(dict.fromkeys(key for trials in searches.values() for key in _keys(trials)))
     figure, all_axes = panels(len(keys), height=2.5, sharey=True)
     for axes, key in zip(all_axes, keys, strict=True):
@@ -112,7 +108,7 @@ def _effects(searches: Searches) -> Figure:
         for place, (name, trials) in enumerate(having.items()):
             x = trials[key] if is_number else trials[key].map(lambda value, labels=labels: labels.index(str(value)))
             done, shade = trials.status == "done", colour(trials["model.name"].iloc[0])
-            ranks = _ranks(trials).reindex(trials.index, fill_value=0)
+            ranks = _ranks(c, trials).reindex(trials.index, fill_value=0)
             x = x if is_number else x + 0.1 * (place - (len(having) - 1) / 2)
             axes.plot(x[done], ranks[done], "o", color=shade, label=name)
             axes.plot(x[~done], ranks[~done], "o", color=shade, markerfacecolor="none", alpha=0.7)
@@ -128,31 +124,31 @@ def _effects(searches: Searches) -> Figure:
     return legend(figure)
 
 
-def _progress(searches: Searches) -> Figure:
+def _progress(c: Comparison, searches: Searches) -> Figure:
     figure, (axes,) = panels(1, height=2.6)
     for place, (name, trials) in enumerate(searches.items()):
-        model, sign = trials["model.name"].iloc[0], parse_objective(_objectives(trials)[0])[1]
+        model, sign = trials["model.name"].iloc[0], c.objectives_of(trials)[0].sign
         earlier = sum(other["model.name"].iloc[0] == model for other in list(searches.values())[:place])
         best = sign * (sign * trials.objective.where(trials.status == "done")).cummax().ffill()
         axes.step(
             trials.epochs.fillna(0).cumsum(),
-            _scale(_objectives(trials)[0]) * best,
+            _scale(c.objectives_of(trials)[0]) * best,
             where="post",
             marker=".",
             color=colour(model),
             linestyle=DASHES[earlier % 4],
             label=name,
         )
-    axes.set(xlabel="Epochs spent", ylabel=f"Best {_axis_name(_objectives(trials)[0])}")
+    axes.set(xlabel="Epochs spent", ylabel=f"Best {_axis_name(c.objectives_of(trials)[0])}")
     return legend(figure)
 
 
-def _pareto(searches: Searches) -> Figure:
+def _pareto(c: Comparison, searches: Searches) -> Figure:
     figure, (axes,) = panels(1)
     for name, trials in searches.items():
-        done, best, shade = trials[trials.status == "done"], unbeaten(trials), colour(trials["model.name"].iloc[0])
-        up, across = map(_scale, _objectives(trials))
+        done, best, shade = trials[trials.status == "done"], c.unbeaten(trials), colour(trials["model.name"].iloc[0])
+        up, across = map(_scale, c.objectives_of(trials))
         axes.plot(across * done.objective_2, up * done.objective, "o", color=shade, alpha=0.35)
         axes.plot(across * best.objective_2, up * best.objective, "o-", color=shade, label=name)
-    axes.set(ylabel=_axis_name(_objectives(trials)[0]), xlabel=_axis_name(_objectives(trials)[1]))
+    axes.set(ylabel=_axis_name(c.objectives_of(trials)[0]), xlabel=_axis_name(c.objectives_of(trials)[1]))
     return legend(figure)

@@ -9,7 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis.stats.cells import Cell
-from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant
 
 # Okabe and Ito's palette, extended from Paul Tol's muted one. Both are made for colour-blind readers.
 _COLOURS = {

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 SPREAD = "Cells are the mean ± sample standard deviation over seeds, with (n)."
-MISSING = "missing"
+MISSING, NOT_APPLICABLE = "missing", "n/a"
 _ROUNDING = 1e-5  # Two float32 percentages can differ by this much and mean the same.
 
 

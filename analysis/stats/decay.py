@@ -36,9 +36,18 @@ def _counts(first_fix: ArrayLike, steps: int) -> NDArray[np.int64]:
 
 
 def fit_decay(first_fix: ArrayLike, steps: int, runs: int = 1) -> DecayFit | None:
-    """`first_fix` holds each initially wrong sample's step from 1 to `steps`, or NaN. None if too few are ever fixed.
+    """Fit a geometric distribution to the step at which errors are first fixed. None if too few ever are.
 
-    Several `runs` on one test set are no independent samples, so the bootstrap draws as many as one run has.
+    Args:
+        first_fix: Each initially wrong sample's step from 1 to `steps`, or NaN if it is never fixed.
+        steps: The last step.
+        runs: How many runs on one test set were pooled. Those are no independent samples, so the bootstrap draws as
+            many as one run has.
+
+    Example:
+        >>> first_fix = [1] * 80 + [2] * 40 + [3] * 20 + [np.nan] * 20
+        >>> analysis.fit_decay(first_fix, steps=3).decay_rate
+        0.5
     """
     counts = _counts(first_fix, steps)
     if counts[:-1].sum() < MIN_FIXED * runs or steps < 2:

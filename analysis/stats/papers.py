@@ -6,7 +6,8 @@ from importlib.resources import files
 
 import pandas as pd
 
-from analysis.stats.comparison import Comparison, Variant
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant
 
 # Per paper and dataset: classes, concepts (None where they vary with the seed), the backbone's name, and epochs.
 _PROTOCOLS: dict[tuple[str, str], tuple[int, int | None, str, int | None]] = {

@@ -4,10 +4,10 @@ import math
 
 import pandas as pd
 
-from analysis.stats.comparison import comparisons
+from analysis.stats.comparison import Comparison, comparisons
+from analysis.stats.variants import Variant
 from analysis.store.results import Results
 from analysis.store.schema import ResultsError
-from analysis.store.selection import in_percent
 
 
 def winners(results: Results) -> pd.DataFrame:
@@ -15,8 +15,8 @@ def winners(results: Results) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "arm": variant.label,
-            f"val {c.objective}{', %' if in_percent(c.objective) else ''}": str(c.validation_objective(variant)),
-            f"test {c.measure}, %": str(c.cell(variant, c.measure)),
+            f"val {c.objective.label}{', %' if c.objective.metric.in_percent else ''}": c.validation_objective(variant),
+            f"test {c.measure}, %": c.cell(variant, c.measure),
             "best config": variant.chosen,
         }
         for c in comparisons(results)
@@ -25,26 +25,35 @@ def winners(results: Results) -> pd.DataFrame:
 
 
 def select_for_budget(results: Results, budget: int | None) -> tuple[str, str]:
-    """The run to export and the rule that chose it. Only validation figures are looked at."""
+    """The run to export and the rule that chose it. Only validation values are looked at."""
     found = [comparison for comparison in comparisons(results) if comparison.variants]
     if not found:
         raise ResultsError("No replicate has finished yet, so there is nothing to select.")
     c = max(found, key=lambda comparison: comparison.runs.finished.max())
-    usable = [variant for variant in c.variants if not variant.row["not_applicable"]]
-    scores = {}
-    for variant in usable:
-        wanted = variant.levels[-1] if budget is None else budget
-        if wanted in variant.levels or (variant.config.get("model.shared_head") and 0 < wanted <= variant.levels[-1]):
-            level = max((level for level in variant.levels if level <= wanted), default=variant.levels[0])
-            plain, fixed = (c.mean(variant, metric, level, "val") for metric in (c.measure, f"corrected_{c.measure}"))
-            scores[variant] = -math.inf if math.isnan(plain + fixed) else (plain + fixed) / 2
-    if not scores:
+    usable = [variant for variant in c.variants if not variant.no_concepts]
+    levels = {variant: level for variant in usable if (level := _level_for(variant, budget))}
+    if not levels:
         offered = ", ".join(map(str, sorted({level for variant in usable for level in variant.levels}))) or "none"
         raise ResultsError(f"No run has a head for a budget of {budget}. The budgets here are: {offered}.")
-    best = max(scores, key=scores.__getitem__)
+    best = max(levels, key=lambda variant: (variant.is_current, _merit(c, variant, levels[variant])))
     rule = (
         f"the first seed of {best.label}, which has the best mean validation {c.measure} without and with corrections "
         "at this budget."
     )
-    latest = f" Of the {len(found)} studies or datasets here, the latest was used." if len(found) > 1 else ""
-    return best.run_ids[0], rule + latest
+    if len(found) > 1:
+        rule += f" Of the {len(found)} studies or datasets here, the latest was used: {c.study}."
+    return best.run_ids[0], rule
+
+
+def _level_for(variant: Variant, budget: int | None) -> int | None:
+    """The level whose validation values stand for the budget. A shared head can be cut between its levels."""
+    if budget is None:
+        return variant.levels[-1]
+    if budget in variant.levels or (variant.config.get("model.shared_head") and 0 < budget <= variant.levels[-1]):
+        return max((level for level in variant.levels if level <= budget), default=variant.levels[0])
+    return None
+
+
+def _merit(c: Comparison, variant: Variant, level: int) -> float:
+    total = c.mean(variant, c.measure, level, "val") + c.mean(variant, f"corrected_{c.measure}", level, "val")
+    return -math.inf if math.isnan(total) else total / 2

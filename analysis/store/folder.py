@@ -18,8 +18,9 @@ class NewerFormat(ResultsError):
     """Not damage, so the file must not be replaced."""
 
 
-def without_credentials(location: str) -> str:
-    return re.sub(r"://[^?]*@", "://", location, count=1)
+def without_credentials(text: str) -> str:
+    """A URI, or a message that holds one, without its user name and password."""
+    return re.sub(r"://[^?\s]*@", "://", text)
 
 
 class Folder:
@@ -33,7 +34,7 @@ class Folder:
                 fs.FileSystem.from_uri(self.location) if remote else (fs.LocalFileSystem(), self.location)
             )
         except (pa.ArrowException, OSError) as error:
-            raise ResultsError(f"{self} can't be opened: {error}") from None
+            raise ResultsError(f"{self} can't be opened: {without_credentials(str(error))}") from None
         self.is_local = isinstance(self.files, fs.LocalFileSystem)
 
     def __str__(self) -> str:
@@ -50,15 +51,24 @@ class Folder:
         path, mark, query = self.location.partition("?") if "://" in self.location else (self.location, "", "")
         return Folder(f"{path.rstrip('/')}/{name}{mark}{query}")
 
-    def names(self, folder: str, folders: bool = False) -> list[str]:
-        """The files in a subfolder, or the folders in it."""
+    def _listing(self, folder: str) -> list[fs.FileInfo]:
         try:
             found = self.files.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
         except OSError as error:
             raise ResultsError(f"{self} can't be read: {error}") from None
-        return sorted(
-            info.base_name for info in found if info.is_file != folders and not info.base_name.startswith(".")
-        )
+        return [info for info in found if not info.base_name.startswith(".")]
+
+    def names(self, folder: str, folders: bool = False) -> list[str]:
+        """The files in a subfolder, or the folders in it."""
+        return sorted(info.base_name for info in self._listing(folder) if info.is_file != folders)
+
+    def stores(self) -> list["Folder"]:
+        """This folder if it holds runs, and otherwise the folders in it that do."""
+        if self.is_local and not Path(self.root).is_dir():
+            return []
+        if self.run_ids():
+            return [self]
+        return [folder for folder in map(self.below, self.names("", folders=True)) if folder.run_ids()]
 
     def run_ids(self, table: str = "runs") -> list[str]:
         return [name.removesuffix(".parquet") for name in self.names(table) if name.endswith(".parquet")]
@@ -67,8 +77,8 @@ class Folder:
         with self.files.open_input_stream(self._path(name)) as stream:
             return stream.read()
 
-    def read_table(self, table: str, run_id: str) -> pa.Table:
-        name = f"{table}/{run_id}.parquet"
+    def read_table(self, table: str, stem: str) -> pa.Table:
+        name = f"{table}/{stem}.parquet"
         try:
             file = pq.ParquetFile(pa.BufferReader(self.read(name)), pre_buffer=False, page_checksum_verification=True)
             found = file.read(use_threads=False)
@@ -78,6 +88,15 @@ class Folder:
         if version > FORMAT_VERSION:
             raise NewerFormat(f"{self}/{name} has format version {version}. Upgrade cbmsweep to read it.")
         return found
+
+    def has_footer(self, table: str, stem: str) -> bool:
+        """Whether a Parquet file exists and ends as one should. It costs far less than reading a large one."""
+        try:
+            with self.files.open_input_file(self._path(f"{table}/{stem}.parquet")) as file:
+                pq.read_metadata(file)
+        except (pa.ArrowException, OSError):
+            return False
+        return True
 
     def status(self) -> dict[str, Any] | None:
         """What the last sweep here said of its progress."""
@@ -103,6 +122,22 @@ class Folder:
                 with suppress(OSError):
                     self.files.delete_file(target)
             raise ResultsError(f"Could not write {name} in {self}: {str(error).rpartition('Detail: ')[2]}") from None
+
+    def write_table(self, table: str, stem: str, rows: pa.Table) -> None:
+        sink = pa.BufferOutputStream()
+        pq.write_table(
+            rows,
+            sink,
+            compression="zstd" if len(rows) > 1 else "none",
+            use_dictionary=len(rows) > 1,
+            write_statistics=False,
+            write_page_checksum=True,
+        )
+        self.write(f"{table}/{stem}.parquet", sink.getvalue().to_pybytes())
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        """The bytes of each file in a subfolder."""
+        return {info.base_name: info.size for info in self._listing(folder) if info.is_file}
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):

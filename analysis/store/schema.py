@@ -5,11 +5,12 @@ A run's row in `runs` is written last and commits it. Readers ignore the other f
 
 import pyarrow as pa
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 VERSION_KEY = b"cbmsweep_format_version"
 STATUS_FILE = "status.json"
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
+_NAME, _INDEX, _SINGLE = pa.dictionary(pa.int32(), _TEXT), pa.int32(), pa.float32()  # For the long tables.
 
 
 def _table(**columns: pa.DataType) -> pa.Schema:
@@ -26,6 +27,7 @@ TABLES = {
         data_fingerprint=_TEXT, data_path=_TEXT, data_notes=_TEXT, task=_TEXT, classes=_INT, concepts=_INT,
         levels=_TEXT, geometric_levels=_TEXT, not_applicable=_TEXT, evaluated=_TEXT, tables=_TEXT, code=_TEXT,
         versions=_TEXT, hardware=_TEXT, workers=_INT,
+        training_version=_INT, validated=_TEXT, scored=_TEXT, metric_specs=_TEXT, unmet_needs=_TEXT,
     ),
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
@@ -36,16 +38,31 @@ TABLES = {
     "ranking": _table(rank=_INT, concept=_TEXT, score=_REAL, relevance=_REAL, redundancy=_REAL, head_weight=_REAL),
     "resamples": _table(resample=_INT, rank=_INT, concept=_TEXT),
     "pictures": _table(split=_TEXT, picture=_TEXT, series=_TEXT, x=_REAL, y=_REAL, value=_REAL),
+    "breakdowns": _table(split=_TEXT, by=_TEXT, name=_TEXT, item=_TEXT, metric=_TEXT, value=_REAL, samples=_INT),
+    "predictions": _table(
+        run_id=_NAME, split=_NAME, sample=_INDEX, path=_NAME, group=_INDEX, level=_INDEX,
+        target=_NAME, predicted=_NAME, corrected=_NAME, classes=pa.list_(_TEXT), probabilities=pa.list_(_SINGLE),
+        target_number=_SINGLE, predicted_number=_SINGLE, corrected_number=_SINGLE,
+    ),
+    "concept_predictions": _table(
+        run_id=_NAME, split=_NAME, sample=_INDEX, concept=_NAME, category=_NAME, truth=_SINGLE, predicted=_SINGLE
+    ),
+    "sample_scores": _table(
+        split=_TEXT, part=_TEXT, metric=_TEXT, level=_INT,
+        scores=pa.list_(_SINGLE), samples=pa.list_(_INDEX), groups=pa.list_(_INDEX),
+    ),
 }  # fmt: skip
 
-# Rows that share these columns' values are produced, and replaced, together.
-GROUPS = {
-    "metrics": ["split", "metric"],
-    "interventions": ["split", "policy"],
-    "stopping": ["split"],
-    "resamples": ["resample"],
-    "pictures": ["split", "picture"],
-}
+LARGE_TABLES = ("breakdowns", "predictions", "concept_predictions", "sample_scores")
+"""These are read only when they are asked for."""
+
+
+def weights_file(run_id: str) -> str:
+    return f"weights/{run_id}.safetensors"
+
+
+def checkpoint_file(run_id: str) -> str:
+    return f"checkpoints/{run_id}.safetensors"
 
 
 class ResultsError(ValueError):

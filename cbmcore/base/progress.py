@@ -1,5 +1,6 @@
 """Progress bars for slow preparation steps. They show on a terminal and leave nothing behind."""
 
+import sys
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -10,5 +11,6 @@ T = TypeVar("T")
 
 
 def progress(items: Iterable[T], description: str, total: int | None) -> Iterable[T]:
-    console = Console(stderr=True)
-    return track(items, description, total, console=console, transient=True, disable=not console.is_terminal)
+    if not sys.stderr.isatty():
+        return items
+    return track(items, description, total, console=Console(stderr=True), transient=True)

@@ -1,28 +1,37 @@
 """Names for datasets, models, losses and metrics, so that configs stay plain data."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from cbmcore.base.errors import UserError, unknown
 
 T = TypeVar("T")
 
 
+def is_builtin(entry: object) -> bool:
+    return entry.__module__.startswith("cbmcore.")
+
+
 class Registry(Generic[T]):
-    def __init__(self, what: str) -> None:
-        self.what = what
+    def __init__(self, what: str, is_own: Callable[[T], bool] = lambda entry: not is_builtin(entry)) -> None:
+        self.what, self._is_own = what, is_own
         self.entries: dict[str, T] = {}
+        REGISTRIES[what] = self
 
     def register(self, name: str) -> Callable[[T], T]:
         """A decorator that makes its target available under `name`."""
 
         def add(entry: T) -> T:
-            if name in self.entries and is_builtin(self.entries[name]):
+            if name in self.entries and not self._is_own(self.entries[name]):
                 raise UserError(f"'{name}' is a built-in {self.what}. Give yours another name.")
             self.entries[name] = entry
             return entry
 
         return add
+
+    def own_entries(self) -> dict[str, T]:
+        """Those that the user registered."""
+        return {name: entry for name, entry in self.entries.items() if self._is_own(entry)}
 
     def check(self, name: str) -> None:
         if name not in self.entries:
@@ -33,5 +42,4 @@ class Registry(Generic[T]):
         return self.entries[name]
 
 
-def is_builtin(entry: object) -> bool:
-    return entry.__module__.startswith("cbmcore.")
+REGISTRIES: dict[str, Registry[Any]] = {}

@@ -62,6 +62,8 @@ class Dataset:
     """[N, M]"""
     notes: tuple[str, ...] = ()
     """What a reader of the results must know about this copy of the data. Recorded with each run."""
+    groups: Array | None = None
+    """[N] the subject of each sample, if several samples share one. Intervals then treat a subject as one draw."""
 
     def __post_init__(self) -> None:
         self._convert()
@@ -81,6 +83,7 @@ class Dataset:
             nuisance_values=np.asarray(nuisance_values, np.float32),
             labels=np.asarray(self.labels, np.int64 if self.is_classification else np.float32),
             split=np.asarray(self.split, np.int8),
+            groups=None if self.groups is None else np.unique(self.groups, return_inverse=True)[1],
         )
 
     def _check_shapes(self) -> None:
@@ -91,6 +94,8 @@ class Dataset:
                 f"A dataset with {rows} labels, {len(self.concepts)} concepts and {len(self.nuisances)} nuisances "
                 f"has inputs, split, concept values and nuisance values of sizes {shapes}."
             )
+        if self.groups is not None and self.groups.shape != (rows,):
+            raise UserError(f"A dataset with {rows} labels has groups of size {self.groups.shape}.")
 
     def _name_values(self) -> None:
         """Classes and categories that came without names are called by their numbers."""
@@ -118,6 +123,7 @@ class Dataset:
             labels=self.labels[rows],
             split=self.split[rows],
             nuisance_values=self.nuisance_values[rows],
+            groups=None if self.groups is None else self.groups[rows],
         )
 
     def noting(self, *notes: str) -> Self:
@@ -138,7 +144,8 @@ class Dataset:
         """A key of everything that a result can depend on, and of no path."""
         variables = [list(asdict(v).values()) for v in (*self.concepts, *self.nuisances, self.target)]
         arrays = (self.concept_values, self.nuisance_values, self.labels, self.split)
-        return digest(self.inputs.fingerprint, variables, *arrays)
+        groups = () if self.groups is None else (self.groups,)
+        return digest(self.inputs.fingerprint, variables, *arrays, *groups)
 
 
 def _named(variable: Variable, indices: Array) -> Variable:

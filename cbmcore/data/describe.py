@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,8 +15,32 @@ from cbmcore.data.inputs import ImageFiles
 from cbmcore.data.ordering import mrmr
 
 
-def describe(dataset: Dataset) -> dict[str, str]:
-    """Facts by heading. Baselines are fitted on train and scored on validation, so the test split stays unseen."""
+@dataclass(frozen=True, repr=False)
+class Description:
+    facts: dict[str, str]
+    """By heading."""
+    notes: tuple[str, ...]
+    """What is particular to this copy of the data."""
+    warnings: tuple[str, ...]
+    """What would make a study's results misleading."""
+
+    def __str__(self) -> str:
+        lines = [f"Note: {note}" for note in self.notes]
+        lines += [f"{heading:<20} {fact}" for heading, fact in self.facts.items()]
+        return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
+
+    __repr__ = __str__
+
+
+def describe(dataset: Dataset) -> Description:
+    facts = _facts(dataset)
+    if isinstance(dataset.inputs, ImageFiles):
+        facts["Images"] = f"{dataset.inputs.present().sum():,} of {len(dataset):,} are present"
+    return Description(facts, dataset.notes, tuple(warnings(dataset)))
+
+
+def _facts(dataset: Dataset) -> dict[str, str]:
+    """Baselines are fitted on train and scored on validation, so the test split stays unseen."""
     names = [concept.name for concept in dataset.concepts]
     values, train = dataset.concept_values, dataset.rows("train")
     kinds = Counter(concept.kind for concept in dataset.concepts)

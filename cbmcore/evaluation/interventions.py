@@ -1,39 +1,18 @@
 """Correction curves: the task's score after an expert has corrected k concepts or groups, for every k."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
 
-from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import group_ids
+from cbmcore.evaluation.policy import Policy
 from cbmcore.models.protocol import Correction
 from cbmcore.training.observed import Observed
 
 _NEVER = 2**30
-
-
-@dataclass(frozen=True)
-class Policy:
-    """Written `NAME[:group][:error=P]`, such as `random:group` or `prefix:error=0.1`."""
-
-    name: str
-    by_group: bool = False
-    error: float = 0.0
-    """The chance that the expert gives a wrong value."""
-
-    @classmethod
-    def parse(cls, label: str) -> Self:
-        parts = re.fullmatch(r"(\w+)(:group)?(?::error=(0?\.\d+|[01]))?", label)
-        if not parts:
-            raise UserError(f"The policy '{label}' is not of the form NAME[:group][:error=0.1].")
-        if parts[1] not in (names := ("prefix", "random", "confidence", "oracle")):
-            raise unknown("policy", parts[1], names)
-        return cls(parts[1], bool(parts[2]), float(parts[3] or 0))
 
 
 @dataclass(frozen=True)
@@ -63,7 +42,7 @@ def curves(seen: Observed, policy: Policy, repeats: int, matched: bool = False) 
         outputs = (model.predict(state, Correction(values, turn < k), model.head_for(k)) for k in range(count + 1))
         return judged(outputs, target)
 
-    for _ in range(repeats if policy.name == "random" or policy.error else 1):
+    for _ in range(repeats if policy.is_random else 1):
         values = _expert(seen, policy.error, generator)
         if policy.name == "oracle":
             result = seen.map(lambda *chunk: _oracle(seen, unit_of_column, count, *chunk), values, known, target)

@@ -1,67 +1,56 @@
 """The numbers behind the Minimal CBM paper's Figures 6 and 7, so that the report can draw them without a model."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch
 
+from cbmcore.base.arrays import Array
 from cbmcore.data.inputs import Vectors
+from cbmcore.evaluation.metrics.spec import Need
+from cbmcore.evaluation.part import Context, Part, Rows
 from cbmcore.training.observed import Observed
 
 _GRID, _BINS = 64, 40
 
 
+def _series(seen: Observed, picture: str, series: str, **columns: Array) -> Rows:
+    return Rows("pictures", {"split": seen.split, "picture": picture, "series": series} | columns)
+
+
 @torch.no_grad()
-def decision_map(seen: Observed) -> Iterator[dict[str, Any]]:
+def _decision_map(seen: Observed, _: Context) -> Iterator[Rows]:
     """For two input features: the first concept's likeliest value and its two highest probabilities, on a grid."""
-    inputs, model = seen.dataset.inputs, seen.model
-    if (
-        model.no_concepts
-        or not isinstance(inputs, Vectors)
-        or inputs.values.shape[1] != 2
-        or model.columns.offsets[1] < 2
-    ):
+    inputs, model, network = seen.dataset.inputs, seen.model, seen.network
+    width = model.columns.offsets[1]
+    if not isinstance(inputs, Vectors) or inputs.values.shape[1] != 2 or width < 2:
         return
-    points = inputs.values[seen.rows]
     grid = torch.cartesian_prod(*(torch.linspace(axis.min(), axis.max(), _GRID) for axis in inputs.values.T))
-    state = model.encode(seen.network.features(seen.network.standardise(grid.to(seen.state.device)))[0])
-    top = model.concept_probabilities(state)[:, : model.columns.offsets[1]].topk(2)
-    for series, values in {
-        "value": top.indices[:, 0],
-        "first": top.values[:, 0],
-        "second": top.values[:, 1],
-    }.items():
-        yield {
-            "series": series,
-            "x": grid[:, 0].numpy(),
-            "y": grid[:, 1].numpy(),
-            "value": values.float().cpu().numpy(),
-        }
-    yield {
-        "series": "sample",
-        "x": points[:, 0],
-        "y": points[:, 1],
-        "value": seen.dataset.concept_values[seen.rows, seen.order[0]],
-    }
+    state = model.encode(network.features(network.standardise(grid.to(seen.state.device)))[0])
+    top = model.concept_probabilities(state)[:, :width].topk(2)
+    x, y = grid.T.numpy()
+    for series, values in (("value", top.indices[:, 0]), ("first", top.values[:, 0]), ("second", top.values[:, 1])):
+        yield _series(seen, "decision_map", series, x=x, y=y, value=values.float().cpu().numpy())
+    x, y = inputs.values[seen.rows].T
+    yield _series(seen, "decision_map", "sample", x=x, y=y, value=seen.dataset.concept_values[seen.rows, seen.order[0]])
 
 
-def latent_density(seen: Observed) -> Iterator[dict[str, Any]]:
+def _latent_density(seen: Observed, _: Context) -> Iterator[Rows]:
     """For the first column: p(z | c = 0) and p(z | c = 1), and the 5th and 95th percentiles of z."""
-    if seen.model.no_concepts or seen.representation.shape[2] > 1 or seen.model.columns.continuous[0]:
+    if seen.representation.shape[2] > 1 or seen.model.columns.continuous[0]:
         return
-    z, truth, known = (
-        v.cpu().numpy() for v in (seen.representation[:, 0, 0], seen.truth.concepts[:, 0], seen.truth.known[:, 0])
-    )
+    z = seen.representation[:, 0, 0].cpu().numpy()
+    truth, known = seen.truth.concepts[:, 0].cpu().numpy(), seen.truth.known[:, 0].cpu().numpy()
     edges = np.histogram_bin_edges(z.astype(float), _BINS)
     for value, series in enumerate(("absent", "present")):
-        if (chosen := known & (truth == value)).any():
-            yield {
-                "series": series,
-                "x": (edges[1:] + edges[:-1]) / 2,
-                "value": np.histogram(z[chosen], edges, density=True)[0],
-            }
-    yield {"series": "percentile", "x": np.percentile(z, [5, 95]), "value": np.array([5.0, 95.0])}
+        chosen = known & (truth == value)
+        if chosen.any():
+            density = np.histogram(z[chosen], edges, density=True)[0]
+            yield _series(seen, "latent_density", series, x=(edges[1:] + edges[:-1]) / 2, value=density)
+    yield _series(seen, "latent_density", "percentile", x=np.percentile(z, [5, 95]), value=np.array([5.0, 95.0]))
 
 
-PICTURES = {"decision_map": decision_map, "latent_density": latent_density}
+PICTURES = (
+    Part("decision_map", _decision_map, needs=(Need.CONCEPTS,)),
+    Part("latent_density", _latent_density, needs=(Need.CONCEPTS,), reads_representation=True),
+)

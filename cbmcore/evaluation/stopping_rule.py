@@ -6,12 +6,16 @@ are right at least as often as the target asks.
 """
 
 import math
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from cbmcore.evaluation.interventions import geometric_levels
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.part import Context, Part
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.training.observed import Observed
 
@@ -56,3 +60,33 @@ def walk(stop: Tensor, right: Tensor, plan: list[tuple[int, int]]) -> tuple[floa
     end = torch.cat([stop[:-1], torch.ones_like(stop[-1:])]).byte().argmax(0)
     checked = torch.tensor([k for k, _ in plan])[end]
     return checked.double().mean().item(), right.gather(0, end[None]).double().mean().item()
+
+
+def _measure(seen: Observed, context: Context) -> Iterator[Measurement]:
+    top = seen.model.levels[-1]
+    plan = stages(seen.model, top)
+    validation = outcomes(context.observe("val"), plan)
+    confidence, right = outcomes(seen, plan)
+    for (checked, _), hits in zip(plan, right, strict=True):
+        yield Measurement("budget_accuracy", checked, hits.double().mean().item())
+
+    stops = {f"rule@{t}": confidence >= torch.tensor(calibrate(validation, t))[:, None] for t in TARGETS}
+    stops["lazy"] = right  # The paper's rule, which knows the label.
+    for rule, stop in stops.items():
+        mean_checked, accuracy = walk(stop, right, plan)
+        yield Measurement(f"{rule}_checked", top, mean_checked)
+        yield Measurement(f"{rule}_accuracy", top, accuracy)
+
+
+_NEEDS = (Need.CLASSES, Need.CONCEPTS)
+
+
+def _specs() -> Iterator[MetricSpec]:
+    spec = partial(MetricSpec, part="stopping_rule", needs=_NEEDS, is_objective=False)
+    yield spec("budget_accuracy", unit="fraction")
+    for rule, target in [*((f"rule@{target}", target) for target in TARGETS), ("lazy", None)]:
+        yield spec(f"{rule}_checked", higher_is_better=False, target=target)
+        yield spec(f"{rule}_accuracy", unit="fraction", target=target)
+
+
+STOPPING_RULE = Part("stopping_rule", _measure, tuple(_specs()), needs=_NEEDS)

@@ -1,11 +1,12 @@
 """Cutting a trained run to a concept budget, as a folder with `model.safetensors` and `model.json`."""
 
 import json
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import safetensors.torch
+from torch import Tensor
 
 from cbmcore.base.errors import UserError
 from cbmcore.evaluation import stopping_rule
@@ -18,10 +19,32 @@ FORMAT_VERSION = 1
 TENSORS, DESCRIPTION = "model.safetensors", "model.json"
 
 
-def export(
-    weights: Weights, folder: Path, budget: int | None, target_accuracy: float, provenance: dict[str, Any]
-) -> int:
-    """Write the export and return its budget."""
+@dataclass(frozen=True)
+class Export:
+    description: dict[str, Any]
+    """What `model.json` holds."""
+    tensors: dict[str, Tensor]
+
+    @property
+    def budget(self) -> int:
+        return len(self.description["concepts"])
+
+    def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in self.tensors.items()}
+        safetensors.torch.save_file(tensors, folder / TENSORS)
+        (folder / DESCRIPTION).write_text(json.dumps(self.description, indent=1, ensure_ascii=False), "utf-8")
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        description = json.loads((folder / DESCRIPTION).read_text("utf-8-sig"))
+        if description["format_version"] > FORMAT_VERSION:
+            raise ValueError("it was written by a newer cbmsweep, so upgrade")
+        return cls(description, safetensors.torch.load_file(folder / TENSORS))
+
+
+def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, provenance: dict[str, Any]) -> Export:
+    """Keep the first `budget` concepts, or all, and set the stopping rule for the target."""
     blueprint = weights.blueprint
     model = Network(blueprint, load_weights=False).model
     if model.no_concepts:
@@ -53,17 +76,13 @@ def export(
         thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)
         stages = [{"checked": k, "head": head, "threshold": t} for (k, head), t in zip(plan, thresholds, strict=True)]
         description["stopping_rule"] = {"target_accuracy": target_accuracy, "stages": stages}
-    folder.mkdir(parents=True, exist_ok=True)
-    safetensors.torch.save_file(
-        {name: tensor.contiguous().clone() for name, tensor in tensors.items()}, folder / TENSORS
-    )
-    (folder / DESCRIPTION).write_text(json.dumps(description, indent=1, ensure_ascii=False), "utf-8")
-    return budget
+    return Export(description, tensors)
 
 
 def _truncated(blueprint: Blueprint, levels: tuple[int, ...], budget: int) -> Blueprint:
     changes: dict[str, Any] = {"extra_loss": ""}
     if isinstance(blueprint.model, NestedConfig):
-        nesting = "-".join(str(level) for level in (*(level for level in levels if level < budget), budget))
+        below = [level for level in levels if level < budget]
+        nesting = "-".join(map(str, [*below, budget]))
         changes |= {"nesting": nesting, "level_weights": "uniform"}
     return replace(blueprint, model=blueprint.model.model_copy(update=changes), concepts=blueprint.concepts[:budget])

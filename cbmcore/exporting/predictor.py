@@ -1,15 +1,14 @@
 """Using an exported model: predictions, their concepts, and an expert's corrections."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
@@ -20,7 +19,7 @@ from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
 from cbmcore.data.table.column import truth_value
 from cbmcore.data.text_table import fold
-from cbmcore.exporting.exporter import DESCRIPTION, FORMAT_VERSION, TENSORS
+from cbmcore.exporting.exporter import Export
 from cbmcore.models.parts.backbones import Backbone
 from cbmcore.models.protocol import Correction, corrected
 from cbmcore.training.config import within
@@ -52,145 +51,201 @@ class Prediction:
     """The concepts to check before trusting the answer. Empty once the stopping rule is met."""
 
 
-class Predictor:
-    """An exported model. It needs no network access, no Ray and no pickle."""
+@dataclass(frozen=True)
+class _Stage:
+    """One step of the stopping rule."""
 
-    def __init__(self, folder: str | PathLike[str]) -> None:
-        folder, self._device = Path(folder), best_device()
+    checked: int
+    head: int
+    threshold: float
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """Where an expert's corrections stand in the stopping rule."""
+
+    level: int
+    """The head that answers."""
+    threshold: float
+    """The confidence at which nothing more needs checking."""
+    pending: tuple[str, ...]
+    """What is left to check before the next stage."""
+
+
+class Predictor:
+    """An exported model. It needs no network access, no Ray and no pickle.
+
+    Args:
+        folder: What `export` wrote.
+
+    Example:
+        >>> model = cbmcore.Predictor(cbmcore.export("results/example", "model", budget=4))
+        >>> sample = cbmcore.load("table", "table.csv").inputs.values[0]
+        >>> len(model.predict(sample).concepts)
+        4
+        >>> model.predict(sample, {model.concept_names[0]: "yes"}).concepts[0].corrected
+        True
+    """
+
+    def __init__(self, folder: str | PathLike[str] | Export) -> None:
+        self._device = best_device()
         try:
-            self.description = json.loads((folder / DESCRIPTION).read_text("utf-8-sig"))
-            if self.description["format_version"] > FORMAT_VERSION:
-                raise ValueError("it was written by a newer cbmsweep, so upgrade")
-            blueprint = Blueprint.from_json(self.description)
-            tensors = safetensors.torch.load_file(folder / TENSORS)
-            self._network = Network(blueprint, load_weights=False).to(self._device).eval()
-            self._network.load_state_dict(within(tensors, "network"))
-            self._frozen = None
-            if blueprint.backbone.frozen and blueprint.preprocessing:
-                self._frozen = Backbone(blueprint.backbone, blueprint.preprocessing.size, load_weights=False)
-                self._frozen.to(self._device).eval().load_state_dict(within(tensors, "frozen"))
+            self._build(folder if isinstance(folder, Export) else Export.read(Path(folder)))
         except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
             raise UserError(f"{folder} can't be loaded ({error}). Make it with `cbmsweep export`.") from None
+
+    def _build(self, export: Export) -> None:
+        self.description = export.description
+        blueprint = Blueprint.from_json(self.description)
+        self._network = Network(blueprint, load_weights=False).to(self._device).eval()
+        self._network.load_state_dict(within(export.tensors, "network"))
+        self._frozen = None
+        if blueprint.backbone.frozen and blueprint.preprocessing:
+            self._frozen = Backbone(blueprint.backbone, blueprint.preprocessing.size, load_weights=False)
+            self._frozen.to(self._device).eval().load_state_dict(within(export.tensors, "frozen"))
+        rule = self.description["stopping_rule"]
+        self._stages = [_Stage(**stage) for stage in rule["stages"]] if rule else []
         self._model = self._network.model
         self.concept_names = tuple(concept.name for concept in blueprint.concepts)
 
     def predict(self, sample: Sample, corrections: Mapping[str, object] | None = None) -> Prediction:
-        """For an image file, or a feature vector if the model was trained on those.
+        """With a whole prefix of concepts corrected, the head matched to it answers; otherwise the largest does.
 
-        With a whole prefix of concepts corrected, the head matched to it answers; otherwise the largest does.
+        Args:
+            sample: An image file, or a feature vector if the model was trained on those.
+            corrections: An expert's values, by concept name.
         """
         return self._predict([self._load(sample)], self._given(corrections or {}))[0]
 
     def predict_many(
         self, samples: Iterable[Sample], corrections: Mapping[str, object] | None = None
     ) -> Iterator[tuple[Sample, Prediction | UserError]]:
-        """Streams in small batches. A sample that can't be read is paired with its error."""
-        given, samples = self._given(corrections or {}), iter(samples)
-        while batch := list(islice(samples, _BATCH)):
-            loaded: list[Array | UserError] = []
-            for sample in batch:
+        """Streams in small batches. A sample that can't be read is paired with its error.
+
+        Args:
+            samples: Each as in `predict`.
+            corrections: They apply to every sample.
+        """
+        given, remaining = self._given(corrections or {}), iter(samples)
+        while batch := list(islice(remaining, _BATCH)):
+            loaded, errors = [], {}
+            for position, sample in enumerate(batch):
                 try:
                     loaded.append(self._load(sample))
                 except UserError as error:
-                    loaded.append(error)
-            good = [item for item in loaded if not isinstance(item, UserError)]
-            results = iter(self._predict(good, given) if good else [])
-            yield from zip(
-                batch, (item if isinstance(item, UserError) else next(results) for item in loaded), strict=True
-            )
+                    errors[position] = error
+            predictions = iter(self._predict(loaded, given) if loaded else [])
+            for position, sample in enumerate(batch):
+                yield sample, errors[position] if position in errors else next(predictions)
 
     def _load(self, sample: Sample) -> Array:
         blueprint = self._network.blueprint
-        if isinstance(sample, str | PathLike):
-            if blueprint.preprocessing:
-                return blueprint.preprocessing.decode(Path(sample))
-        elif blueprint.preprocessing is None and np.shape(sample) == (blueprint.vector_size,):
-            return np.asarray(sample, np.float32)
-        wanted = (
-            "an image file" if blueprint.preprocessing else f"a vector of {blueprint.vector_size} features, from Python"
-        )
-        raise UserError(f"This model takes {wanted}.")
+        if blueprint.preprocessing:
+            if not isinstance(sample, str | PathLike):
+                raise UserError("This model takes an image file.")
+            return blueprint.preprocessing.decode(Path(sample))
+        if isinstance(sample, str | PathLike) or np.shape(sample) != (blueprint.vector_size,):
+            raise UserError(f"This model takes a vector of {blueprint.vector_size} features, from Python.")
+        return np.asarray(sample, np.float32)
 
     def _given(self, corrections: Mapping[str, object]) -> Tensor:
         """[K] the expert's values, NaN where there is none."""
         position = {fold(name): j for j, name in enumerate(self.concept_names)}
-        values = torch.full((len(position),), math.nan)
+        values = torch.full((len(self.concept_names),), math.nan)
         for name, value in corrections.items():
             if fold(name) not in position:
                 raise unknown("concept", name, self.concept_names)
-            values[position[fold(name)]] = _parse(self._model.problem.concepts[position[fold(name)]], str(value))
+            j = position[fold(name)]
+            values[j] = _parse(self._model.problem.concepts[j], str(value))
         return values.to(self._device)
+
+    def _state(self, loaded: list[Array]) -> Tensor:
+        network, blueprint = self._network, self._network.blueprint
+        inputs = torch.from_numpy(np.stack(loaded)).to(self._device)
+        if self._frozen and blueprint.preprocessing:
+            with autocast(self._device, blueprint.precision):
+                inputs = self._frozen(blueprint.preprocessing(inputs))[0].float()
+        if not network.preprocessing:
+            inputs = network.standardise(inputs)
+        return self._model.encode(network.features(inputs)[0])
+
+    def _progress(self, is_corrected: list[bool]) -> _Progress:
+        top = self._model.levels[-1]
+        prefix = [*is_corrected, False].index(False)
+        next_stop = min((stage.checked for stage in self._stages if stage.checked > prefix), default=top)
+        pending = tuple(name for j, name in enumerate(self.concept_names[:next_stop]) if not is_corrected[j])
+        reached = [stage for stage in self._stages if stage.checked <= prefix]
+        if not reached:
+            return _Progress(top, math.inf, pending)
+        # A matched head can't see a correction beyond its prefix, so it answers only if there is none.
+        stage = reached[-1]
+        return _Progress(stage.head if stage.checked == sum(is_corrected) else top, stage.threshold, pending)
 
     @torch.no_grad()
     def _predict(self, loaded: list[Array], given: Tensor) -> list[Prediction]:
-        network, model, columns = self._network, self._model, self._model.columns
-        inputs = torch.from_numpy(np.stack(loaded)).to(self._device)
-        if self._frozen and network.blueprint.preprocessing:
-            with autocast(self._device, network.blueprint.precision):
-                inputs = self._frozen(network.blueprint.preprocessing(inputs))[0].float()
-        state = model.encode(network.features(inputs if network.preprocessing else network.standardise(inputs))[0])
-
-        correction = Correction(*columns.encode(given.expand(len(state), -1)))
-        fixed = (~given.isnan()).tolist()
-        rule = (self.description["stopping_rule"] or {"stages": []})["stages"]
-        top, prefix = model.levels[-1], [*fixed, False].index(False)
-        stage = next((stage for stage in reversed(rule) if stage["checked"] <= prefix), None)
-        # A matched head can't see a correction beyond its prefix, so it answers only if there is none.
-        exact = stage is not None and stage["checked"] == sum(fixed)
-        level = stage["head"] if stage and exact else top
-        until = next((later["checked"] for later in rule if later["checked"] > prefix), top)
-        pending = tuple(name for name, done in zip(self.concept_names[:until], fixed, strict=False) if not done)
-
-        output = model.predict(state, correction, level)
-        probabilities = corrected(model.concept_probabilities(state), correction)
-        values, confidence = columns.decode(probabilities).tolist(), columns.confidence(probabilities).tolist()
-        mean, scale = network.target_scale.tolist()
-        shares = model.contributions(state, correction, level)
-        if shares is not None:
-            shares = shares.new_zeros(len(state), top).index_add_(1, columns.owner, shares * scale)
+        model, state = self._model, self._state(loaded)
+        correction = Correction(*model.columns.encode(given.expand(len(state), -1)))
+        is_corrected = (~given.isnan()).tolist()
+        progress = self._progress(is_corrected)
+        outputs = model.predict(state, correction, progress.level)
+        readings = self._readings(state, correction, progress.level, is_corrected)
+        mean, scale = self._network.target_scale.tolist()
 
         predictions = []
-        for i, row in enumerate(output):
-            readings = tuple(
+        for output, concepts in zip(outputs, readings, strict=True):
+            if model.is_classifier:
+                label = model.problem.target.values[int(output.argmax())]
+                probability = output.softmax(0).max().item()
+                check_next = () if probability >= progress.threshold else progress.pending
+                predictions.append(Prediction(label, probability, progress.level, concepts, check_next))
+            else:
+                number = output.item() * scale + mean
+                predictions.append(Prediction(number, None, progress.level, concepts, progress.pending))
+        return predictions
+
+    def _readings(
+        self, state: Tensor, correction: Correction, level: int, is_corrected: list[bool]
+    ) -> Iterator[tuple[ConceptReading, ...]]:
+        model, columns = self._model, self._model.columns
+        probabilities = corrected(model.concept_probabilities(state), correction)
+        values, confidence = columns.decode(probabilities).tolist(), columns.confidence(probabilities).tolist()
+        contributions = None
+        if (per_column := model.contributions(state, correction, level)) is not None:
+            per_concept = per_column.new_zeros(len(state), len(self.concept_names))
+            contributions = per_concept.index_add_(
+                1, columns.owner, per_column * self._network.target_scale[1]
+            ).tolist()
+        for i in range(len(state)):
+            yield tuple(
                 ConceptReading(
-                    concept.name,
-                    _shown(concept, values[i][j]),
-                    None if concept.kind == "continuous" else confidence[i][j],
-                    None if shares is None else shares[i, j].item(),
-                    fixed[j],
+                    name=concept.name,
+                    value=_shown(concept, values[i][j]),
+                    confidence=None if concept.kind == "continuous" else confidence[i][j],
+                    contribution=None if contributions is None else contributions[i][j],
+                    corrected=is_corrected[j],
                 )
                 for j, concept in enumerate(model.problem.concepts)
             )
-            if model.is_classifier:
-                probability, label = row.softmax(0).max().item(), model.problem.target.values[int(row.argmax())]
-                settled = stage is not None and probability >= stage["threshold"]
-                predictions.append(Prediction(label, probability, level, readings, () if settled else pending))
-            else:
-                predictions.append(Prediction(row.item() * scale + mean, None, level, readings, pending))
-        return predictions
 
 
 def _parse(concept: Variable, text: str) -> float:
     if concept.kind == "categorical":
-        if fold(text) not in (values := [fold(value) for value in concept.values]):
+        values = [fold(value) for value in concept.values]
+        if fold(text) not in values:
             raise unknown(f"value of {concept.name}:", text, concept.values)
         return values.index(fold(text))
-    try:
-        value = truth_value(text) if concept.kind == "binary" else float(text)
-    except ValueError:
-        value = None
-    if value is None or not math.isfinite(value):
-        raise UserError(
-            f"{concept.name} takes {'yes or no' if concept.kind == 'binary' else 'a number'}, not '{text}'."
-        )
-    return value
+    if concept.kind == "binary":
+        truth = truth_value(text)
+        if truth is None:
+            raise UserError(f"{concept.name} takes yes or no, not '{text}'.")
+        return truth
+    with suppress(ValueError):
+        if math.isfinite(float(text)):
+            return float(text)
+    raise UserError(f"{concept.name} takes a number, not '{text}'.")
 
 
 def _shown(concept: Variable, value: float) -> bool | str | float:
-    return (
-        concept.values[int(value)]
-        if concept.kind == "categorical"
-        else bool(value)
-        if concept.kind == "binary"
-        else value
-    )
+    if concept.kind == "categorical":
+        return concept.values[int(value)]
+    return bool(value) if concept.kind == "binary" else value

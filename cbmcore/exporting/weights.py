@@ -1,18 +1,24 @@
 """A trained run as one file: enough to evaluate it again, or to export it without its data."""
 
-from dataclasses import dataclass
-from typing import Self
+from collections import defaultdict
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.data.ordering import rank_concepts
 from cbmcore.evaluation import stopping_rule
-from cbmcore.training.config import within
+from cbmcore.training.config import RunConfig, within
 from cbmcore.training.network import Blueprint
 from cbmcore.training.observed import Observed
+from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import pack, unpack
 
 _MOST_ROWS = 5000
+R = TypeVar("R", bound=Run)
 
 
 @dataclass(frozen=True)
@@ -37,11 +43,21 @@ class Weights:
                 tensors |= {f"{k}.{head}.confidence": confidence[0], f"{k}.{head}.right": right[0]}
         return cls(validation.network.blueprint, validation.network.state_dict(), tensors)
 
+    def restore(self, config: RunConfig, dataset: Dataset, seed: int, kind: type[R]) -> R:
+        """The run that these weights came from, with the concept order and the precision that it had then."""
+        places: dict[Variable, list[int]] = defaultdict(list)
+        for j in rank_concepts(dataset, config.model.order, seed).order:
+            places[dataset.concepts[j]].append(j)
+        order = np.array([places[concept].pop(0) for concept in self.blueprint.concepts])
+        train = config.train.model_copy(update={"precision": self.blueprint.precision})
+        run = kind(replace(config, train=train), dataset, seed, fresh=False, order=order)
+        run.network.load_state_dict(self.network)
+        return run
+
     def outcomes(self, plan: list[tuple[int, int]]) -> stopping_rule.Outcomes:
-        fields = stopping_rule.Outcomes._fields
-        return stopping_rule.Outcomes(
-            *(torch.stack([self.validation[f"{k}.{head}.{name}"] for k, head in plan]) for name in fields)
-        )
+        confidence = torch.stack([self.validation[f"{k}.{head}.confidence"] for k, head in plan])
+        right = torch.stack([self.validation[f"{k}.{head}.right"] for k, head in plan])
+        return stopping_rule.Outcomes(confidence, right)
 
     def to_bytes(self) -> bytes:
         tensors = {

@@ -101,6 +101,12 @@ class ConceptModel(nn.Module, ABC):
     needs_frozen_backbone: ClassVar[bool] = False
     no_concepts: ClassVar[str] = ""
     """If the model does not predict the dataset's concepts, why. Corrections are then reported as n/a."""
+    training_version: ClassVar[int] = 1
+    """A built-in model raises this when its trained weights change. Your own code is tracked by its content."""
+    inference_version: ClassVar[int] = 1
+    """The same for what it predicts from given weights."""
+    representation_version: ClassVar[int] = 1
+    """The same for `representation` alone."""
 
     config: Any
     any_level = False

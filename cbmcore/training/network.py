@@ -8,11 +8,13 @@ from torch import Tensor, nn
 
 from cbmcore.base.device import autocast
 from cbmcore.built_in import MODELS
-from cbmcore.data.dataset import Variable
+from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.images import Preprocessing
+from cbmcore.data.inputs import Vectors
 from cbmcore.models.parts.backbones import Backbone, BackboneConfig
-from cbmcore.models.protocol import LOSSES, Batch, ModelConfig, Problem, Step
-from cbmcore.training.config import within
+from cbmcore.models.parts.small_networks import BUILT_IN
+from cbmcore.models.protocol import LOSSES, Batch, ConceptModel, ModelConfig, Problem, Step
+from cbmcore.training.config import RunConfig, within
 
 
 @dataclass(frozen=True)
@@ -101,3 +103,16 @@ class Network(nn.Module):
         if name := self.blueprint.model.extra_loss:
             terms[name] = self.blueprint.model.extra_loss_weight * LOSSES[name](self.model, state, batch)
         return terms
+
+
+def sketch_model(config: RunConfig, dataset: Dataset) -> ConceptModel:
+    """The config's model at about its real size, built without a backbone, to learn what it is like."""
+    if isinstance(dataset.inputs, Vectors):
+        features = dataset.inputs.values.shape[1]
+    else:
+        features = 256 if config.backbone.name in BUILT_IN else 2048
+    side = config.model.side_inputs(dataset)
+    concepts = dataset.concepts[: config.concept_count(dataset)]
+    problem = Problem(concepts, dataset.target, features, 0 if side is None else side.shape[1])
+    with torch.random.fork_rng(devices=[]):
+        return config.model_type(config.model, problem)

@@ -16,6 +16,8 @@ from cbmcore.training.network import Network
 
 @dataclass(frozen=True, eq=False)
 class Observed:
+    """A trained model's view of N samples. `Run.observe` gives one, and so does a metric's `observe`."""
+
     network: Network
     dataset: Dataset
     order: Array
@@ -56,9 +58,23 @@ class Observed:
 
     def output(self, level: int | None = None, corrected: int = 0) -> Tensor:
         """[N, C] from the head at `level`, with the first `corrected` concepts set to their true values."""
+        top = self.model.levels[-1]
+        if level not in (None, top) or corrected not in (0, top):
+            return self._output(level, corrected)
+        if corrected not in self._full_outputs:
+            self._full_outputs[corrected] = self._output(level, corrected)
+        return self._full_outputs[corrected].clone()
+
+    @cached_property
+    def _full_outputs(self) -> dict[int, Tensor]:
+        """Most metrics ask for the full head without or with all corrections, which some models infer slowly."""
+        return {}
+
+    def _output(self, level: int | None, corrected: int) -> Tensor:
         if not corrected:
             return self.map(lambda state: self.model.predict(state, None, level))
-        mask = self.truth.known & (self.model.columns.owner < corrected)
-        return self.map(
-            lambda state, *fix: self.model.predict(state, Correction(*fix), level), self.truth.concepts, mask
-        )
+
+        def predict(state: Tensor, values: Tensor, mask: Tensor) -> Tensor:
+            return self.model.predict(state, Correction(values, mask), level)
+
+        return self.map(predict, self.truth.concepts, self.truth.known & (self.model.columns.owner < corrected))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cbmcore.base.arrays import Array
 from cbmcore.base.device import best_device, resolve_precision
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.inputs import Vectors
@@ -42,13 +43,15 @@ class Run:
         seed: int = 0,
         parallel: SingleProcess | None = None,
         fresh: bool = True,
+        order: Array | None = None,
     ) -> None:
-        """`fresh=False` skips pretrained weights, for a network whose own are about to be loaded."""
-        self.config, self.dataset, self.seed = config.resolve(dataset), dataset, seed
-        config = self.config
+        """For a network whose own weights are about to be loaded, `fresh=False` skips the pretrained ones, and `order`
+        gives the concepts that it was trained with."""
+        config = config.resolve(dataset)
+        self.config, self.dataset, self.seed = config, dataset, seed
         self.parallel, self.device = parallel or SingleProcess(), best_device()
         self.ranking = rank_concepts(dataset, config.model.order, seed)
-        self.order = self.ranking.order[: config.concept_count(dataset)]
+        self.order = self.ranking.order[: config.concept_count(dataset)] if order is None else order
         precision = precision_of(config)
         self._inputs = network_inputs(dataset.inputs, config.backbone, precision)
         self._side = config.model.side_inputs(dataset)
@@ -79,10 +82,8 @@ class Run:
         self.model.columns.fit(self._tensor(self.dataset.concept_values[rows][:, self.order]), train.balance_concepts)
         if self._inputs.ndim == 2:
             std, mean = torch.std_mean(self._tensor(self._inputs[rows]), 0)
-            self.network.vector_mean, self.network.vector_std = (
-                mean,
-                torch.where(std > 1e-6 * std.mean(), std, 1),
-            )
+            self.network.vector_mean = mean
+            self.network.vector_std = torch.where(std > 1e-6 * std.mean(), std, 1)
         labels = self._tensor(self.dataset.labels[rows])
         if not self.model.is_classifier:
             self.network.target_scale = torch.stack([labels.mean(), labels.std().clamp(min=1e-12)])
@@ -117,15 +118,10 @@ class Run:
         index = torch.arange(len(feed)) if index is None else index
         mine = index.tensor_split(self.parallel.size)[self.parallel.rank]
         finish: Callable[[Tensor], Tensor] = self.model.encode if until == "state" else lambda features: features
-        size = (
-            max(8, self.config.train.batch_size // self.config.train.accumulation)
-            if self.network.preprocessing
-            else 4096
-        )
-        parts = [
-            finish(self.network.features(feed.select(part)[0])[0])
-            for part in (mine if len(mine) else index[:1]).split(size)
-        ]
+        train = self.config.train
+        size = max(8, train.batch_size // train.accumulation) if self.network.preprocessing else 4096
+        rows = mine if len(mine) else index[:1]  # A worker with no samples still needs the result's shape.
+        parts = [finish(self.network.features(feed.select(part)[0])[0]) for part in rows.split(size)]
         return self.parallel.concatenate(torch.cat(parts)[: len(mine)])
 
     def observe(self, split: str, most: int | None = None) -> Observed:
@@ -136,16 +132,8 @@ class Run:
             index = torch.randperm(len(feed), generator=torch.Generator().manual_seed(0))[:most]
         truth = Batch(*(values[index.to(self.device)] for values in feed.truth))
         rows = self.dataset.rows(split)[index.numpy()]
-        return Observed(
-            self.network,
-            self.dataset,
-            self.order,
-            self.seed,
-            split,
-            rows,
-            self.infer(split, index=index),
-            truth,
-        )
+        state = self.infer(split, index=index)
+        return Observed(self.network, self.dataset, self.order, self.seed, split, rows, state, truth)
 
     def calibrate(self, most: int | None = None) -> Observed:
         """Set the values that corrections write, from the training set, whose observation is returned."""

@@ -75,25 +75,45 @@ def run(
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
     retry: Annotated[bool, Option("--retry", help="Run failed runs again.")] = False,
+    redo_outdated: Annotated[
+        bool, Option("--redo-outdated", help="Train again the runs that a correction to cbmsweep has outdated.")
+    ] = False,
     keep: Annotated[Keep, Option(help="Whose final weights to keep.")] = Keep.replicates,
     checkpoint_seconds: Annotated[float, Option(min=0, help="The least time between a run's checkpoints.")] = 60,
 ) -> None:
     """Run a study, or resume it."""
-    axes = {
-        key: [as_value(text) for text in axis.split(",")] for key, axis in assignments(grid or [], "--grid").items()
-    }
+    axes = assignments(grid or [], "--grid")
     options = Options(
-        data, out, preset and preset.value, seeds, first_seed, samples, _pinned(pinned), axes, tuple(arm or ()),
-        tuple(objective or ()), sampler.value, prune, workers, cpus, runs_per_gpu, address, dashboard, dry_run, retry,
-        keep.value, checkpoint_seconds,
-    )  # fmt: skip
+        data=data,
+        out=out,
+        preset=preset.value if preset else None,
+        seeds=seeds,
+        first_seed=first_seed,
+        samples=samples,
+        pinned=_pinned(pinned),
+        grid={key: [as_value(text) for text in axis.split(",")] for key, axis in axes.items()},
+        arms=tuple(arm or ()),
+        objective=tuple(objective or ()),
+        sampler=sampler.value,
+        prune=prune,
+        workers=workers,
+        cpus=cpus,
+        runs_per_gpu=runs_per_gpu,
+        address=address,
+        dashboard=dashboard,
+        dry_run=dry_run,
+        retry=retry,
+        redo_outdated=redo_outdated,
+        keep=keep.value,
+        checkpoint_seconds=checkpoint_seconds,
+    )
     file = find_study(study)
     gc.disable()  # Torch's import makes many lasting objects. Scanning them, also at exit, takes over a second.
     from sweeps.engine.commands.run import sweep
 
     gc.freeze()
     gc.enable()
-    raise typer.Exit(sweep(file, options))
+    raise typer.Exit(sweep(file, options).exit_status)
 
 
 @app.command("list")
@@ -142,23 +162,37 @@ def rank(
 def evaluate(
     results: Results,
     metric: Annotated[
-        list[str] | None, Option(help="A value of eval.metrics. [default: leakage, if no --policy]")
+        list[str] | None, Option(help="A value of eval.metrics. [default: leakage, if no --policy or --force]")
     ] = None,
     policy: Annotated[
         list[str] | None, Option(help="A value of eval.policies, such as oracle or random:group.")
     ] = None,
-    repeats: Annotated[int, Option(min=1, help="Of a random policy.")] = 3,
+    repeats: Annotated[int, Option(min=1, help="How often a random policy is simulated.")] = 3,
+    force: Annotated[
+        bool, Option("--force", help="Compute again what is named, or everything, even if it is up to date.")
+    ] = False,
     data: Annotated[Path | None, Option(help="Where the data is now, if it has moved.")] = None,
     study: OwnCode = None,
 ) -> None:
     """Add metrics or correction policies to finished runs, without retraining."""
     from cbmcore.evaluation.evaluator import EvalConfig
-    from sweeps.engine.commands.stored_runs import evaluate_runs
+    from sweeps.engine.commands.evaluate import evaluate_runs
 
-    settings = EvalConfig.parse(
-        {"metrics": metric or ([] if policy else ["leakage"]), "policies": policy, "repeats": repeats}
-    )
-    evaluate_runs(results, settings, data, find_study(study) if study else None)
+    file = find_study(study).path if study else None
+    metrics = metric or ([] if policy or force else ["leakage"])
+    settings = EvalConfig.parse({"metrics": metrics, "policies": policy, "repeats": repeats})
+    evaluate_runs(results, settings, force, data, file)
+
+
+@app.command()
+def clean(
+    results: Results,
+    delete: Annotated[bool, Option("--delete", "--yes", help="Delete them. This can't be undone.")] = False,
+) -> None:
+    """List the runs that have left their study, with their size."""
+    from sweeps.engine.commands.clean import clean as clean_stores
+
+    clean_stores(results, delete)
 
 
 @app.command()
@@ -173,7 +207,7 @@ def export(
     study: OwnCode = None,
 ) -> None:
     """Cut a run to a concept budget and write it as safetensors and JSON."""
-    from sweeps.engine.commands.stored_runs import export_run
+    from sweeps.engine.commands.export import export_run
 
     if study:
         find_study(study)

@@ -7,19 +7,18 @@ import secrets
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-import analysis
-import cbmcore
-import sweeps
 from cbmcore.base.errors import UserError
 from sweeps.engine.planning.capacity import Capacity
-from sweeps.engine.planning.study_files import StudyFile
+from sweeps.engine.planning.source_text import OUR_PACKAGES
 from sweeps.engine.ray_backend import watchdog
 
 _SETTINGS = {
@@ -72,14 +71,19 @@ def live_capacity() -> Capacity:
 
 
 @contextmanager
-def connected(address: str | None, file: StudyFile | None = None, dashboard: bool = False) -> Iterator[list[str]]:
-    """Yields lines that tell the user how to reach the dashboard."""
+def connected(
+    address: str | None, stage: Callable[[Path], None] | None = None, dashboard: bool = False
+) -> Iterator[list[str]]:
+    """Yields lines that tell the user how to reach the dashboard. `stage` fills a folder of code for the workers."""
     os.environ.update(_SETTINGS)
+    if address is None:
+        _confine_to_this_machine()
     with tempfile.TemporaryDirectory(prefix="cbmsweep-") as folder:
         scratch = Path(folder)
-        (code := scratch / "code").mkdir()
-        if file:
-            file.stage(code)
+        code = scratch / "code"
+        code.mkdir()
+        if stage:
+            stage(code)
         others = set(psutil.Process().children(recursive=True))
         hints = _join(address, code) if address else _start_quietly(scratch, code, dashboard)
         import ray
@@ -95,7 +99,7 @@ def _join(address: str, code: Path) -> list[str]:
     import ray
 
     # The workers run this very copy of the project, whatever is installed on them.
-    packages = [str(Path(package.__file__ or "").parent) for package in (cbmcore, sweeps, analysis)]
+    packages = [str(Path(import_module(package).__file__ or "").parent) for package in OUR_PACKAGES]
     environment: dict[str, Any] = {"py_modules": packages, "env_vars": _SETTINGS}
     if any(code.iterdir()):
         environment["working_dir"] = str(code)
@@ -107,18 +111,30 @@ def _join(address: str, code: Path) -> list[str]:
     return [f"Ray dashboard: {where}. From your own machine: ray dashboard cluster.yaml"]
 
 
-def _start_quietly(scratch: Path, code: Path, dashboard: bool) -> list[str]:
-    """A bare `ray.init()` listens on the machine's outside address, and asks the clouds' metadata services who they
-    are unless `~/ray_bootstrap_config.yaml` names a provider. This start does neither."""
-    if "ray" in sys.modules and os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") != "0":
+def _confine_to_this_machine() -> None:
+    """Ray reads this setting once, when it is first imported."""
+    constants = sys.modules.get("ray._private.ray_constants")
+    if constants and constants.ENABLE_RAY_CLUSTER:
         raise UserError(
             "Ray was imported before cbmsweep could confine it to this machine. Remove `import ray` from the study."
         )
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    (scratch / "token").write_text(os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32)))
+
+
+@cache
+def _token() -> str:
+    """Ray keeps the first token that a process gives it."""
+    return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
+
+
+def _start_quietly(scratch: Path, code: Path, dashboard: bool) -> list[str]:
+    """A bare `ray.init()` listens on the machine's outside address, and asks the clouds' metadata services who they
+    are unless `~/ray_bootstrap_config.yaml` names a provider. This start does neither."""
+    os.environ["RAY_AUTH_TOKEN"] = _token()
+    (scratch / "token").write_text(_token())
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     home = str(Path.home())
-    path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    path = os.pathsep.join([str(code), *filter(None, sys.path)])
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     variables = {
         "HOME": home,

@@ -1,4 +1,3 @@
-import json
 import re
 import shutil
 import subprocess
@@ -46,8 +45,14 @@ def written(tmp_path_factory):
         "eval.metrics": "cka,urr,stopping_rule,ordering",
         "eval.policies": "prefix",
     }
-    sweep_here(Study("?", arms, base, seeds=2), folder / "results/sweep", data=folder / "table.csv")
-    (folder / "results/sweep/status.json").write_text(json.dumps({"study": "test", "left": {"unstarted": 2}}))
+    study = Study("?", [*arms, Arm("unstarted", {"model.name": "cbm"})], base, seeds=2)
+
+    def interrupt(schedule):
+        if len(schedule.outcomes) == 6:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        sweep_here(study, folder / "results/sweep", data=folder / "table.csv", before_each=interrupt)
     assert report.main([str(folder / "results")]) == 0
     return folder / "results/report"
 
@@ -158,7 +163,11 @@ def test_labels_that_name_many_keys_leave_the_figures_room(table, tmp_path):
     sweep_here(Study("?", [arm], base, seeds=1), tmp_path, data=table)
     for figure in analysis.figures(analysis.load(tmp_path)).values():
         figure.draw_without_rendering()
-        assert all(axes.get_position().width * figure.get_figwidth() > 1.5 for axes in figure.axes)
+        assert all(
+            axes.get_position().width * figure.get_figwidth() > 1.5
+            for axes in figure.axes
+            if axes.get_label() != "<colorbar>"
+        )
 
 
 def test_the_minimal_papers_tables_have_a_column_for_each_dataset(generated, tmp_path):

@@ -24,7 +24,9 @@ class Faulty:
         return list(map(str, ["run", self.study, *common, *chosen, *flags]))
 
     def start(self, arms, *flags, out=None, **options):
-        command = CBMSWEEP + self.arguments(arms, *flags, out=out)
+        # Under nohup or in a background job, pytest ignores SIGINT, and so would this process.
+        as_on_a_terminal = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        command = [*CBMSWEEP[:2], as_on_a_terminal + CBMSWEEP[2], *self.arguments(arms, *flags, out=out)]
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True, **options
         )

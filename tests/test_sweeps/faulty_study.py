@@ -31,7 +31,7 @@ def fault(model, state, batch):
         if kind == "fill":
             Path(trigger.read_text()).write_bytes(bytes(2**23)) if not Path(trigger.read_text()).exists() else None
         if kind == "hang":
-            (FOLDER / f"hanging-{os.getpid()}").touch()
+            (FOLDER / f"hanging-{os.getpid()}").write_text(".")
             while trigger.exists():
                 time.sleep(0.1)
     return 0 * state.sum()

@@ -8,20 +8,35 @@ import analysis
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import find_study, shipped_studies
+from sweeps.engine.scheduling.recorder import counts_of
 
 from support import sweep_here
 
 RANDOM_WEIGHTS = {"backbone.pretrained": False}
 
 
+NAMED = {
+    "correction curves": ["corrections", "correction_areas"],
+    "results per level": ["matryoshka_table_2"],
+    "leakage, if the table has nuisances": ["minimal_table_3"],
+    "the combined model against its parents": ["combined_against_parents"],
+    "the spectral ratio": ["spectral_ratio"],
+    "search analysis": ["search_importance", "search_effects", "search_progress"],
+    "Matryoshka D.2, D.4 and D.6": ["matryoshka_table_2", "ordering_stability", "decay_per_concept"],
+}
+
+
 def promised(study):
-    """The keys of the numbered tables and figures in a study's list."""
+    """The keys of everything in a study's list. An entry that names nothing known is an error."""
     for text in study.artefacts:
-        if found := re.fullmatch(r"(Matryoshka|Minimal) (Table|Figure)s? (.*)", text):
-            span = re.fullmatch(r"(\d) to (\d)", found[3])
-            for number in range(int(span[1]), int(span[2]) + 1) if span else re.findall(r"\d+\w?", found[3]):
-                key = f"{found[1]}_{found[2]}_{number}".lower()
-                yield "ranking" if re.fullmatch("matryoshka_table_[789]", key) else key
+        if text in NAMED:
+            yield from NAMED[text]
+            continue
+        found = re.fullmatch(r"(Matryoshka|Minimal) (Table|Figure)s? (.*)", text)
+        span = re.fullmatch(r"(\d) to (\d)", found[3])
+        for number in range(int(span[1]), int(span[2]) + 1) if span else re.findall(r"\d+\w?", found[3]):
+            key = f"{found[1]}_{found[2]}_{number}".lower()
+            yield "ranking" if re.fullmatch("matryoshka_table_[789]", key) else key
 
 
 @pytest.mark.parametrize("name", shipped_studies())
@@ -29,9 +44,9 @@ def test_study(name, generated, table, tmp_path):
     for preset in ("quick", "paper"):
         assert Plan(
             find_study(name), preset, Options(data=table if name == "custom" else None, dry_run=True), ""
-        ).variants
+        ).points
 
-    source = next(iter(Plan(find_study(name), "smoke", Options(dry_run=True), "").configs.values())).data
+    source = Plan(find_study(name), "smoke", Options(dry_run=True), "").setups()[0].config.data
     data = table if name == "custom" else generated(source.name) if source.needs_files else None
     pinned = {
         "mpi3d": lambda: {"data.positions": 2},
@@ -45,8 +60,8 @@ def test_study(name, generated, table, tmp_path):
         }
         pinned = pinned | phrases | {"model.clip_cutoff": -1, "model.projection_cutoff": -1}
     schedule = sweep_here(name, tmp_path, data=data, pinned=pinned)
-    assert schedule.counts()["done"] == schedule.total > 0
+    assert counts_of(schedule)["done"] == schedule.total > 0
 
     results = analysis.load(tmp_path)
     made = {key.partition("/")[2] for key in (*analysis.tables(results), *analysis.figures(results))}
-    assert set(promised(find_study(name).study)) <= made
+    assert set() < set(promised(find_study(name).study)) <= made

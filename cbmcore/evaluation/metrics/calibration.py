@@ -1,25 +1,57 @@
-"""How well concept probabilities rank and how well they are calibrated."""
+"""The part `calibration`: how well concept probabilities rank, and how well they are calibrated."""
 
-import torch
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+from statistics import fmean
+
 from torch import Tensor
 
-
-def auroc(scores: Tensor, positive: Tensor, known: Tensor) -> Tensor:
-    """The ROC area along the last axis, with ties counted half. NaN where only one value occurs."""
-    scores, order = scores.contiguous().sort(-1)
-    positives, negatives = (mask.expand_as(order).gather(-1, order) for mask in (positive & known, ~positive & known))
-    below = torch.nn.functional.pad(negatives.cumsum(-1), (1, 0))
-    first, after = (torch.searchsorted(scores, scores, right=right) for right in (False, True))
-    wins = ((below.gather(-1, first) + below.gather(-1, after)) * positives).sum(-1)
-    return wins.double() / (2 * positives.sum(-1) * negatives.sum(-1))
+from cbmcore.evaluation.metrics.ranking import auroc
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.training.observed import Observed
 
 
 def calibration_error(confidence: Tensor, right: Tensor, bins: int = 15) -> float:
     """ECE of the top probabilities [N], in equal-width bins."""
     index = ((confidence * bins).ceil().long() - 1).clamp(0, bins - 1)
-    return (index.bincount((confidence - right.float()).double(), bins).abs().sum() / len(confidence)).item()
+    gaps = index.bincount((confidence - right.float()).double(), bins)
+    return (gaps.abs().sum() / len(confidence)).item()
 
 
 def brier(probabilities: Tensor, truth: Tensor) -> float:
     """Summed over the values of one concept, [N, values]. A single column stands for a binary concept's two."""
     return (probabilities - truth).square().sum(1).mean().item() * (2 if truth.shape[1] == 1 else 1)
+
+
+def _calibration(seen: Observed, _: Context) -> Iterator[Measurement]:
+    columns, top = seen.model.columns, seen.model.levels[-1]
+    truth, known, _target = seen.truth
+    confidence = columns.confidence(seen.probabilities)
+    right = columns.decode(seen.probabilities) == columns.decode(truth)
+    errors, scores = [], []
+    for j, (start, stop) in enumerate(pairwise(columns.offsets)):
+        rows = known[:, start]
+        if not columns.continuous[start] and rows.any():
+            errors.append(calibration_error(confidence[rows, j], right[rows, j]))
+            scores.append(brier(seen.probabilities[rows, start:stop], truth[rows, start:stop]))
+    if errors:
+        areas = auroc(seen.probabilities.T, truth.T > 0.5, known.T)[~columns.continuous]
+        yield Measurement("concept_auroc", top, areas.nanmean().item())
+        yield Measurement("concept_ece", top, fmean(errors))
+        yield Measurement("concept_brier", top, fmean(scores))
+
+
+_NEEDS = (Need.CONCEPTS, Need.DISCRETE_CONCEPTS)
+_spec = partial(MetricSpec, part="calibration", needs=_NEEDS)
+CALIBRATION = Part(
+    "calibration",
+    _calibration,
+    (
+        _spec("concept_auroc"),
+        _spec("concept_ece", higher_is_better=False),
+        _spec("concept_brier", higher_is_better=False),
+    ),
+    needs=_NEEDS,
+)

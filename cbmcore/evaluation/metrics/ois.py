@@ -7,8 +7,8 @@ from concept i's true value. Both use one 80/20 split, so that their sampling no
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.metrics.calibration import auroc
 from cbmcore.evaluation.metrics.probes import Probes, standardiser
+from cbmcore.evaluation.metrics.ranking import auroc
 
 _HIDDEN, _BATCH, _STEPS = 32, 256, 250
 _GROUP = 16

@@ -1,70 +1,135 @@
-"""Task and concept figures at each level of a model."""
+"""The part `levels`: how well each head does the task, and how well each prefix's concepts are predicted."""
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
 
 import torch
 from torch import Tensor
 
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.training.loop import Diverged
 from cbmcore.training.observed import Observed
-
-Figure = tuple[str, int, float]
-"""A metric's name, its level and its value."""
 
 
 def macro_f1(predicted: Tensor, target: Tensor, classes: int) -> float:
     """The mean F1 over the classes that occur or are predicted."""
-    hits, given, true = (v.bincount(minlength=classes) for v in (target[predicted == target], predicted, target))
-    return (2 * hits.double() / (given + true)).nanmean().item()
+    hits, mentions = _f1_counts(predicted, target, classes)
+    return (2 * hits / mentions).nanmean().item()
 
 
-def task_figures(seen: Observed, output: Tensor) -> dict[str, float]:
+def _f1_counts(predicted: Tensor, target: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+    """Per class, how often it is rightly predicted, and how often it is predicted plus how often it is true."""
+    hits = target[predicted == target].bincount(minlength=classes)
+    mentions = predicted.bincount(minlength=classes) + target.bincount(minlength=classes)
+    return hits.double(), mentions.double()
+
+
+def macro_f1_scores(predicted: Tensor, target: Tensor, classes: int) -> Tensor:
+    """A sample changes the F1 of its true class and of its predicted one."""
+    hits, mentions = _f1_counts(predicted, target, classes)
+    f1 = 2 * hits / mentions
+    right = (predicted == target).double()
+    effect = (2 * right - f1[target]) / mentions[target] - f1[predicted] / mentions[predicted]
+    return f1.nanmean() + effect * len(target) / mentions.count_nonzero()
+
+
+def _task_measurements(seen: Observed, output: Tensor, level: int) -> list[Measurement]:
     """The first is the headline: accuracy, or R² for a continuous target."""
     target = seen.truth.target
     if seen.model.is_classifier:
-        predicted = output.argmax(1)
-        accuracy = (predicted == target).sum().item() / len(target) if output.isfinite().all() else math.nan
-        return {"accuracy": accuracy, "macro_f1": macro_f1(predicted, target, seen.model.outputs)}
-    error = (output[:, 0] - target).double().square().mean()
-    return {
-        "r2": (1 - error / target.var(correction=0)).item(),
-        "rmse": (error.sqrt() * seen.network.target_scale[1]).item(),
-    }
+        predicted, classes = output.argmax(1), seen.model.outputs
+        right = predicted == target
+        accuracy = right.sum().item() / len(target) if output.isfinite().all() else math.nan
+        f1_scores = partial(macro_f1_scores, predicted, target, classes)
+        return [
+            Measurement("accuracy", level, accuracy, lambda: right),
+            Measurement("macro_f1", level, macro_f1(predicted, target, classes), f1_scores),
+        ]
+    errors = (output[:, 0] - target).double().square()
+    error, variance = errors.mean(), target.var(correction=0)
+    r2, rmse = 1 - error / variance, error.sqrt() * seen.network.target_scale[1]
+
+    def r2_scores() -> Tensor:
+        deviations = (target - target.mean()).square()
+        return r2 - (errors - deviations * error / variance) / variance
+
+    return [
+        Measurement("r2", level, r2.item(), r2_scores),
+        Measurement("rmse", level, rmse.item(), lambda: rmse * (1 + errors / error.clamp(min=1e-30)) / 2),
+    ]
 
 
-def level_figures(seen: Observed, score_levels: tuple[int, ...] = (), full_head: bool = True) -> Iterator[Figure]:
-    """Per level: the task without and with the prefix corrected, and the accuracy of the prefix's concepts.
+def _renamed(measurements: list[Measurement], pattern: str) -> list[Measurement]:
+    return [replace(measurement, metric=pattern.format(measurement.metric)) for measurement in measurements]
 
-    `score` is the mean of the headline figure without and with corrections, over `score_levels` (default: all).
-    """
+
+def _levels(seen: Observed, context: Context) -> Iterator[Measurement]:
+    """`score` is the mean of the headline without and with the prefix corrected, over the context's levels."""
     model, top = seen.model, seen.model.levels[-1]
-    scores = []
+    headlines = []
     for level in model.levels:
-        heads = {"{}": task_figures(seen, seen.output(level))}
+        plain = _task_measurements(seen, seen.output(level), level)
+        yield from plain
+        own_headlines = [plain[0].value]
         if not model.no_concepts:
-            heads["corrected_{}"] = task_figures(seen, seen.output(level, level))
-        if level in (score_levels or model.levels):
-            scores += [next(iter(figures.values())) for figures in heads.values()]
-        if full_head and not model.no_concepts:
-            heads["corrected_{}_full"] = (
-                heads["corrected_{}"] if level == top else task_figures(seen, seen.output(top, level))
-            )
-        for pattern, figures in heads.items():
-            yield from ((pattern.format(name), level, value) for name, value in figures.items())
-    yield "score", top, sum(scores) / len(scores)
+            matched = _task_measurements(seen, seen.output(level, level), level)
+            yield from _renamed(matched, "corrected_{}")
+            own_headlines.append(matched[0].value)
+            if not context.in_training:
+                yield from _renamed(_task_measurements(seen, seen.output(top, level), level), "corrected_{}_full")
+        if not context.in_training and (math.isnan(plain[0].value) or not seen.state.isfinite().all()):
+            _refuse_diverged(seen)
+        if level in (context.score_levels or model.levels):
+            headlines += own_headlines
+    yield Measurement("score", top, fmean(headlines))
     if not model.no_concepts:
-        yield from _concept_figures(seen)
+        yield from _concept_measurements(seen)
+    if not context.in_training:
+        yield Measurement("samples", top, len(seen))
 
 
-def _concept_figures(seen: Observed) -> Iterator[Figure]:
+def _refuse_diverged(seen: Observed) -> None:
+    if seen.model.is_classifier or not seen.state.isfinite().all():  # R² is also NaN if the target is constant.
+        raise Diverged(f"The model's output on {seen.split} is not finite.")
+
+
+def _concept_measurements(seen: Observed) -> Iterator[Measurement]:
     columns = seen.model.columns
     firsts = columns.offsets[:-1]
     known, continuous = seen.truth.known[:, firsts], columns.continuous[firsts]
-    hits = ((columns.decode(seen.probabilities) == columns.decode(seen.truth.concepts)) & known).sum(0)
-    squares = ((seen.probabilities - seen.truth.concepts)[:, firsts].square() * known).sum(0)
-    accuracy = torch.where(continuous, math.nan, hits.double() / known.sum(0))
-    error = torch.where(continuous, squares / known.sum(0), math.nan).sqrt()
-    for name, per_concept in (("concept_accuracy", accuracy), ("concept_rmse", error)):
-        for level in seen.model.levels:
-            if not math.isnan(value := per_concept[:level].nanmean().item()):
-                yield name, level, value
+    right = (columns.decode(seen.probabilities) == columns.decode(seen.truth.concepts)) & known
+    squares = (seen.probabilities - seen.truth.concepts)[:, firsts].square() * known
+    accuracy = torch.where(continuous, math.nan, right.sum(0).double() / known.sum(0))
+    error = torch.where(continuous, squares.sum(0) / known.sum(0), math.nan).sqrt()
+
+    def accuracy_scores(level: int) -> Tensor:
+        effects = (right[:, :level].double() - accuracy[:level]) * known[:, :level] / known[:, :level].double().mean(0)
+        return accuracy[:level].nanmean() + effects.nanmean(1)
+
+    for level in seen.model.levels:
+        yield Measurement("concept_accuracy", level, accuracy[:level].nanmean().item(), partial(accuracy_scores, level))
+    for level in seen.model.levels:
+        yield Measurement("concept_rmse", level, error[:level].nanmean().item())
+
+
+def _specs() -> Iterator[MetricSpec]:
+    spec = partial(MetricSpec, part="levels", each_epoch=True)
+    for plain in (
+        spec("accuracy", unit="fraction", needs=(Need.CLASSES,)),
+        spec("macro_f1", unit="fraction", needs=(Need.CLASSES,)),
+        spec("r2", unit="fraction", needs=(Need.CONTINUOUS_TARGET,)),
+        spec("rmse", higher_is_better=False, needs=(Need.CONTINUOUS_TARGET,)),
+    ):
+        matched = replace(plain, name=f"corrected_{plain.name}", needs=(*plain.needs, Need.CONCEPTS))
+        yield from (plain, matched, replace(matched, name=f"{matched.name}_full", each_epoch=False, is_objective=False))
+    yield spec("score", unit="fraction")
+    yield spec("concept_accuracy", unit="fraction", needs=(Need.CONCEPTS, Need.DISCRETE_CONCEPTS))
+    yield spec("concept_rmse", higher_is_better=False, needs=(Need.CONCEPTS, Need.CONTINUOUS_CONCEPTS))
+    yield spec("samples", each_epoch=False, is_objective=False)
+
+
+LEVELS = Part("levels", _levels, tuple(_specs()), on_validation=True, has_scores=True)

@@ -43,6 +43,7 @@ class Arcbm(SampledModel):
     Config = ArcbmConfig
     authors: ClassVar = SCBM_TRAINING | {"train.epochs": 200, "train.head_epochs": 100}
     search: ClassVar = {"model.dropout": Uniform(0, 0.6)}
+    representation_version = 2
     earlier: Tensor
     """[D, D, 1] 1 where the concept of the column comes before that of the row."""
     has_unknown = False

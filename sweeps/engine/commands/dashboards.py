@@ -7,6 +7,7 @@ from typing import Any
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
+from sweeps.engine.execution.messages import EpochReport
 from sweeps.engine.planning.job import Job
 
 _JOURNAL, _EVENTS = "optuna.log", "tensorboard"
@@ -34,15 +35,14 @@ class Curves:
         self._folder = folder / _EVENTS
         self._writers: dict[str, Any] = {}
 
-    def add(self, job: Job, message: dict[str, Any]) -> None:
+    def add(self, job: Job, epoch: EpochReport) -> None:
         from tensorboardX import SummaryWriter
 
         if job.run_id not in self._writers:
-            arm = "".join(letter if letter.isalnum() else "_" for letter in job.row["arm"])
+            arm = "".join(letter if letter.isalnum() else "_" for letter in job.labels.arm)
             self._writers[job.run_id] = SummaryWriter(str(self._folder / f"{arm}-{job.run_id}"), flush_secs=5)
-        for name, value in message.items():
-            if name.startswith("val_") or name.endswith("loss"):
-                self._writers[job.run_id].add_scalar(name, value, message["epoch"])
+        for name, value in epoch.curves().items():
+            self._writers[job.run_id].add_scalar(name, value, epoch.epoch)
 
     def close(self, run_id: str) -> None:
         if writer := self._writers.pop(run_id, None):

@@ -1,58 +1,35 @@
 """The commands that look at a dataset without training."""
 
 from pathlib import Path
-
-import numpy as np
-import pandas as pd
+from typing import Any
 
 from analysis.render.formats import to_csv
+from cbmcore import api
 from cbmcore.base.errors import UserError
-from cbmcore.base.ranges import Value
-from cbmcore.built_in import SOURCES
-from cbmcore.data.dataset import Dataset
-from cbmcore.data.describe import describe, warnings
-from cbmcore.data.inputs import ImageFiles
-from cbmcore.data.ordering import rank_concepts
-from cbmcore.data.source import DataSource, load_annotations, with_validation
-from cbmcore.training.config import within
 from sweeps.engine.commands.display import say, show_table
 
 
-def _open(
-    name: str, path: Path | None, values: dict[str, Value], others: tuple[str, ...] = ()
-) -> tuple[DataSource, Dataset]:
+def _check_keys(values: dict[str, Any], *others: str) -> None:
     for key in values:
         if not key.startswith("data.") and key not in others:
             raise UserError(f"--set {key} has no effect here. This command takes {' and '.join(('data.*', *others))}.")
-    name = "table" if name == "custom" else name
-    source = SOURCES[name].parse(within(values, "data") | {"name": name})
-    dataset = load_annotations(source, path)
-    for note in dataset.notes:
+
+
+def describe_dataset(name: str, path: Path | None, values: dict[str, Any]) -> None:
+    _check_keys(values)
+    say(str(api.describe(name, path, **values)))
+
+
+def rank_dataset(name: str, path: Path | None, values: dict[str, Any], split: str, out: Path | None) -> None:
+    _check_keys(values, "model.order")
+    options = {key: value for key, value in values.items() if key != "model.order"}
+    table = api.rank(name, path, split=split, order=str(values.get("model.order", "mrmr")), **options)
+    for note in table.attrs["notes"]:
         say(f"Note: {note}")
-    return source, dataset
-
-
-def describe_dataset(name: str, path: Path | None, values: dict[str, Value]) -> None:
-    dataset = with_validation(*_open(name, path, values))
-    facts = describe(dataset)
-    if isinstance(dataset.inputs, ImageFiles):
-        facts["Images"] = f"{dataset.inputs.present().sum():,} of {len(dataset):,} are present"
-    for heading, fact in facts.items():
-        say(f"{heading:<20} {fact}")
-    for warning in warnings(dataset):
-        say(f"Warning: {warning}")
-
-
-def rank_dataset(name: str, path: Path | None, values: dict[str, Value], split: str, out: Path | None) -> None:
-    _, dataset = _open(name, path, values, ("model.order",))
-    rows = np.arange(len(dataset)) if split == "all" else dataset.rows("train")
-    table = pd.DataFrame(rank_concepts(dataset, str(values.get("model.order", "mrmr")), 0, rows).table(dataset))
     if out is None:
-        show_table(
-            list(table.columns),
-            ((r, c, *(f"{v:.4f}" for v in rest)) for r, c, *rest in table.itertuples(index=False)),
-        )
+        rows = [(rank, concept, *(f"{v:.4f}" for v in nats)) for rank, concept, *nats in table.itertuples(index=False)]
+        show_table(list(table.columns), rows)
         return
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_text(to_csv(table.round(8)), "utf-8")
-    say(f"Wrote {out}: {len(table)} concepts ranked on {len(rows):,} rows, in nats.")
+    say(f"Wrote {out}: {len(table)} concepts ranked on {table.attrs['rows']:,} rows, in nats.")

@@ -17,14 +17,11 @@ def predict_files(model: Path, paths: list[Path], corrections: dict[str, str], a
     status = seen = 0
     for path, result in Predictor(model).predict_many(_images(paths), corrections):
         seen += 1
-        status |= isinstance(result, UserError)
+        if isinstance(result, UserError):
+            status = 1
         if as_json:
-            print(
-                json.dumps(
-                    {"image": str(path)} | ({"error": str(result)} if isinstance(result, UserError) else asdict(result))
-                ),
-                flush=True,
-            )
+            fields = {"error": str(result)} if isinstance(result, UserError) else asdict(result)
+            print(json.dumps({"image": str(path)} | fields), flush=True)
         elif isinstance(result, UserError):
             say(f"Skipped {result}")
         else:
@@ -45,29 +42,23 @@ def _images(paths: list[Path]) -> Iterator[Path]:
 
 
 def _show(name: str, prediction: Prediction) -> None:
-    def text(value: object) -> str:
-        return (
-            ("yes" if value else "no")
-            if isinstance(value, bool)
-            else f"{value:.4g}"
-            if isinstance(value, float)
-            else str(value)
-        )
-
     chance = "" if prediction.probability is None else f" ({prediction.probability:.1%})"
-    say(f"{name}: {text(prediction.label)}{chance}, from {prediction.level} concepts")
-    rows = [
-        (
-            concept.name,
-            text(concept.value),
-            "corrected" if concept.corrected else "" if concept.confidence is None else f"{concept.confidence:.0%}",
-            "n/a" if concept.contribution is None else f"{concept.contribution:+.2f}",
+    say(f"{name}: {_text(prediction.label)}{chance}, from {prediction.level} concepts")
+    rows = []
+    for concept in prediction.concepts:
+        confidence = "" if concept.confidence is None else f"{concept.confidence:.0%}"
+        contribution = "n/a" if concept.contribution is None else f"{concept.contribution:+.2f}"
+        rows.append(
+            (concept.name, _text(concept.value), "corrected" if concept.corrected else confidence, contribution)
         )
-        for concept in prediction.concepts
-    ]
     show_table(["concept", "value", "confidence", "contribution"], rows)
-    say(
-        f"Check next: {', '.join(prediction.check_next)}\n"
-        if prediction.check_next
-        else "Nothing more needs checking.\n"
-    )
+    if prediction.check_next:
+        say(f"Check next: {', '.join(prediction.check_next)}\n")
+    else:
+        say("Nothing more needs checking.\n")
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.4g}" if isinstance(value, float) else str(value)

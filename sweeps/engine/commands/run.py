@@ -1,74 +1,97 @@
 """A sweep from start to finish: plan, check, run, summarise."""
 
-import shlex
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
-from typing import Any
+from functools import cache, partial
 
-from analysis.store.folder import without_credentials
+import torch
+
 from analysis.store.schema import ResultsError
+from cbmcore.base.registry import is_builtin
 from cbmcore.data.describe import warnings
+from cbmcore.training.config import unused_head_rate
+from cbmcore.training.network import sketch_model
 from sweeps.engine import cluster
-from sweeps.engine.commands import dashboards as watching
-from sweeps.engine.commands.display import Progress, counts_line, say, show_plan, show_table
+from sweeps.engine.commands import dashboards
+from sweeps.engine.commands.display import counts_line, say
+from sweeps.engine.commands.progress import Progress, show_plan
+from sweeps.engine.commands.summary import Swept, summarise
+from sweeps.engine.execution.messages import EpochReport, Outcome
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
-from sweeps.engine.ray_backend import preflight
+from sweeps.engine.ray_backend import preflight, shipping
+from sweeps.engine.scheduling.recorder import Recorder, counts_of, recording
 from sweeps.engine.scheduling.schedule import Schedule
 from sweeps.engine.storage.lease import Lease, work_folder
-from sweeps.engine.storage.store import Row, Store
+from sweeps.engine.storage.store import Store
 
 
-def sweep(file: StudyFile, options: Options) -> int:
-    """Returns the exit status: 1 if a run failed or an arm has no result, else 0."""
+def sweep(file: StudyFile, options: Options) -> Swept:
+    """What both `cbmsweep run` and `Study.run` do."""
     out = options.out or f"results/{file.name}"
     store, address = Store(out), cluster.existing_address(options.address)
-    with ExitStack() as stack:
-        connect = cache(lambda: stack.enter_context(cluster.connected(address, file, options.dashboard)))
+    with torch.random.fork_rng(devices=[]), ExitStack() as stack:
+        stage = partial(shipping.stage, file, options)
+        connect = cache(lambda: stack.enter_context(cluster.connected(address, stage, options.dashboard)))
         if address:
             connect()
         fixed = Capacity.of_autoscaler() if address else cluster.local_capacity()
         capacity = fixed or cluster.live_capacity()
-        preset = options.preset or ("paper" if capacity.gpus else "quick")
-        reason = " (the cluster has or can start GPUs)" if capacity.gpus else " (no GPUs were found)"
-        say(f"{file.name}: preset {preset}{'' if options.preset else reason}, on {capacity}.")
 
-        plan = Plan(file, preset, options, store.location)
-        datasets = [dataset for source in {c.data for c in plan.configs.values()} if (dataset := plan.dataset(source))]
-        for note in dict.fromkeys(plan.notes + [note for dataset in datasets for note in dataset.notes]):
-            say(f"Note: {note}")
-        for warning in dict.fromkeys(warning for dataset in datasets for warning in warnings(dataset)):
-            say(f"Warning: {warning}")
+        plan = Plan(file, _choose_preset(file, options, capacity), options, store.location)
+        _show_notes(plan)
         show_plan(plan)
-        requests = {capacity.request(c.backbone.name, c.backbone.frozen, options) for c in plan.configs.values()}
-        at_once = max(map(capacity.concurrency, requests))
+        backbones = {setup.config.backbone for setup in plan.setups()}
+        at_once = max(capacity.concurrency(capacity.request(b.name, b.frozen, options)) for b in backbones)
         if options.dry_run:
-            say(
-                f"So far: {counts_line(Schedule(plan, store).counts())}."
-                if datasets
-                else "Pass --data to check it against the data."
-            )
-            return 0
+            has_data = all(setup.dataset is not None for setup in plan.setups())
+            so_far = f"So far: {counts_line(counts_of(Schedule(plan, store)))}." if has_data else None
+            say(so_far or "Pass --data to check it against the data.")
+            return Swept(store, file.name, exit_status=0)
 
         lease = stack.enter_context(Lease(store).held())
-        lease.update(code=lease.status.get("code", {}) | {arm: sorted(keys) for arm, keys in plan.code_by_arm.items()})
-        schedule = Schedule(plan, store, watching.fresh_journal(work_folder(store)))
+        schedule = Schedule(plan, store, dashboards.fresh_journal(work_folder(store)))
         for note in schedule.notes:
             say(f"Note: {note}")
-        _publish(lease, schedule)
-        if schedule.peek() is not None:
+        has_work = schedule.peek() is not None
+        if has_work:  # Before the record is replaced, so that a refusal leaves the report as it was.
             _prepare(schedule, at_once, capacity, on_cluster=address is not None)
-            hints = connect()
-            for line in [*hints, *watching.commands(work_folder(store))] if options.dashboard else []:
-                say(line)
-            # Ray may count fewer CPUs than this process sees, as under a container's limit.
-            _run(schedule, lease, _largest_seen(fixed if address else None))
-        _publish(lease, schedule)
-    return _summarise(schedule, without_credentials(out))
+        with recording(schedule, lease) as recorder:
+            if has_work:
+                hints = connect()
+                if options.dashboard:
+                    say("\n".join([*hints, *dashboards.commands(work_folder(store))]))
+                # Ray may count fewer CPUs than this process sees, as under a container's limit.
+                _run(schedule, recorder, _largest_seen(fixed if address else None))
+    return summarise(schedule, out)
+
+
+def _choose_preset(file: StudyFile, options: Options, capacity: Capacity) -> str:
+    if options.preset:
+        preset, reason = options.preset, ""
+    elif capacity.gpus:
+        preset, reason = "paper", " (the cluster has or can start GPUs)"
+    else:
+        preset, reason = "quick", " (no GPUs were found)"
+    say(f"{file.name}: preset {preset}{reason}, on {capacity}.")
+    return preset
+
+
+def _show_notes(plan: Plan) -> None:
+    setups = [(setup.config, setup.dataset) for setup in plan.setups() if setup.dataset is not None]
+    datasets = dict.fromkeys(dataset for _, dataset in setups)
+    for note in dict.fromkeys(plan.notes + [note for dataset in datasets for note in dataset.notes]):
+        say(f"Note: {note}")
+    found: list[str | None] = [warning for dataset in datasets for warning in warnings(dataset)]
+    with_head_rate = {config.model_type: (config, dataset) for config, dataset in setups if config.train.head_lr}
+    for model, (config, dataset) in with_head_rate.items():
+        if not is_builtin(model):
+            found.append(unused_head_rate(config, sketch_model(config, dataset)))
+    for warning in dict.fromkeys(filter(None, found)):
+        say(f"Warning: {warning}")
 
 
 def _largest_seen(fixed: Capacity | None) -> Callable[[], Capacity]:
@@ -86,52 +109,38 @@ def _largest_seen(fixed: Capacity | None) -> Callable[[], Capacity]:
 def _prepare(schedule: Schedule, at_once: int, capacity: Capacity, on_cluster: bool) -> None:
     plan, store = schedule.plan, schedule.store
     jobs = list(schedule.upcoming())
-    opened = {job.row["config_id"]: (config := plan.resolve(job.values), plan.load(config.data)) for job in jobs}
-    left, replicates = schedule.counts()["left"], schedule.most_replicates_left()
-    trials = sum(search.budget - search.asked + len(search.open) for search in schedule.searches)
+    trials, replicates = schedule.most_runs_left()
     kept = {"all": replicates + trials, "replicates": replicates, "none": 0}[plan.options.keep]
-    sizes = {(job.row["arm"], job.row["backbone.name"]): opened[job.row["config_id"]] for job in jobs}
-    preflight.check_disk(store, list(sizes.values()), kept, min(at_once, left))
-    say("Preparing the data" + (" on every node." if on_cluster else "."))
+    sizes = {(job.labels.arm, job.config["backbone.name"]): job for job in jobs}
+    preflight.check_disk(store, [plan.opened(job) for job in sizes.values()], kept, min(at_once, trials + replicates))
     if on_cluster:
+        say("Preparing the data on every node.")
         preflight.check_nodes(preflight.sharing_caches(jobs), store, capacity.gpus > 0)
-    for job in [] if on_cluster else preflight.sharing_caches(jobs):
-        preflight.prepare(*opened[job.row["config_id"]])
+    else:
+        say("Preparing the data.")
+        for job in preflight.sharing_caches(jobs):
+            preflight.prepare(*plan.opened(job))
 
 
-def _publish(lease: Lease, schedule: Schedule) -> None:
-    running = [
-        {"run_id": job.run_id, "arm": job.row["arm"], "role": job.row["role"]} for job in schedule.running.values()
-    ]
-    problems = [
-        {key: row[key].partition("\n")[0] for key in ("run_id", "arm", "status", "error")} for row in schedule.problems
-    ]
-    lease.update(
-        study=schedule.plan.file.name,
-        counts=schedule.counts(),
-        left=schedule.left_by_arm(),
-        running=running,
-        problems=problems,
-    )
-
-
-def _run(schedule: Schedule, lease: Lease, capacity: Callable[[], Capacity]) -> None:
+def _run(schedule: Schedule, recorder: Recorder, capacity: Callable[[], Capacity]) -> None:
     from sweeps.engine.ray_backend.tuning import run_on_tune  # Imports Ray, which must wait for its settings.
 
-    progress, curves = Progress(schedule), watching.Curves(work_folder(schedule.store))
+    progress, curves = Progress(schedule), dashboards.Curves(work_folder(schedule.store))
 
-    def on_epoch(job: Job, message: dict[str, Any]) -> None:
-        progress.epoch(job.run_id, message)
+    def on_epoch(job: Job, epoch: EpochReport) -> None:
+        progress.epoch(job.run_id, epoch)
         if schedule.plan.options.dashboard:
-            curves.add(job, message)
+            curves.add(job, epoch)
 
-    def on_change(outcome: Row | None) -> None:
-        progress.changed(outcome)
-        curves.close(outcome["run_id"] if outcome else "")
-        _publish(lease, schedule)
+    def on_change(outcome: Outcome | None) -> None:
+        if outcome:
+            progress.ended(outcome)
+            curves.close(outcome.run.run_id)
+        progress.draw()
+        recorder.update(outcome)
 
     try:
-        with progress.live:
+        with progress.shown():
             run_on_tune(schedule, capacity, on_epoch, on_change)
     except KeyboardInterrupt:
         say("Interrupted. The same command resumes the sweep.")
@@ -140,26 +149,3 @@ def _run(schedule: Schedule, lease: Lease, capacity: Callable[[], Capacity]) -> 
         raise ResultsError(
             f"{error}\nThe sweep has stopped. Finished runs are safe: mend that, and the same command resumes."
         ) from None
-
-
-def _summarise(schedule: Schedule, out: str) -> int:
-    from analysis.stats.summary import winners
-    from analysis.store.results import load  # Not at the top, so that a dry run doesn't wait for pandas.
-
-    counts = schedule.counts()
-    say(f"\n{counts_line(counts)}.")
-    done = [run_id for run_id, row in schedule.outcomes.items() if row["status"] == "done"]
-    if done:
-        table = winners(load(schedule.store.location, tables=["metrics"], run_ids=done))
-        show_table(list(table.columns), table.itertuples(index=False))
-    empty = sorted({*schedule.without_winner, *(schedule.planned.keys() - {schedule.outcomes[i]["arm"] for i in done})})
-    empty = [arm for arm in empty if schedule.planned[arm]]
-    if empty:
-        say(f"No run of {', '.join(empty)} finished.")
-    if counts["failed"]:
-        say(
-            f"{counts['failed']} run(s) failed: `cbmsweep status {shlex.quote(out)}` gives the causes, and --retry "
-            "runs them again."
-        )
-    say(f"Next: python -m analysis.report {shlex.quote(out)}")
-    return int(bool(counts["failed"] or empty))

@@ -1,7 +1,7 @@
 """What a cluster has or can start, and what each run asks of it. Nothing here starts Ray."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -9,20 +9,8 @@ import yaml
 
 from cbmcore.base.errors import UserError
 from cbmcore.models.parts.small_networks import BUILT_IN
-from sweeps.engine.planning.job import Job
+from sweeps.engine.planning.job import Request
 from sweeps.engine.planning.options import Options
-
-
-@dataclass(frozen=True)
-class Request:
-    workers: int
-    """Ray Train workers, or 0 for a run inside its Tune actor."""
-    cpus: int
-    gpus: float
-    """Both per worker."""
-
-    def given_to(self, job: Job) -> Job:
-        return replace(job, workers=self.workers, cpus=self.cpus, gpus=self.gpus)
 
 
 @dataclass(frozen=True)
@@ -60,7 +48,8 @@ class Capacity:
 
     def request(self, backbone: str, frozen: bool, options: Options) -> Request:
         """Fine-tuning on GPUs takes whole ones through Ray Train. Small runs share a GPU."""
-        workers = options.workers or int(self.gpus > 0 and not frozen and backbone not in BUILT_IN)
+        is_fine_tuning = self.gpus > 0 and not frozen and backbone not in BUILT_IN
+        workers = options.workers or (1 if is_fine_tuning else 0)
         share = 1.0 if workers else math.floor(1e4 / options.runs_per_gpu) / 1e4  # Ray counts in steps of 0.0001.
         return Request(workers, options.cpus, share if self.gpus else 0)
 

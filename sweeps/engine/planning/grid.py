@@ -1,4 +1,4 @@
-"""Expanding a study and the command line's flags into variants: one per arm and grid point."""
+"""Expanding an arm and the flags into the points of its grid."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -11,20 +11,21 @@ from cbmcore.base.section import Section
 from cbmcore.built_in import MODELS
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.training.config import all_section_types, section_types
+from sweeps.engine.planning.arms import ArmPlan
 from sweeps.engine.planning.options import Options
-from sweeps.engine.planning.study import Arm, Study, pick
 
 _MOST_CORNERS = 2000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class GridPoint:
-    arm: str
+    arm: ArmPlan
     values: dict[str, Any]
     """Dotted keys, `eval.*` among them. For a searched key this is the value to try first, if any."""
     space: dict[str, Range]
-    point: dict[str, Any]
-    """Its place on the arm's grid."""
+    """The keys to search, if any."""
+    place: dict[str, Any]
+    """Its values on the grid's axes."""
 
     def corners(self) -> Iterator[dict[str, Any]]:
         """Every combination of choices, and both ends of each range: enough to find a bad value before anything
@@ -41,69 +42,64 @@ class GridPoint:
             yield self.values | high | chosen[0]
 
 
-def expand(study: Study, preset: str, options: Options) -> tuple[list[GridPoint], list[str]]:
-    """The variants, and a note on each arm that was left out."""
-    arms, base = pick(study.arms, preset), pick(study.base, preset)
-    names = [arm.name for arm in arms]
-    if not names or len(set(names)) < len(names):
-        raise UserError(f"A study needs arms with different names. It has: {', '.join(names) or 'none'}.")
-    for name in options.arms:
-        if name not in names:
-            raise unknown("arm", name, names)
-    if both := sorted(options.pinned.keys() & options.grid.keys()):
-        raise UserError(f"{both[0]} is in both --set and --grid. Use one of them.")
+def check_base(base: dict[str, Any]) -> None:
     everywhere = _keys_of(all_section_types())
-    for key in sorted(base.keys() - everywhere):
-        raise unknown("key", key, everywhere)
+    if strangers := base.keys() - everywhere:
+        raise unknown("key", min(strangers), everywhere)
 
-    variants, notes, usable = [], [], set()
-    for arm in arms:
-        if options.arms and arm.name not in options.arms:
-            continue
-        if arm.needs and not set(arm.needs) & {*base, *options.pinned, *options.grid}:
-            notes.append(f"The arm {arm.name} is left out: it needs --set {' or '.join(arm.needs)}.")
-            continue
-        for variant, keys in _expand_arm(arm, base, preset, options):
-            usable |= keys
-            if variant not in variants:
-                variants.append(variant)
-    if not variants:
-        raise UserError(" ".join(notes))
+
+def check_flags(options: Options, points: list[GridPoint]) -> None:
+    """Each key of `--set` and `--grid` must apply to some arm."""
+    usable = _keys_of({section for point in points for section in section_types(point.values).values()})
     for key in sorted({*options.pinned, *options.grid} - usable):
-        raise (
-            UserError(f"No arm of this study has the key {key}.") if key in everywhere else unknown("key", key, usable)
-        )
-    return variants, notes
+        if key in _keys_of(all_section_types()):
+            raise UserError(f"No arm of this study has the key {key}.")
+        raise unknown("key", key, usable)
+
+
+def lacks_needs(arm: ArmPlan, base: dict[str, Any]) -> bool:
+    given = {*base, *arm.options.pinned, *arm.options.grid}
+    return bool(arm.arm.needs) and given.isdisjoint(arm.arm.needs)
 
 
 def _keys_of(sections: Iterable[type[Section]]) -> set[str]:
     return {key for section in sections for key in section.dotted_keys()} | set(EvalConfig.dotted_keys())
 
 
-def _expand_arm(arm: Arm, base: dict[str, Any], preset: str, options: Options) -> Iterator[tuple[GridPoint, set[str]]]:
-    own, grid, search = (pick(keys, preset) for keys in (arm.config, arm.grid, arm.search))
+def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
+    """The arm's points. An axis that its model has no key for gives it no further ones."""
+    arm: Any = plan.arm  # Its preset is picked.
+    pinned = plan.options.pinned
+    grid = arm.grid | plan.options.grid
     for key, axis in grid.items():
         if not isinstance(axis, list | tuple) or not axis:
             raise UserError(f"Arm {arm.name}: the grid of {key} must be a list of values.")
-    for key, span in search.items():
+    for key, span in arm.search.items():
         _check_range(arm.name, key, span)
-    axes = {key: axis for key, axis in (grid | options.grid).items() if key not in options.pinned}
-    renamed = {"model.name", "data.name"} & {*axes, *options.pinned}
+    axes = {key: axis for key, axis in grid.items() if key not in pinned}
+    is_redirected = not {"model.name", "data.name"}.isdisjoint([*axes, *pinned])  # Its own keys may then not apply.
+
+    points: dict[str, GridPoint] = {}
     for combination in itertools.product(*axes.values()):
-        point = dict(zip(axes, combination, strict=True))
-        values = base | own | point | options.pinned
+        place = dict(zip(axes, combination, strict=True))
+        values = base | arm.config | place | pinned
         keys = _keys_of(section_types(values).values())
-        for key in [] if renamed else sorted({*own, *grid, *search} - keys):
-            raise unknown(f"key in arm {arm.name}:", key, keys)
+        strangers = {*arm.config, *arm.grid, *arm.search} - keys
+        if strangers and not is_redirected:
+            raise unknown(f"key in arm {arm.name}:", min(strangers), keys)
+
         model = MODELS[values["model.name"]]
-        if pick(arm.authors_training, preset):
+        if arm.authors_training:
             values = model.authors | values
-        declared = (
-            {key: span for key, span in model.search.items() if key not in own} if pick(arm.own_search, preset) else {}
-        )
-        space = {key: span for key, span in (declared | search).items() if key in keys - {*point, *options.pinned}}
-        values, point = ({key: value for key, value in part.items() if key in keys} for part in (values, point))
-        yield GridPoint(arm.name, values, space, point), keys
+        declared = {key: span for key, span in model.search.items() if key not in arm.config} if arm.own_search else {}
+        open_keys = keys - {*place, *pinned}
+        point = GridPoint(plan, _among(values, keys), _among(declared | arm.search, open_keys), _among(place, keys))
+        points.setdefault(repr(point.values), point)
+    return list(points.values())
+
+
+def _among(values: dict[str, Any], keys: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if key in keys}
 
 
 def _check_range(arm: str, key: str, span: object) -> None:

@@ -1,11 +1,18 @@
 """One run to carry out, as plain data that travels to a worker."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import cache
 from typing import Any, Self
 
+from pydantic import TypeAdapter
+
+from analysis.store.record import Entry, Labels
+from analysis.store.runs import Row, StoredRun
+from analysis.store.selection import Objective
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.training.config import RunConfig, within
+from sweeps.engine.planning.parts import PartRequest
 
 RESTARTS = 3
 """How often a run whose process died is resumed before it counts as failed."""
@@ -17,38 +24,117 @@ def split_config(values: dict[str, Any]) -> tuple[RunConfig, EvalConfig]:
 
 
 @dataclass(frozen=True)
+class RunFacts:
+    """The columns of a run's row that follow from its config and its data."""
+
+    config_id: str
+    code: str
+    training_version: int
+    data_fingerprint: str
+    data_path: str | None
+    data_notes: str
+    task: str
+    classes: int
+    concepts: int
+    levels: str
+    geometric_levels: str
+    not_applicable: str
+    unmet_needs: str
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a run asks of the cluster."""
+
+    workers: int = 0
+    """Ray Train workers, or 0 for a run inside its Tune actor."""
+    cpus: int = 1
+    gpus: float = 0
+    """Both per worker."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Job:
-    row: dict[str, Any]
-    """What is known of its row in `runs` before it starts."""
+    run_id: str
+    labels: Labels
+    facts: RunFacts
     values: dict[str, Any]
-    """Its dotted keys."""
-    parts: dict[str, str]
-    """The parts of its evaluation, each with a key of the settings and code that it depends on."""
+    """The dotted keys that the study and the flags set, `eval.*` among them."""
+    config: dict[str, Any]
+    """Every key that decides its training, with the defaults filled in."""
+    point: dict[str, Any]
+    parts: dict[str, PartRequest]
+    objectives: list[Objective]
     score_levels: list[int]
     out: str
-    study_module: str = ""
-    """A user's module, which registers their models and datasets."""
+    modules: list[str]
+    """The user's modules, which register their models and datasets."""
     prunable: bool = False
     keep_weights: bool = True
+    redo: bool = False
+    """Train it again if what the store has is outdated."""
     checkpoint_seconds: float = 60
     report_seconds: float = 2
     """Epochs faster than this reach Tune in bunches, except at a pruning rung."""
-    workers: int = 0
-    """Ray Train workers, or 0 to run in the Tune actor itself."""
-    cpus: int = 1
-    gpus: float = 0
+    request: Request = Request()
 
     @property
-    def run_id(self) -> str:
-        return self.row["run_id"]
+    def is_trial(self) -> bool:
+        return self.labels.role == "search"
 
-    @property
-    def objectives(self) -> list[str]:
-        return self.row["objective_name"].split(",")
+    def row(self) -> Row:
+        """What is known of its row in `runs` before it starts."""
+        return {"run_id": self.run_id} | vars(self.labels) | vars(self.facts) | self.config
+
+    def entry(self) -> Entry:
+        return Entry(
+            run_id=self.run_id,
+            labels=self.labels,
+            config_id=self.facts.config_id,
+            config=self.values,
+            point=self.point,
+            data_fingerprint=self.facts.data_fingerprint,
+            code=self.facts.code,
+            training_version=self.facts.training_version,
+            parts={name: request.state.key for name, request in self.parts.items()},
+            score_levels=self.score_levels,
+        )
+
+    def with_parts(self, more: dict[str, PartRequest]) -> Self:
+        parts = dict(self.parts)
+        for name, request in more.items():
+            parts[name] = parts[name].merged(request) if name in parts else request
+        return replace(self, parts=parts)
+
+    def missing_parts(self, stored: StoredRun) -> list[str]:
+        return missing_parts(self.parts, stored)
+
+    def has_old_training(self, stored: StoredRun) -> bool:
+        return stored.status != "failed" and stored.training_version != self.facts.training_version
+
+    def old_parts(self, stored: StoredRun) -> list[str]:
+        """Those that are stored, but with another key."""
+        both = [name for name in self.parts if name in stored.parts]
+        return [name for name in both if stored.parts[name].key != self.parts[name].state.key]
+
+    def needs_training(self, stored: StoredRun | None) -> bool:
+        return stored is None or (self.redo and (self.has_old_training(stored) or bool(self.old_parts(stored))))
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self))
+        return json.dumps(asdict(self), default=str)
 
-    @classmethod
-    def from_json(cls, text: str) -> Self:
-        return cls(**json.loads(text))
+    @staticmethod
+    def from_json(text: str) -> "Job":
+        return _adapter().validate_python(json.loads(text))
+
+
+@cache
+def _adapter() -> TypeAdapter[Job]:
+    return TypeAdapter(Job)
+
+
+def missing_parts(requests: dict[str, PartRequest], stored: StoredRun) -> list[str]:
+    """What a finished run lacks of these, or holds in an outdated form."""
+    if stored.status != "done":
+        return []
+    return [name for name, r in requests.items() if name not in stored.parts or not stored.parts[name].covers(r.state)]

@@ -1,13 +1,26 @@
-"""What the command line asks of a sweep."""
+"""What the flags, or the keywords of `Study.run`, ask of a sweep."""
 
 from dataclasses import dataclass, field
+from numbers import Integral
 from pathlib import Path
 
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.ranges import Value
+from sweeps.engine.planning.study import PRESETS
+
+SAMPLERS = ("tpe", "random")
+KEEP = ("replicates", "all", "none")
+_LIMITS = {
+    "seeds": (1, 10_000),
+    "first_seed": (0, 2**31),
+    "samples": (1, 2**31),
+    "workers": (0, 2**31),
+    "cpus": (1, 2**31),
+    "runs_per_gpu": (1, 100),
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     data: Path | None = None
     out: str | None = None
@@ -28,8 +41,21 @@ class Options:
     dashboard: bool = False
     dry_run: bool = False
     retry: bool = False
+    redo_outdated: bool = False
     keep: str = "replicates"
     checkpoint_seconds: float = 60
+
+    def __post_init__(self) -> None:
+        for name, valid in (("preset", PRESETS), ("sampler", SAMPLERS), ("keep", KEEP)):
+            value = getattr(self, name)
+            if value is not None and value not in valid:
+                raise unknown(f"value of {name}:", str(value), valid)
+        for name, (low, high) in _LIMITS.items():
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Integral) and low <= int(value) <= high):
+                raise UserError(f"{name}={value!r} must be a whole number from {low} to {high:,}.")
+        if both := self.pinned.keys() & self.grid.keys():
+            raise UserError(f"{min(both)} is in both --set and --grid. Use one of them.")
 
 
 def assignments(texts: list[str], flag: str) -> dict[str, str]:

@@ -1,33 +1,62 @@
-"""From variants to jobs: validation, run ids, and what is known of each run beforehand."""
+"""From a study and the flags to jobs: validation, run ids, and what is known of each run beforehand."""
 
 import json
-import shlex
-from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from analysis.store.selection import parse_objective
+from analysis.store.folder import Folder, NewerFormat
+from analysis.store.record import Labels, StudyRecord, record_of
+from analysis.store.runs import StoredRun
+from analysis.store.schema import ResultsError
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
-from cbmcore.base.registry import is_builtin
+from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
-from cbmcore.evaluation.evaluator import EvalConfig, part_for
+from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.interventions import geometric_levels
-from cbmcore.evaluation.metrics.catalogue import METRICS
-from cbmcore.models.protocol import LOSSES
+from cbmcore.evaluation.metrics.spec import Need, unmet_needs
+from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.training.config import RunConfig
-from sweeps.engine.planning.grid import GridPoint, expand
-from sweeps.engine.planning.job import Job, split_config
-from sweeps.engine.planning.options import Options, as_text
+from cbmcore.training.versions import training_version
+from sweeps.engine.planning import arms, grid
+from sweeps.engine.planning.commands import repeat_command
+from sweeps.engine.planning.grid import GridPoint
+from sweeps.engine.planning.job import Job, RunFacts, split_config
+from sweeps.engine.planning.options import Options
+from sweeps.engine.planning.own_code import OwnCode
+from sweeps.engine.planning.parts import (
+    PartRequest,
+    parse_objectives,
+    repeats_in,
+    request_for,
+    requests_for,
+    settings_key,
+    trial_parts,
+)
 from sweeps.engine.planning.study import pick
 from sweeps.engine.planning.study_files import StudyFile
 
 # Replicates take seeds from 0 and searches take them from here, so a winner is confirmed on fresh seeds.
 FIRST_SEARCH_SEED = 1_000_000
-_PER_EPOCH = ("score", "accuracy", "macro_f1", "r2", "rmse", "corrected_", "concept_accuracy", "concept_rmse")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """A valid config with its data. The data is None in a dry run that would have to download or be given it."""
+
+    config: RunConfig
+    dataset: Dataset | None
+    config_id: str
+
+
+@dataclass(frozen=True)
+class _Checked:
+    search_id: str
+    score_levels: list[int]
+    corners: list[Setup]
 
 
 class Plan:
@@ -35,185 +64,214 @@ class Plan:
 
     def __init__(self, file: StudyFile, preset: str, options: Options, out: str) -> None:
         self.file, self.preset, self.options, self.out = file, preset, options, out
-        study = file.study
-        self.seeds = range(options.first_seed, options.first_seed + (options.seeds or pick(study.seeds, preset)))
-        self.samples: int = options.samples or pick(study.samples, preset)
-        self.objectives = list(
-            options.objective or ([study.objective] if isinstance(study.objective, str) else study.objective)
-        )
-        if len(self.objectives) > 2:
-            raise UserError("A search takes one objective or two.")
-        self._objective_parts = [part_for(parse_objective(label)[0]) for label in self.objectives]
-        self.data_path = options.data.absolute() if options.data else None
-        self.load = cache(lambda source: load_dataset(source, self.data_path))
-        self._code = cache(lambda definition: "" if is_builtin(definition) else digest(file.code_of(definition)))
+        self.study = pick(file.study, preset)
+        self.code = OwnCode(file.path)
+        self.notes: list[str] = []
+        self.objectives = parse_objectives(options.objective or self.study.objective)
+        self.earlier = self._earlier_record()
+        self._load = cache(load_dataset)
+        self._checked: dict[GridPoint, _Checked] = {}
+        self.arms: list[arms.ArmPlan] = []
+        self.points: list[GridPoint] = []
+        """Those of the arms that are run now come first."""
 
-        variants, self.notes = expand(study, preset, options)
-        for variant in variants:  # Keys first: a misspelling shouldn't wait for the data.
-            for corner in variant.corners():
-                self.parts(split_config(corner)[1], "replicate")
-        self.variants: list[GridPoint] = []
-        self.configs: dict[str, RunConfig] = {}
-        """Every config at a corner, by id."""
-        self.code_by_arm: dict[str, set[str]] = defaultdict(set)
-        self._levels: dict[int, list[int]] = {}
-        self._search_ids: dict[int, str] = {}
-        seen: dict[str, str] = {}
-        for variant in variants:
-            key = self._check(variant)
-            if key not in seen:
-                self.variants.append(variant)
-            elif seen[key] != variant.arm:
-                self.notes.append(f"The arm {variant.arm} is the same as {seen[key]} here, and runs under that name.")
-            seen.setdefault(key, variant.arm)
+        arms.check_arms(self.study, options)
+        grid.check_base(self.study.base)
+        self._plan_selected_arms()
+        for arm in self.study.arms:
+            if not arms.is_selected(arm, options):
+                self._plan_other_arm(arm)
 
-    def dataset(self, source: DataSource) -> Dataset | None:
-        """None in a dry run that would have to download or be given the data."""
-        return None if self.options.dry_run and self.data_path is None and source.needs_files else self.load(source)
+    def _earlier_record(self) -> StudyRecord | None:
+        try:
+            return record_of(Folder(self.out), self.file.name) if self.out else None
+        except NewerFormat:
+            raise
+        except ResultsError as error:
+            self.notes.append(f"{error} It will be written anew.")
+            return None
 
-    def resolve(self, values: dict[str, Any]) -> RunConfig:
+    def _arm_plan(self, arm: Any, options: Options) -> arms.ArmPlan:
+        return arms.plan_arm(self.study, arm, options, self.earlier.arms.get(arm.name) if self.earlier else None)
+
+    def _plan_selected_arms(self) -> None:
+        for arm in self.study.arms:
+            if not arms.is_selected(arm, self.options):
+                continue
+            planned = self._arm_plan(arm, self.options)
+            if grid.lacks_needs(planned, self.study.base):
+                self.notes.append(f"The arm {arm.name} is left out: it needs --set {' or '.join(arm.needs)}.")
+            else:
+                self.arms.append(planned)
+                self.points += grid.expand(planned, self.study.base)
+        if not self.points:
+            raise UserError(" ".join(self.notes))
+        grid.check_flags(self.options, self.points)
+        for point in self.points:  # Keys first: a misspelling shouldn't wait for the data.
+            for corner in point.corners():
+                split_config(corner)[1].parts()
+
+        first_arm: dict[str, str] = {}
+        for point in self.points:
+            self._check(point)
+            other = first_arm.setdefault(self.search_id(point), point.arm.name)
+            if other != point.arm.name:
+                self.notes.append(f"The arms {other} and {point.arm.name} share runs, which are trained once.")
+
+    def _plan_other_arm(self, arm: Any) -> None:
+        problem = None
+        for options in arms.options_to_try(arm, self.options, self.earlier):
+            try:
+                planned = self._arm_plan(arm, options)
+                points = [] if grid.lacks_needs(planned, self.study.base) else grid.expand(planned, self.study.base)
+                for point in points:
+                    split_config(point.values)[1].parts()
+                    self._check(point)
+            except UserError as error:
+                problem = problem or error
+                continue
+            if points:
+                self.arms.append(planned)
+                self.points += points
+            return
+        if self.earlier and arm.name in self.earlier.arms:
+            self.notes.append(f"The arm {arm.name} can no longer be planned, so its runs leave the report: {problem}")
+
+    @property
+    def selected_points(self) -> list[GridPoint]:
+        return [point for point in self.points if point.arm.selected]
+
+    def setups(self) -> list[Setup]:
+        """The configs at the corners of what is run now."""
+        corners = (setup for point in self.selected_points for setup in self._checked[point].corners)
+        return list({setup.config_id: setup for setup in corners}.values())
+
+    def _dataset(self, source: DataSource, path: str | None) -> Dataset | None:
+        if self.options.dry_run and path is None and source.needs_files:
+            return None
+        return self._load(source, Path(path) if path else None)
+
+    def setup(self, values: dict[str, Any], data_path: str | None) -> Setup:
         config = split_config(values)[0]
-        return config.resolve(self.dataset(config.data))
+        dataset = self._dataset(config.data, data_path)
+        config = config.resolve(dataset)
+        fingerprint = None if dataset is None else dataset.fingerprint
+        return Setup(config, dataset, digest(config.identity(), fingerprint, self.code.key_of_config(config)))
 
-    def _check(self, variant: GridPoint) -> str:
+    def opened(self, job: Job) -> tuple[RunConfig, Dataset]:
+        config, path = self.setup(job.values, job.facts.data_path).config, job.facts.data_path
+        return config, self._load(config.data, Path(path) if path else None)
+
+    def _check(self, point: GridPoint) -> None:
+        arm = point.arm
+        corners = [self.setup(corner, arm.data_path) for corner in point.corners()]
         levels = []
-        for corner in variant.corners():
-            config = self.resolve(corner)
-            self.configs[self.config_id(config)] = config
-            self.code_by_arm[variant.arm].add(self.code(config))
-            if dataset := self.dataset(config.data):
-                levels.append(set(config.model.levels(config.concept_count(dataset))))
-                self._check_objectives(variant, config, dataset)
+        for setup in corners:
+            if setup.dataset is not None:
+                levels.append(set(setup.config.model.levels(setup.config.concept_count(setup.dataset))))
+                if point.space:
+                    _check_objectives(arm, _unmet_needs(setup.config, setup.dataset))
         # A mean over a model's own levels would favour nesting sets without small levels, so a search over nesting
         # sets scores the levels that they all have.
-        self._levels[id(variant)] = sorted(set.intersection(*levels)) if levels else []
-        first = self.config_id(self.resolve(next(variant.corners())))
-        method = (
-            self.options.sampler,
-            self.options.prune,
-            self.objectives,
-            self.parts(split_config(variant.values)[1], "search"),
-        )
-        self._search_ids[id(variant)] = digest(first, {key: repr(span) for key, span in variant.space.items()}, method)
-        return self.search_id(variant)
+        score_levels = sorted(set.intersection(*levels)) if levels else []
 
-    def _check_objectives(self, variant: GridPoint, config: RunConfig, dataset: Dataset) -> None:
-        for metric, _ in map(parse_objective, self.objectives):
-            related = {nuisance.task_related for nuisance in dataset.nuisances}
-            reasons = {
-                "the target is continuous": not dataset.is_classification
-                and metric.removeprefix("corrected_") in ("accuracy", "macro_f1"),
-                "the target is a class": dataset.is_classification
-                and metric.removeprefix("corrected_") in ("r2", "rmse"),
-                "the data has no such nuisance": metric.startswith("urr_")
-                and metric.startswith("urr_task") not in related,
-                config.model_type.no_concepts: bool(config.model_type.no_concepts)
-                and metric.startswith(("correct", "concept_")),
-            }
-            for reason in (reason for reason, applies in reasons.items() if applies and variant.space):
-                raise UserError(
-                    f"The arm {variant.arm} can't be searched on {metric}: {reason}. Choose another --objective."
-                )
+        repeats = split_config(point.values)[1].repeats
+        parts = {part.name: settings_key(part, repeats, self.code.key_of) for part in trial_parts(arm.objectives)}
+        method = (arm.options.sampler, arm.options.prune, [objective.label for objective in arm.objectives], parts)
+        space = {key: repr(span) for key, span in point.space.items()}
+        self._checked[point] = _Checked(digest(corners[0].config_id, space, method), score_levels, corners)
 
-    def code(self, config: RunConfig) -> str:
-        """A key of the user's own code that the config uses, so that results go stale when it changes."""
-        used = [
-            type(config.data),
-            config.model_type,
-            *([LOSSES[config.model.extra_loss]] if config.model.extra_loss else []),
-        ]
-        return "".join(sorted({self._code(definition) for definition in used}))
-
-    def config_id(self, config: RunConfig) -> str:
-        dataset = self.dataset(config.data)
-        return digest(config.identity(), dataset and dataset.fingerprint, self.code(config))
-
-    def search_id(self, variant: GridPoint) -> str:
+    def search_id(self, point: GridPoint) -> str:
         """The same for any budget, so that a larger one continues the search."""
-        return self._search_ids[id(variant)]
+        return self._checked[point].search_id
 
-    def parts(self, evaluation: EvalConfig, role: str) -> dict[str, str]:
-        """A search trial computes only its objectives."""
-        wanted = evaluation.model_copy(
-            update={
-                "policies": tuple(p[7:] for p in self._objective_parts if p.startswith("policy:")),
-                "metrics": (),
-            }
-        )
-        names = [*wanted.parts(), *self._objective_parts, *(evaluation.parts() if role == "replicate" else [])]
-        return {name: part_key(name, evaluation, self.file) for name in names}
-
-    def job(self, variant: GridPoint, params: dict[str, Any], seed: int, trial: int | None = None) -> Job:
-        values, role = variant.values | params, "replicate" if trial is None else "search"
-        config, evaluation = self.resolve(values), split_config(values)[1]
-        dataset = self.load(config.data)
-        config_id, count = self.config_id(config), config.concept_count(dataset)
+    def job(self, point: GridPoint, params: dict[str, Any], seed: int, trial: int | None = None) -> Job:
+        arm, options, is_trial = point.arm, self.options, trial is not None
+        setup = self.setup(point.values | params, arm.data_path)
+        config = setup.config
         files = {
             f"{s.prefix}.{name}": str(path.absolute()) for s in config.sections for name, path in s.paths().items()
         }
-        given = {key: value for key, value in values.items() if not key.startswith("eval.")} | files
-        row = (
-            {
-                "run_id": digest(config_id, seed),
-                "config_id": config_id,
-                "study": self.file.name,
-                "preset": self.preset,
-                "arm": variant.arm,
-                "role": role,
-                "seed": seed,
-                "command": self._command(variant.arm, given, seed),
-                "search_id": self.search_id(variant) if variant.space else None,
-                "searched": json.dumps(list(variant.space)),
-                "trial": trial,
-                "objective_name": ",".join(self.objectives),
-                "data_fingerprint": dataset.fingerprint,
-                "data_path": self.data_path and str(self.data_path),
-                "data_notes": json.dumps(dataset.notes),
-                "task": "classification" if dataset.is_classification else "regression",
-                "classes": len(dataset.target.values),
-                "concepts": count,
-                "levels": "-".join(map(str, config.model.levels(count))),
-                "geometric_levels": "-".join(map(str, geometric_levels(count))),
-                "not_applicable": config.model_type.no_concepts,
-                "code": self.code(config),
-            }
-            | config.dotted()
-            | files
+        values = point.values | params | files
+        trained = {key: value for key, value in values.items() if not key.startswith("eval.")}
+        labels = Labels(
+            study=self.file.name,
+            preset=self.preset,
+            arm=arm.name,
+            role="search" if is_trial else "replicate",
+            seed=seed,
+            command=repeat_command(self.file, self.preset, arm.name, arm.data_path, seed, trained),
+            objective_name=",".join(objective.label for objective in arm.objectives),
+            search_id=self.search_id(point) if point.space else None,
+            searched=json.dumps(list(point.space)),
+            trial=trial,
         )
-        metric = parse_objective(self.objectives[0])[0]
-        job = Job(row, values | given, self.parts(evaluation, role), self._levels[id(variant)], self.out)
-        return replace(
-            job,
-            study_module=self.file.path.stem if self.file.path else "",
-            prunable=role == "search"
-            and self.options.prune
-            and len(self.objectives) == 1
-            and metric.startswith(_PER_EPOCH),
-            keep_weights=self.options.keep == "all" or (self.options.keep, role) == ("replicates", "replicate"),
-            checkpoint_seconds=self.options.checkpoint_seconds,
-            report_seconds=0 if self.options.dashboard else job.report_seconds,
+        can_prune = len(arm.objectives) == 1 and objective_spec(arm.objectives[0].metric.name).each_epoch
+        evaluation = split_config(values)[1]
+        return Job(
+            run_id=digest(setup.config_id, seed),
+            labels=labels,
+            facts=self._facts(setup, arm.data_path),
+            values=values,
+            config=config.dotted() | files,
+            point=point.place,
+            parts=requests_for(evaluation, arm.objectives, is_trial, config.model_type, self.code.key_of),
+            objectives=arm.objectives,
+            score_levels=self._checked[point].score_levels,
+            out=self.out,
+            modules=self.file.modules,
+            prunable=is_trial and arm.options.prune and can_prune,
+            keep_weights=options.keep == "all" or (options.keep == "replicates" and not is_trial),
+            checkpoint_seconds=options.checkpoint_seconds,
+            report_seconds=0 if options.dashboard else Job.report_seconds,
         )
 
-    def _command(self, arm: str, values: dict[str, Any], seed: int) -> str:
-        """Pinning every key leaves no grid and no search, so this gives the one run again."""
-        words = [
-            "cbmsweep",
-            "run",
-            str(self.file.path or self.file.name),
-            "--preset",
-            self.preset,
-            "--arm",
-            arm,
-        ]
-        words += ["--data", str(self.data_path)] if self.data_path else []
-        words += ["--first-seed", str(seed), "--seeds", "1", "--out", str(Path("results") / "repeat")]
-        return shlex.join(
-            words + [word for key, value in sorted(values.items()) for word in ("--set", f"{key}={as_text(value)}")]
+    def _facts(self, setup: Setup, data_path: str | None) -> RunFacts:
+        config = setup.config
+        dataset = self._load(config.data, Path(data_path) if data_path else None)
+        count = config.concept_count(dataset)
+        return RunFacts(
+            config_id=setup.config_id,
+            code=self.code.key_of_config(config),
+            training_version=training_version(config),
+            data_fingerprint=dataset.fingerprint,
+            data_path=data_path,
+            data_notes=json.dumps(dataset.notes),
+            task="classification" if dataset.is_classification else "regression",
+            classes=len(dataset.target.values),
+            concepts=count,
+            levels="-".join(map(str, config.model.levels(count))),
+            geometric_levels="-".join(map(str, geometric_levels(count))),
+            not_applicable=config.model_type.no_concepts,
+            unmet_needs=json.dumps(list(_unmet_needs(config, dataset))),
         )
 
+    def added_parts(self, job: Job, stored: StoredRun) -> dict[str, PartRequest]:
+        """What `cbmsweep evaluate` gave this run. A sweep keeps those parts up to date, and adds them to no other."""
+        requests = {}
+        added = self.earlier.added_parts if self.earlier else {}
+        for name in added.keys() & stored.parts.keys() - job.parts.keys():
+            state, repeats = stored.parts[name], repeats_in(added[name])
+            try:
+                model = MODELS[job.config["model.name"]]
+                requests[name] = request_for(find_part(name), model, repeats, self.code.key_of, state.with_scores)
+            except UserError:  # A metric from another of the user's files.
+                if state.key == added[name]:
+                    requests[name] = PartRequest(state, repeats)
+        return requests
 
-def part_key(name: str, evaluation: EvalConfig, file: StudyFile | None) -> str:
-    """What a part's figures depend on beside the run. When it changes, the part is computed again."""
-    if name in METRICS.entries and file and not is_builtin(METRICS[name]):
-        return digest(file.code_of(METRICS[name]))
-    return f"{evaluation.repeats} repeats" if name.startswith("policy:random") or ":error=" in name else ""
+
+def _unmet_needs(config: RunConfig, dataset: Dataset) -> dict[Need, str]:
+    return unmet_needs(
+        dataset, dataset.concepts, config.model_type.no_concepts, isinstance(config.model, PhrasesConfig)
+    )
+
+
+def _check_objectives(arm: arms.ArmPlan, unmet: dict[Need, str]) -> None:
+    for objective in arm.objectives:
+        for need, reason in unmet.items():
+            if need in objective.metric.needs:
+                raise UserError(
+                    f"The arm {arm.name} can't be searched on {objective.metric.name}: {reason}. "
+                    "Choose another --objective."
+                )

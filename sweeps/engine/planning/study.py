@@ -1,16 +1,21 @@
 """A study as plain data. Nothing here imports torch or Ray."""
 
-import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
+
+from cbmcore.base.ranges import Choice
 
 PRESETS = ("smoke", "quick", "paper")
 
 
 @dataclass(frozen=True)
 class ByPreset:
-    """Stands for any value of a study that depends on `--preset`."""
+    """Stands for any value of a study that depends on `--preset`.
+
+    Example:
+        >>> base = {"train.epochs": ByPreset(smoke=1, quick=10, paper=100)}
+    """
 
     smoke: Any
     quick: Any
@@ -22,7 +27,16 @@ Keys = Mapping[str, Any] | ByPreset
 
 @dataclass(frozen=True)
 class Arm:
-    """A config with grid axes, searched axes, or both. Each grid point is searched on its own."""
+    """A config with grid axes, searched axes, or both. Each grid point is searched on its own.
+
+    Example:
+        >>> arm = Arm(
+        ...     "minimal",
+        ...     {"model.name": "minimal"},
+        ...     grid={"model.ib_weight": [0.1, 1]},
+        ...     search={"train.lr": LogUniform(1e-4, 1e-1)},
+        ... )
+    """
 
     name: str
     config: Keys = field(default_factory=dict)
@@ -39,7 +53,9 @@ class Arm:
 
 
 @dataclass(frozen=True)
-class Study:
+class StudyDescription:
+    """The fields of a `Study`."""
+
     question: str
     arms: Sequence[Arm] | ByPreset
     base: Keys = field(default_factory=dict)
@@ -47,20 +63,26 @@ class Study:
     seeds: int | ByPreset = 3
     samples: int | ByPreset = 16
     """The search budget of each arm."""
-    objective: str | tuple[str, str] = "score"
+    objective: str | tuple[str, str] | ByPreset = "score"
     """A validation metric, or two for a Pareto front."""
     artefacts: tuple[str, ...] = ()
     """The tables and figures that it is meant to yield, for `cbmsweep list`."""
-
-    def main(self) -> None:
-        """Run the calling file with the command line's flags, as `cbmsweep run FILE` does."""
-        from sweeps.engine.cli import main
-
-        main(["run", sys.argv[0], *sys.argv[1:]])
+    name: str = ""
+    """What results call it. Default: its file's name, or `notebook`."""
 
 
 def pick(value: Any, preset: str) -> Any:
-    """The value with every `ByPreset` in it resolved."""
+    """The value with every `ByPreset` in it resolved, at any depth."""
     if isinstance(value, ByPreset):
         return pick(getattr(value, preset), preset)
-    return {key: pick(inner, preset) for key, inner in value.items()} if isinstance(value, Mapping) else value
+    if isinstance(value, Mapping):
+        return {key: pick(inner, preset) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [pick(inner, preset) for inner in value]
+    if isinstance(value, tuple):
+        return tuple(pick(inner, preset) for inner in value)
+    if isinstance(value, Choice):
+        return Choice(*pick(value.options, preset))
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{own.name: pick(getattr(value, own.name), preset) for own in fields(value) if own.init})
+    return value

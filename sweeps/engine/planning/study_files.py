@@ -1,83 +1,51 @@
-"""Finding studies, and handling the code that comes with a user's own."""
+"""Finding a study by its name or file, or the place that a `Study` object came from."""
 
 import ast
 import importlib
-import inspect
 import pkgutil
-import shutil
 import sys
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
-import sweeps
 from cbmcore.base.errors import UserError, unknown
-from sweeps.engine.planning.study import Study
+from sweeps.engine.planning.source_text import is_main_guard
+from sweeps.engine.planning.study import StudyDescription
 
-_SHIPPED = Path(sweeps.__file__).resolve().parent
+_SHIPPED = Path(__file__).resolve().parents[2]
+DEFINITIONS_MODULE = "_cbmsweep_definitions"
 
 
 @dataclass(frozen=True)
 class StudyFile:
     name: str
-    study: Study
+    study: StudyDescription
     path: Path | None = None
-    """None for a study that ships with the package."""
+    """The user's file that defines `STUDY`, if there is one that workers can import."""
+    argument: str | None = None
+    """What `cbmsweep run` calls it. None for a study that exists only in this process."""
+    from_python: bool = False
+    """Whether this process may hold definitions that no file gives the workers, as a notebook's cells do."""
 
-    @cached_property
-    def own_files(self) -> list[Path]:
-        """The user's study file, and every module that it imported from its folder."""
-        if self.path is None:
-            return []
-        folder = self.path.parent
-        found = {
-            Path(file).resolve()
-            for name, module in list(sys.modules.items())
-            if (file := getattr(module, "__dict__", {}).get("__file__"))
-            and name.partition(".")[0] not in ("cbmcore", "sweeps", "analysis", "__main__")
-            and Path(file).resolve()
-            in (
-                folder.joinpath(*name.split(".")).with_suffix(".py"),
-                folder.joinpath(*name.split("."), "__init__.py"),
-            )
-        }
-        return sorted(found | {self.path})
-
-    def stage(self, folder: Path) -> None:
-        """Copy those files for the workers. An edit during the sweep then can't reach a running job."""
-        for file in self.own_files:
-            target = folder / file.relative_to(self.path.parent if self.path else "")
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(file, target)
-
-    def code_of(self, definition: object) -> list[str]:
-        """The code that a user's model, dataset, loss or metric may depend on, without comments or the study itself."""
-        return sorted(_meaning(file) for file in {*self.own_files, Path(inspect.getfile(definition)).resolve()})  # type: ignore[arg-type]
+    @property
+    def modules(self) -> list[str]:
+        """What a worker imports to get the user's definitions."""
+        return ([self.path.stem] if self.path else []) + ([DEFINITIONS_MODULE] if self.from_python else [])
 
 
-def _meaning(file: Path) -> str:
-    def is_study(node: ast.stmt) -> bool:
-        text = ast.unparse(node)
-        return text.startswith(("STUDY = ", "STUDY: ", "if __name__ == '__main__'", "from sweeps import"))
-
-    module = ast.parse(file.read_bytes())
-    return "\n".join(ast.unparse(node) for node in module.body[bool(ast.get_docstring(module)) :] if not is_study(node))
-
-
-def shipped_studies() -> dict[str, Study]:
-    modules = {
-        info.name: importlib.import_module(f"sweeps.{info.name}") for info in pkgutil.iter_modules([str(_SHIPPED)])
-    }
+def shipped_studies() -> dict[str, StudyDescription]:
+    names = [info.name for info in pkgutil.iter_modules([str(_SHIPPED)]) if not info.ispkg]
+    modules = {name: importlib.import_module(f"sweeps.{name}") for name in names}
     return {name: module.STUDY for name, module in modules.items() if hasattr(module, "STUDY")}
 
 
 def find_study(name_or_file: str) -> StudyFile:
     path = Path(name_or_file).resolve()
     if path.suffix != ".py" or path.parent == _SHIPPED:
-        studies, name = shipped_studies(), path.stem if path.suffix == ".py" else name_or_file
+        studies = shipped_studies()
+        name = path.stem if path.suffix == ".py" else name_or_file
         if name not in studies:
             raise unknown("study", name, studies)
-        return StudyFile(name, studies[name])
+        return StudyFile(name, studies[name], argument=name)
     if not path.is_file():
         raise UserError(f"The study file {name_or_file} does not exist. `cbmsweep list` shows the built-in studies.")
     sys.path.insert(0, str(path.parent))
@@ -86,6 +54,42 @@ def find_study(name_or_file: str) -> StudyFile:
         raise UserError(
             f"Rename {path.name}: Python can't import it under that name, or has another module of that name."
         )
-    if not isinstance(getattr(module, "STUDY", None), Study):
+    if not isinstance(getattr(module, "STUDY", None), StudyDescription):
         raise UserError(f"{name_or_file} must define STUDY = Study(...).")
-    return StudyFile(path.stem, module.STUDY, path)
+    return StudyFile(module.STUDY.name or path.stem, module.STUDY, path, str(path))
+
+
+def origin_of(study: StudyDescription) -> StudyFile:
+    """A study that is a file's `STUDY` gets the ids that `cbmsweep run FILE` gives it."""
+    for name, module in list(sys.modules.items()):
+        variables = getattr(module, "__dict__", {})
+        if variables.get("STUDY") is not study or not variables.get("__file__"):
+            continue
+        path = Path(variables["__file__"]).resolve()
+        if path.parent == _SHIPPED or (name in (path.stem, "__main__") and _is_study_file(path)):
+            found = find_study(str(path))
+            return StudyFile(found.name, study, found.path, found.argument, from_python=True)
+    script = Path(getattr(sys.modules["__main__"], "__file__", ""))
+    is_script = script.suffix == ".py" and script.stem != "__main__"
+    return StudyFile(study.name or (script.stem if is_script else "notebook"), study, from_python=True)
+
+
+def _is_study_file(path: Path) -> bool:
+    """Whether importing the file defines the whole study and starts nothing."""
+    if path.suffix != ".py" or "." in path.stem or not path.is_file():
+        return False
+    body = ast.parse(path.read_bytes()).body
+    guarded = [node for statement in body if is_main_guard(statement) for node in ast.walk(statement)]
+    outside = [statement for statement in body if not is_main_guard(statement)]
+    names_read = {node.id for statement in outside for node in ast.walk(statement) if isinstance(node, ast.Name)}
+
+    def changes_definitions(node: ast.AST) -> bool:
+        is_assigned = isinstance(getattr(node, "ctx", None), ast.Store)
+        is_own_variable = isinstance(node, ast.Name) and node.id not in names_read
+        return isinstance(node, ast.FunctionDef | ast.ClassDef) or (is_assigned and not is_own_variable)
+
+    def may_start_it(statement: ast.stmt) -> bool:
+        return any(isinstance(node, ast.Attribute) and node.attr == "run" for node in ast.walk(statement))
+
+    defines_it = any(ast.unparse(statement).startswith(("STUDY = ", "STUDY: ")) for statement in outside)
+    return defines_it and not any(map(may_start_it, outside)) and not any(map(changes_definitions, guarded))

@@ -11,14 +11,12 @@ from cbmcore.data.dataset import Dataset
 from cbmcore.data.inputs import Vectors
 from cbmcore.models.parts.backbones import Backbone, preprocessing_for, timm_facts
 from cbmcore.models.parts.small_networks import BUILT_IN
-from cbmcore.models.protocol import Problem
 from cbmcore.training.config import RunConfig
+from cbmcore.training.network import sketch_model
 from cbmcore.training.run import prepare_caches
 from sweeps.engine.execution.worker import open_job
 from sweeps.engine.planning.job import Job
 from sweeps.engine.storage.store import Store
-
-_TYPICAL_FEATURES = 2048
 
 
 def sharing_caches(jobs: Iterable[Job]) -> list[Job]:
@@ -32,7 +30,7 @@ def sharing_caches(jobs: Iterable[Job]) -> list[Job]:
         "model.similarities",
         "model.order",
     )
-    return list({digest({k: v for k, v in job.row.items() if k.startswith(shared)}): job for job in jobs}.values())
+    return list({digest({k: v for k, v in job.config.items() if k.startswith(shared)}): job for job in jobs}.values())
 
 
 def prepare(config: RunConfig, dataset: Dataset) -> None:
@@ -57,21 +55,7 @@ def check_disk(store: Store, runs: list[tuple[RunConfig, Dataset]], kept: int, a
 
 def _parameters(config: RunConfig, dataset: Dataset) -> int:
     name = config.backbone.name
-    width = (
-        dataset.inputs.values.shape[1]
-        if isinstance(dataset.inputs, Vectors)
-        else 256
-        if name in BUILT_IN
-        else _TYPICAL_FEATURES
-    )
-    side = config.model.side_inputs(dataset)
-    problem = Problem(
-        dataset.concepts[: config.concept_count(dataset)],
-        dataset.target,
-        width,
-        0 if side is None else side.shape[1],
-    )
-    own = sum(parameter.numel() for parameter in config.model_type(config.model, problem).parameters())
+    own = sum(parameter.numel() for parameter in sketch_model(config, dataset).parameters())
     return own + (0 if config.backbone.frozen or name in BUILT_IN else timm_facts(name)["parameters"])
 
 
@@ -85,18 +69,16 @@ def check_nodes(jobs: list[Job], store: Store, use_gpus: bool) -> None:
 
     pending = {}
     for node in (node for node in ray.nodes() if node["Alive"]):
+        cpus = int(node["Resources"].get("CPU", 0))
         trains = node["Resources"].get("GPU" if use_gpus else "CPU", 0) > 0
         task = ray.remote(max_calls=1)(_check_node).options(
-            num_cpus=node["Resources"].get("CPU", 0) * trains and 1,
-            num_gpus=0.01 * (trains and use_gpus),
+            num_cpus=1 if trains and cpus else 0,
+            num_gpus=0.01 if trains and use_gpus else 0,
             scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
         )
         probe = f"checkpoints/.probe-{secrets.token_hex(8)}"
         name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-        pending[probe] = (
-            name,
-            task.remote([job.to_json() for job in jobs], probe, int(node["Resources"].get("CPU", 0)) * trains),
-        )
+        pending[probe] = name, task.remote([job.to_json() for job in jobs], probe, cpus if trains else 0)
     for probe, (name, answer) in pending.items():
         try:
             problem = ray.get(answer)

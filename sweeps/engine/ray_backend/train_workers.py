@@ -1,7 +1,8 @@
 """A job on several Ray Train workers, with DDP, seen from its Tune trial as an ordinary job."""
 
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 import ray.train
@@ -11,12 +12,18 @@ from ray.util.queue import Empty, Queue
 
 from analysis.store.schema import ResultsError
 from cbmcore.training.parallel import DataParallel
-from sweeps.engine.execution.worker import Report, execute
+from sweeps.engine.execution.messages import EpochReport, Outcome, Report, StoreProblem
+from sweeps.engine.execution.worker import committed_outcome, needs_training, train_and_commit
 from sweeps.engine.planning.job import RESTARTS, Job
-from sweeps.engine.storage.store import Row, Store, outcome
 
 
-def execute_with_train(job: Job, report: Report) -> Row:
+@dataclass(frozen=True)
+class _Verdict:
+    step: int
+    is_pruned: bool
+
+
+def execute_with_train(job: Job, report: Report) -> Outcome:
     """Rank 0's epochs are relayed to `report`, and its verdict back. A pruned run then ends by itself, which frees
     its workers; stopping the Tune trial from outside would leave them running."""
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
@@ -28,49 +35,62 @@ def execute_with_train(job: Job, report: Report) -> Row:
             _worker,
             train_loop_config={"job": job.to_json(), "messages": messages, "verdicts": verdicts},
             scaling_config=ray.train.ScalingConfig(
-                num_workers=job.workers, use_gpu=job.gpus > 0, resources_per_worker={"CPU": job.cpus}
+                num_workers=job.request.workers,
+                use_gpu=job.request.gpus > 0,
+                resources_per_worker={"CPU": job.request.cpus},
             ),
             run_config=ray.train.RunConfig(job.run_id, scratch, failure_config=ray.train.FailureConfig(RESTARTS)),
         )
         training = pool.submit(trainer.fit)
-        store_error = None
         try:
-            while not training.done() or not messages.empty():
-                try:
-                    message = messages.get(timeout=0.2)
-                except Empty:
-                    continue
-                store_error = message.get("store_error", store_error)
-                if "epoch" in message:
-                    pruned = report(message)
-                    if "rung" in message:
-                        verdicts.put((message["rung"], pruned))
-            if store_error:
-                raise ResultsError(store_error)
-            training.result()
+            _relay(training, messages, verdicts, report)
         finally:
             messages.shutdown()
             verdicts.shutdown()
-    return outcome(Store(job.out).row(job.run_id) or job.row | {"status": "done"})
+    return committed_outcome(job)
+
+
+def _relay(training: Future[Any], messages: Queue, verdicts: Queue, report: Report) -> None:
+    problem = None
+    while not training.done() or not messages.empty():
+        try:
+            message = messages.get(timeout=0.2)
+        except Empty:
+            continue
+        if isinstance(message, StoreProblem):
+            problem = message
+            continue
+        is_pruned = report(message)
+        if message.rung:
+            verdicts.put(_Verdict(message.rung.step, is_pruned))
+    if problem:
+        raise ResultsError(problem.text)
+    training.result()
 
 
 def _worker(config: dict[str, Any]) -> None:
+    job, messages, verdicts = Job.from_json(config["job"]), config["messages"], config["verdicts"]
     device, parallel = ray.train.torch.get_device(), DataParallel()
     if device.type == "cuda":
         torch.cuda.set_device(device)
 
-    def report(message: dict[str, Any]) -> bool:
-        pruned = torch.zeros(1, device=device)
-        if parallel.rank == 0:
-            config["messages"].put(message)
-            rung = None
-            while rung != message.get("rung"):  # A restarted worker may find the answer to its predecessor first.
-                rung, pruned[0] = config["verdicts"].get()
-        parallel.follow_leader([pruned])
-        return bool(pruned)
+    def ask_the_driver(epoch: EpochReport) -> bool:
+        messages.put(epoch)
+        if epoch.rung is None:
+            return False
+        verdict = verdicts.get()
+        while verdict.step != epoch.rung.step:  # A restarted worker may find the answer to its predecessor first.
+            verdict = verdicts.get()
+        return verdict.is_pruned
+
+    def report(epoch: EpochReport) -> bool:
+        is_pruned = torch.tensor([float(parallel.rank == 0 and ask_the_driver(epoch))], device=device)
+        parallel.follow_leader([is_pruned])
+        return bool(is_pruned)
 
     try:
-        execute(Job.from_json(config["job"]), report, parallel)
+        if needs_training(job):  # A worker may have died just after the commit.
+            train_and_commit(job, report, parallel)
     except ResultsError as error:
-        config["messages"].put({"store_error": str(error)})
+        messages.put(StoreProblem(str(error)))
         raise

@@ -1,37 +1,37 @@
 """What a Tune actor runs. It imports little, since every new actor pays for that."""
 
 import errno
-import json
 import traceback
-from typing import Any
 
 from ray import tune
 
 from analysis.store.schema import ResultsError
-from sweeps.engine.execution.worker import execute, record_failure
+from sweeps.engine.execution.messages import EpochReport, Message, Outcome, StoreProblem, encode
+from sweeps.engine.execution.worker import execute, needs_training, record_failure
 from sweeps.engine.planning.job import Job
-from sweeps.engine.storage.store import Row, Store, prune_flag
+from sweeps.engine.storage.store import Store, prune_flag
 
 
 def run_trial(config: dict[str, str]) -> None:
     """A run's own errors are recorded. Only a dead process reaches Tune, which then restarts the trial."""
-    result: dict[str, Any]
+    message: Message
     try:
-        result = {"outcome": _outcome(Job.from_json(config["job"]))}
+        message = _outcome(Job.from_json(config["job"]))
     except ResultsError as error:
-        result = {"store_error": str(error)}
-    tune.report({"result": json.dumps(result), "done": True})
+        message = StoreProblem(str(error))
+    tune.report({"message": encode(message), "done": True})
 
 
-def _outcome(job: Job) -> Row:
+def _outcome(job: Job) -> Outcome:
     store = Store(job.out)
 
-    def report(message: dict[str, Any]) -> bool:
-        tune.report(message)  # Returns once the driver has seen it, and has raised the flag if it prunes.
-        return "rung" in message and store.exists(prune_flag(job.run_id))
+    def report(epoch: EpochReport) -> bool:
+        # This returns once the driver has seen it, and has raised the flag if it prunes.
+        tune.report({"message": encode(epoch), "epoch": epoch.epoch} | epoch.curves())
+        return epoch.rung is not None and store.exists(prune_flag(job.run_id))
 
     try:
-        if job.workers and not store.exists(f"runs/{job.run_id}.parquet"):
+        if job.request.workers and needs_training(job):
             from sweeps.engine.ray_backend.train_workers import execute_with_train
 
             return execute_with_train(job, report)

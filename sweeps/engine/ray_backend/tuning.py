@@ -1,12 +1,11 @@
 """Running a schedule on Ray Tune, in reused actors."""
 
-import json
 import logging
 import os
 import tempfile
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +14,13 @@ from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
 from analysis.store.schema import ResultsError
+from sweeps.engine.execution.messages import EpochReport, Outcome, StoreProblem, decode
 from sweeps.engine.execution.worker import record_failure
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.job import RESTARTS, Job
 from sweeps.engine.ray_backend.trial import run_trial
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.store import Row, prune_flag
+from sweeps.engine.storage.store import prune_flag
 
 # Tune keeps every trial that it has seen in memory, so a very long sweep is a series of Tuners.
 _TRIALS_PER_TUNER = 5000
@@ -34,8 +34,9 @@ _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",
 }
 
-OnEpoch = Callable[[Job, dict[str, Any]], None]
-OnChange = Callable[[Row | None], None]
+OnEpoch = Callable[[Job, EpochReport], None]
+OnChange = Callable[[Outcome | None], None]
+"""Is called after a job has been taken from the schedule, with None, and after one has ended."""
 
 
 @dataclass
@@ -64,11 +65,13 @@ class _Driver:
         if job is None:
             return Searcher.FINISHED if self.schedule.finished or not self.allowance else None
         capacity = self.capacity()
-        request = capacity.request(job.row["backbone.name"], job.row["backbone.frozen"], self.schedule.plan.options)
+        request = capacity.request(
+            job.config["backbone.name"], job.config["backbone.frozen"], self.schedule.plan.options
+        )
         share = 1 / capacity.concurrency(request)
         if taken + share > 1 + 1e-6:
             return None
-        job = request.given_to(self.schedule.start())
+        job = replace(self.schedule.start(), request=request)
         self.live[trial_id], self.allowance = (job, share), self.allowance - 1
         if job.prunable:
             self.schedule.store.delete(prune_flag(job.run_id))
@@ -77,17 +80,17 @@ class _Driver:
 
     def on_result(self, trial_id: str, result: dict[str, Any]) -> None:
         job, store = self.live[trial_id][0], self.schedule.store
-        if "result" not in result:
-            if "rung" in result and self.schedule.should_prune(job.run_id, result["rung"], result["objective"]):
+        message = decode(result["message"])
+        if isinstance(message, StoreProblem):
+            raise ResultsError(message.text)
+        if isinstance(message, EpochReport):
+            if self.schedule.is_pruned(job.run_id, message):
                 store.write(prune_flag(job.run_id), b"")
-            self.on_epoch(job, result)
-            return
-        ended = json.loads(result["result"])
-        if "store_error" in ended:
-            raise ResultsError(ended["store_error"])
-        if not store.exists(f"runs/{job.run_id}.parquet"):
-            raise ResultsError(f"What node {result['hostname']} writes to {store} doesn't arrive here.")
-        self._finish(trial_id, ended["outcome"])
+            self.on_epoch(job, message)
+        elif store.has_run(job.run_id):
+            self._finish(trial_id, message)
+        else:
+            raise ResultsError(f"What node {result['hostname']} writes to {store} doesn't arrive here, or is deleted.")
 
     def on_lost(self, trial_id: str, error: BaseException | None) -> None:
         """The trial's process kept dying, so it couldn't record its own end."""
@@ -97,7 +100,7 @@ class _Driver:
                 record_failure(self.live[trial_id][0], f"Its worker died {RESTARTS + 1} times: {error}"),
             )
 
-    def _finish(self, trial_id: str, outcome: Row) -> None:
+    def _finish(self, trial_id: str, outcome: Outcome) -> None:
         del self.live[trial_id]
         self.schedule.finish(outcome)
         self.on_change(outcome)
@@ -158,21 +161,30 @@ class _OnProblem(tune.Stopper):
 def _resources(config: dict[str, str]) -> dict[str, float]:
     """A trial that holds a Train run only relays messages. It sits on the head, which is no spot node, and takes no CPU
     from its own workers."""
-    job = Job.from_json(config["job"])
-    return {"node:__internal_head__": 0.001} if job.workers else {"CPU": job.cpus, "GPU": job.gpus}
+    request = Job.from_json(config["job"]).request
+    return {"node:__internal_head__": 0.001} if request.workers else {"CPU": request.cpus, "GPU": request.gpus}
 
 
 def _trial_name(trial: Any) -> str:
     job = Job.from_json(trial.config["job"])
-    return f"{job.row['arm']}-{job.run_id}"
+    return f"{job.labels.arm}-{job.run_id}"
 
 
 def run_on_tune(schedule: Schedule, capacity: Callable[[], Capacity], on_epoch: OnEpoch, on_change: OnChange) -> None:
     driver = _Driver(schedule, capacity, on_epoch, on_change)
     os.environ.update(_TUNE_SETTINGS)
-    logging.getLogger("ray").setLevel(logging.CRITICAL)
-    while not schedule.finished:
-        driver.allowance = max(_TRIALS_PER_TUNER, 100 * int(sum(cpus for cpus, _ in capacity().nodes)))
+    logger = logging.getLogger("ray")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        _run_tuners(driver)
+    finally:
+        logger.setLevel(level)
+
+
+def _run_tuners(driver: _Driver) -> None:
+    while not driver.schedule.finished:
+        driver.allowance = max(_TRIALS_PER_TUNER, 100 * int(sum(cpus for cpus, _ in driver.capacity().nodes)))
         with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
             tune_config = tune.TuneConfig(
                 search_alg=_Suggestions(driver),

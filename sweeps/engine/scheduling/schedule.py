@@ -1,147 +1,197 @@
 """What to run next, given the plan and what the store already holds. It knows nothing of Ray."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import optuna
 
-from sweeps.engine.execution.worker import missing_parts
+from analysis.store.runs import StoredRun
+from sweeps.engine.execution.messages import EpochReport, Outcome
 from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
-from sweeps.engine.scheduling.search import Search
-from sweeps.engine.storage.store import Row, Store, weights_file
-
-_LABELS = ("arm", "search_id", "searched", "preset", "command")
+from sweeps.engine.scheduling.search import Params, Search
+from sweeps.engine.storage.store import Store
 
 
 class Schedule:
+    """A run has one use for each arm that it serves, and is carried out once for all of them."""
+
     def __init__(self, plan: Plan, store: Store, storage: optuna.storages.BaseStorage | None = None) -> None:
         self.plan, self.store = plan, store
-        self._stored, damaged = store.outcomes()
+        self.stored, damaged = store.stored_runs()
+        """What the store holds of each run, whether or not it is in the study."""
         self.notes = [f"{why} That run will be redone if this sweep needs it." for why in damaged.values()]
-        self._stale = set(damaged)
-        if plan.options.retry:
-            self._stale |= {i for i, row in self._stored.items() if row["status"] == "failed"}
-        self.planned: Counter[str] = Counter()
-        """Runs per arm, finished or not."""
-        self.outcomes: dict[str, Row] = {}
-        self.problems: list[Row] = []
-        """The outcomes that have an error."""
-        self._by_status: Counter[str] = Counter()
-        self._by_arm: Counter[str] = Counter()
+        self._damaged = set(damaged)
+        self.uses: dict[str, dict[str, Job]] = {}
+        """By run and arm."""
+        self.revision = 0
+        """Rises whenever `uses` changes."""
+        self.wanted: dict[str, Job] = {}
+        """For each run that this sweep is to complete, one job that serves all its uses."""
+        self.outcomes: dict[str, Outcome] = {}
+        """Of the wanted runs that have nothing left to do."""
         self.running: dict[str, Job] = {}
-        self._ready: deque[Job] = deque()
-        self._waiting: dict[str, list[tuple[Search, int]]] = {}
-        """The trials that each queued or running job answers; several if a search proposed one config twice."""
-        self.searches = [Search(plan, variant, store, storage) for variant in plan.variants if variant.space]
-        self.without_winner: list[str] = []
-        for variant in plan.variants:
-            if not variant.space:
-                self._replicate(variant, {})
+        self.lacking_weights: dict[str, list[str]] = {}
+        """The parts that finished runs can't be given."""
+        self._ready: dict[str, None] = {}
+        self._attempted: set[str] = set()
+        self._trials: dict[str, list[tuple[Search, int]]] = defaultdict(list)
+        """The open trials that each run answers; several if a search proposed one config twice."""
+
+        self.searches = self._searches(storage)
+        for point in plan.points:
+            if not point.space:
+                self._replicate(point, {})
         for search in self.searches:
-            self.planned[search.variant.arm] += search.budget + len(plan.seeds)
-            while search.asked < len(search.proposals):
+            while search.asked < min(len(search.proposals), search.budget):
                 self._ask(search)
 
-    @property
-    def total(self) -> int:
-        return self.planned.total()
+    def _searches(self, storage: optuna.storages.BaseStorage | None) -> list[Search]:
+        searches: dict[tuple[str, int], Search] = {}
+        for point in self.plan.points:
+            if point.space:
+                key = self.plan.search_id(point), point.arm.samples
+                if key in searches:
+                    searches[key].points.append(point)
+                else:
+                    searches[key] = Search(self.plan, point, self.store, storage if point.arm.selected else None)
+        return [search for search in searches.values() if search.proposals or not search.point.arm.is_optional]
+
+    def _open_searches(self) -> list[Search]:
+        return [search for search in self.searches if search.is_selected and not search.finished]
 
     @property
     def finished(self) -> bool:
-        return not self._ready and not self.running and all(search.finished for search in self.searches)
+        return not self._ready and not self.running and not self._open_searches()
 
-    def counts(self) -> dict[str, int]:
-        ended = {status: self._by_status[status] for status in ("done", "pruned", "diverged", "failed")}
-        return ended | {"running": len(self.running), "left": self.total - len(self.outcomes) - len(self.running)}
+    def unproposed(self, selected_only: bool = False) -> Counter[str]:
+        """By arm, how many runs the unfinished searches will add if each has one winner."""
+        counts: Counter[str] = Counter()
+        for search in self._open_searches() if selected_only else self.searches:
+            if not search.finished:
+                counts[search.point.arm.name] += search.budget - search.asked + len(search.point.arm.seeds)
+        return counts
 
-    def left_by_arm(self) -> dict[str, int]:
-        return dict(self.planned - self._by_arm)
+    @property
+    def total(self) -> int:
+        """How many runs this sweep is to complete."""
+        return len(self.wanted) + self.unproposed(selected_only=True).total()
 
-    def most_replicates_left(self) -> int:
-        """Every trial of a search on two objectives may end up on its front."""
-        searches = [search for search in self.searches if not search.finished]
-        winners = sum(search.budget if len(self.plan.objectives) > 1 else 1 for search in searches)
-        return winners * len(self.plan.seeds) + sum(job.row["role"] == "replicate" for job in self._ready)
-
-    def peek(self) -> Job | None:
-        """The job that `start` would give. A search is asked only now, so that it has seen the most results."""
-        while not self._ready and (open_searches := [s for s in self.searches if s.asked < s.budget]):
-            self._ask(min(open_searches, key=lambda search: (len(search.open), search.asked)))
-        return self._ready[0] if self._ready else None
-
-    def start(self) -> Job:
-        job = self._ready.popleft()
-        if job.run_id in self._stale:
-            self.store.forget(job.run_id)
-        self.running[job.run_id] = job
-        return job
-
-    def should_prune(self, run_id: str, step: int, value: float) -> bool:
-        search, number = self._waiting[run_id][0]
-        return search.should_prune(number, step, value)
-
-    def finish(self, outcome: Row) -> None:
-        self.running.pop(outcome["run_id"], None)
-        self._record(outcome)
-        for search, number in self._waiting.pop(outcome["run_id"], []):
-            self._tell(search, number, outcome)
-
-    def _record(self, outcome: Row) -> None:
-        self.outcomes[outcome["run_id"]] = outcome
-        self._by_status[outcome["status"]] += 1
-        self._by_arm[outcome["arm"]] += 1
-        if outcome["error"]:
-            self.problems.append(outcome)
-
-    def _ask(self, search: Search) -> None:
-        job = search.ask()
-        self._submit(job)
-        if job.run_id in self.outcomes:
-            self._tell(search, job.row["trial"], self.outcomes[job.run_id])
-        else:
-            self._waiting[job.run_id].append((search, job.row["trial"]))
-
-    def _tell(self, search: Search, number: int, outcome: Row) -> None:
-        search.tell(number, outcome)
-        if search.finished:
-            self.planned[search.variant.arm] -= len(self.plan.seeds)
-            if not (winners := search.winners()):
-                self.without_winner.append(search.variant.arm)
-            for params in winners:
-                self._replicate(search.variant, params)
-
-    def _replicate(self, variant: GridPoint, params: dict[str, Any]) -> None:
-        self.planned[variant.arm] += len(self.plan.seeds)
-        for seed in self.plan.seeds:
-            self._submit(self.plan.job(variant, params, seed))
-
-    def _submit(self, job: Job) -> None:
-        """Queue a job, unless it is queued, or the store has all that it would give."""
-        if job.run_id in self.outcomes or job.run_id in self._waiting:
-            self.planned[job.row["arm"]] -= 1
-            return
-        stored = None if job.run_id in self._stale else self._stored.get(job.run_id)
-        if stored is not None:
-            self._relabel(job, stored)
-            if not (missing := missing_parts(job, stored)) or not self.store.exists(weights_file(job.run_id)):
-                if missing:
-                    self.notes.append(f"Run {job.run_id} kept no weights, so it can't be given: {', '.join(missing)}.")
-                self._record(stored | {"arm": job.row["arm"]})
-                return
-        self._waiting[job.run_id] = []
-        self._ready.append(job)
-
-    def _relabel(self, job: Job, stored: Row) -> None:
-        """A finished run that now serves a renamed arm or another search is reported under that."""
-        moved = stored["study"] == job.row["study"] and any(stored[key] != job.row[key] for key in _LABELS[:2])
-        if moved and not self.plan.options.dry_run and (row := self.store.row(job.run_id)):
-            self.store.commit(row | {key: job.row[key] for key in _LABELS})
+    def most_runs_left(self) -> tuple[int, int]:
+        """Trials and replicates. Every trial of a search on two objectives may end up on its front."""
+        trials = sum(self.wanted[run_id].is_trial for run_id in self._ready)
+        replicates = len(self._ready) - trials
+        for search in self._open_searches():
+            arm = search.point.arm
+            trials += search.budget - search.asked
+            replicates += len(arm.seeds) * (search.budget if len(arm.objectives) > 1 else 1)
+        return trials, replicates
 
     def upcoming(self) -> Iterator[Job]:
         """Every kind of job that may still start."""
-        yield from self._ready
-        for variant in (search.variant for search in self.searches if not search.finished):
-            yield from (self.plan.job(variant, corner, 0) for corner in variant.corners())
+        yield from (self.wanted[run_id] for run_id in self._ready)
+        for search in self._open_searches():
+            yield from (self.plan.job(search.point, corner, 0) for corner in search.point.corners())
+
+    def peek(self) -> Job | None:
+        """The job that `start` would give. A search is asked only now, so that it has seen the most results."""
+        while not self._ready and (searches := [s for s in self._open_searches() if s.asked < s.budget]):
+            self._ask(min(searches, key=lambda search: (len(search.open), search.asked)))
+        return self.wanted[next(iter(self._ready))] if self._ready else None
+
+    def start(self) -> Job:
+        run_id = next(iter(self._ready))
+        del self._ready[run_id]
+        if run_id in self._damaged or self._is_retried(run_id):
+            self.store.forget(run_id)
+            self.stored.pop(run_id, None)
+            self._damaged.discard(run_id)
+        self._attempted.add(run_id)
+        self.running[run_id] = self.wanted[run_id]
+        return self.running[run_id]
+
+    def is_pruned(self, run_id: str, epoch: EpochReport) -> bool:
+        if epoch.rung is None:
+            return False
+        search, number = self._trials[run_id][0]
+        return search.should_prune(number, epoch.rung)
+
+    def finish(self, outcome: Outcome) -> None:
+        run_id = outcome.run.run_id
+        job = self.running.pop(run_id)
+        self.stored[run_id] = outcome.run
+        if outcome.failure or self.wanted[run_id] is job:
+            self._settle(outcome)
+        else:  # While it ran, another arm came to want it, perhaps with further parts.
+            self._review(run_id)
+
+    def _ask(self, search: Search) -> None:
+        number, params = search.ask()
+        for point in search.points:
+            job = self.plan.job(point, params, search.seed, number)
+            self._use(job, point.arm.selected)
+        if job.run_id in self.outcomes or (job.run_id in self.stored and job.run_id not in self.wanted):
+            self._tell(search, number, self.stored[job.run_id])
+        else:
+            self._trials[job.run_id].append((search, number))
+
+    def _tell(self, search: Search, number: int, run: StoredRun) -> None:
+        search.tell(number, run)
+        if search.finished:
+            for params in search.winners():
+                for point in search.points:
+                    self._replicate(point, params)
+
+    def _replicate(self, point: GridPoint, params: Params) -> None:
+        for seed in point.arm.seeds:
+            self._use(self.plan.job(point, params, seed), point.arm.selected)
+        for seed in point.arm.other_seeds:
+            job = self.plan.job(point, params, seed)
+            if job.run_id in self.stored:
+                self._use(job, is_wanted=False)
+
+    def _use(self, job: Job, is_wanted: bool) -> None:
+        run_id, arm = job.run_id, job.labels.arm
+        if run_id in self.stored:
+            job = job.with_parts(self.plan.added_parts(job, self.stored[run_id]))
+        uses = self.uses.setdefault(run_id, {})
+        uses[arm] = uses[arm].with_parts(job.parts) if arm in uses else job
+        self.revision += 1
+        if is_wanted:
+            self.wanted[run_id] = self.wanted[run_id].with_parts(job.parts) if run_id in self.wanted else job
+            if run_id not in self.running:
+                self._review(run_id)
+
+    def _is_retried(self, run_id: str) -> bool:
+        has_failed = run_id in self.stored and self.stored[run_id].status == "failed"
+        return has_failed and self.plan.options.retry and run_id not in self._attempted
+
+    def _review(self, run_id: str) -> None:
+        """Queue a wanted run, unless the store has all that its job would give."""
+        if run_id in self.outcomes and self.outcomes[run_id].failure:
+            return
+        stored = self.stored.get(run_id)
+        if stored is None or self._is_retried(run_id) or self._can_be_improved(stored):
+            self.outcomes.pop(run_id, None)
+            self._ready[run_id] = None
+        else:
+            self._settle(Outcome(stored))
+
+    def _can_be_improved(self, stored: StoredRun) -> bool:
+        job = self.wanted[stored.run_id]
+        missing = job.missing_parts(stored)
+        has_weights = bool(missing) and self.store.has_weights(job.run_id)
+        only_training_helps = job.has_old_training(stored) or (bool(job.old_parts(stored)) and not has_weights)
+        if only_training_helps and self.plan.options.redo_outdated:
+            self.wanted[job.run_id] = replace(job, redo=True)
+            return True
+        if missing and not has_weights:
+            self.lacking_weights[job.run_id] = missing
+        return has_weights
+
+    def _settle(self, outcome: Outcome) -> None:
+        self.outcomes[outcome.run.run_id] = outcome
+        for search, number in self._trials.pop(outcome.run.run_id, []):
+            self._tell(search, number, outcome.run)

@@ -8,15 +8,17 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from analysis.store import version_1
 from analysis.store.folder import Folder
 from analysis.store.schema import STATUS_FILE, ResultsError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _BEAT_SECONDS, _STALE_SECONDS = 5, 60
 
 
@@ -29,8 +31,34 @@ def work_folder(store: Folder) -> Path:
     return cache_root() / "stores" / hashlib.sha256(str(store).encode()).hexdigest()[:16]
 
 
+@dataclass(frozen=True)
+class RunNote:
+    run_id: str
+    arm: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Activity:
+    """What the writer is doing. The study's record has everything that lasts."""
+
+    study: str = ""
+    running: tuple[RunNote, ...] = ()
+    """Each with its role."""
+    failed_evaluations: tuple[RunNote, ...] = ()
+    """Finished runs that could not be given a part of their evaluation, each with the cause."""
+
+    @classmethod
+    def of(cls, status: dict[str, Any]) -> Self:
+        stored = status.get("activity")
+        if not stored:
+            return cls()
+        running, failed = (tuple(RunNote(**note) for note in stored[key]) for key in ("running", "failed_evaluations"))
+        return cls(stored["study"], running, failed)
+
+
 def is_live(status: dict[str, Any]) -> bool:
-    if not status["active"] or time.time() - status["updated"] > _STALE_SECONDS:
+    if not status.get("active") or time.time() - status["updated"] > _STALE_SECONDS:
         return False
     if status["host"] == platform.node():
         try:
@@ -45,28 +73,33 @@ class Lease:
 
     def __init__(self, store: Folder) -> None:
         self._store, self._guard, self._written = store, threading.Lock(), 0.0
-        self.status: dict[str, Any] = {}
+        self._activity = Activity()
+        self._version_1: dict[str, Any] = {}
 
-    def update(self, **fields: Any) -> None:
-        self.status = self.status | fields
+    def update(self, activity: Activity) -> None:
+        self._activity = activity
         if time.monotonic() - self._written > 0.5:
             self._write(active=True)
 
     def _write(self, active: bool) -> None:
-        who = {
+        status = {
             "format_version": FORMAT_VERSION,
             "host": platform.node(),
             "pid": os.getpid(),
             "updated": time.time(),
+            "active": active,
+            "activity": asdict(self._activity),
+            version_1.STATUS_KEY: self._version_1,
         }
         with self._guard:
-            self._store.write(STATUS_FILE, json.dumps(self.status | who | {"active": active}).encode())
+            self._store.write(STATUS_FILE, json.dumps(status).encode())
             self._written = time.monotonic()
 
     @contextmanager
     def held(self) -> Iterator["Lease"]:
         try:
-            (folder := work_folder(self._store)).mkdir(parents=True, exist_ok=True)
+            folder = work_folder(self._store)
+            folder.mkdir(parents=True, exist_ok=True)
             lock = FileLock(folder / ".lock", timeout=0)
             lock.acquire()
         except Timeout:
@@ -81,11 +114,13 @@ class Lease:
                     self._write(active=True)
 
         try:
-            self.status = self._store.status() or {}
-            if self.status and self.status["host"] != platform.node() and is_live(self.status):
-                raise self._refusal(self.status)
+            status = self._store.status() or {}
+            if is_live(status) and status["host"] != platform.node():
+                raise self._refusal(status)
+            self._version_1 = version_1.last_status(self._store)
             self._write(active=True)
-            (heart := threading.Thread(target=beat, daemon=True)).start()
+            heart = threading.Thread(target=beat, daemon=True)
+            heart.start()
             try:
                 yield self
             finally:
@@ -97,5 +132,5 @@ class Lease:
             lock.release()
 
     def _refusal(self, status: dict[str, Any]) -> ResultsError:
-        who = f" (process {status['pid']} on {status['host']})" if status else ""
+        who = f" (process {status['pid']} on {status['host']})" if "pid" in status else ""
         return ResultsError(f"Another sweep is writing to {self._store}{who}. Wait for it, or choose another --out.")

@@ -2,153 +2,131 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from dataclasses import replace
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from analysis.store.folder import Folder, NewerFormat
-from analysis.store.schema import GROUPS, TABLES, ResultsError
-from cbmcore.base.section import Section
-from cbmcore.evaluation.evaluator import Block
-from cbmcore.training.config import all_section_types
-
-Row = dict[str, Any]
-_ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
-# All that the driver needs to know of a finished run.
-OUTCOME = (
-    "run_id",
-    "study",
-    "arm",
-    "search_id",
-    "status",
-    "error",
-    "seconds",
-    "epochs",
-    "objective",
-    "objective_2",
-    "rungs",
-    "evaluated",
-)
-
-
-def weights_file(run_id: str) -> str:
-    return f"weights/{run_id}.safetensors"
-
-
-def checkpoint_file(run_id: str) -> str:
-    return f"checkpoints/{run_id}.safetensors"
+from analysis.store.runs import PART_OF_TABLE, Row, StoredRun, part_columns, read_row, tables_of, without_parts
+from analysis.store.schema import LARGE_TABLES, TABLES, ResultsError, weights_file
+from analysis.store.selection import Objective
+from cbmcore.evaluation.part import Rows
+from sweeps.engine.storage.arrow_tables import as_table, row_as_table
 
 
 def prune_flag(run_id: str) -> str:
     return f"checkpoints/{run_id}.prune"
 
 
-def outcome(row: Row) -> Row:
-    return {key: row.get(key) for key in OUTCOME}
-
-
 class Store(Folder):
-    def row(self, run_id: str) -> Row | None:
-        return self.read_table("runs", run_id).to_pylist()[0] if self.exists(f"runs/{run_id}.parquet") else None
+    def has_run(self, run_id: str) -> bool:
+        return self.exists(f"runs/{run_id}.parquet")
 
-    def outcomes(self) -> tuple[dict[str, Row], dict[str, str]]:
+    def has_weights(self, run_id: str) -> bool:
+        return self.exists(weights_file(run_id))
+
+    def row(self, run_id: str) -> Row | None:
+        return self._usable(read_row(self, run_id)) if self.has_run(run_id) else None
+
+    def stored_runs(self) -> tuple[dict[str, StoredRun], dict[str, str]]:
         """The committed runs whose files all open, and the problem of each other one."""
 
-        def check(run_id: str) -> Row | str:
+        def check(run_id: str) -> StoredRun | str:
             try:
-                row = self.read_table("runs", run_id).select([*OUTCOME, "tables"]).to_pylist()[0]
-                for table in json.loads(row["tables"]):
-                    self.read_table(table, run_id)
+                row = self._usable(read_row(self, run_id))
+                for table in tables_of(row):
+                    if table not in LARGE_TABLES:
+                        self.read_table(table, run_id)
+                return StoredRun.of(row)
             except NewerFormat:
                 raise
             except ResultsError as error:
                 return str(error)
-            return outcome(row)
 
+        ids = self.run_ids()
         with ThreadPoolExecutor(2 if self.is_local else 16) as pool:
-            checked = dict(zip(ids := self.run_ids(), pool.map(check, ids), strict=True))
-        return {i: row for i, row in checked.items() if isinstance(row, dict)}, {
-            i: why for i, why in checked.items() if isinstance(why, str)
-        }
+            checked = dict(zip(ids, pool.map(check, ids), strict=True))
+        runs = {run_id: run for run_id, run in checked.items() if isinstance(run, StoredRun)}
+        return runs, {run_id: problem for run_id, problem in checked.items() if isinstance(problem, str)}
 
-    def commit(self, row: Row, blocks: Iterable[Block] = ()) -> None:
-        """Write a run's tables and then its row. Tables that the row already lists are added to."""
-        run_id, parts = row["run_id"], defaultdict(list)
-        for table, columns in blocks:
-            parts[table].append(_block(table, {"run_id": run_id} | columns))
-        present = json.loads(row.get("tables") or "[]")
-        for table, pieces in parts.items():
-            new = pa.concat_tables(pieces).combine_chunks()
-            if table in present:
-                old = self.read_table(table, run_id)
-                replaced = set(_groups(new, table))
-                new = pa.concat_tables(
-                    [
-                        old.filter(pa.array([group not in replaced for group in _groups(old, table)], pa.bool_())),
-                        new,
-                    ]
-                )
-            self.write_table(table, run_id, new)
-        for table in [] if present else TABLES.keys() - parts.keys() - {"runs"}:  # Left by an attempt that died.
-            self.delete(f"{table}/{run_id}.parquet") if self.exists(f"{table}/{run_id}.parquet") else None
-        row = row | {"tables": json.dumps(sorted({*present, *parts}))}
-        schema = _runs_schema(tuple(all_section_types()))
-        for key in row.keys() - set(schema.names):  # Of a user's model that this process hasn't imported.
-            schema = schema.append(pa.field(key, pa.scalar(row[key]).type)) if row[key] is not None else schema
-        text = {field.name for field in schema if field.type == pa.string()}
-        row = {key: str(value) if key in text and value is not None else value for key, value in row.items()}
-        self.write_table("runs", run_id, pa.Table.from_pylist([row], schema))
+    def _usable(self, row: Row) -> Row:
+        """The row, less the parts whose large tables are missing or cut short. Those come back from the weights."""
+        large = [table for table in tables_of(row) if table in LARGE_TABLES]
+        return _without_tables(row, [table for table in large if not self.has_footer(table, row["run_id"])])
 
-    def write_table(self, table: str, run_id: str, rows: pa.Table) -> None:
-        sink = pa.BufferOutputStream()
-        pq.write_table(rows, sink, use_dictionary=table != "runs", write_statistics=False, write_page_checksum=True)
-        self.write(f"{table}/{run_id}.parquet", sink.getvalue().to_pybytes())
+    def objective_values(self, run_id: str, objectives: Sequence[Objective]) -> Row:
+        """The columns `objective` and `objective_2`, from the run's stored validation metrics."""
+        return objective_columns(self.read_table("metrics", run_id), objectives)
+
+    def commit(self, row: Row, rows: Iterable[Rows] = ()) -> None:
+        """Write a new run's tables, and then its row."""
+        run_id, tables = row["run_id"], _joined(row["run_id"], rows)
+        for name, table in tables.items():
+            self.write_table(name, run_id, table)
+        for name in TABLES.keys() - tables.keys() - {"runs"}:  # Left by an earlier attempt.
+            self.delete(f"{name}/{run_id}.parquet")
+        self.write_row(row | {"tables": json.dumps(sorted(tables))})
+
+    def replace_parts(self, row: Row, parts: Sequence[str], rows: Iterable[Rows]) -> Row:
+        """Put new rows in the place of what these parts gave before. Returns the row, which doesn't list the parts yet.
+
+        They are struck from the stored row first, so that no crash leaves new values under an old key.
+        """
+        run_id, stored = row["run_id"], StoredRun.of(row)
+        kept = {name: state for name, state in stored.parts.items() if name not in parts}
+        row = row | part_columns(kept)
+        if len(kept) < len(stored.parts):
+            self.write_row(row)
+        present, added = tables_of(row), _joined(run_id, rows)
+        for name in {*present, *added}:
+            pieces = [added[name]] if name in added else []
+            if name in present:
+                old = self.read_table(name, run_id)
+                rest = without_parts(name, old, parts, stored.specs)
+                if not pieces and len(rest) == len(old):
+                    continue
+                pieces.insert(0, _without_metrics(rest, added[name]) if name == "metrics" and pieces else rest)
+            metadata = TABLES[name].metadata
+            self.write_table(name, run_id, pa.concat_tables(pieces).replace_schema_metadata(metadata))
+        return row | {"tables": json.dumps(sorted({*present, *added}))}
+
+    def write_row(self, row: Row) -> None:
+        self.write_table("runs", row["run_id"], row_as_table(row))
 
     def forget(self, run_id: str) -> None:
         """Uncommit a run, so that it is done again. Its checkpoint stays."""
         self.delete(f"runs/{run_id}.parquet")
 
 
-def _groups(rows: pa.Table, table: str) -> list[tuple[Any, ...]]:
-    return list(zip(*(rows[column].to_pylist() for column in GROUPS[table]), strict=True))
+def _without_tables(row: Row, lost: list[str]) -> Row:
+    """The row as it would be if these large tables had never been written."""
+    if not lost:
+        return row
+    gone = {PART_OF_TABLE.get(table) for table in lost}
+    parts = {name: state for name, state in StoredRun.of(row).parts.items() if name not in gone}
+    if "sample_scores" in lost:
+        parts = {name: replace(state, with_scores=False) for name, state in parts.items()}
+    return row | part_columns(parts) | {"tables": json.dumps([table for table in tables_of(row) if table not in lost])}
 
 
-def _block(table: str, columns: dict[str, Any]) -> pa.Table:
-    """A scalar fills its column, a missing column is null, and so is NaN."""
-    length = max(len(values) for values in columns.values() if isinstance(values, list | np.ndarray))
-
-    def column(field: pa.Field) -> pa.Array:
-        values = columns.get(field.name)
-        if isinstance(values, list | np.ndarray):
-            return pa.array(values, from_pandas=True).cast(field.type)
-        return pa.repeat(pa.scalar(values, field.type), length)
-
-    return pa.table([column(field) for field in TABLES[table]], TABLES[table])
+def objective_columns(metrics: pa.Table, objectives: Sequence[Objective]) -> Row:
+    """Each objective's validation value at the highest level."""
+    by_level = sorted(metrics.to_pylist(), key=lambda row: row["level"])
+    values = {row["metric"]: row["value"] for row in by_level if row["split"] == "val"}
+    found = [values.get(objective.metric.name) for objective in objectives]
+    return dict(zip(("objective", "objective_2"), [*found, None], strict=False))
 
 
-@cache
-def _runs_schema(sections: tuple[type[Section], ...]) -> pa.Schema:
-    """Every file has the keys of every model and dataset, since a reader of the folder takes its first file's
-    columns."""
-    keys = {
-        f"{s.prefix}.{name}": _arrow_type(info.annotation) for s in sections for name, info in s.model_fields.items()
-    }
-    return pa.schema([*TABLES["runs"], *sorted(keys.items())], TABLES["runs"].metadata)
+def _joined(run_id: str, rows: Iterable[Rows]) -> dict[str, pa.Table]:
+    pieces = defaultdict(list)
+    for table, columns in rows:
+        pieces[table].append(as_table(table, {"run_id": run_id} | columns))
+    return {table: pa.concat_tables(own).unify_dictionaries().combine_chunks() for table, own in pieces.items()}
 
 
-def _arrow_type(annotation: Any) -> pa.DataType:
-    while get_origin(annotation) is not None:
-        inner = next(argument for argument in get_args(annotation) if argument is not NoneType)
-        if get_origin(annotation) is Literal:
-            annotation = type(inner)
-        else:
-            annotation = (
-                inner if get_origin(annotation) in (Union, UnionType) or hasattr(annotation, "__metadata__") else str
-            )
-    return _ARROW_TYPES.get(annotation, pa.string())
+def _without_metrics(rows: pa.Table, new: pa.Table) -> pa.Table:
+    """A user's metric takes the place of a built-in one of its name."""
+    names = set(new["metric"].to_pylist())
+    return rows.filter(pa.array([name not in names for name in rows["metric"].to_pylist()], pa.bool_()))

@@ -9,7 +9,8 @@ from analysis.stats.agreement import prefix_iou, rank_correlation
 from analysis.stats.cells import Cell, Difference, mark_winner
 from analysis.stats.decay import efficiency, fit_decay, hellman_raviv
 from analysis.stats.importance import importance
-from analysis.store.selection import front
+from analysis.store.selection import Objective, front
+from analysis.store.version_1 import built_in_specs
 
 LEVELS = [7, 14, 28, 56, 112]
 
@@ -95,5 +96,9 @@ def test_one_seed_has_no_spread_and_wins_nothing():
 
 
 def test_front():
-    assert front([[0.2], [0.7], [0.7]], ["score"]) == [1] and front([[0.2], [0.7]], ["ois"]) == [0]
-    assert front([[0.9, 0.5], [0.8, 0.6], [0.7, 0.1], [0.9, 0.4]], ["accuracy", "ois"]) == [3, 2]
+    def objectives(*labels):
+        return [Objective.parse(label, built_in_specs().__getitem__) for label in labels]
+
+    assert front([[0.2], [0.7], [0.7]], objectives("score")) == [1] and front([[0.2], [0.7]], objectives("ois")) == [0]
+    assert front([[0.2], [0.7]], objectives("min:score")) == [0] and front([[0.2], [0.7]], objectives("max:ois")) == [1]
+    assert front([[0.9, 0.5], [0.8, 0.6], [0.7, 0.1], [0.9, 0.4]], objectives("accuracy", "ois")) == [3, 2]

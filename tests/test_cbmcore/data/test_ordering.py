@@ -73,7 +73,8 @@ def test_other_orders(tmp_path):
     assert rank_concepts(data, "relevance", 0).order.tolist() == [1, 2, 3, 0]
     assert rank_concepts(data, "mrmr", 0).order.tolist() == [1, 3, 2, 0]
     assert rank_concepts(data, "weight", 0).order[-1] == 0
-    assert len({tuple(rank_concepts(data, "random", seed).order) for seed in (0, 0, 1, 2, 3)}) > 2
+    first, again, *others = (tuple(rank_concepts(data, "random", seed).order) for seed in (0, 0, 1, 2, 3))
+    assert first == again and len({first, *others}) > 2
     (tmp_path / "order.csv").write_text("Rank;Concept\n2;c0\n1; C3\n\n3;c2\n4;c1\n")
     assert rank_concepts(data, str(tmp_path / "order.csv"), 0).order.tolist() == [3, 0, 2, 1]
     (tmp_path / "short.txt").write_text("c0\nc1\nc1\n")

@@ -1,5 +1,8 @@
+import gc
+
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 from PIL import Image
 
@@ -7,6 +10,8 @@ import cbmcore
 from cbmcore import UserError
 from cbmcore.data import text_table as table_file
 from cbmcore.data.describe import describe, warnings
+
+from support import blobs
 
 HEADER = "label,split,red_wing,bill,length,nuisance:camera,feature:0"
 ROWS = [
@@ -126,4 +131,16 @@ def test_what_spoils_a_study_is_pointed_out(tmp_path):
         text in found
         for text in ("'copy' equals the target", "'serial' looks like an id", "photos/23.png", "no training sample")
     )
-    assert (describe(data)["Constant"], describe(data)["Duplicates"]) == ("1: always", "1: one = two")
+    assert (describe(data).facts["Constant"], describe(data).facts["Duplicates"]) == ("1: always", "1: one = two")
+
+
+def test_a_workbook_is_closed_also_when_it_is_refused(tmp_path):
+    blobs(40).to_excel(file := tmp_path / "table.xlsx", index=False)
+    gc.disable()  # Collecting a forgotten workbook would close it.
+    try:
+        cbmcore.load("table", file)
+        with pytest.raises(UserError, match="0 sheets"):
+            cbmcore.load("table", file, target="absent")
+        assert str(file) not in {opened.path for opened in psutil.Process().open_files()}
+    finally:
+        gc.enable()

@@ -1,12 +1,17 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from scipy.special import rel_entr
 
 import cbmcore
 from cbmcore import Correction, UserError
 from cbmcore.evaluation import stopping_rule
+from cbmcore.evaluation.catalogue import find_part
 from cbmcore.evaluation.evaluator import Evaluation
-from cbmcore.evaluation.interventions import Policy, curves, geometric_levels
+from cbmcore.evaluation.interventions import curves, geometric_levels, shift_penalty
+from cbmcore.evaluation.policy import Policy
 
 from support import blobs, model_config
 
@@ -41,7 +46,7 @@ def test_lowest_confidence_is_chosen_per_image(run):
     with torch.no_grad():
         output = run.model.predict(seen.state, Correction(seen.truth.concepts, torch.arange(8) == least[:, None]))
     assert torch.equal(
-        next(curves(seen, Policy("confidence"), 1)).score[:, 1].bool(), output.argmax(1) == seen.truth.target
+        next(curves(seen, Policy.parse("confidence"), 1)).score[:, 1].bool(), output.argmax(1) == seen.truth.target
     )
 
 
@@ -55,25 +60,54 @@ def test_a_fallible_expert_does_worse_the_more_often_they_err(run):
 
 def test_samples_that_no_correction_fixes_are_kept_as_censored(table):
     run = cbmcore.train(model_config("cbm", table) | {"model.top_k": 2}, table)
-    blocks = dict(Evaluation(run).blocks("policy:prefix", "test"))
+    blocks = dict(Evaluation(run).measure(find_part("policy:prefix"), "test").other_rows)
     stopping, figures = blocks["stopping"], cbmcore.evaluate(run)
     assert len(stopping["k"]) == round((1 - figures["accuracy", 2]) * figures["samples", 2])
     assert 0 < np.isnan(stopping["k"]).sum() < len(stopping["k"])
 
 
-def test_the_test_split_has_no_say_in_training(table, tmp_path):
+def test_the_test_split_has_no_say_in_training_or_in_what_corrections_write(table, tmp_path):
     frame = blobs().assign(split=np.where(np.arange(600) < 400, "train", "test"))
     states = []
-    for scale in (1, -50):
-        frame.loc[400:, frame.columns.str.startswith("feature:")] *= scale
-        frame.loc[400:, "a::c0"] = int(scale > 0)
+    for is_spoilt in (False, True):
+        if is_spoilt:
+            frame.loc[400:, frame.columns.str.startswith("feature:")] *= -50
+            frame.loc[400:, frame.columns.str.contains("::")] = 1
+            frame.loc[400:, "label"] = "class 3"
         frame.to_csv(tmp_path / "table.csv", index=False)
-        states.append(
-            cbmcore.train(
-                model_config("matryoshka", table) | {"train.epochs": 2}, tmp_path / "table.csv"
-            ).network.state_dict()
-        )
+        balanced = {"train.epochs": 2, "train.balance_classes": True, "train.balance_concepts": True}
+        run = cbmcore.train(model_config("matryoshka", table) | balanced, tmp_path / "table.csv")
+        cbmcore.evaluate(run, "test", ["stopping_rule", "correction_auc"])
+        states.append(run.network.state_dict() | {"order": torch.tensor(run.order)})
     torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("label", ["prefix", "random", "confidence", "random:group", "prefix:error=0.2", "oracle"])
+def test_only_the_oracle_lets_the_test_labels_choose_its_corrections(label, run):
+    """Relabelling the samples once for each class reveals the probabilities along a curve. They must sum to 1."""
+    seen = run.observe("test", 40)
+    total = 0
+    for target in range(8):
+        relabelled = replace(seen, truth=seen.truth._replace(target=torch.full((40,), target)))
+        total += 2 ** -next(curves(relabelled, Policy.parse(label), 1)).bits
+    assert torch.allclose(total, torch.ones_like(total), atol=1e-4) == (label != "oracle")
+
+
+def test_the_shift_penalty_is_the_binned_divergence(run):
+    seen = run.observe("test", 100)
+    truth = (torch.arange(100) < 30).float()[:, None].repeat(1, 8)
+    seen = replace(seen, truth=seen.truth._replace(concepts=truth))
+    probabilities = truth.clone()  # Column 0 is predicted exactly. In column 1, half of each value is in no end bin.
+    probabilities[::2, 1] = 0.5
+    probabilities[:, 2] = 0.5
+    seen.__dict__["probabilities"] = probabilities
+
+    def divergence(low, high):
+        return rel_entr([0.7, 0.3], (np.array([low, high]) + 0.5) / 101).sum()
+
+    steps = [0, divergence(70, 30), divergence(35, 15), divergence(0, 0), *[divergence(70, 30)] * 5]
+    assert shift_penalty(seen).tolist() == pytest.approx(np.cumsum(steps), abs=1e-5)
+    assert steps[1] < 0.001 and steps[2] == pytest.approx(np.log(2), abs=0.02)
 
 
 def test_geometric_levels():

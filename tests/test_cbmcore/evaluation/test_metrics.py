@@ -9,8 +9,9 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import KernelCenterer, minmax_scale
 
 from cbmcore.evaluation.metrics.alignment import PENALTIES, disentanglement, lasso_importance, linear_cka
-from cbmcore.evaluation.metrics.calibration import auroc, brier, calibration_error
+from cbmcore.evaluation.metrics.calibration import brier, calibration_error
 from cbmcore.evaluation.metrics.ois import ois, purity_matrices
+from cbmcore.evaluation.metrics.ranking import auroc
 from cbmcore.evaluation.metrics.task import macro_f1
 from cbmcore.evaluation.metrics.urr import ProbeData, urr
 

@@ -7,15 +7,12 @@ import torch
 
 import cbmcore
 from cbmcore import Predictor, UserError
-from cbmcore.exporting.exporter import export
-from cbmcore.exporting.weights import Weights
 
 from support import model_config
 
 
 def exported(run, folder, budget):
-    export(Weights.from_bytes(Weights.of(run.observe("val")).to_bytes(), "weights"), folder, budget, 0.9, {})
-    return Predictor(folder)
+    return Predictor(cbmcore.export(run, folder, budget))
 
 
 @pytest.mark.parametrize(

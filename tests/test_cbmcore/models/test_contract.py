@@ -5,6 +5,9 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
+from scipy.spatial.distance import cosine
+from sklearn import metrics
+from sklearn.preprocessing import KernelCenterer
 
 import cbmcore
 from cbmcore import Correction, UserError
@@ -17,7 +20,7 @@ from cbmcore.training.loop import Trainer, fit
 from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import pack, unpack
 
-from support import blobs, model_config
+from support import blobs, model_config, values_of
 
 CASES = [(name, ()) for name, model in MODELS.entries.items() if is_builtin(model)] + [
     ("cbm", (("train.mode", "sequential"),)),
@@ -89,36 +92,65 @@ def test_a_seed_repeats_also_through_a_checkpoint_after_any_epoch(name, extra, t
 
 
 @each_model
-def test_a_curve_equals_correcting_afresh_at_each_step(name, extra, table):
+def test_a_curve_equals_correcting_afresh_with_nothing_else_given(name, extra, table):
+    """The second side gets the true value only of what is corrected, so a model that peeks at the rest fails."""
     seen = trained(name, extra, table).observe("val", 20)
-    width = seen.model.columns.width
+    truth, width = seen.truth.concepts, seen.model.columns.width
     turn = torch.rand(20, width, generator=torch.Generator().manual_seed(0)).argsort(1)
     with torch.no_grad():
-        along = torch.stack(list(seen.model.predict_along(seen.state, seen.truth.concepts, turn, width))).softmax(2)
-        afresh = torch.stack(
-            [seen.model.predict(seen.state, Correction(seen.truth.concepts, turn < k)) for k in range(width + 1)]
-        )
+        along = torch.stack(list(seen.model.predict_along(seen.state, truth, turn, width))).softmax(2)
+        corrections = [Correction(torch.where(turn < k, truth, 1 - truth), turn < k) for k in range(width + 1)]
+        afresh = torch.stack([seen.model.predict(seen.state, correction) for correction in corrections]).softmax(2)
+        uncorrected = seen.model.predict(seen.state).softmax(1)
     # SCBM draws the same distribution through another factor, so it differs by Monte Carlo noise.
-    assert (along - afresh.softmax(2)).abs().mean() < (0.03 if name == "scbm" else 1e-5)
+    tolerance = 0.03 if name == "scbm" else 1e-5
+    assert (along - afresh).abs().mean() < tolerance
+    assert (afresh[0] - uncorrected).abs().mean() < tolerance
+    moved = (along[1:] - along[:-1]).abs().amax((1, 2))
+    assert (moved == 0).all() if seen.model.no_concepts else (moved > 0).all()
 
 
 @pytest.mark.parametrize("name", sorted({name for name, _ in CASES}))
-def test_it_has_every_metric_and_policy_that_means_something_for_it(name, table):
+def test_its_metrics_and_curves_are_those_of_its_own_outputs(name, table):
     run = trained(name, (), table)
-    evaluation = Evaluation(run, repeats=1)
-    parts = EvalConfig(
-        metrics="leakage,calibration,stopping_rule", policies="prefix,random:group,confidence,oracle"
-    ).parts()
-    names = {
-        m
-        for part in parts
-        for kind, columns in evaluation.blocks(part, "val")
-        if kind == "metrics"
-        for m in columns["metric"]
-    }
-    assert {"urr_task", "urr_task_floor", "cka", "disentanglement"} <= names
+    settings = EvalConfig(metrics="leakage,calibration,stopping_rule", policies="prefix,random:group,confidence,oracle")
+    values = {metric: value for (metric, _), value in values_of(Evaluation(run), settings.parts(), "val").items()}
+    seen = run.observe("val")
+    labels, truth = run.dataset.labels[seen.rows], run.dataset.concept_values[seen.rows][:, run.order]
+    predicted = seen.output().argmax(1)
+    assert values["accuracy"] == pytest.approx(metrics.accuracy_score(labels, predicted))
+    assert values["macro_f1"] == pytest.approx(metrics.f1_score(labels, predicted, average="macro"))
+    z = seen.representation.flatten(1).double().numpy()
+    kernels = [KernelCenterer().fit_transform(v @ v.T) for v in (z, truth.astype(float))]
+    assert values["cka"] == pytest.approx(1 - cosine(*(kernel.ravel() for kernel in kernels)), abs=1e-6)
+    assert 0 <= values["disentanglement"] <= 1
+    # The camera is a threshold of an input, which z holds some of and shuffled z none of.
+    assert abs(values["urr_task_floor"]) < 0.15 and values["urr_task"] > values["urr_task_floor"] - 0.05
+
     needs_concepts = {"concept_auroc", "correction_auc", "correction_auc@oracle", "rule@0.9_checked"}
-    assert names & needs_concepts == (set() if run.model.no_concepts else needs_concepts)
+    if run.model.no_concepts:
+        assert not needs_concepts & values.keys()
+        return
+    assert values["concept_accuracy"] == pytest.approx(((seen.probabilities > 0.5).numpy() == truth).mean())
+    assert values["concept_auroc"] == pytest.approx(metrics.roc_auc_score(truth, seen.probabilities))
+    curve = [metrics.accuracy_score(labels, seen.output(corrected=k).argmax(1)) for k in range(9)]
+    assert values["correction_auc"] == pytest.approx(np.trapezoid(curve) / 8, abs=0.02 if name == "scbm" else 1e-6)
+    assert values["correction_auc@oracle"] >= values["correction_auc@confidence"] > values["accuracy"]
+    assert values["lazy_accuracy"] >= values["rule@0.9_accuracy"] and 0 < values["rule@0.9_checked"] <= 8
+
+
+@each_model
+def test_the_head_rate_reaches_its_head_and_no_more(name, extra, table):
+    def change(**rates):
+        plain = {"train.epochs": 2, "train.weight_decay": 0}
+        run = new_run(name, extra, table, **plain | rates)
+        before = {parameter: parameter.detach().clone() for parameter in run.model.parameters()}
+        fit(run)
+        head = set(run.model.head_parameters())
+        moved = {parameter: (parameter - start).abs().max().item() > 1e-6 for parameter, start in before.items()}
+        return any(moved[p] for p in head), any(moved[p] for p in before.keys() - head)
+
+    assert change(**{"train.lr": 1e-12, "train.head_lr": 0.02}) == (True, False)
 
 
 @pytest.mark.parametrize("name", ["cbm", "matryoshka", "minimal", "minimal_matryoshka"])

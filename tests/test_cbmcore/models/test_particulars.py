@@ -57,12 +57,19 @@ def test_minimal_prototypes_and_penalty():
     assert torch.equal(model.predict(mean), model.head(mean, 5))  # No noise in evaluation.
 
 
-def test_the_minimal_concept_head_cannot_die():
-    model, _, _ = build("minimal")
-    torch.nn.init.normal_(model.bottleneck.log_slope, std=2)
-    assert (
-        model.bottleneck.logits(torch.tensor([[3.0] * 4])) > model.bottleneck.logits(torch.tensor([[-3.0] * 4]))
-    ).all()
+def test_the_minimal_concept_head_learns_again_from_the_worst_start():
+    """ReLU units that start dead get no gradient. From a slope near 0 and a wrong bias, this head recovers."""
+    model, _, batch = build("minimal")
+    z = 3 * (2 * batch.concepts - 1)
+    torch.nn.init.constant_(model.bottleneck.log_slope, -6)
+    torch.nn.init.constant_(model.bottleneck.bias, -8)
+    assert (model.concept_probabilities(z) < 0.01).all()
+    optimiser = torch.optim.Adam(model.bottleneck.parameters(), 0.1)
+    for _ in range(200):
+        optimiser.zero_grad()
+        model.loss_terms(z, batch, STEP)["concept"].backward()
+        optimiser.step()
+    assert torch.equal(model.concept_probabilities(z) > 0.5, batch.concepts.bool())
 
 
 def test_a_correction_writes_the_training_mean_and_imbalance_weights_the_positives():

@@ -1,10 +1,12 @@
-"""The training loop under real DDP. tests/engine/test_ray_train.py does the same through Ray."""
+"""The training loop under real DDP. test_ray_train.py does the same through Ray."""
 
 import os
 import sys
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode
 
 import cbmcore
 from cbmcore.base.registry import is_builtin
@@ -16,16 +18,30 @@ from cbmcore.training.run import Run
 
 from support import model_config
 
-DETERMINISTIC = {"vanilla", "cbm", "matryoshka", "arcbm", "label_free"}
+
+class NoiseBySample(TorchFunctionMode):
+    """Workers draw their own noise, so no noisy model could match one process. Here every sample of a batch gets the
+    same draw, which depends on nothing but the shape of one sample's noise."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        result = function(*arguments, **keywords or {})
+        if function is F.dropout:
+            return arguments[0]
+        if function in (torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.Tensor.exponential_):
+            one = result[0] if result.ndim > 1 else result
+            draw = torch.rand(one.shape, generator=torch.Generator().manual_seed(one.numel()))
+            result.copy_(torch.special.ndtri(draw) if function in (torch.randn, torch.randn_like) else draw)
+        return result
 
 
 def states(configs, table, parallel):
     found = []
     for config in configs:
-        fit(run := Run(RunConfig.parse(config), cbmcore.load("table", table), 0, parallel))
-        found.append(
-            (torch.cat([p.detach().flatten() for p in run.network.parameters()]), run.observe("test", 149).state)
-        )
+        run = Run(RunConfig.parse(config), cbmcore.load("table", table), 0, parallel)
+        with NoiseBySample():
+            fit(run)
+        weights = torch.cat([parameter.detach().flatten() for parameter in run.network.parameters()])
+        found.append((weights, run.observe("test", 149).state))
     return found
 
 
@@ -40,6 +56,7 @@ def worker(rank, configs, table, folder):
 def test_every_model_trains_on_two_workers_as_on_one(table, tmp_path):
     uneven = {"train.epochs": 2, "train.batch_size": 51, "train.optimizer": "sgd", "train.lr": 0.01}
     configs = [model_config(name, table) | uneven for name, model in MODELS.entries.items() if is_builtin(model)]
+    configs.append(model_config("sparse", table) | uneven | {"model.variant": "l1"})
     nested = model_config("matryoshka", table) | uneven
     configs += [
         nested | extra
@@ -55,5 +72,8 @@ def test_every_model_trains_on_two_workers_as_on_one(table, tmp_path):
     for config, *results in zip(configs, first, second, states(configs, table, None), strict=True):
         torch.testing.assert_close(results[0], results[1], atol=0, rtol=0)
         assert len(results[0][1]) == 149
-        if config["model.name"] in DETERMINISTIC:
-            torch.testing.assert_close(results[0], results[2], atol=1e-4, rtol=1e-4)
+        if (config["model.name"], config.get("model.variant")) == ("sparse", None):
+            # Its Gumbel loss takes a softmax over the samples that a worker holds, so it can only come close.
+            assert F.cosine_similarity(results[0][0], results[2][0], 0) > 0.99
+        else:
+            torch.testing.assert_close(results[0], results[2], atol=1e-4, rtol=1e-4, msg=str(config))

@@ -13,17 +13,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from typer.testing import CliRunner
 
 import analysis
 import cbmcore
-from sweeps.engine.cli import app
+from sweeps import Arm, Study
 
-from support import CBMSWEEP, ROOT, cli, processes_of, sweep_here
-
-
-def invoke(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+from support import CBMSWEEP, ROOT, cli, invoke, processes_of, sweep_here
 
 
 def outside_sockets(session):
@@ -82,9 +77,8 @@ def test_export_and_predict_in_a_new_process_without_ray(generated, tmp_path):
     assert "The budgets here are: " in cli(
         "export", tmp_path / "out", "--budget", 20, "--out", tmp_path / "model", expect=2
     )
-    assert (
-        "the first seed of matryoshka"
-        in invoke("export", tmp_path / "out", "--budget", 16, "--out", tmp_path / "model").output
+    assert "the first seed of matryoshka" in invoke(
+        "export", tmp_path / "out", "--budget", 16, "--out", tmp_path / "model"
     )
 
     photos = shutil.copytree(generated("cub") / "CUB_200_2011/images/003.Bird", tmp_path / "photos")
@@ -100,7 +94,7 @@ def test_export_and_predict_in_a_new_process_without_ray(generated, tmp_path):
     )
     lines = list(map(json.loads, done.stdout.splitlines()))
     assert (done.returncode, [line.get("label") for line in lines]) == (1, ["003.Bird"] * 12 + [None]), done.stderr
-    assert model.concept_names[0] in invoke("predict", tmp_path / "model", photos / "24.jpg").output
+    assert model.concept_names[0] in invoke("predict", tmp_path / "model", photos / "24.jpg")
 
 
 def test_the_worked_example_reaches_the_report_and_goes_stale_with_its_code(tmp_path):
@@ -117,13 +111,13 @@ def test_the_worked_example_reaches_the_report_and_goes_stale_with_its_code(tmp_
     study.write_text(study.read_text().replace("2 * correction.values - 1", "correction.values"))
     # Both of tanh's runs must be trained again. The other replicates only need the user's metric computed again.
     assert "2 done, 0 failed, 0 running, 4 left" in cli(*flags, "--dry-run")
-    status = json.loads((file := tmp_path / "out/status.json").read_text())
-    file.write_text(json.dumps(status | {"code": status["code"] | {"tanh": ["a later version"]}}))
-    assert analysis.tables(analysis.load(tmp_path / "out"))["tanh_cbm/best"].Model.tolist() == ["cbm", "minimal"]
+    cli(*flags, "--arm", "cbm")
+    best = analysis.tables(analysis.load(tmp_path / "out"))["tanh_cbm/best"].set_index("Model")
+    assert best["Accuracy (%)"].notna().to_dict() == {"cbm": True, "minimal": True, "tanh": False}
 
 
 def test_describe_and_rank(table, tmp_path):
-    facts = invoke("describe", "table", "--data", table).output
+    facts = invoke("describe", "table", "--data", table)
     assert all(text in facts for text in ("8 in 2 groups", "a::c0 = a::c3", "12.5% accuracy", "100.0% accuracy"))
     invoke(
         "rank", "table", "--data", table, "--split", "all", "--set", "data.ignore=a::c3", "--out", tmp_path / "rank.csv"
@@ -145,3 +139,16 @@ def test_light_commands_import_nothing_heavy(code, absent):
         [sys.executable, "-c", f"{code}; import sys; print(*sys.modules)"], capture_output=True, text=True, check=True
     )
     assert not set(absent.split()) & set(loaded.stdout.splitlines()[-1].split())
+
+
+def test_export_evaluate_and_status_take_a_folder_of_several_stores(table, tmp_path):
+    for name in ("cbm", "minimal"):
+        keys = {"data.name": "table", "model.name": name, "train.epochs": 2}
+        (latest,) = sweep_here(Study("?", [Arm(name)], keys, seeds=1, name=name), tmp_path / name, data=table).trained
+    assert "2 run(s) evaluated" in invoke("evaluate", tmp_path, "--metric", "cka")
+    assert analysis.load(tmp_path).metrics.query("metric == 'cka'").run_id.nunique() == 2
+    assert f"Selected run {latest}" in invoke("export", tmp_path, "--out", tmp_path / "model")
+    first = analysis.load(tmp_path / "cbm").runs.run_id.item()
+    invoke("export", tmp_path, "--run", first[:6], "--out", tmp_path / "model")
+    assert cbmcore.Predictor(tmp_path / "model").description["provenance"]["run_id"] == first
+    assert invoke("status", tmp_path).count(": finished") == 2

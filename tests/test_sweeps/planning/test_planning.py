@@ -10,15 +10,13 @@ from itertools import pairwise
 import pandas as pd
 import pytest
 import yaml
-from typer.testing import CliRunner
 
 import analysis
 from analysis.stats.comparison import comparisons
 from cbmcore import UserError
 from sweeps import Arm, Choice, LogUniform, Study
-from sweeps.engine.cli import app
-from sweeps.engine.planning.capacity import Capacity, Request
-from sweeps.engine.planning.grid import expand
+from sweeps.engine.planning.capacity import Capacity
+from sweeps.engine.planning.job import Request
 from sweeps.engine.planning.options import Options, as_value, assignments
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
@@ -27,7 +25,7 @@ from sweeps.engine.reference import reference
 from sweeps.engine.scheduling.schedule import Schedule
 from sweeps.engine.storage.store import Store
 
-from support import ROOT, cli, sweep_here
+from support import ROOT, cli, invoke, sweep_here
 
 BASE = {"data.name": "table", "train.epochs": 9, "train.lr": 0.02, "eval.policies": "prefix", "eval.metrics": ""}
 GRID = Study("?", [Arm("cbm", {"model.name": "cbm"}, grid={"model.concept_weight": [0.5, 1]})], BASE, seeds=2)
@@ -46,12 +44,11 @@ SEARCH = Study(
 )
 
 
-def test_set_pins_and_grid_adds_wherever_a_key_applies():
+def test_set_pins_and_grid_adds_wherever_a_key_applies(table):
     study = Study("?", [Arm(name, {"model.name": name}, own_search=True) for name in ("cbm", "minimal")], BASE)
-    options = Options(pinned={"model.concept_weight": "2"}, grid={"model.ib_weight": ["1", "3"]})
-    found = [
-        (v.arm, v.values["model.concept_weight"], v.point, list(v.space)) for v in expand(study, "quick", options)[0]
-    ]
+    options = Options(data=table, pinned={"model.concept_weight": "2"}, grid={"model.ib_weight": ["1", "3"]})
+    points = Plan(StudyFile("test", study), "quick", options, "").points
+    found = [(p.arm.name, p.values["model.concept_weight"], p.place, list(p.space)) for p in points]
     assert found == [
         ("cbm", "2", {}, []),
         *(("minimal", "2", {"model.ib_weight": g}, ["model.prototype_scale"]) for g in "13"),
@@ -93,9 +90,11 @@ def test_only_new_runs_are_trained_wherever_the_data_lies(table, tmp_path):
     assert (
         len(sweep_here(GRID, tmp_path, data=table, seeds=3, grid={"model.concept_weight": ["1.0", "2"]}).trained) == 4
     )
-    (found,) = comparisons(analysis.load(tmp_path))
+    (found,) = comparisons(analysis.load(tmp_path, all_runs=True))
     assert {v.label: len(v.run_ids) for v in found.variants} == {
-        f"cbm (concept_weight={w})": n for w, n in [(0.5, 2), (1, 3), (2, 3)]
+        "cbm (concept_weight=0.5) [left the study]": 2,
+        "cbm (concept_weight=1)": 3,
+        "cbm (concept_weight=2)": 3,
     }
     runs = pd.read_parquet(tmp_path / "runs")
     assert {"model.ib_weight", "data_fingerprint", "versions", "hardware", "seconds"} <= set(runs)
@@ -128,7 +127,7 @@ def test_a_search_prunes_confirms_on_fresh_seeds_and_grows(table, tmp_path):
 @pytest.mark.parametrize(("objective", "most"), [(("accuracy",), 2), (("accuracy", "ois"), 6 * 2)])
 def test_the_disk_check_counts_every_winner_that_a_search_could_have(objective, most, table, tmp_path):
     plan = Plan(StudyFile("test", SEARCH), "smoke", Options(data=table, objective=objective), str(tmp_path))
-    assert Schedule(plan, Store(tmp_path)).most_replicates_left() == most
+    assert Schedule(plan, Store(tmp_path)).most_runs_left() == (6, most)
 
 
 def test_two_objectives_confirm_the_pareto_front(table, tmp_path):
@@ -172,15 +171,15 @@ def test_a_runs_command_repeats_it(table, tmp_path):
         first_seed=4,
         pinned={k: as_value(v) for k, v in pinned.items()},
     )
-    assert (again.trained, again.outcomes[row.run_id]["objective"]) == ([row.run_id], row.objective)
+    assert (again.trained, again.outcomes[row.run_id].run.objectives[0]) == ([row.run_id], row.objective)
 
 
 def test_evaluation_is_added_without_retraining(table, tmp_path):
     sweep_here(GRID, tmp_path, data=table, seeds=1)
     before = analysis.load(tmp_path)
     command = ["evaluate", str(tmp_path), "--metric", "cka", "--policy", "oracle"]
-    assert "2 run(s) evaluated" in CliRunner().invoke(app, command).output
-    assert "0 run(s) evaluated" in CliRunner().invoke(app, command).output
+    assert "2 run(s) evaluated" in invoke(*command)
+    assert "0 run(s) evaluated" in invoke(*command)
     sweep_here(GRID, tmp_path, data=table, seeds=1, pinned={"eval.metrics": "calibration"})
     after = analysis.load(tmp_path)
     assert after.runs.finished.equals(before.runs.finished)
@@ -218,7 +217,7 @@ def test_concurrency_follows_the_cluster_and_its_autoscaler(monkeypatch, tmp_pat
 
 def test_too_little_disk_is_refused_with_the_arithmetic(table, tmp_path):
     plan = Plan(StudyFile("test", GRID), "quick", Options(data=table), "")
-    runs = [(config, plan.dataset(config.data)) for config in plan.configs.values()]
+    runs = [(setup.config, setup.dataset) for setup in plan.setups()]
     with pytest.raises(UserError, match=r"x 4 \+ 2 x 24\) bytes x 176 parameters, needs .* MB free"):
         preflight.check_disk(Store(tmp_path), runs, 10**13, 2)
 

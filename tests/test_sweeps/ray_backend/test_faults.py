@@ -49,6 +49,11 @@ def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
     assert len(results.runs) == 1 + 4 + 1 and sorted(results.runs.trial.dropna()) == [0, 1, 2, 3]
     assert not results.history.duplicated(["run_id", "epoch", "split", "metric", "level"]).any()
     assert not list(faulty.out.glob("checkpoints/*"))
+    # An epoch has four steps. A run repeats only the two that it took after its last checkpoint, each time it hung.
+    epochs = results.runs.epochs[results.runs.arm == "hang searched"].sum()
+    hangs = sum(file.stat().st_size for file in faulty.folder.glob("hanging-*"))
+    unsaved = faulty.steps("hang") - 4 * epochs - 2 * hangs
+    assert hangs >= 2 and 0 <= unsaved <= 2 * 4  # Beside a hanging run, each stop may have cut another's epoch short.
 
 
 def test_a_dead_worker_nan_and_out_of_memory(faulty):

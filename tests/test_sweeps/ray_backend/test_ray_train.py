@@ -6,6 +6,10 @@ import torch
 
 import analysis
 from sweeps import Arm, Study
+from sweeps.engine.execution.worker import committed_outcome
+from sweeps.engine.planning.options import Options
+from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.study_files import StudyFile
 
 from support import cli, sweep_here
 
@@ -72,3 +76,10 @@ def test_a_pruned_train_run_frees_its_workers_for_the_next(faulty):
     )
     runs = analysis.load(faulty.out).runs.sort_values("finished")
     assert list(zip(runs.status, runs.epochs, strict=True)) == [("done", 9), ("pruned", 3), ("done", 9)]
+
+
+def test_a_run_whose_row_never_arrives_is_not_taken_for_done(table, tmp_path):
+    study = Study("?", [Arm("cbm")], {"data.name": "table", "model.name": "cbm"})
+    plan = Plan(StudyFile("test", study), "smoke", Options(data=table), str(tmp_path))
+    with pytest.raises(analysis.ResultsError, match="doesn't arrive here"):
+        committed_outcome(plan.job(plan.points[0], {}, 0))

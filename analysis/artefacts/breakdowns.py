@@ -1,0 +1,151 @@
+"""What an average hides: metrics for imbalanced data, and results by class, concept and nuisance."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
+from analysis.render.plotting import panels, wrapped
+from analysis.stats.cells import Cell, mark_winner
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant
+
+_METRICS = {
+    "balanced_accuracy": "Balanced accuracy (%)",
+    "auroc": "AUROC",
+    "average_precision": "Average precision",
+    "task_ece": "Calibration error",
+    "concept_macro_f1": "Concept macro F1 (%)",
+}
+_BY_CLASS = {
+    "recall": "Recall",
+    "precision": "Precision",
+    "f1": "F1",
+    "auroc": "AUROC",
+    "average_precision": "Average precision",
+}
+_BY_CONCEPT = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "auroc": "AUROC"}
+_MOST_NAMED_CLASSES = 20
+
+Breakdowns = dict[Variant, pd.DataFrame]
+
+
+def artefacts(c: Comparison) -> Iterator[Artefact]:
+    columns = {
+        name: mark_winner([c.cell(variant, metric) for variant in c.variants], c.spec(metric).higher_is_better)
+        for metric, name in _METRICS.items()
+        if metric in c.metrics
+    }
+    if not columns:
+        return
+    caption = (
+        "On the test split, with all of a model's concepts. Balanced accuracy is the mean recall. AUROC and average "
+        "precision set each class against the rest. All three are means over the classes that occur in the split. "
+        "Calibration error is that of the predicted class's probability, in 15 bins."
+    )
+    yield table(c, "imbalance", "Metrics for imbalanced data", caption, by_variant(c, columns))
+
+    stored = {variant: c.rows("breakdowns", variant, "imbalance") for variant in c.best_per_model}
+
+    def by(kind: str) -> Breakdowns:
+        chosen = {variant: rows[(rows.split == "test") & (rows["by"] == kind)] for variant, rows in stored.items()}
+        return {
+            variant: rows.astype(dict.fromkeys(("run_id", "name", "item"), str))
+            for variant, rows in chosen.items()
+            if len(rows)
+        }
+
+    if classes := by("class"):
+        caption = (
+            "Each model's best config on the test split, in percent. A class that is absent has no recall, and one "
+            "that is never predicted has no precision."
+        )
+        yield table(c, "by_class", "Results by class", caption, _rows(classes, "Class", _BY_CLASS))
+    if confusions := by("confusion"):
+        yield from _confusion(c, confusions, next(iter(classes.values())).name.unique().tolist())
+    if concepts := by("concept"):
+        caption = "Each model's best config on the test samples whose value is known, in percent, in the model's order."
+        yield table(c, "by_concept", "Results by concept", caption, _rows(concepts, "Concept", _BY_CONCEPT))
+    if nuisances := by("nuisance"):
+        yield from _by_nuisance(c, nuisances, by("nuisance and class"))
+
+
+def _cells(rows: pd.DataFrame, *keys: str) -> dict[tuple[str, ...], Cell]:
+    """By the values of some columns, each over the runs that have a value."""
+    values: dict[tuple[str, ...], dict[str, float]] = {}
+    for run_id, value, *key in rows.dropna(subset="value")[["run_id", "value", *keys]].itertuples(index=False):
+        values.setdefault(tuple(key), {})[run_id] = value
+    return {key: Cell(by_run) for key, by_run in values.items()}
+
+
+def _rows(stored: Breakdowns, heading: str, metrics: dict[str, str]) -> Iterator[dict[str, Any]]:
+    for variant, rows in stored.items():
+        cells = _cells(rows, "name", "metric")
+        for name, samples in rows.drop_duplicates("name")[["name", "samples"]].itertuples(index=False):
+            values = {title: cells.get((name, metric), "") for metric, title in metrics.items()}
+            yield {"Model": variant.label, heading: name, "Samples": samples} | values
+
+
+def _confusion(c: Comparison, stored: Breakdowns, classes: list[str]) -> Iterator[Artefact]:
+    counts = {}
+    for variant, rows in stored.items():
+        total = rows.pivot_table("samples", "name", "item", aggfunc="sum").reindex(index=classes, columns=classes)
+        counts[variant] = total.fillna(0) / rows.run_id.nunique()
+    caption = "Each model's best config on the test split, averaged over seeds."
+    drawing = f"{caption} A row shows how one true class's samples are shared among the predicted classes."
+    yield Plot("confusion", "Confusion matrix", drawing, partial(_draw_confusion, counts))
+    if len(classes) <= _MOST_NAMED_CLASSES:
+        lines = [
+            {"Model": variant.label, "True class": name}
+            | {f"As {given}": round(count, 1) for given, count in row.items()}
+            for variant, matrix in counts.items()
+            for name, row in matrix.iterrows()
+        ]
+        yield table(c, "confusion", "Confusion matrix, in samples", caption, lines)
+
+
+def _draw_confusion(counts: dict[Variant, pd.DataFrame]) -> Figure:
+    figure, all_axes = panels(len(counts), 2 if len(counts) == 4 else 3, 3.2)
+    for axes, (variant, matrix) in zip(all_axes, counts.items(), strict=True):
+        image = axes.imshow(100 * matrix.div(matrix.sum(axis=1), axis=0), cmap="Blues", vmin=0, vmax=100)
+        axes.set(title=wrapped(variant.label), xlabel="Predicted class", ylabel="True class")
+        axes.grid(False)
+        if len(matrix) <= _MOST_NAMED_CLASSES:
+            names = [name if len(name) <= 14 else f"{name[:13]}…" for name in matrix.index]
+            axes.set_xticks(range(len(names)), names, rotation=90, fontsize=7)
+            axes.set_yticks(range(len(names)), names, fontsize=7)
+    figure.colorbar(image, ax=all_axes, label="Share of the true class (%)", shrink=0.7)
+    return figure
+
+
+def _by_nuisance(c: Comparison, stored: Breakdowns, crossed: Breakdowns) -> Iterator[Artefact]:
+    values, worst = [], []
+    for variant, rows in stored.items():
+        cells = _cells(rows, "name", "item")
+        for name, item, samples in rows.drop_duplicates(["name", "item"])[["name", "item", "samples"]].to_numpy():
+            where = {"Model": variant.label, "Nuisance": name, "Value": item}
+            values.append(where | {"Samples": samples, "Accuracy (%)": cells[name, item]})
+        for name, own in rows.groupby("name", sort=False):
+            line = {"Model": variant.label, "Nuisance": name} | _worst(own, "value")
+            if variant in crossed:
+                line |= _worst(crossed[variant][crossed[variant].name == name], "value and class")
+            worst.append(line)
+    caption = "Each model's best config on the test split. A continuous nuisance is cut into quantiles."
+    yield table(c, "by_nuisance", "Accuracy by the values of each nuisance", caption, values)
+    caption = (
+        "The lowest test accuracy of any group, taken for each seed and then averaged. The group named is the one "
+        "with the lowest mean, with its number of samples: a small group is often the worst by chance."
+    )
+    yield table(c, "worst_group", "The worst group", caption, worst)
+
+
+def _worst(rows: pd.DataFrame, grouping: str) -> dict[str, Any]:
+    groups = rows.groupby("item", sort=False).agg({"value": "mean", "samples": "first"})
+    name = groups.value.idxmin()
+    return {
+        f"Worst {grouping}": f"{name} ({groups.samples[name]})",
+        f"Accuracy by {grouping} (%)": Cell(rows.groupby("run_id", sort=False).value.min().to_dict()),
+    }

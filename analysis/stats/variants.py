@@ -1,0 +1,137 @@
+"""Grouping a study's replicates into variants, one for each config of each arm, and naming those."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from analysis.store.standing import Standing
+
+_MODEL_ORDER = (
+    "vanilla", "cbm", "hard", "cem", "ecbm", "arcbm", "scbm", "label_free", "sparse",
+    "minimal", "matryoshka", "minimal_matryoshka",
+)  # fmt: skip
+_MARKS = {Standing.OUTDATED: " [outdated training]", Standing.LEFT: " [left the study]"}
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The finished replicates of one config, trained by one version. Only these are ever averaged."""
+
+    label: str
+    row: dict[str, Any]
+    """One of its rows in `runs`."""
+    run_ids: tuple[str, ...]
+
+    @property
+    def arm(self) -> str:
+        return self.row["arm"]
+
+    @property
+    def model(self) -> str:
+        return self.row["model.name"]
+
+    @property
+    def no_concepts(self) -> str:
+        """If its model does not predict the dataset's concepts, why."""
+        return self.row["not_applicable"]
+
+    @property
+    def is_current(self) -> bool:
+        return self.row["standing"] not in _MARKS
+
+    @cached_property
+    def unmet_needs(self) -> set[str]:
+        return set(json.loads(self.row["unmet_needs"]))
+
+    @cached_property
+    def levels(self) -> list[int]:
+        return [int(level) for level in self.row["levels"].split("-")]
+
+    @cached_property
+    def geometric_levels(self) -> list[int]:
+        return [int(level) for level in self.row["geometric_levels"].split("-")]
+
+    @cached_property
+    def score_levels(self) -> list[int]:
+        """The levels that its `score` averages. Empty if the store doesn't say."""
+        return [] if pd.isna(self.row["score_levels"]) else json.loads(self.row["score_levels"])
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return {key: value for key, value in self.row.items() if "." in key and not pd.isna(value)}
+
+    @property
+    def chosen(self) -> str:
+        """The values that its search settled on."""
+        return describe(self.row, json.loads(self.row["searched"]))
+
+
+def describe(row: dict[str, Any], keys: list[str]) -> str:
+    """Such as `dropout=0.1, backbone=resnet18`."""
+    return ", ".join(f"{key.removesuffix('.name').split('.')[-1]}={_shown(row[key])}" for key in keys)
+
+
+def _shown(value: Any) -> str:
+    if pd.isna(value):
+        return "unset"
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def variants_of(replicates: pd.DataFrame) -> list[Variant]:
+    """In the order in which tables list them."""
+    groups: dict[tuple[str, str, int], list[dict[str, Any]]] = defaultdict(list)
+    for row in replicates.sort_values("seed").to_dict("records"):
+        groups[row["arm"], row["config_id"], row["training_version"]].append(row)
+
+    # A config that is still in the study isn't marked just because some of its seeds have left.
+    alike: dict[tuple[str, str], list[Variant]] = defaultdict(list)
+    for rows in groups.values():
+        first = min(rows, key=lambda row: row["standing"] == Standing.LEFT)
+        mark = _MARKS.get(first["standing"], "")
+        alike[first["arm"], mark].append(Variant("", first, tuple(row["run_id"] for row in rows)))
+
+    by_arm: dict[str, list[list[Variant]]] = defaultdict(list)
+    for (arm, _), variants in alike.items():
+        by_arm[arm].append(variants)
+    named = []
+    for arm, sets in by_arm.items():
+        keys = _keys_that_tell_apart([[variant.row for variant in variants] for variants in sets])
+        for variant in (variant for variants in sets for variant in variants):
+            label = f"{arm} ({describe(variant.row, keys)})" if keys else arm
+            named.append(Variant(label + _MARKS.get(variant.row["standing"], ""), variant.row, variant.run_ids))
+    return sorted(named, key=_place)
+
+
+def _keys_that_tell_apart(sets: list[list[dict[str, Any]]]) -> list[str]:
+    """The shortest of some natural lists of keys that gives each row of a set a label of its own."""
+    rows = [row for own in sets for row in own]
+    differing = [key for key in rows[0] if "." in key and len({str(row[key]) for row in rows}) > 1]
+    searched = {key for row in rows for key in json.loads(row["searched"])}
+    options = [
+        [key for key in differing if key not in searched],
+        differing,
+        [*differing, "config_id"],
+        [*differing, "config_id", "training_version"],
+    ]
+    if len({row["preset"] for row in rows}) > 1:
+        options = [["preset"], *(["preset", *keys] for keys in options)]
+
+    def is_enough(keys: list[str]) -> bool:
+        return all(max(Counter(describe(row, keys) for row in own).values()) == 1 for own in sets)
+
+    return next(filter(is_enough, options))
+
+
+def _place(variant: Variant) -> tuple[Any, ...]:
+    """By model, then the arm that is named after the model, then by label with numbers in their own order."""
+    pieces = re.split(r"(\d+\.?\d*)", variant.label)
+    words = [float(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
+    model = _MODEL_ORDER.index(variant.model) if variant.model in _MODEL_ORDER else len(_MODEL_ORDER)
+    return model, variant.model, variant.arm != variant.model, words

@@ -1,0 +1,163 @@
+"""The record of a study as it now stands: `OUT/plan/STUDY.parquet`.
+
+Every sweep writes it anew. The report, the terminal's summary, `status`, `evaluate`, `export` and `clean` read it, and
+so they agree on which runs count. Its rows are the entries; the rest is JSON in the file's metadata.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+from urllib.parse import quote
+
+import pyarrow as pa
+
+from analysis.store.folder import Folder
+from analysis.store.runs import StoredRun
+from analysis.store.schema import FORMAT_VERSION, VERSION_KEY
+
+WAITING = "waiting"
+_FOLDER, _STUDY_KEY = "plan", b"cbmsweep_study"
+
+
+@dataclass(frozen=True)
+class Labels:
+    """A run's place in a study. One run may have several."""
+
+    study: str
+    preset: str
+    arm: str
+    role: str
+    """`search` or `replicate`."""
+    seed: int
+    command: str
+    """What repeats this one run."""
+    objective_name: str
+    search_id: str | None = None
+    searched: str = "[]"
+    """The searched keys, as JSON."""
+    trial: int | None = None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One run as one arm uses it."""
+
+    run_id: str
+    labels: Labels
+    config_id: str
+    config: dict[str, Any]
+    """The keys that the study and the flags set."""
+    point: dict[str, Any]
+    """Its place on the arm's grid."""
+    data_fingerprint: str
+    code: str
+    """A key of the user's own model, dataset and loss."""
+    training_version: int
+    parts: dict[str, str]
+    """The parts of its evaluation, each with the key that its stored values must have."""
+    score_levels: list[int]
+    status: str = WAITING
+    objective: float | None = None
+    objective_2: float | None = None
+    metric: list[str] = field(default_factory=list)
+    """Its stored metrics that are up to date, for those who read the tables by hand."""
+
+    def with_progress(self, stored: StoredRun | None) -> "Entry":
+        if stored is None:
+            return replace(self, status=WAITING, objective=None, objective_2=None, metric=[])
+        is_current = stored.status == "done" and stored.training_version == self.training_version
+        metrics = stored.metrics_of(stored.current_parts(self.parts)) if is_current else []
+        entry = replace(self, status=stored.status, metric=metrics)
+        if stored.objective_name == self.labels.objective_name:
+            return replace(entry, objective=stored.objectives[0], objective_2=stored.objectives[1])
+        return entry
+
+
+@dataclass(frozen=True)
+class ArmRecord:
+    flags: dict[str, Any]
+    """The flags with which it was last run. They keep its place in the study while other arms are run."""
+    seeds: list[int]
+    """Every seed that a `--seeds` flag has asked for since it was last run without one."""
+    winners: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    """For each finished search, the searched keys of the configs that won."""
+    unproposed: int = 0
+    """How many runs its unfinished searches will add."""
+
+
+@dataclass(frozen=True)
+class StudyRecord:
+    name: str
+    question: str
+    objectives: list[str]
+    redo_command: str
+    """What retrains its outdated runs."""
+    arms: dict[str, ArmRecord]
+    arms_not_run: list[str]
+    added_parts: dict[str, str]
+    """What `cbmsweep evaluate` added to the study's own evaluation, with the keys that it had."""
+    entries: list[Entry]
+
+    def left_by_arm(self, statuses: Mapping[str, str]) -> dict[str, int]:
+        """How many runs each arm still lacks, given the status of each run that has ended."""
+        left = Counter(entry.labels.arm for entry in self.entries if entry.run_id not in statuses)
+        left.update({name: arm.unproposed for name, arm in self.arms.items()})
+        return dict(+left)
+
+    def counts(self, statuses: Mapping[str, str]) -> Counter[str]:
+        """Its runs by status. A run that serves several arms counts once."""
+        counts = Counter(statuses.get(run_id, WAITING) for run_id in {entry.run_id for entry in self.entries})
+        counts[WAITING] += sum(arm.unproposed for arm in self.arms.values())
+        return counts
+
+
+_TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
+_JSON_COLUMNS = ("config", "point", "parts")
+_SCHEMA = pa.schema({
+    "run_id": _TEXT, "study": _TEXT, "preset": _TEXT, "arm": _TEXT, "role": _TEXT, "seed": _INT, "command": _TEXT,
+    "objective_name": _TEXT, "search_id": _TEXT, "searched": _TEXT, "trial": _INT,
+    "config_id": _TEXT, "config": _TEXT, "point": _TEXT, "data_fingerprint": _TEXT, "code": _TEXT,
+    "training_version": _INT, "parts": _TEXT, "score_levels": pa.list_(_INT),
+    "status": _TEXT, "objective": _REAL, "objective_2": _REAL, "metric": pa.list_(_TEXT),
+})  # fmt: skip
+
+
+def write_record(folder: Folder, record: StudyRecord) -> None:
+    rows = []
+    for entry in record.entries:
+        encoded = {name: json.dumps(getattr(entry, name), default=str) for name in _JSON_COLUMNS}
+        rows.append(vars(entry) | vars(entry.labels) | encoded)
+    study = json.dumps(asdict(replace(record, entries=[])), default=str)
+    schema = _SCHEMA.with_metadata({VERSION_KEY: str(FORMAT_VERSION), _STUDY_KEY: study})
+    folder.write_table(_FOLDER, _stem(record.name), pa.Table.from_pylist(rows, schema))
+
+
+def _stem(study: str) -> str:
+    """Readers of a folder of Parquet files skip those that start with a dot or an underscore."""
+    stem = quote(study, safe="")
+    return f"%{ord(stem[0]):02X}{stem[1:]}" if stem[0] in "._" else stem
+
+
+def record_stems(folder: Folder) -> list[str]:
+    return folder.run_ids(_FOLDER)
+
+
+def read_record(folder: Folder, stem: str) -> StudyRecord:
+    table = folder.read_table(_FOLDER, stem)
+    study = json.loads(table.schema.metadata[_STUDY_KEY])
+    study["arms"] = {name: ArmRecord(**arm) for name, arm in study["arms"].items()}
+    for row in table.to_pylist():
+        labels = Labels(**{name: row.pop(name) for name in Labels.__dataclass_fields__})
+        decoded = {name: json.loads(row[name]) for name in _JSON_COLUMNS}
+        study["entries"].append(Entry(labels=labels, **row | decoded))
+    return StudyRecord(**study)
+
+
+def record_of(folder: Folder, study: str) -> StudyRecord | None:
+    return read_record(folder, _stem(study)) if _stem(study) in record_stems(folder) else None
+
+
+def read_records(folder: Folder) -> list[StudyRecord]:
+    return [read_record(folder, stem) for stem in record_stems(folder)]

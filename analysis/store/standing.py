@@ -1,0 +1,120 @@
+"""Which of a store's runs count, for which arms, and with which parts of their evaluation."""
+
+import json
+from collections import Counter, defaultdict
+from enum import StrEnum
+
+from analysis.store.folder import Folder
+from analysis.store.record import Entry, StudyRecord
+from analysis.store.runs import Row, StoredRun, part_columns
+
+
+class Standing(StrEnum):
+    CURRENT = "current"
+    """In its study as that now stands."""
+    OUTDATED = "outdated"
+    """In its study, but trained by a version of cbmsweep that has since been corrected."""
+    LEFT = "left"
+    """No longer in its study."""
+    UNRECORDED = "unrecorded"
+    """Of a study that was last swept before stores kept a record."""
+
+
+class Roster:
+    """A store's records, by run."""
+
+    def __init__(self, records: list[StudyRecord]) -> None:
+        self._studies = {record.name for record in records}
+        self._entries: dict[str, list[Entry]] = defaultdict(list)
+        for record in records:
+            for entry in record.entries:
+                self._entries[entry.run_id].append(entry)
+        self.notices = _Notices(records)
+
+    def has_left(self, row: Row) -> bool:
+        return row["run_id"] not in self._entries and not self._is_unrecorded(row)
+
+    def _is_unrecorded(self, row: Row) -> bool:
+        from_version_1 = row.get("training_version") is None
+        return row["study"] not in self._studies and (from_version_1 or not self._studies)
+
+    def uses(self, row: Row, all_runs: bool) -> list[Row]:
+        """The run's row once for each arm that it serves, with that arm's labels and only the parts that count."""
+        stored = StoredRun.of(row)
+        entries = self._entries.get(row["run_id"], [])
+        common = row | {"training_version": stored.training_version, "score_levels": None}
+        rows = [common | self._columns_for(entry, stored) for entry in entries]
+        if self._is_unrecorded(row):
+            rows.append(common | {"standing": Standing.UNRECORDED.value})
+        elif all_runs and all(entry.labels.study != row["study"] for entry in entries):
+            rows.append(common | {"standing": Standing.LEFT.value})
+        return rows
+
+    def _columns_for(self, entry: Entry, stored: StoredRun) -> Row:
+        current = stored.current_parts(entry.parts)
+        is_outdated = stored.training_version != entry.training_version and stored.status != "failed"
+        self.notices.add(entry, is_outdated, (entry.parts.keys() & stored.parts.keys()) - set(current))
+        entry = entry.with_progress(stored)
+        return (
+            vars(entry.labels)
+            | part_columns({name: stored.parts[name] for name in current})
+            | {
+                "objective": entry.objective,
+                "objective_2": entry.objective_2,
+                "score_levels": json.dumps(entry.score_levels),
+                "standing": (Standing.OUTDATED if is_outdated else Standing.CURRENT).value,
+            }
+        )
+
+
+class _Notices:
+    """What a reader must be told of the runs that were looked up."""
+
+    def __init__(self, records: list[StudyRecord]) -> None:
+        self.records = records
+        self.outdated_runs: dict[str, list[str]] = {record.name: [] for record in records}
+        """Per study, the arm of each."""
+        self.outdated_parts: dict[str, dict[str, list[str]]] = {record.name: {} for record in records}
+        """Per study and part, the arm of each run."""
+
+    def add(self, entry: Entry, is_outdated: bool, outdated_parts: set[str]) -> None:
+        study, arm = entry.labels.study, entry.labels.arm
+        if is_outdated:
+            self.outdated_runs[study].append(arm)
+        for part in outdated_parts:
+            self.outdated_parts[study].setdefault(part, []).append(arm)
+
+    def texts(self, statuses: dict[str, str], only: str | None) -> list[str]:
+        texts = []
+        for record in self.records:
+            if only not in (None, record.name):
+                continue
+            if record.arms_not_run:
+                texts.append(f"{record.name}: not run yet: {', '.join(record.arms_not_run)}.")
+            if left := Counter(record.left_by_arm(statuses)):
+                texts.append(
+                    f"{record.name}: {_runs_of(left)} are not done for the study as it now stands, and are left out. "
+                    "Running it again does them."
+                )
+            if outdated := Counter(self.outdated_runs[record.name]):
+                texts.append(
+                    f"{record.name}: {_runs_of(outdated)} were trained by a version of cbmsweep that has since been "
+                    f"corrected. They are marked, and never averaged with newer runs. To retrain: {record.redo_command}"
+                )
+            for part, arms in sorted(self.outdated_parts[record.name].items()):
+                texts.append(
+                    f"{record.name}: the stored values of {part} are out of date for {_runs_of(Counter(arms))}, and "
+                    "are left out. Running the study again recomputes them, where the weights were kept."
+                )
+        return texts
+
+
+def _runs_of(arms: Counter[str]) -> str:
+    return f"{arms.total()} run(s) of {', '.join(sorted(arms))}"
+
+
+def left_notice(folder: Folder, count: int) -> str:
+    return (
+        f"{count} run(s) in {folder} have left their study, and aren't shown. The report's --all-runs shows them, and "
+        "`cbmsweep clean` lists them."
+    )

@@ -1,0 +1,156 @@
+"""Every part and metric by name: the built-in ones, and those that a user registers."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import get_args
+
+from cbmcore.base.errors import UserError, unknown
+from cbmcore.base.registry import Registry
+from cbmcore.evaluation.concept_order import ORDERING
+from cbmcore.evaluation.corrections import AREA_PREFIX, PART_PREFIX, policy_part
+from cbmcore.evaluation.metrics.calibration import CALIBRATION
+from cbmcore.evaluation.metrics.imbalance import IMBALANCE
+from cbmcore.evaluation.metrics.leakage import LEAKAGE
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need, Unit
+from cbmcore.evaluation.metrics.task import LEVELS
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.pictures import PICTURES
+from cbmcore.evaluation.policy import PREFIX, Policy
+from cbmcore.evaluation.predictions import PREDICTIONS
+from cbmcore.evaluation.stopping_rule import STOPPING_RULE
+from cbmcore.training.observed import Observed
+
+BUILT_IN = {
+    part.name: part
+    for part in (LEVELS, IMBALANCE, PREDICTIONS, CALIBRATION, *LEAKAGE, STOPPING_RULE, ORDERING, *PICTURES)
+}
+_SPECS = {spec.name: spec for part in (*BUILT_IN.values(), policy_part(PREFIX)) for spec in part.metrics}
+
+# A user's metric hides a built-in one of its name, so that a name which a later release takes breaks no study. These
+# are the exceptions, since the report is built on them.
+_RESERVED_PARTS = {LEVELS.name, CALIBRATION.name, *(part.name for part in LEAKAGE)}
+_RESERVED_METRICS = {spec.name for spec in LEVELS.metrics}
+
+MetricFunction = Callable[[Observed, Callable[[str], Observed]], dict[str, float]]
+
+
+@dataclass(frozen=True)
+class OwnMetric:
+    """A user's function, and what they said of its values."""
+
+    function: MetricFunction
+    spec: MetricSpec
+
+    def part(self) -> Part:
+        return Part(self.spec.part, self._compute, (self.spec,), self.spec.needs, own_function=self.function)
+
+    def _compute(self, seen: Observed, context: Context) -> Iterator[Measurement]:
+        for name, value in self.function(seen, context.observe).items():
+            yield Measurement(_unreserved(name), len(seen.order), float(value))
+
+
+def _unreserved(name: str) -> str:
+    return f"own_{name}" if name in _RESERVED_METRICS else name
+
+
+METRICS = Registry[OwnMetric]("metric", is_own=lambda entry: True)
+
+
+def register_metric(
+    name: str,
+    *,
+    higher_is_better: bool = True,
+    unit: Unit = "number",
+    each_epoch: bool = False,
+    needs: Iterable[str] = (),
+) -> Callable[[MetricFunction], MetricFunction]:
+    """Make a function available in `eval.metrics`, and as an objective.
+
+    The function takes the `Observed` split to score and a function that gives `"train"` or `"val"`. It returns
+    values by name, with NaN for "not applicable". To be an objective, one value must be called `name`.
+
+    Args:
+        name: What `eval.metrics` and `--objective` call it.
+        higher_is_better: The direction in which a search moves it.
+        unit: `"fraction"` is shown in percent, and `"number"` as it is.
+        each_epoch: As an objective, also measure it during training, so that poor trials are pruned.
+        needs: It is skipped for a model or dataset that lacks one of these: `"classes"`, `"continuous_target"`,
+            `"concepts"`, `"concept_codes"`, `"discrete_concepts"`, `"continuous_concepts"`, `"task_nuisances"`,
+            `"unrelated_nuisances"`.
+
+    Example:
+        >>> @cbmcore.register_metric("accuracy_top2", unit="fraction", needs=["classes"])
+        ... def accuracy_top2(seen, observe):
+        ...     best_two = seen.output().topk(2).indices
+        ...     return {"accuracy_top2": (best_two == seen.truth.target[:, None]).any(1).float().mean()}
+        >>> run = cbmcore.train({"data.name": "table", "model.name": "cbm"}, "table.csv")
+        >>> values = cbmcore.evaluate(run, metrics=["accuracy_top2"])
+        >>> values["accuracy_top2", 8] > values["accuracy", 8]
+        True
+    """
+    if name in _RESERVED_PARTS:
+        raise UserError(f"'{name}' is a built-in metric. Give yours another name.")
+    if unit not in get_args(Unit):
+        raise unknown("unit", unit, get_args(Unit))
+    needs = [needs] if isinstance(needs, str) else list(needs)
+    for need in needs:
+        if need not in list(Need):
+            raise unknown("need", need, list(Need))
+    spec = MetricSpec(
+        name=_unreserved(name),
+        part=name,
+        unit=unit,
+        higher_is_better=higher_is_better,
+        each_epoch=each_epoch,
+        needs=tuple(map(Need, needs)),
+        built_in=False,
+    )
+
+    def add(function: MetricFunction) -> MetricFunction:
+        METRICS.register(name)(OwnMetric(function, spec))
+        return function
+
+    return add
+
+
+def find_part(name: str) -> Part:
+    if name in METRICS.entries:
+        return METRICS[name].part()
+    if name.startswith(PART_PREFIX):
+        return policy_part(Policy.parse(name.removeprefix(PART_PREFIX)))
+    if name not in BUILT_IN:
+        raise unknown("metric", name, [*METRICS.entries, *BUILT_IN, *_SPECS, "leakage"])
+    return BUILT_IN[name]
+
+
+def find_metric(name: str) -> MetricSpec | None:
+    for own in METRICS.entries.values():
+        if name == own.spec.name:
+            return own.spec
+    if name.startswith(AREA_PREFIX):
+        return policy_part(Policy.parse(name.removeprefix(AREA_PREFIX))).metrics[0]
+    return _SPECS.get(name)
+
+
+def parts_for(name: str) -> tuple[Part, ...]:
+    """What an entry of `eval.metrics` asks for: a part, a metric's part, or the four of `leakage`."""
+    if name == "leakage":
+        return LEAKAGE
+    spec = None if name in METRICS.entries else find_metric(name)
+    return (find_part(spec.part if spec else name),)
+
+
+def spec_in(part: Part, metric: str) -> MetricSpec:
+    """Every value of a user's function shares what they said of it."""
+    for spec in part.metrics:
+        if spec.name == metric:
+            return spec
+    return replace(part.metrics[0], name=metric)
+
+
+def objective_spec(name: str) -> MetricSpec:
+    spec = find_metric(name)
+    if spec is None or not spec.is_objective:
+        built_in = [spec.name for spec in _SPECS.values() if spec.is_objective]
+        raise unknown("objective", name, [*METRICS.entries, *built_in])
+    return spec

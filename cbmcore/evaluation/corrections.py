@@ -1,0 +1,92 @@
+"""The parts `policy:LABEL`: a policy's correction curve and its area."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmcore.base.arrays import Array
+from cbmcore.data.ceiling import concept_ceiling
+from cbmcore.evaluation.interventions import Curve, curves, geometric_levels, shift_penalty
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.part import Context, Output, Part, Rows
+from cbmcore.evaluation.policy import PREFIX, VERSIONS, Policy
+from cbmcore.training.observed import Observed
+
+PART_PREFIX, AREA_PREFIX = "policy:", "correction_auc@"
+_EARLY_CORRECTIONS = 32
+
+
+def policy_part(policy: Policy) -> Part:
+    name = PART_PREFIX + policy.label
+    area = "correction_auc" if policy == PREFIX else AREA_PREFIX + policy.label
+    spec = MetricSpec(area, name, "fraction", needs=(Need.CONCEPTS,), policy=policy)
+    return Part(
+        name,
+        partial(_policy, policy, area),
+        (spec,),
+        needs=spec.needs,
+        version=VERSIONS[policy.name],
+        is_random=policy.is_random,
+        has_scores=True,
+    )
+
+
+def mean_curve(seen: Observed, policy: Policy, repeats: int, matched: bool = False) -> Curve:
+    """Each sample's curve, averaged over the repeats of a random policy."""
+    simulated = list(curves(seen, policy, repeats, matched))
+    score = torch.stack([curve.score for curve in simulated]).double().mean(0)
+    bits = torch.stack([curve.bits for curve in simulated]).double().mean(0)
+    return Curve(score, bits)
+
+
+def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Output:
+    full = mean_curve(seen, policy, context.repeats)
+    areas = torch.trapezoid(full.score, dim=1) / (full.score.shape[1] - 1)
+    yield Measurement(area, len(seen.order), areas.mean().item(), lambda: areas)
+
+    shift = {"shift": shift_penalty(seen).cpu().numpy()} if policy == PREFIX else {}
+    yield _curve_rows(seen, policy.label, "full", _mean(full.score), cross_entropy=_mean(full.bits), **shift)
+    if policy.follows_prefixes:
+        is_nested = len(seen.model.levels) > 1
+        matched = mean_curve(seen, policy, context.repeats, matched=True) if is_nested else full
+        yield _curve_rows(seen, policy.label, "matched", _mean(matched.score), cross_entropy=_mean(matched.bits))
+    if policy == PREFIX:
+        yield _curve_rows(seen, "ceiling", "lookup", concept_ceiling(seen.dataset, seen.order, seen.rows))
+        yield from _early_scores(seen, full)
+        if seen.model.is_classifier:
+            yield _first_fixes(seen, full.score.cpu().numpy() > 0)
+
+
+def _mean(per_sample: Tensor) -> Array:
+    return per_sample.mean(0).cpu().numpy()
+
+
+def _curve_rows(seen: Observed, policy: str, head: str, score: Array, **more: Any) -> Rows:
+    measure = "accuracy" if seen.model.is_classifier else "r2"
+    columns = {"split": seen.split, "policy": policy, "head": head, "k": np.arange(len(score)), measure: score}
+    return Rows("interventions", columns | more)
+
+
+def _early_scores(seen: Observed, full: Curve) -> Iterator[Rows]:
+    """The samples' own curves over the first corrections, so that two models can be compared at any of those."""
+    early = full.score[:, 1 : _EARLY_CORRECTIONS + 1].T.float().cpu().numpy()
+    columns = {"part": PART_PREFIX + PREFIX.label, "metric": "prefix_curve", "level": np.arange(1, len(early) + 1)}
+    yield Rows("sample_scores", {"split": seen.split, "scores": early} | columns)
+
+
+def _first_fixes(seen: Observed, right: Array) -> Rows:
+    """For each initially wrong sample, the first k and the first geometric level at which it is right, or NaN."""
+    wrong = ~right[:, 0]
+    levels = np.array(geometric_levels(len(seen.order)))
+    by_k, by_level = right[wrong], right[wrong][:, levels]
+    columns = {
+        "split": seen.split,
+        "sample": seen.rows[wrong],
+        "k": np.where(by_k.any(1), by_k.argmax(1), np.nan),
+        "level": np.where(by_level.any(1), levels[by_level.argmax(1)], np.nan),
+    }
+    return Rows("stopping", columns)

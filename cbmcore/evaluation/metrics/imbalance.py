@@ -1,0 +1,165 @@
+"""The part `imbalance`: metrics that a common class can't carry, and results by class, concept and nuisance."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmcore.base.arrays import Array
+from cbmcore.data.dataset import Variable
+from cbmcore.data.information import discretise
+from cbmcore.evaluation.metrics.calibration import calibration_error
+from cbmcore.evaluation.metrics.ranking import Ranked
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.part import Context, Output, Part, Rows
+from cbmcore.training.observed import Observed
+
+_CELLS_AT_ONCE = 2**21
+_MOST_CLASSES_IN_GROUPS = 10
+
+
+def _imbalance(seen: Observed, context: Context) -> Output:
+    if seen.model.is_classifier:
+        probabilities = seen.output().softmax(1)
+        predicted = seen.output().argmax(1)
+        yield from _by_class(seen, probabilities, predicted)
+        if not context.in_training:
+            yield _confusion(seen, predicted)
+            yield from _by_nuisance(seen, (predicted == seen.truth.target).cpu().numpy())
+    if not seen.model.no_concepts and not seen.model.columns.continuous.all():
+        yield from _by_concept(seen)
+
+
+def _breakdown(seen: Observed, by: str, names: Array, samples: Array, values: dict[str, Array]) -> Iterator[Rows]:
+    for metric, column in values.items():
+        columns = {"split": seen.split, "by": by, "name": names, "metric": metric, "value": column, "samples": samples}
+        yield Rows("breakdowns", columns)
+
+
+def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Output:
+    """Means are over the classes that occur in the split. An absent class has no recall, ROC area or precision
+    curve."""
+    target, classes, top = seen.truth.target, seen.model.outputs, seen.model.levels[-1]
+    right = predicted == target
+    support = target.bincount(minlength=classes)
+    hits = target[right].bincount(minlength=classes).double()
+    claims = predicted.bincount(minlength=classes)
+    recall = hits / support
+
+    areas, precisions = [], []
+    area_scores = torch.zeros(len(target), dtype=torch.double, device=target.device)
+    for chunk in torch.arange(classes, device=target.device).split(max(1, _CELLS_AT_ONCE // len(target))):
+        ranked = Ranked(probabilities[:, chunk].T, target == chunk[:, None], torch.ones_like(right))
+        areas.append(ranked.auroc())
+        precisions.append(ranked.average_precision())
+        area_scores += ranked.auroc_scores().nansum(0)
+    area, average_precision = torch.cat(areas), torch.cat(precisions)
+
+    def recall_scores() -> Tensor:
+        weight = len(target) / (support[target] * support.count_nonzero())
+        return recall.nanmean() + weight * (right.double() - recall[target])
+
+    yield Measurement("auroc", top, area.nanmean().item(), lambda: area_scores / area.isfinite().sum())
+    yield Measurement("average_precision", top, average_precision.nanmean().item())
+    yield Measurement("balanced_accuracy", top, recall.nanmean().item(), recall_scores)
+    yield Measurement("task_ece", top, calibration_error(probabilities.amax(1), right))
+    per_class = {
+        "recall": recall,
+        "precision": hits / claims,
+        "f1": 2 * hits / (support + claims),
+        "auroc": area,
+        "average_precision": average_precision,
+    }
+    values = {metric: column.cpu().numpy() for metric, column in per_class.items()}
+    yield from _breakdown(seen, "class", np.array(seen.dataset.target.values), support.cpu().numpy(), values)
+
+
+def _confusion(seen: Observed, predicted: Tensor) -> Rows:
+    """Only the cells that aren't empty. `value` is the share of the true class's samples."""
+    names, target = np.array(seen.dataset.target.values), seen.truth.target.cpu().numpy()
+    cells, counts = np.unique(target * len(names) + predicted.cpu().numpy(), return_counts=True)
+    true, given = np.divmod(cells, len(names))
+    columns = {
+        "name": names[true],
+        "item": names[given],
+        "value": counts / np.bincount(target)[true],
+        "samples": counts,
+    }
+    return Rows("breakdowns", {"split": seen.split, "by": "confusion", "metric": "share"} | columns)
+
+
+def _by_nuisance(seen: Observed, right: Array) -> Iterator[Rows]:
+    """Accuracy for each value of a nuisance and, if the classes are few, for each class within that value."""
+    dataset = seen.dataset
+    labels, class_names = dataset.labels[seen.rows], np.array(dataset.target.values)
+    for nuisance, column in zip(dataset.nuisances, dataset.nuisance_values.T, strict=True):
+        codes, count = discretise(column, nuisance)
+        value_names = _value_names(nuisance, column, codes, count)
+        known = codes[seen.rows] >= 0
+        groupings = {"nuisance": (codes[seen.rows], value_names)}
+        if len(class_names) <= _MOST_CLASSES_IN_GROUPS:
+            crossed = np.array([f"{value}, {name}" for value in value_names for name in class_names])
+            groupings["nuisance and class"] = (codes[seen.rows] * len(class_names) + labels, crossed)
+        for by, (group, names) in groupings.items():
+            present, position, sizes = np.unique(group[known], return_inverse=True, return_counts=True)
+            accuracy = np.bincount(position, right[known]) / sizes
+            columns = {"name": nuisance.name, "item": names[present], "value": accuracy, "samples": sizes}
+            yield Rows("breakdowns", {"split": seen.split, "by": by, "metric": "accuracy"} | columns)
+
+
+def _value_names(nuisance: Variable, column: Array, codes: Array, count: int) -> Array:
+    if nuisance.kind != "continuous":
+        return np.array(nuisance.values or ("0", "1"))
+    names = []
+    for code in range(count):
+        values = column[codes == code]
+        ends = dict.fromkeys(f"{end:g}" for end in (values.min(), values.max())) if len(values) else ()
+        names.append(" to ".join(ends))
+    return np.array(names)
+
+
+def _by_concept(seen: Observed) -> Output:
+    """A concept's macro F1 is the mean over its values that occur or are predicted: two for a binary concept."""
+    columns = seen.model.columns
+    truth, known, _ = seen.truth
+    predicted, _ = columns.encode(columns.decode(seen.probabilities))
+    given, true = (predicted > 0.5) & known, (truth > 0.5) & known
+    not_given, not_true = ~given & known, ~true & known
+    f1_present = (2 * (given & true).sum(0).double() / (given.sum(0) + true.sum(0))).cpu()
+    f1_absent = (2 * (not_given & not_true).sum(0).double() / (not_given.sum(0) + not_true.sum(0))).cpu()
+    areas = Ranked(seen.probabilities.T, true.T, known.T).auroc().cpu()
+
+    firsts = columns.offsets[:-1]
+    samples = known[:, firsts].sum(0).cpu()
+    right = (columns.decode(seen.probabilities) == columns.decode(truth)) & known[:, firsts]
+    accuracy = right.sum(0).double().cpu() / samples
+    f1, area = torch.stack([f1_present, f1_absent]).nanmean(0)[firsts], areas[firsts]
+    for j, (start, stop) in enumerate(pairwise(columns.offsets)):
+        if columns.concepts[j].kind == "categorical":
+            f1[j], area[j] = f1_present[start:stop].nanmean(), areas[start:stop].nanmean()
+        elif columns.concepts[j].kind == "continuous":
+            accuracy[j] = f1[j] = area[j] = math.nan
+
+    yield Measurement("concept_macro_f1", seen.model.levels[-1], f1.nanmean().item())
+    names = np.array([concept.name for concept in columns.concepts])
+    values = {"accuracy": accuracy.numpy(), "macro_f1": f1.numpy(), "auroc": area.numpy()}
+    yield from _breakdown(seen, "concept", names, samples.numpy(), values)
+
+
+_spec = partial(MetricSpec, part="imbalance", each_epoch=True, needs=(Need.CLASSES,))
+IMBALANCE = Part(
+    "imbalance",
+    _imbalance,
+    (
+        _spec("auroc"),
+        _spec("average_precision"),
+        _spec("balanced_accuracy", unit="fraction"),
+        _spec("task_ece", higher_is_better=False),
+        _spec("concept_macro_f1", unit="fraction", needs=(Need.CONCEPTS, Need.DISCRETE_CONCEPTS)),
+    ),
+    has_scores=True,
+)

@@ -1,0 +1,64 @@
+"""An evaluation is a list of named parts, such as `levels`, `urr` or `policy:random`.
+
+Parts are independent, so one can be added to a finished run, or computed again, from the run's weights.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.models.protocol import ConceptModel
+from cbmcore.training.observed import Observed
+
+
+class Rows(NamedTuple):
+    """Some rows of a result table."""
+
+    table: str
+    columns: dict[str, Any]
+    """A scalar stands for a constant column."""
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a part may use beside the split that it scores."""
+
+    observe: Callable[[str], Observed]
+    """Gives `train` or `val`."""
+    repeats: int = 3
+    """How often a random policy is simulated."""
+    score_levels: tuple[int, ...] = ()
+    """The levels that `score` averages. Empty: all of the model's."""
+    in_training: bool = False
+    """Between epochs, a part may leave out what no objective uses."""
+
+
+Output = Iterable[Measurement | Rows]
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    compute: Callable[[Observed, Context], Output]
+    metrics: tuple[MetricSpec, ...] = ()
+    needs: tuple[Need, ...] = ()
+    """Without these it is skipped."""
+    version: int = 1
+    """Raise it when a value changes. Stored values of an earlier version are then computed again."""
+    reads_representation: bool = False
+    is_random: bool = False
+    """Whether its values depend on `eval.repeats`."""
+    on_validation: bool = False
+    """Whether it is computed on validation too, even if no objective asks for that."""
+    has_scores: bool = False
+    """Whether its measurements come with a score for each sample."""
+    own_function: object = None
+    """For a user's metric, the function that they registered."""
+
+    def version_for(self, model: type[ConceptModel]) -> int:
+        """Also counts the changes to the model's own code that alter this part's values."""
+        changes = model.inference_version - 1
+        if self.reads_representation:
+            changes += model.representation_version - 1
+        return self.version + changes

@@ -1,0 +1,141 @@
+"""Opening and exporting the runs that a sweep stored. This is the one module of `cbmcore` that reads results."""
+
+import json
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from os import PathLike
+from pathlib import Path
+from types import NoneType
+from typing import Any, get_args
+
+import analysis
+from analysis.store.folder import Folder
+from analysis.store.runs import Row, read_row
+from analysis.store.schema import weights_file
+from cbmcore.base.arrays import Array
+from cbmcore.base.errors import UserError, unknown
+from cbmcore.base.registry import is_builtin
+from cbmcore.built_in import MODELS
+from cbmcore.data.dataset import Dataset
+from cbmcore.data.source import DataSource, load_dataset
+from cbmcore.evaluation.corrections import mean_curve
+from cbmcore.evaluation.policy import Policy
+from cbmcore.exporting.exporter import cut_to_budget
+from cbmcore.exporting.predictor import Prediction, Predictor, Sample
+from cbmcore.exporting.weights import Weights
+from cbmcore.training.config import RunConfig, section_types
+from cbmcore.training.run import Run
+
+Location = str | PathLike[str]
+_PROVENANCE = ("run_id", "study", "arm", "seed", "data_fingerprint", "data_notes", "versions", "finished")
+
+
+class SweptRun(Run):
+    """A run restored from a sweep's weights."""
+
+    def curve(self, policy: str = "prefix", split: str = "test", repeats: int = 3) -> Array:
+        """The accuracy, or R², through the full head after 0, 1, 2 ... corrections.
+
+        Args:
+            policy: As in `eval.policies`.
+            split: `"val"` or `"test"`.
+            repeats: How often a random policy is simulated.
+        """
+        if self.model.no_concepts:
+            raise UserError(f"{self.config.model.name} can't be corrected: {self.model.no_concepts}.")
+        return mean_curve(self.observe(split), Policy.parse(policy), repeats).score.mean(0).cpu().numpy()
+
+    def predict(self, sample: Sample, corrections: Mapping[str, object] | None = None) -> Prediction:
+        """As `Predictor.predict`, with all of the run's concepts."""
+        return self._predictor.predict(sample, corrections)
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        return Predictor(cut_to_budget(Weights.of(self.observe("val")), None, 0.9, {}))
+
+
+@lru_cache(maxsize=2)
+def planned_dataset(source: DataSource, path: str | None, fingerprint: str) -> Dataset:
+    """The data, if it is still what a run was planned on."""
+    dataset = load_dataset(source, Path(path) if path else None)
+    if dataset.fingerprint != fingerprint:
+        raise UserError(f"The data at {path} on {platform.node()} differs from the data that this run was planned on.")
+    return dataset
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A committed run, and the store that holds it."""
+
+    folder: Folder
+    row: Row
+
+    def config(self) -> dict[str, Any]:
+        """Its dotted keys. A key that is newer than the run is null in its row, and is left at its default."""
+        try:
+            sections = section_types(self.row).values()
+        except UserError as error:
+            raise UserError(f"{error}\nIf it is your own, import its file first, or pass --study FILE.py.") from None
+        config = {}
+        for section in sections:
+            for name, info in section.model_fields.items():
+                key = f"{section.prefix}.{name}"
+                if self.row.get(key) is not None or (key in self.row and NoneType in get_args(info.annotation)):
+                    config[key] = self.row[key]
+        return config
+
+    def weights(self) -> Weights:
+        row, name = self.row, weights_file(self.row["run_id"])
+        if not self.folder.exists(name):
+            raise UserError(
+                f"Run {row['run_id']} ({row['role']}, {row['status']}) kept no weights. Choose a replicate."
+            )
+        self.config()  # For its advice, if the model is the user's own and hasn't been imported.
+        return Weights.from_bytes(self.folder.read(name), f"{self.folder}/{name}")
+
+    def run_config(self) -> RunConfig:
+        values = self.config()
+        if not is_builtin(MODELS[values["model.name"]]) and self.folder.exists(weights_file(self.row["run_id"])):
+            values |= self.weights().blueprint.model.dotted()  # A row holds a list as text, and the weights as it was.
+        return RunConfig.parse(values)
+
+    def open(self, data: Location | None = None) -> SweptRun:
+        weights, config = self.weights(), self.run_config()
+        path = self.row["data_path"] if data is None else str(Path(data).absolute())
+        dataset = planned_dataset(config.data, path, self.row["data_fingerprint"])
+        return weights.restore(config, dataset, self.row["seed"], SweptRun)
+
+    def provenance(self) -> dict[str, Any]:
+        facts = {key: self.row[key] for key in _PROVENANCE} | {"config": self.config()}
+        return facts | {key: json.loads(self.row[key]) for key in ("data_notes", "versions")}
+
+
+def stored_in(results: "analysis.Results", run_id: str) -> Stored:
+    """With the study and the arm that the run has now."""
+    folder = results.files[run_id].folder
+    labels = results.runs.loc[results.runs.run_id == run_id, ["study", "arm"]].iloc[0].to_dict()
+    return Stored(folder, read_row(folder, run_id) | labels)
+
+
+def find_run(location: Location, run_id: str) -> Stored:
+    """The run whose id starts so, whether or not it is still in its study."""
+    ids = {found for folder in Folder(str(location)).stores() for found in folder.run_ids()}
+    matches = [found for found in ids if found.startswith(run_id)]
+    if len(matches) > 1:
+        raise UserError(f"{len(matches)} run ids start with '{run_id}'. Give more of the id.")
+    if ids and not matches:
+        raise unknown("run", run_id, ids)
+    return stored_in(analysis.load(str(location), tables=[], run_ids=matches), matches[0])
+
+
+def choose_run(location: Location, budget: int | None, run_id: str | None) -> tuple[Stored, str]:
+    """The run to export, and the rule that chose it unless the user did."""
+    from analysis.stats.summary import select_for_budget
+
+    if run_id is not None:
+        return find_run(location, run_id), ""
+    results = analysis.load(str(location), tables=["metrics"])
+    run_id, rule = select_for_budget(results, budget)
+    return stored_in(results, run_id), rule

@@ -1,0 +1,76 @@
+"""What a sweep prints of its plan and of its progress."""
+
+import time
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+
+from sweeps.engine.commands.display import console, counts_line, say, show_table
+from sweeps.engine.execution.messages import EpochReport, Outcome
+from sweeps.engine.planning.plan import Plan
+from sweeps.engine.scheduling.recorder import counts_of
+from sweeps.engine.scheduling.schedule import Schedule
+
+
+def show_plan(plan: Plan) -> None:
+    rows = []
+    for arm in plan.arms:
+        if arm.selected:
+            points = [point for point in plan.points if point.arm is arm]
+            distinct = {plan.search_id(point): point for point in points}.values()
+            trials = arm.samples * sum(bool(point.space) for point in distinct)
+            grid = f"{len(points)} x ({', '.join(points[0].place)})" if points[0].place else ""
+            rows.append((arm.name, trials, len(distinct) * len(arm.seeds), grid, ", ".join(points[0].space)))
+    show_table(["arm", "trials", "replicates", "grid", "searched"], rows)
+    shared = {plan.search_id(point): point for point in plan.selected_points}.values()
+    total = sum(len(point.arm.seeds) + (point.arm.samples if point.space else 0) for point in shared)
+    objectives = " and ".join(objective.label for objective in plan.objectives)
+    say(f"{total} runs in all. Objective, on validation: {objectives}.")
+
+
+class Progress:
+    """A live bar on a terminal. In a log, a line for each run that ends."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._schedule, self._started, self._already = schedule, time.monotonic(), len(schedule.outcomes)
+        self._shares: dict[str, float] = {}
+        self._next_drawing = 0.0
+        self._live = Live(console=console, transient=True, refresh_per_second=2)
+
+    def shown(self) -> AbstractContextManager[object]:
+        return self._live if console.is_terminal else nullcontext()
+
+    def _eta(self) -> str:
+        ended = len(self._schedule.outcomes) + sum(self._shares.values())
+        if ended - self._already < 0.01:
+            return "ETA unknown"
+        pace = (time.monotonic() - self._started) / (ended - self._already)
+        return f"ETA {timedelta(seconds=round(pace * (self._schedule.total - ended)))}"
+
+    def epoch(self, run_id: str, report: EpochReport) -> None:
+        self._shares[run_id] = report.epoch / report.epochs
+        self.draw()
+
+    def ended(self, outcome: Outcome) -> None:
+        schedule, run = self._schedule, outcome.run
+        self._shares.pop(run.run_id, None)
+        if outcome.error or not console.is_terminal:
+            objective = "" if run.objectives[0] is None else f"{run.objectives[0]:.4f}"
+            detail = outcome.error.partition("\n")[0] if outcome.error else objective
+            place = f"[{len(schedule.outcomes)}/{schedule.total}, {self._eta()}]"
+            say(f"{place} {schedule.wanted[run.run_id].labels.arm} {run.run_id} {outcome.status} {detail}")
+
+    def draw(self) -> None:
+        if not console.is_terminal or time.monotonic() < self._next_drawing:
+            return
+        self._next_drawing = time.monotonic() + 0.2
+        schedule = self._schedule
+        running = [
+            f"  {job.labels.arm} ({job.labels.role}) {self._shares.get(run_id, 0):.0%}"
+            for run_id, job in schedule.running.items()
+        ]
+        bar = ProgressBar(schedule.total, len(schedule.outcomes), width=50)
+        self._live.update(Group(bar, "", f"{counts_line(counts_of(schedule))}. {self._eta()}", *running[:8]))

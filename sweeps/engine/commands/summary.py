@@ -1,0 +1,70 @@
+"""What a sweep says when it ends, and its exit status."""
+
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from analysis.store.folder import without_credentials
+from cbmcore.base.errors import some
+from sweeps.engine.commands.display import counts_line, say, show_table
+from sweeps.engine.scheduling.recorder import counts_of
+from sweeps.engine.scheduling.schedule import Schedule
+from sweeps.engine.storage.store import Store
+
+if TYPE_CHECKING:
+    from analysis import Results
+
+
+@dataclass(frozen=True)
+class Swept:
+    store: Store
+    study: str
+    exit_status: int
+    """1 if a run failed or an arm has no result, else 0."""
+
+    def results(self, tables: Iterable[str] | None = None) -> "Results":
+        """The study's own, as the report reads them. They are empty if nothing has been run."""
+        from analysis.store.results import Reader  # Not at the top, so that a dry run doesn't wait for pandas.
+
+        reader = Reader(tables, study=self.study)
+        reader.add(self.store)
+        return reader.results()
+
+
+def summarise(schedule: Schedule, out: str) -> Swept:
+    from analysis.stats.summary import winners
+
+    failed = sum(outcome.status == "failed" for outcome in schedule.outcomes.values())
+    empty = _arms_without_result(schedule)
+    swept = Swept(schedule.store, schedule.plan.file.name, exit_status=1 if failed or empty else 0)
+    results, shown = swept.results(["metrics"]), shlex.quote(without_credentials(out))
+
+    say(f"\n{counts_line(counts_of(schedule))}.")
+    table = winners(results)
+    if len(table):
+        show_table(list(table.columns), table.itertuples(index=False))
+    for notice in results.notices:
+        say(f"Note: {notice}")
+    if lacking := schedule.lacking_weights:
+        parts = dict.fromkeys(part for missing in lacking.values() for part in missing)
+        say(
+            f"Note: {len(lacking)} run(s) kept no weights, so they can't be given or brought up to date: {some(parts)}."
+        )
+    if empty:
+        say(f"No replicate of {', '.join(empty)} finished.")
+    if failed:
+        say(f"{failed} run(s) failed: `cbmsweep status {shown}` gives the causes, and --retry runs them again.")
+    say(f"Next: python -m analysis.report {shown}")
+    return swept
+
+
+def _arms_without_result(schedule: Schedule) -> list[str]:
+    """Also those of which one search has no finished replicate."""
+    finished = set()
+    for run_id, uses in schedule.uses.items():
+        if run_id in schedule.stored and schedule.stored[run_id].status == "done":
+            finished |= {(arm, job.labels.search_id) for arm, job in uses.items() if not job.is_trial}
+    plan = schedule.plan
+    planned = {(point.arm.name, plan.search_id(point) if point.space else None) for point in plan.selected_points}
+    return sorted({arm for arm, _ in planned - finished})

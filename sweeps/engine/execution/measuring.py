@@ -1,0 +1,86 @@
+"""Computing the requested parts of a run's evaluation, for a new run or for one that is already stored."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from analysis.store.metric_specs import StoredMetric, encode_specs
+from analysis.store.runs import PartState, Row, StoredRun, part_columns
+from analysis.store.selection import Objective
+from cbmcore.evaluation.catalogue import find_part
+from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
+from cbmcore.evaluation.part import Rows
+from cbmcore.training.run import Run
+from sweeps.engine.planning.parts import PartRequest, as_stored
+from sweeps.engine.storage.store import Store
+
+
+def splits_of(role: str) -> tuple[str, ...]:
+    """A search trial never sees the test split."""
+    return ("val",) if role == "search" else ("val", "test")
+
+
+def value_of(objective: Objective, results: Sequence[PartResult]) -> float | None:
+    """The objective's validation value at the highest level."""
+    validation = [result for result in results if result.seen.split == "val"]
+    own = [m for result in validation for m in result.measurements if m.metric == objective.metric.name]
+    return max(own, key=lambda measurement: measurement.level).value if own else None
+
+
+@dataclass(frozen=True)
+class Measured:
+    results: list[PartResult]
+    states: dict[str, PartState]
+
+    def specs(self) -> dict[str, StoredMetric]:
+        return {spec.name: as_stored(spec) for result in self.results for spec in result.specs()}
+
+    def rows(self) -> list[Rows]:
+        """Only test samples are resampled, so only they keep their scores."""
+        rows = []
+        for result in self.results:
+            rows += result.rows(self.states[result.part.name].with_scores and result.seen.split == "test")
+        return rows
+
+
+def measure(
+    evaluation: Evaluation, role: str, requests: Mapping[str, PartRequest], owners: Mapping[str, str] | None = None
+) -> Measured:
+    """Every part is computed on the run's last split, and on validation if it asks for that."""
+    splits, results = splits_of(role), []
+    for name, request in requests.items():
+        for split in splits if request.state.on_validation else splits[-1:]:
+            results.append(evaluation.measure(find_part(name), split, request.repeats))
+    return Measured(without_hidden(results, owners), {name: request.state for name, request in requests.items()})
+
+
+def add_parts(
+    store: Store,
+    row: Row,
+    run: Run,
+    requests: Mapping[str, PartRequest],
+    score_levels: Sequence[int],
+    objectives: Sequence[Objective] = (),
+) -> Row:
+    """Compute these parts of a stored run, in the place of any earlier values. Returns its new row."""
+    stored = StoredRun.of(row)
+    requests = {name: _at_least(request, stored.parts.get(name)) for name, request in requests.items()}
+    other_specs = {name: spec for name, spec in stored.specs.items() if spec.part not in requests}
+    owners = {name: spec.part for name, spec in other_specs.items() if not spec.built_in and spec.part in stored.parts}
+    evaluation = Evaluation(run, splits_of(row["role"]), tuple(score_levels))
+    measured = measure(evaluation, row["role"], requests, owners)
+
+    row = store.replace_parts(row, list(requests), measured.rows())
+    row |= part_columns(stored.parts | measured.states)
+    row["metric_specs"] = encode_specs({o.metric.name: o.metric for o in objectives} | other_specs | measured.specs())
+    if objectives:
+        row["objective_name"] = ",".join(objective.label for objective in objectives)
+        row |= store.objective_values(row["run_id"], objectives)
+    store.write_row(row)
+    return row
+
+
+def _at_least(request: PartRequest, stored: PartState | None) -> PartRequest:
+    """Another study may rely on what the part had before."""
+    if stored is None:
+        return request
+    return request.merged(PartRequest(replace(stored, key=request.state.key), request.repeats))

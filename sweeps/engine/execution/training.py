@@ -1,0 +1,141 @@
+"""Training one job: from its checkpoint, with validation, pruning and further checkpoints."""
+
+import math
+import time
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple, Self
+
+from analysis.store.folder import NewerFormat
+from analysis.store.schema import checkpoint_file
+from cbmcore.evaluation.catalogue import find_part, objective_spec
+from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
+from cbmcore.evaluation.part import Rows
+from cbmcore.training.loop import Diverged, Epoch, Trainer
+from cbmcore.training.run import Run
+from cbmcore.training.tensor_file import Damaged, TooNew, pack, unpack
+from sweeps.engine.execution.measuring import value_of
+from sweeps.engine.execution.messages import EpochReport, Report, Rung
+from sweeps.engine.planning.job import Job
+from sweeps.engine.storage.store import Store
+
+# The shares of the last phase after which ASHA compares a trial with the others, by their step in Optuna. An
+# earlier rung falls in the warm-up, where the ranking says little of the final one and the best configs get pruned.
+RUNGS = {1: 1 / 6, 2: 1 / 3}
+_EARLIEST_RUNG = 3  # Before this epoch a model is often still at chance, and pruning would be a lottery.
+
+
+class HistoryPoint(NamedTuple):
+    epoch: int
+    split: str
+    metric: str
+    level: int | None
+    value: float
+
+
+@dataclass
+class Log:
+    """What a run has recorded so far. It is a checkpoint's header."""
+
+    history: list[HistoryPoint] = field(default_factory=list)
+    rungs: dict[int, float] = field(default_factory=dict)
+    seconds: float = 0.0
+    train_seconds: float = 0.0
+    training_version: int = 1
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        log = cls(**fields)
+        log.history = [HistoryPoint(*point) for point in fields["history"]]
+        log.rungs = {int(step): value for step, value in fields["rungs"].items()}
+        return log
+
+    def rows(self) -> list[Rows]:
+        columns = {name: [getattr(point, name) for point in self.history] for name in HistoryPoint._fields}
+        return [Rows("history", columns)] if self.history else []
+
+
+class Training:
+    def __init__(self, job: Job, store: Store, run: Run, validate_every: int, started: float) -> None:
+        self.job, self.store, self.run = job, store, run
+        self.trainer = Trainer(run)
+        self.log = Log(training_version=job.facts.training_version)
+        self._validate_every = validate_every
+        self._saved = self._reported = self._counted = started
+        self._resume()
+
+        last_phase = self.trainer.phases[-1].epochs
+        self._first_validated = self.trainer.total - last_phase + 1  # Earlier phases have no trained head.
+        ends = {math.ceil(last_phase * share): step for step, share in RUNGS.items()} if job.prunable else {}
+        self._rung_after = {
+            self._first_validated - 1 + end: step for end, step in ends.items() if end >= _EARLIEST_RUNG
+        }
+
+    def _resume(self) -> None:
+        name = checkpoint_file(self.job.run_id)
+        if not self.store.exists(name):
+            return
+        try:
+            tensors, header = unpack(self.store.read(name), f"{self.store}/{name}")
+        except TooNew as error:
+            raise NewerFormat(str(error)) from None
+        except Damaged:  # That costs time, not correctness: start again.
+            return
+        log = Log.from_json(header)
+        if log.training_version == self.log.training_version:
+            self.trainer.restore(tensors)
+            self.log = log
+
+    def count_time(self) -> None:
+        now = time.monotonic()
+        self.log.seconds += now - self._counted
+        self._counted = now
+
+    def save(self) -> None:
+        if self.run.parallel.rank == 0:
+            self.count_time()
+            self.store.write(checkpoint_file(self.job.run_id), pack(self.trainer.state(), asdict(self.log)))
+        self._saved = time.monotonic()
+
+    def to_the_end(self, report: Report) -> bool:
+        """Returns False if the run was pruned."""
+        for epoch in self.trainer.epochs():
+            message = self._record(epoch)
+            if time.monotonic() - self._saved >= self.job.checkpoint_seconds:
+                self.save()
+            is_due = time.monotonic() - self._reported >= self.job.report_seconds
+            if is_due or message.rung or self.job.request.workers:  # Workers must all report in the same epochs.
+                self._reported = time.monotonic()
+                if report(message):
+                    return False
+        return True
+
+    def _record(self, epoch: Epoch) -> EpochReport:
+        number, log = epoch.number, self.log
+        log.train_seconds += epoch.seconds
+        log.history += [HistoryPoint(number, "train", name, None, value) for name, value in epoch.losses.items()]
+        if not self._is_validated(number):
+            return EpochReport(number, self.trainer.total, epoch.losses)
+
+        results = self._validate()
+        measurements = [measurement for result in results for measurement in result.measurements]
+        log.history += [HistoryPoint(number, "val", m.metric, m.level, m.value) for m in measurements]
+        rung = None
+        if number in self._rung_after:
+            value = value_of(self.job.objectives[0], results)
+            if value is None or not math.isfinite(value):
+                raise Diverged(f"The objective had no finite value after epoch {number}.")
+            rung = Rung(self._rung_after[number], value)
+            log.rungs[rung.step] = value
+        return EpochReport(number, self.trainer.total, epoch.losses, {m.metric: m.value for m in measurements}, rung)
+
+    def _is_validated(self, number: int) -> bool:
+        if number < self._first_validated:
+            return False
+        is_regular = (number - self._first_validated + 1) % self._validate_every == 0
+        return is_regular or number == self.trainer.total or number in self._rung_after
+
+    def _validate(self) -> list[PartResult]:
+        specs = [objective_spec(objective.metric.name) for objective in self.job.objectives]
+        names = dict.fromkeys(["levels", *(spec.part for spec in specs if spec.each_epoch)])
+        evaluation = Evaluation(self.run, ["val"], tuple(self.job.score_levels), in_training=True)
+        return without_hidden([evaluation.measure(find_part(name), "val") for name in names])

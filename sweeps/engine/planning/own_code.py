@@ -1,0 +1,60 @@
+"""Keys of the user's own code, so that results go out of date when it changes.
+
+With a study file, a key covers that file and the modules that it imports from its folder. A notebook or a script has
+no such boundary, so there a key covers the definition and all that it refers to.
+"""
+
+import sys
+from functools import cached_property
+from pathlib import Path
+
+from cbmcore.base.cache import digest
+from cbmcore.base.registry import is_builtin
+from cbmcore.models.protocol import LOSSES
+from cbmcore.training.config import RunConfig
+from sweeps.engine.planning.closure import Closure
+from sweeps.engine.planning.source_text import OUR_PACKAGES, meaning
+
+
+class OwnCode:
+    def __init__(self, study_file: Path | None) -> None:
+        self._study_file = study_file
+        self._keys: dict[object, str] = {}
+        script = getattr(sys.modules["__main__"], "__file__", None)
+        self.folder = Path(study_file or script or "notebook").resolve().parent
+
+    @cached_property
+    def files(self) -> list[Path]:
+        """The study file, and every module that was imported from its folder."""
+        found = {self._study_file} if self._study_file else set()
+        for name, module in list(sys.modules.items()):
+            file = getattr(module, "__dict__", {}).get("__file__")
+            if file and name.partition(".")[0] not in (*OUR_PACKAGES, "__main__"):
+                place = self.folder.joinpath(*name.split("."))
+                if Path(file).resolve() in (place.with_suffix(".py"), place / "__init__.py"):
+                    found.add(Path(file).resolve())
+        return sorted(found)
+
+    def key_of(self, definition: object) -> str:
+        """Of a model, dataset, loss or metric. Empty for a built-in one."""
+        if definition not in self._keys:
+            self._keys[definition] = "" if is_builtin(definition) else digest(self._content(definition))
+        return self._keys[definition]
+
+    def key_of_config(self, config: RunConfig) -> str:
+        used: list[object] = [type(config.data), config.model_type]
+        if config.model.extra_loss:
+            used.append(LOSSES[config.model.extra_loss])
+        return "".join(sorted({self.key_of(definition) for definition in used}))
+
+    def _content(self, definition: object) -> object:
+        file = _file_of(definition)
+        if self._study_file and file:
+            return sorted(meaning(file) for file in {*self.files, file})
+        return Closure(definition).describe(definition)
+
+
+def _file_of(definition: object) -> Path | None:
+    module = sys.modules.get(definition.__module__)
+    file = None if definition.__module__ == "__main__" else getattr(module, "__file__", None)
+    return Path(file).resolve() if file else None

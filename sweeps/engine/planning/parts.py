@@ -1,0 +1,91 @@
+"""Which parts of an evaluation a run needs, and the keys that tell whether stored ones are still those."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache
+
+from analysis.store.metric_specs import StoredMetric
+from analysis.store.runs import PartState
+from analysis.store.selection import Objective
+from cbmcore.base.errors import UserError
+from cbmcore.evaluation.catalogue import find_part, objective_spec
+from cbmcore.evaluation.evaluator import EvalConfig
+from cbmcore.evaluation.metrics.spec import MetricSpec
+from cbmcore.evaluation.part import Part
+from cbmcore.models.protocol import ConceptModel
+
+CodeKey = Callable[[object], str]
+"""Gives a key of the user's code behind one of their definitions."""
+
+
+@dataclass(frozen=True)
+class PartRequest:
+    state: PartState
+    repeats: int
+
+    def merged(self, other: "PartRequest") -> "PartRequest":
+        """One request that serves two arms. A run stores each part once, so the one with more repeats decides."""
+        larger = max(self, other, key=lambda request: request.repeats)
+        on_validation = self.state.on_validation or other.state.on_validation
+        with_scores = self.state.with_scores or other.state.with_scores
+        return PartRequest(PartState(larger.state.key, on_validation, with_scores), larger.repeats)
+
+
+@cache
+def as_stored(spec: MetricSpec) -> StoredMetric:
+    return StoredMetric.of(asdict(spec))
+
+
+def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:
+    labels = [labels] if isinstance(labels, str) else labels
+    if not 1 <= len(labels) <= 2:
+        raise UserError("A search takes one objective or two.")
+    return [Objective.parse(label, lambda name: as_stored(objective_spec(name))) for label in labels]
+
+
+def settings_key(part: Part, repeats: int, code_key: CodeKey) -> str:
+    """What a part's values depend on beside the run and our own code."""
+    if part.own_function is not None:
+        return code_key(part.own_function)
+    return f"{repeats} repeats" if part.is_random else ""
+
+
+def repeats_in(key: str) -> int:
+    found = re.search(r"(\d+) repeats", key)
+    return int(found[1]) if found else 1
+
+
+def request_for(
+    part: Part,
+    model: type[ConceptModel],
+    repeats: int,
+    code_key: CodeKey,
+    with_scores: bool,
+    is_objective: bool = False,
+) -> PartRequest:
+    """Version 1 is left out of a key, as it was before parts had versions."""
+    version = part.version_for(model)
+    words = [f"version {version}" if version > 1 else "", settings_key(part, repeats, code_key)]
+    state = PartState(
+        ", ".join(filter(None, words)), part.on_validation or is_objective, with_scores and part.has_scores
+    )
+    return PartRequest(state, repeats)
+
+
+def trial_parts(objectives: Iterable[Objective]) -> list[Part]:
+    """A search trial computes only its objectives."""
+    return [find_part(name) for name in dict.fromkeys(["levels", *(o.metric.part for o in objectives)])]
+
+
+def requests_for(
+    evaluation: EvalConfig, objectives: list[Objective], is_trial: bool, model: type[ConceptModel], code_key: CodeKey
+) -> dict[str, PartRequest]:
+    requests = {}
+    on_validation = [part.name for part in trial_parts(objectives)]
+    for part in trial_parts(objectives) + ([] if is_trial else evaluation.parts()):
+        with_scores = evaluation.predictions and not is_trial
+        requests[part.name] = request_for(
+            part, model, evaluation.repeats, code_key, with_scores, part.name in on_validation
+        )
+    return requests

@@ -1,0 +1,64 @@
+"""Leaving the calling process as it was found. Ray, and the libraries that a sweep imports, all change it."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+
+@contextmanager
+def process_state_kept() -> Iterator[None]:
+    with ExitStack() as stack:
+        for kept in (_environment, _import_path_and_hooks, _logging, _signal_handlers, warnings.catch_warnings):
+            stack.enter_context(kept())
+        yield
+
+
+@contextmanager
+def _environment() -> Iterator[None]:
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _import_path_and_hooks() -> Iterator[None]:
+    path, excepthook = list(sys.path), sys.excepthook
+    try:
+        yield
+    finally:
+        sys.path[:], sys.excepthook = path, excepthook
+
+
+@contextmanager
+def _logging() -> Iterator[None]:
+    """A logger that is created meanwhile belongs to the library that was imported, and keeps its set-up."""
+    existing = [logger for logger in logging.root.manager.loggerDict.values() if isinstance(logger, logging.Logger)]
+    before = {logger: (logger.level, list(logger.handlers), logger.propagate) for logger in (logging.root, *existing)}
+    factory = logging.getLogRecordFactory()
+    try:
+        yield
+    finally:
+        logging.setLogRecordFactory(factory)
+        for logger, (level, handlers, propagate) in before.items():
+            logger.setLevel(level)
+            logger.handlers, logger.propagate = handlers, propagate
+
+
+@contextmanager
+def _signal_handlers() -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if handler is not None and threading.current_thread() is threading.main_thread():
+                signal.signal(number, handler)
