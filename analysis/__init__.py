@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from analysis.artefacts import figures, tables
     from analysis.stats.decay import fit_decay
+    from analysis.stats.efficiency import fit_efficiency
     from analysis.store.results import Results, load
     from analysis.store.schema import ResultsError
 
@@ -14,10 +15,11 @@ _HOMES = {
     "ResultsError": "store.schema",
     "figures": "artefacts",
     "fit_decay": "stats.decay",
+    "fit_efficiency": "stats.efficiency",
     "load": "store.results",
     "tables": "artefacts",
 }
-__all__ = ["Results", "ResultsError", "figures", "fit_decay", "load", "tables"]
+__all__ = ["Results", "ResultsError", "figures", "fit_decay", "fit_efficiency", "load", "tables"]
 
 
 def __getattr__(name: str) -> object:

@@ -126,7 +126,7 @@ def train(config: Mapping[str, Any], path: Location | None = None, seed: int = 0
     Args:
         config: Dotted keys. `data.name` and `model.name` are required.
         path: The dataset's folder, or your table.
-        seed: Of the initial weights and the batches.
+        seed: Of the initial weights, the batches and, with `data.resample`, the data.
 
     Example:
         >>> run = cbmcore.train({"data.name": "table", "model.name": "matryoshka", "train.epochs": 5}, "table.csv")
@@ -134,6 +134,8 @@ def train(config: Mapping[str, Any], path: Location | None = None, seed: int = 0
         (2, 4, 8)
     """
     parsed = RunConfig.parse(config)
+    if parsed.data.has_draws and parsed.data.draw is None:
+        parsed = RunConfig.parse({**config, "data.draw": seed})
     run = Run(parsed, load_dataset(parsed.data, _path(path)), seed)
     fit(run)
     return run

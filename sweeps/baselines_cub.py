@@ -3,27 +3,30 @@
     python sweeps/baselines_cub.py --data CUB_FOLDER [--set model.phrases=PHRASES.txt]
 
 The two CLIP models join when they are given phrases or similarities. `quick` freezes ResNet-18 and takes under
-20 minutes on two cores for 50 classes. `paper` fine-tunes Inception-v3, and starts each model from its authors'
-training settings; we chose 100 epochs where they stop early, and the range of learning rates.
+20 minutes on two cores for 50 classes. `paper` fine-tunes Inception-v3 on Koh's labels, and starts each search from
+the model's authors' settings, their epochs included. We chose 300 epochs where they stop early, and the search
+ranges. That is some 180 runs of up to 300 epochs; `--samples 1` trains the authors' settings alone.
 """
 
 from typing import Any
 
 from sweeps import Arm, ByPreset, LogUniform, Study
-from sweeps.protocols import FROZEN, LIGHT_BASELINES, SMOKE, TINY_BASELINES
+from sweeps.protocols import FROZEN, KOH_LABELS, LIGHT_BASELINES, SMOKE, TINY_BASELINES
 
 CUB = {"data.name": "cub", "model.nesting": "8-16-24-32-64-112", "eval.metrics": "calibration"}
-TUNED = {"backbone.name": "inception_v3.tv_in1k", "backbone.frozen": False, "train.epochs": 100}
+TUNED = KOH_LABELS | {"backbone.name": "inception_v3.tv_in1k", "backbone.frozen": False}
 RATE = ByPreset({}, {"train.lr": LogUniform(5e-4, 1e-2)}, {"train.lr": LogUniform(1e-4, 2e-2)})
+AROUND_KOH = ByPreset(RATE.smoke, RATE.quick, RATE.paper | {"model.concept_weight": LogUniform(0.003, 0.3)})
 PHRASES = ("model.phrases", "model.similarities")
 
 
 def arm(name: str, model: str, config: dict[str, Any] | None = None, needs: tuple[str, ...] = ()) -> Arm:
     keys = {"model.name": model} | (config or {})
+    search = AROUND_KOH if model in ("cbm", "matryoshka") else RATE
     return Arm(
         name,
         keys,
-        search={} if needs else RATE,
+        search={} if needs else search,
         own_search=True,
         authors_training=ByPreset(False, False, True),
         needs=needs,

@@ -7,19 +7,24 @@ the full head's correction curve. `quick` takes a few minutes on two cores. Neit
 every setting is ours (protocols.py).
 """
 
-from sweeps import Arm, ByPreset, Study
-from sweeps.protocols import FINE_TUNED, FROZEN, SMOKE
+from sweeps import Arm, ByPreset, LogUniform, Study
+from sweeps.protocols import FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE
 
 CUB = {
     "data.name": "cub",
     "model.nesting": "8-16-32-64-112",
     "eval.metrics": "cka,ois,calibration,stopping_rule",
 }
+# Koh's imbalance weights make the concept loss several times larger than the models' own ranges expect.
+KOH_WEIGHTS = ByPreset({}, {}, {"model.concept_weight": LogUniform(0.003, 0.3)})
 
 STUDY = Study(
     question="Does minimal_matryoshka correct better than its parents, and at what cost?",
-    base=ByPreset(SMOKE | CUB | {"eval.metrics": "cka"}, FROZEN | CUB, FINE_TUNED | CUB),
-    arms=[Arm(name, {"model.name": name}, own_search=True) for name in ("matryoshka", "minimal", "minimal_matryoshka")],
+    base=ByPreset(SMOKE | CUB | {"eval.metrics": "cka"}, FROZEN | CUB, SHORT_FINE_TUNING | KOH_LABELS | CUB),
+    arms=[
+        Arm(name, {"model.name": name}, search=KOH_WEIGHTS, own_search=True)
+        for name in ("matryoshka", "minimal", "minimal_matryoshka")
+    ],
     objective="correction_auc",
     seeds=ByPreset(2, 5, 5),
     samples=ByPreset(1, 12, 24),

@@ -2,7 +2,7 @@
 
     python sweeps/matryoshka_backbones.py --data CUB_FOLDER
 
-`paper` fine-tunes four backbones with our `FINE_TUNED` settings (protocols.py) and keeps CLIP frozen, as the paper
+`paper` fine-tunes four backbones with Koh's settings (`FINE_TUNED` in protocols.py) and keeps CLIP frozen, as the paper
 does; we chose which pretrained weights. `quick` freezes two ResNets and takes a minute once their features are
 cached.
 """
@@ -16,6 +16,7 @@ CLIP = {
     "backbone.name": "vit_base_patch32_clip_quickgelu_224.openai",
     "backbone.frozen": True,
     "train.optimizer": "adamw",
+    "train.lr": 2e-3,
 }
 SMALL = [Arm("matryoshka", grid={"backbone.name": RESNETS})]
 

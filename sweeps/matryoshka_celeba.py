@@ -3,8 +3,8 @@
     python sweeps/matryoshka_celeba.py --data CELEBA_FOLDER
 
 The paper's 40 concepts include the target, so one correction gives the answer away. We use the other 39;
-`--set data.target_as_concept=true` gives the paper's. The training settings are ours (`FINE_TUNED` in protocols.py, for
-10 epochs). `quick` uses 5,000 images per class and split.
+`--set data.target_as_concept=true` gives the paper's. The training settings are Koh's (`FINE_TUNED` in protocols.py,
+for 10 epochs). `quick` uses 5,000 images per class and split.
 """
 
 from sweeps import ByPreset, Study

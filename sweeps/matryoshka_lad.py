@@ -3,7 +3,7 @@
     python sweeps/matryoshka_lad.py --data LAD_FOLDER
 
 `paper` has the paper's nesting set. It doesn't say how 359 attributes became 256: we keep the best by mRMR. The
-training settings are ours (`FINE_TUNED` in protocols.py, for 30 epochs). `cbmsweep rank lad --split all` ranks all
+training settings are Koh's (`FINE_TUNED` in protocols.py, for 30 epochs). `cbmsweep rank lad --split all` ranks all
 359.
 """
 

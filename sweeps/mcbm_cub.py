@@ -5,11 +5,11 @@
 Searched: γ (`ib_weight`), both λs (`level_weights`, `prototype_scale`), `concept_weight`, the nesting set and
 the backbone. `quick` freezes ResNet-18 and ResNet-50 and takes under ten minutes on two cores for 50 classes, where
 it should reach about 72% with all concepts and over 90% with 16 corrected. `paper` fine-tunes the Matryoshka paper's
-backbones on GPUs. That paper gives no training settings; ours are `FINE_TUNED` in protocols.py.
+backbones on GPUs. That paper gives no training settings; ours are `SHORT_FINE_TUNING` in protocols.py.
 """
 
 from sweeps import Arm, ByPreset, Choice, LogUniform, Study
-from sweeps.protocols import FINE_TUNED, FROZEN, SMOKE
+from sweeps.protocols import FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE
 
 RESNETS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 COMMON = ByPreset(
@@ -17,7 +17,7 @@ COMMON = ByPreset(
     quick={"backbone.name": Choice(*RESNETS)},
     paper={
         "backbone.name": Choice("inception_v3.tv_in1k", *RESNETS, "vit_base_patch16_224.augreg2_in21k_ft_in1k"),
-        "model.concept_weight": LogUniform(0.01, 1),
+        "model.concept_weight": LogUniform(0.003, 0.3),
         "train.lr": LogUniform(3e-4, 1e-2),
     },
 )
@@ -31,7 +31,7 @@ CUB = {"data.name": "cub"} | POLICIES
 
 STUDY = Study(
     question="Which of Matryoshka, Minimal, their combination and a plain CBM does best on CUB, once tuned?",
-    base=ByPreset(SMOKE | CUB, FROZEN | CUB | {"backbone.name": RESNETS[1]}, FINE_TUNED | CUB),
+    base=ByPreset(SMOKE | CUB, FROZEN | CUB | {"backbone.name": RESNETS[1]}, SHORT_FINE_TUNING | KOH_LABELS | CUB),
     arms=[
         Arm("cbm", {"model.name": "cbm"}, search=COMMON, own_search=True),
         Arm("matryoshka", {"model.name": "matryoshka"}, search=NESTED, own_search=True),

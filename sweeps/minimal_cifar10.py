@@ -2,9 +2,8 @@
 
     python sweeps/minimal_cifar10.py --data FOLDER_WITH_cifar10_filtered.txt
 
-It needs the `clip` extra. `paper` has the paper's Table 8, whose learning rate of 1e-4 its code doubles, and β = 0.1
-from that code. We chose the seeds and the validation cut, and keep one concept subset: `--grid
-data.subset_seed=0,1,2` varies it.
+It needs the `clip` extra. `paper` has the paper's Table 8, and from its code β = 0.1 and a learning rate of 2e-4,
+which is twice the table's. Each seed draws its own concepts. We chose the number of seeds and the validation cut.
 """
 
 from sweeps import ByPreset, Study
@@ -15,7 +14,7 @@ PAPER = {
     "model.head_hidden": 64,
     "model.concept_weight": 0.1,
     "train.optimizer": "adam",
-    "train.lr": 1e-4,
+    "train.lr": 2e-4,
     "train.epochs": 200,
     "train.step_epochs": 80,
     "train.augment": "flip",

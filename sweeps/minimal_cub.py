@@ -2,13 +2,13 @@
 
     python sweeps/minimal_cub.py --data CUB_FOLDER
 
-`paper` has the paper's Table 8 and, from its code, β = 0.1 and the 1,024-unit layer. We chose the seeds and the
-validation cut, and keep one subset of groups: `--grid data.subset_seed=0,1,2` varies it. `quick` freezes ResNet-18
-and takes four minutes on two cores for 50 classes.
+`paper` has the paper's Table 8 and, from its code, β = 0.1 and the 1,024-unit layer. It uses Koh's labels and
+validation split, and each seed draws its own groups. We chose the number of seeds. `quick` keeps one subset of groups,
+freezes ResNet-18 and takes four minutes on two cores for 50 classes.
 """
 
 from sweeps import ByPreset, Study
-from sweeps.protocols import FROZEN, MINIMAL_ARTEFACTS, SMOKE, minimal_arms, minimal_base
+from sweeps.protocols import FROZEN, KOH_LABELS, MINIMAL_ARTEFACTS, SMOKE, minimal_arms, minimal_base
 
 DATA = {
     "data.name": "cub",
@@ -16,7 +16,7 @@ DATA = {
     "model.concept_weight": 0.1,
     "eval.policies": "prefix,confidence:group,random:group",
 }
-PAPER = {
+PAPER = KOH_LABELS | {
     "backbone.name": "inception_v3.tv_in1k",
     "backbone.frozen": False,
     "model.encoder_hidden": 1024,

@@ -18,20 +18,34 @@ FROZEN: Keys = {
 TINY_DATA: Keys = {"data.max_classes": 6, "data.max_per_class": 8}
 SMOKE: Keys = FROZEN | TINY_DATA | {"backbone.image_size": 64, "train.epochs": 3, "eval.repeats": 1}
 
-# The Matryoshka paper says only that Inception-v3 is fine-tuned. The rest is ours, after Koh et al.: their
-# optimiser, batch size and augmentation, with a schedule in place of up to 1,000 epochs at a constant rate.
+# The Matryoshka paper says only that Inception-v3 is fine-tuned, so these are the settings of Koh et al.'s joint CBM.
+# They divide their loss by 1 + 112 · 0.01, which the rate and the decay absorb here. They train for up to 1,000 epochs
+# and stop after 100 without a gain; the fixed 300 are ours. The report lists the other departures.
 FINE_TUNED: Keys = {
     "backbone.name": "inception_v3.tv_in1k",
     "backbone.frozen": False,
+    "backbone.aux_weight": 0.4,
     "train.optimizer": "sgd",
-    "train.lr": 2e-3,
-    "train.weight_decay": 4e-4,
+    "train.lr": 1e-3 / 2.12,
+    "train.weight_decay": 4e-4 * 2.12,
     "train.batch_size": 64,
-    "train.epochs": 100,
+    "train.epochs": 300,
+    "train.schedule": "constant",
     "train.augment": "crop",
     "train.balance_concepts": True,
-    "model.concept_weight": 0.1,
+    "train.balance_scope": "both",
+    "model.concept_weight": 0.01,
 }
+# Where Koh et al. train the concepts first, their loss is a mean over the 112, and the head has a rate of its own.
+KOH_TWO_STAGES: Keys = {
+    "model.concept_weight": 1 / 112,
+    "train.lr": 0.01,
+    "train.head_lr": 1e-3,
+    "train.weight_decay": 4e-5,
+}
+# Ours, for searches, which train each model dozens of times: a third of the epochs, with a schedule to make up for it.
+SHORT_FINE_TUNING: Keys = FINE_TUNED | {"train.epochs": 100, "train.schedule": "one_cycle", "train.lr": 2e-3}
+KOH_LABELS: Keys = {"data.votes": "koh"}
 
 # Fewer samples and narrower layers, so that the costly baselines fit in minutes on a CPU.
 LIGHT_BASELINES: Keys = {"model.samples": 25, "model.energy_width": 128, "eval.repeats": 2}
@@ -44,9 +58,10 @@ TINY_BASELINES: Keys = {
 }
 
 
-def matryoshka_base(dataset: str, nesting: str, data: Keys | None = None, paper_epochs: int = 100) -> ByPreset:
+def matryoshka_base(dataset: str, nesting: str, data: Keys | None = None, paper_epochs: int = 300) -> ByPreset:
     common = {"data.name": dataset, "model.name": "matryoshka", "model.nesting": nesting} | (data or {})
-    return ByPreset(SMOKE | common, FROZEN | common, FINE_TUNED | common | {"train.epochs": paper_epochs})
+    paper = FINE_TUNED | (KOH_LABELS if dataset == "cub" else {}) | common | {"train.epochs": paper_epochs}
+    return ByPreset(SMOKE | common, FROZEN | common, paper)
 
 
 STANDARD_AND_EFFICIENT = [Arm("matryoshka"), Arm("efficient", {"model.shared_head": True})]
@@ -64,10 +79,13 @@ def minimal_arms(*gammas: float) -> list[Arm]:
 def minimal_base(data: Keys, paper: Keys, quick: Keys, smoke: Keys) -> ByPreset:
     """What that paper's experiments have in common (its Table 8, and its code), beside a dataset's own settings.
 
-    Categorical concepts are one-vs-rest for every model, as they are there.
+    Categorical concepts are one-vs-rest for every model, and each seed draws its own split and concepts, as there.
+    `paper` adds the authors' estimator of URR, which takes minutes a run.
     """
     common = {"model.categorical": "one_vs_rest", "eval.metrics": "leakage,calibration"} | data
     shared = {
+        "data.resample": True,
+        "eval.metrics": "leakage,urr_authors,calibration",
         "train.optimizer": "sgd",
         "train.weight_decay": 4e-5,
         "train.batch_size": 128,
@@ -80,6 +98,7 @@ def minimal_base(data: Keys, paper: Keys, quick: Keys, smoke: Keys) -> ByPreset:
 # For the rendered sets, where the paper trains ResNet-20 from scratch.
 RENDERED_PAPER: Keys = {
     "backbone.name": "resnet20",
+    "backbone.normalise": False,
     "model.head_hidden": 64,
     "model.concept_weight": 1,
     "train.lr": 6e-3,

@@ -1,6 +1,8 @@
 """What format version 1 stored must open for good. The files in samples/v1 are never regenerated."""
 
+import io
 import json
+import re
 import shutil
 
 import pandas as pd
@@ -58,11 +60,26 @@ def defaults():
     }
 
 
+# The columns that version 1's report got wrong. All others must still have their values.
+CORRECTED = {
+    "minimal_table_3": "Authors' estimator",
+    "minimal_table_4": "Authors' estimator",
+    "spectral_ratio": "Runs|decay_rate|R²|r$|spectral_ratio|95% interval|α|Regime|Expected cost|Bound|Flat cost",
+    "stopping_rule": "Fixed budget as accurate",
+}
+
+
 def test_the_stored_sweep_gives_the_stored_tables():
     tables = analysis.tables(analysis.load(V1 / "results"))
     for file in (files := list(V1.glob("tables/*.csv"))):
-        assert to_csv(tables[f"test/{file.stem}"]) == file.read_text(), file.name
+        stored, now = pd.read_csv(file), pd.read_csv(io.StringIO(to_csv(tables[f"test/{file.stem}"])))
+        kept = [name for name in stored if not re.match(CORRECTED.get(file.stem, "$"), name)]
+        pd.testing.assert_frame_equal(now[kept], stored[kept], check_exact=True, obj=file.name)
     assert len(files) > 10
+    assert (
+        tables["test/expected_cost"]["Expected cost"].tolist()
+        == pd.read_csv(V1 / "tables/spectral_ratio.csv")["Expected cost"].tolist()
+    )
 
 
 def test_run_ids_and_defaults_have_not_changed(tmp_path):

@@ -50,10 +50,7 @@ def named(results: Results) -> dict[str, Comparison]:
     """By study name, followed by the data's fingerprint where a study has run on several."""
     found = comparisons(results)
     counts = Counter(c.study for c in found)
-    return {
-        re.sub(r"[^\w-]", "_", c.study) + (f"-{c.first['data_fingerprint'][:6]}" if counts[c.study] > 1 else ""): c
-        for c in found
-    }
+    return {re.sub(r"[^\w-]", "_", c.study) + (f"-{c.data_id[:6]}" if counts[c.study] > 1 else ""): c for c in found}
 
 
 def _all(results: Results) -> list[tuple[str, Artefact]]:

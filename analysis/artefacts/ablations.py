@@ -1,11 +1,11 @@
 """Paired differences: between configs that differ in one key, and between the combined model and its parents."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from analysis.artefacts.kinds import Artefact, table
-from analysis.artefacts.levels import PAIRED, difference
-from analysis.stats.cells import MISSING, Cell
+from analysis.stats.cells import MISSING, Cell, Difference
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant, describe
 
@@ -28,7 +28,7 @@ def _differences(c: Comparison, first: Variant, second: Variant) -> dict[str, An
     }
     figures |= {name: (metric, None) for metric, name in names.items() if metric in c.metrics}
     return {
-        name: difference(c, c.cell(first, *figure, scale=100), c.cell(second, *figure, scale=100))
+        name: Difference.paired(c.cell(first, *figure, scale=100), c.cell(second, *figure, scale=100))
         for name, figure in figures.items()
     }
 
@@ -52,7 +52,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             c,
             "ablations",
             "Ablations",
-            f"What changing one key of a config adds to each test figure, in points. {PAIRED}{cut}",
+            f"What changing one key of a config adds to each test figure, in points.{cut}",
             rows,
         )
 
@@ -62,17 +62,23 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
         def early(variant: Variant, k: int) -> Cell | str:
             curves = c.curves(variant, "prefix")
-            return Cell(curves.loc[k].to_dict()) if k in curves.index else MISSING
+            if k not in curves.index or not c.has_one_size(variant):
+                return MISSING
+            scores_of = partial(c.sample_scores, "policy:prefix", "prefix_curve", k)
+            return Cell(curves.loc[k].to_dict(), seed_of=c.seed_of, scores_of=scores_of)
 
         seconds = dict(zip(c.runs.run_id, c.runs.train_seconds, strict=True))
 
         def column(parent: Variant) -> dict[str, Any]:
             corrected = {
-                f"{k} corrected, full head": difference(c, early(child, k), early(parent, k))
+                f"{k} corrected, full head": Difference.paired(early(child, k), early(parent, k))
                 for k in child.levels[:-1][:2]
             }
-            times = (Cell({i: seconds[i] for i in variant.run_ids}, 1) for variant in (child, parent))
-            return corrected | _differences(c, child, parent) | {"Training seconds": difference(c, *times)}
+            times = (
+                Cell({i: seconds[i] for i in variant.run_ids}, 1, seed_of=c.seed_of, is_of_samples=False)
+                for variant in (child, parent)
+            )
+            return corrected | _differences(c, child, parent) | {"Training seconds": Difference.paired(*times)}
 
         columns = {f"Less {parent.label}": column(parent) for parent in parents}
         rows = [
@@ -81,6 +87,6 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         ]
         caption = (
             f"Does the bottleneck make early corrections work better, and what does it cost? The test figures of "
-            f"{child.label} less each parent's, in points. {PAIRED}"
+            f"{child.label} less each parent's, in points."
         )
         yield table(c, "combined_against_parents", "The combined model against its parents", caption, rows)

@@ -7,19 +7,20 @@ from typing import Any
 import pandas as pd
 
 from analysis.artefacts.kinds import Table, cell_notes
-from analysis.artefacts.leakage import ALIGNMENT, correlation
-from analysis.stats.cells import MISSING, mark_winner
+from analysis.artefacts.leakage import ALIGNMENT, correlation, urr_column
+from analysis.stats.cells import MISSING, mark_winner, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import protocol_note, published
 from analysis.stats.variants import Variant
 
 NAME = "across_datasets"
 _DATASETS = {"mpi3d": "MPI3D", "shapes3d": "Shapes3D", "cifar10": "CIFAR-10", "cub": "CUB", "awa2": "AwA2"}
+_URR = "URR (%) by held-out cross-entropy; lower is better. The published values belong beside the authors' estimator."
 _TABLES = {
-    3: ("urr_task", "Leakage of task-related nuisances", "URR (%); lower is better."),
-    4: ("urr_unrelated", "Leakage of unrelated nuisances", "URR (%); lower is better."),
+    3: ("urr_task", "Leakage of task-related nuisances", _URR),
+    4: ("urr_unrelated", "Leakage of unrelated nuisances", _URR),
     5: ("concept_accuracy", "Concept accuracy", "In percent."),
-    6: ("accuracy", "Task accuracy", "In percent. Leakage can raise it."),
+    6: ("accuracy", "Task accuracy", "In percent."),
 }
 
 
@@ -34,7 +35,10 @@ def artefacts(sections: dict[str, Comparison]) -> Iterator[Table]:
         if having := {name: c for name, c in columns.items() if metric in c.metrics}:
             yield _table(number, title, f"{meaning} {_gammas(having)}", _per_model(having, metric), having)
     if having := {name: c for name, c in columns.items() if ALIGNMENT.keys() & c.metrics}:
-        caption = "Spearman's ρ (two-sided p) with task-related URR across each dataset's configs."
+        caption = (
+            "Spearman's ρ with task-related URR across each dataset's configs. The two-sided p in brackets takes each "
+            "model as one point, and the published one each config."
+        )
         yield _table(7, "Alignment as a proxy for leakage", caption, _correlations(having), having)
 
 
@@ -57,9 +61,17 @@ def _per_model(columns: dict[str, Comparison], metric: str) -> pd.DataFrame:
     for name, c in columns.items():
         strengths = dict(zip(_three_gammas(c), ("low", "medium", "high"), strict=False))
         rows = {f"minimal ({strengths[v]} γ)" if v in strengths else v.label: v for v in c.variants}
-        ours = [c.cell(variant, metric) for variant in rows.values()]
-        marked = ours if metric == "accuracy" else mark_winner(ours, c.spec(metric).higher_is_better)
-        cells[name] = dict(zip(rows, marked, strict=True)) | dict.fromkeys(c.absent_arms, MISSING)
+        ours: list[object] = [c.cell(variant, metric) for variant in rows.values()]
+        is_urr = c.spec(metric).part == "urr"
+        if is_urr:
+            ours = urr_column(c, metric)
+        elif metric != "accuracy":
+            ours = mark_winner(ours)
+        cells[name] = dict(zip(rows, ours, strict=True)) | dict.fromkeys(c.absent_arms, MISSING)
+        if is_urr and f"{metric}_authors" not in c.metrics:
+            continue
+        if is_urr:
+            cells[f"{name}, authors' estimator"] = {label: c.cell(v, f"{metric}_authors") for label, v in rows.items()}
         cells[f"Published {name}"] = {label: published("minimal", c, v, metric) for label, v in rows.items()}
     labels = dict.fromkeys(label for column in cells.values() for label in column)
     return pd.DataFrame(
@@ -76,14 +88,16 @@ def _correlations(columns: dict[str, Comparison]) -> pd.DataFrame:
     for metric, label in ALIGNMENT.items():
         rows.append(row := {"Metric": label})
         for name, c in columns.items():
-            rho, p, _ = correlation(c, metric)
-            row[name] = MISSING if math.isnan(rho) else f"{rho:.2f} ({p:.2g})"
+            found = correlation(c, metric)
+            p_value = "too few models" if math.isnan(found.p_value) else f"{found.p_value:.2g}"
+            row[name] = MISSING if math.isnan(found.over_configs) else f"{found.over_configs:.2f} ({p_value})"
             row[f"Published {name}"] = published("minimal", c, None, f"spearman_{metric}")
     return pd.DataFrame(rows, dtype=object)
 
 
 def _table(number: int, title: str, caption: str, cells: pd.DataFrame, columns: dict[str, Comparison]) -> Table:
     cells = cells.drop(columns=[name for name in cells if name.startswith("Published") and not cells[name].any()])
+    cells = with_bold(cells)
     notes = [caption, *cell_notes(cells, [variant for c in columns.values() for variant in c.variants])]
     notes += [f"{name}: {protocol_note('minimal', c)}" for name, c in columns.items() if f"Published {name}" in cells]
     return Table(f"minimal_table_{number}", f"{title} (Minimal Table {number})", " ".join(notes), cells)

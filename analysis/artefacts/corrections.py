@@ -2,12 +2,15 @@
 
 from collections.abc import Collection, Iterator
 from functools import partial
+from typing import Any
 
+import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
 from analysis.render.plotting import DASHES, GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
-from analysis.stats.cells import Cell, mark_winner
+from analysis.stats.cells import Cell, Difference, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 from analysis.store.metric_specs import StoredPolicy
@@ -22,12 +25,14 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return
     if "prefix" in areas:
         caption = (
-            "Test figures after correcting the first k concepts of each model's own order, averaged over seeds. The "
-            "ceiling is what a lookup of those k true concepts alone achieves; a head that also reads predicted "
-            "concepts can pass it, and a curve can fall where corrections replace leaked information."
+            "The test split after correcting the first k concepts of each model's own order, averaged over seeds. The "
+            "dotted line is a lookup table from those k true concepts alone, fitted on train. It is no bound: a head "
+            "that also reads the predicted rest can pass it."
         )
         if any(len(variant.levels) > 1 for variant in usable):
-            caption += " The matched head is the smallest that reads all k."
+            caption += " The matched head is the smallest that reads all k. Dots mark the levels that were trained."
+        if any(variant.config.get("model.shared_head") for variant in usable):
+            caption += " A shared head's line joins those, and the faint one shows it at widths that it never trained."
         if any(variant.model == "ecbm" for variant in usable):
             caption += " From its first correction on, ecbm classifies from the concepts alone, as its authors' does."
         yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
@@ -72,14 +77,27 @@ def _prefix_curves(c: Comparison, variants: list[Variant]) -> Figure:
     by_mrmr = max(variants, key=lambda variant: (variant.config["model.order"] == "mrmr", variant.levels[-1]))
     for axes, head, shown in zip(all_axes, ("full", "matched"), (variants, nested), strict=False):
         for variant in shown:
-            axes.plot(100 * c.curves(variant, "prefix", head).mean(axis=1), **look(variant, variants))
-        label = f"ceiling ({by_mrmr.config['model.order'].rpartition('/')[2]} order)"
-        lowest = axes.get_ylim()[0]  # The ceiling starts at chance, which would flatten the models' curves.
+            curve = 100 * c.curves(variant, "prefix", head).mean(axis=1)
+            if head == "matched" and len(curve):
+                _matched_line(axes, variant, curve, look(variant, variants))
+            else:
+                axes.plot(curve, **look(variant, variants))
+        label = f"lookup table ({by_mrmr.config['model.order'].rpartition('/')[2]} order)"
+        lowest = axes.get_ylim()[0]  # The lookup starts at chance, which would flatten the models' curves.
         axes.plot(100 * c.curves(by_mrmr, "ceiling", "lookup").mean(axis=1), color=GREY, linestyle=":", label=label)
         axes.set_ylim(lowest, max(axes.dataLim.y1 + 0.05 * (axes.dataLim.y1 - lowest), lowest + 1))
         axes.set(title=f"{head.capitalize()} head", ylabel=c.measure_name)
         correction_axis(axes, max(variant.levels[-1] for variant in shown))
     return legend(figure)
+
+
+def _matched_line(axes: Axes, variant: Variant, curve: pd.Series, style: dict[str, Any]) -> None:
+    levels = [level for level in variant.levels if level in curve.index]
+    if variant.config.get("model.shared_head"):
+        axes.plot(curve, color=style["color"], linewidth=0.6, alpha=0.35)
+        curve = curve[sorted({*range(levels[0]), *levels})]
+    axes.plot(curve, **style)
+    axes.plot(curve[levels], "o", color=style["color"])
 
 
 def _policies(c: Comparison, variants: list[Variant], policies: list[str]) -> Figure:
@@ -116,25 +134,26 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
     for variant in variants:
         for rule, name in (rules | {"lazy": "Oracle"}).items():
             checked, accuracy = c.cell(variant, f"{rule}_checked", digits=1), c.cell(variant, f"{rule}_accuracy")
-            enough = [
-                k
-                for k, cell in budgets(variant).items()
-                if isinstance(accuracy, Cell) and cell.mean >= accuracy.mean - 1e-9
-            ]
-            rows.append(
-                {
-                    "Model": variant.label,
-                    "Rule": name,
-                    "Concepts checked": checked,
-                    "Accuracy (%)": accuracy,
-                    "Fixed budget as accurate": min(enough, default="none"),
-                }
-            )
+            row: dict[str, object] = {
+                "Model": variant.label,
+                "Rule": name,
+                "Concepts checked": checked,
+                "Accuracy (%)": accuracy,
+            }
+            if "lazy_fixed_accuracy" in c.metrics:
+                fixed = c.cell(variant, f"{rule}_fixed_accuracy")
+                row |= {"Fixed budget of that cost": fixed, "Rule less fixed": Difference.paired(accuracy, fixed)}
+            rows.append(row)
     caption = (
         "An expert corrects longer and longer prefixes until the model's confidence passes a threshold, set per "
         "stage on validation for a target accuracy. The oracle is the paper's lazy verification, which stops once "
         "the answer is right. All on the test split."
     )
+    if "lazy_fixed_accuracy" in c.metrics:
+        caption += (
+            " The fixed budget checks as many concepts on average, by sharing the samples at random between the two "
+            "stages that do that best on validation."
+        )
     yield table(c, "stopping_rule", "Stopping without the label", caption, rows)
 
     def points(variant: Variant, names: Collection[str]) -> tuple[list[float], list[float]]:

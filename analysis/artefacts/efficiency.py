@@ -1,5 +1,6 @@
 """The Matryoshka paper's theory against the measurements: decay, the spectral ratio and the error bound."""
 
+import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,12 +15,13 @@ from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
 from analysis.stats.cells import Rounded
 from analysis.stats.comparison import Comparison
-from analysis.stats.decay import MIN_FIXED, DecayFit, efficiency, fit_decay, hellman_raviv
+from analysis.stats.decay import MIN_FIXED, DecayFit, fit_decay, hellman_raviv
+from analysis.stats.efficiency import Efficiency, pooled_efficiency
 from analysis.stats.papers import published
+from analysis.stats.uncertainty import SampleScores
 from analysis.stats.variants import Variant
 
 _PART = "policy:prefix"
-_TOO_FEW = "too few errors to fit"
 
 
 def _wrong(c: Comparison, variant: Variant) -> pd.DataFrame:
@@ -28,64 +30,43 @@ def _wrong(c: Comparison, variant: Variant) -> pd.DataFrame:
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    variants = [v for v in c.variants if c.runs_with(v, _PART) and not v.no_concepts]
+    variants = [v for v in c.variants if c.runs_with(v, _PART) and not v.no_concepts and c.has_one_size(v)]
     if not variants or not c.is_classification:
         return
-    per_concept, per_level, errors = [], [], {variant: _wrong(c, variant) for variant in variants}
+    errors = {variant: _wrong(c, variant) for variant in variants}
+    efficiency = {v: pooled_efficiency(_per_run(c, errors[v], "level"), v.geometric_levels) for v in variants}
     with ThreadPoolExecutor() as pool:  # The bootstraps are most of a large report's arithmetic.
         fitted = pool.map(
             lambda v: fit_decay(errors[v].k.to_numpy(), v.levels[-1], len(c.runs_with(v, _PART))), variants
         )
         fits = dict(zip(variants, fitted, strict=True))
-    for variant, wrong in errors.items():
-        runs, top = len(c.runs_with(variant, _PART)), variant.levels[-1]
-        start: dict[str, Any] = {"Model": variant.label, "Runs": runs}
-        row: dict[str, Any] = start | {
-            "Wrong a run": Rounded(len(wrong) / runs, 1),
-            "Never fixed": Rounded(wrong.k.isna().sum() / runs, 1),
-        }
-        if fit := fits[variant]:
-            row |= {
-                "decay_rate": Rounded(fit.decay_rate, 4),
-                "95% interval": f"{fit.low:.3f} to {fit.high:.3f}",
-                "R²": Rounded(fit.r_squared, 2),
-            }
-            row |= {"Log-count rate": Rounded(fit.log_count_rate, 4), "Its R²": Rounded(fit.log_count_r_squared, 2)}
-        else:
-            row["decay_rate"] = _TOO_FEW
-        rate, r_squared = (published("matryoshka", c, variant, name) for name in ("decay_rate", "decay_r_squared"))
-        per_concept.append(row | {"Published rate": rate and f"{rate} (R² {r_squared})"})
 
-        row = start | {"Levels": variant.row["geometric_levels"], "decay_rate": _TOO_FEW}
-        if found := efficiency(wrong.level, variant.geometric_levels, runs):
-            row |= {
-                "decay_rate": Rounded(found.fit.decay_rate, 3),
-                "R²": Rounded(found.fit.r_squared, 2),
-                "r": Rounded(found.growth, 2),
-                "spectral_ratio": Rounded(found.spectral_ratio, 2),
-                "95% interval": f"{found.growth * found.fit.low:.3f} to {found.growth * found.fit.high:.3f}",
-                "α": Rounded(found.exponent, 2),
-                "Regime": found.regime,
-                "Expected cost": Rounded(found.expected_cost, 1),
-                "Bound": Rounded(found.cost_bound, 1),
-                "Flat cost": top,
-            }
-        per_level.append(row)
+    caption = (
+        "An expert corrects one level after another, in the model's own order, until the full head is right. The cost "
+        "is the mean number of concepts that this takes for a test sample that was wrong, or all of them if no level "
+        "fixes it. No model of the decay enters it. The intervals cover seeds and test samples. Theorem 3's bound "
+        "isn't shown: its constant could only be fitted to these same samples, so it couldn't fail."
+    )
+    rows = [_cost_row(c, variant, errors[variant], efficiency[variant]) for variant in variants]
+    yield table(c, "expected_cost", "The expected cost of fixing an error", caption, rows)
+
+    caption = (
+        "Theorem 1 is about the tail, so γ is fitted to the errors that a geometric level after the first fixes; those "
+        "that none fixes are left out. spectral_ratio is ρ = rγ. A regime is named only if the fit passes a χ² test at "
+        "5% and the interval of ρ excludes 1. In the heavy-tailed regime the cost grows as K to the power α."
+    )
+    rows = [_regime_row(variant, efficiency[variant]) for variant in variants]
+    yield table(c, "spectral_ratio", "Spectral ratio and regime (Matryoshka Theorem 1)", caption, rows)
 
     caption = (
         "For test samples that the full head gets wrong, the first number of corrections k that makes it right, "
         "pooled over a config's runs. decay_rate is the geometric distribution's maximum-likelihood γ, with "
         "never-fixed samples censored; the interval is a bootstrap over samples. The log-count rate is a line "
-        f"through the log counts, the nearest to the paper's fit. A fit needs {MIN_FIXED} fixed errors a run."
+        f"through the log counts, the nearest to the paper's fit. A fit needs {MIN_FIXED} fixed errors a run. "
+        "A rate per concept isn't the γ of Theorem 1, and says nothing of the regime."
     )
-    yield table(c, "decay_per_concept", "Decay per concept (Matryoshka D.6)", caption, per_concept, "matryoshka")
-    caption = (
-        "The same per geometric level, which is the γ of Theorem 1. spectral_ratio is ρ = rγ, and its interval "
-        "decides the regime. α = 1 + log γ / log r. Expected cost is the mean size of the first level that fixes an "
-        "error, or all concepts if none does. The bound is Theorem 3's, with the smallest constant that fits. Flat "
-        "cost is that of checking every concept. Flat models are corrected in their own model.order too."
-    )
-    yield table(c, "spectral_ratio", "Spectral ratio and cost (Matryoshka Theorems 1 and 3)", caption, per_level)
+    rows = [_decay_row(c, variant, errors[variant], fits[variant]) for variant in variants]
+    yield table(c, "decay_per_concept", "Decay per concept (Matryoshka D.6)", caption, rows, "matryoshka")
 
     if shown := [variant for variant in c.best_per_arm if len(errors.get(variant, ()))]:
         caption = (
@@ -97,12 +78,68 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         draw = partial(_recovery, c, firsts, errors, fits)
         yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, draw)
         caption = (
-            "H(Y | corrected concepts) is estimated by the full head's test cross-entropy in bits, which can only "
-            "overstate it. ε adds up, over corrected concepts, the KL divergence from the true 0/1 values to the "
-            "predicted probabilities in ten bins. It ignores dependence between concepts and changes with the bin "
-            "width, so it is a rough guide. Above 100% a bound says nothing, and the axis stops at 150%."
+            "The bound is on the error of the best possible classifier of the corrected concepts. This head may do "
+            "worse than that, so its own error can lie above. H(Y | corrected concepts) is estimated by the full "
+            "head's test cross-entropy in bits, which can only overstate it. ε adds up, over corrected concepts, the "
+            "KL divergence from the true 0/1 values to the predicted probabilities in ten bins. It ignores dependence "
+            "between concepts and changes with the bin width, so it is a rough guide. Above 100% a bound says nothing, "
+            "and the axis stops at 150%."
         )
         yield Plot("error_bound", "The Hellman-Raviv bound (Matryoshka Theorem 2)", caption, partial(_bound, c, shown))
+
+
+def _per_run(c: Comparison, wrong: pd.DataFrame, column: str) -> list[SampleScores]:
+    runs = wrong.groupby("run_id", observed=True)
+    return [SampleScores(own[column].to_numpy(float), c.groups_of(i, own["sample"].to_numpy())) for i, own in runs]
+
+
+def _span(ends: tuple[float, float], digits: int) -> str:
+    return "" if np.isnan(ends).any() else f"{ends[0]:.{digits}f} to {ends[1]:.{digits}f}"
+
+
+def _cost_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, found: Efficiency) -> dict[str, Any]:
+    row = {
+        "Model": variant.label,
+        "Concepts": variant.levels[-1],
+        "Geometric levels": variant.row["geometric_levels"],
+        "Expected cost": Rounded(found.expected_cost, 1),
+        "95% interval": _span(found.cost_interval, 1),
+        "Never fixed (%)": Rounded(100 * found.never_fixed, 1),
+    }
+    if len(variant.levels) > 1 and len(wrong) and wrong.own_cost.notna().all():
+        own = pooled_efficiency(_per_run(c, wrong, "own_cost"), variant.levels)
+        row["Own levels"] = variant.row["levels"]
+        row |= {"Cost on those": Rounded(own.expected_cost, 1), "Its 95% interval": _span(own.cost_interval, 1)}
+    return row
+
+
+def _regime_row(variant: Variant, found: Efficiency) -> dict[str, Any]:
+    row: dict[str, Any] = {"Model": variant.label, "Levels": variant.row["geometric_levels"], "Regime": found.regime}
+    row |= {"Why": found.reason, "χ² p": Rounded(found.fit_p_value, 3), "r": Rounded(found.growth, 2)}
+    row |= dict.fromkeys(("decay_rate", "spectral_ratio", "95% interval", "α"), math.nan)
+    if found.regime != "not geometric":
+        row |= {"decay_rate": Rounded(found.decay_rate, 3), "spectral_ratio": Rounded(found.spectral_ratio, 2)}
+        row["95% interval"] = _span(found.ratio_interval, 2)
+    if found.exponent is not None:
+        row["α"] = Rounded(found.exponent, 2)
+    return row
+
+
+def _decay_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, fit: DecayFit | None) -> dict[str, Any]:
+    runs = len(c.runs_with(variant, _PART))
+    row: dict[str, Any] = {
+        "Model": variant.label,
+        "Runs": runs,
+        "Wrong a run": Rounded(len(wrong) / runs, 1),
+        "Never fixed": Rounded(wrong.k.isna().sum() / runs, 1),
+        "decay_rate": "too few errors to fit",
+    }
+    if fit:
+        row |= {"decay_rate": Rounded(fit.decay_rate, 4), "95% interval": _span((fit.low, fit.high), 3)}
+        row["R²"] = Rounded(fit.r_squared, 2)
+        row |= {"Log-count rate": Rounded(fit.log_count_rate, 4), "Its R²": Rounded(fit.log_count_r_squared, 2)}
+    rate, r_squared = (published("matryoshka", c, variant, name) for name in ("decay_rate", "decay_r_squared"))
+    return row | {"Published rate": f"{rate} (R² {r_squared})" if rate else ""}
 
 
 def _recovery(
@@ -138,9 +175,9 @@ def _bound(c: Comparison, variants: list[Variant]) -> Figure:
             c.curves(variant, "prefix", column=name).mean(axis=1) for name in ("accuracy", "cross_entropy", "shift")
         )
         lines = {
-            "measured error": (1 - accuracy, "-"),
-            "bound without ε": (hellman_raviv(bits), "--"),
-            "bound with ε": (hellman_raviv(bits, shift), ":"),
+            "this head's error": (1 - accuracy, "-"),
+            "bound on the best possible error": (hellman_raviv(bits), "--"),
+            "the same with ε": (hellman_raviv(bits, shift), ":"),
         }
         for name, (values, dashes) in lines.items():
             keyed_line(axes, variant, name, accuracy.index, 100 * values, linestyle=dashes)

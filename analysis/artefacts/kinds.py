@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.render.plotting import STYLE
-from analysis.stats.cells import MISSING, NOT_APPLICABLE, SPREAD, Cell
+from analysis.stats.cells import MISSING, NOT_APPLICABLE, Cell, Difference, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import protocol_note
 from analysis.stats.variants import Variant
@@ -49,7 +49,7 @@ def table(
 ) -> Table:
     """Adds what every reader needs: the meaning of ±, the reason for each n/a, and how the protocol differs. The
     figures of a table that isn't `trained` depend on the data alone."""
-    cells = pd.DataFrame(rows, dtype=object).fillna("")
+    cells = with_bold(pd.DataFrame(rows, dtype=object).fillna(""))
     cells = cells.drop(columns=[name for name in cells if name.startswith("Published") and not cells[name].any()])
     notes = [caption, *cell_notes(cells, c.variants)]
     if paper and any(name.startswith("Published") for name in cells):
@@ -59,10 +59,28 @@ def table(
 
 def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
     values = cells.to_numpy().ravel().tolist()
-    notes = [SPREAD] if any(isinstance(value, Cell) for value in values) else []
-    if any(isinstance(value, Cell) and value.bold for value in values):
-        notes.append("Bold is ahead of every other row by Welch's t-test at 5%.")
-    if NOT_APPLICABLE in values:
+    notes = []
+    means = [value for value in values if isinstance(value, Cell)]
+    differences = [value for value in values if isinstance(value, Difference)]
+    if means:
+        notes.append(
+            "Cells are the mean ± the standard deviation over seeds, with their number. The ± is no error bar."
+        )
+    if any(cell.p_value is not None for cell in means):
+        notes.append(
+            "A bold cell is ahead of every other row at the 5% level, over seeds and test samples together, and "
+            "corrected for the table's comparisons."
+        )
+    if differences:
+        notes.append(
+            "A difference is paired by seed and by test sample, with its 95% interval over both. It is bold if it "
+            "stands at the 5% level after Holm's correction for the table's comparisons."
+        )
+    if any(difference.is_of_seeds_alone for difference in differences):
+        notes.append(
+            "* marks an interval over seeds alone, for want of a score a sample. It is too narrow, and never bold."
+        )
+    if any(value == NOT_APPLICABLE for value in values if isinstance(value, str)):
         reasons = {v.model: v.no_concepts for v in variants if v.no_concepts}
         notes += [f"n/a for {model}: {reason}." for model, reason in reasons.items()]
     return notes

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
+import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
 from analysis.render.plotting import colour, panels, wrapped
 from analysis.stats.agreement import rank_correlation
-from analysis.stats.cells import Cell, Rounded, mark_winner
+from analysis.stats.cells import Cell, Difference, Rounded, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import published
 
 ALIGNMENT = {"cka": "CKA", "disentanglement": "Disentanglement", "ois": "OIS"}
 _READ_BITS = ("hard", "arcbm", "scbm")
+_LEAST_CAP = 5  # Percent. The probes' own noise is about a point.
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
@@ -22,33 +25,15 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return [c.cell(variant, metric) for variant in c.variants]
 
     # The paper's figures are for its split into concepts and nuisances.
-    has_nuisances = any(c.spec(metric).part == "urr" for metric in c.metrics)
+    has_nuisances = any(c.spec(metric).part in ("urr", "urr_authors") for metric in c.metrics)
 
     def theirs(metric: str) -> list[str]:
         return [published("minimal", c, variant, metric) if has_nuisances else "" for variant in c.variants]
 
     columns: dict[str, Sequence[object]]
-    for kind, number, name in (("task", 3, "task-related"), ("unrelated", 4, "unrelated")):
-        if (metric := f"urr_{kind}") in c.metrics:
-            columns = {"URR (%)": mark_winner(ours(metric), False), "Noise floor": ours(f"{metric}_floor")}
-            if f"{metric}_sampled" in c.metrics:
-                columns["On sampled z"] = [cell if isinstance(cell, Cell) else "" for cell in ours(f"{metric}_sampled")]
-            columns |= {"Authors' estimator": ours(f"{metric}_entropy"), "Published": theirs(metric)}
-            caption = (
-                f"How much of the {name} nuisances' entropy the mean z explains beyond the true concepts, by probes' "
-                "test cross-entropy; lower is better. The floor is the same on shuffled z. The authors' estimator uses "
-                "the probes' own predictive entropy, as the published figures do."
-            )
-            if binary := [model for model in _READ_BITS if any(variant.model == model for variant in c.variants)]:
-                caption += f" For {', '.join(binary)}, z is the concept logits, but the head reads only 0/1 values."
-            yield table(
-                c,
-                f"minimal_table_{number}",
-                f"Leakage of {name} nuisances (Minimal Table {number})",
-                caption,
-                by_variant(c, columns),
-                "minimal",
-            )
+    for metric, number, name in (("urr_task", 3, "task-related"), ("urr_unrelated", 4, "unrelated")):
+        if metric in c.metrics or f"{metric}_authors" in c.metrics:
+            yield _leakage(c, metric, number, name)
 
     if "concept_accuracy" in c.metrics:
         columns = {"Concept accuracy (%)": mark_winner(ours("concept_accuracy"))}
@@ -73,23 +58,30 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         )
 
     if has_nuisances:
-        ceilings = [c.curves(variant, "ceiling", "lookup") for variant in c.variants]
-        known = [curve.iloc[-1].mean() for curve in ceilings if len(curve)]
-        caption = "On the test split." + (
-            f" True concepts alone allow {max(known):.1%}; anything above that comes from leakage." if known else ""
-        )
         columns = {c.measure_name: ours(c.measure), "Published": theirs("accuracy")}
+        caption = "On the test split."
+        if "true_concept_score" in c.metrics:
+            references = [c.cell(variant, "true_concept_score") for variant in c.variants]
+            columns |= {
+                "True concepts alone": references,
+                "Its 95% interval": [cell.interval() if isinstance(cell, Cell) else "" for cell in references],
+                "Model less that": list(map(Difference.paired, (c.cell(v, c.measure) for v in c.variants), references)),
+            }
+            caption += (
+                " True concepts alone is a lookup table fitted on train or, where patterns of concepts don't repeat, "
+                "the best on validation of that, a linear model and a random forest. It is no bound: a model above it "
+                "may use more than its concepts, or may fit them better."
+            )
         yield table(c, "minimal_table_6", "Task accuracy (Minimal Table 6)", caption, by_variant(c, columns), "minimal")
 
     if measured := {metric: name for metric, name in ALIGNMENT.items() if metric in c.metrics}:
-        columns = {
-            name: mark_winner(ours(metric), c.spec(metric).higher_is_better) for metric, name in measured.items()
-        }
+        columns = {name: ours(metric) for metric, name in measured.items()}
         caption = (
             "Between z and the true concepts on the test split. Higher is better for CKA and disentanglement, lower "
             "for OIS."
         )
-        yield table(c, "alignment", "Alignment with the concepts", caption, by_variant(c, columns))
+        untested = f"{caption} None is a mean over samples, so none is tested or set in bold."
+        yield table(c, "alignment", "Alignment with the concepts", untested, by_variant(c, columns))
         yield Plot(
             "minimal_figure_4",
             "Alignment (Minimal Figure 4)",
@@ -104,24 +96,82 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         yield table(c, "own_metrics", "Your own metrics", "On the test split.", by_variant(c, columns))
 
 
-def correlation(c: Comparison, metric: str) -> tuple[float, float, int]:
-    """Spearman's ρ with task-related URR across configs, its p-value, and their number. NaN if they are too few."""
-    pairs = [pair for v in c.variants if not math.isnan(sum(pair := (c.mean(v, metric), c.mean(v, "urr_task"))))]
-    return *rank_correlation([a for a, _ in pairs], [b for _, b in pairs]), len(pairs)
+def has_little_to_measure(c: Comparison, metric: str) -> bool:
+    caps = [cap for variant in c.variants if not math.isnan(cap := c.mean(variant, f"{metric}_cap"))]
+    return bool(caps) and max(caps) < _LEAST_CAP
+
+
+def urr_column(c: Comparison, metric: str) -> list[object]:
+    """A URR below 0 says that a probe failed, and wins nothing."""
+    cells: list[object] = [c.cell(variant, metric) for variant in c.variants]
+    has_failed = any(isinstance(cell, Cell) and cell.mean < 0 for cell in cells)
+    return cells if has_failed or has_little_to_measure(c, metric) else mark_winner(cells, higher_is_better=False)
+
+
+def _leakage(c: Comparison, metric: str, number: int, name: str) -> Artefact:
+    def optional(suffix: str) -> list[object]:
+        return [cell if isinstance(cell := c.cell(variant, metric + suffix), Cell) else "" for variant in c.variants]
+
+    columns = {"URR (%)": urr_column(c, metric)} if metric in c.metrics else {}
+    titles = {"_floor": "Noise floor", "_cap": "Cap", "_sampled": "On sampled z", "_authors": "Authors' estimator"}
+    columns |= {title: optional(suffix) for suffix, title in titles.items() if metric + suffix in c.metrics}
+    caption = (
+        f"How much of the {name} nuisances' entropy the mean z explains beyond the true concepts, by probes' test "
+        "cross-entropy; lower is better. The floor is the same on shuffled z, and a value below 0 means that a probe "
+        "failed."
+    )
+    if "Cap" in columns:
+        caption += " The cap is what the true concepts leave to explain, H(n | c) / H(n)."
+    if has_little_to_measure(c, metric):
+        caption += f" It is under {_LEAST_CAP}% here, so there is next to nothing to measure, and no row is ranked."
+    if "Authors' estimator" in columns:
+        columns["Published"] = [published("minimal", c, variant, metric) for variant in c.variants]
+        caption += " The authors' estimator is theirs, which also counts a probe's overconfidence as leakage."
+    elif any(published("minimal", c, variant, metric) for variant in c.variants):
+        caption += " The published values come from another estimator, and are shown with eval.metrics=urr_authors."
+    if binary := [model for model in _READ_BITS if any(variant.model == model for variant in c.variants)]:
+        caption += f" For {', '.join(binary)}, z is the concept logits, but the head reads only 0/1 values."
+    title = f"Leakage of {name} nuisances (Minimal Table {number})"
+    return table(c, f"minimal_table_{number}", title, caption, by_variant(c, columns), "minimal")
+
+
+class Correlation(NamedTuple):
+    """Spearman's ρ with task-related URR. NaN where the points are too few."""
+
+    over_configs: float
+    configs: int
+    over_models: float
+    models: int
+    p_value: float
+    """Over models: one model's configs are no independent points."""
+
+
+def correlation(c: Comparison, metric: str) -> Correlation:
+    rows = [(variant.model, c.mean(variant, metric), c.mean(variant, "urr_task")) for variant in c.variants]
+    configs = pd.DataFrame(rows, columns=["model", "value", "urr"]).dropna()
+    models = configs.groupby("model").mean()
+    over_models, p_value = rank_correlation(models.value, models.urr)
+    return Correlation(rank_correlation(configs.value, configs.urr)[0], len(configs), over_models, len(models), p_value)
 
 
 def _correlations(c: Comparison, measured: dict[str, str]) -> Artefact:
     rows = []
     for metric, name in measured.items():
-        rho, p, configs = correlation(c, metric)
-        row: dict[str, object] = {"Metric": name, "Spearman ρ": "too few configs"}
-        if not math.isnan(rho):
-            row |= {"Spearman ρ": Rounded(rho, 2), "p": float(f"{p:.2g}")}
-        rows.append(row | {"Configs": configs, "Published": published("minimal", c, None, f"spearman_{metric}")})
+        found = correlation(c, metric)
+        rho = "too few configs" if math.isnan(found.over_configs) else Rounded(found.over_configs, 2)
+        row: dict[str, object] = {"Metric": name, "Spearman ρ": rho, "Configs": found.configs}
+        row["Published"] = published("minimal", c, None, f"spearman_{metric}")
+        if not math.isnan(found.over_models):
+            row |= {"ρ over models": Rounded(found.over_models, 2), "p": float(f"{found.p_value:.2g}")}
+            row["Models"] = found.models
+        rows.append(row)
     caption = (
-        "Rank correlation with task-related URR across configs, each averaged over its seeds. The p-value is "
-        "two-sided, and by permutation below 12 configs."
+        "Rank correlation with task-related URR across configs, each averaged over its seeds. One model's configs "
+        "are no independent points, so the p-value is for the correlation across models, each averaged over its "
+        "configs. It is two-sided, and by permutation below 12 models. The published values use the authors' estimator."
     )
+    if has_little_to_measure(c, "urr_task"):
+        caption += " URR has next to nothing to measure here, so these correlate with noise."
     return table(c, "minimal_table_7", "Alignment as a proxy for leakage (Minimal Table 7)", caption, rows, "minimal")
 
 

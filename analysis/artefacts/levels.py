@@ -20,18 +20,25 @@ from analysis.stats.variants import Variant, describe
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     paper = partial(published, "matryoshka", c)
     second, second_name = ("macro_f1", "Macro F1 (%)") if c.is_classification else ("rmse", "RMSE")
+    measured = [c.cell(variant, c.measure) for variant in c.variants]
     columns: dict[str, list[Any]] = {
         "Concepts": ["n/a" if variant.no_concepts else variant.levels[-1] for variant in c.variants],
-        c.measure_name: mark_winner([c.cell(variant, c.measure) for variant in c.variants]),
+        c.measure_name: mark_winner(measured),
+        "95% interval": [cell.interval() if isinstance(cell, Cell) else "" for cell in measured],
         second_name: mark_winner([c.cell(variant, second) for variant in c.variants], c.is_classification),
         "All corrected": [c.cell(variant, f"corrected_{c.measure}") for variant in c.variants],
         "Published accuracy": [paper(variant, c.measure, variant.levels[-1]) for variant in c.variants],
     }
+    caption = "On the test split, with all of a model's concepts."
+    if any(columns["95% interval"]):
+        caption += " The interval covers both the seeds and the sampling of the test split."
+    else:
+        del columns["95% interval"]
     yield table(
         c,
         "matryoshka_table_1",
         "All models (Matryoshka Table 1)",
-        "On the test split, with all of a model's concepts.",
+        caption,
         by_variant(c, columns),
         "matryoshka",
     )
@@ -69,7 +76,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "Corrected": level,
             "Matched head": c.cell(variant, matched, level),
             "Full head": c.cell(variant, full, level),
-            "Full less matched": difference(c, c.cell(variant, full, level), c.cell(variant, matched, level)),
+            "Full less matched": Difference.paired(c.cell(variant, full, level), c.cell(variant, matched, level)),
             "Published matched": paper(variant, matched, level),
             "Published full": paper(variant, full, level),
         }
@@ -78,7 +85,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     ]
     caption = (
         f"{c.measure_name} with a prefix corrected. The matched head reads only that prefix; the full head also reads "
-        f"the predicted rest. {PAIRED}"
+        f"the predicted rest."
     )
     yield table(c, "matryoshka_table_6", "Matched against full head (Matryoshka Table 6)", caption, rows, "matryoshka")
 
@@ -111,15 +118,6 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             )
 
 
-PAIRED = "A difference is paired by seed, with its 95% t interval and (n); it is bold if the interval excludes 0."
-
-
-def difference(c: Comparison, first: Cell | str, second: Cell | str) -> Difference | str:
-    if isinstance(first, str):
-        return first
-    return second if isinstance(second, str) else Difference.paired(first, second, c.seed_of)
-
-
 def _level_sampling(c: Comparison) -> Iterator[Artefact]:
     rows, ratios = [], []
     seconds = dict(zip(c.runs.run_id, c.runs.train_seconds, strict=True))
@@ -139,7 +137,7 @@ def _level_sampling(c: Comparison) -> Iterator[Artefact]:
                     "Level": level,
                     "All levels": c.cell(every, metric, level),
                     "Random level": c.cell(random, metric, level),
-                    "Random less all": difference(c, c.cell(random, metric, level), c.cell(every, metric, level)),
+                    "Random less all": Difference.paired(c.cell(random, metric, level), c.cell(every, metric, level)),
                     "Published all": published("matryoshka", c, every, metric, level),
                     "Published random": published("matryoshka", c, random, metric, level),
                 }
@@ -148,7 +146,7 @@ def _level_sampling(c: Comparison) -> Iterator[Artefact]:
     if rows:
         caption = (
             f"With the prefix corrected, on the test split. Training all levels took {', '.join(ratios)} times as "
-            f"long (published: 2.35). {PAIRED}"
+            f"long (published: 2.35)."
         )
         yield table(
             c,
@@ -162,12 +160,16 @@ def _level_sampling(c: Comparison) -> Iterator[Artefact]:
 
 def _training(c: Comparison, variants: list[Variant]) -> Figure:
     figure, all_axes = variant_panels(variants, "Epoch", f"{c.measure_name} on validation")
-    levels = sorted({level for variant in variants for level in variant.levels})
-    for variant, axes in all_axes.items():
+    curves = {}
+    for variant in all_axes:
         history = c.rows("history", variant)
-        means = history[(history.split == "val") & (history.metric == c.measure)].pivot_table("value", "epoch", "level")
+        validated = history[(history.split == "val") & (history.metric == c.measure)]
+        curves[variant] = validated.pivot_table("value", "epoch", "level")
+    levels = sorted({level for means in curves.values() for level in means})
+    for variant, axes in all_axes.items():
+        means = curves[variant]
         for level in means:
-            shade = colormaps["viridis"](0.9 * levels.index(level) / (len(levels) - 1))
+            shade = colormaps["viridis"](0.9 * levels.index(level) / max(len(levels) - 1, 1))
             axes.plot(
                 means.index,
                 100 * means[level],

@@ -34,20 +34,25 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     resampled = next((rows for variant in c.variants if len(rows := c.rows("resamples", variant, "ordering"))), None)
     if resampled is None:
         return
+    if len(set(c.runs.data_fingerprint)) > 1:  # Each seed has its own rows and concepts.
+        resampled = resampled[resampled.run_id == resampled.run_id.iloc[0]]
     orders = [group.concept.tolist() for _, group in resampled.groupby(["run_id", "resample"], observed=True)]
+    seeds = [own.concept.tolist() for _, own in c.rows("ranking", by_mrmr[0]).groupby("run_id", observed=True)]
     rows = [
         {
             "Prefix": size,
-            "IoU": Rounded(prefix_iou(orders, size), 3),
+            "IoU over seeds": Rounded(prefix_iou(seeds, size), 3) if len(seeds) > 1 else "one seed",
             "Published IoU": "1.00" if on_cub and 8 <= size <= 32 else "",
+            "IoU": Rounded(prefix_iou(orders, size), 3),
         }
         for size in (4, 8, 16, 24, 32, 64)
         if size < len(ranking)
     ]
     if rows:
         caption = (
-            f"Mean intersection over union of mRMR's prefixes between {len(orders)} bootstrap resamples of the "
-            "training rows. The paper varies only the seed, and mRMR has no randomness."
+            "Mean intersection over union of mRMR's prefixes. The paper varies only the seed, which gives 1 on fixed "
+            "data, since mRMR has no randomness. The last column asks what the paper doesn't: it is between "
+            f"{len(orders)} bootstrap resamples of the training rows."
         )
         yield table(
             c, "ordering_stability", "Stability of the order (Matryoshka D.4)", caption, rows, "matryoshka", False
@@ -66,6 +71,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             rows.append({"Model": variant.label} | cells | {"Published": "0.934 and 0.792" if is_papers else ""})
     if rows:
         caption = "Rank correlation of the mRMR order with the order by Σ |W| in each model's full linear head."
+        caption += " It depends strongly on the optimiser. The paper names none, and Koh et al. use SGD."
         yield table(
             c,
             "ordering_against_weights",

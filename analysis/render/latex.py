@@ -14,6 +14,7 @@ _SYMBOLS = {
     ">": r"\textgreater{}", "|": r"\textbar{}", '"': "''", "[": "{[}", "]": "{]}", "*": "{*}", "\n": " ",
     "±": r"$\pm$", "−": "$-$", "²": "$^2$", "×": r"$\times$", "≥": r"$\geq$", "≤": r"$\leq$", "–": "--",
     "α": r"$\alpha$", "γ": r"$\gamma$", "ε": r"$\epsilon$", "ρ": r"$\rho$", "τ": r"$\tau$", "Σ": r"$\Sigma$",
+    "χ": r"$\chi$", "β": r"$\beta$", "…": "...",
 } | {symbol: "\\" + symbol for symbol in "&%$#_{}"}  # fmt: skip
 
 

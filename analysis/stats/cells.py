@@ -1,14 +1,15 @@
-"""A figure over seeds, and what the seeds allow us to claim."""
+"""A value over seeds, and what the seeds and the test samples allow us to claim."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Self
 
-import numpy as np
+import pandas as pd
 
-SPREAD = "Cells are the mean ± sample standard deviation over seeds, with (n)."
+from analysis.stats.uncertainty import Estimate, SampleScores, holm, over_seeds, over_seeds_and_samples
+
 MISSING, NOT_APPLICABLE = "missing", "n/a"
 _ROUNDING = 1e-5  # Two float32 percentages can differ by this much and mean the same.
 
@@ -19,7 +20,22 @@ class Cell:
     """By run id. The runs differ only in their seed."""
     scale: float = 100
     digits: int = 1
+    seed_of: Mapping[str, int] = field(default_factory=dict)
+    scores_of: Callable[[str], SampleScores | None] = field(default=lambda run_id: None, compare=False)
+    """Gives a run's score on each test sample, if those were stored."""
+    is_of_samples: bool = True
+    """False for a value, such as a time, that other test samples wouldn't change."""
+    p_value: float | None = None
+    """Set on the best cell of a column: of its not being ahead of every other."""
     bold: bool = False
+
+    def interval(self) -> str:
+        """The mean's 95% interval. Empty without the samples' scores."""
+        scores = [found for found in map(self.scores_of, self.values) if found is not None]
+        if len(scores) < len(self.values):
+            return ""
+        reach = over_seeds_and_samples(scores).reach * self.scale
+        return f"{self.mean - reach:z.{self.digits}f} to {self.mean + reach:z.{self.digits}f}"
 
     @property
     def mean(self) -> float:
@@ -50,58 +66,86 @@ class Rounded(float):
         return number
 
 
-def mark_winner(column: Sequence[object], higher_is_better: bool = True) -> list[object]:
-    """Bold the best cell only if Welch's t-test puts it ahead of every other at the 5% level."""
-    from scipy.special import stdtr
-
-    def beats(best: Cell, other: Cell) -> bool:
-        if best.sd is None or other.sd is None or math.isclose(best.mean, other.mean):
-            return False
-        first, second = best.sd**2 / len(best.values), other.sd**2 / len(other.values)
-        if first + second < 1e-20:
-            return True
-        freedom = (first + second) ** 2 / (first**2 / (len(best.values) - 1) + second**2 / (len(other.values) - 1))
-        return 2 * stdtr(freedom, -abs(best.mean - other.mean) / math.sqrt(first + second)) < 0.05
-
-    cells = [cell for cell in column if isinstance(cell, Cell)]
-    if len(cells) < 2:
-        return list(column)
-    best = (max if higher_is_better else min)(cells, key=lambda cell: cell.mean)
-    wins = all(beats(best, other) for other in cells if other is not best)
-    return [replace(best, bold=True) if wins and cell is best else cell for cell in column]
-
-
 @dataclass(frozen=True)
 class Difference:
-    """The mean of seed-by-seed differences, with its 95% t interval."""
+    """The mean of the differences between runs of one seed, with its 95% interval."""
 
     mean: float
     low: float | None
     high: float | None
     run_ids: tuple[str, ...]
+    p_value: float | None = None
+    """None if no claim can be made: there is one seed, or the interval leaves out the sampling of test samples."""
+    bold: bool = False
 
     @classmethod
-    def paired(cls, first: Cell, second: Cell, seed_of: dict[str, int]) -> "Difference | str":
-        from scipy.special import stdtrit
-
-        by_seed = {seed_of[run_id]: run_id for run_id in second.values}
-        pairs = [(run_id, by_seed[seed_of[run_id]]) for run_id in first.values if seed_of[run_id] in by_seed]
+    def paired(cls, first: Cell | str, second: Cell | str) -> "Difference | str":
+        """Text stands for a cell that is missing or doesn't apply, and so does the result."""
+        if isinstance(first, str):
+            return first
+        if isinstance(second, str):
+            return second
+        by_seed = {second.seed_of[run_id]: run_id for run_id in second.values}
+        pairs = [
+            (run_id, by_seed[first.seed_of[run_id]]) for run_id in first.values if first.seed_of[run_id] in by_seed
+        ]
         if not pairs:
             return MISSING
-        gaps = first.scale * np.array([first.values[a] - second.values[b] for a, b in pairs])
         ids = tuple(run_id for pair in pairs for run_id in pair)
-        if len(gaps) < 2:
-            return cls(gaps.mean(), None, None, ids)
-        reach = stdtrit(len(gaps) - 1, 0.975) * gaps.std(ddof=1) / math.sqrt(len(gaps))
-        return cls(gaps.mean(), gaps.mean() - reach, gaps.mean() + reach, ids)
+        by_seeds = over_seeds([first.values[a] - second.values[b] for a, b in pairs])
+        mean = first.scale * by_seeds.mean
+        if len(pairs) < 2:
+            return cls(mean, None, None, ids)
+        complete = _with_samples(first, second, pairs) if first.is_of_samples else by_seeds
+        reach = first.scale * (complete or by_seeds).reach
+        return cls(mean, mean - reach, mean + reach, ids, complete.p_value if complete else None)
 
     @property
-    def bold(self) -> bool:
-        return self.low is not None and self.high is not None and (self.low > _ROUNDING or self.high < -_ROUNDING)
+    def is_of_seeds_alone(self) -> bool:
+        return self.low is not None and self.p_value is None
 
     def __str__(self) -> str:
         interval = "" if self.low is None or self.high is None else f" [{_signed(self.low)}, {_signed(self.high)}]"
-        return f"{_signed(self.mean)}{interval} ({len(self.run_ids) // 2})"
+        return f"{_signed(self.mean)}{interval}{'*' if self.is_of_seeds_alone else ''} ({len(self.run_ids) // 2})"
+
+
+def _with_samples(first: Cell, second: Cell, pairs: list[tuple[str, str]]) -> Estimate | None:
+    differences = []
+    for first_id, second_id in pairs:
+        ours, theirs = first.scores_of(first_id), second.scores_of(second_id)
+        if ours is None or theirs is None:
+            return None
+        differences.append(SampleScores(ours.scores - theirs.scores, ours.groups))
+    return over_seeds_and_samples(differences)
+
+
+def mark_winner(column: Sequence[object], higher_is_better: bool = True) -> list[object]:
+    """Give the best cell the p-value of its weakest lead. `with_bold` then decides.
+
+    A two-sided test against every rival also pays for having picked the best of them.
+    """
+    sign = 1 if higher_is_better else -1
+    cells = sorted((cell for cell in column if isinstance(cell, Cell)), key=lambda cell: -sign * cell.mean)
+    if len(cells) < 2:
+        return list(column)
+    p_value = 0.0
+    for rival in cells[1:]:
+        lead = Difference.paired(cells[0], rival)
+        if isinstance(lead, str) or lead.p_value is None:
+            return list(column)
+        p_value = max(p_value, lead.p_value if sign * lead.mean > 0 else 1.0)
+        if p_value > 0.05:
+            break
+    return [replace(cells[0], p_value=p_value) if cell is cells[0] else cell for cell in column]
+
+
+def with_bold(cells: pd.DataFrame) -> pd.DataFrame:
+    """Bold the winners and the differences that stand, by Holm's method over all the claims of one table."""
+    flat = cells.to_numpy(object).flatten()
+    claims = [i for i, value in enumerate(flat) if isinstance(value, Cell | Difference) and value.p_value is not None]
+    for i, stands in zip(claims, holm([flat[i].p_value for i in claims]), strict=True):
+        flat[i] = replace(flat[i], bold=stands)
+    return pd.DataFrame(flat.reshape(cells.shape), columns=cells.columns, dtype=object)
 
 
 def _signed(value: float) -> str:

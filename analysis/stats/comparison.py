@@ -2,14 +2,17 @@
 
 import json
 from collections import defaultdict
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from analysis.stats.cells import MISSING, NOT_APPLICABLE, Cell
+from analysis.stats.uncertainty import SampleScores
 from analysis.stats.variants import Variant, variants_of
 from analysis.store import version_1
 from analysis.store.metric_specs import StoredMetric, StoredPolicy, decode_specs
@@ -23,16 +26,30 @@ _MOST_PLOTTED = 16
 _NO_ROWS = np.empty(0, int)
 
 
+@dataclass
+class _StoredScores:
+    scores: dict[tuple[str, str, int], NDArray[np.floating]] = field(default_factory=dict)
+    """By part, metric and level."""
+    samples: NDArray[np.integer] | None = None
+    groups: NDArray[np.integer] | None = None
+
+
 class Comparison:
     def __init__(self, results: Results, runs: pd.DataFrame) -> None:
         self.results, self.runs = results, runs
         self.first: dict[str, Any] = runs.iloc[0].to_dict()
         self.study, self.dataset = self.first["study"], self.first["data.name"]
+        self.data_id = (
+            self.first["data_fingerprint"] if pd.isna(self.first["pooled_data"]) else self.first["pooled_data"]
+        )
         self.is_classification = self.first["task"] == "classification"
         self.measure = "accuracy" if self.is_classification else "r2"
         self.measure_name = "Accuracy (%)" if self.is_classification else "R² (%)"
         self.seed_of = dict(zip(runs.run_id, runs.seed, strict=True))
+        self.top_of = dict(zip(runs.run_id, runs.concepts, strict=True))
+        """Each run's number of concepts. Seeds that draw their own subset differ in it."""
         self.notices: list[str] = []
+        self._stored_scores = lru_cache(maxsize=64)(self._read_scores)
         self._specs = self._collect_specs()
         self.variants = variants_of(self._reported_replicates())
         self._parts = self._parts_that_count()
@@ -128,22 +145,52 @@ class Comparison:
     ) -> Cell | str:
         """Over the variant's seeds, at its top level by default, and in the metric's own unit."""
         spec = self.spec(metric)
-        if metric == "score" and variant.score_levels:
-            by_run = self._scores(variant, split)
-        else:
-            by_run = self._values.get((split, metric, variant.levels[-1] if level is None else level), {})
-        values = {run_id: by_run[run_id] for run_id in variant.run_ids if run_id in by_run}
+        level = None if level == variant.levels[-1] else level
+        found = {run_id: self._value(variant, run_id, split, metric, level) for run_id in variant.run_ids}
+        values = {run_id: value for run_id, value in found.items() if value is not None}
         if not values:
             return NOT_APPLICABLE if variant.unmet_needs.intersection(spec.needs) else MISSING
         unit: dict[str, Any] = {} if spec.in_percent else {"scale": 1, "digits": 3}
-        return Cell(values, **unit | style)
+        if split == "test":
+            unit["scores_of"] = partial(self.sample_scores, spec.part, metric, level)
+        return Cell(values, seed_of=self.seed_of, **unit | style)
 
-    def _scores(self, variant: Variant, split: str) -> dict[str, float]:
-        """Two arms that share a run may score it on different levels, so the stored `score` can't serve both."""
-        metrics = [self.measure] if variant.no_concepts else [self.measure, f"corrected_{self.measure}"]
-        terms = [self._values.get((split, metric, level), {}) for level in variant.score_levels for metric in metrics]
-        complete = [run_id for run_id in variant.run_ids if all(run_id in term for term in terms)]
-        return {run_id: fmean(term[run_id] for term in terms) for run_id in complete}
+    def _value(self, variant: Variant, run_id: str, split: str, metric: str, level: int | None) -> float | None:
+        def stored(name: str, at: int | None) -> float | None:
+            return self._values.get((split, name, self.top_of[run_id] if at is None else at), {}).get(run_id)
+
+        if metric != "score" or not variant.score_levels or variant.is_pooled:
+            return stored(metric, level)
+        # Two arms that share a run may score it on different levels, so the stored `score` can't serve both.
+        names = [self.measure] if variant.no_concepts else [self.measure, f"corrected_{self.measure}"]
+        terms = [stored(name, at) for at in variant.score_levels for name in names]
+        return None if None in terms else fmean(term for term in terms if term is not None)
+
+    def sample_scores(self, part: str, metric: str, level: int | None, run_id: str) -> SampleScores | None:
+        """A run's score on each test sample, by default at its top level. None if those weren't stored."""
+        stored = self._stored_scores(run_id)
+        scores = stored.scores.get((part, metric, self.top_of[run_id] if level is None else level))
+        return None if scores is None or stored.groups is None else SampleScores(scores, stored.groups)
+
+    def groups_of(self, run_id: str, samples: NDArray[np.integer]) -> NDArray[np.integer]:
+        """Of some of a run's test samples."""
+        stored = self._stored_scores(run_id)
+        if stored.samples is None or stored.groups is None:
+            return samples
+        return stored.groups[np.searchsorted(stored.samples, samples)]
+
+    def _read_scores(self, run_id: str) -> _StoredScores:
+        stored = _StoredScores()
+        if run_id not in self.results.files:
+            return stored
+        rows = self.results.files[run_id].read("sample_scores")
+        keys = zip(*(rows[name].to_pylist() for name in ("part", "metric", "level")), strict=True)
+        for key, scores, samples, groups in zip(keys, rows["scores"], rows["samples"], rows["groups"], strict=True):
+            if scores.is_valid:
+                stored.scores[key] = scores.values.to_numpy()
+            else:
+                stored.samples, stored.groups = samples.values.to_numpy(), groups.values.to_numpy()
+        return stored
 
     def mean(self, variant: Variant, metric: str, level: int | None = None, split: str = "test") -> float:
         """As tables show it; NaN if there is no such value."""
@@ -162,10 +209,23 @@ class Comparison:
         return frame.take(np.concatenate([_NO_ROWS, *(places.get(run_id, _NO_ROWS) for run_id in run_ids)]))
 
     def curves(self, variant: Variant, policy: str, head: str = "full", column: str | None = None) -> pd.DataFrame:
-        """Test curves with k as the index and a column per run. Empty if there are none."""
+        """Test curves with k as the index and a column per run. Empty if there are none.
+
+        Where seeds have different numbers of concepts, each curve is stretched to the length of the first seed's.
+        """
         rows = self.rows("interventions", variant, policy_part(policy))
         rows = rows[(rows.split == "test") & (rows.policy == policy) & (rows["head"] == head)]
-        return rows.astype({"run_id": str}).pivot(index="k", columns="run_id", values=column or self.measure)
+        curves = rows.astype({"run_id": str}).pivot(index="k", columns="run_id", values=column or self.measure)
+        lengths = rows.groupby("run_id", observed=True, sort=False).size()
+        if lengths.nunique() <= 1:
+            return curves
+        shares = np.linspace(0, 1, lengths.iloc[0])
+        stretched = {run_id: np.interp(shares * (n - 1), range(n), curves[run_id][:n]) for run_id, n in lengths.items()}
+        return pd.DataFrame(stretched).rename_axis("k")
+
+    def has_one_size(self, variant: Variant) -> bool:
+        """Whether all its seeds have the same number of concepts."""
+        return len({self.top_of[run_id] for run_id in variant.run_ids}) == 1
 
     def objectives_of(self, runs: pd.DataFrame) -> list[Objective]:
         """What the first of these runs was selected by."""
@@ -233,7 +293,8 @@ def _keys(evaluated: Any) -> dict[str, str]:
 def comparisons(results: Results) -> list[Comparison]:
     """Runs on different data never share a table."""
     current = results.runs[~from_earlier_code(results)]
-    return [Comparison(results, runs) for _, runs in current.groupby(["study", "data_fingerprint"])]
+    data = current.pooled_data.fillna(current.data_fingerprint)
+    return [Comparison(results, runs) for _, runs in current.groupby([current.study, data])]
 
 
 def from_earlier_code(results: Results) -> pd.Series:

@@ -1,7 +1,6 @@
-"""How fast the need for further corrections decays (Matryoshka Theorems 1 and 3, and D.6)."""
+"""How fast the need for further corrections decays per concept (Matryoshka D.6), and the error bound."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,52 +72,9 @@ def fit_decay(first_fix: ArrayLike, steps: int, runs: int = 1) -> DecayFit | Non
     return DecayFit(gamma, float(low), float(high), fit, log_rate, log_fit, int(total), int(counts[-1]))
 
 
-@dataclass(frozen=True)
-class Efficiency:
-    fit: DecayFit
-    growth: float
-    """r, the ratio of successive levels."""
-    expected_cost: float
-    """The mean size of the first level that fixes a sample; K for one that is never fixed."""
-    cost_bound: float
-    """Theorem 3's C k₁ Σ ρ^(i−1), with the smallest C for which its assumption holds on these samples."""
-
-    @property
-    def spectral_ratio(self) -> float:
-        return self.growth * self.fit.decay_rate
-
-    @property
-    def exponent(self) -> float:
-        """α = 1 + log_r γ. Cost grows as K^α in the heavy-tailed regime."""
-        return 1 + math.log(self.fit.decay_rate, self.growth) if self.fit.decay_rate else -math.inf
-
-    @property
-    def regime(self) -> str:
-        """The balanced regime is the single point ρ = 1, which data can't establish."""
-        return (
-            "efficient"
-            if self.growth * self.fit.high < 1
-            else "heavy-tailed"
-            if self.growth * self.fit.low > 1
-            else "undecided"
-        )
-
-
-def efficiency(first_level: ArrayLike, levels: Sequence[int], runs: int = 1) -> Efficiency | None:
-    """`first_level` holds, for each initially wrong sample, the size of the first geometric level that fixes it, or
-    NaN."""
-    sizes = np.asarray(first_level, float)
-    step = np.where(np.isnan(sizes), np.nan, np.searchsorted(levels, sizes) + 1)
-    if (fit := fit_decay(step, len(levels), runs)) is None:
-        return None
-    shares = np.bincount(np.nan_to_num(step, nan=len(levels)).astype(int) - 1, minlength=len(levels)) / len(step)
-    decay = fit.decay_rate ** np.arange(len(levels))
-    constant = np.max(shares[shares > 0] / decay[shares > 0])
-    growth = (levels[-1] / levels[0]) ** (1 / (len(levels) - 1))
-    return Efficiency(fit, growth, float(shares @ levels), float(constant * decay @ levels))
-
-
 def hellman_raviv(conditional_entropy_bits: ArrayLike, shift_nats: ArrayLike = 0) -> NDArray[np.float64]:
-    """Theorem 2: error ≤ H(Y | C̃) / 2 + √(ε / 2). The entropy must be in bits: in nats, a fair coin breaks the
-    bound."""
+    """Theorem 2: the best possible error ≤ H(Y | C̃) / 2 + √(ε / 2).
+
+    The entropy must be in bits: in nats, a fair coin breaks the bound. It doesn't bound a given head's own error.
+    """
     return np.asarray(conditional_entropy_bits, float) / 2 + np.sqrt(np.asarray(shift_nats, float) / 2)

@@ -1,25 +1,16 @@
 """The papers' published figures, and how a comparison's protocol differs from theirs."""
 
-import json
+from collections import defaultdict
 from functools import cache
 from importlib.resources import files
 
 import pandas as pd
 
 from analysis.stats.comparison import Comparison
+from analysis.stats.recipes import RECIPES, data_departures, standing_departures, training_departures
 from analysis.stats.variants import Variant
 
-# Per paper and dataset: classes, concepts (None where they vary with the seed), the backbone's name, and epochs.
-_PROTOCOLS: dict[tuple[str, str], tuple[int, int | None, str, int | None]] = {
-    ("matryoshka", "cub"): (200, 112, "inception_v3", None),
-    ("matryoshka", "lad"): (230, 256, "inception_v3", None),
-    ("matryoshka", "celeba"): (2, 40, "inception_v3", None),
-    ("minimal", "mpi3d"): (6, 4, "resnet20", 50),
-    ("minimal", "shapes3d"): (4, 2, "resnet20", 50),
-    ("minimal", "cifar10"): (10, 64, "two_conv", 200),
-    ("minimal", "cub"): (200, None, "inception_v3", 250),
-    ("minimal", "awa2"): (50, 20, "resnet50", 120),
-}
+_MOST_SENTENCES = 12
 _STANDS_IN_FOR = {"toy_shapes": "shapes3d"}
 
 
@@ -44,19 +35,20 @@ def published(
     paper: str, comparison: Comparison, variant: Variant | None, metric: str, level: int | None = None
 ) -> str:
     """The paper's figure for the nearest thing to this variant, or an empty string."""
-    name = ""
-    if variant:
-        config = variant.config
-        marks = [
-            f"{config['model.ib_weight']:g}" if "model.ib_weight" in config else "",
-            "shared" if config.get("model.shared_head") else "",
-            "random" if config.get("model.level_sampling") == "random" else "",
-            "" if config["train.mode"] == "joint" else config["train.mode"],
-            "" if config["model.order"] == "mrmr" else "another order",
-        ]
-        name = " ".join(filter(None, [variant.model, *marks]))
     dataset = _STANDS_IN_FOR.get(comparison.dataset, comparison.dataset)
-    return _figures().get((paper, dataset, name, metric, str(level or "")), "")
+    return _figures().get((paper, dataset, _papers_name(variant) if variant else "", metric, str(level or "")), "")
+
+
+def _papers_name(variant: Variant) -> str:
+    config = variant.config
+    marks = [
+        f"{config['model.ib_weight']:g}" if "model.ib_weight" in config else "",
+        "shared" if config.get("model.shared_head") else "",
+        "random" if config.get("model.level_sampling") == "random" else "",
+        "" if config["train.mode"] == "joint" else config["train.mode"],
+        "" if config["model.order"] == "mrmr" else "another order",
+    ]
+    return " ".join(filter(None, [variant.model, *marks]))
 
 
 def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> str:
@@ -66,25 +58,30 @@ def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> s
             f"Published figures are for other data ({_STANDS_IN_FOR[comparison.dataset]}) and show only the pattern "
             "to expect."
         )
-    classes, concepts, backbone, epochs = _PROTOCOLS[paper, comparison.dataset]
-    configs = pd.DataFrame([variant.row for variant in comparison.variants])
-    names = sorted({name.split(".")[0] for name in configs["backbone.name"]})
-    data = {
-        f"{configs.classes.max()} of {classes} classes": configs.classes.max() != classes,
-        f"{configs.concepts.max()} concepts, not {concepts}": concepts not in (None, configs.concepts.max()),
-        "a number of concept groups other than 12": concepts is None and (configs["data.keep_groups"] != 12).any(),
-        "a partial copy of the data": any(
-            "Partial" in note or "At most" in note for note in json.loads(comparison.first["data_notes"])
-        ),
-    }
-    training = {
-        f"{' or '.join(names)}, not {backbone}": names != [backbone],
-        "a frozen backbone": configs["backbone.frozen"].any(),
-        f"{configs['train.epochs'].min()} epochs, not {epochs}": epochs is not None
-        and configs["train.epochs"].min() < epochs,
-        "baselines as their own authors define them, not the paper's simplified ones": paper == "minimal"
-        and configs["model.name"].isin(["cem", "arcbm", "scbm"]).any(),
-    }
-    if found := [text for text, differs in (data | training if trained else data).items() if differs]:
-        return f"This is no reproduction of the published figures. We used {'; '.join(found)}."
-    return "Published figures are the paper's. Our runs hold validation data out of training."
+    recipe, dataset = RECIPES[paper, comparison.dataset], comparison.dataset
+    names = {name for own, data, name, _, _ in _figures() if (own, data) == (paper, dataset)}
+    variants = [variant for variant in comparison.variants if _papers_name(variant) in names] or comparison.variants
+    avoidable, departures = False, {}
+    for variant in variants:
+        found = [*data_departures(recipe, variant), *(training_departures(paper, recipe, variant) if trained else ())]
+        avoidable |= bool(found)
+        departures[variant.label] = found + list(standing_departures(paper, dataset, variant) if trained else ())
+
+    sentences = [
+        "This is no reproduction of the published figures." if avoidable else "Published figures are the paper's."
+    ]
+    if paper == "matryoshka" and trained:
+        sentences.append("The paper gives no training settings, so ours are held against those of Koh et al.")
+    labels_of: dict[str, list[str]] = defaultdict(list)
+    for label, found in departures.items():
+        for departure in found:
+            labels_of[departure].append(label)
+    by_labels: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for departure, labels in labels_of.items():
+        by_labels[tuple(labels)].append(departure)
+    for own, listed in sorted(by_labels.items(), key=lambda item: -len(item[0]))[:_MOST_SENTENCES]:
+        who = "We used" if len(own) == len(departures) else f"For {', '.join(own)} we used"
+        sentences.append(f"{who} {'; '.join(listed)}.")
+    if len(by_labels) > _MOST_SENTENCES:
+        sentences.append("Further rows have departures of their own: runs.csv has each run's command.")
+    return " ".join(sentences)

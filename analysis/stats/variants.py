@@ -63,12 +63,22 @@ class Variant:
 
     @cached_property
     def config(self) -> dict[str, Any]:
-        return {key: value for key, value in self.row.items() if "." in key and not pd.isna(value)}
+        return {key: value for key, value in self.row.items() if _is_config_key(key) and not pd.isna(value)}
 
     @property
     def chosen(self) -> str:
         """The values that its search settled on."""
-        return describe(self.row, json.loads(self.row["searched"]))
+        text = describe(self.row, json.loads(self.row["searched"]))
+        return f"{text} for the first seed; each has its own search" if text and self.is_pooled else text
+
+    @property
+    def is_pooled(self) -> bool:
+        """Whether each of its seeds has data of its own."""
+        return not pd.isna(self.row["pooled_config"])
+
+
+def _is_config_key(column: str) -> bool:
+    return "." in column and column != "data.draw"
 
 
 def describe(row: dict[str, Any], keys: list[str]) -> str:
@@ -88,7 +98,8 @@ def variants_of(replicates: pd.DataFrame) -> list[Variant]:
     """In the order in which tables list them."""
     groups: dict[tuple[str, str, int], list[dict[str, Any]]] = defaultdict(list)
     for row in replicates.sort_values("seed").to_dict("records"):
-        groups[row["arm"], row["config_id"], row["training_version"]].append(row)
+        config = row["config_id"] if pd.isna(row["pooled_config"]) else row["pooled_config"]
+        groups[row["arm"], config, row["training_version"]].append(row)
 
     # A config that is still in the study isn't marked just because some of its seeds have left.
     alike: dict[tuple[str, str], list[Variant]] = defaultdict(list)
@@ -112,7 +123,7 @@ def variants_of(replicates: pd.DataFrame) -> list[Variant]:
 def _keys_that_tell_apart(sets: list[list[dict[str, Any]]]) -> list[str]:
     """The shortest of some natural lists of keys that gives each row of a set a label of its own."""
     rows = [row for own in sets for row in own]
-    differing = [key for key in rows[0] if "." in key and len({str(row[key]) for row in rows}) > 1]
+    differing = [key for key in rows[0] if _is_config_key(key) and len({str(row[key]) for row in rows}) > 1]
     searched = {key for row in rows for key in json.loads(row["searched"])}
     options = [
         [key for key in differing if key not in searched],

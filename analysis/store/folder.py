@@ -125,11 +125,15 @@ class Folder:
 
     def write_table(self, table: str, stem: str, rows: pa.Table) -> None:
         sink = pa.BufferOutputStream()
+        # Class probabilities never repeat, so they pack best byte by byte. All else is mostly repeats.
+        unique = {"probabilities.list.element": "BYTE_STREAM_SPLIT"} if table == "predictions" else {}
+        repeating = [f"{f.name}.list.element" if pa.types.is_list(f.type) else f.name for f in rows.schema]
         pq.write_table(
             rows,
             sink,
             compression="zstd" if len(rows) > 1 else "none",
-            use_dictionary=len(rows) > 1,
+            use_dictionary=len(rows) > 1 and [name for name in repeating if name not in unique],
+            column_encoding=unique or None,
             write_statistics=False,
             write_page_checksum=True,
         )

@@ -38,6 +38,10 @@ class Labels:
     searched: str = "[]"
     """The searched keys, as JSON."""
     trial: int | None = None
+    pooled_config: str | None = None
+    """Where each replicate has its own data: the same for all that are averaged."""
+    pooled_data: str | None = None
+    """There, the same for all that may share a table."""
 
 
 @dataclass(frozen=True)
@@ -118,6 +122,7 @@ _JSON_COLUMNS = ("config", "point", "parts")
 _SCHEMA = pa.schema({
     "run_id": _TEXT, "study": _TEXT, "preset": _TEXT, "arm": _TEXT, "role": _TEXT, "seed": _INT, "command": _TEXT,
     "objective_name": _TEXT, "search_id": _TEXT, "searched": _TEXT, "trial": _INT,
+    "pooled_config": _TEXT, "pooled_data": _TEXT,
     "config_id": _TEXT, "config": _TEXT, "point": _TEXT, "data_fingerprint": _TEXT, "code": _TEXT,
     "training_version": _INT, "parts": _TEXT, "score_levels": pa.list_(_INT),
     "status": _TEXT, "objective": _REAL, "objective_2": _REAL, "metric": pa.list_(_TEXT),

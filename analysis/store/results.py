@@ -14,7 +14,7 @@ import pyarrow as pa
 from analysis.store import version_1
 from analysis.store.folder import Folder
 from analysis.store.record import StudyRecord, read_record, record_stems
-from analysis.store.runs import Row, StoredRun, read_row, tables_of, without_parts
+from analysis.store.runs import Row, StoredRun, read_row, read_rows, tables_of, without_parts
 from analysis.store.schema import LARGE_TABLES, TABLES, ResultsError
 from analysis.store.standing import Roster, left_notice
 
@@ -35,7 +35,7 @@ class RunFiles:
     def read(self, table: str) -> pa.Table:
         if table not in self.tables:
             return TABLES[table].empty_table()
-        rows = self.folder.read_table(table, self.stored.run_id)
+        rows = read_rows(self.folder, table, self.stored.run_id)
         return without_parts(table, rows, self.hidden_parts, self.stored.specs) if self.hidden_parts else rows
 
 

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from analysis.store import version_1
 from analysis.store.folder import Folder
 from analysis.store.metric_specs import Specs, decode_specs
+from analysis.store.schema import TABLES
 
 Row = dict[str, Any]
 """A run's columns in `runs`."""
@@ -104,6 +105,14 @@ def read_row(folder: Folder, run_id: str) -> Row:
         names = folder.read_table("metrics", run_id)["metric"].to_pylist() if "metrics" in tables_of(row) else []
         row |= version_1.added_columns(row, names)
     return row
+
+
+def read_rows(folder: Folder, table: str, run_id: str) -> pa.Table:
+    """A run's table, with nulls in any column that is newer than its file."""
+    rows, schema = folder.read_table(table, run_id), TABLES[table]
+    if rows.column_names == schema.names:
+        return rows
+    return pa.concat_tables([schema.empty_table(), rows], promote_options="default")
 
 
 def tables_of(row: Row) -> list[str]:

@@ -28,13 +28,14 @@ TABLES = {
         levels=_TEXT, geometric_levels=_TEXT, not_applicable=_TEXT, evaluated=_TEXT, tables=_TEXT, code=_TEXT,
         versions=_TEXT, hardware=_TEXT, workers=_INT,
         training_version=_INT, validated=_TEXT, scored=_TEXT, metric_specs=_TEXT, unmet_needs=_TEXT,
+        pooled_config=_TEXT, pooled_data=_TEXT,
     ),
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "interventions": _table(
         split=_TEXT, policy=_TEXT, head=_TEXT, k=_INT, accuracy=_REAL, r2=_REAL, cross_entropy=_REAL, shift=_REAL
     ),
-    "stopping": _table(split=_TEXT, sample=_INT, k=_INT, level=_INT),
+    "stopping": _table(split=_TEXT, sample=_INT, k=_INT, level=_INT, own_cost=_INT),
     "ranking": _table(rank=_INT, concept=_TEXT, score=_REAL, relevance=_REAL, redundancy=_REAL, head_weight=_REAL),
     "resamples": _table(resample=_INT, rank=_INT, concept=_TEXT),
     "pictures": _table(split=_TEXT, picture=_TEXT, series=_TEXT, x=_REAL, y=_REAL, value=_REAL),

@@ -43,7 +43,9 @@ class TrainConfig(Section):
     step_factor: float = Field(0.1, gt=0)
     """Decay factor of the `step` schedule."""
     balance_concepts: bool = False
-    """Weight each concept's positives by negatives / positives on train."""
+    """Weight each concept's loss by negatives / positives on train. Its probabilities stay calibrated."""
+    balance_scope: Literal["positives", "both"] = "positives"
+    """What that weight applies to. `positives` balances the two values, and `both` is what Koh et al. do."""
     balance_classes: bool = False
     """Weight each class inversely to its frequency on train."""
     augment: Literal["none", "flip", "crop"] = "none"

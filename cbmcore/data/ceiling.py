@@ -1,10 +1,82 @@
-"""What a lookup table on the true concepts scores."""
+"""What a predictor that reads only the true concepts scores.
+
+It is fitted on train like any model, so it is a reference and no bound: another model may beat it honestly.
+"""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 
 from cbmcore.base.arrays import Array
-from cbmcore.data.dataset import Dataset
+from cbmcore.data.dataset import Dataset, numeric_concepts
 from cbmcore.data.information import discretise
+
+_MOST_FITTED_ROWS = 20_000
+_NEARLY_ALL = 0.99
+
+
+@dataclass(frozen=True)
+class ConceptPredictor:
+    name: str
+    dataset: Dataset
+    answer: Callable[[Array], Array]
+    """From rows of the dataset to their predicted targets."""
+
+    def scores(self, rows: Array) -> Array:
+        """One a row, whose mean is the accuracy, or R²."""
+        answers, truth = self.answer(rows), self.dataset.labels[rows]
+        if self.dataset.is_classification:
+            return (answers == truth).astype(float)
+        return 1 - (answers - truth).astype(float) ** 2 / truth.var()
+
+
+@lru_cache(maxsize=4)
+def true_concept_predictor(dataset: Dataset, order: tuple[int, ...]) -> ConceptPredictor:
+    """A lookup table where patterns repeat. Elsewhere a linear model or a forest, if validation prefers it."""
+    lookup = ConceptPredictor(
+        "a lookup table", dataset, lambda rows: lookup_answers(dataset, np.array(order), rows)[-1]
+    )
+    train, validation = dataset.rows("train"), _some(dataset.rows("val"))
+    if len(validation) == 0 or _share_seen(dataset, list(order), _some(train), validation) >= _NEARLY_ALL:
+        return lookup
+    candidates = [lookup, *_fitted_predictors(dataset, list(order), _some(train))]
+    return max(candidates, key=lambda predictor: predictor.scores(validation).mean())
+
+
+def _some(rows: Array) -> Array:
+    if len(rows) <= _MOST_FITTED_ROWS:
+        return rows
+    return np.sort(np.random.default_rng(0).choice(rows, _MOST_FITTED_ROWS, replace=False))
+
+
+def _share_seen(dataset: Dataset, concepts: list[int], train: Array, rows: Array) -> float:
+    seen = {pattern.tobytes() for pattern in dataset.concept_values[train][:, concepts]}
+    return float(np.mean([pattern.tobytes() in seen for pattern in dataset.concept_values[rows][:, concepts]]))
+
+
+def _fitted_predictors(dataset: Dataset, concepts: list[int], train: Array) -> list[ConceptPredictor]:
+    from sklearn import ensemble, linear_model
+
+    encode = partial(numeric_concepts, dataset, concepts=concepts, like=train)
+    forest = {"n_estimators": 50, "min_samples_leaf": 3, "max_leaf_nodes": 1000, "random_state": 0}
+    if dataset.is_classification:
+        models = linear_model.LogisticRegression(max_iter=200), ensemble.RandomForestClassifier(**forest)
+    else:
+        models = linear_model.Ridge(), ensemble.RandomForestRegressor(**forest)
+    predictors = []
+    for name, model in zip(("a linear model", "a random forest"), models, strict=True):
+        with warnings.catch_warnings(action="ignore"):  # Of a fit that is still improving.
+            model.fit(encode(train), dataset.labels[train])
+        predictors.append(ConceptPredictor(name, dataset, partial(_predicted, model, encode)))
+    return predictors
+
+
+def _predicted(model: Any, encode: Callable[[Array], Array], rows: Array) -> Array:
+    return model.predict(encode(rows))
 
 
 def concept_ceiling(dataset: Dataset, order: Array, rows: Array) -> Array:

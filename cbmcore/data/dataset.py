@@ -1,5 +1,6 @@
 """The one dataset type: inputs, concepts, nuisances, a target and a split."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
@@ -159,6 +160,19 @@ def _named(variable: Variable, indices: Array) -> Variable:
             f"numbered 0 to {len(variable.values) - 1}."
         )
     return variable
+
+
+def numeric_concepts(dataset: Dataset, rows: Array, concepts: Iterable[int], like: Array) -> Array:
+    """Some concepts as inputs for scikit-learn: one-hot, or standardised as on the rows `like`, and 0 if unknown."""
+    blocks = []
+    for j in concepts:
+        concept, column = dataset.concepts[j], dataset.concept_values[rows, j].astype(float)
+        if concept.kind == "continuous":
+            reference = dataset.concept_values[like, j].astype(float)
+            column = (column - np.nanmean(reference)) / (np.nanstd(reference) or 1)
+        is_one_hot = concept.kind == "categorical"
+        blocks.append(column[:, None] == np.arange(concept.width) if is_one_hot else np.nan_to_num(column)[:, None])
+    return np.hstack(blocks)
 
 
 def group_ids(concepts: tuple[Variable, ...]) -> Array:

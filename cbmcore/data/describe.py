@@ -8,7 +8,7 @@ import numpy as np
 
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import some
-from cbmcore.data.ceiling import concept_ceiling
+from cbmcore.data.ceiling import concept_ceiling, true_concept_predictor
 from cbmcore.data.dataset import SPLITS, Dataset, group_ids
 from cbmcore.data.information import discretise
 from cbmcore.data.inputs import ImageFiles
@@ -74,13 +74,13 @@ def _facts(dataset: Dataset) -> dict[str, str]:
     facts["Nuisances"] = f"{related} task-related, {len(dataset.nuisances) - related} unrelated"
 
     scored_on = "val" if len(dataset.rows("val")) else "train"
-    curve = concept_ceiling(dataset, mrmr(dataset, train).order, dataset.rows(scored_on))
-    measure = "accuracy" if dataset.is_classification else "R²"
-    facts["Majority baseline" if dataset.is_classification else "Mean baseline"] = (
-        f"{curve[0]:.1%} {measure} on {scored_on}"
-    )
+    rows, order = dataset.rows(scored_on), mrmr(dataset, train).order
+    baseline = concept_ceiling(dataset, order[:0], rows)[0]
+    predictor = true_concept_predictor(dataset, tuple(order.tolist()))
+    measure, baseline_name = ("accuracy", "Majority baseline") if dataset.is_classification else ("R²", "Mean baseline")
+    facts[baseline_name] = f"{baseline:.1%} {measure} on {scored_on}"
     facts["True concepts allow"] = (
-        f"{curve.max():.1%} {measure} on {scored_on}, by a lookup of the first {curve.argmax()} in mRMR order"
+        f"{predictor.scores(rows).mean():.1%} {measure} on {scored_on}, by {predictor.name} fitted on train"
     )
     return facts
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some, unknown
-from cbmcore.data.dataset import Dataset
+from cbmcore.data.dataset import Dataset, numeric_concepts
 from cbmcore.data.files import read_lines
 from cbmcore.data.information import mutual_information
 from cbmcore.data.text_table import fold, read_table
@@ -83,14 +83,9 @@ def head_weights(dataset: Dataset, rows: Array | None = None) -> Array:
     from sklearn.linear_model import LogisticRegression, Ridge
 
     rows = dataset.rows("train") if rows is None else rows
-    blocks = []
-    for concept, column in zip(dataset.concepts, dataset.concept_values[rows].T.astype(float), strict=True):
-        if concept.kind == "continuous":
-            column = (column - np.nanmean(column)) / (np.nanstd(column) or 1)
-        one_hot = concept.kind == "categorical"
-        blocks.append(column[:, None] == np.arange(concept.width) if one_hot else np.nan_to_num(column)[:, None])
+    inputs = numeric_concepts(dataset, rows, range(len(dataset.concepts)), like=rows)
     head = LogisticRegression(max_iter=500) if dataset.is_classification else Ridge()
-    weights = np.abs(np.atleast_2d(head.fit(np.hstack(blocks), dataset.labels[rows]).coef_)).sum(0)
+    weights = np.abs(np.atleast_2d(head.fit(inputs, dataset.labels[rows]).coef_)).sum(0)
     widths = np.array([concept.width for concept in dataset.concepts])
     return np.add.reduceat(weights, widths.cumsum() - widths)
 

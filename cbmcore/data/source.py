@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -41,6 +41,22 @@ class DataSource(Section):
     """Use only the first classes."""
     max_per_class: PositiveInt | None = None
     """Use at most this many samples per class and split."""
+    resample: bool = False
+    """Each replicate draws its own split and concept subset, the same for every model, and has its own search."""
+    draw: NonNegativeInt | None = None
+    """Which of those draws to use. A sweep sets it to each replicate's seed."""
+
+    @property
+    def has_draws(self) -> bool:
+        """Whether each replicate has data of its own."""
+        return self.resample
+
+    def drawn(self) -> Self:
+        """With the seeds of its draw."""
+        if not self.resample or not self.draw:
+            return self
+        seeds = {"split_seed": self.split_seed + self.draw, "subset_seed": self.subset_seed + self.draw}
+        return self.model_copy(update=seeds | {"resample": False})
 
     @abstractmethod
     def read(self, path: Path | None) -> Dataset:
@@ -77,6 +93,7 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
     """Every row with the concepts that the config keeps. Enough to rank and describe; needs no images."""
     if path is not None and not path.exists():
         raise UserError(f"--data {path} does not exist. Point it at your copy of {source.name}.")
+    source = source.drawn()
     dataset = source.read(path)
     if source.keep_groups is not None:
         groups = group_ids(dataset.concepts)
@@ -94,11 +111,12 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
 def with_validation(source: DataSource, dataset: Dataset) -> Dataset:
     if (dataset.split == VAL).any():
         return dataset
-    return _cut(dataset, VAL, source.val_fraction, source.split_seed)
+    return _cut(dataset, VAL, source.val_fraction, source.drawn().split_seed)
 
 
 def load_dataset(source: DataSource, path: Path | None) -> Dataset:
     """The rows whose image exists, in three splits."""
+    source = source.drawn()
     dataset = with_validation(source, _present(load_annotations(source, path)))
     if source.max_classes is not None and dataset.is_classification:
         kept = np.isin(dataset.labels, np.unique(dataset.labels)[: source.max_classes])

@@ -10,7 +10,7 @@ from cbmcore.evaluation.concept_order import ORDERING
 from cbmcore.evaluation.corrections import AREA_PREFIX, PART_PREFIX, policy_part
 from cbmcore.evaluation.metrics.calibration import CALIBRATION
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
-from cbmcore.evaluation.metrics.leakage import LEAKAGE
+from cbmcore.evaluation.metrics.leakage import AUTHORS_URR, LEAKAGE
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need, Unit
 from cbmcore.evaluation.metrics.task import LEVELS
 from cbmcore.evaluation.part import Context, Part
@@ -20,10 +20,8 @@ from cbmcore.evaluation.predictions import PREDICTIONS
 from cbmcore.evaluation.stopping_rule import STOPPING_RULE
 from cbmcore.training.observed import Observed
 
-BUILT_IN = {
-    part.name: part
-    for part in (LEVELS, IMBALANCE, PREDICTIONS, CALIBRATION, *LEAKAGE, STOPPING_RULE, ORDERING, *PICTURES)
-}
+_PARTS = (LEVELS, IMBALANCE, PREDICTIONS, CALIBRATION, *LEAKAGE, AUTHORS_URR, STOPPING_RULE, ORDERING, *PICTURES)
+BUILT_IN = {part.name: part for part in _PARTS}
 _SPECS = {spec.name: spec for part in (*BUILT_IN.values(), policy_part(PREFIX)) for spec in part.metrics}
 
 # A user's metric hides a built-in one of its name, so that a name which a later release takes breaks no study. These

@@ -46,7 +46,7 @@ def mean_curve(seen: Observed, policy: Policy, repeats: int, matched: bool = Fal
 def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Output:
     full = mean_curve(seen, policy, context.repeats)
     areas = torch.trapezoid(full.score, dim=1) / (full.score.shape[1] - 1)
-    yield Measurement(area, len(seen.order), areas.mean().item(), lambda: areas)
+    yield Measurement.mean_of(area, len(seen.order), areas)
 
     shift = {"shift": shift_penalty(seen).cpu().numpy()} if policy == PREFIX else {}
     yield _curve_rows(seen, policy.label, "full", _mean(full.score), cross_entropy=_mean(full.bits), **shift)
@@ -79,14 +79,19 @@ def _early_scores(seen: Observed, full: Curve) -> Iterator[Rows]:
 
 
 def _first_fixes(seen: Observed, right: Array) -> Rows:
-    """For each initially wrong sample, the first k and the first geometric level at which it is right, or NaN."""
+    """For each initially wrong sample, the first k and the first geometric level at which it is right, or NaN.
+
+    `own_cost` is the first of the model's own levels at which it is right, or K.
+    """
     wrong = ~right[:, 0]
     levels = np.array(geometric_levels(len(seen.order)))
-    by_k, by_level = right[wrong], right[wrong][:, levels]
+    own_levels = np.array(seen.model.levels)
+    by_k, by_level, by_own = right[wrong], right[wrong][:, levels], right[wrong][:, own_levels]
     columns = {
         "split": seen.split,
         "sample": seen.rows[wrong],
         "k": np.where(by_k.any(1), by_k.argmax(1), np.nan),
         "level": np.where(by_level.any(1), levels[by_level.argmax(1)], np.nan),
+        "own_cost": np.where(by_own.any(1), own_levels[by_own.argmax(1)], own_levels[-1]),
     }
     return Rows("stopping", columns)

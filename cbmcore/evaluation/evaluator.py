@@ -26,7 +26,8 @@ class EvalConfig(Section):
 
     metrics: tuple[str, ...] = ("calibration", "stopping_rule")
     """What to compute beside the metrics that every run gets: `calibration`, `urr`, `cka`, `disentanglement`, `ois`
-    (or `leakage` for those four), `stopping_rule`, `ordering`, `decision_map`, `latent_density`, or your own."""
+    (or `leakage` for those four), `urr_authors`, `stopping_rule`, `ordering`, `decision_map`, `latent_density`, or
+    your own."""
     policies: tuple[str, ...] = ("prefix", "random", "confidence")
     """Correction curves: `prefix`, `random`, `confidence` or `oracle`, each with optional `:group` and `:error=P`."""
     repeats: PositiveInt = 3

@@ -6,7 +6,7 @@ from typing import Self
 
 from cbmcore.base.errors import UserError, unknown
 
-VERSIONS = {"prefix": 1, "random": 1, "confidence": 1, "oracle": 1}
+VERSIONS = {"prefix": 2, "random": 1, "confidence": 1, "oracle": 1}
 """The built-in policies. Raise a version when its curve changes, and stored curves are computed again."""
 
 

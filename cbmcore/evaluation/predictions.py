@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from cbmcore.base.arrays import Array
+from cbmcore.data.dataset import TRAIN
 from cbmcore.data.inputs import ImageFiles
 from cbmcore.evaluation.part import Context, Part, Rows
 from cbmcore.training.observed import Observed
 
 ALL_CLASSES_UP_TO, TOP_CLASSES = 20, 5
 EXACT_CELLS_UP_TO = 250_000
-_LOGIT_STEP, _LARGEST_LOGIT = 1 / 256, 16
+_LOGIT_STEP, _LARGEST_LOGIT = 1 / 64, 16
 
 
 def _predictions(seen: Observed, _: Context) -> Iterator[Rows]:
@@ -73,7 +74,7 @@ def _concept_rows(seen: Observed) -> Rows:
     """A row for each sample and column. A continuous concept has its value in place of a probability."""
     columns = seen.model.columns
     probabilities = seen.probabilities
-    if probabilities.numel() > EXACT_CELLS_UP_TO:
+    if np.count_nonzero(seen.dataset.split != TRAIN) * columns.width > EXACT_CELLS_UP_TO:
         probabilities = torch.where(columns.continuous, probabilities, _rounded(probabilities))
     predicted = probabilities * columns.std + columns.mean
     truth = torch.where(seen.truth.known, seen.truth.concepts * columns.std + columns.mean, torch.nan)
@@ -94,7 +95,7 @@ def _concept_rows(seen: Observed) -> Rows:
 
 
 def _rounded(probabilities: Tensor) -> Tensor:
-    """To the middle of a step of the logit, which takes 13 bits where float32 takes 32. No value crosses 0.5."""
+    """To the middle of a step of the logit, which takes 11 bits where float32 takes 32. No value crosses 0.5."""
     logits = probabilities.double().logit().clamp(-_LARGEST_LOGIT + _LOGIT_STEP, _LARGEST_LOGIT)
     return (((logits / _LOGIT_STEP).ceil() - 0.5) * _LOGIT_STEP).sigmoid().float()
 

@@ -8,6 +8,7 @@ are right at least as often as the target asks.
 import math
 from collections.abc import Iterator
 from functools import partial
+from itertools import combinations
 from typing import NamedTuple
 
 import torch
@@ -55,11 +56,30 @@ def calibrate(validation: Outcomes, target: float) -> list[float]:
     return [*thresholds, 0.0]
 
 
-def walk(stop: Tensor, right: Tensor, plan: list[tuple[int, int]]) -> tuple[float, float]:
-    """The mean number of concepts checked, and the accuracy, when each sample ends at its first `stop` [stages, N]."""
+def walk(stop: Tensor, right: Tensor, plan: list[tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    """How many concepts each sample has checked [N], and whether it is right, when it ends at its first `stop`."""
     end = torch.cat([stop[:-1], torch.ones_like(stop[-1:])]).byte().argmax(0)
-    checked = torch.tensor([k for k, _ in plan])[end]
-    return checked.double().mean().item(), right.gather(0, end[None]).double().mean().item()
+    return torch.tensor([k for k, _ in plan])[end].double(), right.gather(0, end[None])[0].double()
+
+
+def at_fixed_cost(checked: Tensor, right: Tensor, validation: Outcomes, plan: list[tuple[int, int]]) -> Tensor:
+    """Each sample's chance of being right [N] under a fixed budget that costs what a rule does on average.
+
+    A cost between two stages is met by giving some samples, drawn at random, the one and the rest the other. Of the
+    pairs of stages that can meet it, the best on validation is taken.
+    """
+    cost, budgets = checked.mean().item(), [k for k, _ in plan]
+    accuracy = validation.right.double().mean(1).tolist()
+    mixtures = []
+    for low, high in combinations(range(len(plan)), 2):
+        if budgets[low] <= cost <= budgets[high]:
+            share = (cost - budgets[low]) / (budgets[high] - budgets[low])
+            mixtures.append((accuracy[low] + share * (accuracy[high] - accuracy[low]), low, high, share))
+    _, low, high, share = max(mixtures)
+    at_low, at_high = right[low].double(), right[high].double()
+    slope = (at_high - at_low).mean() / (budgets[high] - budgets[low])
+    # The last term has a mean of 0. It carries the sampling error of the cost itself.
+    return at_low.lerp(at_high, share) + slope * (checked - cost)
 
 
 def _measure(seen: Observed, context: Context) -> Iterator[Measurement]:
@@ -67,15 +87,16 @@ def _measure(seen: Observed, context: Context) -> Iterator[Measurement]:
     plan = stages(seen.model, top)
     validation = outcomes(context.observe("val"), plan)
     confidence, right = outcomes(seen, plan)
-    for (checked, _), hits in zip(plan, right, strict=True):
-        yield Measurement("budget_accuracy", checked, hits.double().mean().item())
+    for (budget, _), hits in zip(plan, right, strict=True):
+        yield Measurement("budget_accuracy", budget, hits.double().mean().item())
 
     stops = {f"rule@{t}": confidence >= torch.tensor(calibrate(validation, t))[:, None] for t in TARGETS}
     stops["lazy"] = right  # The paper's rule, which knows the label.
     for rule, stop in stops.items():
-        mean_checked, accuracy = walk(stop, right, plan)
-        yield Measurement(f"{rule}_checked", top, mean_checked)
-        yield Measurement(f"{rule}_accuracy", top, accuracy)
+        checked, hits = walk(stop, right, plan)
+        yield Measurement.mean_of(f"{rule}_checked", top, checked)
+        yield Measurement.mean_of(f"{rule}_accuracy", top, hits)
+        yield Measurement.mean_of(f"{rule}_fixed_accuracy", top, at_fixed_cost(checked, right, validation, plan))
 
 
 _NEEDS = (Need.CLASSES, Need.CONCEPTS)
@@ -87,6 +108,7 @@ def _specs() -> Iterator[MetricSpec]:
     for rule, target in [*((f"rule@{target}", target) for target in TARGETS), ("lazy", None)]:
         yield spec(f"{rule}_checked", higher_is_better=False, target=target)
         yield spec(f"{rule}_accuracy", unit="fraction", target=target)
+        yield spec(f"{rule}_fixed_accuracy", unit="fraction", target=target)
 
 
-STOPPING_RULE = Part("stopping_rule", _measure, tuple(_specs()), needs=_NEEDS)
+STOPPING_RULE = Part("stopping_rule", _measure, tuple(_specs()), needs=_NEEDS, version=2, has_scores=True)

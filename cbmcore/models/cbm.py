@@ -17,14 +17,22 @@ from cbmcore.models.parts.nesting import parse_level_weights, parse_nesting
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
 
 
-class LayersConfig(ModelConfig):
+class EncoderConfig(ModelConfig):
     encoder_hidden: NonNegativeInt = 0
     """Width of a ReLU layer between the features and the bottleneck; 0 for none."""
-    head_hidden: NonNegativeInt = 0
-    """Width of a ReLU layer in each task head; 0 for a linear head."""
 
     def encoder(self, features: int, width: int) -> nn.Sequential:
         return nn.Sequential(nn.Dropout(self.dropout), *perceptron(features, self.encoder_hidden, width))
+
+    def hidden_layer(self, features: int) -> tuple[nn.Sequential, int]:
+        """The encoder without its last layer, and the width of what it gives."""
+        layers = [nn.Linear(features, self.encoder_hidden), nn.ReLU()] if self.encoder_hidden else []
+        return nn.Sequential(nn.Dropout(self.dropout), *layers), self.encoder_hidden or features
+
+
+class LayersConfig(EncoderConfig):
+    head_hidden: NonNegativeInt = 0
+    """Width of a ReLU layer in each task head; 0 for a linear head."""
 
 
 class SoftConfig(LayersConfig):
@@ -130,7 +138,8 @@ class BottleneckModel(ConceptModel):
             values = self.bottleneck.read(z, self.columns)
         heads = list(zip(self.widths, self.level_weights, strict=True))
         if self.one_level_a_step:
-            heads = [heads[int(step.draw * len(heads))]]
+            width, weight = heads[int(step.draw * len(heads))]
+            heads = [(width, weight * len(heads))]  # In expectation, this is the sum over all levels.
         first, *rest = (weight * self.task_loss(self.head(values, width), batch.target) for width, weight in heads)
         return terms | {"task": sum(rest, first)}
 
@@ -153,21 +162,33 @@ class BottleneckModel(ConceptModel):
 _CONCEPTS: dict[str, Range] = {"model.concept_weight": LogUniform(0.05, 3)}
 _LEVELS: dict[str, Range] = {"model.level_weights": Choice("uniform", "power:-0.5", "power:0.5")}
 _BOTTLENECK: dict[str, Range] = {"model.ib_weight": LogUniform(0.05, 3), "model.prototype_scale": Uniform(2, 5)}
+
+# Koh et al. train for up to 1,000 epochs, and stop after 100 without a gain. The fixed 300 are ours.
 KOH_TRAINING: dict[str, Value] = {
     "train.optimizer": "sgd", "train.lr": 1e-3, "train.weight_decay": 4e-4, "train.batch_size": 64,
-    "train.schedule": "constant", "train.augment": "crop",
+    "train.epochs": 300, "train.schedule": "constant", "train.augment": "crop", "backbone.aux_weight": 0.4,
+}  # fmt: skip
+# Their concept network has a mean over the 112 concepts where we have a sum, and their head is trained apart.
+_KOH_TWO_STAGES: dict[str, Value] = {
+    "model.concept_weight": 1 / 112, "train.lr": 0.01, "train.head_lr": 1e-3, "train.weight_decay": 4e-5,
 }  # fmt: skip
 
 
 @register_model("cbm")
 class Cbm(BottleneckModel):
-    """Koh et al. (2020). They divide the joint loss by 1 + 112 · 0.01, which the learning rate absorbs here."""
+    """Koh et al. (2020). They divide the joint loss by 1 + 112 · 0.01, which the rate and the decay absorb here."""
 
     Config = SoftConfig
     authors: ClassVar = KOH_TRAINING | {
         "model.concept_weight": 0.01,
         "train.lr": 1e-3 / 2.12,
+        "train.weight_decay": 4e-4 * 2.12,
         "train.balance_concepts": True,
+        "train.balance_scope": "both",
+    }
+    authors_by_mode: ClassVar = {
+        "sequential": _KOH_TWO_STAGES | {"train.head_epochs": 1000},
+        "independent": _KOH_TWO_STAGES | {"train.head_epochs": 500},
     }
     search: ClassVar = _CONCEPTS
 
@@ -178,6 +199,7 @@ class Matryoshka(BottleneckModel):
 
     Config = MatryoshkaConfig
     authors: ClassVar = Cbm.authors
+    authors_by_mode: ClassVar = Cbm.authors_by_mode
     search: ClassVar = _CONCEPTS | _LEVELS
 
 

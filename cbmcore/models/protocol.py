@@ -93,6 +93,8 @@ class ConceptModel(nn.Module, ABC):
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     authors: ClassVar[dict[str, Value]] = {}
     """The authors' training settings on CUB, where they aren't the defaults of `Config`."""
+    authors_by_mode: ClassVar[dict[str, dict[str, Value]]] = {}
+    """Where those differ for a `train.mode`."""
     search: ClassVar[dict[str, Range]] = {}
     """What a study searches when it asks for the model's own ranges."""
     modes: ClassVar[tuple[str, ...]] = ("joint",)

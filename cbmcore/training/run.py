@@ -79,7 +79,8 @@ class Run:
 
     def _fit_statistics(self) -> None:
         rows, train = self.dataset.rows("train"), self.config.train
-        self.model.columns.fit(self._tensor(self.dataset.concept_values[rows][:, self.order]), train.balance_concepts)
+        concepts = self._tensor(self.dataset.concept_values[rows][:, self.order])
+        self.model.columns.fit(concepts, train.balance_concepts, train.balance_scope)
         if self._inputs.ndim == 2:
             std, mean = torch.std_mean(self._tensor(self._inputs[rows]), 0)
             self.network.vector_mean = mean

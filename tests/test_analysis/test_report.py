@@ -151,7 +151,7 @@ def test_the_papers_own_config_is_in_its_figures_whichever_arm_wins(generated, t
         assert {"matryoshka", "sequential"} <= set(titles)
     assert "matryoshka" in figures["matryoshka_cub/matryoshka_figure_5"].axes[0].get_legend_handles_labels()[1]
     curves = figures["matryoshka_cub/corrections"].axes[0].lines
-    assert curves[-1].get_label().startswith("ceiling")
+    assert curves[-1].get_label().startswith("lookup table")
     assert len(curves[-1].get_xdata()) == max(len(curve.get_xdata()) for curve in curves)
 
 
@@ -172,7 +172,8 @@ def test_labels_that_name_many_keys_leave_the_figures_room(table, tmp_path):
 
 def test_the_minimal_papers_tables_have_a_column_for_each_dataset(generated, tmp_path):
     pinned = {"backbone.pretrained": False, "eval.metrics": "urr,cka", "eval.policies": "prefix"}
-    sweep_here("minimal_cub", tmp_path / "cub", data=generated("cub"), arms=("cbm", "minimal"), pinned=pinned)
+    by_authors = pinned | {"data.keep_groups": 27, "eval.metrics": "urr,urr_authors,cka"}
+    sweep_here("minimal_cub", tmp_path / "cub", data=generated("cub"), arms=("cbm", "minimal"), pinned=by_authors)
     assert not any(name.startswith("across") for name in analysis.tables(analysis.load(tmp_path)))
     sweep_here("minimal_awa2", tmp_path / "awa2", data=generated("awa2"), arms=("minimal",), pinned=pinned)
 
@@ -180,6 +181,7 @@ def test_the_minimal_papers_tables_have_a_column_for_each_dataset(generated, tmp
     table = analysis.tables(results)["across_datasets/minimal_table_3"].set_index("Model")
     assert table.index.tolist() == ["cbm", *(f"minimal ({strength} γ)" for strength in ("low", "medium", "high"))]
     assert table["Published CUB"].tolist() == ["3.8 ± 0.8", "3.4 ± 0.9", "2.8 ± 0.8", "2.4 ± 1.0"]
+    assert table["CUB, authors' estimator"].notna().all() and "Published AwA2" not in table
     assert pd.isna(table.loc["cbm", "AwA2"])
     (run_id,) = results.runs.query("study == 'minimal_awa2' and `model.ib_weight` == 0.3").run_id
     stored = results.metrics[results.metrics.run_id == run_id].query("metric == 'urr_task'").value.item()
@@ -188,7 +190,7 @@ def test_the_minimal_papers_tables_have_a_column_for_each_dataset(generated, tmp
     assert report.main([str(tmp_path)]) == 0
     assert "Across datasets" in Page(tmp_path / "report/index.html").texts
     text = (tmp_path / "report/across_datasets/tables/minimal_table_3.tex").read_text()
-    assert all(part in text for part in ("missing", "0.05, 0.1, 0.3 on CUB", "AwA2: This is no reproduction"))
+    assert all(part in text for part in ("missing", "0.05, 0.1, 0.3 on CUB", "CUB: This is no reproduction"))
 
 
 def test_an_objective_that_is_no_share_is_not_shown_in_percent(table, tmp_path):

@@ -65,3 +65,27 @@ def test_study(name, generated, table, tmp_path):
     results = analysis.load(tmp_path)
     made = {key.partition("/")[2] for key in (*analysis.tables(results), *analysis.figures(results))}
     assert set() < set(promised(find_study(name).study)) <= made
+
+
+def test_each_baselines_search_starts_from_its_authors_settings():
+    """Epochs, rates, decay and concept weights from Koh et al., Espinosa Zarlenga et al., Xu et al. and the others."""
+    expected = {
+        "cbm joint": (300, 1e-3 / 2.12, 4e-4 * 2.12, 0.01),
+        "cbm sequential": (300, 0.01, 4e-5, 1 / 112),
+        "cbm independent": (300, 0.01, 4e-5, 1 / 112),
+        "hard": (300, 1e-4, 0, 1),
+        "cem": (300, 0.01, 4e-6, 5 / 112),
+        "ecbm": (300, 0.01, 4e-5, 1),
+        "arcbm": (200, 1e-4, 0, 1),
+        "scbm": (300, 1e-4, 0, 1),
+        "minimal": (250, 2e-2, 4e-5, 0.1),
+    }
+    plan = Plan(find_study("baselines_cub"), "paper", Options(dry_run=True, arms=tuple(expected)), "")
+    for point in plan.selected_points:
+        config = plan.setup(point.values, None).config
+        train, dotted = config.train, config.dotted()
+        assert (train.epochs, train.lr, train.weight_decay, config.model.concept_weight) == expected[point.arm.name]
+        assert train.schedule != "step" or train.step_epochs < train.epochs
+        assert all(span.low <= dotted[key] <= span.high for key, span in point.space.items())
+        assert config.data.votes == "koh" and config.backbone.aux_weight == 0.4 * point.arm.name.startswith("cbm")
+        assert train.mode == "joint" or (train.head_epochs >= 500 and train.head_lr == 1e-3)

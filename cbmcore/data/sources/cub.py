@@ -6,7 +6,8 @@ from typing import Literal
 import numpy as np
 
 from cbmcore.base.arrays import Array
-from cbmcore.data.dataset import TEST, TRAIN, Dataset, Variable
+from cbmcore.base.errors import UserError
+from cbmcore.data.dataset import TEST, TRAIN, VAL, Dataset, Variable
 from cbmcore.data.download import download
 from cbmcore.data.files import damaged, locate, numbers, one_of, read_lines, read_numbered
 from cbmcore.data.inputs import ImageFiles
@@ -14,7 +15,8 @@ from cbmcore.data.source import DataSource, register_dataset
 
 URL = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"
 MD5 = "97eceeb196236b17998738112f37df78"
-ATTRIBUTES = 312
+CLASSES, IMAGES, ATTRIBUTES = 200, 11_788, 312
+_KOH_FILES = Path(__file__).with_name("koh")
 PER_IMAGE = "attributes/image_attribute_labels.txt"
 PER_CLASS = "attributes/class_attribute_labels_continuous.txt"
 NOT_VISIBLE = 1
@@ -33,8 +35,9 @@ KOH = (
 class Cub(DataSource):
     attributes: Literal["koh", "all"] = "koh"
     """Koh's 112 concepts, or all 312."""
-    votes: Literal["class", "image"] = "class"
-    """Give each image its class's majority vote, or its own annotation ("not visible" is unknown)."""
+    votes: Literal["class", "image", "koh"] = "class"
+    """Give each image its class's majority vote, or its own annotation ("not visible" is unknown). `koh` is the class
+    matrix and the validation split of Koh et al., which the papers use."""
 
     def read(self, path: Path | None) -> Dataset:
         path = path or download("cub", URL, MD5)
@@ -55,7 +58,11 @@ class Cub(DataSource):
         attributes = read_numbered(names, str, ATTRIBUTES)
 
         notes: tuple[str, ...] = ()
-        if self.votes == "image":
+        split = np.where(in_train, TRAIN, TEST)
+        if self.votes == "koh":
+            values = self._koh_matrix(len(classes), len(images))[labels]
+            split[np.array(read_lines(_KOH_FILES / "validation_ids.txt", int)) - 1] = VAL
+        elif self.votes == "image":
             values = _per_image(file(PER_IMAGE), len(images))
         elif (root / PER_IMAGE).exists():
             votes = _per_image(root / PER_IMAGE, len(images))
@@ -71,9 +78,22 @@ class Cub(DataSource):
             concept_values=values[:, chosen],
             target=Variable("species", "categorical", tuple(classes)),
             labels=labels,
-            split=np.where(in_train, TRAIN, TEST),
+            split=split,
             notes=notes,
         )
+
+    def _koh_matrix(self, classes: int, images: int) -> Array:
+        """[200, 312], with only Koh's columns filled."""
+        if self.attributes != "koh":
+            raise UserError("data.votes=koh has only Koh's 112 concepts. Leave data.attributes=all out.")
+        if (classes, images) != (CLASSES, IMAGES):
+            raise UserError(
+                f"data.votes=koh needs CUB's own lists of {CLASSES} classes and {IMAGES:,} images, but these have "
+                f"{classes} and {images:,}. Image files may be missing; their lines may not."
+            )
+        matrix = np.zeros((CLASSES, ATTRIBUTES), np.float32)
+        matrix[:, KOH] = read_lines(_KOH_FILES / "class_concepts.txt", lambda line: list(map(int, line)))
+        return matrix
 
 
 def _per_image(path: Path, images: int) -> Array:

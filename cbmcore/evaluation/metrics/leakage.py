@@ -1,4 +1,4 @@
-"""The parts `urr`, `cka`, `disentanglement` and `ois`, which compare a model's representation with its concepts."""
+"""The parts that compare a model's representation with its concepts."""
 
 import math
 from collections.abc import Iterator
@@ -8,21 +8,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cbmcore.base.arrays import Array
+from cbmcore.data.ceiling import true_concept_predictor
+from cbmcore.data.dataset import Dataset
 from cbmcore.data.information import discretise
 from cbmcore.evaluation.metrics.alignment import disentanglement, linear_cka
+from cbmcore.evaluation.metrics.authors_urr import authors_urr
 from cbmcore.evaluation.metrics.ois import ois
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
-from cbmcore.evaluation.metrics.urr import ProbeData, urr
+from cbmcore.evaluation.metrics.urr import ProbeData, Urr, urr
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.training.observed import Observed
 
 MOST_ROWS = 10_000
 
 
-def _sample(seen: Observed) -> Observed:
+def _sampled_rows(seen: Observed) -> Tensor:
     if len(seen) <= MOST_ROWS:
-        return seen
-    return seen.take(torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))[:MOST_ROWS])
+        return torch.arange(len(seen))
+    return torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))[:MOST_ROWS]
+
+
+def _sample(seen: Observed) -> Observed:
+    return seen if len(seen) <= MOST_ROWS else seen.take(_sampled_rows(seen))
 
 
 def _filled(seen: Observed) -> Tensor:
@@ -49,13 +57,21 @@ def _ois(seen: Observed, _: Context) -> Iterator[Measurement]:
     yield Measurement("ois", len(seen.order), ois(seen.representation, bits * known, known, seen.seed))
 
 
-def _urr(seen: Observed, context: Context) -> Iterator[Measurement]:
-    dataset, noise = seen.dataset, seen.model.noise
-    if not dataset.nuisances:
-        return
-    generator = torch.Generator().manual_seed(seen.seed)
+def _nuisance_codes(dataset: Dataset) -> Array:
     pairs = zip(dataset.nuisance_values.T, dataset.nuisances, strict=True)
-    codes = np.stack([discretise(column, nuisance)[0] for column, nuisance in pairs], 1)
+    return np.stack([discretise(column, nuisance)[0] for column, nuisance in pairs], 1)
+
+
+def _kinds(dataset: Dataset) -> dict[str, Tensor]:
+    """The start of each metric's name, with the mask [M] of its nuisances."""
+    related = torch.tensor([nuisance.task_related for nuisance in dataset.nuisances])
+    return {name: mask for name, mask in (("urr_task", related), ("urr_unrelated", ~related)) if mask.any()}
+
+
+def _probe(seen: Observed, context: Context) -> Urr:
+    """The variants are z itself, shuffled z and, if the model trains with noise, z with that noise."""
+    generator = torch.Generator().manual_seed(seen.seed)
+    codes, noise = _nuisance_codes(seen.dataset), seen.model.noise
 
     def data(part: Observed) -> ProbeData:
         z = part.representation.flatten(1)
@@ -69,26 +85,53 @@ def _urr(seen: Observed, context: Context) -> Iterator[Measurement]:
         stop = _sample(context.observe("val"))
     else:  # The validation rows are being scored, so others must stop the probes.
         stop, fit = map(fit.take, torch.randperm(len(fit), generator=generator).tensor_split([max(1, len(fit) // 5)]))
-    result = urr(data(fit), data(stop), data(_sample(seen)), seen.seed)
-    rows = dict(zip(("", "_floor", "_sampled"), result.cross_entropy.cpu(), strict=False))
-    rows["_entropy"] = result.predictive_entropy[0].cpu()
-    related = torch.tensor([nuisance.task_related for nuisance in dataset.nuisances])
-    for kind, chosen in (("task", related), ("unrelated", ~related)):
-        for variant, values in rows.items():
-            value = values[chosen].nanmean().item() if chosen.any() else math.nan
-            yield Measurement(f"urr_{kind}{variant}", len(seen.order), value)
+    return urr(data(fit), data(stop), data(_sample(seen)), seen.seed)
 
 
-_URR_SPECS = tuple(
-    MetricSpec(f"urr_{kind}{variant}", "urr", "fraction", higher_is_better=False, needs=(need,))
-    for kind, need in (("task", Need.TASK_NUISANCES), ("unrelated", Need.UNRELATED_NUISANCES))
-    for variant in ("", "_floor", "_sampled", "_entropy")
+def _urr(seen: Observed, context: Context) -> Iterator[Measurement]:
+    if not seen.dataset.nuisances:
+        return
+    result, top = _probe(seen, context), len(seen.order)
+    for name, chosen in _kinds(seen.dataset).items():
+        for suffix, shares in zip(("", "_floor", "_sampled"), result.scores.cpu(), strict=False):
+            scores = torch.full((len(seen),), math.nan)
+            scores[_sampled_rows(seen)] = shares[:, chosen].nanmean(1)
+            yield Measurement.mean_of(name + suffix, top, scores)
+        yield Measurement(f"{name}_entropy", top, result.predictive_entropy[0].cpu()[chosen].nanmean().item())
+        yield Measurement(f"{name}_cap", top, result.cap.cpu()[chosen].nanmean().item())
+    predictor = true_concept_predictor(seen.dataset, tuple(seen.order.tolist()))
+    yield Measurement.mean_of("true_concept_score", top, torch.from_numpy(predictor.scores(seen.rows)))
+
+
+def _authors_urr(seen: Observed, context: Context) -> Iterator[Measurement]:
+    if not seen.dataset.nuisances:
+        return
+    train, scored = _sample(context.observe("train")), _sample(seen)
+    z = train.representation.flatten(1).cpu().numpy(), scored.representation.flatten(1).cpu().numpy()
+    concepts = _filled(train).cpu().numpy(), _filled(scored).cpu().numpy()
+    ratios = torch.from_numpy(authors_urr(z, concepts, _nuisance_codes(seen.dataset)[train.rows]))
+    for name, chosen in _kinds(seen.dataset).items():
+        yield Measurement(f"{name}_authors", len(seen.order), ratios[chosen].nanmean().item())
+
+
+def _urr_specs(part: str, *suffixes: str) -> tuple[MetricSpec, ...]:
+    return tuple(
+        MetricSpec(f"urr_{kind}{suffix}", part, "fraction", higher_is_better=False, needs=(need,))
+        for kind, need in (("task", Need.TASK_NUISANCES), ("unrelated", Need.UNRELATED_NUISANCES))
+        for suffix in suffixes
+    )
+
+
+_URR_SPECS = (
+    *_urr_specs("urr", "", "_floor", "_sampled", "_entropy", "_cap"),
+    MetricSpec("true_concept_score", "urr", "fraction", is_objective=False),
 )
 _CODES = (Need.CONCEPT_CODES,)
 _part = partial(Part, reads_representation=True)
 LEAKAGE = (
-    _part("urr", _urr, _URR_SPECS, version=2),
+    _part("urr", _urr, _URR_SPECS, version=3, has_scores=True),
     _part("cka", _cka, (MetricSpec("cka", "cka"),)),
     _part("disentanglement", _disentanglement, (MetricSpec("disentanglement", "disentanglement"),)),
     _part("ois", _ois, (MetricSpec("ois", "ois", higher_is_better=False, needs=_CODES),), needs=_CODES),
 )
+AUTHORS_URR = _part("urr_authors", _authors_urr, _urr_specs("urr_authors", "_authors"))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Literal
+from typing import Literal, Self
 
 from torch import Tensor
 
@@ -75,3 +75,8 @@ class Measurement:
     scores: Callable[[], Tensor] | None = None
     """Gives one score a sample [N], whose mean is the value. Their spread is the value's sampling error. For a
     metric that is no mean over samples, they are its linear approximation."""
+
+    @classmethod
+    def mean_of(cls, metric: str, level: int, scores: Tensor) -> Self:
+        """NaN marks a sample that wasn't scored."""
+        return cls(metric, level, scores.nanmean().item(), lambda: scores)

@@ -51,9 +51,9 @@ class Arcbm(SampledModel):
     def __init__(self, config: ArcbmConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         width, hidden = self.columns.width, config.concept_hidden
-        self.dropout = nn.Dropout(config.dropout)
-        self.from_features = nn.Linear(problem.features, width * hidden)
-        self.from_concepts = nn.Parameter(torch.empty(width, width, hidden).uniform_(-1, 1) / problem.features**0.5)
+        self.encoder, features = config.hidden_layer(problem.features)
+        self.from_features = nn.Linear(features, width * hidden)
+        self.from_concepts = nn.Parameter(torch.empty(width, width, hidden).uniform_(-1, 1) / features**0.5)
         self.read_out = nn.Parameter(torch.empty(width, hidden).uniform_(-1, 1) / hidden**0.5)
         self.bias = nn.Parameter(torch.zeros(width))
         self.register_buffer("earlier", torch.ones(width, width).tril(-1)[..., None], persistent=False)
@@ -67,7 +67,7 @@ class Arcbm(SampledModel):
         ]
 
     def encode(self, features: Tensor) -> Tensor:
-        return self.dropout(features)
+        return self.encoder(features)
 
     def conditional_logits(self, state: Tensor, concepts: Tensor) -> Tensor:
         """[B, D] each concept's logit given the earlier ones in `concepts`."""

@@ -10,12 +10,12 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
 from cbmcore.base.ranges import LogUniform, Uniform
+from cbmcore.models.cbm import EncoderConfig
 from cbmcore.models.parts.heads import attribute, perceptron
 from cbmcore.models.protocol import (
     Batch,
     ConceptModel,
     Correction,
-    ModelConfig,
     Problem,
     Step,
     corrected,
@@ -23,7 +23,7 @@ from cbmcore.models.protocol import (
 )
 
 
-class CemConfig(ModelConfig):
+class CemConfig(EncoderConfig):
     concept_weight: float = Field(5 / 112, ge=0)
     head_hidden: NonNegativeInt = 0
     embedding_size: PositiveInt = 16
@@ -39,7 +39,8 @@ class Cem(ConceptModel):
     Config = CemConfig
     authors: ClassVar = {
         "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 4e-6, "train.batch_size": 256,
-        "train.epochs": 300, "train.schedule": "cosine", "train.balance_concepts": True, "train.augment": "crop",
+        "train.epochs": 300, "train.schedule": "cosine", "train.augment": "crop",
+        "train.balance_concepts": True, "train.balance_scope": "both",
     }  # fmt: skip
     search: ClassVar = {
         "model.concept_weight": LogUniform(0.01, 1),
@@ -51,11 +52,7 @@ class Cem(ConceptModel):
     def __init__(self, config: CemConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         size, width = config.embedding_size, self.columns.width
-        self.embed = nn.Sequential(
-            nn.Dropout(config.dropout),
-            nn.Linear(problem.features, 2 * size * width),
-            nn.LeakyReLU(inplace=True),
-        )
+        self.embed = config.encoder(problem.features, 2 * size * width).append(nn.LeakyReLU(inplace=True))
         self.scorer = nn.Linear(2 * size, 1)
         self.head = nn.Sequential(nn.Flatten(), *perceptron(size * width, config.head_hidden, self.outputs))
 

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 
 from cbmcore.base.ranges import LogUniform
 from cbmcore.models.baselines.descent import descend
-from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
+from cbmcore.models.cbm import EncoderConfig
+from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, Step, register_model
 
 _CORRECTED_LOGIT = 5.0
 _RATE = 0.1
@@ -29,7 +30,7 @@ class Solution(NamedTuple):
     """[B, D] u. The authors give each concept two logits, which Adam moves in opposite directions: here u and −u."""
 
 
-class EcbmConfig(ModelConfig):
+class EcbmConfig(EncoderConfig):
     concept_weight: float = Field(1.0, ge=0)
     energy_width: PositiveInt = 512
     """Length of the embeddings and activations that the energies compare."""
@@ -56,9 +57,7 @@ class Ecbm(ConceptModel):
     def __init__(self, config: EcbmConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         hidden, width = config.energy_width, self.columns.width
-        self.project = nn.Sequential(
-            nn.Dropout(config.dropout), nn.Linear(problem.features, 2 * hidden), nn.Dropout(0.2)
-        )
+        self.project = config.encoder(problem.features, 2 * hidden).append(nn.Dropout(0.2))
         self.classes = nn.Parameter(torch.randn(self.outputs, hidden))
         self.states = nn.Parameter(torch.randn(width, 2, hidden))  # absent, present
         self.combine = nn.Linear(width * hidden, hidden)

@@ -2,7 +2,7 @@
 
 from typing import ClassVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from cbmcore.base.ranges import LogUniform
 from cbmcore.models.baselines.sampled import SCBM_TRAINING, SampledConfig, SampledModel
@@ -17,7 +17,7 @@ class Hard(SampledModel):
 
     def __init__(self, config: SampledConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        self.encoder = nn.Sequential(nn.Dropout(config.dropout), nn.Linear(problem.features, self.columns.width))
+        self.encoder = config.encoder(problem.features, self.columns.width)
 
     def prepare(self, train: Batch, features: object) -> None:
         self.encoder[-1].get_parameter("bias").data.copy_(self.columns.prior_logits(train.concepts, train.known))

@@ -7,8 +7,9 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
 from cbmcore.base.ranges import Value
+from cbmcore.models.cbm import EncoderConfig
 from cbmcore.models.parts.heads import attribute, linear_weights, perceptron
-from cbmcore.models.protocol import ConceptModel, Correction, ModelConfig, Problem, corrected
+from cbmcore.models.protocol import ConceptModel, Correction, Problem, corrected
 
 CLAMP = 1e6  # A logit this far from any threshold fixes its bit.
 SCBM_TRAINING: dict[str, Value] = {
@@ -18,7 +19,7 @@ SCBM_TRAINING: dict[str, Value] = {
 }  # fmt: skip
 
 
-class SampledConfig(ModelConfig):
+class SampledConfig(EncoderConfig):
     concept_weight: float = Field(1.0, ge=0)
     head_hidden: NonNegativeInt = 0
     samples: PositiveInt = 100

@@ -52,11 +52,11 @@ class Scbm(SampledModel):
         width = self.columns.width
         self.amortised = config.covariance == "amortised"
         self.precision_weight = float(self.amortised) if config.precision_weight is None else config.precision_weight
-        self.dropout = nn.Dropout(config.dropout)
-        self.mean = nn.Linear(problem.features, width)
+        self.encoder, features = config.hidden_layer(problem.features)
+        self.mean = nn.Linear(features, width)
         self.register_buffer("lower", torch.ones(width, width).tril().flatten().nonzero()[:, 0], persistent=False)
         self.entries = nn.Parameter(torch.zeros(len(self.lower)))
-        self.from_features = nn.Linear(problem.features, len(self.lower), bias=False) if self.amortised else None
+        self.from_features = nn.Linear(features, len(self.lower), bias=False) if self.amortised else None
         self.register_buffer("normal", torch.randn(config.samples, width))
         radius = np.sqrt(chdtri(np.arange(1, width + 1), 1 - config.confidence_level))
         self.register_buffer("radius", torch.tensor([0, *radius], dtype=torch.float32), persistent=False)
@@ -75,7 +75,7 @@ class Scbm(SampledModel):
             self.entries.copy_(factor.flatten()[self.lower])
 
     def encode(self, features: Tensor) -> Tensor:
-        features = self.dropout(features)
+        features = self.encoder(features)
         return torch.cat([self.mean(features), features], 1) if self.amortised else self.mean(features)
 
     def gaussian(self, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,8 +102,8 @@ class Scbm(SampledModel):
         white = torch.randn(len(mean), samples, width, device=mean.device)
         logits = mean[:, None] + white @ factor.mT  # [B, M, D]
 
-        sign = 2 * batch.concepts[:, None] - 1
-        log_likelihood = (F.logsigmoid(logits * sign) * batch.known[:, None]).sum(2)  # [B, M]
+        cells = self.columns.binary_losses(logits, batch.concepts[:, None].expand_as(logits))
+        log_likelihood = -(cells * batch.known[:, None]).sum(2)  # [B, M]
         concept_loss = math.log(samples) - log_likelihood.logsumexp(1).mean()
         bits = self.relaxed_bits(logits, step.progress)
         terms = {

@@ -1,5 +1,6 @@
 """The feature extractor g_θ: any timm model or a built-in network."""
 
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -35,7 +36,9 @@ class BackboneConfig(Section):
     image_size: int | None = Field(None, ge=8, le=1024)
     """The side of the network's input. Default: the backbone's own."""
     aux_weight: float = Field(0.0, ge=0)
-    """Weight of the loss on Inception-v3's auxiliary output (0.4 in Koh et al.)."""
+    """Weight of the loss on the auxiliary output, which only a fine-tuned Inception-v3 has, from 299 px."""
+    normalise: bool = True
+    """Standardise pixels with the backbone's own statistics, or ImageNet's. If false, they run from 0 to 1."""
 
     def resolve(self, inputs: Inputs | None) -> Self:
         """Check it against the inputs and spell out the name, so that a run id names the weights."""
@@ -55,11 +58,11 @@ class BackboneConfig(Section):
             name in BUILT_IN or not self.weights.endswith(".safetensors") or not Path(self.weights).is_file()
         ):
             raise UserError(f"backbone.weights={self.weights} must be an existing .safetensors file for a timm model.")
-        if self.aux_weight and (self.frozen or not name.startswith("inception_v3") or (self.image_size or 299) < 299):
-            raise UserError("backbone.aux_weight needs inception_v3 at 299 px or more, with backbone.frozen=false.")
+        has_auxiliary = not self.frozen and name.startswith("inception_v3") and (self.image_size or 299) >= 299
+        config = self if has_auxiliary else self.model_copy(update={"aux_weight": 0.0})
         if name in BUILT_IN:
-            return self.model_copy(update={"name": name, "frozen": name == "identity"})
-        return self.model_copy(update={"name": timm_facts(name)["name"]})
+            return config.model_copy(update={"name": name, "frozen": name == "identity"})
+        return config.model_copy(update={"name": timm_facts(name)["name"]})
 
 
 @cache
@@ -86,6 +89,11 @@ def timm_facts(name: str) -> dict[str, Any]:
 
 
 def preprocessing_for(config: BackboneConfig, inputs: ImageArray | ImageFiles) -> Preprocessing:
+    own = _own_preprocessing(config, inputs)
+    return own if config.normalise else replace(own, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
+
+
+def _own_preprocessing(config: BackboneConfig, inputs: ImageArray | ImageFiles) -> Preprocessing:
     native = inputs.size if isinstance(inputs, ImageArray) else None
     if config.name in BUILT_IN:
         size = config.image_size or (224 if config.name == "two_conv" else native or 64)

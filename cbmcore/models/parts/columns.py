@@ -21,7 +21,7 @@ class Columns(nn.Module):
     mean: Tensor
     std: Tensor
     positive_weight: Tensor
-    """[D] negatives / positives on train, or 1 without imbalance weights."""
+    """[D] r = negatives / positives on train, or 1 without imbalance weights."""
 
     def __init__(self, concepts: tuple[Variable, ...]) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Columns(nn.Module):
         spans = [slice(*ends) for ends in pairwise(self.offsets)]
         self.categorical = [span for span, c in zip(spans, concepts, strict=True) if c.kind == "categorical"]
         self.any_continuous = any(concept.kind == "continuous" for concept in concepts)
-        self.balanced = False
+        self.weighted = "none"
         layout = [
             (j, concept.kind == "continuous", value if concept.kind == "categorical" else -1)
             for j, concept in enumerate(concepts)
@@ -43,13 +43,13 @@ class Columns(nn.Module):
         self.register_buffer("std", torch.ones(self.width))
         self.register_buffer("positive_weight", torch.ones(self.width), persistent=False)
 
-    def fit(self, values: Tensor, balance: bool) -> None:
-        """Take the statistics of the training values [N, K]."""
+    def fit(self, values: Tensor, balance: bool, weighted: str = "positives") -> None:
+        """Take the statistics of the training values [N, K]. `weighted` is `train.balance_scope`."""
         mean = values.nanmean(0).nan_to_num()
         std = (values - mean).square().nanmean(0).sqrt().nan_to_num()
         self.mean = torch.where(self.continuous, mean[self.owner], 0)
         self.std = torch.where(self.continuous & (std[self.owner] > 0), std[self.owner], 1)
-        self.balanced = balance
+        self.weighted = weighted if balance else "none"
         if balance:
             columns, known = self.encode(values)
             positives, negatives = columns.sum(0), known.sum(0) - columns.sum(0)
@@ -65,7 +65,7 @@ class Columns(nn.Module):
     def prior_logits(self, truth: Tensor, known: Tensor) -> Tensor:
         """[D] the constant logits with the least loss. An encoder's bias starts there: on centred features, a rare
         concept's would need thousands of steps to arrive."""
-        positives, negatives = (truth * known).sum(0) * self.positive_weight, ((1 - truth) * known).sum(0)
+        positives, negatives = (truth * known).sum(0), ((1 - truth) * known).sum(0)
         return torch.where(self.continuous, 0, ((positives + 1) / (negatives + 1)).log())
 
     def decode(self, probabilities: Tensor) -> Tensor:
@@ -91,12 +91,23 @@ class Columns(nn.Module):
                 result[:, span] = logits[:, span].softmax(1)
         return result
 
+    def binary_losses(self, logits: Tensor, truth: Tensor) -> Tensor:
+        """The cross-entropy of each cell [..., D], with any imbalance weights.
+
+        Weighting positives by r moves the best logit up by ln r. That shift is added here, inside the loss, so a
+        model's own logits stay calibrated, and so does every probability that is formed from them.
+        """
+        if self.weighted == "positives":
+            shifted = logits + self.positive_weight.log()
+            return F.binary_cross_entropy_with_logits(shifted, truth, pos_weight=self.positive_weight, reduction="none")
+        cells = F.binary_cross_entropy_with_logits(logits, truth, reduction="none")
+        return cells * self.positive_weight if self.weighted == "both" else cells
+
     def loss(self, logits: Tensor, truth: Tensor, known: Tensor, softmax: bool = False) -> Tensor:
         """Σ_j E_batch[loss_j] over known cells: cross-entropy, or squared error for a continuous concept."""
-        weight = self.positive_weight if self.balanced else None
-        cells = F.binary_cross_entropy_with_logits(logits, truth, pos_weight=weight, reduction="none")
+        cells = self.binary_losses(logits, truth)
         if self.any_continuous or (softmax and self.categorical):
             cells = torch.where(self.continuous, (logits - truth).square(), cells)
-            for span in self.categorical if softmax else []:
+            for span in self.categorical if softmax else ():
                 cells[:, span] = -truth[:, span] * logits[:, span].log_softmax(1)
         return (cells * known).sum() / len(logits)

@@ -19,11 +19,13 @@ def show_plan(plan: Plan) -> None:
     rows = []
     for arm in plan.arms:
         if arm.selected:
-            points = [point for point in plan.points if point.arm is arm]
+            points = [point for point in plan.selected_points if point.arm.name == arm.name]
             distinct = {plan.search_id(point): point for point in points}.values()
             trials = arm.samples * sum(bool(point.space) for point in distinct)
-            grid = f"{len(points)} x ({', '.join(points[0].place)})" if points[0].place else ""
-            rows.append((arm.name, trials, len(distinct) * len(arm.seeds), grid, ", ".join(points[0].space)))
+            replicates = sum(len(point.arm.seeds) for point in distinct)
+            places = len({repr(point.place) for point in points})
+            grid = f"{places} x ({', '.join(points[0].place)})" if points[0].place else ""
+            rows.append((arm.name, trials, replicates, grid, ", ".join(points[0].space)))
     show_table(["arm", "trials", "replicates", "grid", "searched"], rows)
     shared = {plan.search_id(point): point for point in plan.selected_points}.values()
     total = sum(len(point.arm.seeds) + (point.arm.samples if point.space else 0) for point in shared)

@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.ranges import Choice, LogUniform, Range, Uniform
 from cbmcore.base.section import Section
 from cbmcore.built_in import MODELS
+from cbmcore.data.source import DataSource
 from cbmcore.evaluation.evaluator import EvalConfig
-from cbmcore.training.config import all_section_types, section_types
+from cbmcore.training.config import all_section_types, section_types, within
 from sweeps.engine.planning.arms import ArmPlan
 from sweeps.engine.planning.options import Options
 
@@ -26,6 +27,8 @@ class GridPoint:
     """The keys to search, if any."""
     place: dict[str, Any]
     """Its values on the grid's axes."""
+    is_drawn: bool = False
+    """Whether it is one replicate's share of a point, on that replicate's own data."""
 
     def corners(self) -> Iterator[dict[str, Any]]:
         """Every combination of choices, and both ends of each range: enough to find a bad value before anything
@@ -90,12 +93,32 @@ def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
 
         model = MODELS[values["model.name"]]
         if arm.authors_training:
-            values = model.authors | values
+            values = model.authors | model.authors_by_mode.get(values.get("train.mode", "joint"), {}) | values
         declared = {key: span for key, span in model.search.items() if key not in arm.config} if arm.own_search else {}
         open_keys = keys - {*place, *pinned}
         point = GridPoint(plan, _among(values, keys), _among(declared | arm.search, open_keys), _among(place, keys))
         points.setdefault(repr(point.values), point)
-    return list(points.values())
+    return [share for point in points.values() for share in _by_draw(point)]
+
+
+def _by_draw(point: GridPoint) -> list[GridPoint]:
+    """Where each replicate has its own data, each is planned, and searched, by itself.
+
+    One search for all of them would choose its winner on rows that another replicate tests on.
+    """
+    arm = point.arm
+    source = section_types(point.values)["data"].parse(within(point.values, "data"))
+    if not isinstance(source, DataSource) or not source.has_draws or source.draw is not None:
+        return [point]
+    if point.space and len(arm.objectives) > 1:
+        raise UserError(f"Arm {arm.name}: each replicate has its own search here, so give one objective, not two.")
+    shares = {seed: replace(arm, seeds=(seed,), other_seeds=()) for seed in arm.seeds}
+    for seed in arm.other_seeds:
+        shares[seed] = replace(arm, seeds=(), other_seeds=(seed,), selected=False, is_optional=True)
+    return [
+        GridPoint(own, point.values | {"data.draw": seed}, point.space, point.place, True)
+        for seed, own in shares.items()
+    ]
 
 
 def _among(values: dict[str, Any], keys: set[str]) -> dict[str, Any]:

@@ -57,6 +57,8 @@ class _Checked:
     search_id: str
     score_levels: list[int]
     corners: list[Setup]
+    pooled_config: str | None
+    pooled_data: str | None
 
 
 class Plan:
@@ -81,6 +83,7 @@ class Plan:
         for arm in self.study.arms:
             if not arms.is_selected(arm, options):
                 self._plan_other_arm(arm)
+        self.points.sort(key=lambda point: not point.arm.selected)
 
     def _earlier_record(self) -> StudyRecord | None:
         try:
@@ -179,7 +182,13 @@ class Plan:
         parts = {part.name: settings_key(part, repeats, self.code.key_of) for part in trial_parts(arm.objectives)}
         method = (arm.options.sampler, arm.options.prune, [objective.label for objective in arm.objectives], parts)
         space = {key: repr(span) for key, span in point.space.items()}
-        self._checked[point] = _Checked(digest(corners[0].config_id, space, method), score_levels, corners)
+        pooled_config = pooled_data = None
+        if point.is_drawn:  # All draws are named after the first.
+            first = self.setup(next(point.corners()) | {"data.draw": 0}, arm.data_path)
+            pooled_config = digest(first.config_id, space, method if space else None)
+            pooled_data = digest("draws", None if first.dataset is None else first.dataset.fingerprint)
+        search_id = digest(corners[0].config_id, space, method)
+        self._checked[point] = _Checked(search_id, score_levels, corners, pooled_config, pooled_data)
 
     def search_id(self, point: GridPoint) -> str:
         """The same for any budget, so that a larger one continues the search."""
@@ -205,6 +214,8 @@ class Plan:
             search_id=self.search_id(point) if point.space else None,
             searched=json.dumps(list(point.space)),
             trial=trial,
+            pooled_config=self._checked[point].pooled_config,
+            pooled_data=self._checked[point].pooled_data,
         )
         can_prune = len(arm.objectives) == 1 and objective_spec(arm.objectives[0].metric.name).each_epoch
         evaluation = split_config(values)[1]

@@ -9,7 +9,16 @@ from dataclasses import replace
 import pyarrow as pa
 
 from analysis.store.folder import Folder, NewerFormat
-from analysis.store.runs import PART_OF_TABLE, Row, StoredRun, part_columns, read_row, tables_of, without_parts
+from analysis.store.runs import (
+    PART_OF_TABLE,
+    Row,
+    StoredRun,
+    part_columns,
+    read_row,
+    read_rows,
+    tables_of,
+    without_parts,
+)
 from analysis.store.schema import LARGE_TABLES, TABLES, ResultsError, weights_file
 from analysis.store.selection import Objective
 from cbmcore.evaluation.part import Rows
@@ -83,7 +92,7 @@ class Store(Folder):
         for name in {*present, *added}:
             pieces = [added[name]] if name in added else []
             if name in present:
-                old = self.read_table(name, run_id)
+                old = read_rows(self, name, run_id)
                 rest = without_parts(name, old, parts, stored.specs)
                 if not pieces and len(rest) == len(old):
                     continue

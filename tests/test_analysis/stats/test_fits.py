@@ -5,10 +5,12 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+import analysis
 from analysis.stats.agreement import prefix_iou, rank_correlation
-from analysis.stats.cells import Cell, Difference, mark_winner
-from analysis.stats.decay import efficiency, fit_decay, hellman_raviv
+from analysis.stats.decay import fit_decay, hellman_raviv
+from analysis.stats.efficiency import pooled_efficiency
 from analysis.stats.importance import importance
+from analysis.stats.uncertainty import SampleScores
 from analysis.store.selection import Objective, front
 from analysis.store.version_1 import built_in_specs
 
@@ -20,15 +22,56 @@ def planted(rate, steps, count, seed=0):
     return np.where(step > steps, np.nan, step)
 
 
-@pytest.mark.parametrize(("rate", "regime"), [(0.25, "efficient"), (0.5, "undecided"), (0.85, "heavy-tailed")])
-def test_planted_rates_are_recovered_in_all_three_regimes(rate, regime):
-    step = planted(rate, 5, 4000)
-    found = efficiency(7 * 2 ** (step - 1), LEVELS)
-    assert found.fit.low < rate < found.fit.high < found.fit.low + 0.03
-    assert (found.regime, found.fit.censored) == (regime, np.isnan(step).sum())
-    assert (found.spectral_ratio, found.exponent) == pytest.approx((2 * rate, 1 + math.log2(rate)), abs=0.05)
-    cost = sum(size * (1 - rate) * rate**i for i, size in enumerate(LEVELS)) + 112 * rate**5
-    assert found.expected_cost == pytest.approx(cost, rel=0.05) and found.expected_cost <= found.cost_bound
+def first_level_then(share, ratio):
+    """`share` of the errors are fixed at the first level, and the rest with this spectral ratio."""
+    tail = (ratio / 2) ** np.arange(4)
+    return lambda rng, count=400: rng.choice(LEVELS, count, p=[share, *(1 - share) * tail / tail.sum()])
+
+
+def per_concept(rng):
+    first = rng.geometric(1 - 0.93, 400).astype(float)
+    return np.where(first > 112, np.nan, first)
+
+
+@pytest.mark.parametrize(
+    ("draw", "levels", "right", "ratio"),
+    [
+        (per_concept, LEVELS, {"not geometric"}, None),
+        (per_concept, [4, *LEVELS], {"not geometric"}, None),
+        (per_concept, LEVELS[1:], {"not geometric", "efficient"}, None),
+        (first_level_then(0.75, 1.5), LEVELS, {"heavy-tailed"}, 1.5),
+        (first_level_then(0.2, 0.6), LEVELS, {"efficient"}, 0.6),
+        (first_level_then(0.5, 1.0), LEVELS, {"undecided", "not geometric"}, 1.0),
+    ],
+)
+def test_the_regime_is_right_at_least_90_times_in_100(draw, levels, right, ratio):
+    fits = [analysis.fit_efficiency(draw(np.random.default_rng(seed)), levels) for seed in range(100)]
+    assert sum(fit.regime in right for fit in fits) >= 90
+    assert all((fit.exponent is not None) == (fit.regime == "heavy-tailed") for fit in fits)
+    if ratio is None:
+        assert all(fit.regime != "heavy-tailed" for fit in fits)
+    else:
+        assert np.mean([fit.spectral_ratio for fit in fits]) == pytest.approx(ratio, abs=0.03)
+
+
+def test_the_expected_cost_has_its_closed_form_and_its_interval_covers_it():
+    reached = np.diff(1 - 0.93 ** np.array([0, *LEVELS]))
+    cost = reached @ LEVELS + 112 * 0.93**112
+    fits = [analysis.fit_efficiency(per_concept(np.random.default_rng(seed)), LEVELS) for seed in range(400)]
+    assert np.mean([fit.expected_cost for fit in fits]) == pytest.approx(cost, rel=0.01)
+    assert 0.93 <= np.mean([fit.cost_interval[0] < cost < fit.cost_interval[1] for fit in fits]) <= 0.97
+    assert analysis.fit_efficiency([1, 8, np.nan], LEVELS).expected_cost == pytest.approx((7 + 14 + 112) / 3)
+
+
+def test_no_regime_is_named_without_grounds_and_identical_seeds_add_none():
+    first = first_level_then(0.75, 1.5)(np.random.default_rng(0))
+    assert analysis.fit_efficiency(first, [28, 56, 112]).regime == "undecided"
+    assert analysis.fit_efficiency(first[:40], LEVELS).regime == "undecided"
+    assert analysis.fit_efficiency([], LEVELS).regime == "undecided"
+    assert analysis.fit_efficiency(first, [8, 16, 24, 32, 112]).reason == "the levels don't grow by one ratio"
+    once, run = analysis.fit_efficiency(first, LEVELS), SampleScores(first, np.arange(400))
+    assert pooled_efficiency([run] * 5, LEVELS).ratio_interval == pytest.approx(once.ratio_interval, rel=0.01)
+    assert once.exponent == pytest.approx(math.log2(once.spectral_ratio))
 
 
 def test_the_papers_rate_per_concept_and_the_intervals_coverage():
@@ -39,7 +82,7 @@ def test_the_papers_rate_per_concept_and_the_intervals_coverage():
 
 
 def test_too_few_errors_and_repeated_runs():
-    assert fit_decay([1, 2, np.nan] * 4, 5) is None and efficiency([], LEVELS) is None
+    assert fit_decay([1, 2, np.nan] * 4, 5) is None
     step = planted(0.5, 5, 300)
     once, thrice = fit_decay(step, 5), fit_decay(np.tile(step, 3), 5, runs=3)
     assert (thrice.low, thrice.high) == (once.low, once.high)
@@ -68,31 +111,6 @@ def test_importance_finds_the_key_that_matters():
         "kind",
     ]
     assert importance(params[:3], params.rate[:3]) is None
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_bold_and_intervals_follow_scipy(seed):
-    first, second = np.random.default_rng(seed).normal([[0.7], [0.68]], 0.01, (2, 4))
-    cells = [Cell({f"{name}{i}": v for i, v in enumerate(values)}) for name, values in (("a", first), ("b", second))]
-    assert any(cell.bold for cell in mark_winner(cells)) == (
-        stats.ttest_ind(first, second, equal_var=False).pvalue < 0.05
-    )
-    difference = Difference.paired(*cells, {f"{name}{i}": i for name in "ab" for i in range(4)})
-    assert (difference.low, difference.high) == pytest.approx(
-        stats.ttest_rel(100 * first, 100 * second).confidence_interval()
-    )
-
-
-def test_an_interval_shows_which_side_of_zero_it_ends_on():
-    ids = ("a", "b") * 3
-    assert str(Difference(-0.12, -0.21, -0.031, ids)) == "-0.1 [-0.2, -0.03] (3)"
-    assert str(Difference(2.6, -0.004, 5.3, ids)) == "+2.6 [-0.004, +5.3] (3)"
-    assert str(Difference(-1e-12, -1e-12, 0, ids)) == "+0.0 [+0.0, +0.0] (3)"
-
-
-def test_one_seed_has_no_spread_and_wins_nothing():
-    cells = mark_winner([Cell({"a": 0.9}), Cell({"b": 0.1, "c": 0.12})])
-    assert [(str(cell), cell.bold) for cell in cells] == [("90.0 (1)", False), ("11.0 ± 1.4 (2)", False)]
 
 
 def test_front():

@@ -3,6 +3,7 @@ import pytest
 from scipy.stats import spearmanr
 from sklearn.metrics import mutual_info_score
 
+import cbmcore
 from analysis.stats.papers import published_ranking
 from cbmcore import Dataset, UserError, Variable, Vectors
 from cbmcore.built_in import SOURCES
@@ -100,3 +101,15 @@ def test_cub_gives_table_7_and_the_known_ceilings(real_data):
 def test_lad_gives_the_relevances_of_table_9(real_data):
     relevance = rank_concepts(annotations("lad", real_data / "lad"), "mrmr", 0).relevance
     assert np.abs(np.sort(relevance) - np.sort(published_ranking("lad").relevance)).mean() < 0.01
+
+
+def test_kohs_labels_give_table_7_exactly_and_their_split(real_data):
+    ranking, paper = cbmcore.rank("cub", real_data / "cub", split="all", votes="koh"), published_ranking("cub")
+    assert ranking.concept.tolist() == paper.concept.tolist()
+    assert np.abs(ranking.score.to_numpy() - paper.score.to_numpy()).max() < 1e-4
+    assert np.bincount(annotations("cub", real_data / "cub", votes="koh").split).tolist() == [4796, 1198, 5794]
+
+
+def test_kohs_labels_are_refused_for_other_lists(generated):
+    with pytest.raises(UserError, match="needs CUB's own lists of 200 classes"):
+        annotations("cub", generated("cub"), votes="koh")

@@ -125,4 +125,18 @@ def test_the_stopping_rule_meets_its_target_on_new_calibrated_data():
     checked, accuracy = stopping_rule.walk(
         confidence[1] >= torch.tensor(thresholds)[:, None], right[1], [(0, 8), (4, 4), (8, 8)]
     )
-    assert (checked, accuracy) == pytest.approx((0.24 * 4 + 0.36 * 8, 0.64 * 0.9 + 0.36), rel=0.05)
+    assert (checked.mean(), accuracy.mean()) == pytest.approx((0.24 * 4 + 0.36 * 8, 0.64 * 0.9 + 0.36), rel=0.05)
+
+
+@pytest.mark.parametrize("knows_its_errors", [True, False])
+def test_the_rule_beats_a_fixed_budget_of_its_cost_only_if_confidence_means_something(knows_its_errors):
+    torch.manual_seed(0)
+    plan, chance = [(0, 8), (4, 4), (8, 8)], torch.rand(2, 20_000)
+    right = torch.stack([torch.rand_like(chance) < chance, torch.rand_like(chance) < 0.3, chance >= 0], 1)
+    stop = torch.zeros_like(right[1])
+    stop[0] = (chance[1] if knows_its_errors else torch.rand(20_000)) > 0.5
+    checked, hits = stopping_rule.walk(stop, right[1], plan)
+    fixed = stopping_rule.at_fixed_cost(checked, right[1], stopping_rule.Outcomes(right[0], right[0]), plan)
+    # The middle stage costs as much but is a poor choice. Checking all of a random half gives 75%.
+    assert (checked.mean(), fixed.mean()) == pytest.approx((4, 0.75), rel=0.02)
+    assert hits.mean() - fixed.mean() == pytest.approx(0.125 if knows_its_errors else 0, abs=0.01)

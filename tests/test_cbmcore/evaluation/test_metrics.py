@@ -9,9 +9,11 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import KernelCenterer, minmax_scale
 
 from cbmcore.evaluation.metrics.alignment import PENALTIES, disentanglement, lasso_importance, linear_cka
+from cbmcore.evaluation.metrics.authors_urr import authors_urr
 from cbmcore.evaluation.metrics.calibration import brier, calibration_error
 from cbmcore.evaluation.metrics.ois import ois, purity_matrices
 from cbmcore.evaluation.metrics.ranking import auroc
+from cbmcore.evaluation.metrics.screen import leaking_entries
 from cbmcore.evaluation.metrics.task import macro_f1
 from cbmcore.evaluation.metrics.urr import ProbeData, urr
 
@@ -62,7 +64,9 @@ def test_calibration_error():
 def test_urr_of_planted_absent_and_constant_nuisances(concepts):
     planted, absent = torch.randint(3, (2, 3000))
     nuisances = torch.stack([planted, absent, torch.zeros_like(absent), concepts[:, 0].long()], 1)
-    (measured, floor), (by_entropy, _) = run_urr(concepts + 0.2 * planted[:, None], concepts, nuisances)
+    result = run_urr(concepts + 0.2 * planted[:, None], concepts, nuisances)
+    (measured, floor), (by_entropy, _) = result.cross_entropy, result.predictive_entropy
+    assert result.cap[[0, 1, 3]].tolist() == pytest.approx([1, 1, 0], abs=0.02)
     assert measured[0] > 0.95 and by_entropy[0] > 0.9
     assert measured[[1, 3]].abs().max() < 0.03  # The last is a concept, so z adds nothing to it.
     assert measured[2].isnan()
@@ -99,6 +103,29 @@ def test_urr_of_a_noisy_copy_equals_scikit_learn(concepts):
 
     expected = (loss(concepts) - loss(torch.cat([z, concepts], 1))) / math.log(2)
     assert run_urr(z, concepts, nuisance[:, None]).cross_entropy[0, 0] == pytest.approx(expected, abs=0.05)
+
+
+def test_the_screen_finds_a_leak_in_one_entry_of_200_and_none_in_noise(concepts):
+    nuisance, z = torch.randint(2, (3000, 1)), torch.randn(3000, 200)
+    z[:, 3] += 5 * concepts[:, 0]
+    assert not leaking_entries(z[None], concepts, nuisance).any()
+    z[:, 7] = nuisance[:, 0] + 0.43 * torch.randn(3000)
+    assert leaking_entries(z[None], concepts, nuisance).nonzero().tolist() == [[0, 7]]
+    best_logits = (z[2000:, 7] - 0.5) / 0.43**2
+    truth = 1 - metrics.log_loss(nuisance[2000:], best_logits.sigmoid()) / math.log(2)
+    assert run_urr(z, concepts, nuisance).cross_entropy[0, 0] == pytest.approx(truth, abs=0.04) and truth > 0.55
+
+
+def test_the_authors_estimator_finds_a_leak_and_unlike_ours_also_one_in_noise(concepts):
+    nuisance, noise = torch.randint(2, (3000, 1)), torch.randn(3000, 80)
+
+    def theirs(z):
+        split = [(values[:1500].numpy(), values[2000:].numpy()) for values in (z, concepts)]
+        return authors_urr(*split, torch.cat([nuisance, 0 * nuisance], 1)[:1500].numpy())
+
+    assert theirs(nuisance + 0.05 * noise[:, :20])[0] > 0.9 and np.isnan(theirs(concepts)[1])
+    assert abs(theirs(concepts)[0]) < 0.02
+    assert theirs(noise)[0] > 0.25 and abs(run_urr(noise, concepts, nuisance).cross_entropy[0, 0]) < 0.02
 
 
 def test_cka(concepts):

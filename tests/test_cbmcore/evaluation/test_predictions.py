@@ -154,7 +154,7 @@ def test_above_20_classes_the_top_five_and_the_true_one_are_kept_and_large_table
         assert set(row.classes) == {*exact.loc[row.sample].nlargest(5).index, row.target}
         assert row.probabilities.tolist() == exact.loc[row.sample, row.classes].tolist()
     stored = results.concept_predictions.query("split == 'test'").predicted.to_numpy().reshape(-1, 8)
-    assert 0 < np.abs(stored - seen.probabilities.numpy()).max() < 5e-4
+    assert 0 < np.abs(stored - seen.probabilities.numpy()).max() < 2e-3
     assert ((stored > 0.5) == (seen.probabilities > 0.5).numpy()).all()
 
 

@@ -120,3 +120,12 @@ def test_accumulation_bf16_and_mapped_pixels_change_nothing_beyond_rounding(gene
     assert 0 < (output(**{"train.precision": "bf16"}) - plain).abs().max() < 0.1
     monkeypatch.setattr("cbmcore.training.run.RESIDENT_BYTES", 0)
     assert torch.equal(output(), plain)
+
+
+def test_pixels_can_stay_between_0_and_1_and_only_inception_keeps_an_auxiliary_loss():
+    inputs = cbmcore.load("toy_shapes", samples=100).inputs
+    plain = preprocessing_for(BackboneConfig(name="resnet20", normalise=False), inputs)
+    pixels = torch.randint(256, (2, inputs.size, inputs.size, 3), dtype=torch.uint8)
+    torch.testing.assert_close(plain(pixels), pixels.permute(0, 3, 1, 2) / 255)
+    tuned = {name: BackboneConfig(name=name, frozen=False, aux_weight=0.4) for name in ("inception_v3", "resnet18")}
+    assert [config.resolve(None).aux_weight for config in tuned.values()] == [0.4, 0]

@@ -14,7 +14,7 @@ from cbmcore import Batch, Correction, Problem, Step, UserError, Variable
 from cbmcore.built_in import MODELS
 from cbmcore.models.parts.nesting import parse_level_weights, parse_nesting
 
-from support import model_config
+from support import blobs, model_config
 
 STEP = Step("joint", 0.0, 0.0)
 
@@ -240,3 +240,45 @@ def test_the_clip_models_run_from_phrases(generated):
         "train.epochs": 1,
     }
     assert cbmcore.train(config | keys, generated("cub")).observe("test").representation.shape == (24, 143, 1)
+
+
+def test_one_random_level_a_step_has_the_task_loss_of_all_levels_in_expectation():
+    options = {"nesting": "1-2-4", "level_weights": "3-2-0.5"}
+    every, logits, batch = build("matryoshka", **options)
+    random, _, _ = build("matryoshka", level_sampling="random", **options)
+    drawn = [random.loss_terms(logits, batch, Step("joint", 0, draw))["task"] for draw in (0.1, 0.5, 0.9)]
+    torch.testing.assert_close(sum(drawn) / 3, every.loss_terms(logits, batch, STEP)["task"])
+
+
+@pytest.mark.parametrize("name", ["cbm", "minimal", "hard", "cem", "ecbm", "arcbm", "scbm"])
+def test_balancing_changes_the_loss_and_leaves_probabilities_calibrated(name, tmp_path):
+    """The inputs say nothing of a concept that holds one time in ten. Shifted by ln 9, its probability would be 0.5."""
+    rng = np.random.default_rng(0)
+    frame = blobs().assign(rare=(rng.random(600) < 0.1).astype(int))
+    frame.to_csv(file := tmp_path / "table.csv", index=False)
+    plain, balanced = (
+        cbmcore.train(model_config(name, file) | {"train.balance_concepts": on}, file) for on in (False, True)
+    )
+    seen, column = balanced.observe("test"), balanced.order.tolist().index(8)
+    assert 0.02 < seen.probabilities[:, column].mean() < 0.22
+    assert not torch.allclose(plain.observe("test").probabilities, seen.probabilities, atol=1e-3)
+
+
+def test_the_two_scopes_of_balancing_are_the_written_out_losses():
+    model, logits, batch = build("cbm", 2)
+    values = torch.tensor([[1.0, 0], [0, 1], [0, 0], [0, 1]])
+    truth, r = batch.concepts, torch.tensor([3.0, 1])
+    model.columns.fit(values, True, "both")
+    plain = F.binary_cross_entropy_with_logits(logits, truth, reduction="none")
+    torch.testing.assert_close(model.columns.loss(logits, truth, batch.known), (r * plain).mean(0).sum())
+    model.columns.fit(values, True, "positives")
+    p = (logits + r.log()).sigmoid()
+    expected = -(r * truth * p.log() + (1 - truth) * (1 - p).log()).mean(0).sum()
+    torch.testing.assert_close(model.columns.loss(logits, truth, batch.known), expected)
+
+
+@pytest.mark.parametrize("name", ["vanilla", "cbm", "minimal", "hard", "cem", "ecbm", "arcbm", "scbm"])
+def test_every_model_of_the_minimal_paper_can_have_its_hidden_layer(name):
+    model, state, batch = build(name, encoder_hidden=37)
+    assert [tuple(p.shape) for p in model.parameters() if p.ndim == 2 and p.shape[1] == 5] == [(37, 5)]
+    assert model.predict(state, Correction(batch.concepts, batch.known)).shape == (6, 3)

@@ -1,0 +1,155 @@
+"""Bold cells and intervals, in simulations whose truth is known."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+from analysis.stats.cells import Cell, Difference, mark_winner, with_bold
+from analysis.stats.uncertainty import Estimate, SampleScores, holm, over_seeds_and_samples
+
+# A sample's difficulty has a part that all models share, one for each model, and one for each run. The last entry is
+# the spread of a run's skill. With frozen features the seeds nearly agree.
+REGIMES = {
+    "identical seeds": (0.8, 0.2, 0.0, 0.0),
+    "frozen features": (0.8, 0.19, 0.01, 0.003),
+    "fine-tuned": (0.7, 0.15, 0.15, 0.02),
+    "erratic seeds": (0.7, 0.15, 0.15, 0.15),
+}
+
+
+def simulate(rng, regime, accuracies, seeds, samples, group_size=1):
+    """A cell for each model, whose expected accuracy is the one given."""
+    shared, own, noise, spread = REGIMES[regime]
+    groups = np.arange(samples) // group_size
+    common = np.sqrt(shared) * rng.normal(size=samples)[groups]
+    cells = []
+    for model, accuracy in enumerate(accuracies):
+        difficulty = common + np.sqrt(own) * rng.normal(size=samples)[groups]
+        skill = stats.norm.ppf(accuracy) * np.hypot(1, spread) + spread * rng.normal(size=(seeds, 1))
+        right = (difficulty + np.sqrt(noise) * rng.normal(size=(seeds, samples)) < skill).astype(float)
+        scores = {f"{model}-{seed}": SampleScores(right[seed], groups) for seed in range(seeds)}
+        values = {run_id: run.scores.mean() for run_id, run in scores.items()}
+        cells.append(Cell(values, seed_of=dict(zip(scores, range(seeds), strict=True)), scores_of=scores.get))
+    return cells
+
+
+def bold_in(columns):
+    table = with_bold(pd.DataFrame(dict(enumerate(columns)), dtype=object))
+    return [[cell.bold for cell in column] for _, column in table.items()]
+
+
+@pytest.mark.parametrize("seeds", [3, 10])
+@pytest.mark.parametrize("regime", REGIMES)
+def test_95_percent_intervals_cover_the_truth(regime, seeds):
+    rng, differences, means = np.random.default_rng(seeds), [], []
+    for _ in range(1500):
+        first, second = simulate(rng, regime, [0.72, 0.7], seeds, 500)
+        difference = Difference.paired(first, second)
+        differences.append(difference.low < 2 < difference.high)
+        estimate = over_seeds_and_samples(list(map(first.scores_of, first.values)))
+        means.append(abs(estimate.mean - 0.72) < estimate.reach)
+    assert 0.93 <= np.mean(differences) <= 0.97 and 0.93 <= np.mean(means) <= 0.97
+
+
+@pytest.mark.parametrize(("models", "seeds"), [(2, 3), (5, 3), (2, 10)])
+@pytest.mark.parametrize("regime", REGIMES)
+def test_equal_models_rarely_give_a_table_a_bold_cell(regime, models, seeds):
+    rng, winners, differences = np.random.default_rng(models), [], []
+    for _ in range(300):
+        columns = [simulate(rng, regime, [0.7] * models, seeds, 300) for _ in range(3)]
+        winners.append(np.any(bold_in([mark_winner(column) for column in columns])))
+        differences.append(
+            np.any(bold_in([[Difference.paired(c, column[0]) for c in column[1:]] for column in columns]))
+        )
+    assert np.mean(winners) <= 0.06 and np.mean(differences) <= 0.06
+
+
+@pytest.mark.parametrize("regime", ["identical seeds", "frozen features"])
+def test_a_real_lead_of_3_points_on_5000_samples_is_found(regime):
+    rng = np.random.default_rng(0)
+    found = [bold_in([mark_winner(simulate(rng, regime, [0.7, 0.73, 0.7], 3, 5000))])[0] for _ in range(100)]
+    assert found.count([False, True, False]) >= 95
+
+
+def test_samples_of_one_subject_count_as_one_draw():
+    rng, by_group, by_sample = np.random.default_rng(0), [], []
+    for _ in range(600):
+        (cell,) = simulate(rng, "frozen features", [0.7], 3, 600, group_size=10)
+        runs = list(map(cell.scores_of, cell.values))
+        for covered, groups in ((by_group, runs[0].groups), (by_sample, np.arange(600))):
+            estimate = over_seeds_and_samples([SampleScores(run.scores, groups) for run in runs])
+            covered.append(abs(estimate.mean - 0.7) < estimate.reach)
+    assert 0.93 <= np.mean(by_group) <= 0.97 and np.mean(by_sample) < 0.6
+
+
+def test_the_closed_form_is_what_resampling_seeds_and_samples_gives():
+    rng = np.random.default_rng(0)
+    (cell,) = simulate(rng, "erratic seeds", [0.7], 40, 200)
+    runs = list(map(cell.scores_of, cell.values))
+    right = np.stack([run.scores for run in runs])
+    resampled = [right[rng.integers(40, size=40)][:, rng.integers(200, size=200)].mean() for _ in range(4000)]
+    assert over_seeds_and_samples(runs).reach == pytest.approx(1.96 * np.std(resampled), rel=0.05)
+
+
+def test_folds_have_the_interval_of_all_their_samples():
+    right = (np.random.default_rng(1).random(1000) < 0.7).astype(float)
+    folds = [SampleScores(right[rows], rows) for rows in np.arange(1000).reshape(5, -1)]
+    estimate = over_seeds_and_samples(folds)
+    assert np.sqrt(estimate.sample_variance) == pytest.approx(stats.sem(right), rel=0.01)
+
+
+def test_a_lead_without_seed_variance_or_without_scores_is_not_bold():
+    def cells(lead, **more):
+        right = [np.arange(1000) < count for count in (700 + lead, 700)]
+        scores = [SampleScores(own.astype(float), np.arange(1000)) for own in right]
+        return [
+            Cell(
+                dict.fromkeys(ids, own.scores.mean()),
+                seed_of=dict(zip(ids, range(3), strict=True)),
+                **{"scores_of": lambda _, own=own: own} | more,
+            )
+            for ids, own in zip(("abc", "def"), scores, strict=True)
+        ]
+
+    assert bold_in([mark_winner(cells(4))]) == [[False, False]]
+    assert bold_in([mark_winner(cells(30))]) == [[True, False]]
+    assert bold_in([mark_winner(cells(30), higher_is_better=False)]) == [[False, True]]
+    unscored = cells(30, scores_of=lambda _: None)
+    assert bold_in([mark_winner(unscored)]) == [[False, False]]
+    assert str(Difference.paired(*unscored)) == "+3.0 [+3.0, +3.0]* (3)"
+
+
+def test_a_value_that_involves_no_samples_follows_the_paired_t_test():
+    first, second = np.random.default_rng(0).normal([[7], [6]], 0.4, (2, 4))
+    seed_of = {f"{name}{i}": i for name in "ab" for i in range(4)}
+    cells = [
+        Cell({f"{name}{i}": v for i, v in enumerate(values)}, 1, seed_of=seed_of, is_of_samples=False)
+        for name, values in (("a", first), ("b", second))
+    ]
+    difference, test = Difference.paired(*cells), stats.ttest_rel(first, second)
+    assert (difference.low, difference.high, difference.p_value) == pytest.approx(
+        (*test.confidence_interval(), test.pvalue)
+    )
+
+
+def test_without_sampling_error_the_generalised_p_value_is_students():
+    for seeds, lead in ((3, 2.0), (3, 30.0), (10, 4.0)):
+        estimate = Estimate(lead, seeds, spread=1.0, groups=10**6)
+        assert estimate.p_value == pytest.approx(2 * stats.t.sf(lead, seeds - 1), rel=0.01)
+
+
+def test_holm():
+    assert holm([0.04, 0.01, 0.02]) == [True] * 3 and holm([0.04, 0.01, 0.03]) == [False, True, False]
+
+
+def test_an_interval_shows_which_side_of_zero_it_ends_on():
+    ids = ("a", "b") * 3
+    assert str(Difference(-0.12, -0.21, -0.031, ids, 0.01)) == "-0.1 [-0.2, -0.03] (3)"
+    assert str(Difference(2.6, -0.004, 5.3, ids, 0.06)) == "+2.6 [-0.004, +5.3] (3)"
+    assert str(Difference(-1e-12, -1e-12, 0, ids, 1)) == "+0.0 [+0.0, +0.0] (3)"
+
+
+def test_one_seed_has_no_spread_and_wins_nothing():
+    cells = simulate(np.random.default_rng(0), "frozen features", [0.9, 0.1], 1, 100)
+    assert bold_in([mark_winner(cells)]) == [[False, False]] and "±" not in str(cells[0])
