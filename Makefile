@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster test-install bench
+.PHONY: demo test test-gpu test-cluster test-install bench
 
 demo: .venv/ready
 	$(BIN)/cbmsweep run demo --preset quick
@@ -13,6 +13,12 @@ test: .venv/ready-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 	$(BIN)/pytest -n 2
+
+# It installs nothing, and runs on any Python with torch, timm, pydantic and pytest: make test-gpu GPU_PYTHON=python3
+GPU_PYTHON ?= $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))
+test-gpu:
+	CBMSWEEP_REAL_GPU=1 $(GPU_PYTHON) -m pytest -o addopts=-ra --confcutdir tests/test_gpu tests/test_gpu
+	$(GPU_PYTHON) -m benchmarks.fine_tuning
 
 # Needs root, sshd, rsync and iproute2.
 test-cluster: .venv/ready-dev

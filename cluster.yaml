@@ -1,6 +1,6 @@
-# A CPU head and autoscaling spot GPU workers on AWS. Edit the four lines marked EDIT, then, from this folder:
-#   ray up cluster.yaml && ray attach cluster.yaml
-# docs/cluster.md has the rest.
+# A CPU head and autoscaling spot GPU workers on AWS. Edit the five lines marked EDIT, then, from this folder:
+#   ray up cluster.yaml
+# docs/cluster.md has the rest. Eight workers need a quota of 64 vCPUs for "All G and VT Spot Instance Requests".
 cluster_name: cbmsweep
 max_workers: 8
 idle_timeout_minutes: 5
@@ -8,6 +8,7 @@ idle_timeout_minutes: 5
 provider:
   type: aws
   region: us-east-1  # EDIT: where your security group, file system and image are.
+  availability_zone: us-east-1a,us-east-1b  # EDIT: only zones where the file system has a mount target.
   cache_stopped_nodes: false
 
 auth:
@@ -19,7 +20,8 @@ available_node_types:
     resources: {CPU: 4}
     node_config:
       <<: &machine
-        # EDIT: a Deep Learning Base GPU AMI with Ubuntu 24.04, which has NVIDIA's driver and Python 3.12.
+        # EDIT: a Deep Learning Base GPU AMI with Ubuntu 24.04. The torch in constraints.txt is built for CUDA 13,
+        # which needs NVIDIA's driver 580 or later.
         ImageId: ami-00000000000000000
         # EDIT: a group that admits port 22 from your own address, and all traffic from the group itself.
         # Without one, Ray makes a group whose port 22 is open to the world.
@@ -43,12 +45,14 @@ rsync_filter: [.gitignore]
 cluster_synced_files: []
 
 setup_commands:
-  - sudo apt-get update -q && sudo apt-get install -qy nfs-common python3-venv
-  # EDIT: an EFS file system with a mount target in that security group. It holds the data and the results.
+  # A new machine is still updating itself, and holds apt's locks.
+  - sudo timeout 600 sh -c 'until apt-get update -q && apt-get install -qy nfs-common python3-venv tmux; do sleep 5; done'
+  # EDIT: an EFS file system whose mount targets are in that security group. It holds the data and the results.
   - >-
     sudo mkdir -p /mnt/shared && (mountpoint -q /mnt/shared ||
     sudo mount -t nfs4 -o nfsvers=4.1,hard,lookupcache=positive fs-00000000000000000.efs.us-east-1.amazonaws.com:/ /mnt/shared)
-  - sudo install -d -o "$USER" /mnt/shared/results && ln -sfn /mnt/shared/results ~/cbmsweep/results
+  - sudo chown "$USER" /mnt/shared && mkdir -p /mnt/shared/results
+  - ln -sfn /mnt/shared/results ~/cbmsweep/results && ln -sfn /mnt/shared/results ~/results
   # CLIP's rounding differs between a CPU and a GPU, so all nodes share one copy of its labels.
   - mkdir -p /mnt/shared/results/.clip ~/.cache/cbmsweep && ln -sfn /mnt/shared/results/.clip ~/.cache/cbmsweep/clip
   - test -d ~/venv || python3 -m venv ~/venv

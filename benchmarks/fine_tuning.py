@@ -1,5 +1,6 @@
 """Fine-tuning ResNet-18 from JPEG files, against a plain fp32 DataLoader loop and against the model alone."""
 
+import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -13,8 +14,9 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from benchmarks.measuring import medians
-from cbmcore import Dataset, ImageFiles, Variable
 from cbmcore.base.device import autocast, best_device
+from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.data.inputs import ImageFiles
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import Run
@@ -86,3 +88,8 @@ def run(scratch: Path) -> Iterator[str]:
         f"a plain fp32 DataLoader loop: {plain:.1f} ({mine / plain:.2f}x); the model alone: {alone:.1f} "
         f"({mine / alone:.0%} of it)"
     )
+
+
+if __name__ == "__main__":  # `make test-gpu` runs this alone, since `python -m benchmarks` needs every dependency.
+    with tempfile.TemporaryDirectory() as folder:
+        print("\n".join(run(Path(folder))))

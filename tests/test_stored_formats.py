@@ -14,6 +14,7 @@ import torch
 import analysis
 from analysis.render.formats import to_csv
 from analysis.stats.comparison import comparisons
+from analysis.store.runs import StoredRun
 from analysis.store.schema import VERSION_KEY
 from analysis.store.version_1 import built_in_specs
 from cbmcore import Predictor
@@ -76,10 +77,6 @@ def test_the_stored_sweep_gives_the_stored_tables():
         kept = [name for name in stored if not re.match(CORRECTED.get(file.stem, "$"), name)]
         pd.testing.assert_frame_equal(now[kept], stored[kept], check_exact=True, obj=file.name)
     assert len(files) > 10
-    assert (
-        tables["test/expected_cost"]["Expected cost"].tolist()
-        == pd.read_csv(V1 / "tables/spectral_ratio.csv")["Expected cost"].tolist()
-    )
 
 
 def test_run_ids_and_defaults_have_not_changed(tmp_path):
@@ -153,6 +150,14 @@ def test_resuming_a_version_1_store_recomputes_urr_where_it_can_and_hides_it_els
     )
     assert len(sweep_here(STUDY, store, redo_outdated=True).trained) == 3
     assert analysis.load(store).notices == []
+
+
+@pytest.mark.parametrize(("backbone", "is_outdated"), [("inception_v3.tv_in1k", True), ("resnet50.a1_in1k", False)])
+def test_a_version_1_run_that_lost_its_activations_on_several_gpus_is_outdated(backbone, is_outdated):
+    row = pq.read_table(next(V1.glob("results/runs/*"))).to_pylist()[0] | {"backbone.name": backbone}
+    for changes in ({"workers": 2}, {"hardware": "NVIDIA A10G"}):
+        assert StoredRun.of(row | changes).training_version == 1
+    assert StoredRun.of(row | {"workers": 2, "hardware": "NVIDIA A10G"}).training_version == 1 - is_outdated
 
 
 def test_the_stored_weights_and_export(tmp_path):

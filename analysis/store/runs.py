@@ -60,6 +60,8 @@ class StoredRun:
     training_version: int = 1
     parts: dict[str, PartState] = field(default_factory=dict)
     metric_specs: str = "[]"
+    is_blameless: bool = False
+    """Whether it failed for a reason that isn't known to lie in its config."""
 
     @classmethod
     def of(cls, row: Row) -> Self:
@@ -73,9 +75,10 @@ class StoredRun:
             objective_name=row["objective_name"],
             objectives=(row.get("objective"), row.get("objective_2")),
             rungs={int(step): value for step, value in json.loads(row.get("rungs") or "{}").items()},
-            training_version=row.get("training_version") or 1,
+            training_version=row.get("training_version") or version_1.training_version(row),
             parts={name: PartState(key, name in validated, name in scored) for name, key in keys.items()},
             metric_specs=row.get("metric_specs") or "[]",
+            is_blameless=row.get("blame") == "other",
         )
 
     @property

@@ -14,6 +14,7 @@ _BUILT_IN_PARTS = (
     "levels", "calibration", "urr", "cka", "disentanglement", "ois",
     "stopping_rule", "ordering", "decision_map", "latent_density",
 )  # fmt: skip
+_WITH_PLAIN_NORM_LAYERS = ("resnet18", "resnet20", "resnet34", "resnet50", "vit_", "small_cnn", "two_conv", "mlp")
 
 
 @cache
@@ -37,6 +38,14 @@ def added_columns(row: dict[str, Any], metrics: Iterable[str]) -> dict[str, str]
         "scored": "[]",
         "unmet_needs": json.dumps(unmet),
     }
+
+
+def training_version(row: dict[str, Any]) -> int:
+    """0, which is outdated, if sharing batch statistics between GPUs may have removed its backbone's activations."""
+    on_several_gpus = (row.get("workers") or 0) > 1 and not row["hardware"].endswith(" CPU")
+    if on_several_gpus and not row["backbone.frozen"] and not row["backbone.name"].startswith(_WITH_PLAIN_NORM_LAYERS):
+        return 0
+    return 1
 
 
 def _spec(name: str, own_parts: list[str]) -> StoredMetric:

@@ -5,15 +5,17 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
+from cbmcore.base.progress import PULSE
 
 
 def cache_root() -> Path:
@@ -49,7 +51,7 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
     path = cache_root() / name
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
+        with _acquired(FileLock(f"{path}.lock")):
             if not path.exists():
                 partial = path.with_name(f".partial-{path.name}")
                 try:
@@ -59,6 +61,15 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
                     raise
                 partial.replace(path)
     return path
+
+
+def _acquired(lock: FileLock) -> AbstractContextManager[object]:
+    """Waiting for another process to build an entry is no hang."""
+    while True:
+        try:
+            return lock.acquire(timeout=1)
+        except Timeout:
+            PULSE.beat()
 
 
 def _remove(path: Path) -> None:
@@ -94,7 +105,8 @@ def cached_rows(name: str, rows: int, chunks: Callable[[], Iterable[Array]]) -> 
             file.flush()
             os.fsync(file.fileno())
 
-    return _opened(cached(name, build), lambda path: np.load(path, mmap_mode="c"))
+    # Read-only: Linux refuses a writable private mapping that is larger than memory and swap together.
+    return _opened(cached(name, build), lambda path: np.load(path, mmap_mode="r"))
 
 
 def require_disk(folder: Path, size: float, what: str) -> None:

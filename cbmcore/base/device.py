@@ -9,14 +9,25 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def unusable_gpu() -> str | None:
+    """Why torch can't compute on a GPU here, if it can't."""
+    try:
+        torch.ones(1, device="cuda").add_(1).item()
+    except (AssertionError, RuntimeError) as error:  # A build without CUDA raises the former.
+        build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+        return f"torch {torch.__version__}, {build}, says: {str(error).splitlines()[0][:300]}"
+    return None
+
+
 def resolve_precision(precision: str, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware computes it natively, else fp32."""
+    """`auto` is bf16 where the hardware computes it natively. Otherwise it is fp16 on a GPU, and fp32 on a CPU."""
     if precision != "auto":
         return precision
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16")
+    half = torch.float16 if precision == "fp16" else torch.bfloat16
+    return torch.autocast(device.type, half, enabled=precision != "fp32")

@@ -50,8 +50,9 @@ class TrainConfig(Section):
     """Weight each class inversely to its frequency on train."""
     augment: Literal["none", "flip", "crop"] = "none"
     """Augmentation while a backbone trains. `flip`: colour jitter and flips. `crop`: also random resized crops."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """Precision of a timm backbone; the rest is always fp32. `auto` is bf16 where the hardware has it."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """Precision of a timm backbone; the rest is always fp32. `auto` is bf16 where the hardware has it, else fp16 with
+    loss scaling on a GPU, else fp32."""
     compile: bool = False
     """Pass a trained backbone through `torch.compile`."""
 

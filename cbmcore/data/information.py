@@ -1,10 +1,9 @@
 """Mutual information between concepts, and between each concept and the target, in nats.
 
-All counts come from one matrix product. A pair is counted over the rows where both values are known.
+The counts of all pairs come from one matrix product. A pair is counted over the rows where both values are known.
 """
 
 import numpy as np
-import scipy  # Its submodules load on first use.
 
 from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Dataset, Variable
@@ -38,7 +37,7 @@ def mutual_information(dataset: Dataset, rows: Array) -> tuple[Array, Array]:
     for start in range(0, len(rows), step):
         indicators = slots.indicators(codes[:, start : start + step])
         with_concepts += indicators @ indicators.T
-        with_labels += indicators @ _one_hot(labels[start : start + step], classes)
+        with_labels += [np.bincount(labels[start : start + step], row, classes) for row in indicators]
 
     label_tables = slots.complete(with_labels)
     pair_tables = slots.complete(slots.complete(with_concepts).T)
@@ -57,11 +56,6 @@ def _concept_codes(dataset: Dataset, rows: Array) -> tuple[Array, Array]:
         if concept.kind == "continuous":
             codes[j], sizes[j] = discretise(dataset.concept_values[rows, j], concept)
     return codes, sizes
-
-
-def _one_hot(labels: Array, classes: int) -> "scipy.sparse.csr_array":
-    ones = np.ones(len(labels), np.float32)
-    return scipy.sparse.csr_array((ones, (np.arange(len(labels)), labels)), (len(labels), classes))
 
 
 class _Slots:
@@ -106,7 +100,7 @@ def _from_counts(joint: Array, row_starts: Array, column_starts: Array) -> Array
         return np.add.reduceat(cells, column_starts, 1)
 
     def n_log_n(counts: Array) -> Array:
-        return scipy.special.xlogy(counts, counts)
+        return counts * np.log(np.maximum(counts, 1))
 
     row_margins, column_margins = sum_columns(joint), sum_rows(joint)
     total = sum_rows(row_margins)

@@ -9,9 +9,8 @@ import numpy as np
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.data.dataset import Dataset, numeric_concepts
-from cbmcore.data.files import read_lines
+from cbmcore.data.files import fold, read_lines
 from cbmcore.data.information import mutual_information
-from cbmcore.data.text_table import fold, read_table
 
 METHODS = ("mrmr", "relevance", "random", "weight")
 _TIE = 1e-12
@@ -98,6 +97,8 @@ def read_order(dataset: Dataset, file: str) -> Array:
     if path.suffix.lower() == ".txt":
         names = read_lines(path, str)
     else:
+        from cbmcore.data.text_table import read_table
+
         columns = {fold(name): cells.to_pylist() for name, cells in read_table(path, "concept").columns.items()}
         try:
             ranks = [float(rank.replace(",", ".")) for rank in columns["rank"]]

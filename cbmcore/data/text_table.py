@@ -2,7 +2,6 @@
 
 import csv
 import io
-import unicodedata
 import zipfile
 from collections import Counter
 from contextlib import closing
@@ -18,7 +17,7 @@ import pyarrow.parquet
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
-from cbmcore.data.files import read_text
+from cbmcore.data.files import fold, read_text
 
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 20_000
@@ -33,11 +32,6 @@ class TextTable:
     """Stripped text, empty where a cell is empty."""
     lines: Array
     """The row of the file, as a spreadsheet numbers it, that each sample came from."""
-
-
-def fold(text: str) -> str:
-    """A name or value without its letter case and stray spaces."""
-    return " ".join(unicodedata.normalize("NFKC", text).split()).replace(": ", ":").replace(" :", ":").casefold()
 
 
 def read_table(path: Path, landmark: str, encoding: str = "utf-8-sig") -> TextTable:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from pydantic import PositiveInt, field_validator
 
+from cbmcore.base.progress import PULSE
 from cbmcore.base.section import Section
 from cbmcore.evaluation.catalogue import find_part, parts_for, spec_in
 from cbmcore.evaluation.corrections import policy_part
@@ -16,7 +17,7 @@ from cbmcore.evaluation.policy import Policy
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import Run
 
-_CALIBRATION_ROWS = 2048
+CALIBRATION_ROWS = 2048
 
 
 class EvalConfig(Section):
@@ -110,13 +111,14 @@ class Evaluation:
         score_levels: tuple[int, ...] = (),
         in_training: bool = False,
     ) -> None:
-        self.observed = {"train": run.calibrate(_CALIBRATION_ROWS if in_training else None)}
+        self.observed = {"train": run.calibrate(CALIBRATION_ROWS if in_training else None)}
         for split in sorted({"val", *splits}):  # Sorted, since all workers must gather the splits in one order.
             self.observed[split] = run.observe(split)
         self._context = Context(self.observed.__getitem__, score_levels=score_levels, in_training=in_training)
 
     def measure(self, part: Part, split: str, repeats: int = 3) -> PartResult:
         """Values that are NaN don't apply, and are left out."""
+        PULSE.beat()
         seen = self.observed[split]
         result = PartResult(part, seen)
         if part.needs and unmet_by(seen).keys() & part.needs:

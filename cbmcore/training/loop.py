@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cbmcore.base.progress import PULSE
 from cbmcore.models.protocol import Phase, Step
 from cbmcore.training.config import unused_head_rate
 from cbmcore.training.feed import Feed
@@ -32,8 +33,8 @@ class Epoch:
 class Trainer:
     """All randomness of an epoch derives from the seed and the epoch's number, and the schedule from the step.
 
-    So the weights, the optimiser's moments and the count of epochs are a complete checkpoint, and a resumed run
-    is the same run.
+    So the weights, the optimiser's moments, the loss scale and the count of epochs are a complete checkpoint, and a
+    resumed run is the same run.
     """
 
     def __init__(self, run: Run) -> None:
@@ -48,6 +49,9 @@ class Trainer:
             warnings.warn(problem, stacklevel=2)
         backbone = run.network.backbone.parameters() if run.network.backbone else ()
         self._optimiser = self.config.optimiser(run.network, run.model.head_parameters(), backbone)
+        # Small gradients vanish in fp16 unless the loss is scaled up.
+        in_fp16 = run.network.backbone is not None and run.network.blueprint.precision == "fp16"
+        self._scaler = torch.amp.GradScaler(run.device.type, enabled=in_fp16)
 
     def epochs(self) -> Iterator[Epoch]:
         """Train the remaining epochs, pausing after each."""
@@ -68,7 +72,18 @@ class Trainer:
                     yield Epoch(self.done, losses, time.perf_counter() - started)
             first += phase.epochs
 
-    def _epoch(self, phase: Phase, epoch: int, feed: Feed) -> dict[str, float]:
+    def seconds_per_step(self, phase: Phase) -> float:
+        """Take a step to warm up, and time two more. That changes the weights, so the run is of no use afterwards."""
+        feed = self.run.feed("train")
+        rows = torch.arange(min(len(feed), 2 * self.config.batch_size))
+        if phase.starts_at != "inputs":
+            feed = Feed(self.run.infer("train", phase.starts_at, rows), feed.select(rows)[1])
+        self._epoch(phase, 0, feed, most_steps=1)
+        started = time.perf_counter()
+        self._epoch(phase, 0, feed, most_steps=2)
+        return (time.perf_counter() - started) / math.ceil(len(rows) / self.config.batch_size)
+
+    def _epoch(self, phase: Phase, epoch: int, feed: Feed, most_steps: int | None = None) -> dict[str, float]:
         run, config, parallel = self.run, self.config, self.run.parallel
         shared = np.random.default_rng([run.seed, self.done])
         torch.manual_seed(int(shared.integers(2**62)) + parallel.rank)
@@ -80,7 +95,8 @@ class Trainer:
 
         run.network.train()
         recorded, weights = [], []
-        for number, index in enumerate(batches, epoch * len(batches)):
+        for number, index in enumerate(batches[:most_steps], epoch * len(batches)):
+            PULSE.beat()
             steps = phase.epochs * len(batches)
             rate = config.rate(number, steps, epoch)
             for group in self._optimiser.param_groups:
@@ -98,10 +114,11 @@ class Trainer:
                     own_draws = None if draws is None else draws[rows].to(run.device, non_blocking=True)
                     terms = self._wrapped(inputs, phase.starts_at, batch, step, augment, own_draws)
                     values = torch.stack(list(terms.values()))
-                    values.backward(torch.full_like(values, weight))
+                    self._scaler.scale(values).backward(torch.full_like(values, weight))
                 recorded.append(values.detach())
                 weights.append(len(piece) * parallel.size / len(feed))
-            self._optimiser.step()
+            self._scaler.step(self._optimiser)
+            self._scaler.update()
             self._optimiser.zero_grad()
             run.model.after_step(rate * (config.head_lr or config.lr))
 
@@ -113,15 +130,19 @@ class Trainer:
         tensors = {f"network.{name}": tensor for name, tensor in self.run.network.state_dict().items()}
         for index, moments in self._optimiser.state_dict()["state"].items():
             tensors |= {f"optimiser.{index}.{name}": value for name, value in moments.items() if value is not None}
+        for name, value in self._scaler.state_dict().items():
+            tensors[f"scaler.{name}"] = torch.tensor(value)
         return tensors | {"epochs_done": torch.tensor(self.done)}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        network, optimiser = {}, self._optimiser.state_dict()
+        network, optimiser, scaler = {}, self._optimiser.state_dict(), self._scaler.state_dict()
         parameters = [parameter for group in self._optimiser.param_groups for parameter in group["params"]]
         for key, tensor in tensors.items():
             part, _, name = key.partition(".")
             if part == "network":
                 network[name] = tensor
+            elif part == "scaler":
+                scaler[name] = tensor.item()
             elif part == "optimiser":
                 index, _, moment = name.partition(".")
                 # Fused optimisers need a moment in its parameter's memory layout, which a file doesn't keep.
@@ -130,6 +151,7 @@ class Trainer:
                 optimiser["state"].setdefault(int(index), {})[moment] = laid_out
         self.run.network.load_state_dict(network)
         self._optimiser.load_state_dict(optimiser)
+        self._scaler.load_state_dict(scaler)
         self.done = int(tensors["epochs_done"])
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from cbmcore.base.arrays import Array
+from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import Dataset
 from cbmcore.models.protocol import Batch, ConceptModel, Correction
 from cbmcore.training.network import Network
@@ -43,6 +44,7 @@ class Observed:
     @torch.no_grad()
     def map(self, function: Callable[..., Tensor], *per_sample: Tensor) -> Tensor:
         """`function(state, *per_sample)` over as many samples at a time as the model can take."""
+        PULSE.beat()
         chunks = zip(*(values.split(self.model.rows_at_once) for values in (self.state, *per_sample)), strict=True)
         return torch.cat([function(*chunk) for chunk in chunks])
 

@@ -29,6 +29,18 @@ class SingleProcess:
     def follow_leader(self, tensors: list[Tensor]) -> None:
         """Overwrite the tensors with those of rank 0."""
 
+    def leader_says(self, answer: bool) -> bool:
+        """Rank 0's answer."""
+        return answer
+
+
+def with_shared_statistics(module: nn.Module) -> nn.Module:
+    """Batch normalisation over all workers. Torch's own converter would drop the activation that many of timm's
+    networks, Inception-v3 among them, keep inside that layer."""
+    from timm.layers import convert_sync_batchnorm
+
+    return convert_sync_batchnorm(module)
+
 
 class DataParallel(SingleProcess):
     """DDP over a process group that someone else, such as Ray Train, has set up."""
@@ -39,7 +51,7 @@ class DataParallel(SingleProcess):
     def wrap(self, module: nn.Module) -> nn.Module:
         device = next(module.parameters()).device
         if device.type == "cuda" and self.size > 1:
-            module = nn.SyncBatchNorm.convert_sync_batchnorm(module)
+            module = with_shared_statistics(module)
         # Random-level training and phased models leave parameters unused in a step.
         ids = [device] if device.type == "cuda" else None
         return DistributedDataParallel(module, ids, find_unused_parameters=True, broadcast_buffers=False)
@@ -66,3 +78,8 @@ class DataParallel(SingleProcess):
         for tensor in tensors:
             if tensor.numel():
                 dist.broadcast(tensor, 0)
+
+    def leader_says(self, answer: bool) -> bool:
+        answers = [answer]
+        dist.broadcast_object_list(answers, 0)
+        return answers[0]

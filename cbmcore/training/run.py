@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.device import best_device, resolve_precision
+from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.inputs import Vectors
 from cbmcore.data.ordering import rank_concepts
@@ -122,7 +123,10 @@ class Run:
         train = self.config.train
         size = max(8, train.batch_size // train.accumulation) if self.network.preprocessing else 4096
         rows = mine if len(mine) else index[:1]  # A worker with no samples still needs the result's shape.
-        parts = [finish(self.network.features(feed.select(part)[0])[0]) for part in rows.split(size)]
+        parts = []
+        for part in rows.split(size):
+            PULSE.beat()
+            parts.append(finish(self.network.features(feed.select(part)[0])[0]))
         return self.parallel.concatenate(torch.cat(parts)[: len(mine)])
 
     def observe(self, split: str, most: int | None = None) -> Observed:

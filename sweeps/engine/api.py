@@ -57,6 +57,8 @@ class Study(StudyDescription):
         grid: Mapping[str, Sequence[Any]] | None = None,
         arm: str | Sequence[str] = (),
         objective: str | Sequence[str] = (),
+        log: str | Sequence[str] = (),
+        callbacks: Sequence[Any] = (),
         **flags: Any,
     ) -> "Results":
         """Run the study, or resume it, and return its results. A failed run is a row of `runs`, not an exception.
@@ -75,8 +77,9 @@ class Study(StudyDescription):
             grid: Axes to add or replace.
             arm: Run only this arm, or these.
             objective: A validation metric, or two.
-            flags: The other flags, with `_` for `-`: `sampler`, `prune`, `workers`, `cpus`, `runs_per_gpu`, `address`,
-                `dashboard`, `dry_run`, `retry`, `redo_outdated`, `keep` and `checkpoint_seconds`.
+            log: `"mlflow"`, `"wandb"` or both.
+            callbacks: Ray Tune callbacks. A trial's config has the dotted keys, and each of its results is an epoch.
+            flags: The other flags, with `_` for `-`, such as `workers=2`, `max_hours=8` or `prune=False`.
 
         Example:
             >>> study = Study("?", [Arm("cbm")], {"data.name": "table", "model.name": "cbm"}, name="first")
@@ -96,6 +99,8 @@ class Study(StudyDescription):
             grid={key: _plain(axis) for key, axis in (grid or {}).items()},
             arms=_names(arm),
             objective=_names(objective),
+            log=_names(log),
+            callbacks=tuple(callbacks),
             **flags,
         )
         with process_state_kept():

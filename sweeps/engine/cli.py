@@ -19,6 +19,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Preset = StrEnum("Preset", ["smoke", "quick", "paper"])
 Keep = StrEnum("Keep", ["replicates", "all", "none"])
 Sampler = StrEnum("Sampler", ["tpe", "random"])
+Logger = StrEnum("Logger", ["mlflow", "wandb"])
 Split = StrEnum("Split", ["train", "all"])
 
 Data = Annotated[Path | None, Option(help="The dataset's folder, or your table.")]
@@ -71,7 +72,7 @@ def run(
     runs_per_gpu: Annotated[int, Option(min=1, max=100, help="How many small runs share a GPU.")] = 4,
     address: Annotated[str | None, Option(help="HOST:PORT of a Ray head, or `local` to ignore a running one.")] = None,
     dashboard: Annotated[
-        bool, Option("--dashboard", help="Start Ray's dashboard and write TensorBoard curves.")
+        bool, Option("--dashboard", help="Start Ray's dashboard and write TensorBoard's files.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
     retry: Annotated[bool, Option("--retry", help="Run failed runs again.")] = False,
@@ -79,7 +80,22 @@ def run(
         bool, Option("--redo-outdated", help="Train again the runs that a correction to cbmsweep has outdated.")
     ] = False,
     keep: Annotated[Keep, Option(help="Whose final weights to keep.")] = Keep.replicates,
-    checkpoint_seconds: Annotated[float, Option(min=0, help="The least time between a run's checkpoints.")] = 60,
+    checkpoint_seconds: Annotated[
+        float | None, Option(min=0, help="Seconds between a run's checkpoints. [default: 60 or more, by their size]")
+    ] = None,
+    max_hours: Annotated[float | None, Option(help="Stop after this long. The sweep can be resumed.")] = None,
+    max_failures: Annotated[int, Option(min=0, help="Stop after this many failed runs in a row; 0 never stops.")] = 5,
+    run_timeout: Annotated[
+        float | None, Option(metavar="SECONDS", help="Fail a run that makes no progress for this long.")
+    ] = None,
+    node_timeout: Annotated[
+        float, Option(metavar="SECONDS", help="Give up if the cluster has no node for any run for this long.")
+    ] = 1200,
+    cluster_gpus: Annotated[
+        int | None, Option(min=0, help="The GPUs that an autoscaling cluster can reach, as on Kubernetes.")
+    ] = None,
+    cluster_cpus: Annotated[int | None, Option(min=1, help="Its CPUs. [default: enough for its GPUs]")] = None,
+    log: Annotated[list[Logger] | None, Option(help="Also log every run to this tracker.")] = None,
 ) -> None:
     """Run a study, or resume it."""
     axes = assignments(grid or [], "--grid")
@@ -106,6 +122,13 @@ def run(
         redo_outdated=redo_outdated,
         keep=keep.value,
         checkpoint_seconds=checkpoint_seconds,
+        max_hours=max_hours,
+        max_failures=max_failures,
+        run_timeout=run_timeout,
+        node_timeout=node_timeout,
+        cluster_gpus=cluster_gpus,
+        cluster_cpus=cluster_cpus,
+        log=tuple(dict.fromkeys(logger.value for logger in log or ())),
     )
     file = find_study(study)
     gc.disable()  # Torch's import makes many lasting objects. Scanning them, also at exit, takes over a second.

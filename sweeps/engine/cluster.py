@@ -1,6 +1,7 @@
 """Joining a Ray cluster, or starting one that stays on this machine. Ray is imported only once its settings are
 made."""
 
+import json
 import logging
 import os
 import secrets
@@ -8,7 +9,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -27,6 +28,7 @@ _SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
+_LONGEST_TEMP_FOLDER = 25  # A socket's path may have 103 bytes, and Ray adds nearly 80.
 
 
 def existing_address(given: str | None) -> str | None:
@@ -38,13 +40,17 @@ def existing_address(given: str | None) -> str | None:
         if "://" in address or not _answers(address):
             raise UserError(f"No Ray head answers at {address}. Give the HOST:PORT that `ray start --head` printed.")
         return address
-    base = os.environ.get("RAY_TMPDIR") or (os.environ.get("TMPDIR") if sys.platform == "linux" else None) or "/tmp"
-    marker = Path(base) / "ray" / "ray_current_cluster"
+    marker = Path(_temp_folder()) / "ray" / "ray_current_cluster"
     if os.access(marker, os.R_OK) and _answers(found := marker.read_text().strip()):
         return found
     if address:
         raise UserError("No Ray cluster is running on this machine. Start one, or leave --address out.")
     return None
+
+
+def _temp_folder() -> str:
+    """Where Ray looks."""
+    return os.environ.get("RAY_TMPDIR") or (os.environ.get("TMPDIR") if sys.platform == "linux" else None) or "/tmp"
 
 
 def _answers(address: str) -> bool:
@@ -59,15 +65,33 @@ def _answers(address: str) -> bool:
 def local_capacity() -> Capacity:
     import torch
 
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Capacity(((cpus, torch.cuda.device_count()),))
+    return Capacity(((_allowed_cpus(), torch.cuda.device_count()),))
+
+
+def _allowed_cpus() -> int:
+    """Fewer than the machine has under `taskset` or Slurm, which Ray doesn't notice."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def live_capacity() -> Capacity:
-    import ray
+    from sweeps.engine.ray_backend import nodes  # Imports Ray, which must wait for its settings.
 
-    resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    return Capacity(tuple((node.get("CPU", 0), node.get("GPU", 0)) for node in resources))
+    return nodes.live_capacity()
+
+
+def job_environment() -> dict[str, Any]:
+    """The runtime environment that `ray job submit` gave this process, if it started it."""
+    return json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")).get("runtime_env", {})
+
+
+def lasting_location(out: str) -> str:
+    """Ray deletes a job's working directory after the job, so there a relative folder is taken from the home folder."""
+    if "working_dir" not in job_environment() or "://" in out:
+        return out
+    folder = Path.home() / Path(out).expanduser()
+    if folder.resolve().is_relative_to(Path.cwd().resolve()):
+        raise UserError(f"--out {out} is in this job's working directory, which Ray deletes. Choose shared storage.")
+    return str(folder)
 
 
 @contextmanager
@@ -76,9 +100,9 @@ def connected(
 ) -> Iterator[list[str]]:
     """Yields lines that tell the user how to reach the dashboard. `stage` fills a folder of code for the workers."""
     os.environ.update(_SETTINGS)
-    if address is None:
-        _confine_to_this_machine()
-    with tempfile.TemporaryDirectory(prefix="cbmsweep-") as folder:
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        raise UserError("This process is already connected to Ray. Call ray.shutdown(), and give its address instead.")
+    with nullcontext() if address else confined_to_this_machine(), tempfile.TemporaryDirectory(prefix="cbmsweep-") as folder:
         scratch = Path(folder)
         code = scratch / "code"
         code.mkdir()
@@ -100,8 +124,12 @@ def _join(address: str, code: Path) -> list[str]:
 
     # The workers run this very copy of the project, whatever is installed on them.
     packages = [str(Path(import_module(package).__file__ or "").parent) for package in OUR_PACKAGES]
-    environment: dict[str, Any] = {"py_modules": packages, "env_vars": _SETTINGS}
-    if any(code.iterdir()):
+    job = job_environment()
+    environment: dict[str, Any] = {"py_modules": [*packages, *job.get("py_modules", [])], "env_vars": _SETTINGS}
+    os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"  # Ray otherwise refuses a key that the job has set too.
+    if "working_dir" in job:  # It stays, since the data may be in it.
+        environment["py_modules"] += map(str, code.iterdir())
+    elif any(code.iterdir()):
         environment["working_dir"] = str(code)
     try:
         context = ray.init(address, runtime_env=environment, log_to_driver=False, logging_level=logging.ERROR)
@@ -111,14 +139,17 @@ def _join(address: str, code: Path) -> list[str]:
     return [f"Ray dashboard: {where}. From your own machine: ray dashboard cluster.yaml"]
 
 
-def _confine_to_this_machine() -> None:
-    """Ray reads this setting once, when it is first imported."""
-    constants = sys.modules.get("ray._private.ray_constants")
-    if constants and constants.ENABLE_RAY_CLUSTER:
-        raise UserError(
-            "Ray was imported before cbmsweep could confine it to this machine. Remove `import ray` from the study."
-        )
+@contextmanager
+def confined_to_this_machine() -> Iterator[None]:
+    """Ray reads this setting when it is first imported, which a user's callback may have done already."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    from ray._private import ray_constants
+
+    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = before
 
 
 @cache
@@ -142,12 +173,15 @@ def _start_quietly(scratch: Path, code: Path, dashboard: bool) -> list[str]:
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
+    if len(os.fsencode(_temp_folder())) > _LONGEST_TEMP_FOLDER:
+        os.environ["RAY_TMPDIR"] = "/tmp"
     os.environ["HOME"] = str(scratch)
     try:
         import ray
 
         context = ray.init(
             "local",
+            num_cpus=_allowed_cpus() if _allowed_cpus() != os.cpu_count() else None,  # Ray reads a container's limit.
             include_dashboard=dashboard,
             dashboard_host="127.0.0.1",
             object_store_memory=200 * 2**20,  # Data reaches the workers through files.

@@ -9,12 +9,31 @@ import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+_ENDINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+
 
 @contextmanager
 def process_state_kept() -> Iterator[None]:
     with ExitStack() as stack:
         for kept in (_environment, _import_path_and_hooks, _logging, _signal_handlers, warnings.catch_warnings):
             stack.enter_context(kept())
+        yield
+
+
+@contextmanager
+def ending_like_ctrl_c() -> Iterator[None]:
+    """SIGTERM, as from Slurm or Kubernetes, and SIGHUP, as from a closed terminal, raise KeyboardInterrupt."""
+
+    def interrupt(number: int, frame: object) -> None:
+        for own in caught:  # A second signal mustn't cut the clean-up short.
+            signal.signal(own, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    is_main = threading.current_thread() is threading.main_thread()
+    caught = [number for number in _ENDINGS if is_main and signal.getsignal(number) != signal.SIG_IGN]  # See nohup.
+    with _signal_handlers():
+        for number in caught:
+            signal.signal(number, interrupt)
         yield
 
 
@@ -55,7 +74,7 @@ def _logging() -> Iterator[None]:
 
 @contextmanager
 def _signal_handlers() -> Iterator[None]:
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.getsignal(number) for number in (signal.SIGINT, *_ENDINGS)}
     try:
         yield
     finally:

@@ -23,10 +23,11 @@ class Faulty:
         common = ["--data", self.table, "--preset", "quick", "--checkpoint-seconds", 0, "--out", out or self.out]
         return list(map(str, ["run", self.study, *common, *chosen, *flags]))
 
-    def start(self, arms, *flags, out=None, **options):
-        # Under nohup or in a background job, pytest ignores SIGINT, and so would this process.
+    def start(self, arms, *flags, out=None, prelude="", **options):
+        # Under nohup or in a background job, pytest ignores SIGINT or SIGHUP, and so would this process.
         as_on_a_terminal = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
-        command = [*CBMSWEEP[:2], as_on_a_terminal + CBMSWEEP[2], *self.arguments(arms, *flags, out=out)]
+        as_on_a_terminal += "signal.signal(signal.SIGHUP, signal.SIG_DFL); "
+        command = [*CBMSWEEP[:2], as_on_a_terminal + prelude + CBMSWEEP[2], *self.arguments(arms, *flags, out=out)]
         process = subprocess.Popen(
             command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, start_new_session=True, **options
         )

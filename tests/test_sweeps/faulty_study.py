@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import traceback
 from pathlib import Path
 
 import torch
@@ -13,10 +14,22 @@ from sweeps import Arm, LogUniform, Study
 FOLDER = Path(os.environ.get("FAULTS", "."))
 
 
+KINDS = ["die", "nan", "memory", "hang", "always_die", "fill", "broken", "poison", "slow", "too_big"]
+poisoned = []
+
+
 @register_loss("fault")
 def fault(model, state, batch):
-    """The term's weight picks the fault. Each happens at the 14th step, in the fourth epoch, while its file exists."""
-    kind = {1: "die", 2: "nan", 3: "memory", 4: "hang", 5: "always_die", 6: "fill"}.get(model.config.extra_loss_weight)
+    """The term's weight picks the fault. Most happen at the 14th step, in the fourth epoch, while their file exists."""
+    kind = KINDS[int(model.config.extra_loss_weight) - 1]
+    if kind == "too_big":
+        torch.empty(2**55)
+    if any(frame.name == "rehearse" for frame in traceback.extract_stack()):
+        return 0 * state.sum()
+    if poisoned:
+        raise RuntimeError("CUDA error: device-side assert triggered")
+    if kind == "slow" and not (FOLDER / "hurry").exists():
+        time.sleep(1)
     model.steps = getattr(model, "steps", 0) + 1
     with (FOLDER / f"steps-{kind}").open("a") as log:
         log.write(".")
@@ -28,6 +41,11 @@ def fault(model, state, batch):
             return state.sum() * torch.nan
         if kind == "memory":
             torch.empty(2**55)
+        if kind == "broken":
+            raise OSError(f"Process {os.getpid()} lost its disk")
+        if kind == "poison":
+            trigger.unlink()
+            poisoned.append(True)
         if kind == "fill":
             Path(trigger.read_text()).write_bytes(bytes(2**23)) if not Path(trigger.read_text()).exists() else None
         if kind == "hang":
@@ -47,10 +65,7 @@ STUDY = Study(
     [
         Arm("plain"),
         Arm("searched", search=RATES),
-        *(
-            faulty(name, weight)
-            for weight, name in enumerate(["die", "nan", "memory", "hang", "always_die", "fill"], 1)
-        ),
+        *(faulty(name, weight) for weight, name in enumerate(KINDS, 1)),
         faulty("hang searched", 4, search=RATES),
     ],
     {

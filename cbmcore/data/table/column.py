@@ -11,21 +11,12 @@ import pyarrow.compute as pc
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Variable
-from cbmcore.data.text_table import fold
+from cbmcore.data.files import fold
+from cbmcore.data.table.words import FALSE, NUMBER, TRUE, truth_value
 
 MAX_CATEGORIES = 200
 MAX_CLASSES = 20_000
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—")
-TRUE, FALSE = ("true", "yes", "y"), ("false", "no", "n")
-_NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-
-
-def truth_value(text: str) -> float | None:
-    """1 or 0 for the usual spellings of a binary value, else None."""
-    text = fold(text)
-    if re.match(_NUMBER, text):
-        return {1: 1.0, 0: 0.0, -1: 0.0}.get(float(text))  # type: ignore[call-overload]
-    return 1.0 if text in TRUE else 0.0 if text in FALSE else None
 
 
 @dataclass(frozen=True)
@@ -70,7 +61,7 @@ class Column:
             grouped_cells = pc.match_substring_regex(text, rf"^[+-]?\d{{1,3}}({grouping}\d{{3}})+([{mark}]\d*)?$")
             text = pc.if_else(grouped_cells, pc.replace_substring_regex(text, grouping, ""), text)
         text = pc.replace_substring(text, mark, ".") if mark == "," else text
-        return pc.if_else(pc.match_substring_regex(text, _NUMBER), text, None).cast(pa.float64()).to_numpy()
+        return pc.if_else(pc.match_substring_regex(text, NUMBER), text, None).cast(pa.float64()).to_numpy()
 
     @cached_property
     def _words(self) -> tuple[list[str], Array]:
@@ -79,7 +70,7 @@ class Column:
         if len(distinct) > 4 * MAX_CLASSES:
             raise UserError(f"Column '{self.name}' has {len(distinct):,} distinct values. {self._ignore}")
         folded = [_canonical(text) for text in distinct.to_pylist()]
-        words = sorted(set(folded) - set(MISSING), key=lambda w: (float(w), w) if re.match(_NUMBER, w) else (np.inf, w))
+        words = sorted(set(folded) - set(MISSING), key=lambda w: (float(w), w) if re.match(NUMBER, w) else (np.inf, w))
         position = {word: i for i, word in enumerate(words)}
         return words, np.array([position.get(word, -1) for word in folded])[
             pc.index_in(self.cells, distinct).to_numpy()

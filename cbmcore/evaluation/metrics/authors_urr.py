@@ -12,6 +12,7 @@ import numpy as np
 import scipy  # Its submodules load on first use.
 
 from cbmcore.base.arrays import Array
+from cbmcore.base.progress import PULSE
 
 
 def authors_urr(z: tuple[Array, Array], concepts: tuple[Array, Array], nuisances: Array) -> Array:
@@ -19,6 +20,7 @@ def authors_urr(z: tuple[Array, Array], concepts: tuple[Array, Array], nuisances
     both = np.hstack([z[0], concepts[0]]), np.hstack([z[1], concepts[1]])
     ratios = []
     for nuisance in nuisances.T:
+        PULSE.beat()
         counts = np.bincount(nuisance[nuisance >= 0])
         if np.count_nonzero(counts) < 2:
             ratios.append(math.nan)

@@ -98,7 +98,7 @@ def _urr(seen: Observed, context: Context) -> Iterator[Measurement]:
             scores[_sampled_rows(seen)] = shares[:, chosen].nanmean(1)
             yield Measurement.mean_of(name + suffix, top, scores)
         yield Measurement(f"{name}_entropy", top, result.predictive_entropy[0].cpu()[chosen].nanmean().item())
-        yield Measurement(f"{name}_cap", top, result.cap.cpu()[chosen].nanmean().item())
+        yield Measurement(f"{name}_cap", top, result.cap.cpu()[chosen].clamp(0, 1).nanmean().item())
     predictor = true_concept_predictor(seen.dataset, tuple(seen.order.tolist()))
     yield Measurement.mean_of("true_concept_score", top, torch.from_numpy(predictor.scores(seen.rows)))
 

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from cbmcore.base.progress import PULSE
+
 
 class Probes(nn.Module):
     """P independent ReLU networks of one shape: [P, B, inputs] to [P, B, outputs]."""
@@ -21,6 +23,7 @@ class Probes(nn.Module):
         self.biases = nn.ParameterList(uniform(1, a, b) for a, b in pairwise(sizes))
 
     def forward(self, values: Tensor, which: slice = slice(None)) -> Tensor:
+        PULSE.beat()
         for layer, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             values = torch.baddbmm(bias[which], values.relu() if layer else values, weight[which])
         return values

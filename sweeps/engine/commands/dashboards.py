@@ -1,16 +1,25 @@
-"""The files behind optuna-dashboard and TensorBoard, and how to open them."""
+"""The views of a sweep in progress: TensorBoard, optuna-dashboard, MLflow and Weights & Biases."""
 
+import os
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
-from sweeps.engine.execution.messages import EpochReport
-from sweeps.engine.planning.job import Job
+from cbmcore.base.errors import UserError
+from sweeps.engine.planning.options import Options
+from sweeps.engine.planning.plan import Plan
 
 _JOURNAL, _EVENTS = "optuna.log", "tensorboard"
+_MLFLOW_DEFAULTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    # While a logger waits for its server, so do the runs.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "10",
+}
 
 
 def fresh_journal(folder: Path) -> JournalStorage:
@@ -20,30 +29,47 @@ def fresh_journal(folder: Path) -> JournalStorage:
     return JournalStorage(JournalFileBackend(str(folder / _JOURNAL)))
 
 
-def commands(folder: Path) -> list[str]:
-    return [
-        f"TensorBoard:   {shlex.join(['tensorboard', '--logdir', str(folder / _EVENTS)])}",
-        f"Optuna:        {shlex.join(['optuna-dashboard', str(folder / _JOURNAL)])}",
-    ]
+def require_loggers(options: Options) -> None:
+    for name in options.log:
+        if find_spec(name) is None:
+            raise UserError(f"--log {name} needs its extra. In cbmsweep's folder, run: pip install '.[{name}]'")
 
 
-class Curves:
-    """What each trial reports to Tune, as TensorBoard events. Tune's own logger would hide them in its session
-    folder until the sweep ends."""
+def commands(options: Options, folder: Path) -> list[str]:
+    """How to open each view."""
+    lines = []
+    if options.dashboard:
+        lines.append(f"TensorBoard:   {shlex.join(['tensorboard', '--logdir', str(folder / _EVENTS)])}")
+        lines.append(f"Optuna:        {shlex.join(['optuna-dashboard', str(folder / _JOURNAL)])}")
+    if "mlflow" in options.log and "MLFLOW_TRACKING_URI" not in os.environ:
+        lines.append(f"MLflow:        {shlex.join(['mlflow', 'ui', '--backend-store-uri', _mlflow_store(folder)])}")
+    return lines
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder / _EVENTS
-        self._writers: dict[str, Any] = {}
 
-    def add(self, job: Job, epoch: EpochReport) -> None:
-        from tensorboardX import SummaryWriter
+def _mlflow_store(folder: Path) -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{folder / 'mlflow.db'}"
 
-        if job.run_id not in self._writers:
-            arm = "".join(letter if letter.isalnum() else "_" for letter in job.labels.arm)
-            self._writers[job.run_id] = SummaryWriter(str(self._folder / f"{arm}-{job.run_id}"), flush_secs=5)
-        for name, value in epoch.curves().items():
-            self._writers[job.run_id].add_scalar(name, value, epoch.epoch)
 
-    def close(self, run_id: str) -> None:
-        if writer := self._writers.pop(run_id, None):
-            writer.close()
+def callbacks(plan: Plan, folder: Path) -> list[Any]:
+    """Call this once Ray has started."""
+    options, study = plan.options, plan.file.name
+    found = list(options.callbacks)
+    if options.dashboard:
+        from sweeps.engine.ray_backend.viewers import NamedTasks, TensorBoard
+
+        varied = dict.fromkeys(key for point in plan.selected_points for key in (*point.place, *point.space))
+        found += [TensorBoard(folder / _EVENTS, ["arm", "role", "seed", *varied]), NamedTasks()]
+    if "mlflow" in options.log:
+        os.environ.update(_MLFLOW_DEFAULTS | os.environ)
+        from ray.air.integrations.mlflow import MLflowLoggerCallback
+
+        experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", study)
+        found.append(MLflowLoggerCallback(_mlflow_store(folder), experiment_name=experiment))
+    if "wandb" in options.log:
+        from ray.air.integrations.wandb import WandbLoggerCallback
+
+        # Its logging processes don't inherit this one's environment on a cluster.
+        settings = {"mode": os.environ.get("WANDB_MODE"), "dir": os.environ.get("WANDB_DIR", str(folder))}
+        project = os.environ.get("WANDB_PROJECT", "cbmsweep")
+        found.append(WandbLoggerCallback(project, group=study, upload_timeout=120, **settings))
+    return found

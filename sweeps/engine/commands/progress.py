@@ -10,8 +10,10 @@ from rich.progress_bar import ProgressBar
 
 from sweeps.engine.commands.display import console, counts_line, say, show_table
 from sweeps.engine.execution.messages import EpochReport, Outcome
+from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
-from sweeps.engine.scheduling.recorder import counts_of
+from sweeps.engine.scheduling.recorder import Recorder, counts_of
+from sweeps.engine.scheduling.rehearsals import Forecast
 from sweeps.engine.scheduling.schedule import Schedule
 
 
@@ -34,9 +36,10 @@ def show_plan(plan: Plan) -> None:
 
 
 class Progress:
-    """A live bar on a terminal. In a log, a line for each run that ends."""
+    """A live bar on a terminal. In a log, a line for each run that ends. It also keeps the recorder informed."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._schedule, self._started, self._already = schedule, time.monotonic(), len(schedule.outcomes)
         self._shares: dict[str, float] = {}
         self._next_drawing = 0.0
@@ -52,11 +55,38 @@ class Progress:
         pace = (time.monotonic() - self._started) / (ended - self._already)
         return f"ETA {timedelta(seconds=round(pace * (self._schedule.total - ended)))}"
 
-    def epoch(self, run_id: str, report: EpochReport) -> None:
-        self._shares[run_id] = report.epoch / report.epochs
-        self.draw()
+    def rehearsed(self, forecast: Forecast) -> None:
+        self._started = time.monotonic()
+        say(
+            f"Expected time: {_hours(forecast.sweep_seconds)}, for {_hours(forecast.run_seconds)} of runs in all. "
+            "Pruning shortens that, and correction curves and probes add to it."
+        )
+        say(
+            f"Expected storage: {_size(forecast.results_bytes)} of weights and predictions. A run's checkpoint has up "
+            f"to {_size(forecast.checkpoint_bytes)}, and is written every {forecast.checkpoint_seconds:.0f} s at most."
+        )
 
-    def ended(self, outcome: Outcome) -> None:
+    def warn(self, text: str) -> None:
+        say(f"Warning: {text}")
+
+    def concerned(self, concerns: tuple[str, ...]) -> None:
+        for concern in concerns:
+            if concern not in self._recorder.concerns:
+                say(concern)
+        self._recorder.concerns = concerns
+        self.changed(None)
+
+    def epoch(self, job: Job, epoch: EpochReport) -> None:
+        self._shares[job.run_id] = epoch.epoch / epoch.epochs
+        self._draw()
+
+    def changed(self, outcome: Outcome | None) -> None:
+        if outcome:
+            self._ended(outcome)
+        self._draw()
+        self._recorder.update(outcome)
+
+    def _ended(self, outcome: Outcome) -> None:
         schedule, run = self._schedule, outcome.run
         self._shares.pop(run.run_id, None)
         if outcome.error or not console.is_terminal:
@@ -65,7 +95,7 @@ class Progress:
             place = f"[{len(schedule.outcomes)}/{schedule.total}, {self._eta()}]"
             say(f"{place} {schedule.wanted[run.run_id].labels.arm} {run.run_id} {outcome.status} {detail}")
 
-    def draw(self) -> None:
+    def _draw(self) -> None:
         if not console.is_terminal or time.monotonic() < self._next_drawing:
             return
         self._next_drawing = time.monotonic() + 0.2
@@ -73,6 +103,15 @@ class Progress:
         running = [
             f"  {job.labels.arm} ({job.labels.role}) {self._shares.get(run_id, 0):.0%}"
             for run_id, job in schedule.running.items()
+            if run_id not in schedule.unplaced
         ]
         bar = ProgressBar(schedule.total, len(schedule.outcomes), width=50)
         self._live.update(Group(bar, "", f"{counts_line(counts_of(schedule))}. {self._eta()}", *running[:8]))
+
+
+def _hours(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} hours" + (f" ({timedelta(seconds=round(seconds))})" if seconds < 3600 else "")
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"

@@ -49,6 +49,8 @@ def _show_study(folder: Folder, record: StudyRecord, status: dict[str, Any]) -> 
         state = "stopped" if counts[WAITING] else "finished"
     say(f"{record.name}: {state}" + (f", last seen {time.ctime(status['updated'])}" if is_latest else ""))
     say(counts_line(counts))
+    for concern in activity.concerns if is_running else ():
+        say(f"  {concern}")
     for note in running:
         say(f"  running: {note.arm} {note.run_id} ({note.text})")
     for line in errors:

@@ -21,7 +21,7 @@ class Swept:
     store: Store
     study: str
     exit_status: int
-    """1 if a run failed or an arm has no result, else 0."""
+    """1 if a run failed or the sweep has ended and an arm has no result. Else 0."""
 
     def results(self, tables: Iterable[str] | None = None) -> "Results":
         """The study's own, as the report reads them. They are empty if nothing has been run."""
@@ -32,11 +32,11 @@ class Swept:
         return reader.results()
 
 
-def summarise(schedule: Schedule, out: str) -> Swept:
+def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> Swept:
     from analysis.stats.summary import winners
 
     failed = sum(outcome.status == "failed" for outcome in schedule.outcomes.values())
-    empty = _arms_without_result(schedule)
+    empty = [] if stop_reason else _arms_without_result(schedule)
     swept = Swept(schedule.store, schedule.plan.file.name, exit_status=1 if failed or empty else 0)
     results, shown = swept.results(["metrics"]), shlex.quote(without_credentials(out))
 
@@ -55,6 +55,8 @@ def summarise(schedule: Schedule, out: str) -> Swept:
         say(f"No replicate of {', '.join(empty)} finished.")
     if failed:
         say(f"{failed} run(s) failed: `cbmsweep status {shown}` gives the causes, and --retry runs them again.")
+    if stop_reason:
+        say(f"The sweep stopped early. {stop_reason}\nThe same command resumes it.")
     say(f"Next: python -m analysis.report {shown}")
     return swept
 

@@ -61,9 +61,59 @@ class StoreProblem:
     kind: Literal["store"] = "store"
 
 
-Message = EpochReport | Outcome | StoreProblem
+@dataclass(frozen=True)
+class Failure:
+    """Why a job failed."""
+
+    text: str
+    """One line, then any traceback."""
+    cause: Literal["memory", "config", "gpu", "other"] = "other"
+    """`config`: one that the code refused. `gpu`: one that torch can't use."""
+    kind: Literal["failure"] = "failure"
+
+    @property
+    def headline(self) -> str:
+        return self.text.partition("\n")[0]
+
+
+@dataclass(frozen=True)
+class Rehearsed:
+    """What a few steps of a config say of its whole run."""
+
+    seconds: float
+    """Of training and of the passes for validation and test. Correction curves and probes come on top."""
+    weights_bytes: int
+    checkpoint_bytes: int
+    predictions_bytes: int
+    kind: Literal["rehearsed"] = "rehearsed"
+
+
+@dataclass(frozen=True)
+class Workers:
+    """A run on Ray Train has asked for its workers, or has got them."""
+
+    have_started: bool
+    kind: Literal["workers"] = "workers"
+
+
+@dataclass(frozen=True)
+class Paused:
+    """The run has saved a checkpoint and stopped, as it was told to."""
+
+    kind: Literal["paused"] = "paused"
+
+
+Message = EpochReport | Outcome | StoreProblem | Failure | Rehearsed | Workers | Paused
 Report = Callable[[EpochReport], bool]
 """Is told of an epoch. True means that the run is pruned."""
+
+
+class Ended(Exception):
+    """Carries a job's last message up to its trial."""
+
+    def __init__(self, message: Failure | Paused) -> None:
+        super().__init__(message)
+        self.message = message
 
 
 def encode(message: Message) -> str:

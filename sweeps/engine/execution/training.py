@@ -14,7 +14,8 @@ from cbmcore.training.loop import Diverged, Epoch, Trainer
 from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import Damaged, TooNew, pack, unpack
 from sweeps.engine.execution.measuring import value_of
-from sweeps.engine.execution.messages import EpochReport, Report, Rung
+from sweeps.engine.execution.messages import Ended, EpochReport, Paused, Report, Rung
+from sweeps.engine.execution.spacing import LEAST_SECONDS, checkpoint_interval
 from sweeps.engine.planning.job import Job
 from sweeps.engine.storage.store import Store
 
@@ -22,6 +23,7 @@ from sweeps.engine.storage.store import Store
 # earlier rung falls in the warm-up, where the ranking says little of the final one and the best configs get pruned.
 RUNGS = {1: 1 / 6, 2: 1 / 3}
 _EARLIEST_RUNG = 3  # Before this epoch a model is often still at chance, and pruning would be a lottery.
+_SECONDS_BETWEEN_PAUSE_CHECKS = 5
 
 
 class HistoryPoint(NamedTuple):
@@ -60,7 +62,8 @@ class Training:
         self.trainer = Trainer(run)
         self.log = Log(training_version=job.facts.training_version)
         self._validate_every = validate_every
-        self._saved = self._reported = self._counted = started
+        self._saved = self._reported = self._counted = self._asked = started
+        self._seconds_to_save = 0.0
         self._resume()
 
         last_phase = self.trainer.phases[-1].epochs
@@ -91,22 +94,44 @@ class Training:
         self._counted = now
 
     def save(self) -> None:
+        started = time.monotonic()
         if self.run.parallel.rank == 0:
             self.count_time()
             self.store.write(checkpoint_file(self.job.run_id), pack(self.trainer.state(), asdict(self.log)))
         self._saved = time.monotonic()
+        self._seconds_to_save = self._saved - started
+
+    def _is_checkpoint_due(self) -> bool:
+        waited = time.monotonic() - self._saved
+        if self.job.checkpoint_seconds is not None:
+            return waited >= self.job.checkpoint_seconds
+        if waited < LEAST_SECONDS:
+            return False
+        size = sum(tensor.nbytes for tensor in self.trainer.state().values())
+        return waited >= checkpoint_interval(size, self._seconds_to_save)
+
+    def _is_told_to_pause(self) -> bool:
+        is_told = False
+        if self.job.pause_flag and time.monotonic() - self._asked >= _SECONDS_BETWEEN_PAUSE_CHECKS:
+            self._asked = time.monotonic()
+            is_told = self.store.exists(self.job.pause_flag)
+        return self.run.parallel.leader_says(is_told)
 
     def to_the_end(self, report: Report) -> bool:
         """Returns False if the run was pruned."""
         for epoch in self.trainer.epochs():
             message = self._record(epoch)
-            if time.monotonic() - self._saved >= self.job.checkpoint_seconds:
+            is_last = epoch.number == self.trainer.total
+            if self._is_checkpoint_due():
                 self.save()
             is_due = time.monotonic() - self._reported >= self.job.report_seconds
             if is_due or message.rung or self.job.request.workers:  # Workers must all report in the same epochs.
                 self._reported = time.monotonic()
                 if report(message):
                     return False
+            if not is_last and self._is_told_to_pause():
+                self.save()
+                raise Ended(Paused())
         return True
 
     def _record(self, epoch: Epoch) -> EpochReport:

@@ -27,7 +27,7 @@ from cbmcore.training.loop import Diverged
 from cbmcore.training.parallel import SingleProcess
 from cbmcore.training.run import Run
 from sweeps.engine.execution.measuring import add_parts, measure, splits_of, value_of
-from sweeps.engine.execution.messages import Outcome, Report
+from sweeps.engine.execution.messages import Failure, Outcome, Report
 from sweeps.engine.execution.training import Training
 from sweeps.engine.planning.job import Job, split_config
 from sweeps.engine.storage.store import Store, prune_flag
@@ -67,12 +67,13 @@ def committed_outcome(job: Job) -> Outcome:
     return Outcome(StoredRun.of(row))
 
 
-def record_failure(job: Job, cause: str) -> Outcome:
+def record_failure(job: Job, failure: Failure) -> Outcome:
     """Commit a failed run, unless it had finished before. Its checkpoint stays for a retry."""
     store = Store(job.out)
     if (earlier := store.row(job.run_id)) is not None:
-        return Outcome(StoredRun.of(earlier), failure=cause)
-    row = _first_row(job) | {"status": "failed", "error": cause}
+        return Outcome(StoredRun.of(earlier), failure=failure.text)
+    blame = "config" if failure.cause in ("memory", "config") else "other"
+    row = _first_row(job) | {"status": "failed", "error": failure.text, "blame": blame}
     store.commit(row)
     return Outcome(StoredRun.of(row))
 
@@ -148,5 +149,5 @@ def _first_row(job: Job) -> Row:
 def _environment() -> Row:
     packages = ("cbmsweep", "torch", "timm", "ray", "optuna", "numpy")
     versions = {"python": platform.python_version()} | {package: version(package) for package in packages}
-    processor = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{platform.machine()} CPU"
+    processor = torch.cuda.get_device_name() if torch.cuda.is_initialized() else f"{platform.machine()} CPU"
     return {"versions": json.dumps(versions), "hardware": processor}

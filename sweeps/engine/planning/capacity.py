@@ -17,6 +17,16 @@ from sweeps.engine.planning.options import Options
 class Capacity:
     nodes: tuple[tuple[float, float], ...]
     """The CPUs and GPUs of each node."""
+    is_stated: bool = False
+    """If so, only the totals are known, and they stand as one node."""
+
+    @classmethod
+    def stated(cls, options: Options) -> Self | None:
+        """From `--cluster-gpus` and `--cluster-cpus`. Without the latter, every GPU has the CPUs that its runs need."""
+        if not options.cluster_gpus and not options.cluster_cpus:
+            return None
+        gpus = options.cluster_gpus or 0
+        return cls(((options.cluster_cpus or gpus * options.runs_per_gpu * options.cpus, gpus),), is_stated=True)
 
     @classmethod
     def of_autoscaler(cls) -> Self | None:
@@ -42,9 +52,13 @@ class Capacity:
     def gpus(self) -> float:
         return sum(gpus for _, gpus in self.nodes)
 
+    @property
+    def cpus(self) -> float:
+        return sum(cpus for cpus, _ in self.nodes)
+
     def __str__(self) -> str:
-        cpus = sum(cpus for cpus, _ in self.nodes)
-        return f"{len(self.nodes)} node(s) with {cpus:g} CPUs and {self.gpus:g} GPUs"
+        nodes = "a cluster" if self.is_stated else f"{len(self.nodes)} node(s)"
+        return f"{nodes} with {self.cpus:g} CPUs and {self.gpus:g} GPUs"
 
     def request(self, backbone: str, frozen: bool, options: Options) -> Request:
         """Fine-tuning on GPUs takes whole ones through Ray Train. Small runs share a GPU."""
@@ -53,16 +67,21 @@ class Capacity:
         share = 1.0 if workers else math.floor(1e4 / options.runs_per_gpu) / 1e4  # Ray counts in steps of 0.0001.
         return Request(workers, options.cpus, share if self.gpus else 0)
 
-    def concurrency(self, request: Request) -> int:
-        """How many such runs fit at once. A request that can never fit is refused."""
-        per_node = [
+    def _workers_that_fit(self, request: Request) -> int:
+        return sum(
             int(min(cpus // request.cpus, gpus / request.gpus + 1e-6 if request.gpus else math.inf))
             for cpus, gpus in self.nodes
-        ]
-        workers = max(request.workers, 1)
-        if sum(per_node) < workers:
+        )
+
+    def holds(self, request: Request) -> bool:
+        return self._workers_that_fit(request) >= request.processes
+
+    def concurrency(self, request: Request) -> int:
+        """How many such runs fit at once. A request that can never fit is refused."""
+        if not self.holds(request):
             raise UserError(
-                f"A run needs {workers} worker(s) x ({request.cpus} CPU + {request.gpus:g} GPU), but at most "
-                f"{sum(per_node)} such worker(s) fit on {self}. Lower --workers or --cpus."
+                f"A run needs {request.processes} worker(s) x ({request.cpus} CPU + {request.gpus:g} GPU), but at "
+                f"most {self._workers_that_fit(request)} such worker(s) fit on {self}. Lower --workers or --cpus. "
+                "If more nodes will come, say so with --cluster-gpus or --cluster-cpus."
             )
-        return sum(per_node) // workers
+        return self._workers_that_fit(request) // request.processes

@@ -52,6 +52,10 @@ class Request:
     gpus: float = 0
     """Both per worker."""
 
+    @property
+    def processes(self) -> int:
+        return max(self.workers, 1)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
@@ -73,14 +77,29 @@ class Job:
     keep_weights: bool = True
     redo: bool = False
     """Train it again if what the store has is outdated."""
-    checkpoint_seconds: float = 60
+    checkpoint_seconds: float | None = None
+    """None spaces checkpoints by what they cost."""
     report_seconds: float = 2
     """Epochs faster than this reach Tune in bunches, except at a pruning rung."""
     request: Request = Request()
+    heartbeat_seconds: float = 30
+    pause_flag: str | None = None
+    """When the store has this file, the run saves a checkpoint and stops."""
+    is_rehearsal: bool = False
+    """Take a few steps, time them, and store nothing."""
 
     @property
     def is_trial(self) -> bool:
         return self.labels.role == "search"
+
+    @property
+    def is_on_train(self) -> bool:
+        return self.request.workers > 0 and not self.is_rehearsal
+
+    @property
+    def name(self) -> str:
+        """What dashboards and loggers call it."""
+        return f"{self.labels.arm}-{'rehearsal' if self.is_rehearsal else self.run_id}"
 
     def row(self) -> Row:
         """What is known of its row in `runs` before it starts."""

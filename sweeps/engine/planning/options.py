@@ -1,14 +1,16 @@
 """What the flags, or the keywords of `Study.run`, ask of a sweep."""
 
 from dataclasses import dataclass, field
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
+from typing import Any
 
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.ranges import Value
 from sweeps.engine.planning.study import PRESETS
 
 SAMPLERS = ("tpe", "random")
+LOGGERS = ("mlflow", "wandb")
 KEEP = ("replicates", "all", "none")
 _LIMITS = {
     "seeds": (1, 10_000),
@@ -17,6 +19,9 @@ _LIMITS = {
     "workers": (0, 2**31),
     "cpus": (1, 2**31),
     "runs_per_gpu": (1, 100),
+    "max_failures": (0, 2**31),
+    "cluster_gpus": (0, 100_000),
+    "cluster_cpus": (1, 1_000_000),
 }
 
 
@@ -43,7 +48,15 @@ class Options:
     retry: bool = False
     redo_outdated: bool = False
     keep: str = "replicates"
-    checkpoint_seconds: float = 60
+    checkpoint_seconds: float | None = None
+    max_hours: float | None = None
+    max_failures: int = 5
+    run_timeout: float | None = None
+    node_timeout: float = 1200
+    cluster_gpus: int | None = None
+    cluster_cpus: int | None = None
+    log: tuple[str, ...] = ()
+    callbacks: tuple[Any, ...] = field(default=(), repr=False)
 
     def __post_init__(self) -> None:
         for name, valid in (("preset", PRESETS), ("sampler", SAMPLERS), ("keep", KEEP)):
@@ -54,6 +67,13 @@ class Options:
             value = getattr(self, name)
             if value is not None and not (isinstance(value, Integral) and low <= int(value) <= high):
                 raise UserError(f"{name}={value!r} must be a whole number from {low} to {high:,}.")
+        for name in ("max_hours", "run_timeout", "node_timeout"):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, Real) and float(value) > 0):
+                raise UserError(f"{name}={value!r} must be a number above 0.")
+        for logger in self.log:
+            if logger not in LOGGERS:
+                raise unknown("value of log:", logger, LOGGERS)
         if both := self.pinned.keys() & self.grid.keys():
             raise UserError(f"{min(both)} is in both --set and --grid. Use one of them.")
 

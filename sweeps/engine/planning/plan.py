@@ -234,7 +234,7 @@ class Plan:
             prunable=is_trial and arm.options.prune and can_prune,
             keep_weights=options.keep == "all" or (options.keep == "replicates" and not is_trial),
             checkpoint_seconds=options.checkpoint_seconds,
-            report_seconds=0 if options.dashboard else Job.report_seconds,
+            report_seconds=0 if options.dashboard or options.log or options.callbacks else Job.report_seconds,
         )
 
     def _facts(self, setup: Setup, data_path: str | None) -> RunFacts:

@@ -22,7 +22,8 @@ def stage(file: StudyFile, options: Options, folder: Path) -> None:
             target.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(source, target)
     if file.from_python:
-        loader = folder / f"{DEFINITIONS_MODULE}.py"
+        loader = folder / DEFINITIONS_MODULE / "__init__.py"
+        loader.parent.mkdir()
         loader.write_text(_LOADER)
         loader.with_suffix(".pickle").write_bytes(_pickled_definitions(f"{file.study!r} {options!r}"))
 

@@ -1,8 +1,8 @@
 """A job on several Ray Train workers, with DDP, seen from its Tune trial as an ordinary job."""
 
 import tempfile
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import ray.train
@@ -10,22 +10,29 @@ import ray.train.torch
 import torch
 from ray.util.queue import Empty, Queue
 
-from analysis.store.schema import ResultsError
 from cbmcore.training.parallel import DataParallel
-from sweeps.engine.execution.messages import EpochReport, Outcome, Report, StoreProblem
+from sweeps.engine.execution.failures import death, is_from_lost_peer, message_for, require_gpu
+from sweeps.engine.execution.heartbeat import heartbeat
+from sweeps.engine.execution.messages import EpochReport, Message, Paused, Report, Workers
 from sweeps.engine.execution.worker import committed_outcome, needs_training, train_and_commit
 from sweeps.engine.planning.job import RESTARTS, Job
 
 
-@dataclass(frozen=True)
-class _Verdict:
-    step: int
-    is_pruned: bool
+def execute_with_train(job: Job, report: Report, tell: Callable[[Workers], None]) -> Message:
+    """Ray Train would restart the workers after any error, also one that must recur. Here only a death does that."""
+    for _ in range(RESTARTS + 1):
+        if not needs_training(job):  # A worker may have died just after the commit.
+            return committed_outcome(job)
+        tell(Workers(have_started=False))
+        try:
+            return _attempt(job, report, tell) or committed_outcome(job)
+        except ray.train.TrainingFailedError as error:
+            failure = death(error, job)
+    return failure
 
 
-def execute_with_train(job: Job, report: Report) -> Outcome:
-    """Rank 0's epochs are relayed to `report`, and its verdict back. A pruned run then ends by itself, which frees
-    its workers; stopping the Tune trial from outside would leave them running."""
+def _attempt(job: Job, report: Report, tell: Callable[[Workers], None]) -> Message | None:
+    """Returns a worker's last message, if the run didn't come to its end."""
     here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(
         ray.get_runtime_context().get_node_id(), soft=False
     )
@@ -39,58 +46,62 @@ def execute_with_train(job: Job, report: Report) -> Outcome:
                 use_gpu=job.request.gpus > 0,
                 resources_per_worker={"CPU": job.request.cpus},
             ),
-            run_config=ray.train.RunConfig(job.run_id, scratch, failure_config=ray.train.FailureConfig(RESTARTS)),
+            run_config=ray.train.RunConfig(job.run_id, scratch, failure_config=ray.train.FailureConfig(0)),
         )
         training = pool.submit(trainer.fit)
         try:
-            _relay(training, messages, verdicts, report)
+            return _relay(training, messages, verdicts, report, tell)
         finally:
             messages.shutdown()
             verdicts.shutdown()
-    return committed_outcome(job)
 
 
-def _relay(training: Future[Any], messages: Queue, verdicts: Queue, report: Report) -> None:
-    problem = None
+def _relay(
+    training: Future[Any], messages: Queue, verdicts: Queue, report: Report, tell: Callable[[Workers], None]
+) -> Message | None:
+    """Rank 0's epochs go to `report`, and its verdict back. A pruned run then ends by itself, which frees its
+    workers."""
+    last = None
     while not training.done() or not messages.empty():
         try:
             message = messages.get(timeout=0.2)
         except Empty:
             continue
-        if isinstance(message, StoreProblem):
-            problem = message
-            continue
-        is_pruned = report(message)
-        if message.rung:
-            verdicts.put(_Verdict(message.rung.step, is_pruned))
-    if problem:
-        raise ResultsError(problem.text)
-    training.result()
+        if isinstance(message, Workers):
+            tell(message)
+        elif isinstance(message, EpochReport):
+            is_pruned = report(message)
+            if message.rung:
+                verdicts.put(is_pruned)
+        else:
+            last = last or message
+    if last is None:
+        training.result()
+    return last
 
 
 def _worker(config: dict[str, Any]) -> None:
     job, messages, verdicts = Job.from_json(config["job"]), config["messages"], config["verdicts"]
-    device, parallel = ray.train.torch.get_device(), DataParallel()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    parallel = DataParallel()
 
     def ask_the_driver(epoch: EpochReport) -> bool:
         messages.put(epoch)
-        if epoch.rung is None:
-            return False
-        verdict = verdicts.get()
-        while verdict.step != epoch.rung.step:  # A restarted worker may find the answer to its predecessor first.
-            verdict = verdicts.get()
-        return verdict.is_pruned
+        return epoch.rung is not None and verdicts.get()
 
     def report(epoch: EpochReport) -> bool:
-        is_pruned = torch.tensor([float(parallel.rank == 0 and ask_the_driver(epoch))], device=device)
-        parallel.follow_leader([is_pruned])
-        return bool(is_pruned)
+        return parallel.leader_says(parallel.rank == 0 and ask_the_driver(epoch))
 
     try:
-        if needs_training(job):  # A worker may have died just after the commit.
+        require_gpu(job)
+        if job.request.gpus:
+            torch.cuda.set_device(ray.train.torch.get_device())
+        if parallel.rank == 0:
+            messages.put(Workers(have_started=True))
+        with heartbeat(job):  # When one worker hangs, the others soon wait for it, and all fall silent.
             train_and_commit(job, report, parallel)
-    except ResultsError as error:
-        messages.put(StoreProblem(str(error)))
-        raise
+    except Exception as error:
+        if is_from_lost_peer(error):
+            raise
+        messages.put(message := message_for(error, job))
+        if not isinstance(message, Paused):  # The others may wait for this worker, so Ray Train must end them.
+            raise

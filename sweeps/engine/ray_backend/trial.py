@@ -1,52 +1,71 @@
 """What a Tune actor runs. It imports little, since every new actor pays for that."""
 
-import errno
-import traceback
+from typing import Any
 
 from ray import tune
+from ray.experimental import internal_kv
 
-from analysis.store.schema import ResultsError
-from sweeps.engine.execution.messages import EpochReport, Message, Outcome, StoreProblem, encode
-from sweeps.engine.execution.worker import execute, needs_training, record_failure
+from sweeps.engine.execution.failures import message_for, require_gpu
+from sweeps.engine.execution.heartbeat import heartbeat
+from sweeps.engine.execution.messages import EpochReport, Failure, Message, Outcome, encode
+from sweeps.engine.execution.rehearsal import rehearse
+from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.job import Job
 from sweeps.engine.storage.store import Store, prune_flag
 
+MESSAGE = "message"
+_NAMESPACE = "cbmsweep"
 
-def run_trial(config: dict[str, str]) -> None:
-    """A run's own errors are recorded. Only a dead process reaches Tune, which then restarts the trial."""
-    message: Message
+
+def leave_job(trial_id: str, job: Job) -> None:
+    """A job travels beside its trial, through Ray's key-value store. Tune's tools show all that is in a config."""
+    internal_kv._internal_kv_put(trial_id, job.to_json(), namespace=_NAMESPACE)
+
+
+def job_of(trial_id: str) -> Job:
+    return Job.from_json(internal_kv._internal_kv_get(trial_id, namespace=_NAMESPACE))
+
+
+def drop_job(trial_id: str) -> None:
+    internal_kv._internal_kv_del(trial_id, namespace=_NAMESPACE)
+
+
+def run_trial(config: dict[str, Any]) -> None:
+    """A run's own errors are reported as messages. A dead process reaches Tune, which then restarts the trial."""
+    job = job_of(tune.get_context().get_trial_id())
     try:
-        message = _outcome(Job.from_json(config["job"]))
-    except ResultsError as error:
-        message = StoreProblem(str(error))
-    tune.report({"message": encode(message), "done": True})
+        message = _carry_out(job)
+    except Exception as error:
+        message = message_for(error, job)
+    if isinstance(message, Failure):
+        _send(message)
+        # An error may leave the process unusable, as one in a CUDA kernel does. Tune reuses no actor that raised.
+        raise RuntimeError(message.headline)
+    _send(message, done=True, **(_objectives(job, message) if isinstance(message, Outcome) else {}))
 
 
-def _outcome(job: Job) -> Outcome:
+def _send(message: Message, **shown: Any) -> None:
+    """Returns once the driver has seen it."""
+    tune.report({MESSAGE: encode(message)} | shown)
+
+
+def _objectives(job: Job, outcome: Outcome) -> dict[str, float]:
+    names = [f"val_{objective.metric.name}" for objective in job.objectives]
+    values = dict(zip(names, outcome.run.objectives, strict=False)) | {"objective": outcome.run.objectives[0]}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _carry_out(job: Job) -> Message:
     store = Store(job.out)
 
     def report(epoch: EpochReport) -> bool:
-        # This returns once the driver has seen it, and has raised the flag if it prunes.
-        tune.report({"message": encode(epoch), "epoch": epoch.epoch} | epoch.curves())
+        _send(epoch, epoch=epoch.epoch, **epoch.curves())
         return epoch.rung is not None and store.exists(prune_flag(job.run_id))
 
-    try:
-        if job.request.workers and needs_training(job):
-            from sweeps.engine.ray_backend.train_workers import execute_with_train
+    if job.is_on_train:
+        from sweeps.engine.ray_backend.train_workers import execute_with_train
 
-            return execute_with_train(job, report)
-        return execute(job, report)
-    except ResultsError:
-        raise
-    except Exception as error:
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC:
-            raise ResultsError(f"A disk is full: {error}.") from None
-        return record_failure(job, _cause(error))
-
-
-def _cause(error: BaseException) -> str:
-    """The exception's own line first, then where it came from."""
-    inner = next(iter(getattr(error, "worker_failures", {}).values()), error)
-    lines = traceback.format_exception_only(inner)[-1].strip().splitlines()
-    headline = lines[-1] if inner is not error else " ".join(lines[:3])
-    return f"{headline[:400]}\n\n{''.join(traceback.format_exception(error))[-3000:]}"
+        return execute_with_train(job, report, _send)
+    require_gpu(job)
+    with heartbeat(job):
+        return rehearse(job) if job.is_rehearsal else execute(job, report)

@@ -3,9 +3,10 @@
 import logging
 import os
 import tempfile
+import time
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,14 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from analysis.store.schema import ResultsError
-from sweeps.engine.execution.messages import EpochReport, Outcome, StoreProblem, decode
-from sweeps.engine.execution.worker import record_failure
-from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.job import RESTARTS, Job
+from sweeps.engine.ray_backend.driver import Driver
+from sweeps.engine.ray_backend.observers import REHEARSAL, NeverCopied, Observer
 from sweeps.engine.ray_backend.trial import run_trial
-from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.store import prune_flag
 
 # Tune keeps every trial that it has seen in memory, so a very long sweep is a series of Tuners.
 _TRIALS_PER_TUNER = 5000
+_SECONDS_BETWEEN_LOOKS = 1
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -34,76 +32,14 @@ _TUNE_SETTINGS = {
     "RAY_AIR_NEW_OUTPUT": "0",
 }
 
-OnEpoch = Callable[[Job, EpochReport], None]
-OnChange = Callable[[Outcome | None], None]
-"""Is called after a job has been taken from the schedule, with None, and after one has ended."""
 
+class _Session(NeverCopied):
+    """What one Tuner's searcher, callback and stopper share."""
 
-@dataclass
-class _Driver:
-    """Hands Tune as many jobs as fit on the cluster, and tells the schedule what becomes of them."""
-
-    schedule: Schedule
-    capacity: Callable[[], Capacity]
-    on_epoch: OnEpoch
-    on_change: OnChange
-    allowance: int = 0
-    problem: Exception | None = None
-    live: dict[str, tuple[Job, float]] = field(default_factory=dict)
-    """Each trial's job, and its share of the cluster."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Tune pickles its searcher and callbacks to restore them later. The store does that job here."""
-        return dict, ()
-
-    def __deepcopy__(self, memo: object) -> "_Driver":
-        return self
-
-    def suggest(self, trial_id: str) -> Any:
-        taken = sum(share for _, share in self.live.values())
-        job = self.schedule.peek() if self.allowance and taken < 1 - 1e-6 else None
-        if job is None:
-            return Searcher.FINISHED if self.schedule.finished or not self.allowance else None
-        capacity = self.capacity()
-        request = capacity.request(
-            job.config["backbone.name"], job.config["backbone.frozen"], self.schedule.plan.options
-        )
-        share = 1 / capacity.concurrency(request)
-        if taken + share > 1 + 1e-6:
-            return None
-        job = replace(self.schedule.start(), request=request)
-        self.live[trial_id], self.allowance = (job, share), self.allowance - 1
-        if job.prunable:
-            self.schedule.store.delete(prune_flag(job.run_id))
-        self.on_change(None)
-        return {"job": job.to_json()}
-
-    def on_result(self, trial_id: str, result: dict[str, Any]) -> None:
-        job, store = self.live[trial_id][0], self.schedule.store
-        message = decode(result["message"])
-        if isinstance(message, StoreProblem):
-            raise ResultsError(message.text)
-        if isinstance(message, EpochReport):
-            if self.schedule.is_pruned(job.run_id, message):
-                store.write(prune_flag(job.run_id), b"")
-            self.on_epoch(job, message)
-        elif store.has_run(job.run_id):
-            self._finish(trial_id, message)
-        else:
-            raise ResultsError(f"What node {result['hostname']} writes to {store} doesn't arrive here, or is deleted.")
-
-    def on_lost(self, trial_id: str, error: BaseException | None) -> None:
-        """The trial's process kept dying, so it couldn't record its own end."""
-        if trial_id in self.live:
-            self._finish(
-                trial_id,
-                record_failure(self.live[trial_id][0], f"Its worker died {RESTARTS + 1} times: {error}"),
-            )
-
-    def _finish(self, trial_id: str, outcome: Outcome) -> None:
-        del self.live[trial_id]
-        self.schedule.finish(outcome)
-        self.on_change(outcome)
+    def __init__(self, driver: Driver) -> None:
+        self.driver = driver
+        self.allowance = max(_TRIALS_PER_TUNER, 100 * int(driver.capacity().cpus))
+        self.problem: Exception | None = None
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """Tune would take an exception of ours for the trial's own. It is kept, and the experiment stopped."""
@@ -111,20 +47,35 @@ class _Driver:
             return None if self.problem else action(*arguments)
         except Exception as error:
             self.problem = error
+            self.driver.close()
             return None
 
 
+def trial_config(job: Job) -> dict[str, Any]:
+    """What Tune's tools show as a trial's hyperparameters."""
+    labels = job.labels
+    role = REHEARSAL if job.is_rehearsal else labels.role
+    own = {"study": labels.study, "arm": labels.arm, "role": role, "seed": labels.seed, "run_id": job.run_id}
+    return own | job.config | asdict(job.request)
+
+
 class _Suggestions(Searcher):
-    def __init__(self, driver: _Driver) -> None:
+    def __init__(self, session: _Session) -> None:
         super().__init__()
-        self.driver = driver
+        self.session = session
 
     def suggest(self, trial_id: str) -> Any:
-        suggestion = self.driver.guarded(self.driver.suggest, trial_id)
-        return Searcher.FINISHED if self.driver.problem else suggestion
+        session = self.session
+        if session.problem or not session.allowance or not session.driver.has_more:
+            return Searcher.FINISHED
+        job = session.guarded(session.driver.next_job, trial_id)
+        if job is None:
+            return None
+        session.allowance -= 1
+        return trial_config(job)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """`_Results` hears of it too, with the error's text."""
+        """`_Events` hears of it too, with the error's text."""
 
 
 class _LiveOnly(FIFOScheduler):
@@ -134,75 +85,83 @@ class _LiveOnly(FIFOScheduler):
         return next((trial for trial in tune_controller.get_live_trials() if trial.status == trial.PENDING), None)
 
 
-class _Results(tune.Callback):
-    def __init__(self, driver: _Driver) -> None:
-        self.driver = driver
+class _Events(tune.Callback):
+    def __init__(self, session: _Session) -> None:
+        self.session, self._next_look = session, 0.0
+
+    def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
+        if time.monotonic() >= self._next_look:
+            self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
+            self.session.guarded(self.session.driver.look_around)
+
+    def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.session.guarded(self.session.driver.on_start, trial)
+
+    def on_trial_recover(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
+        self.session.guarded(self.session.driver.on_restart, trial)
 
     def on_trial_result(
         self, iteration: int, trials: list[Any], trial: Any, result: dict[str, Any], **info: Any
     ) -> None:
-        self.driver.guarded(self.driver.on_result, trial.trial_id, result)
+        self.session.guarded(self.session.driver.on_result, trial.trial_id, result)
 
     def on_trial_error(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
-        self.driver.guarded(self.driver.on_lost, trial.trial_id, trial.get_error())
+        self.session.guarded(self.session.driver.on_lost, trial.trial_id, trial.get_error())
 
 
-class _OnProblem(tune.Stopper):
-    def __init__(self, driver: _Driver) -> None:
-        self.driver = driver
+class _Stop(tune.Stopper):
+    def __init__(self, session: _Session) -> None:
+        self.session = session
 
     def __call__(self, trial_id: str, result: dict[str, Any]) -> bool:
         return False
 
     def stop_all(self) -> bool:
-        return getattr(self.driver, "problem", None) is not None
+        driver = self.session.driver
+        return self.session.problem is not None or (driver.stop_reason is not None and not driver.live)
 
 
-def _resources(config: dict[str, str]) -> dict[str, float]:
+def _resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
     """A trial that holds a Train run only relays messages. It sits on the head, which is no spot node, and takes no CPU
     from its own workers."""
-    request = Job.from_json(config["job"]).request
-    return {"node:__internal_head__": 0.001} if request.workers else {"CPU": request.cpus, "GPU": request.gpus}
+    if config["workers"] and config["role"] != REHEARSAL:
+        return tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
+    return tune.PlacementGroupFactory([{"CPU": config["cpus"], "GPU": config["gpus"]}])
 
 
-def _trial_name(trial: Any) -> str:
-    job = Job.from_json(trial.config["job"])
-    return f"{job.labels.arm}-{job.run_id}"
-
-
-def run_on_tune(schedule: Schedule, capacity: Callable[[], Capacity], on_epoch: OnEpoch, on_change: OnChange) -> None:
-    driver = _Driver(schedule, capacity, on_epoch, on_change)
+def run_on_tune(driver: Driver, callbacks: Sequence[tune.Callback] = ()) -> None:
     os.environ.update(_TUNE_SETTINGS)
+    observers = [Observer(callback, driver.listener.warn) for callback in callbacks]
     logger = logging.getLogger("ray")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        _run_tuners(driver)
+        while driver.has_more:
+            _run_tuner(_Session(driver), observers)
     finally:
         logger.setLevel(level)
+    driver.close()
 
 
-def _run_tuners(driver: _Driver) -> None:
-    while not driver.schedule.finished:
-        driver.allowance = max(_TRIALS_PER_TUNER, 100 * int(sum(cpus for cpus, _ in driver.capacity().nodes)))
-        with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
-            tune_config = tune.TuneConfig(
-                search_alg=_Suggestions(driver),
-                scheduler=_LiveOnly(),
-                num_samples=-1,
-                reuse_actors=True,
-                trial_name_creator=_trial_name,
-                trial_dirname_creator=lambda trial: trial.trial_id,
-            )
-            run_config = tune.RunConfig(
-                name=Path(scratch).name,
-                storage_path=scratch,
-                verbose=0,
-                callbacks=[_Results(driver)],
-                stop=_OnProblem(driver),
-                failure_config=tune.FailureConfig(max_failures=RESTARTS),
-            )
-            trainable = tune.with_resources(run_trial, lambda config: tune.PlacementGroupFactory([_resources(config)]))
-            tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
-        if driver.problem or driver.live:
-            raise driver.problem or KeyboardInterrupt
+def _run_tuner(session: _Session, observers: list[Observer]) -> None:
+    with tempfile.TemporaryDirectory() as scratch, warnings.catch_warnings(action="ignore"):
+        tune_config = tune.TuneConfig(
+            search_alg=_Suggestions(session),
+            scheduler=_LiveOnly(),
+            num_samples=-1,
+            reuse_actors=True,
+            trial_name_creator=lambda trial: session.driver.live[trial.trial_id].job.name,
+            trial_dirname_creator=lambda trial: trial.trial_id,
+        )
+        run_config = tune.RunConfig(
+            name=Path(scratch).name,
+            storage_path=scratch,
+            verbose=0,
+            callbacks=[_Events(session), *observers],
+            stop=_Stop(session),
+            failure_config=tune.FailureConfig(max_failures=RESTARTS),
+        )
+        trainable = tune.with_resources(run_trial, _resources)
+        tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
+    if session.problem or session.driver.live:
+        raise session.problem or KeyboardInterrupt

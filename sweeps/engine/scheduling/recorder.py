@@ -59,7 +59,7 @@ def counts_of(schedule: Schedule) -> Counter[str]:
     counts: Counter[str] = Counter({WAITING: schedule.unproposed().total()})
     for run_id in schedule.uses:
         if run_id in schedule.running:
-            counts["running"] += 1
+            counts[WAITING if run_id in schedule.unplaced else "running"] += 1
         elif run_id in schedule.outcomes:
             counts[schedule.outcomes[run_id].status] += 1
         elif run_id in schedule.stored and run_id not in schedule.wanted:
@@ -75,6 +75,7 @@ class Recorder:
         self._revision, self._next_write = -1, 0.0
         self._before = dict(schedule.stored)
         self._failures: dict[str, RunNote] = {}
+        self.concerns: tuple[str, ...] = ()
 
     def update(self, ended: Outcome | None = None) -> None:
         """Call it after each start, before the job runs: a run that no record lists would seem to have left."""
@@ -84,8 +85,9 @@ class Recorder:
         if ended and ended.failure:
             job = schedule.wanted[ended.run.run_id]
             self._failures[job.run_id] = RunNote(job.run_id, job.labels.arm, ended.failure.partition("\n")[0])
-        running = tuple(RunNote(job.run_id, job.labels.arm, job.labels.role) for job in schedule.running.values())
-        self._lease.update(Activity(schedule.plan.file.name, running, tuple(self._failures.values())))
+        placed = [job for job in schedule.running.values() if job.run_id not in schedule.unplaced]
+        running = tuple(RunNote(job.run_id, job.labels.arm, job.labels.role) for job in placed)
+        self._lease.update(Activity(schedule.plan.file.name, running, tuple(self._failures.values()), self.concerns))
 
     def _write(self) -> None:
         started = time.monotonic()

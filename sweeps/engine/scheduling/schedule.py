@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import optuna
 
@@ -13,6 +13,19 @@ from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.scheduling.search import Params, Search
 from sweeps.engine.storage.store import Store
+
+
+@dataclass(frozen=True)
+class Upcoming:
+    """A job, and how many runs like it are still to be trained."""
+
+    job: Job
+    trials: float
+    replicates: float
+
+    @property
+    def runs(self) -> float:
+        return self.trials + self.replicates
 
 
 class Schedule:
@@ -33,6 +46,8 @@ class Schedule:
         self.outcomes: dict[str, Outcome] = {}
         """Of the wanted runs that have nothing left to do."""
         self.running: dict[str, Job] = {}
+        self.unplaced: set[str] = set()
+        """Those of the running that wait for a node."""
         self.lacking_weights: dict[str, list[str]] = {}
         """The parts that finished runs can't be given."""
         self._ready: dict[str, None] = {}
@@ -89,11 +104,21 @@ class Schedule:
             replicates += len(arm.seeds) * (search.budget if len(arm.objectives) > 1 else 1)
         return trials, replicates
 
-    def upcoming(self) -> Iterator[Job]:
-        """Every kind of job that may still start."""
-        yield from (self.wanted[run_id] for run_id in self._ready)
+    def trains(self, job: Job) -> bool:
+        """False if the job only adds to a stored run's evaluation."""
+        return self._is_retried(job.run_id) or job.needs_training(self.stored.get(job.run_id))
+
+    def upcoming(self) -> Iterator[Upcoming]:
+        """Every kind of job that may still start. A search's remaining runs are spread evenly over its corners."""
+        for run_id in self._ready:
+            job = self.wanted[run_id]
+            trains = self.trains(job)
+            yield Upcoming(job, trials=int(trains and job.is_trial), replicates=int(trains and not job.is_trial))
         for search in self._open_searches():
-            yield from (self.plan.job(search.point, corner, 0) for corner in search.point.corners())
+            corners = list(search.point.corners())
+            trials, replicates = search.budget - search.asked, len(search.point.arm.seeds)
+            for corner in corners:
+                yield Upcoming(self.plan.job(search.point, corner, 0), trials / len(corners), replicates / len(corners))
 
     def peek(self) -> Job | None:
         """The job that `start` would give. A search is asked only now, so that it has seen the most results."""
@@ -111,6 +136,11 @@ class Schedule:
         self._attempted.add(run_id)
         self.running[run_id] = self.wanted[run_id]
         return self.running[run_id]
+
+    def put_back(self, run_id: str) -> None:
+        """The run has stopped before its end, and a later sweep resumes it."""
+        del self.running[run_id]
+        self._ready[run_id] = None
 
     def is_pruned(self, run_id: str, epoch: EpochReport) -> bool:
         if epoch.rung is None:

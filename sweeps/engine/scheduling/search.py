@@ -54,6 +54,7 @@ class Search:
         self.id = plan.search_id(point)
         self.seed = FIRST_SEARCH_SEED + int(self.id, 16) % 10**9
         self.budget = point.arm.samples
+        """It grows by one for each trial that fails through no fault of its config, to at most twice its size."""
         self.proposals = self._read()
         self.asked = 0
         self.values: dict[int, list[float]] = {}
@@ -132,6 +133,8 @@ class Search:
         for step, value in run.rungs.items():
             self.should_prune(number, Rung(step, value))
         trial = self.open.pop(number)
+        if run.is_blameless and self.budget < 2 * self.point.arm.samples:
+            self.budget += 1
         if run.status == "done":
             self.values[number] = [value for value in run.objectives if value is not None]
             self.study.tell(trial, self.values[number])

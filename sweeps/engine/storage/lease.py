@@ -47,6 +47,8 @@ class Activity:
     """Each with its role."""
     failed_evaluations: tuple[RunNote, ...] = ()
     """Finished runs that could not be given a part of their evaluation, each with the cause."""
+    concerns: tuple[str, ...] = ()
+    """What holds the sweep up just now."""
 
     @classmethod
     def of(cls, status: dict[str, Any]) -> Self:
@@ -54,7 +56,7 @@ class Activity:
         if not stored:
             return cls()
         running, failed = (tuple(RunNote(**note) for note in stored[key]) for key in ("running", "failed_evaluations"))
-        return cls(stored["study"], running, failed)
+        return cls(stored["study"], running, failed, tuple(stored.get("concerns", ())))
 
 
 def is_live(status: dict[str, Any]) -> bool:

@@ -29,6 +29,10 @@ def prune_flag(run_id: str) -> str:
     return f"checkpoints/{run_id}.prune"
 
 
+def heartbeat_file(run_id: str) -> str:
+    return f"checkpoints/{run_id}.alive"
+
+
 class Store(Folder):
     def has_run(self, run_id: str) -> bool:
         return self.exists(f"runs/{run_id}.parquet")

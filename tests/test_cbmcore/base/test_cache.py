@@ -1,4 +1,7 @@
+import sys
+
 import numpy as np
+import psutil
 import pytest
 
 from cbmcore import UserError
@@ -11,12 +14,24 @@ def test_only_an_entry_that_does_not_open_is_called_damaged():
         raise ValueError("the network's own complaint")
 
     with pytest.raises(ValueError, match=r"^the network's own complaint$"):
-        cached_rows("test/rows.npy", 2, failing)
-    assert cached_rows("test/rows.npy", 2, lambda: [np.ones((2, 2))]).sum() == 4
+        cached_rows("opening/rows.npy", 2, failing)
+    assert cached_rows("opening/rows.npy", 2, lambda: [np.ones((2, 2))]).sum() == 4
     for name, read in (
         ("rows.npy", lambda name: cached_rows(name, 2, list)),
         ("a.json", lambda name: cached_json(name, list)),
     ):
-        (cache_root() / "test" / name).write_text("{half")
+        (cache_root() / "opening" / name).write_text("{half")
         with pytest.raises(UserError, match="is damaged"):
-            read(f"test/{name}")
+            read(f"opening/{name}")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files, and Linux's accounting of memory")
+def test_an_entry_larger_than_memory_and_swap_opens():
+    rows = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 2**20
+    (file := cache_root() / "huge.npy").parent.mkdir(exist_ok=True)
+    with file.open("wb") as sparse:
+        np.lib.format.write_array_header_1_0(sparse, {"descr": "|u1", "fortran_order": False, "shape": (rows, 2**20)})
+        sparse.truncate(sparse.tell() + rows * 2**20)
+    pixels = cached_rows("huge.npy", rows, list)
+    assert not pixels[[0, rows - 1]].any() and not pixels.flags.writeable
+    file.unlink()

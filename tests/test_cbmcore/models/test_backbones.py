@@ -10,6 +10,7 @@ from cbmcore import ImageFiles, UserError
 from cbmcore.base.optimisation import TrainConfig
 from cbmcore.models.parts.backbones import Backbone, BackboneConfig, preprocessing_for
 from cbmcore.training.features import network_inputs
+from cbmcore.training.parallel import with_shared_statistics
 
 
 @pytest.mark.parametrize(
@@ -129,3 +130,23 @@ def test_pixels_can_stay_between_0_and_1_and_only_inception_keeps_an_auxiliary_l
     torch.testing.assert_close(plain(pixels), pixels.permute(0, 3, 1, 2) / 255)
     tuned = {name: BackboneConfig(name=name, frozen=False, aux_weight=0.4) for name in ("inception_v3", "resnet18")}
     assert [config.resolve(None).aux_weight for config in tuned.values()] == [0.4, 0]
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [
+        ("inception_v3.tv_in1k", 96),
+        ("resnet50.a1_in1k", 32),
+        ("vit_base_patch32_clip_quickgelu_224.openai", 32),
+        ("resnet20", 32),
+        ("two_conv", 224),
+    ],
+)
+def test_sharing_batch_statistics_between_gpus_leaves_a_backbone_as_it_was(name, size):
+    backbone = Backbone(BackboneConfig(name=name, pretrained=False, frozen=False), size).eval()
+    images, parameters = torch.randn(2, 3, size, size), dict(backbone.named_parameters())
+    expected = backbone(images)
+    shared = with_shared_statistics(backbone).eval()
+    assert not any(isinstance(layer, torch.nn.BatchNorm2d) for layer in shared.modules())
+    assert all(parameters[key] is value for key, value in shared.named_parameters())
+    torch.testing.assert_close(shared(images), expected)

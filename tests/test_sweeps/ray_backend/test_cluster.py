@@ -1,10 +1,15 @@
+import json
 import secrets
+import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import boto3
 import pytest
+import torch
 from moto.server import ThreadedMotoServer
 
 import analysis
@@ -26,8 +31,9 @@ def bucket(monkeypatch):
     server.stop()
 
 
-@pytest.fixture
-def nodes(faulty, bucket, monkeypatch):
+@contextmanager
+def quiet_cluster(faulty, monkeypatch, *arguments):
+    """A head with one CPU. `tell` gives quiet_cluster.py a command."""
     (home := faulty.folder / "home").mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     quiet = {
@@ -39,21 +45,33 @@ def nodes(faulty, bucket, monkeypatch):
         quiet | {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16), "HOME": str(home)}
     ).items():
         monkeypatch.setenv(name, value)
-    command = [sys.executable, Path(__file__).with_name("two_nodes.py")]
+    command = [sys.executable, Path(__file__).with_name("quiet_cluster.py"), *arguments]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, cwd=home, start_new_session=True
     ) as cluster:
         faulty.sessions.append(cluster.pid)
-        cluster.address = cluster.stdout.readline().strip()
+        address, dashboard = cluster.stdout.readline().split(" ")
+
+        def tell(command):
+            print(command, file=cluster.stdin, flush=True)
+            assert cluster.stdout.readline() == "done\n"
+
+        yield SimpleNamespace(address=address, dashboard=dashboard.strip(), tell=tell)
+
+
+@pytest.fixture
+def nodes(faulty, monkeypatch):
+    with quiet_cluster(faulty, monkeypatch) as cluster:
         yield cluster
 
 
 def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucket, nodes):
+    nodes.tell("add 0")
     faulty.arm("hang")
     driver = faulty.start(["hang"], "--seeds", 2, "--address", nodes.address, out=bucket)
     wait_for(lambda: faulty.hanging() == 2)  # One on each node.
-    assert "2 running" in cli("status", bucket)
-    print("kill", file=nodes.stdin, flush=True)
+    wait_for(lambda: "2 running" in cli("status", bucket))
+    nodes.tell("kill")
     wait_for(lambda: faulty.hanging() == 1)
     (faulty.folder / "hang").unlink()
     output = driver.communicate(timeout=200)[0]
@@ -69,3 +87,39 @@ def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucke
     for command in (["evaluate", bucket, "--metric", "cka", "--study", faulty.study], ["clean", bucket]):
         assert "hidden" not in cli(*command)
     assert len(analysis.load(bucket).metrics.query("metric == 'cka'")) == 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that torch can't use")
+def test_a_gpu_that_never_comes_and_one_that_torch_cannot_use(faulty, nodes):
+    nodes.tell("refuse MaxSpotInstanceCountExceeded")
+    # Eight shapes of config, each asking for a whole GPU.
+    flags = ["--address", nodes.address, "--cluster-gpus", 8, "--runs-per-gpu", 1]
+    flags += ["--grid", "train.batch_size=" + ",".join(map(str, range(50, 58)))]
+    waiting = "waiting for 8 GPUs. The autoscaler could not start a g5.2xlarge: MaxSpotInstanceCountExceeded."
+    output = cli(*faulty.arguments(["plain"], *flags, "--node-timeout", 3), expect=2)
+    assert waiting in output and "Gave up waiting for 8 GPUs after 3 s" in output
+
+    driver = faulty.start(["plain"], *flags)
+    wait_for(lambda: waiting in (status := cli("status", faulty.out)) and "0 running" in status)
+    nodes.tell("add 1")
+    output = driver.communicate(timeout=200)[0]
+    assert driver.returncode == 2 and "Ray gave this worker a GPU that torch can't use" in output, output
+    assert not list(faulty.out.glob("runs/*"))
+
+
+def test_a_submitted_job_runs_a_users_study_and_its_results_outlast_it(faulty, monkeypatch):
+    (project := faulty.folder / "project").joinpath("studies").mkdir(parents=True)
+    shutil.copy(faulty.study, project / "studies")
+    shutil.copy(faulty.table, project / "table.csv")
+    with quiet_cluster(faulty, monkeypatch, "dashboard") as cluster:
+        submit = [Path(sys.executable).with_name("ray"), "job", "submit", "--address", f"http://{cluster.dashboard}"]
+        submit += [
+            "--working-dir",
+            project,
+            "--runtime-env-json",
+            json.dumps({"env_vars": {"RAY_USAGE_STATS_ENABLED": "0"}}),
+        ]
+        sweep = [Path(sys.executable).with_name("cbmsweep"), "run", "studies/faulty_study.py", "--data", "table.csv"]
+        done = subprocess.run([*submit, "--", *sweep, "--arm", "nan"], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0 and "1 done" in done.stdout, done.stdout + done.stderr
+    assert analysis.load(Path.home() / "results/faulty_study").runs.status.tolist() == ["done"]

@@ -83,3 +83,14 @@ def test_a_run_whose_row_never_arrives_is_not_taken_for_done(table, tmp_path):
     plan = Plan(StudyFile("test", study), "smoke", Options(data=table), str(tmp_path))
     with pytest.raises(analysis.ResultsError, match="doesn't arrive here"):
         committed_outcome(plan.job(plan.points[0], {}, 0))
+
+
+def test_ray_train_does_not_repeat_an_error_and_a_timeout_frees_its_workers(faulty):
+    """Each run takes every CPU, so the second could not start if the hanging one's worker stayed."""
+    faulty.arm("hang", "broken")
+    flags = ["--workers", 1, "--cpus", len(os.sched_getaffinity(0)), "--run-timeout", 10]
+    cli(*faulty.arguments(["hang", "broken"], *flags), expect=1)
+    runs = analysis.load(faulty.out).runs.sort_values("finished")
+    assert runs.arm.tolist() == ["hang", "broken"]
+    assert "no sign of life" in runs.error.iloc[0] and runs.error.iloc[1].startswith("OSError: Process")
+    assert faulty.steps("hang") == faulty.steps("broken") == 14

@@ -1,0 +1,53 @@
+"""A few steps of a config on a real worker, before the sweep: does it fit, and how long will it take?"""
+
+import math
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor
+
+from cbmcore.evaluation.evaluator import CALIBRATION_ROWS
+from cbmcore.training.loop import Trainer
+from cbmcore.training.run import Run
+from sweeps.engine.execution.messages import Rehearsed
+from sweeps.engine.execution.worker import open_job
+from sweeps.engine.planning.job import Job
+
+_BYTES_A_LEVEL, _BYTES_A_CONCEPT = 35, 2  # Of one sample's stored predictions, as measured on CUB.
+
+
+def rehearse(job: Job) -> Rehearsed:
+    """One worker takes its own share of each batch."""
+    config, settings, dataset = open_job(job)
+    workers, whole_batch = job.request.processes, config.train.batch_size
+    share = max(math.ceil(whole_batch / workers), 2)
+    run = Run(replace(config, train=config.train.model_copy(update={"batch_size": share})), dataset, job.labels.seed)
+    trainer = Trainer(run)
+    train, val = len(dataset.rows("train")), len(dataset.rows("val"))
+    steps = math.ceil(train / whole_batch)
+    seconds = sum(phase.epochs * steps * trainer.seconds_per_step(phase) for phase in trainer.phases)
+
+    validations = math.ceil(trainer.phases[-1].epochs / settings.every)
+    passed = validations * (val + min(train, CALIBRATION_ROWS)) + len(dataset)
+    seconds += passed / workers * _seconds_per_sample(run)
+    per_sample = _BYTES_A_LEVEL * len(run.model.levels) + _BYTES_A_CONCEPT * job.facts.concepts
+    return Rehearsed(
+        seconds=seconds,
+        weights_bytes=_bytes_of(run.network.state_dict().values()),
+        checkpoint_bytes=_bytes_of(trainer.state().values()),
+        predictions_bytes=(len(dataset) - train) * per_sample if settings.predictions else 0,
+    )
+
+
+def _seconds_per_sample(run: Run) -> float:
+    samples = run.config.train.batch_size
+    run.calibrate(samples).output()
+    started = time.perf_counter()
+    seen = run.observe("train", samples)
+    seen.output().cpu()  # Waits for the GPU.
+    return (time.perf_counter() - started) / len(seen)
+
+
+def _bytes_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

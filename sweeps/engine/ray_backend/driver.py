@@ -1,0 +1,250 @@
+"""Handing jobs to Tune's trials, and telling the schedule what becomes of them."""
+
+import secrets
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import ray
+
+from analysis.store.schema import ResultsError
+from sweeps.engine.execution.failures import death
+from sweeps.engine.execution.messages import (
+    EpochReport,
+    Failure,
+    Outcome,
+    Paused,
+    Rehearsed,
+    StoreProblem,
+    Workers,
+    decode,
+)
+from sweeps.engine.execution.worker import record_failure
+from sweeps.engine.planning.capacity import Capacity
+from sweeps.engine.planning.job import Job, Request
+from sweeps.engine.ray_backend.nodes import NodeWatch
+from sweeps.engine.ray_backend.trial import MESSAGE, drop_job, leave_job
+from sweeps.engine.scheduling import liveness
+from sweeps.engine.scheduling.limits import Limits
+from sweeps.engine.scheduling.liveness import Liveness
+from sweeps.engine.scheduling.rehearsals import Forecast, Rehearsals, verdict_on
+from sweeps.engine.scheduling.schedule import Schedule
+from sweeps.engine.storage.store import prune_flag
+
+_SECONDS_TO_PAUSE = 600
+
+
+class Listener(Protocol):
+    def epoch(self, job: Job, epoch: EpochReport) -> None: ...
+
+    def changed(self, outcome: Outcome | None) -> None:
+        """A job has ended with this outcome, or one has been taken from the schedule or put back."""
+
+    def rehearsed(self, forecast: Forecast) -> None: ...
+
+    def concerned(self, concerns: tuple[str, ...]) -> None:
+        """What holds the sweep up has changed."""
+
+    def warn(self, text: str) -> None: ...
+
+
+@dataclass
+class _Live:
+    job: Job
+    share: float
+    """Of the cluster."""
+    trial: Any = None
+    life: Liveness | None = None
+    """None until it has its workers."""
+    is_silent: bool = False
+
+
+class Driver:
+    """Rehearsals come first. Then as many jobs run as fit on the cluster, until none is left or a limit is reached."""
+
+    def __init__(self, schedule: Schedule, capacity: Callable[[], Capacity], limits: Limits, listener: Listener):
+        self.schedule, self.capacity, self.listener = schedule, capacity, listener
+        self.live: dict[str, _Live] = {}
+        self.stop_reason: str | None = None
+        self._options, self._limits = schedule.plan.options, limits
+        self._rehearsals: Rehearsals | None = Rehearsals(schedule)
+        self._nodes = NodeWatch(self._options.node_timeout)
+        self._concerns: tuple[str, ...] = ()
+        self._pause_flag = f"checkpoints/pause-{secrets.token_hex(8)}"
+        self._pause_until = 0.0
+
+    @property
+    def has_more(self) -> bool:
+        return self.stop_reason is None and not self.schedule.finished
+
+    def next_job(self, trial_id: str) -> Job | None:
+        """None if nothing more fits or is ready just now."""
+        taken = sum(live.share for live in self.live.values())
+        job = self._peek() if taken < 1 - 1e-6 else None
+        if job is None or taken + (share := 1 / self._at_once(job)) > 1 + 1e-6:
+            return None
+        if self._rehearsals:
+            self._rehearsals.waiting.popleft()
+        else:
+            job = self.schedule.start()
+            self.listener.changed(None)
+        heartbeat = min(Job.heartbeat_seconds, (self._options.run_timeout or float("inf")) / 5)
+        job = replace(job, request=self._request(job), heartbeat_seconds=heartbeat, pause_flag=self._pause_flag)
+        if job.prunable:
+            self.schedule.store.delete(prune_flag(job.run_id))
+        self.live[trial_id] = _Live(job, share)
+        leave_job(trial_id, job)
+        return job
+
+    def _peek(self) -> Job | None:
+        if self._rehearsals:
+            if self._rehearsals.waiting:
+                return self._rehearsals.waiting[0]
+            if any(not live.is_silent for live in self.live.values()):
+                return None
+            if forecast := self._rehearsals.forecast(self._at_once):
+                self.listener.rehearsed(forecast)
+            self._rehearsals = None
+        return self.schedule.peek()
+
+    def _request(self, job: Job) -> Request:
+        """A stored run that only lacks a metric needs one process, whatever trained it."""
+        request = self.capacity().request(job.config["backbone.name"], job.config["backbone.frozen"], self._options)
+        return request if job.is_rehearsal or self.schedule.trains(job) else replace(request, workers=0)
+
+    def _at_once(self, job: Job) -> int:
+        return self.capacity().concurrency(self._request(job))
+
+    def on_start(self, trial: Any) -> None:
+        if live := self.live.get(trial.trial_id):
+            live.trial = trial
+            live.life = None if live.job.is_on_train else Liveness(live.job, self.schedule.store)
+            if live.job.is_rehearsal:
+                trial.max_failures = 0
+
+    def on_restart(self, trial: Any) -> None:
+        if live := self.live.get(trial.trial_id):
+            live.life = None
+
+    def on_result(self, trial_id: str, result: dict[str, Any]) -> None:
+        if trial_id not in self.live:  # It was ended from here.
+            return
+        live, store = self.live[trial_id], self.schedule.store
+        if live.life:
+            live.life.note_sign()
+        match decode(result[MESSAGE]):
+            case StoreProblem(text):
+                raise ResultsError(text)
+            case Workers(have_started):
+                live.life = Liveness(live.job, store) if have_started else None
+            case EpochReport() as epoch:
+                if self.schedule.is_pruned(live.job.run_id, epoch):
+                    store.write(prune_flag(live.job.run_id), b"")
+                self.listener.epoch(live.job, epoch)
+            case Rehearsed() as found:
+                job = self._release(trial_id)
+                if self._rehearsals:
+                    self._rehearsals.add(job, found)
+            case Paused():
+                self._put_back(trial_id)
+            case Failure() as failure:
+                self._fail(trial_id, replace(failure, text=f"{failure.text}\n\nOn {result['hostname']}."))
+            case Outcome() as outcome:
+                if not store.has_run(live.job.run_id):
+                    where = f"What node {result['hostname']} writes to {store}"
+                    raise ResultsError(f"{where} doesn't arrive here, or is deleted.")
+                self._release(trial_id)
+                self._finish(outcome)
+
+    def on_lost(self, trial_id: str, error: BaseException | None) -> None:
+        """The trial's process kept dying, so it couldn't report its own end."""
+        if trial_id in self.live:
+            self._fail(trial_id, death(error, self.live[trial_id].job))
+
+    def _release(self, trial_id: str) -> Job:
+        live = self.live.pop(trial_id)
+        if live.trial:
+            live.trial.max_failures = 0  # Tune mustn't restart it.
+        self.schedule.unplaced.discard(live.job.run_id)
+        drop_job(trial_id)
+        return live.job
+
+    def _fail(self, trial_id: str, failure: Failure) -> None:
+        job = self._release(trial_id)
+        if job.is_rehearsal:
+            self.listener.warn(verdict_on(job, failure))
+        else:
+            self._finish(record_failure(job, failure))
+
+    def _finish(self, outcome: Outcome) -> None:
+        self.schedule.finish(outcome)
+        self._limits.count(outcome)
+        self.listener.changed(outcome)
+        self._check_limits()
+
+    def _put_back(self, trial_id: str) -> None:
+        job = self._release(trial_id)
+        if not job.is_rehearsal:
+            self.schedule.put_back(job.run_id)
+            self.listener.changed(None)
+
+    def _kill(self, trial_id: str) -> None:
+        """Tune's own stop waits for a trial's next report. Ray ends a Train run with the actor that started it."""
+        trial = self.live[trial_id].trial
+        if trial and trial.temporary_state.ray_actor:
+            ray.kill(trial.temporary_state.ray_actor)
+
+    def look_around(self) -> None:
+        """Call this about once a second."""
+        self._check_limits()
+        if self.stop_reason:
+            self._wind_down()
+        concerns = (*self._silent_runs(), *self._shortage())
+        if concerns != self._concerns:
+            self._concerns = concerns
+            self.listener.concerned(concerns)
+
+    def _check_limits(self) -> None:
+        if self.has_more and (reason := self._limits.reached()):
+            self.stop_reason, self._pause_until = reason, time.monotonic() + _SECONDS_TO_PAUSE
+            if self.live:
+                self.schedule.store.write(self._pause_flag, b"")
+                self.listener.warn("Stopping. Each run first ends its epoch and saves a checkpoint.")
+
+    def _wind_down(self) -> None:
+        is_overdue = time.monotonic() > self._pause_until
+        for trial_id, live in list(self.live.items()):
+            if is_overdue or live.life is None or live.is_silent or live.job.is_rehearsal:
+                self._kill(trial_id)
+                self._put_back(trial_id)
+
+    def _silent_runs(self) -> list[str]:
+        concerns, timeout = [], self._options.run_timeout
+        for trial_id, live in list(self.live.items()):
+            seconds = live.life.silent_seconds() if live.life else 0
+            live.is_silent = seconds > liveness.SILENT_AFTER_SECONDS
+            if timeout and seconds > timeout:
+                self._kill(trial_id)
+                self._fail(trial_id, Failure(f"It timed out: no sign of life for {timeout:g} s (--run-timeout)."))
+            elif live.is_silent:
+                concerns.append(
+                    f"The run {live.job.name} has shown no sign of life for {liveness.SILENT_AFTER_SECONDS:g} s, and "
+                    "may hang. --run-timeout SECONDS ends such runs."
+                )
+        return concerns
+
+    def _shortage(self) -> list[str]:
+        waiting = [live.job for live in self.live.values() if live.life is None]
+        placed = [live.job for live in self.live.values() if live.life is not None]
+        shortage = self._nodes.shortage([job.request for job in waiting], [job.request for job in placed])
+        self.schedule.unplaced = {job.run_id for job in waiting} if shortage else set()
+        return [shortage] if shortage else []
+
+    def close(self) -> None:
+        """After a stop, nothing of this sweep may go on holding the cluster."""
+        for trial_id in list(self.live):
+            self._kill(trial_id)
+            drop_job(trial_id)
+        if self.stop_reason:
+            self.schedule.store.delete(self._pause_flag)

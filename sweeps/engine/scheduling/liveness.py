@@ -1,0 +1,31 @@
+"""How long a run has gone without a sign of life: a report, or a change of its heartbeat file."""
+
+import time
+from contextlib import suppress
+
+from sweeps.engine.planning.job import Job
+from sweeps.engine.storage.store import Store, heartbeat_file
+
+SILENT_AFTER_SECONDS = 300
+
+
+class Liveness:
+    """Only this machine's clock is read, so the nodes' clocks needn't agree."""
+
+    def __init__(self, job: Job, store: Store) -> None:
+        self._job, self._store = job, store
+        self._heartbeat = b""
+        self._last_sign = self._last_look = time.monotonic()
+
+    def note_sign(self) -> None:
+        self._last_sign = self._last_look = time.monotonic()
+
+    def silent_seconds(self) -> float:
+        if time.monotonic() - self._last_look >= self._job.heartbeat_seconds:
+            self._last_look = time.monotonic()
+            with suppress(OSError):  # There is no file before the first beat.
+                heartbeat = self._store.read(heartbeat_file(self._job.run_id))
+                if heartbeat != self._heartbeat:
+                    self._heartbeat = heartbeat
+                    self.note_sign()
+        return time.monotonic() - self._last_sign

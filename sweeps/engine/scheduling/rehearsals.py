@@ -1,0 +1,80 @@
+"""Which configs to rehearse before a sweep, and what their rehearsals say of its time and storage."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from statistics import mean
+
+from cbmcore.base.cache import digest
+from cbmcore.base.errors import UserError
+from sweeps.engine.execution.messages import Failure, Rehearsed
+from sweeps.engine.execution.spacing import checkpoint_interval
+from sweeps.engine.planning.job import Job
+from sweeps.engine.scheduling.schedule import Schedule
+
+_MOST_SHAPES = 100
+_WITHOUT_EFFECT = {
+    "train.epochs", "train.schedule", "train.step_epochs", "train.balance_concepts", "train.balance_classes",
+    "model.order", "model.correction", "data.draw", "data.split_seed", "data.subset_seed",
+}  # fmt: skip
+
+
+def shape_of(job: Job) -> str:
+    """Configs of one shape need the same memory and time for a step. Rates and loss weights don't change either."""
+    config = job.config
+    return digest({k: v for k, v in config.items() if k not in _WITHOUT_EFFECT and not isinstance(v, float)})
+
+
+@dataclass(frozen=True)
+class Forecast:
+    run_seconds: float
+    """Summed over runs."""
+    sweep_seconds: float
+    results_bytes: float
+    checkpoint_bytes: int
+    """The largest."""
+    checkpoint_seconds: float
+    """The time between those."""
+
+
+class Rehearsals:
+    def __init__(self, schedule: Schedule) -> None:
+        self._options = schedule.plan.options
+        self._upcoming = [upcoming for upcoming in schedule.upcoming() if upcoming.runs]
+        shapes = {shape_of(upcoming.job): upcoming.job for upcoming in reversed(self._upcoming)}
+        self.waiting = deque(replace(job, is_rehearsal=True) for job in list(shapes.values())[-_MOST_SHAPES:])
+        self._found: dict[str, tuple[Job, Rehearsed]] = {}
+
+    def add(self, job: Job, found: Rehearsed) -> None:
+        self._found[shape_of(job)] = job, found
+
+    def forecast(self, at_once: Callable[[Job], int]) -> Forecast | None:
+        """A shape without a rehearsal of its own counts as an average one."""
+        if not self._found:
+            return None
+        run_seconds = sweep_seconds = longest = results_bytes = 0.0
+        for upcoming in self._upcoming:
+            job, shape = upcoming.job, shape_of(upcoming.job)
+            alike = [self._found[shape]] if shape in self._found else self._found.values()
+            an_epoch = mean(found.seconds / rehearsed.config["train.epochs"] for rehearsed, found in alike)
+            seconds = an_epoch * job.config["train.epochs"]
+            run_seconds += upcoming.runs * seconds
+            sweep_seconds += upcoming.runs * seconds / at_once(job)
+            longest = max(longest, seconds)
+            kept = {"all": upcoming.runs, "replicates": upcoming.replicates, "none": 0}[self._options.keep]
+            results_bytes += kept * mean(found.weights_bytes for _, found in alike)
+            results_bytes += upcoming.replicates * mean(found.predictions_bytes for _, found in alike)
+        largest = max(found.checkpoint_bytes for _, found in self._found.values())
+        given = self._options.checkpoint_seconds
+        interval = checkpoint_interval(largest) if given is None else given
+        return Forecast(run_seconds, max(sweep_seconds, longest), results_bytes, largest, interval)
+
+
+def verdict_on(job: Job, failure: Failure) -> str:
+    """Refuses a sweep that can't work on these workers. Any other error is left to the runs that meet it."""
+    what = f"A trial step of the arm {job.labels.arm} ({job.config['model.name']}, {job.config['backbone.name']})"
+    if failure.cause == "gpu":
+        raise UserError(failure.headline)
+    if failure.cause == "memory":
+        raise UserError(f"{what} ran out of memory, so the sweep hasn't started. {failure.headline}")
+    return f"{what} failed: {failure.headline}"
