@@ -46,12 +46,15 @@ def _table(scratch: Path) -> Iterator[str]:
     columns = {
         f"c{j}": ((rng.random(100) < 0.3)[labels] ^ (rng.random(len(labels)) < 0.05)).astype("i1") for j in range(100)
     }
-    pyarrow.csv.write_csv(
-        pa.table({"label": labels, "feature:0": rng.random(len(labels))} | columns), scratch / "table.csv"
-    )
+    ids = np.char.add("img", np.arange(len(labels)).astype(str))
+    pyarrow.csv.write_csv(pa.table({"id": ids, "feature:0": rng.random(len(labels))} | columns), scratch / "table.csv")
+    cases = pa.table({"id": ids, "label": labels, "patient": rng.integers(250_000, size=len(labels))})
+    pyarrow.csv.write_csv(cases.take(rng.permutation(len(labels))), scratch / "cases.csv")
+    description = "table: table.csv\njoin: [{table: cases.csv, key: id}]\ntarget: label\ngroup: patient\n"
+    (scratch / "dataset.yaml").write_text(description)
     for command in ("describe", "rank"):
-        time, memory, _ = process(*CBMSWEEP, command, "table", "--data", scratch / "table.csv")
-        yield f"{command} of a million rows by 100 concepts: {time:.0f} s, {memory:.2f} GB"
+        time, memory, _ = process(*CBMSWEEP, command, "--data", scratch / "dataset.yaml")
+        yield f"{command} of a million rows by 100 concepts, with a join and groups: {time:.0f} s, {memory:.2f} GB"
 
 
 def _rendered(scratch: Path) -> Iterator[str]:

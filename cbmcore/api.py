@@ -59,7 +59,7 @@ def load(name: str, path: Location | None = None, **options: Any) -> Dataset:
 
     Args:
         name: A value of `data.name`, such as `"cub"`, or `"table"` for your own.
-        path: The dataset's folder, or your table.
+        path: The dataset's folder, your table, or its description.
         options: Other `data.*` keys, without the prefix.
 
     Example:
@@ -84,7 +84,7 @@ def describe(name: str, path: Location | None = None, **options: Any) -> describ
         ('8 in 2 groups', ())
     """
     source = _source(name, options)
-    return describing.describe(with_validation(source, load_annotations(source, _path(path))))
+    return describing.describe(with_validation(source, load_annotations(source, _path(path))), source.origin())
 
 
 def rank(
@@ -116,7 +116,7 @@ def rank(
     dataset = load_annotations(_source(name, options), _path(path))
     chosen = np.arange(len(dataset)) if split == "all" else dataset.rows("train")
     ranking = pd.DataFrame(rank_concepts(dataset, order, 0, chosen).table(dataset))
-    ranking.attrs = {"rows": len(chosen), "notes": dataset.notes}
+    ranking.attrs = {"rows": len(chosen), "notes": dataset.notes, "warnings": describing.ranking_warnings(dataset)}
     return ranking
 
 

@@ -41,9 +41,14 @@ def true_concept_predictor(dataset: Dataset, order: tuple[int, ...]) -> ConceptP
         "a lookup table", dataset, lambda rows: lookup_answers(dataset, np.array(order), rows)[-1]
     )
     train, validation = dataset.rows("train"), _some(dataset.rows("val"))
-    if len(validation) == 0 or _share_seen(dataset, list(order), _some(train), validation) >= _NEARLY_ALL:
+    varying = [j for j in order if not dataset.is_constant[j]]
+    if (
+        len(validation) == 0
+        or not varying
+        or _share_seen(dataset, list(order), _some(train), validation) >= _NEARLY_ALL
+    ):
         return lookup
-    candidates = [lookup, *_fitted_predictors(dataset, list(order), _some(train))]
+    candidates = [lookup, *_fitted_predictors(dataset, varying, _some(train))]
     return max(candidates, key=lambda predictor: predictor.scores(validation).mean())
 
 
@@ -105,7 +110,8 @@ def lookup_answers(dataset: Dataset, order: Array, rows: Array) -> Array:
     for k in range(len(order) + 1):
         if k > 0:
             answers[k] = answers[k - 1]
-            if len(active) == 0:
+            # Where a concept has one value, only whether it is known could tell anything, and no model is told that.
+            if len(active) == 0 or dataset.is_constant[order[k - 1]]:
                 continue
             pattern = _refined(pattern, dataset, samples[active], order[k - 1])
         in_train = active < len(train)

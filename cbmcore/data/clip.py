@@ -12,7 +12,7 @@ from cbmcore.base.device import best_device
 from cbmcore.base.errors import UserError
 from cbmcore.data.files import read_lines
 from cbmcore.data.images import pil_chunks
-from cbmcore.data.inputs import Inputs, Vectors
+from cbmcore.data.inputs import Inputs, Texts, Vectors
 
 
 def read_phrases(path: Path) -> list[str]:
@@ -22,7 +22,7 @@ def read_phrases(path: Path) -> list[str]:
 
 def similarities(inputs: Inputs, phrases: list[str], clip: str) -> Array:
     """[N, phrases] cosines. `clip` is `ARCHITECTURE/WEIGHTS`, or a folder in open_clip's format."""
-    if isinstance(inputs, Vectors):
+    if isinstance(inputs, Vectors | Texts):
         raise UserError("CLIP needs images, and this dataset has feature columns. Give model.similarities.")
 
     @torch.no_grad()

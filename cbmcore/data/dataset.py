@@ -1,7 +1,7 @@
 """The one dataset type: inputs, concepts, nuisances, a target and a split."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, Self
 
@@ -11,6 +11,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
 from cbmcore.data.inputs import Inputs
+from cbmcore.data.words import canonical
 
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST = range(3)
@@ -65,6 +66,12 @@ class Dataset:
     """What a reader of the results must know about this copy of the data. Recorded with each run."""
     groups: Array | None = None
     """[N] the subject of each sample, if several samples share one. Intervals then treat a subject as one draw."""
+    cautions: tuple[str, ...] = ()
+    """What was guessed in reading it, and may be wrong. Recorded with each run, like the notes."""
+    other_columns: dict[str, str] = field(default_factory=dict)
+    """The role of each of a table's columns that became no variable."""
+    is_from_text: bool = False
+    """If so, how a class or category is spelt is no part of the fingerprint."""
 
     def __post_init__(self) -> None:
         self._convert()
@@ -130,6 +137,9 @@ class Dataset:
     def noting(self, *notes: str) -> Self:
         return replace(self, notes=self.notes + notes)
 
+    def cautioning(self, caution: str) -> Self:
+        return replace(self, cautions=(*self.cautions, caution))
+
     def keep_concepts(self, kept: Array) -> Self:
         """Keep the concepts where the mask [K] is set. The others become task-related nuisances."""
         return replace(
@@ -141,12 +151,19 @@ class Dataset:
         )
 
     @cached_property
+    def is_constant(self) -> Array:
+        """[K] whether a concept has at most one known value."""
+        return ~(np.fmin.reduce(self.concept_values) < np.fmax.reduce(self.concept_values))
+
+    @cached_property
     def fingerprint(self) -> str:
         """A key of everything that a result can depend on, and of no path."""
-        variables = [list(asdict(v).values()) for v in (*self.concepts, *self.nuisances, self.target)]
+        variables = [*self.concepts, *self.nuisances, self.target]
+        if self.is_from_text:
+            variables = [replace(own, values=tuple(map(canonical, own.values))) for own in variables]
         arrays = (self.concept_values, self.nuisance_values, self.labels, self.split)
         groups = () if self.groups is None else (self.groups,)
-        return digest(self.inputs.fingerprint, variables, *arrays, *groups)
+        return digest(self.inputs.fingerprint, list(map(astuple, variables)), *arrays, *groups)
 
 
 def _named(variable: Variable, indices: Array) -> Variable:

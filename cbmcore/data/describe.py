@@ -11,8 +11,11 @@ from cbmcore.base.errors import some
 from cbmcore.data.ceiling import concept_ceiling, true_concept_predictor
 from cbmcore.data.dataset import SPLITS, Dataset, group_ids
 from cbmcore.data.information import discretise
-from cbmcore.data.inputs import ImageFiles
+from cbmcore.data.inputs import ImageFiles, Vectors
+from cbmcore.data.listing import ClassCounts, ColumnFacts, aligned, class_counts, column_facts
 from cbmcore.data.ordering import mrmr
+
+_SPARSE, _MOST_LISTED = 0.1, 200
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,20 +26,42 @@ class Description:
     """What is particular to this copy of the data."""
     warnings: tuple[str, ...]
     """What would make a study's results misleading."""
+    columns: tuple[ColumnFacts, ...] = ()
+    classes: tuple[ClassCounts, ...] = ()
 
     def __str__(self) -> str:
-        lines = [f"Note: {note}" for note in self.notes]
+        lines = [
+            *aligned(ColumnFacts._fields, self.columns),
+            *aligned(ClassCounts._fields, self.classes[:_MOST_LISTED]),
+        ]
         lines += [f"{heading:<20} {fact}" for heading, fact in self.facts.items()]
+        lines += [f"Note: {note}" for note in self.notes]
         return "\n".join(lines + [f"Warning: {warning}" for warning in self.warnings])
 
     __repr__ = __str__
 
 
-def describe(dataset: Dataset) -> Description:
-    facts = _facts(dataset)
+def describe(dataset: Dataset, origin: str = "") -> Description:
+    facts = ({"Source": origin} if origin else {}) | _facts(dataset)
+    if dataset.groups is not None:
+        facts["Subjects"] = ", ".join(f"{len(np.unique(dataset.groups[dataset.rows(s)])):,} {s}" for s in SPLITS)
     if isinstance(dataset.inputs, ImageFiles):
-        facts["Images"] = f"{dataset.inputs.present().sum():,} of {len(dataset):,} are present"
-    return Description(facts, dataset.notes, tuple(warnings(dataset)))
+        missing = np.asarray(dataset.inputs.names)[~dataset.inputs.present()]
+        facts["Images"] = f"{len(dataset) - len(missing):,} of {len(dataset):,} are present"
+        if len(missing):
+            facts["Missing"] = f"below {dataset.inputs.root}: {some(missing, 50)}"
+    found = tuple(filter(None, [lack_of_inputs(dataset), *warnings(dataset)]))
+    return Description(facts, dataset.notes, found, column_facts(dataset), class_counts(dataset))
+
+
+def lack_of_inputs(dataset: Dataset) -> str | None:
+    if not isinstance(dataset.inputs, Vectors) or dataset.inputs.values.shape[1] > 0:
+        return None
+    return (
+        "The table has no inputs, so nothing can be trained on it. Give it a column `image` of paths or columns "
+        "named `feature:NAME`, name a column with --set data.image=COLUMN or data.text=COLUMN, or put `image`, "
+        "`text`, `features` or `image_folders` in a description."
+    )
 
 
 def _facts(dataset: Dataset) -> dict[str, str]:
@@ -45,8 +70,8 @@ def _facts(dataset: Dataset) -> dict[str, str]:
     values, train = dataset.concept_values, dataset.rows("train")
     kinds = Counter(concept.kind for concept in dataset.concepts)
     same = defaultdict(list)
-    for name, column in zip(names, values.T, strict=True):
-        same[digest(column) if np.nanmin(column) < np.nanmax(column) else "constant"].append(name)
+    for name, column, is_constant in zip(names, values.T, dataset.is_constant, strict=True):
+        same["constant" if is_constant else digest(column)].append(name)
     constant = same.pop("constant", [])
     duplicates = [" = ".join(group) for group in same.values() if len(group) > 1]
 
@@ -59,9 +84,7 @@ def _facts(dataset: Dataset) -> dict[str, str]:
     else:
         facts["Target"] = f"continuous, mean {dataset.labels.mean():.4g}, standard deviation {dataset.labels.std():.4g}"
     facts["Concepts"] = f"{len(names)} in {group_ids(dataset.concepts).max() + 1} groups"
-    for kind in sorted(kinds):
-        shown = [c.name + (f" ({some(c.values, 4)})" if c.values else "") for c in dataset.concepts if c.kind == kind]
-        facts[f"  {kind}"] = f"{kinds[kind]}: {some(shown)}"
+    facts["Concepts by kind"] = ", ".join(f"{kinds[kind]} {kind}" for kind in sorted(kinds))
     if kinds["binary"]:
         rates = [np.nanmean(column) for c, column in zip(dataset.concepts, values.T, strict=True) if c.kind == "binary"]
         facts["Balance"] = (
@@ -85,9 +108,22 @@ def _facts(dataset: Dataset) -> dict[str, str]:
     return facts
 
 
+def ranking_warnings(dataset: Dataset) -> list[str]:
+    """Those that need no images."""
+    found = list(dataset.cautions)
+    known = (~np.isnan(dataset.concept_values)).sum(0)
+    if len(sparse := np.flatnonzero(known < _SPARSE * len(dataset))):
+        listed = some(f"'{dataset.concepts[j].name}' ({known[j]:,})" for j in sparse)
+        found.append(
+            f"{len(sparse)} concept(s) are known in few of the {len(dataset):,} rows, and rank lower for that: "
+            f"{listed}. data.ignore or data.concepts leaves them out."
+        )
+    return found
+
+
 def warnings(dataset: Dataset) -> list[str]:
     """What would make the results misleading."""
-    found = []
+    found = ranking_warnings(dataset)
     train = dataset.rows("train")
     target = np.unique(dataset.labels, return_inverse=True)[1]
     for concept, column in zip(dataset.concepts, dataset.concept_values.T, strict=True):
@@ -103,7 +139,9 @@ def warnings(dataset: Dataset) -> list[str]:
         if copies:
             found.append(f"The concept '{concept.name}' equals the target, so correcting it gives the answer away.")
         whole = concept.kind != "binary" and len(column) >= 10 and (column % 1 == 0).all()
-        if whole and (re.search(r"(^|[\W_])(id|index)$", concept.name, re.I) or len(np.unique(column)) == len(column)):
+        # The table's reader has a better warning for ids that repeat.
+        is_named = re.search(r"(^|[\W_])(id|index)$", concept.name, re.I) and concept.name not in str(dataset.cautions)
+        if whole and (is_named or len(np.unique(column)) == len(column)):
             found.append(
                 f"The concept '{concept.name}' looks like an id. If it is: --set 'data.ignore={concept.name}'."
             )

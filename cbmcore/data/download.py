@@ -16,12 +16,12 @@ from cbmcore.base.progress import progress
 _CHUNK = 1 << 20
 
 
-def download(name: str, url: str, md5: str | None = None, unpack: bool = True) -> Path:
+def download(name: str, url: str, md5: str | None = None, unpack: bool = True, file_name: str = "") -> Path:
     """The folder that holds the download, unpacked. `md5` is the makers' checksum, where they give one."""
 
     def build(folder: Path) -> None:
         with TemporaryDirectory(dir=folder.parent) as scratch:
-            file = Path(scratch) / url.rsplit("/", 1)[1]
+            file = Path(scratch) / (file_name or url.rsplit("/", 1)[1])
             folder.mkdir(exist_ok=True)
             try:
                 _fetch(url, file, md5)

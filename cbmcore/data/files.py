@@ -1,7 +1,6 @@
 """Finding and reading annotation files, with messages that name the file and the line."""
 
 import re
-import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -9,11 +8,6 @@ from typing import TypeVar
 from cbmcore.base.errors import UserError, some
 
 T = TypeVar("T")
-
-
-def fold(text: str) -> str:
-    """A name or value without its letter case and stray spaces."""
-    return " ".join(unicodedata.normalize("NFKC", text).split()).replace(": ", ":").replace(" :", ":").casefold()
 
 
 def locate(path: Path | None, *candidates: str, source: str) -> Path:

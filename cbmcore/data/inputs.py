@@ -1,4 +1,4 @@
-"""What a model looks at: vectors, image files or an array of images. Pixels are read only when needed."""
+"""What a model looks at: vectors, texts, image files or an array of images. Pixels are read only when needed."""
 
 import hashlib
 import warnings
@@ -90,7 +90,23 @@ class ImageFiles:
         return digest(self.contents)
 
 
-Inputs = Vectors | ImageArray | ImageFiles
+@dataclass(frozen=True, eq=False)
+class Texts:
+    values: Array
+    """[N] strings."""
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def take(self, rows: Array) -> Self:
+        return replace(self, values=np.asarray(self.values, object)[rows])
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest("texts", list(self.values))
+
+
+Inputs = Vectors | ImageArray | ImageFiles | Texts
 
 
 def open_image(path: Path | str) -> Image.Image:

@@ -1,19 +1,22 @@
 """The order Π in which concepts enter the nested prefixes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.data.dataset import Dataset, numeric_concepts
-from cbmcore.data.files import fold, read_lines
+from cbmcore.data.files import read_lines
 from cbmcore.data.information import mutual_information
+from cbmcore.data.words import fold
 
 METHODS = ("mrmr", "relevance", "random", "weight")
 _TIE = 1e-12
+_ENOUGH_KNOWN = 0.5
 
 
 @dataclass(frozen=True)
@@ -34,42 +37,72 @@ class Ranking:
         }
 
 
+@dataclass(frozen=True)
+class _Information:
+    relevance: Array
+    """[K]"""
+    shared: Array
+    """[K, K]"""
+    known: Array
+    """[K] the share of rows."""
+    is_constant: Array
+
+    @classmethod
+    def of(cls, dataset: Dataset, rows: Array) -> Self:
+        relevance, shared = mutual_information(dataset, rows)
+        known = (~np.isnan(dataset.concept_values))[rows].mean(0)
+        return cls(relevance, shared, known, is_constant=shared.diagonal() < _TIE)
+
+    def discounted(self) -> Self:
+        """A few rows can show any amount of information, which then helps for only those few."""
+        trust = np.minimum(self.known / _ENOUGH_KNOWN, 1)
+        return replace(self, relevance=self.relevance * trust, shared=self.shared * np.minimum.outer(trust, trust))
+
+    def order(self, method: str) -> Array:
+        """Greedily. In a tie the lower index wins. A constant's score of 0 would beat a redundant concept's."""
+        order: list[int] = []
+        total, left = np.zeros(len(self.known)), np.ones(len(self.known), bool)
+        for taken in range(len(self.known)):
+            varying = left & ~self.is_constant
+            score = np.where(varying if varying.any() else left, self.relevance - total / max(taken, 1), -np.inf)
+            order.append(best := int(np.argmax(score >= score.max() - _TIE)))
+            left[best] = False
+            total += self.shared[best] if method == "mrmr" else 0
+        return np.array(order)
+
+
 def mrmr(dataset: Dataset, rows: Array) -> Ranking:
-    """Greedy minimum redundancy, maximum relevance (Matryoshka eq. 1). In a tie the lower index wins."""
-    relevance, shared = mutual_information(dataset, rows)
-    return _scored(_greedy(relevance, shared), relevance, shared)
+    """Minimum redundancy, maximum relevance (Matryoshka eq. 1)."""
+    return rank_concepts(dataset, "mrmr", 0, rows)
 
 
 def rank_concepts(dataset: Dataset, method: str, seed: int, rows: Array | None = None) -> Ranking:
     """Order by one of `METHODS` or by a file, from the given rows (default: train)."""
-    relevance, shared = _train_information(dataset) if rows is None else mutual_information(dataset, rows)
-    if method == "mrmr":
-        order = _greedy(relevance, shared)
-    elif method == "relevance":
-        order = _greedy(relevance, np.zeros_like(shared))
+    information = (_train_information(dataset) if rows is None else _Information.of(dataset, rows)).discounted()
+    if method in ("mrmr", "relevance"):
+        order = information.order(method)
     elif method == "random":
-        order = np.random.default_rng(seed).permutation(len(relevance))
+        order = np.random.default_rng(seed).permutation(len(dataset.concepts))
     elif method == "weight":
         order = np.argsort(-head_weights(dataset, rows).round(9), kind="stable")
     else:
         order = read_order(dataset, method)
-    return _scored(order, relevance, shared)
+    return _scored(order, information.relevance, information.shared)
 
 
 @lru_cache(maxsize=2)
-def _train_information(dataset: Dataset) -> tuple[Array, Array]:
-    return mutual_information(dataset, dataset.rows("train"))
+def _train_information(dataset: Dataset) -> _Information:
+    return _Information.of(dataset, dataset.rows("train"))
 
 
-def _greedy(relevance: Array, shared: Array) -> Array:
-    order: list[int] = []
-    total, left = np.zeros(len(relevance)), np.ones(len(relevance), bool)
-    for taken in range(len(relevance)):
-        score = np.where(left, relevance - total / max(taken, 1), -np.inf)
-        order.append(best := int(np.argmax(score >= score.max() - _TIE)))
-        left[best] = False
-        total += shared[best]
-    return np.array(order)
+@lru_cache(maxsize=16)
+def is_reordered_by_gaps(dataset: Dataset, method: str) -> bool:
+    """Whether discounting sparse concepts and putting constants last changes the order."""
+    information = _train_information(dataset)
+    if information.known.min() >= _ENOUGH_KNOWN and not information.is_constant.any():
+        return False
+    plain = replace(information, is_constant=np.zeros_like(information.is_constant))
+    return not np.array_equal(plain.order(method), information.discounted().order(method))
 
 
 def _scored(order: Array, relevance: Array, shared: Array) -> Ranking:
@@ -97,9 +130,11 @@ def read_order(dataset: Dataset, file: str) -> Array:
     if path.suffix.lower() == ".txt":
         names = read_lines(path, str)
     else:
-        from cbmcore.data.text_table import read_table
+        from cbmcore.data.text_table import Layout, read_table
 
-        columns = {fold(name): cells.to_pylist() for name, cells in read_table(path, "concept").columns.items()}
+        columns = {
+            fold(name): cells.to_pylist() for name, cells in read_table(path, Layout(["concept"])).columns.items()
+        }
         try:
             ranks = [float(rank.replace(",", ".")) for rank in columns["rank"]]
         except (KeyError, ValueError):

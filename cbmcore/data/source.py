@@ -3,18 +3,23 @@
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from inspect import get_annotations
 from pathlib import Path
-from typing import ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.base.registry import Registry
 from cbmcore.base.section import Section
-from cbmcore.data.dataset import SPLITS, TEST, TRAIN, VAL, Dataset, group_ids
+from cbmcore.data.dataset import SPLITS, TEST, VAL, Dataset, group_ids
 from cbmcore.data.inputs import ImageFiles
+from cbmcore.data.splits import cut, places, strata, with_broken_groups_noted, with_fold
+from cbmcore.data.words import fold, listed
+
+Names = Annotated[str, BeforeValidator(lambda given: ",".join(given) if isinstance(given, list | tuple) else given)]
+"""Separated by commas."""
 
 
 class DataSource(Section):
@@ -31,6 +36,8 @@ class DataSource(Section):
     """Share cut off for testing, where the data has no test split."""
     split_seed: NonNegativeInt = 0
     """Seed of those cuts."""
+    concepts: Names = ""
+    """Use only these concepts, or groups of concepts, separated by commas."""
     keep_groups: PositiveInt | None = None
     """Keep this many concept groups and turn the rest into task-related nuisances."""
     subset: Literal["random", "first"] = "random"
@@ -43,20 +50,33 @@ class DataSource(Section):
     """Use at most this many samples per class and split."""
     resample: bool = False
     """Each replicate draws its own split and concept subset, the same for every model, and has its own search."""
+    folds: int | None = Field(None, ge=2, le=100)
+    """Cross-validation: the replicates are this many folds of all rows, and each has its own search."""
     draw: NonNegativeInt | None = None
-    """Which of those draws to use. A sweep sets it to each replicate's seed."""
+    """Which of those draws or folds to use. A sweep sets it to each replicate's seed."""
+
+    def common(self, key: str) -> Any:
+        """One of the keys above. It has its default if a subclass has a key of that name, with a meaning of its own."""
+        subclasses = [kind for kind in type(self).__mro__ if issubclass(kind, DataSource) and kind is not DataSource]
+        is_redefined = any(key in get_annotations(kind) for kind in subclasses)
+        return DataSource.model_fields[key].default if is_redefined else getattr(self, key)
 
     @property
     def has_draws(self) -> bool:
         """Whether each replicate has data of its own."""
-        return self.resample
+        return bool(self.common("resample") or self.common("folds"))
 
     def drawn(self) -> Self:
-        """With the seeds of its draw."""
-        if not self.resample or not self.draw:
+        """With the seeds of its draw. Folds share one split seed, or they would overlap."""
+        if not self.common("resample") or not self.draw:
             return self
-        seeds = {"split_seed": self.split_seed + self.draw, "subset_seed": self.subset_seed + self.draw}
+        split_seed = self.split_seed + (0 if self.common("folds") else self.draw)
+        seeds = {"split_seed": split_seed, "subset_seed": self.subset_seed + self.draw}
         return self.model_copy(update=seeds | {"resample": False})
+
+    def origin(self) -> str:
+        """Whose data it is and how its concepts were chosen, for `describe`."""
+        return ""
 
     @abstractmethod
     def read(self, path: Path | None) -> Dataset:
@@ -95,6 +115,8 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
         raise UserError(f"--data {path} does not exist. Point it at your copy of {source.name}.")
     source = source.drawn()
     dataset = source.read(path)
+    if names := listed(source.common("concepts")):
+        dataset = _with_only(dataset, names)
     if source.keep_groups is not None:
         groups = group_ids(dataset.concepts)
         count = groups.max() + 1
@@ -103,15 +125,28 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
         shuffled = np.random.default_rng(source.subset_seed).permutation(count)
         order = shuffled if source.subset == "random" else np.arange(count)
         dataset = dataset.keep_concepts(np.isin(groups, order[: source.keep_groups]))
+    if folds := source.common("folds"):
+        return with_fold(dataset, folds, (source.draw or 0) % folds, source.split_seed)
+    dataset = with_broken_groups_noted(dataset)
     if not (dataset.split == TEST).any():
-        dataset = _cut(dataset, TEST, source.test_fraction, source.split_seed)
+        dataset = cut(dataset, TEST, source.test_fraction, source.split_seed)
     return dataset
+
+
+def _with_only(dataset: Dataset, names: list[str]) -> Dataset:
+    known = {name for concept in dataset.concepts for name in (concept.name, concept.group) if name}
+    if strangers := [name for name in names if fold(name) not in set(map(fold, known))]:
+        raise UserError("\n".join(str(unknown("concept in data.concepts:", name, known)) for name in strangers))
+    wanted = set(map(fold, names))
+    kept = [j for j, concept in enumerate(dataset.concepts) if {fold(concept.name), fold(concept.group)} & wanted]
+    concepts = tuple(dataset.concepts[j] for j in kept)
+    return replace(dataset, concepts=concepts, concept_values=dataset.concept_values[:, kept])
 
 
 def with_validation(source: DataSource, dataset: Dataset) -> Dataset:
     if (dataset.split == VAL).any():
         return dataset
-    return _cut(dataset, VAL, source.val_fraction, source.drawn().split_seed)
+    return cut(dataset, VAL, source.val_fraction, source.drawn().split_seed)
 
 
 def load_dataset(source: DataSource, path: Path | None) -> Dataset:
@@ -122,13 +157,13 @@ def load_dataset(source: DataSource, path: Path | None) -> Dataset:
         kept = np.isin(dataset.labels, np.unique(dataset.labels)[: source.max_classes])
         dataset = dataset.take(np.flatnonzero(kept))
     if source.max_per_class is not None:
-        place, _ = _places(_strata(dataset) * len(SPLITS) + dataset.split, [source.split_seed, 0])
+        place, _ = places(strata(dataset) * len(SPLITS) + dataset.split, [source.split_seed, 0])
         dataset = dataset.take(np.flatnonzero(place < source.max_per_class))
         dataset = dataset.noting(f"At most {source.max_per_class} samples per class and split were used.")
     dataset = _without_empty_classes(dataset)
     for split in SPLITS:
         if len(dataset.rows(split)) < 2:
-            raise UserError(f"The {split} split has fewer than 2 of the {len(dataset)} samples. Add more rows.")
+            raise UserError(f"The {split} split has fewer than 2 of the {len(dataset)} samples. Add rows, or subjects.")
     return dataset
 
 
@@ -138,7 +173,8 @@ def _present(dataset: Dataset) -> Dataset:
     example = dataset.inputs.root / dataset.inputs.names[present.argmin()]
     if not present.any():
         raise UserError(f"None of the {len(dataset):,} images exists. The first should be at {example}.")
-    note = f"Partial copy: {(~present).sum():,} of {len(dataset):,} rows have no image and were left out."
+    note = f"Partial copy: {(~present).sum():,} of {len(dataset):,} rows have no image and were left out"
+    note += f": {some(np.asarray(dataset.inputs.names)[~present], 3)}."
     return dataset.take(np.flatnonzero(present)).noting(note)
 
 
@@ -153,25 +189,3 @@ def _without_empty_classes(dataset: Dataset) -> Dataset:
         return dataset
     target = replace(dataset.target, values=tuple(names[i] for i in used))
     return replace(dataset, target=target, labels=labels).noting(f"{len(used)} of the {len(names)} classes are used.")
-
-
-def _strata(dataset: Dataset) -> Array:
-    return dataset.labels if dataset.is_classification else np.zeros(len(dataset), np.int64)
-
-
-def _places(strata: Array, seed: list[int]) -> tuple[Array, Array]:
-    """For each row, a random place within its stratum, and the stratum's size."""
-    order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata))
-    sizes = np.bincount(strata)
-    place = np.empty(len(strata), np.int64)
-    place[order] = np.arange(len(strata)) - (sizes.cumsum() - sizes)[strata[order]]
-    return place, sizes[strata]
-
-
-def _cut(dataset: Dataset, into: int, fraction: float, seed: int) -> Dataset:
-    """Move a seeded, stratified share of train into another split. Each class keeps a training sample."""
-    rows = np.flatnonzero(dataset.split == TRAIN)
-    place, size = _places(_strata(dataset)[rows], [seed, into])
-    split = dataset.split.copy()
-    split[rows[place < np.minimum(np.round(size * fraction), size - 1)]] = into
-    return replace(dataset, split=split)

@@ -17,8 +17,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.device import autocast, best_device
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
-from cbmcore.data.files import fold
-from cbmcore.data.table.words import truth_value
+from cbmcore.data.words import fold, truth_value
 from cbmcore.exporting.exporter import Export
 from cbmcore.models.parts.backbones import Backbone
 from cbmcore.models.protocol import Correction, corrected

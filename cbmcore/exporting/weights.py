@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.data.dataset import Dataset
 from cbmcore.data.ordering import rank_concepts
 from cbmcore.evaluation import stopping_rule
 from cbmcore.training.config import RunConfig, within
@@ -45,10 +45,10 @@ class Weights:
 
     def restore(self, config: RunConfig, dataset: Dataset, seed: int, kind: type[R]) -> R:
         """The run that these weights came from, with the concept order and the precision that it had then."""
-        places: dict[Variable, list[int]] = defaultdict(list)
+        places: dict[str, list[int]] = defaultdict(list)
         for j in rank_concepts(dataset, config.model.order, seed).order:
-            places[dataset.concepts[j]].append(j)
-        order = np.array([places[concept].pop(0) for concept in self.blueprint.concepts])
+            places[dataset.concepts[j].name].append(j)
+        order = np.array([places[concept.name].pop(0) for concept in self.blueprint.concepts])
         train = config.train.model_copy(update={"precision": self.blueprint.precision})
         run = kind(replace(config, train=train), dataset, seed, fresh=False, order=order)
         run.network.load_state_dict(self.network)

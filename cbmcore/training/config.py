@@ -9,6 +9,7 @@ from cbmcore.base.optimisation import TrainConfig
 from cbmcore.base.section import Section
 from cbmcore.built_in import MODELS, SOURCES
 from cbmcore.data.dataset import Dataset
+from cbmcore.data.describe import lack_of_inputs
 from cbmcore.data.ordering import METHODS, read_order
 from cbmcore.data.source import DataSource
 from cbmcore.models.parts.backbones import BackboneConfig
@@ -89,6 +90,8 @@ class RunConfig:
 
     def _check_against(self, dataset: Dataset) -> None:
         model, name, count = self.model_type, self.model.name, len(dataset.concepts)
+        if problem := lack_of_inputs(dataset):
+            raise UserError(problem)
         if self.concept_count(dataset) > count:
             raise UserError(f"model.top_k={self.model.top_k}, but the data has {count} concepts.")
         self.model.levels(self.concept_count(dataset))

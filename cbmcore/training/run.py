@@ -85,7 +85,9 @@ class Run:
         if self._inputs.ndim == 2:
             std, mean = torch.std_mean(self._tensor(self._inputs[rows]), 0)
             self.network.vector_mean = mean
-            self.network.vector_std = torch.where(std > 1e-6 * std.mean(), std, 1)
+            # A backbone's features share one scale. A table's columns each have their own unit.
+            noise = 1e-7 * mean.abs() if isinstance(self.dataset.inputs, Vectors) else 1e-6 * std.mean()
+            self.network.vector_std = torch.where(std > noise, std, 1)
         labels = self._tensor(self.dataset.labels[rows])
         if not self.model.is_classifier:
             self.network.target_scale = torch.stack([labels.mean(), labels.std().clamp(min=1e-12)])

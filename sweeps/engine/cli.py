@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from cbmcore.base.errors import UserError
 from cbmcore.base.ranges import Value
-from sweeps.engine.planning.options import Options, as_value, assignments
+from sweeps.engine.planning.options import LIST_KEYS, Options, as_value, assignments
 from sweeps.engine.planning.study_files import find_study, shipped_studies
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -22,7 +22,10 @@ Sampler = StrEnum("Sampler", ["tpe", "random"])
 Logger = StrEnum("Logger", ["mlflow", "wandb"])
 Split = StrEnum("Split", ["train", "all"])
 
-Data = Annotated[Path | None, Option(help="The dataset's folder, or your table.")]
+Data = Annotated[
+    list[Path] | None, Option(metavar="PATH", help="The dataset's folder, your table, or its .yaml description.")
+]
+DatasetName = Annotated[str, Argument(help="A built-in dataset, or `table` for your own.")]
 Pinned = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Pin a key wherever it applies.")]
 Results = Annotated[str, Argument(metavar="DIR", help="A results folder or URI.")]
 OwnCode = Annotated[
@@ -32,7 +35,16 @@ OwnCode = Annotated[
 
 
 def _pinned(texts: list[str] | None) -> dict[str, Value]:
-    return {key: as_value(text) for key, text in assignments(texts or [], "--set").items()}
+    return {key: as_value(text) for key, text in assignments(texts or [], "--set", joined=LIST_KEYS).items()}
+
+
+def _one(data: list[Path] | None) -> Path | None:
+    if data and len(set(data)) > 1:
+        raise UserError(
+            f"--data is given {len(data)} times. For a table a split, write a description with "
+            "`table: {train: FILE, val: FILE, test: FILE}`, and give that."
+        )
+    return data[0] if data else None
 
 
 def _version(asked: bool) -> None:
@@ -98,9 +110,9 @@ def run(
     log: Annotated[list[Logger] | None, Option(help="Also log every run to this tracker.")] = None,
 ) -> None:
     """Run a study, or resume it."""
-    axes = assignments(grid or [], "--grid")
+    axes = assignments(grid or [], "--grid", joined=[text.partition("=")[0].strip() for text in grid or []])
     options = Options(
-        data=data,
+        data=_one(data),
         out=out,
         preset=preset.value if preset else None,
         seeds=seeds,
@@ -155,18 +167,27 @@ def status(results: Results) -> None:
 
 
 @app.command()
-def describe(dataset: str, data: Data = None, pinned: Pinned = None, study: OwnCode = None) -> None:
-    """Show a dataset's splits, classes, concepts and baselines."""
-    from sweeps.engine.commands.inspection import describe_dataset
+def describe(
+    dataset: DatasetName = "table",
+    data: Data = None,
+    pinned: Pinned = None,
+    study: OwnCode = None,
+    write: Annotated[Path | None, Option(metavar="FILE.yaml", help="Draft a description of your table.")] = None,
+) -> None:
+    """Show a dataset's columns, splits, classes and baselines."""
+    from sweeps.engine.commands.inspection import describe_dataset, write_description
 
     if study:
         find_study(study)
-    describe_dataset(dataset, data, _pinned(pinned))
+    if write:
+        write_description(dataset, _one(data), _pinned(pinned), write)
+    else:
+        describe_dataset(dataset, _one(data), _pinned(pinned))
 
 
 @app.command()
 def rank(
-    dataset: str,
+    dataset: DatasetName = "table",
     data: Data = None,
     out: Annotated[Path | None, Option(metavar="FILE.csv", help="Write it here instead of printing it.")] = None,
     split: Annotated[Split, Option(help="The rows to rank on.")] = Split.train,
@@ -178,7 +199,7 @@ def rank(
 
     if study:
         find_study(study)
-    rank_dataset(dataset, data, _pinned(pinned), split.value, out)
+    rank_dataset(dataset, _one(data), _pinned(pinned), split.value, out)
 
 
 @app.command()
@@ -194,7 +215,7 @@ def evaluate(
     force: Annotated[
         bool, Option("--force", help="Compute again what is named, or everything, even if it is up to date.")
     ] = False,
-    data: Annotated[Path | None, Option(help="Where the data is now, if it has moved.")] = None,
+    data: Annotated[list[Path] | None, Option(metavar="PATH", help="Where the data is now, if it has moved.")] = None,
     study: OwnCode = None,
 ) -> None:
     """Add metrics or correction policies to finished runs, without retraining."""
@@ -204,7 +225,7 @@ def evaluate(
     file = find_study(study).path if study else None
     metrics = metric or ([] if policy or force else ["leakage"])
     settings = EvalConfig.parse({"metrics": metrics, "policies": policy, "repeats": repeats})
-    evaluate_runs(results, settings, force, data, file)
+    evaluate_runs(results, settings, force, _one(data), file)
 
 
 @app.command()

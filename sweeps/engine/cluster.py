@@ -102,7 +102,10 @@ def connected(
     os.environ.update(_SETTINGS)
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise UserError("This process is already connected to Ray. Call ray.shutdown(), and give its address instead.")
-    with nullcontext() if address else confined_to_this_machine(), tempfile.TemporaryDirectory(prefix="cbmsweep-") as folder:
+    with (
+        nullcontext() if address else confined_to_this_machine(),
+        tempfile.TemporaryDirectory(prefix="cbmsweep-") as folder,
+    ):
         scratch = Path(folder)
         code = scratch / "code"
         code.mkdir()

@@ -39,6 +39,15 @@ class Cub(DataSource):
     """Give each image its class's majority vote, or its own annotation ("not visible" is unknown). `koh` is the class
     matrix and the validation split of Koh et al., which the papers use."""
 
+    def origin(self) -> str:
+        credit = "CUB-200-2011 (Wah, Branson, Welinder, Perona and Belongie, 2011)."
+        if self.attributes == "all":
+            return f"{credit} All 312 attributes."
+        return (
+            f"{credit} Koh et al. (2020) gave each class the majority vote of its images on each of 312 attributes, "
+            "and kept the 112 that at least 10 classes then have. data.attributes=all keeps all."
+        )
+
     def read(self, path: Path | None) -> Dataset:
         path = path or download("cub", URL, MD5)
         root = locate(path, "images.txt", "CUB_200_2011/images.txt", source=URL).parent

@@ -1,8 +1,9 @@
 """Deciding what a column of text holds, and refusing to guess when that is unclear."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -11,123 +12,182 @@ import pyarrow.compute as pc
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Variable
-from cbmcore.data.files import fold
-from cbmcore.data.table.words import FALSE, NUMBER, TRUE, truth_value
+from cbmcore.data.text_table import Places, TextTable
+from cbmcore.data.words import FALSE, MISSING, NUMBER, TRUE, canonical, truth_value
 
 MAX_CATEGORIES = 200
 MAX_CLASSES = 20_000
-MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—")
+FEW = 64
+"""A column with at most so many different values may hold codes."""
+_ID_NAME = (
+    r"(?i:(^|[\W_])(id|subject|patient|participant|person|case|lesion|user)([\W_]?(id|no|num|number))?$)|[a-z]I[Dd]$"
+)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Column:
+    """Everything is worked out once for each of its V distinct spellings, and not for each of its N cells."""
+
     name: str
-    cells: pa.ChunkedArray
-    lines: Array
-    decimal: str
+    spellings: pa.Array
+    """[V]"""
+    codes: Array
+    """[N] each cell's spelling."""
+    places: Places
+    decimal: str = "auto"
+    unknown: tuple[str, ...] = MISSING
+    exact: bool = False
+
+    @classmethod
+    def of(cls, table: TextTable, name: str, decimal: str = "auto") -> Self:
+        encoded = pc.dictionary_encode(table.columns[name].combine_chunks())
+        return cls(name, encoded.dictionary, encoded.indices.to_numpy(), table.places[name], decimal)
+
+    def respelt(self, texts: list[str]) -> Self:
+        """With a new text for each spelling."""
+        encoded = pc.dictionary_encode(pa.array(texts, pa.string()))
+        return replace(self, spellings=encoded.dictionary, codes=encoded.indices.to_numpy()[self.codes])
+
+    @cached_property
+    def texts(self) -> list[str]:
+        return self.spellings.to_pylist()
+
+    @cached_property
+    def counts(self) -> Array:
+        """[V]"""
+        return np.bincount(self.codes, minlength=len(self.spellings))
 
     def error(self, where: Array, problem: str) -> UserError:
-        """An error at the first row of the mask."""
-        row = int(where.argmax())
-        return UserError(f"Row {self.lines[row]}, column '{self.name}': '{self.cells[row].as_py()}' {problem}")
+        """An error at the first cell whose spelling is in the mask [V]."""
+        row, count = int(where[self.codes].argmax()), self.counts[where].sum()
+        cell = f"{self.places[row]}, column '{self.name}': '{self.spellings[self.codes[row]].as_py()[:60]}'"
+        return UserError(f"{cell} {problem}" + (f" ({count:,} rows are like it.)" if count > 1 else ""))
 
     @cached_property
     def missing(self) -> Array:
-        return pc.is_in(pc.utf8_lower(self.cells), pa.array(MISSING)).to_numpy()
+        """[V]"""
+        if len(self.spellings) > 4 * MAX_CLASSES:
+            words = pa.array(["", *(word.lower() for word in self.unknown)])
+            return pc.is_in(pc.utf8_lower(self.spellings), words).to_numpy(zero_copy_only=False)
+        unknown = {"", *map(self.key, self.unknown)}
+        return np.array([key in unknown for key in self.keys], bool)
 
-    def require_filled(self) -> None:
-        if self.missing.any():
-            raise self.error(
-                self.missing, "is empty, which only a concept or nuisance may be. Fill it or delete the row."
-            )
+    def key(self, text: str) -> str:
+        """Spellings with one key are one value."""
+        return text if self.exact else canonical(text)
+
+    @cached_property
+    def keys(self) -> list[str]:
+        return list(map(self.key, self.texts))
+
+    def _matches(self, pattern: str, texts: pa.Array | None = None) -> Array:
+        return pc.match_substring_regex(self.spellings if texts is None else texts, pattern).to_numpy(
+            zero_copy_only=False
+        )
 
     @cached_property
     def numbers(self) -> Array:
-        """float64, NaN where a cell is not a number."""
-        text = pc.replace_substring(self.cells, "−", "-")
-        comma = pc.match_substring_regex(text, r"^[+-]?[\d.]*,\d+([eE][+-]?\d+)?$").to_numpy()
+        """[V] float64, NaN where a spelling is not a number or means unknown."""
+        text = pc.replace_substring(self.spellings, "−", "-")
+        comma = self._matches(r"^[+-]?[\d.]*,\d+([eE][+-]?\d+)?$", text)
         if self.decimal == "auto" and comma.any():
-            point = pc.match_substring(text, ".").to_numpy()
-            grouped = pc.match_substring_regex(text, r"^[+-]?[1-9]\d{0,2},\d{3}$").to_numpy()
-            if point.any() or grouped[comma].all():
-                raise self.error(
-                    comma,
-                    "may hold a decimal or a thousands comma. Say which: --set data.decimal=comma or point.",
-                )
-        mark, grouping = (
-            (",", r"\.") if self.decimal == "comma" or (self.decimal == "auto" and comma.any()) else (".", ",")
-        )
+            grouped = self._matches(r"^[+-]?[1-9]\d{0,2},\d{3}$", text)
+            if self._matches(r"\.").any() or grouped[comma].all():
+                fix = "Say which: --set data.decimal=comma or point."
+                raise self.error(comma, f"may hold a decimal or a thousands comma. {fix}")
+        has_comma = self.decimal == "comma" or (self.decimal == "auto" and comma.any())
+        mark, grouping = (",", r"\.") if has_comma else (".", ",")
         if self.decimal != "auto":
-            grouped_cells = pc.match_substring_regex(text, rf"^[+-]?\d{{1,3}}({grouping}\d{{3}})+([{mark}]\d*)?$")
-            text = pc.if_else(grouped_cells, pc.replace_substring_regex(text, grouping, ""), text)
-        text = pc.replace_substring(text, mark, ".") if mark == "," else text
-        return pc.if_else(pc.match_substring_regex(text, NUMBER), text, None).cast(pa.float64()).to_numpy()
+            is_grouped = self._matches(rf"^[+-]?\d{{1,3}}({grouping}\d{{3}})+([{mark}]\d*)?$", text)
+            text = pc.if_else(is_grouped, pc.replace_substring_regex(text, grouping, ""), text)
+        text = pc.replace_substring(text, mark, ".")
+        is_number = self._matches(NUMBER, text) & ~self.missing
+        return pc.if_else(is_number, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
     @cached_property
-    def _words(self) -> tuple[list[str], Array]:
-        """The distinct values, sorted and without letter case, and each row's position among them (-1: unknown)."""
-        distinct = pc.unique(self.cells)
-        if len(distinct) > 4 * MAX_CLASSES:
-            raise UserError(f"Column '{self.name}' has {len(distinct):,} distinct values. {self._ignore}")
-        folded = [_canonical(text) for text in distinct.to_pylist()]
-        words = sorted(set(folded) - set(MISSING), key=lambda w: (float(w), w) if re.match(NUMBER, w) else (np.inf, w))
+    def words(self) -> tuple[list[str], Array]:
+        """The sorted keys of the known values, and each spelling's position among them (-1: unknown)."""
+        if len(self.spellings) > 4 * MAX_CLASSES:
+            raise UserError(f"Column '{self.name}' has {len(self.spellings):,} distinct values. {self._leave_out}")
+        known = {key for key, missing in zip(self.keys, self.missing, strict=True) if not missing}
+        words = sorted(known, key=lambda word: (float(word) if re.match(NUMBER, word) else np.inf, word))
         position = {word: i for i, word in enumerate(words)}
-        return words, np.array([position.get(word, -1) for word in folded])[
-            pc.index_in(self.cells, distinct).to_numpy()
-        ]
+        return words, np.array([position.get(key, -1) for key in self.keys])
 
     @property
-    def _ignore(self) -> str:
+    def may_name_subjects(self) -> bool:
+        """Whether it holds ids that repeat: by its name, or as `S01`, `S02` and so on do."""
+        if not 10 <= len(self.spellings) <= 0.9 * len(self.codes):
+            return False
+        is_numbered = self._matches(r"^\D+\d+$").all() and len({re.sub(r"\d", "", text) for text in self.texts}) == 1
+        return bool(re.search(_ID_NAME, self.name) or (is_numbered and len(self.spellings) >= 20))
+
+    @property
+    def _leave_out(self) -> str:
+        if self.may_name_subjects:
+            return f"If it names each row's subject, keep subjects in one split: --set 'data.group={self.name}'."
         return f"If it is an id or free text, leave it out: --set 'data.ignore={self.name}'."
+
+    @property
+    def _retype(self) -> str:
+        return (
+            f"Correct or empty the cell, list it under the column's `unknown` in a description, or give the column's "
+            f"type: --set 'data.categorical={self.name}'."
+        )
 
     def kind(self, target: bool = False) -> str:
         """Binary, categorical or continuous, judging by the values."""
         if self.missing.all():
-            raise UserError(f"Column '{self.name}' is empty. {self._ignore}")
-        if pc.count_distinct(self.cells).as_py() <= 64 and not target:
-            words, codes = self._words
-            truths = [truth_value(word) for word in words]
-            if "0" in words and "-1" in words:
-                if set(words) <= {"-1", "0", "1"}:
-                    raise self.error(codes == words.index("-1"), f"beside 0 may mean no or unknown. {self._retype}")
-            elif None not in truths:
-                return "binary"
-            if set(words) & set(TRUE) and set(words) & set(FALSE):
-                raise self.error(codes == truths.index(None), f"is neither yes nor no. {self._retype}")
+            raise UserError(f"Column '{self.name}' is empty. {self._leave_out}")
+        if len(self.spellings) <= FEW and not target and (kind := self._kind_of_few()):
+            return kind
         text = np.isnan(self.numbers) & ~self.missing
         if not text.any():
             whole = (self.numbers[~self.missing] % 1 == 0).all()
             return "categorical" if target and whole else "continuous"
-        looks_numeric = pc.match_substring_regex(self.cells, r"^[-+(−$€£']*\s*\d[\d\s.,'’]*\s*[%$€£)-]?$").to_numpy()
-        if looks_numeric.sum() >= (~self.missing).sum() / 2:
+        known = self.counts[~self.missing].sum()
+        looks_numeric = self._matches(r"^[-+(−$€£']*\s*\d[\d\s.,'’]*\s*[%$€£)-]?$")
+        # Among codes such as 250.0 and V10, text is no slip of the hand.
+        has_codes = (
+            target and len(self.spellings) <= known / 10 and self.counts[text & ~looks_numeric].sum() > known / 10
+        )
+        if self.counts[looks_numeric].sum() >= known / 2 and not has_codes:
             raise self.error(text, f"is not a plain number, in a column of numbers. {self._retype}")
         return "categorical"
 
-    @property
-    def _retype(self) -> str:
-        return f"Correct or empty the cell, or give the column's type: --set 'data.categorical={self.name}'."
+    def _kind_of_few(self) -> str | None:
+        words, positions = self.words
+        truths = [truth_value(word) for word in words]
+        if "0" in words and "-1" in words:
+            if set(words) <= {"-1", "0", "1"}:
+                raise self.error(positions == words.index("-1"), f"beside 0 may mean no or unknown. {self._retype}")
+        elif None not in truths:
+            return "binary"
+        is_letters = all(len(word) == 1 and word.isalpha() for word in words)
+        if set(words) & set(TRUE) and set(words) & set(FALSE) and None in truths and not is_letters:
+            raise self.error(positions == truths.index(None), f"is neither yes nor no. {self._retype}")
+        return None
 
     def read(self, name: str, kind: str, most: int = MAX_CATEGORIES) -> tuple[Variable, Array]:
-        """The variable and its values, with NaN for unknown."""
+        """The variable and its values [N], with NaN for unknown."""
         if kind == "continuous":
             if (bad := ~(np.abs(self.numbers) < 1e38) & ~self.missing).any():
                 raise self.error(bad, "is not a number. Correct or empty the cell.")
-            return Variable(name, "continuous"), self.numbers
-        words, codes = self._words
+            return Variable(name, "continuous"), self.numbers[self.codes]
+        words, positions = self.words
         if kind == "binary":
             truths = [truth_value(word) for word in words]
             if None in truths:
-                raise self.error(codes == truths.index(None), "is not binary: use 0/1, -1/1, true/false or yes/no.")
-            return Variable(name), np.array([*truths, np.nan])[codes]
+                raise self.error(positions == truths.index(None), "is not binary: use 0/1, -1/1, true/false or yes/no.")
+            return Variable(name), np.array([*truths, np.nan], np.float32)[positions][self.codes]
         if len(words) > most:
-            raise UserError(
-                f"Column '{self.name}' has {len(words):,} categories; the limit is {most:,}. {self._ignore}"
-            )
-        return Variable(name, "categorical", tuple(words)), np.where(codes < 0, np.nan, codes)
+            limit = f"Column '{self.name}' has {len(words):,} categories; the limit is {most:,}."
+            raise UserError(f"{limit} {self._leave_out}")
+        values = np.where(positions < 0, np.nan, positions)[self.codes]
+        return Variable(name, "categorical", self._commonest_spellings()), values
 
-
-def _canonical(text: str) -> str:
-    """One spelling for `Robin`, ` robin` and `robin.`, and for `1`, `1.0` and `+1,00`."""
-    text = fold(text).replace("−", "-").removesuffix(".")
-    whole = re.fullmatch(r"\+?(-?\d+)([.,]0{1,2})?", text)
-    return whole[1] if whole else text
+    def _commonest_spellings(self) -> tuple[str, ...]:
+        """A whole number goes by its key, since one program writes 1 where another writes 1.0."""
+        words, positions = self.words
+        names = {positions[i]: self.texts[i] for i in np.argsort(self.counts, kind="stable")}
+        return tuple(word if re.match(NUMBER, word) else names[i] for i, word in enumerate(words))

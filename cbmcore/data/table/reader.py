@@ -1,142 +1,164 @@
-"""A user's own table: one row a sample, with an image path or `feature:` columns."""
+"""A described table as a dataset."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError, unknown
-from cbmcore.data.dataset import TEST, TRAIN, VAL, Dataset, Variable
-from cbmcore.data.files import fold
-from cbmcore.data.inputs import ImageFiles, Inputs, Vectors
-from cbmcore.data.table.column import MAX_CLASSES, Column
-from cbmcore.data.text_table import TextTable, read_table
-
-if TYPE_CHECKING:
-    from cbmcore.data.table.source import Table
+from cbmcore.base.errors import UserError, some
+from cbmcore.data.dataset import SPLITS, TRAIN, Dataset, Variable
+from cbmcore.data.inputs import ImageFiles, Inputs, Texts, Vectors
+from cbmcore.data.table.assembly import Samples, assemble
+from cbmcore.data.table.column import Column
+from cbmcore.data.table.description import SPLIT_WORDS, Description
+from cbmcore.data.table.findings import Findings
+from cbmcore.data.table.roles import Overrides, Roles, Use
+from cbmcore.data.table.variables import drops_rows, kept_rows, read_target, read_variables
+from cbmcore.data.words import first_match
 
 MAX_CONCEPTS = 2000
-_SPLITS = {
-    "train": TRAIN, "training": TRAIN, "test": TEST, "testing": TEST,
-    "val": VAL, "valid": VAL, "validation": VAL, "dev": VAL,
-}  # fmt: skip
 
 
-def read_dataset(config: "Table", path: Path | None) -> Dataset:
-    if path is None or not path.is_file():
-        raise UserError("Pass your table with --data FILE (.csv, .tsv, .xlsx or .parquet).")
-    roles = _Roles(config, read_table(path, config.target, config.encoding))
-    if not 0 < len(roles.concepts) <= MAX_CONCEPTS:
-        raise UserError(
-            f"{path} has {len(roles.concepts):,} concept columns; it needs 1 to {MAX_CONCEPTS:,}. "
-            "Input columns are named feature:NAME."
+def read_dataset(description: Description, root: Path, overrides: Overrides | None = None) -> Dataset:
+    """`root` is the folder that the description's paths start from."""
+    findings = Findings()
+    samples = assemble(description, root, findings)
+    return _Reader(description, root, samples, Roles(description, overrides or Overrides(), samples), findings).read()
+
+
+class _Reader:
+    def __init__(self, description: Description, root: Path, samples: Samples, roles: Roles, findings: Findings):
+        self._description, self._root, self._samples = description, root, samples
+        self._roles, self._findings = roles, findings
+        self._mistakes: list[str] = []
+
+    def _column(self, name: str) -> Column:
+        return Column.of(self._samples.table, name, self._description.decimal)
+
+    def read(self) -> Dataset:
+        roles, findings = self._roles, self._findings
+        if not 0 < len(roles.concepts) <= MAX_CONCEPTS:
+            raise UserError(
+                f"The table has {len(roles.concepts):,} concept columns; it needs 1 to {MAX_CONCEPTS:,}. "
+                "Input columns are named feature:NAME."
+            )
+        for use in (roles.target, *roles.concepts, *roles.nuisances):
+            if drops_rows(use.cells):
+                kept = kept_rows(self._column(use.column), use.cells, use is roles.target, findings)
+                self._samples.keep(kept, f"the drops in '{use.column}'")
+        target, labels = read_target(self._column(roles.target.column), roles.target.cells, findings)
+        inputs, split, groups = self._inputs(), self._split(), self._groups()
+        if groups is None:
+            self._suggest_groups(len(target.values))
+        concepts, nuisances = self._variables(roles.concepts), self._variables(roles.nuisances)
+        if self._mistakes:
+            more = [f"... and {len(self._mistakes) - 50} more columns."] if len(self._mistakes) > 50 else []
+            raise UserError("\n".join(self._mistakes[:50] + more))
+        if len(concepts[0]) > MAX_CONCEPTS:
+            raise UserError(f"The table's lists make {len(concepts[0]):,} concepts; the limit is {MAX_CONCEPTS:,}.")
+        return Dataset(
+            inputs,
+            *concepts,
+            target,
+            labels,
+            split,
+            *nuisances,
+            notes=tuple(findings.notes),
+            groups=groups,
+            cautions=findings.warnings,
+            other_columns=roles.other,
+            is_from_text=True,
         )
-    target, labels = _target(roles.column(roles.target), roles.kinds.get(roles.target))
-    images = roles.column(roles.image) if roles.image else None
-    inputs = _inputs(path, images, [roles.column(key) for key in roles.features], len(labels))
-    concepts, concept_values = roles.variables(roles.concepts)
-    split = _split(roles.column(roles.split)) if roles.split else np.full(len(labels), TRAIN)
-    nuisances, nuisance_values = roles.variables(roles.nuisances)
-    return Dataset(inputs, concepts, concept_values, target, labels, split, nuisances, nuisance_values)
+
+    def _variables(self, uses: list[Use]) -> tuple[tuple[Variable, ...], Array]:
+        """The columns as variables, and their values. Mistakes are kept, so that one message names them all."""
+        variables, columns = [], []
+        for use in uses:
+            try:
+                for variable, values in read_variables(use.name, self._column(use.column), use.cells, self._findings):
+                    variables.append(replace(variable, task_related=use.task_related))
+                    columns.append(values.astype(np.float32, copy=False))
+            except UserError as error:
+                self._mistakes.append(str(error))
+        return tuple(variables), _side_by_side(columns, len(self._samples.table), "F")
+
+    def _inputs(self) -> Inputs:
+        roles, samples = self._roles, self._samples
+        if samples.images is not None:
+            return ImageFiles(self._root, samples.images)
+        if roles.image:
+            paths = pc.replace_substring(samples.filled_in(roles.image, "image"), "\\", "/")
+            return ImageFiles(self._root, np.array(paths.to_pylist(), object))
+        if roles.text:
+            return Texts(np.array(samples.filled_in(f"{{{roles.text}}}", "text").to_pylist(), object))
+        columns = []
+        for name in roles.features:
+            try:
+                columns += self._feature(self._column(name))
+            except UserError as error:
+                self._mistakes.append(str(error))
+        return Vectors(_side_by_side(columns, len(samples.table), "C"))
+
+    def _feature(self, column: Column) -> list[Array]:
+        """A column of words that `features` names gives one input a category."""
+        if self._roles.has_named_features and np.isnan(column.numbers).all():
+            variable, values = replace(column, unknown=()).read(column.name, "categorical")
+            return [(values == code).astype(np.float32) for code in range(variable.width)]
+        if column.missing.any():
+            raise column.error(column.missing, "is empty, which an input may not be. Fill it or delete the row.")
+        return [column.read(column.name, "continuous")[1].astype(np.float32)]
+
+    def _split(self) -> Array:
+        if self._samples.split is not None or self._roles.split is None:
+            return np.full(len(self._samples.table), TRAIN) if self._samples.split is None else self._samples.split
+        column, given = self._column(self._roles.split), self._description.split
+        words = given.values if given and given.values else SPLIT_WORDS
+        matches = [first_match(text, list(words)) for text in column.texts]
+        if None in matches:
+            fix = "Say what it means in a description, as in `split: {column: fold, values: {0: train, 1: test}}`."
+            raise column.error(np.array([match is None for match in matches]), f"is not train, val or test. {fix}")
+        return np.array([SPLITS.index(words[match or ""]) for match in matches])[column.codes]
+
+    def _groups(self) -> Array | None:
+        """Numbered in the order of their names, so that the order of the rows doesn't decide the split."""
+        if self._roles.group is None or self._description.group is None:
+            return None
+        column, pattern = self._column(self._roles.group), self._description.group.pattern
+        subjects = pc.utf8_lower(column.spellings)
+        if pattern:
+            try:
+                subjects = pc.struct_field(pc.extract_regex(column.spellings, f"(?P<subject>{pattern})"), "subject")
+            except pa.ArrowInvalid as error:
+                raise UserError(f"group.pattern: {error}. Write any brackets as (?:...).") from None
+        is_unnamed = pc.fill_null(pc.equal(subjects, ""), True).to_numpy(zero_copy_only=False) | column.missing
+        if is_unnamed.any():
+            raise column.error(is_unnamed, "names no subject, and `group` needs one for every row.")
+        subjects = pc.replace_substring_regex(subjects, r"^(\d+)\.0$", r"\1")
+        return pc.rank(subjects, tiebreaker="dense").to_numpy()[column.codes]
+
+    def _suggest_groups(self, classes: int) -> None:
+        """Also for a column that is left out: its subjects would still be in train and in test."""
+        unused = [name for name, role in self._roles.other.items() if role in ("ignored", "unused", "join key")]
+        found = []
+        for name in [*unused, *(use.column for use in (*self._roles.concepts, *self._roles.nuisances))]:
+            column = self._column(name)
+            if column.may_name_subjects and len(column.spellings) != classes:
+                found.append(column)
+        if found:
+            columns = some(f"'{own.name}' ({len(own.spellings):,} of them)" for own in found)
+            self._findings.warn(
+                f"Ids repeat in {columns}. If they name subjects, rows of one subject may be in train and in test, "
+                f"which inflates every score. Keep each in one split: --set 'data.group={found[0].name}'."
+            )
 
 
-class _Roles:
-    """Which columns are the target, the inputs, the concepts and so on. A column's key is its folded name."""
-
-    def __init__(self, config: "Table", table: TextTable) -> None:
-        self._config, self._table = config, table
-        self._names = {fold(name): name for name in table.columns}
-        self.kinds = {key: kind for kind in ("binary", "categorical", "continuous") for key in self._listed(kind)}
-        self.target = fold(config.target)
-        self._unrelated = self._listed("unrelated")
-        self._ignored = self._listed("ignore")
-        self.image, self.split = self._optional("image"), self._optional("split")
-
-        taken = {self.target, self.image, self.split, *self._ignored}
-        declared = {*self._listed("nuisances"), *self._unrelated}
-        self.features, self.nuisances, self.concepts = [], [], []
-        for key in self._names:
-            if key in taken:
-                continue
-            if key.startswith("nuisance:") or key in declared:
-                self.nuisances.append(key)
-            if key.startswith("feature:"):  # An input may be a nuisance too.
-                self.features.append(key)
-            elif key not in self.nuisances:
-                self.concepts.append(key)
-
-    def _listed(self, option: str) -> list[str]:
-        """The columns that a `data.*` key lists. A nuisance may be named without its prefix."""
-        keys = []
-        for name in getattr(self._config, option).split(","):
-            key = fold(name)
-            if key in self._names:
-                keys.append(key)
-            elif f"nuisance:{key}" in self._names:
-                keys.append(f"nuisance:{key}")
-            elif key:
-                raise unknown(f"column in data.{option}:", key, self._table.columns)
-        return keys
-
-    def _optional(self, option: str) -> str | None:
-        """A column that may be absent under its default name, but not under one that the user gave."""
-        if option in self._config.identity():
-            self._listed(option)
-        key = fold(getattr(self._config, option))
-        return key if key in self._names and key not in self._ignored else None
-
-    def column(self, key: str) -> Column:
-        name = self._names[key]
-        return Column(name, self._table.columns[name], self._table.lines, self._config.decimal)
-
-    def variables(self, keys: list[str]) -> tuple[tuple[Variable, ...], Array]:
-        """The columns as variables, and their values [N, len(keys)]."""
-        variables = []
-        values = np.empty((len(self._table.lines), len(keys)), np.float32, order="F")
-        for j, key in enumerate(keys):
-            column = self.column(key)
-            name = column.name.split(":", 1)[1].strip() if key.startswith("nuisance:") else column.name
-            variable, values[:, j] = column.read(name, self.kinds.get(key) or column.kind())
-            group = name.split("::")[0] if "::" in name else ""
-            variables.append(replace(variable, group=group, task_related=key not in self._unrelated))
-        return tuple(variables), values
-
-
-def _target(column: Column, kind: str | None) -> tuple[Variable, Array]:
-    column.require_filled()
-    guessed = kind is None
-    kind = kind or column.kind(target=True)
-    variable, labels = column.read(
-        fold(column.name), "continuous" if kind == "continuous" else "categorical", MAX_CLASSES
-    )
-    if guessed and len(variable.values) > max(20, len(labels) / 10) and not np.isnan(column.numbers).any():
-        raise UserError(
-            f"Column '{column.name}' holds {len(variable.values):,} different whole numbers, which may be classes "
-            f"or amounts. Say which: --set 'data.categorical={column.name}' or 'data.continuous={column.name}'."
-        )
-    return variable, labels
-
-
-def _split(column: Column) -> Array:
-    column.require_filled()
-    variable, codes = column.read(column.name, "categorical")
-    for code, word in enumerate(variable.values):
-        if word not in _SPLITS:
-            raise column.error(codes == code, "is not train, val or test.")
-    return np.array([_SPLITS[word] for word in variable.values])[codes.astype(int)]
-
-
-def _inputs(path: Path, images: Column | None, features: list[Column], rows: int) -> Inputs:
-    if images and features:
-        raise UserError(f"{path} has both images and feature: columns. Choose: --set 'data.ignore={images.name}'.")
-    if images:
-        images.require_filled()
-        return ImageFiles(path.parent, np.array([name.replace("\\", "/") for name in images.cells.to_pylist()], object))
-    values = np.empty((rows, len(features)), np.float32)
-    while features:  # Popped, so that each column's parsed copy is freed.
-        feature = features.pop()
-        feature.require_filled()
-        values[:, len(features)] = feature.read(feature.name, "continuous")[1]
-    return Vectors(values)
+def _side_by_side(columns: list[Array], rows: int, order: str) -> Array:
+    """[rows, len(columns)]. The list is emptied on the way, so that no column is held twice."""
+    values = np.empty((rows, len(columns)), np.float32, order="F" if order == "F" else "C")
+    while columns:
+        values[:, len(columns) - 1] = columns[-1]
+        columns.pop()
+    return values

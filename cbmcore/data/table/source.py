@@ -1,10 +1,13 @@
 """The keys of a user's own table."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.source import DataSource, register_dataset
+from cbmcore.data.source import DataSource, Names, register_dataset
+from cbmcore.data.table.description import KINDS, SUFFIXES, Cells, Description, Group, Splits, read_description
+from cbmcore.data.words import listed
 
 
 @register_dataset("table")
@@ -13,19 +16,23 @@ class Table(DataSource):
     """The attribute or column to predict."""
     image: str = "image"
     """The column of image paths, which are relative to the table."""
+    text: str = ""
+    """A column of text to use as the input."""
+    group: str = ""
+    """The column that names each row's subject, such as a patient. A subject's rows stay in one split."""
     split: str = "split"
     """The optional column that says train, val or test."""
-    ignore: str = ""
+    ignore: Names = ""
     """Columns to leave out, separated by commas."""
-    binary: str = ""
+    binary: Names = ""
     """Columns to read as binary, whatever they look like."""
-    categorical: str = ""
+    categorical: Names = ""
     """Columns to read as categories."""
-    continuous: str = ""
+    continuous: Names = ""
     """Columns to read as numbers."""
-    nuisances: str = ""
+    nuisances: Names = ""
     """Further columns to treat as nuisances, beside those named `nuisance:...`."""
-    unrelated: str = ""
+    unrelated: Names = ""
     """The nuisances that the target does not depend on."""
     decimal: Literal["auto", "point", "comma"] = "auto"
     """The decimal mark. `auto` takes either, and stops where a comma could also group thousands."""
@@ -33,6 +40,37 @@ class Table(DataSource):
     """The text encoding of a CSV or TSV file."""
 
     def read(self, path: Path | None) -> Dataset:
-        from cbmcore.data.table.reader import read_dataset  # Training on other data needs no pyarrow.
+        # Imported here, since training on other data needs no pyarrow.
+        from cbmcore.data.table.reader import read_dataset
+        from cbmcore.data.table.roles import Overrides
 
-        return read_dataset(self, path)
+        if path is None or not path.is_file():
+            raise UserError("Pass your table with --data FILE (.csv, .tsv, .xlsx, .parquet or .json), or its .yaml.")
+        overrides = Overrides(
+            kinds={kind: listed(getattr(self, kind)) for kind in KINDS},
+            ignore=listed(self.ignore),
+            nuisances=listed(self.nuisances),
+            unrelated=listed(self.unrelated),
+            concepts=listed(self.concepts),
+            ordinary=[key for key in ("image", "split") if not getattr(self, key)],
+        )
+        return read_dataset(self._description(path), path.parent, overrides)
+
+    def _description(self, path: Path) -> Description:
+        """A bare table has the shortest one. A key that is given takes the place of what a description says."""
+        if path.suffix.lower() in SUFFIXES:
+            description = read_description(path)
+        else:
+            description = Description(table={"train": path.name}, target=Cells(column=self.target))
+        given = self.identity()
+        changes: dict[str, Any] = {key: given[key] for key in ("decimal", "encoding") if key in given}
+        if "target" in given and self.target != description.target.column:
+            changes["target"] = Cells(column=self.target)
+        if "image" in given or self.text:
+            changes |= {"image": None, "text": None, "features": (), "image_folders": None}
+            changes |= {"text": self.text} if self.text else {"image": f"{{{self.image}}}" if self.image else None}
+        if "split" in given and self.split:
+            changes["split"] = Splits(column=self.split)
+        if self.group:
+            changes["group"] = Group(column=self.group)
+        return description.model_copy(update=changes)

@@ -92,7 +92,8 @@ class Rehearsed:
 class Workers:
     """A run on Ray Train has asked for its workers, or has got them."""
 
-    have_started: bool
+    placement_group: str | None = None
+    """The id of what they hold, once they have started."""
     kind: Literal["workers"] = "workers"
 
 

@@ -112,6 +112,8 @@ def _by_draw(point: GridPoint) -> list[GridPoint]:
         return [point]
     if point.space and len(arm.objectives) > 1:
         raise UserError(f"Arm {arm.name}: each replicate has its own search here, so give one objective, not two.")
+    if folds := source.common("folds"):
+        arm = replace(arm, seeds=tuple(range(folds)), other_seeds=())
     shares = {seed: replace(arm, seeds=(seed,), other_seeds=()) for seed in arm.seeds}
     for seed in arm.other_seeds:
         shares[seed] = replace(arm, seeds=(), other_seeds=(seed,), selected=False, is_optional=True)

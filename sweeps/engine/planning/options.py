@@ -1,5 +1,7 @@
 """What the flags, or the keywords of `Study.run`, ask of a sweep."""
 
+import sys
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
@@ -12,6 +14,10 @@ from sweeps.engine.planning.study import PRESETS
 SAMPLERS = ("tpe", "random")
 LOGGERS = ("mlflow", "wandb")
 KEEP = ("replicates", "all", "none")
+LIST_KEYS = (
+    "data.ignore", "data.binary", "data.categorical", "data.continuous", "data.nuisances", "data.unrelated",
+    "data.concepts", "eval.metrics", "eval.policies",
+)  # fmt: skip
 _LIMITS = {
     "seeds": (1, 10_000),
     "first_seed": (0, 2**31),
@@ -78,12 +84,19 @@ class Options:
             raise UserError(f"{min(both)} is in both --set and --grid. Use one of them.")
 
 
-def assignments(texts: list[str], flag: str) -> dict[str, str]:
-    """`KEY=VALUE` arguments."""
+def assignments(texts: list[str], flag: str, joined: Collection[str] = ()) -> dict[str, str]:
+    """`KEY=VALUE` arguments. If a key is repeated, its values are joined by commas or else the last one counts."""
+    found: dict[str, str] = {}
     for text in texts:
         if "=" not in text:
             raise UserError(f"{flag} {text} must have the form KEY=VALUE.")
-    return {key.strip(): value.strip() for key, value in (text.split("=", 1) for text in texts)}
+        key, value = (part.strip() for part in text.split("=", 1))
+        if key in joined and found.get(key) and value:
+            value = f"{found[key]},{value}"
+        elif found.get(key, value) != value:
+            print(f"Note: {flag} {key}={value} takes the place of {key}={found[key]}.", file=sys.stderr)
+        found[key] = value
+    return found
 
 
 def as_value(text: str) -> Value:

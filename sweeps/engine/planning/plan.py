@@ -20,7 +20,7 @@ from cbmcore.evaluation.interventions import geometric_levels
 from cbmcore.evaluation.metrics.spec import Need, unmet_needs
 from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.training.config import RunConfig
-from cbmcore.training.versions import training_version
+from cbmcore.training.versions import corrections_felt, training_version
 from sweeps.engine.planning import arms, grid
 from sweeps.engine.planning.commands import repeat_command
 from sweeps.engine.planning.grid import GridPoint
@@ -159,7 +159,9 @@ class Plan:
         dataset = self._dataset(config.data, data_path)
         config = config.resolve(dataset)
         fingerprint = None if dataset is None else dataset.fingerprint
-        return Setup(config, dataset, digest(config.identity(), fingerprint, self.code.key_of_config(config)))
+        corrections = () if dataset is None else corrections_felt(config, dataset)
+        config_id = digest(config.identity(), fingerprint, self.code.key_of_config(config), *corrections)
+        return Setup(config, dataset, config_id)
 
     def opened(self, job: Job) -> tuple[RunConfig, Dataset]:
         config, path = self.setup(job.values, job.facts.data_path).config, job.facts.data_path
@@ -247,7 +249,7 @@ class Plan:
             training_version=training_version(config),
             data_fingerprint=dataset.fingerprint,
             data_path=data_path,
-            data_notes=json.dumps(dataset.notes),
+            data_notes=json.dumps([*dataset.notes, *(f"Warning: {caution}" for caution in dataset.cautions)]),
             task="classification" if dataset.is_classification else "regression",
             classes=len(dataset.target.values),
             concepts=count,

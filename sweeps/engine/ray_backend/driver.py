@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import ray
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from analysis.store.schema import ResultsError
 from sweeps.engine.execution.failures import death
@@ -58,6 +59,15 @@ class _Live:
     life: Liveness | None = None
     """None until it has its workers."""
     is_silent: bool = False
+    placement_group: str | None = None
+    """That of its Ray Train workers."""
+
+    def free_workers(self) -> None:
+        """Once a trial's actor is dead, Ray Train does this only where the dashboard runs."""
+        if self.placement_group:
+            group = PlacementGroup(ray.PlacementGroupID(bytes.fromhex(self.placement_group)))
+            remove_placement_group(group)
+            self.placement_group = None
 
 
 class Driver:
@@ -126,6 +136,7 @@ class Driver:
     def on_restart(self, trial: Any) -> None:
         if live := self.live.get(trial.trial_id):
             live.life = None
+            live.free_workers()
 
     def on_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if trial_id not in self.live:  # It was ended from here.
@@ -136,8 +147,9 @@ class Driver:
         match decode(result[MESSAGE]):
             case StoreProblem(text):
                 raise ResultsError(text)
-            case Workers(have_started):
-                live.life = Liveness(live.job, store) if have_started else None
+            case Workers(placement_group):
+                live.placement_group = placement_group
+                live.life = Liveness(live.job, store) if placement_group else None
             case EpochReport() as epoch:
                 if self.schedule.is_pruned(live.job.run_id, epoch):
                     store.write(prune_flag(live.job.run_id), b"")
@@ -160,6 +172,7 @@ class Driver:
     def on_lost(self, trial_id: str, error: BaseException | None) -> None:
         """The trial's process kept dying, so it couldn't report its own end."""
         if trial_id in self.live:
+            self.live[trial_id].free_workers()
             self._fail(trial_id, death(error, self.live[trial_id].job))
 
     def _release(self, trial_id: str) -> Job:
@@ -190,10 +203,11 @@ class Driver:
             self.listener.changed(None)
 
     def _kill(self, trial_id: str) -> None:
-        """Tune's own stop waits for a trial's next report. Ray ends a Train run with the actor that started it."""
+        """Tune's own stop waits for a trial's next report."""
         trial = self.live[trial_id].trial
         if trial and trial.temporary_state.ray_actor:
             ray.kill(trial.temporary_state.ray_actor)
+        self.live[trial_id].free_workers()
 
     def look_around(self) -> None:
         """Call this about once a second."""

@@ -23,7 +23,7 @@ def execute_with_train(job: Job, report: Report, tell: Callable[[Workers], None]
     for _ in range(RESTARTS + 1):
         if not needs_training(job):  # A worker may have died just after the commit.
             return committed_outcome(job)
-        tell(Workers(have_started=False))
+        tell(Workers())
         try:
             return _attempt(job, report, tell) or committed_outcome(job)
         except ray.train.TrainingFailedError as error:
@@ -96,7 +96,7 @@ def _worker(config: dict[str, Any]) -> None:
         if job.request.gpus:
             torch.cuda.set_device(ray.train.torch.get_device())
         if parallel.rank == 0:
-            messages.put(Workers(have_started=True))
+            messages.put(Workers(ray.util.get_current_placement_group().id.hex()))
         with heartbeat(job):  # When one worker hangs, the others soon wait for it, and all fall silent.
             train_and_commit(job, report, parallel)
     except Exception as error:

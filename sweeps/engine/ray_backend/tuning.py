@@ -157,6 +157,7 @@ def _run_tuner(session: _Session, observers: list[Observer]) -> None:
             name=Path(scratch).name,
             storage_path=scratch,
             verbose=0,
+            progress_reporter=tune.CLIReporter(),  # In a notebook, the default would add an empty output.
             callbacks=[_Events(session), *observers],
             stop=_Stop(session),
             failure_config=tune.FailureConfig(max_failures=RESTARTS),

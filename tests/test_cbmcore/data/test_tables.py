@@ -85,7 +85,7 @@ def test_xlsx_parquet_and_a_named_encoding(tmp_path):
         ),
         (CLEAN.replace(",,", ",-1,"), "Row 5, column 'red_wing': '-1' beside 0"),
         (CLEAN.replace("val", "holdout"), "Row 6, column 'split': 'holdout'"),
-        (CLEAN.replace("robin", "", 1), "Row 2, column 'label'.*is empty"),
+        (CLEAN.replace("robin", "", 1), "Row 2, column 'label'.*is empty or unknown"),
         (CLEAN.replace("11.25,", ""), "row 5: 6 cells under a header of 7"),
         (CLEAN.replace("bill", "Length"), "2 columns called 'length'"),
         (CLEAN.replace("bill", ""), "column 4 has values but no name"),

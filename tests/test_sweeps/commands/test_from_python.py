@@ -91,6 +91,7 @@ def test_a_notebooks_cells_define_the_study_and_an_edit_outdates_its_runs(table,
     nbclient.execute(notebook, cwd=str(tmp_path), kernel_name="python3", timeout=300)
     first, again, edited = (notebook.cells[i].outputs[0].text.split() for i in (2, 5, 8))
     assert first == again and (first[1], edited[1]) == ("1.0", "2.0") and edited[0] != first[0]
+    assert [output for output in notebook.cells[1].outputs if output.output_type != "stream"] == []
     assert "1 done, 0 failed" in "".join(output.text for output in notebook.cells[1].outputs)
     assert len(analysis.load(tmp_path / "results/notebook", all_runs=True).runs) == 2
 

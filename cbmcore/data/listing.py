@@ -1,0 +1,63 @@
+"""The two tables of `describe`: a row for each column, and a row for each class."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from cbmcore.base.arrays import Array
+from cbmcore.base.errors import some
+from cbmcore.data.dataset import SPLITS, Dataset, Variable
+from cbmcore.data.inputs import Vectors
+
+
+class ColumnFacts(NamedTuple):
+    column: str
+    role: str
+    kind: str = ""
+    unknown: str = ""
+    values: str = ""
+
+
+class ClassCounts(NamedTuple):
+    name: str
+    train: int
+    val: int
+    test: int
+
+
+def column_facts(dataset: Dataset) -> tuple[ColumnFacts, ...]:
+    rows = [_facts_of(dataset.target, dataset.labels, "target")]
+    rows += [_facts_of(own, dataset.concept_values[:, j], "concept") for j, own in enumerate(dataset.concepts)]
+    rows += [_facts_of(own, dataset.nuisance_values[:, j], "nuisance") for j, own in enumerate(dataset.nuisances)]
+    if isinstance(dataset.inputs, Vectors) and dataset.inputs.values.size:
+        rows.append(ColumnFacts(f"({dataset.inputs.values.shape[1]:,} features)", "input", "continuous"))
+    return (*rows, *(ColumnFacts(name, role) for name, role in dataset.other_columns.items()))
+
+
+def _facts_of(variable: Variable, values: Array, role: str) -> ColumnFacts:
+    known = values[~np.isnan(values)]
+    if len(known) == 0:
+        shown = ""
+    elif variable.kind == "continuous":
+        shown = f"{known.min():.4g} to {known.max():.4g}"
+    else:
+        shown = f"yes in {known.mean():.1%}" if variable.kind == "binary" else some(variable.values, 8)
+    return ColumnFacts(variable.name, role, variable.kind, f"{1 - len(known) / len(values):.1%}", shown)
+
+
+def class_counts(dataset: Dataset) -> tuple[ClassCounts, ...]:
+    if not dataset.is_classification:
+        return ()
+    names = dataset.target.values
+    counts = [np.bincount(dataset.labels[dataset.rows(split)], minlength=len(names)).tolist() for split in SPLITS]
+    return tuple(map(ClassCounts, names, *counts))
+
+
+def aligned(header: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
+    """Lines of text, with an empty one below."""
+    if not rows:
+        return []
+    cells = [["Class" if name == "name" else name.capitalize() for name in header], *([*map(str, row)] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] + [""]

@@ -1,0 +1,8 @@
+# WBCAtt, from the folder with its three tables and PBC_dataset_normal_DIB.
+table:
+  train: pbc_attr_v1_train.csv
+  val: pbc_attr_v1_val.csv
+  test: pbc_attr_v1_test.csv
+image: "{path}"
+target: label
+ignore: [img_name]

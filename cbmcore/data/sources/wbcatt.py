@@ -1,0 +1,32 @@
+"""WBCAtt: white blood cells, with 11 concepts that people labelled image by image."""
+
+from pathlib import Path
+
+from cbmcore.data.dataset import Dataset
+from cbmcore.data.download import download
+from cbmcore.data.files import locate
+from cbmcore.data.source import DataSource, register_dataset
+from cbmcore.data.table.description import read_description
+
+TABLES_URL = "https://raw.githubusercontent.com/apple2373/wbcatt/main/submission"
+IMAGES_URL = "https://data.mendeley.com/public-files/datasets/snkd93bnjr/files/2fc38728-2ae7-4a62-a857-032af82334c3/file_downloaded"
+_DESCRIPTION = Path(__file__).parent / "descriptions" / "wbcatt.yaml"
+
+
+@register_dataset("wbcatt")
+class Wbcatt(DataSource):
+    def origin(self) -> str:
+        return "WBCAtt (Tsutsui, Pang and Wen, 2023; MIT), on the images of Acevedo et al. (2020; CC BY 4.0)."
+
+    def read(self, path: Path | None) -> Dataset:
+        from cbmcore.data.table.reader import read_dataset
+
+        description = read_description(_DESCRIPTION)
+        if path is not None:
+            return read_dataset(description, locate(path, description.table["train"], source=TABLES_URL).parent)
+        tables = {
+            split: str(download(f"wbcatt-{split}", f"{TABLES_URL}/{file}", unpack=False).absolute() / file)
+            for split, file in description.table.items()
+        }
+        images = download("wbcatt-images", IMAGES_URL, file_name="PBC_dataset_normal_DIB.zip")
+        return read_dataset(description.model_copy(update={"table": tables}), images)

@@ -1,0 +1,90 @@
+"""Cutting splits and folds: seeded, stratified by class, and never through a subject."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from cbmcore.base.arrays import Array
+from cbmcore.base.errors import UserError
+from cbmcore.data.dataset import SPLITS, TEST, TRAIN, Dataset
+
+
+def strata(dataset: Dataset) -> Array:
+    return dataset.labels if dataset.is_classification else np.zeros(len(dataset), np.int64)
+
+
+def places(strata: Array, seed: list[int]) -> tuple[Array, Array]:
+    """For each row, a random place within its stratum, and the stratum's size."""
+    order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata))
+    sizes = np.bincount(strata)
+    place = np.empty(len(strata), np.int64)
+    place[order] = np.arange(len(strata)) - (sizes.cumsum() - sizes)[strata[order]]
+    return place, sizes[strata]
+
+
+def cut(dataset: Dataset, into: int, fraction: float, seed: int) -> Dataset:
+    """Move a share of train into another split. Each class keeps a training sample."""
+    rows = np.flatnonzero(dataset.split == TRAIN)
+    if dataset.groups is None:
+        place, size = places(strata(dataset)[rows], [seed, into])
+        moved = place < np.minimum(np.round(size * fraction), size - 1)
+    else:
+        moved = _whole_subjects(dataset.groups[rows], strata(dataset)[rows], fraction, [seed, into])
+    split = dataset.split.copy()
+    split[rows[moved]] = into
+    return replace(dataset, split=split)
+
+
+def _subjects(groups: Array, labels: Array) -> tuple[Array, Array, Array]:
+    """Each row's subject [N], and each subject's rows and stratum [S].
+
+    A subject may have several classes. It counts as its rarest, which is the one that a split could most easily lack.
+    """
+    _, subject, sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    rarity = np.argsort(np.argsort(np.bincount(labels), kind="stable"))
+    stratum = np.full(len(sizes), rarity.size)
+    np.minimum.at(stratum, subject, rarity[labels])
+    return subject, sizes, stratum
+
+
+def _whole_subjects(groups: Array, labels: Array, fraction: float, seed: list[int]) -> Array:
+    """[N] a mask of about this share of each stratum's rows. What one stratum is short of, the next makes up."""
+    subject, sizes, stratum = _subjects(groups, labels)
+    order = np.lexsort((np.random.default_rng(seed).random(len(sizes)), stratum))
+    chosen, owed = np.zeros(len(sizes), bool), 0.0
+    for own in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
+        owed += fraction * sizes[own].sum()
+        candidates = own[:-1]
+        taken = candidates[sizes[candidates].cumsum() - sizes[candidates] / 2 <= owed]
+        chosen[taken] = True
+        owed -= sizes[taken].sum()
+    return chosen[subject]
+
+
+def with_fold(dataset: Dataset, folds: int, fold: int, seed: int) -> Dataset:
+    """One of so many folds of all rows is the test split, and the others are train."""
+    groups = np.arange(len(dataset)) if dataset.groups is None else dataset.groups
+    subject, sizes, stratum = _subjects(groups, strata(dataset))
+    if len(sizes) < folds:
+        raise UserError(f"data.folds={folds}, but the data has only {len(sizes)} subjects.")
+    # Subjects are dealt out to the folds and back again, stratum by stratum and the larger ones first.
+    order = np.lexsort((np.random.default_rng([seed, folds]).random(len(sizes)), -np.log2(sizes).round(), stratum))
+    turn = np.argsort(order) % (2 * folds)
+    is_tested = (np.minimum(turn, 2 * folds - 1 - turn) == fold)[subject]
+    note = f"Each replicate tests on one of {folds} folds"
+    note += ", which take the place of the data's own split." if (dataset.split != TRAIN).any() else "."
+    return replace(dataset, split=np.where(is_tested, TEST, TRAIN)).noting(note)
+
+
+def with_broken_groups_noted(dataset: Dataset) -> Dataset:
+    if dataset.groups is None:
+        return dataset
+    present = np.zeros((dataset.groups.max() + 1, len(SPLITS)), bool)
+    present[dataset.groups, dataset.split] = True
+    if not (broken := present.sum(1) > 1).any():
+        return dataset
+    return dataset.cautioning(
+        f"The given split breaks the groups: {broken.sum():,} of {len(present):,} subjects, with "
+        f"{broken[dataset.groups].sum():,} rows, are in more than one split. That inflates scores. To split by "
+        "subject, leave the given split out, or use data.folds."
+    )

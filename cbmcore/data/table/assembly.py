@@ -1,0 +1,242 @@
+"""From a description's files to one table with a row a sample: stacked, split, joined, filtered."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from cbmcore.base.arrays import Array
+from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.data import table_files
+from cbmcore.data.dataset import SPLITS, TRAIN
+from cbmcore.data.files import read_text
+from cbmcore.data.table.column import Column
+from cbmcore.data.table.description import Description, File, Join
+from cbmcore.data.table.findings import Findings
+from cbmcore.data.text_table import Layout, Places, TextTable, check_size, read_table
+from cbmcore.data.words import canonical, first_match, fold
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+_FIELD = r"\{([^{}]+)\}"
+
+
+def columns_in(pattern: str) -> list[str]:
+    return re.findall(_FIELD, pattern)
+
+
+@dataclass
+class Samples:
+    table: TextTable
+    split: Array | None = None
+    """[N] if the files, and not a column, say it."""
+    images: Array | None = None
+    """[N] paths, if they come from class folders."""
+    keys: list[str] = field(default_factory=list)
+    """The columns that were joined on."""
+
+    def take(self, rows: Array) -> None:
+        check_size("The table", len(rows), 0)
+        self.table = self.table.take(rows)
+        self.split = None if self.split is None else self.split[rows]
+        self.images = None if self.images is None else self.images[rows]
+
+    def keep(self, mask: Array, why: str) -> None:
+        if not mask.any():
+            raise UserError(f"No row is left after {why}.")
+        if not mask.all():
+            self.take(np.flatnonzero(mask))
+
+    def find(self, name: str) -> str | None:
+        """A column's name as the table spells it."""
+        return name if name in self.table.columns else {fold(own): own for own in self.table.columns}.get(fold(name))
+
+    def name(self, name: str, key: str) -> str:
+        """The same, for a column that a key of the description requires."""
+        found = self.find(name)
+        if found is None:
+            raise unknown(f"column in {key}:", name, self.table.columns)
+        return found
+
+    def filled_in(self, pattern: str, key: str) -> pa.ChunkedArray:
+        """[N] the pattern with each row's cells in the place of its `{COLUMN}`s."""
+        pieces = re.split(_FIELD, pattern)
+        for i in range(1, len(pieces), 2):
+            name = self.name(pieces[i], key)
+            pieces[i] = self.table.columns[name]
+            if (row := pc.index(pieces[i], "").as_py()) >= 0:
+                raise UserError(f"{self.table.places[name][row]}, column '{name}' is empty, and `{key}` needs it.")
+        return pc.binary_join_element_wise(*pieces, "")
+
+
+def assemble(description: Description, root: Path, findings: Findings) -> Samples:
+    _require_files(description, root)
+    samples = _stacked(description, root)
+    if description.split and description.split.rows:
+        _split_by_lists(samples, description.split.rows, root, findings)
+    filters = dict(description.where)
+    for join in description.join:
+        for name in [name for name in filters if samples.find(name)]:  # A row that is left out needs no match.
+            _filter(samples, name, filters.pop(name), findings)
+        _join(samples, join, read_table(root / join.table, _layout(description, join, columns_in(join.key))), findings)
+    for name, values in filters.items():
+        _filter(samples, name, values, findings)
+    if description.image_folders is not None:
+        _one_row_an_image(samples, description, root, findings)
+    findings.notes += samples.table.notes
+    return samples
+
+
+def _require_files(description: Description, root: Path) -> None:
+    lists = description.split.rows if description.split and description.split.rows else {}
+    names = [*description.table.values(), *(join.table for join in description.join), *lists.values()]
+    missing = [name for name in names if not table_files.exists(root / name)]
+    if description.image_folders is not None and not (root / description.image_folders).is_dir():
+        missing.append(description.image_folders)
+    if missing:
+        raise UserError(f"{len(missing)} file(s) are missing from {root}: {', '.join(missing)}.")
+
+
+def _layout(description: Description, file: File, landmarks: list[str]) -> Layout:
+    return Layout(landmarks, file.encoding or description.encoding or "utf-8-sig", file.sheet, file.columns)
+
+
+def _stacked(description: Description, root: Path) -> Samples:
+    landmarks = [description.target.column or ""]
+    for join in description.join:  # The target may be in a joined table.
+        landmarks += columns_in(join.matches or join.key)
+    files = description.table
+    tables = [read_table(root / file, _layout(description, description, landmarks)) for file in files.values()]
+    if len(tables) == 1:
+        return Samples(tables[0])
+    check_size("All splits together", sum(map(len, tables)), 0)
+    by_key = [{fold(name): cells for name, cells in table.columns.items()} for table in tables]
+    shared = [name for name in tables[0].columns if all(fold(name) in own for own in by_key)]
+    notes = [note for table in tables for note in table.notes]
+    if lacking := sorted({key for own in by_key for key in own} - set(map(fold, shared))):
+        notes.append(f"{len(lacking)} column(s) aren't in every split's table, and were left out: {some(lacking)}.")
+    columns = {name: pa.chunked_array([c for own in by_key for c in own[fold(name)].chunks]) for name in shared}
+    file = np.repeat(np.arange(len(tables), dtype=np.int8), list(map(len, tables)))
+    lines = np.concatenate([next(iter(table.places.values())).lines for table in tables])
+    table = TextTable(columns, dict.fromkeys(columns, Places(tuple(files.values()), file, lines)), tuple(notes))
+    return Samples(table, np.array([SPLITS.index(split) for split in files])[file])
+
+
+def _split_by_lists(samples: Samples, files: dict[str, str], root: Path, findings: Findings) -> None:
+    rows = len(samples.table)
+    split, times = np.full(rows, -1 if "train" in files else TRAIN), np.zeros(rows, int)
+    for name, file in files.items():
+        listed = _row_numbers(root / file)
+        if (outside := listed[(listed < 0) | (listed >= rows)]).size:
+            raise UserError(
+                f"{file} lists {outside.size:,} row(s) out of range, such as {outside[0]}. The table's rows are "
+                f"numbered from 0 to {rows - 1:,}."
+            )
+        times += np.bincount(listed, minlength=rows)
+        if (twice := np.flatnonzero(times > 1)).size:
+            raise UserError(f"{file} lists {twice.size:,} row(s) twice, or that another list has, such as {twice[0]}.")
+        split[listed] = SPLITS.index(name)
+    samples.split = split
+    if (unlisted := np.flatnonzero(split < 0)).size:
+        findings.warn(
+            f"{unlisted.size:,} rows are in no list of `split`, and were left out, such as row {unlisted[0]}."
+        )
+    samples.keep(split >= 0, "`split`")
+
+
+def _row_numbers(path: Path) -> Array:
+    """One a line, below any header."""
+    numbers: list[int] = []
+    for number, line in enumerate(read_text(path).splitlines(), 1):
+        word = canonical(line.strip(' ,;\t|"'))
+        if re.fullmatch(r"-?\d{1,15}", word):
+            numbers.append(int(word))
+        elif word and (numbers or re.fullmatch(r"[-\d\s.,;]+", word)):
+            raise UserError(f"{path}, line {number}: '{line[:40]}' is not one row number.")
+    if not numbers:
+        raise UserError(f"{path} lists no row numbers.")
+    return np.array(numbers)
+
+
+def _filter(samples: Samples, name: str, wanted: tuple[str, ...], findings: Findings) -> None:
+    column = Column.of(samples.table, samples.name(name, "where"))
+    matches = [first_match(text, list(wanted)) for text in column.texts]
+    for value in wanted:
+        if not any(first_match(text, [value]) is not None for text in column.texts):
+            findings.warn(str(problem := unknown(f"value in where.{name}:", value, column.texts)))
+    kept = np.array([match is not None for match in matches])[column.codes]
+    if not kept.any():
+        raise problem
+    if not kept.all():
+        findings.notes.append(f"`where` dropped {(~kept).sum():,} rows whose '{column.name}' is not {some(wanted)}.")
+    samples.keep(kept, "`where`")
+
+
+def _as_keys(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A spreadsheet may have written the id 7 as 7.0."""
+    return pc.replace_substring_regex(cells, r"^(\d+)\.0$", r"\1")
+
+
+def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) -> None:
+    other = Samples(table)
+    keys = [other.name(name, f"the join of {join.table}") for name in columns_in(join.key)]
+    key, pattern = ", ".join(keys), join.matches or join.key
+    ours, theirs = _as_keys(samples.filled_in(pattern, "join")), _as_keys(other.filled_in(join.key, "join"))
+    counted = pc.value_counts(theirs.filter(pc.is_in(theirs, pc.unique(ours))))
+    repeated = counted.filter(pc.greater(counted.field("counts"), 1))
+    if len(repeated):
+        value, count = repeated[0].as_py().values()
+        raise UserError(
+            f"Joining {join.table} would multiply rows: {len(repeated):,} value(s) of '{key}' are in it more than "
+            f"once, such as '{value}' ({count} times). Make the table with repeats the main one."
+        )
+    rows = pc.fill_null(pc.index_in(ours, theirs.combine_chunks()), -1).to_numpy()
+    if lost := (rows < 0).sum():
+        example = f"such as '{ours[int(rows.argmin())].as_py()}'"
+        if join.unmatched is None:
+            raise UserError(
+                f"Joining {join.table} would lose {lost:,} of {len(rows):,} rows, whose '{key}' isn't in it, "
+                f"{example}. To drop them, put `unmatched: drop` in the join."
+            )
+        findings.notes.append(f"{lost:,} rows have no match in {join.table}, {example}, and were dropped.")
+        samples.keep(rows >= 0, f"joining {join.table}")
+    added = table.take(rows[rows >= 0])
+    samples.keys += [*keys, *(samples.name(name, "join") for name in columns_in(pattern))]
+    for name, cells in added.columns.items():
+        if (same := samples.find(name)) is None:
+            samples.table.columns[name], samples.table.places[name] = cells, added.places[name]
+        elif name not in keys and not cells.equals(samples.table.columns[same]):
+            own = f"{Path(join.table).name}:{name}"
+            samples.table.columns[own], samples.table.places[own] = cells, added.places[name]
+            findings.warn(f"Both tables of a join have a column '{name}', and they differ. The joined one is '{own}'.")
+    findings.notes += added.notes
+    check_size("The joined table", 0, len(samples.table.columns))
+
+
+def _one_row_an_image(samples: Samples, description: Description, root: Path, findings: Findings) -> None:
+    """The table has a row a class, and each class a folder."""
+    top = root / (description.image_folders or "")
+    column = Column.of(samples.table, samples.name(description.target.column or "", "target"))
+    if (column.counts > 1).any():
+        raise column.error(column.counts > 1, "has several rows. With `image_folders`, the table has one a class.")
+    folders = [folder.name for folder in sorted(top.iterdir()) if folder.is_dir() and folder.name[0] not in "._"]
+    by_key = {fold(name): name for name in folders} | {name: name for name in folders}
+    rows, paths, empty, used = [], [], [], set()
+    for row, name in enumerate(column.texts[code] for code in column.codes):
+        folder = by_key.get(name) or by_key.get(fold(name))
+        files = sorted((top / folder).rglob("[!.]*")) if folder else []
+        images = [file.relative_to(top).as_posix() for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
+        rows += [row] * len(images)
+        paths += [f"{description.image_folders}/{image}" for image in images]
+        empty += [] if images else [name]
+        used.add(folder)
+    if not rows:
+        raise UserError(f"{top} has no folder of images for any class. It should have: {some(column.texts, 20)}.")
+    if empty:
+        findings.warn(f"{len(empty)} class(es) have no images in `image_folders`: {some(empty, 50)}.")
+    if strangers := [name for name in folders if name not in used]:
+        findings.warn(f"{len(strangers)} folder(s) have no row in the table, and were left out: {some(strangers, 50)}.")
+    samples.take(np.array(rows))
+    samples.images = np.array(paths, object)

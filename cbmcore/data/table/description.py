@@ -1,0 +1,218 @@
+"""`dataset.yaml`: what a dataset's files mean. It holds data only, and every value in it is text."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+
+from cbmcore.base.errors import UserError, unknown
+from cbmcore.data.dataset import SPLITS
+from cbmcore.data.files import read_text
+from cbmcore.data.words import fold
+
+SUFFIXES = (".yaml", ".yml")
+SPLIT_WORDS = {
+    "train": "train", "training": "train", "test": "test", "testing": "test",
+    "val": "val", "valid": "val", "validation": "val", "dev": "val",
+}  # fmt: skip
+KINDS = ("binary", "categorical", "continuous")
+_MOST_BYTES = 2_000_000
+
+
+def _among(what: str, valid: Any) -> BeforeValidator:
+    def check(word: Any) -> Any:
+        if isinstance(word, str) and fold(word) not in valid:
+            raise unknown(what, word, valid)
+        return fold(word) if isinstance(word, str) else word
+
+    return BeforeValidator(check)
+
+
+def _split_name(word: Any) -> str:
+    if not isinstance(word, str) or fold(word) not in SPLIT_WORDS:
+        raise unknown("split", str(word), SPLITS)
+    return SPLIT_WORDS[fold(word)]
+
+
+def _as_list(given: Any) -> Any:
+    return [given] if isinstance(given, str | dict) else given
+
+
+def _by_name(given: Any) -> Any:
+    """From a list of names, among which may be mappings, to one mapping."""
+    if isinstance(given, dict):
+        return given
+    items = [{item: ""} if isinstance(item, str) else item for item in _as_list(given)]
+    return (
+        {name: own for item in items for name, own in item.items()}
+        if all(isinstance(i, dict) for i in items)
+        else given
+    )
+
+
+def _as_pattern(given: Any) -> Any:
+    """A column's name stands for `{name}`, which YAML takes for a mapping unless it is quoted."""
+    if isinstance(given, dict) and list(given.values()) == [""]:
+        (given,) = given
+    return f"{{{given}}}" if isinstance(given, str) and "{" not in given else given
+
+
+Split = Annotated[str, BeforeValidator(_split_name)]
+Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Pattern = Annotated[str, BeforeValidator(_as_pattern)]
+"""Text in which `{COLUMN}` stands for each row's cell."""
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        if isinstance(given, str) and "column" in cls.model_fields:
+            return {"column": given} if given else {}
+        strangers = [key for key in given if key not in cls.model_fields] if isinstance(given, dict) else []
+        if strangers:
+            raise ValueError(" ".join(str(unknown("key", key, cls.model_fields)) for key in strangers))
+        return given
+
+
+class Cells(_Keys):
+    """How to read one column."""
+
+    column: str | None = None
+    """For a concept, only if that differs from its name."""
+    kind: Annotated[str, _among("kind", KINDS)] | None = None
+    values: dict[str, str] | None = None
+    """What each value, or each pattern with `*`, becomes."""
+    other: str | None = None
+    """What any other value becomes. `drop` drops its row, and `null` makes it unknown."""
+    blank: str | None = None
+    """The same for an empty cell."""
+    unknown: Names | None = None
+    """The values that mean unknown, in place of the usual ones."""
+    separator: str | None = None
+    """A cell lists several values, each of which becomes a binary concept."""
+    exact: bool = False
+    """Values that differ in any way are different, and only an empty cell is unknown."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_a_kind(cls, given: Any) -> Any:
+        return {"kind": given} if isinstance(given, str) and given in KINDS else given
+
+
+class File(_Keys):
+    sheet: str | None = None
+    columns: Names = ()
+    encoding: str | None = None
+
+
+class Join(File):
+    table: str
+    key: Pattern
+    """In the joined table."""
+    matches: Pattern | None = None
+    """What the key equals in the main table. Default: the same."""
+    unmatched: Literal["drop"] | None = None
+
+
+class Splits(_Keys):
+    column: str | None = None
+    values: dict[str, Split] | None = None
+    rows: dict[Split, str] | None = None
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if self.rows and (self.column or self.values):
+            raise ValueError("Give either `column` or `rows`.")
+        return self
+
+
+class Group(_Keys):
+    column: str
+    pattern: str | None = None
+    """A regular expression for the part of a cell that names the subject."""
+
+
+class Description(File):
+    table: Annotated[
+        dict[Split, str], BeforeValidator(lambda given: {"train": given} if isinstance(given, str) else given)
+    ]
+    target: Cells
+    decimal: Annotated[str, _among("decimal mark", ("auto", "point", "comma"))] = "auto"
+    join: Annotated[tuple[Join, ...], BeforeValidator(_as_list)] = ()
+    where: dict[str, Names] = {}
+    split: Splits | None = None
+    image: Pattern | None = None
+    text: str | None = None
+    features: Names = ()
+    image_folders: str | None = None
+    group: Group | None = None
+    concepts: Annotated[dict[str, Cells], BeforeValidator(_by_name)] | None = None
+    """None stands for every column without another role."""
+    nuisances: Annotated[dict[str, Cells], BeforeValidator(_by_name)] = {}
+    unrelated: Names = ()
+    ignore: Names = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        inputs = [key for key in ("image", "text", "features", "image_folders") if getattr(self, key)]
+        if len(inputs) > 1:
+            raise ValueError(f"It has {' and '.join(inputs)}. Give one kind of input.")
+        if not self.target.column:
+            raise ValueError("target: It needs a `column`.")
+        if self.target.separator:
+            raise ValueError("target: A sample has one class, so it takes no `separator`. Map its `values` instead.")
+        if "train" not in self.table:
+            raise ValueError("table: It needs a `train` file.")
+        if len(self.table) > 1 and self.split:
+            raise ValueError("It has a table for each split, and `split` too. Give one of them.")
+        return self
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Gives only text, lists and mappings, and refuses what it would otherwise pass over."""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event = self.peek_event()
+        if tag := getattr(event, "tag", None):
+            raise yaml.MarkedYAMLError(
+                problem=f"it holds data only, and no tag such as {tag}", problem_mark=event.start_mark
+            )
+        return super().compose_node(parent, index)
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        keys = [key.value for key, _ in node.value]
+        for place, (key, _) in enumerate(node.value):
+            if keys.index(key.value) < place:
+                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def read_description(path: Path) -> Description:
+    if path.stat().st_size > _MOST_BYTES:
+        raise UserError(f"{path} is over the limit of {_MOST_BYTES / 1e6:g} MB for a description.")
+    try:
+        return Description.model_validate(yaml.load(read_text(path), _TextLoader))
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {error.problem}. Quote any value that holds {{, *, : or #.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} isn't YAML: {error}") from None
+    except ValidationError as error:
+        raise UserError("\n".join(f"{path}: {_mistake(own)}" for own in error.errors()[:20])) from None
+
+
+def _mistake(error: Any) -> str:
+    where = ".".join(str(part) for part in error["loc"] if part != "[key]")
+    plain = {
+        "missing": "It is missing.",
+        "string_type": "It must be one value.",
+        "tuple_type": "It must be a list.",
+        "dict_type": "It must be a mapping of keys to values.",
+        "model_type": "It must be a mapping of keys to values.",
+    }
+    text = plain.get(error["type"]) or error["msg"].removeprefix("Value error, ")
+    return f"{where}: {text}" if where else text

@@ -1,0 +1,47 @@
+"""How people spell names, yes and no, numbers and unknown values."""
+
+import re
+import unicodedata
+from fnmatch import fnmatchcase
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—")
+TRUE, FALSE = ("true", "yes", "y"), ("false", "no", "n")
+NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+
+def fold(text: str) -> str:
+    """A name or value without its letter case and stray spaces."""
+    return " ".join(unicodedata.normalize("NFKC", text).split()).replace(": ", ":").replace(" :", ":").casefold()
+
+
+def canonical(text: str) -> str:
+    """One spelling for `Robin`, ` robin` and `robin.`, and for `1`, `1.0` and `+1,00`."""
+    text = fold(text).replace("−", "-").removesuffix(".")
+    whole = re.fullmatch(r"\+?(-?\d+)([.,]0{1,2})?", text)
+    return whole[1] if whole else text
+
+
+def truth_value(text: str) -> float | None:
+    """1 or 0 for the usual spellings of a binary value, else None."""
+    text = fold(text)
+    if re.match(NUMBER, text):
+        return {1: 1.0, 0: 0.0, -1: 0.0}.get(float(text))  # type: ignore[call-overload]
+    return 1.0 if text in TRUE else 0.0 if text in FALSE else None
+
+
+def first_match(text: str, patterns: list[str]) -> str | None:
+    """The pattern that is spelt as the text, else one that means the same, else the first whose `*` make it fit."""
+    if text in patterns:
+        return text
+    for pattern in patterns:
+        if canonical(pattern) == canonical(text):
+            return pattern
+    for pattern in patterns:
+        if "*" in pattern and fnmatchcase(fold(text), re.sub(r"[?\[]", r"[\g<0>]", fold(pattern))):
+            return pattern
+    return None
+
+
+def listed(names: str) -> list[str]:
+    """The items of a key such as `data.ignore`."""
+    return [name.strip() for name in names.split(",") if name.strip()]
