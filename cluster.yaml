@@ -56,7 +56,7 @@ setup_commands:
   # CLIP's rounding differs between a CPU and a GPU, so all nodes share one copy of its labels.
   - mkdir -p /mnt/shared/results/.clip ~/.cache/cbmsweep && ln -sfn /mnt/shared/results/.clip ~/.cache/cbmsweep/clip
   - test -d ~/venv || python3 -m venv ~/venv
-  - cd ~/cbmsweep && ~/venv/bin/pip install -q -c constraints.txt -e '.[clip,watch]' boto3
+  - cd ~/cbmsweep && ~/venv/bin/pip install -q -c constraints.txt -e '.[clip,hf,watch]' boto3
   - grep -q venv/bin/activate ~/.bashrc || echo 'source ~/venv/bin/activate' >> ~/.bashrc
 
 head_start_ray_commands:

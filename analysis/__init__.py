@@ -7,7 +7,8 @@ if TYPE_CHECKING:
     from analysis.artefacts import figures, tables
     from analysis.stats.decay import fit_decay
     from analysis.stats.efficiency import fit_efficiency
-    from analysis.store.results import Results, load
+    from analysis.store.reader import load
+    from analysis.store.results import Results
     from analysis.store.schema import ResultsError
 
 _HOMES = {
@@ -16,7 +17,7 @@ _HOMES = {
     "figures": "artefacts",
     "fit_decay": "stats.decay",
     "fit_efficiency": "stats.efficiency",
-    "load": "store.results",
+    "load": "store.reader",
     "tables": "artefacts",
 }
 __all__ = ["Results", "ResultsError", "figures", "fit_decay", "fit_efficiency", "load", "tables"]

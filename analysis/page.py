@@ -3,17 +3,23 @@
 import base64
 import io
 import json
+import re
+from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import matplotlib as mpl
+import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from analysis.artefacts import across, chapters, named
-from analysis.artefacts.kinds import Artefact, Table
+from analysis.artefacts import across, across_datasets, chapters, named, other_papers, verdicts
+from analysis.artefacts.kinds import Artefact, Gallery, Table
 from analysis.render import formats
 from analysis.render.latex import to_latex
 from analysis.render.plotting import STYLE
-from analysis.stats.comparison import Comparison, from_earlier_code
+from analysis.stats.comparison import from_earlier_code
+from analysis.stats.sections import Section
+from analysis.stats.variants import describe
 from analysis.store.folder import Folder
 from analysis.store.results import Results
 
@@ -25,10 +31,11 @@ def write_report(results: Results, out: Folder) -> list[str]:
     """Returns what the reader should be told."""
     files: dict[str, bytes] = {}
     found = named(results)
-    sections = [_section(name, comparison, files) for name, comparison in found.items()]
-    joint = [_artefact(across.NAME, artefact, files) for artefact in across.artefacts(found)]
-    studies = [comparison.study for comparison in found.values()]
-    notices = results.problems + results.notices + [notice for c in found.values() for notice in c.notices]
+    sections = [_section(name, section, files) for name, section in found.items()]
+    joint = [_artefact(across.NAME, artefact, files) for artefact in across_datasets(found)]
+    studies = [section.main.study for section in found.values()]
+    notices = results.problems + results.notices
+    notices += [notice for section in found.values() for c in section.comparisons for notice in c.notices]
     notices += [
         f"{study} has results on {studies.count(study)} different datasets or splits. They are reported apart and "
         "never averaged."
@@ -41,6 +48,7 @@ def write_report(results: Results, out: Folder) -> list[str]:
         loader=PackageLoader("analysis"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"text": formats.text_of, "bold": formats.is_bold, "run_ids": formats.run_ids_of}
+    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     page = environment.get_template("report.html").render(sections=sections, joint=joint, notices=notices)
     files["index.html"] = page.encode()
 
@@ -53,8 +61,20 @@ def write_report(results: Results, out: Folder) -> list[str]:
     return notices
 
 
-def _section(name: str, c: Comparison, files: dict[str, bytes]) -> dict[str, Any]:
-    runs = c.runs.sort_values(["arm", "role", "seed", "trial"])
+def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, Any]:
+    c, others = section.main, other_papers(section)
+    runs = pd.concat([own.runs for own in section.comparisons]).sort_values(["arm", "role", "seed", "trial"])
+    record = c.results.records.get(c.study)
+    shown: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    folded: dict[str, list[dict[str, Any]]] = defaultdict(list)
+    for title, chapter in chapters(section).items():
+        for artefact in chapter:
+            if paper := next((paper for paper in others if artefact.key in paper.keys), None):
+                folded[paper.name].append(_artefact(name, artefact, files))
+                continue
+            for paper in others:  # It is of use to any study, which needn't hear of its place in that paper.
+                artefact = replace(artefact, title=re.sub(rf" \({paper.name} [^()]*\)$", "", artefact.title))
+            shown[title].append(_artefact(name, artefact, files))
     files[f"{name}/runs.csv"] = formats.to_csv(runs[_TRACE]).encode()
     statuses = runs.drop_duplicates("run_id").status.value_counts()
     by_id = dict(zip(runs.run_id, runs.command, strict=True))
@@ -68,16 +88,25 @@ def _section(name: str, c: Comparison, files: dict[str, bytes]) -> dict[str, Any
         "problems": [
             (r.arm, r.run_id, r.status, r.error.partition("\n")[0]) for r in runs[runs.error.notna()].itertuples()
         ],
-        "chapters": {
-            title: [_artefact(name, artefact, files) for artefact in chapter] for title, chapter in chapters(c).items()
-        },
+        "question": record.question if record else "",
+        "answer": verdicts.answer(section) if c.variants else [],
+        "cautions": verdicts.cautions(c),
+        "main_data": describe(c.first, section.data_keys),
+        "chapters": shown,
+        "folded": folded,
         "runs_of": {variant.label: " ".join(variant.run_ids) for variant in c.variants},
-        "commands": [(variant.label, run_id, by_id[run_id]) for variant in c.variants for run_id in variant.run_ids],
+        "commands": [
+            (section.label(own.variant) if section.data_keys else own.variant.label, run_id, by_id[run_id])
+            for own in section.placed
+            for run_id in own.variant.run_ids
+        ],
     }
 
 
 def _artefact(section: str, artefact: Artefact, files: dict[str, bytes]) -> dict[str, Any]:
-    shown: dict[str, Any] = {"title": artefact.title, "caption": artefact.caption, "rows": None}
+    shown: dict[str, Any] = {"title": artefact.title, "caption": artefact.caption, "rows": None, "by_arm": None}
+    if isinstance(artefact, Gallery):
+        return shown | {"by_arm": artefact.by_arm, "links": {}}
     if isinstance(artefact, Table):
         cells, stem = artefact.cells, f"{section}/tables/{artefact.key}"
         written = {

@@ -23,7 +23,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     from analysis.page import write_report
     from analysis.store.folder import Folder
-    from analysis.store.results import load
+    from analysis.store.reader import load
     from analysis.store.schema import ResultsError
 
     try:

@@ -10,7 +10,7 @@ import torch
 from benchmarks import fine_tuning, workloads
 from benchmarks.measuring import CBMSWEEP, medians, process
 from benchmarks.whole_sweep import STUDY
-from cbmcore.training.feed import MappedPixels
+from cbmcore.training.feed import MappedRows
 from cbmcore.training.loop import Trainer
 
 
@@ -25,7 +25,7 @@ def run(scratch: Path) -> Iterator[str]:
     }
     resident = runs["resident pixels"] = fine_tuning.tuned(data)
     feed = resident.feed("train")
-    assert isinstance(feed.inputs, MappedPixels)
+    assert isinstance(feed.inputs, MappedRows)
     resident._feeds["train"] = replace(feed, inputs=feed.inputs.select(torch.arange(len(feed))))
     for name, time in zip(
         runs, medians([partial(next, Trainer(run).epochs()) for run in runs.values()], 5), strict=True

@@ -8,9 +8,9 @@ if TYPE_CHECKING:
 
 __all__ = [  # noqa: F405, RUF022
     "Batch", "ConceptModel", "Correction", "DataSource", "Dataset", "ImageFiles", "ModelConfig", "Observed",
-    "Prediction", "Predictor", "Problem", "Step", "UserError", "Variable", "Vectors",
+    "Prediction", "Predictor", "Problem", "Situation", "Step", "Texts", "UserError", "Variable", "Vectors",
     "describe", "evaluate", "export", "load", "open_run", "rank", "train",
-    "register_dataset", "register_loss", "register_metric", "register_model",
+    "register_backbone", "register_dataset", "register_loss", "register_metric", "register_model", "register_policy",
 ]  # fmt: skip
 
 

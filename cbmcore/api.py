@@ -13,17 +13,21 @@ from cbmcore.data import describe as describing
 from cbmcore.data.dataset import Dataset as Dataset
 from cbmcore.data.dataset import Variable as Variable
 from cbmcore.data.inputs import ImageFiles as ImageFiles
+from cbmcore.data.inputs import Texts as Texts
 from cbmcore.data.inputs import Vectors as Vectors
 from cbmcore.data.ordering import rank_concepts
 from cbmcore.data.source import DataSource as DataSource
-from cbmcore.data.source import load_annotations, load_dataset, with_validation
+from cbmcore.data.source import ablated, load_annotations, load_dataset, with_validation
 from cbmcore.data.source import register_dataset as register_dataset
 from cbmcore.evaluation.catalogue import register_metric as register_metric
 from cbmcore.evaluation.evaluator import evaluate as evaluate
+from cbmcore.evaluation.policy import register_policy as register_policy
+from cbmcore.evaluation.situation import Situation as Situation
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Prediction as Prediction
 from cbmcore.exporting.predictor import Predictor as Predictor
 from cbmcore.exporting.weights import Weights
+from cbmcore.models.parts.own_backbones import register_backbone as register_backbone
 from cbmcore.models.protocol import Batch as Batch
 from cbmcore.models.protocol import ConceptModel as ConceptModel
 from cbmcore.models.protocol import Correction as Correction
@@ -84,7 +88,8 @@ def describe(name: str, path: Location | None = None, **options: Any) -> describ
         ('8 in 2 groups', ())
     """
     source = _source(name, options)
-    return describing.describe(with_validation(source, load_annotations(source, _path(path))), source.origin())
+    dataset = with_validation(source, load_annotations(source, _path(path)))
+    return describing.describe(ablated(source, dataset), source.origin())
 
 
 def rank(

@@ -21,6 +21,7 @@ from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.corrections import mean_curve
+from cbmcore.evaluation.part import Context
 from cbmcore.evaluation.policy import Policy
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Prediction, Predictor, Sample
@@ -45,7 +46,8 @@ class SweptRun(Run):
         """
         if self.model.no_concepts:
             raise UserError(f"{self.config.model.name} can't be corrected: {self.model.no_concepts}.")
-        return mean_curve(self.observe(split), Policy.parse(policy), repeats).score.mean(0).cpu().numpy()
+        curve = mean_curve(self.observe(split), Policy.parse(policy), Context(self.observe, repeats))
+        return curve.score.nanmean(0).cpu().numpy()
 
     def predict(self, sample: Sample, corrections: Mapping[str, object] | None = None) -> Prediction:
         """As `Predictor.predict`, with all of the run's concepts."""

@@ -2,18 +2,24 @@
 
     cbmsweep run custom --data table.csv
 
-Images go through a frozen ResNet-18, and `feature:` columns are used as they are. The nesting
-set doubles up to your number of concepts. docs/data.md describes the table.
+Images go through a frozen DINOv2-small, which is far ahead of ResNets on fine-grained classes, and texts through
+MiniLM. Both need `pip install '.[hf]'`; without that, images go through ResNet-18. `feature:` columns are used as they
+are. The nesting set doubles up to your number of concepts. docs/data.md describes the table.
 """
+
+from importlib.util import find_spec
 
 from sweeps import Arm, ByPreset, LogUniform, Study, Uniform
 
+RESNET = "resnet18.a1_in1k"
+BEST = "hf:facebook/dinov2-small" if find_spec("transformers") else RESNET
 SEARCH = {"train.lr": LogUniform(1e-3, 3e-2), "model.dropout": Uniform(0, 0.5)}
 
 STUDY = Study(
     question="Which concept bottleneck model suits your own table?",
     base={
         "data.name": "table",
+        "backbone.for_images": ByPreset(RESNET, BEST, BEST),
         "model.categorical": "softmax",
         "train.epochs": ByPreset(3, 60, 120),
         "train.batch_size": 64,

@@ -118,3 +118,47 @@ def shapes3d(folder, sizes=(3, 3, 4, 2, 4, 2)):
 
 def mpi3d(folder, positions=2):
     np.savez_compressed(folder / "mpi3d_real.npz", images=_numbered(648 * positions**2))
+
+
+WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "food", "service", "the", "was", "and"]
+_TINY = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+
+
+def bert(folder):
+    """A tiny text encoder with random weights, in Hugging Face's format. It takes 12 tokens."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.BertConfig(vocab_size=len(WORDS), max_position_embeddings=12, **_TINY)
+    transformers.BertModel(config).save_pretrained(folder)
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(WORDS)}).save_pretrained(folder)
+
+
+def dinov2(folder):
+    import transformers
+
+    torch.manual_seed(0)
+    transformers.Dinov2Model(transformers.Dinov2Config(image_size=16, patch_size=8, **_TINY)).save_pretrained(folder)
+    processor = transformers.BitImageProcessor(size={"shortest_edge": 20}, crop_size={"height": 16, "width": 16})
+    processor.save_pretrained(folder)
+
+
+def vit(folder):
+    """A classifier's checkpoint, which has no pooler. Its images are stretched, not cropped."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(image_size=16, patch_size=8, **_TINY)
+    transformers.ViTForImageClassification(config).save_pretrained(folder)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(folder)
+
+
+def reviews(folder, rows=240):
+    """The label counts what was good. Every tenth text is too long for `bert`."""
+    food, service = np.random.default_rng(0).integers(2, size=(2, rows))
+    words = np.array(["bad", "good"])
+    lines = [
+        f"{words[f]} food and the service was {words[s]}{' and' * 9 * (i % 10 == 0)} n{i},{f},{s},stars {f + s}"
+        for i, (f, s) in enumerate(zip(food, service, strict=True))
+    ]
+    _lines(folder / "reviews.csv", ["review,food,service,label", *lines])

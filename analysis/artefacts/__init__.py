@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import dataclass
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -12,51 +13,96 @@ from analysis.artefacts import (
     answer,
     breakdowns,
     corrections,
+    data_ablations,
     efficiency,
     leakage,
     levels,
+    mistakes,
     ordering,
     pictures,
     search,
+    training,
 )
 from analysis.artefacts.kinds import Artefact, Plot, Table
 from analysis.render.formats import numeric
-from analysis.stats.comparison import Comparison, comparisons
+from analysis.stats.comparison import Comparison
+from analysis.stats.sections import Section, sections
 from analysis.store.results import Results
 
 _CHAPTERS = {
-    "The answer": [answer],
     "Accuracy": [levels],
     "By class, concept and nuisance": [breakdowns],
     "Corrections": [corrections],
+    "Mistakes": [mistakes],
     "Intervention efficiency": [efficiency],
     "Concepts and leakage": [leakage, pictures],
     "Ablations": [ablations],
+    "Training": [training],
     "Search": [search],
     "Concept order": [ordering],
 }
 
 
-def chapters(comparison: Comparison) -> dict[str, list[Artefact]]:
-    usable = _CHAPTERS if comparison.variants else {"Search": [search]}
-    built = {
-        title: [artefact for module in modules for artefact in module.artefacts(comparison)]
-        for title, modules in usable.items()
-    }
+@dataclass(frozen=True)
+class Paper:
+    name: str
+    models: tuple[str, ...]
+    """A study concerns the paper if it has one of these."""
+    keys: tuple[str, ...]
+    """The artefacts that only serve its questions."""
+
+
+PAPERS = (
+    Paper(
+        "Matryoshka",
+        ("matryoshka", "minimal_matryoshka"),
+        ("spectral_ratio", "decay_per_concept", "matryoshka_figure_5", "error_bound", "ordering_stability",
+         "ordering_against_weights"),
+    ),
+    Paper(
+        "Minimal",
+        ("minimal", "minimal_matryoshka"),
+        ("minimal_table_5", "minimal_table_6", "minimal_table_7", "minimal_figure_4", "minimal_figure_5",
+         "minimal_figure_10"),
+    ),
+)  # fmt: skip
+
+
+def chapters(section: Section) -> dict[str, list[Artefact]]:
+    c = section.main
+    if not c.variants:
+        built = {"Search": list(search.artefacts(c))}
+    else:
+        built = {"The answer": list(answer.artefacts(c)), "Data ablations": list(data_ablations.artefacts(section))}
+        for title, modules in _CHAPTERS.items():
+            built[title] = [artefact for module in modules for artefact in module.artefacts(c)]
     return {title: artefacts for title, artefacts in built.items() if artefacts}
 
 
-def named(results: Results) -> dict[str, Comparison]:
-    """By study name, followed by the data's fingerprint where a study has run on several."""
-    found = comparisons(results)
-    counts = Counter(c.study for c in found)
-    return {re.sub(r"[^\w-]", "_", c.study) + (f"-{c.data_id[:6]}" if counts[c.study] > 1 else ""): c for c in found}
+def other_papers(section: Section) -> list[Paper]:
+    """Those that the study doesn't concern."""
+    return [paper for paper in PAPERS if not section.main.runs["model.name"].isin(paper.models).any()]
+
+
+def named(results: Results) -> dict[str, Section]:
+    """By study name, followed by the data's fingerprint where a study has run on several datasets."""
+    found = sections(results)
+    counts = Counter(section.main.study for section in found)
+
+    def name(c: Comparison) -> str:
+        return re.sub(r"[^\w-]", "_", c.study) + (f"-{c.data_id[:6]}" if counts[c.study] > 1 else "")
+
+    return {name(section.main): section for section in found}
+
+
+def across_datasets(found: dict[str, Section]) -> list[Artefact]:
+    return list(across.artefacts({name: section.main for name, section in found.items()}))
 
 
 def _all(results: Results) -> list[tuple[str, Artefact]]:
     found = named(results)
-    own = [(name, a) for name, c in found.items() for chapter in chapters(c).values() for a in chapter]
-    return [(f"{name}/{a.key}", a) for name, a in [*own, *((across.NAME, a) for a in across.artefacts(found))]]
+    own = [(name, a) for name, section in found.items() for chapter in chapters(section).values() for a in chapter]
+    return [(f"{name}/{a.key}", a) for name, a in [*own, *((across.NAME, a) for a in across_datasets(found))]]
 
 
 def tables(results: Results) -> dict[str, pd.DataFrame]:

@@ -1,11 +1,10 @@
 """Paired differences: between configs that differ in one key, and between the combined model and its parents."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 from analysis.artefacts.kinds import Artefact, table
-from analysis.stats.cells import MISSING, Cell, Difference
+from analysis.stats.cells import Cell, Difference
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant, describe
 
@@ -59,19 +58,13 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     best = {variant.model: variant for variant in c.best_per_model}
     parents = [best[name] for name in ("matryoshka", "minimal") if name in best]
     if (child := best.get("minimal_matryoshka")) and parents:
-
-        def early(variant: Variant, k: int) -> Cell | str:
-            curves = c.curves(variant, "prefix")
-            if k not in curves.index or not c.has_one_size(variant):
-                return MISSING
-            scores_of = partial(c.sample_scores, "policy:prefix", "prefix_curve", k)
-            return Cell(curves.loc[k].to_dict(), seed_of=c.seed_of, scores_of=scores_of)
-
         seconds = dict(zip(c.runs.run_id, c.runs.train_seconds, strict=True))
 
         def column(parent: Variant) -> dict[str, Any]:
             corrected = {
-                f"{k} corrected, full head": Difference.paired(early(child, k), early(parent, k))
+                f"{k} corrected, full head": Difference.paired(
+                    *(c.point_of_curve(v, "prefix", k) for v in (child, parent))
+                )
                 for k in child.levels[:-1][:2]
             }
             times = (

@@ -36,14 +36,15 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         if any(variant.model == "ecbm" for variant in usable):
             caption += " From its first correction on, ecbm classifies from the concepts alone, as its authors' does."
         yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
-    if len(policies := [policy.label for policy in c.policies if not policy.by_group]) > 1:
+    if len(policies := [policy for policy in c.policies if not policy.by_group]) > 1:
         shown = [variant for variant in c.best_per_arm if variant in usable]
         caption = (
             "Each arm's best config, through the full head. prefix is the model's own order, random a new order per "
             "image and confidence the least confident concept first."
         )
-        if "oracle" in policies:
+        if any(policy.name == "oracle" for policy in policies):
             caption += " oracle is a greedy choice that knows the label and stops once the class is right."
+        caption += policy_notes(policies)
         yield Plot(
             "matryoshka_figure_3",
             "Policies (Matryoshka Figure 3)",
@@ -51,7 +52,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             partial(_policies, c, shown, policies),
         )
     for name, (number, title) in _ERROR_FIGURES.items():
-        if faultless := [policy for policy in c.policies if policy.name == name and not policy.error]:
+        if faultless := [
+            policy for policy in c.policies if policy.name == name and not (policy.error or policy.second)
+        ]:
             caption = (
                 f"Test error through the full head as an expert corrects concepts or whole groups of them, "
                 f"{title.lower()}. Lines are means over seeds."
@@ -63,12 +66,23 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
                 partial(_errors, c, usable, faultless),
             )
     columns = {
-        policy: mark_winner([c.cell(variant, metric) for variant in c.variants]) for policy, metric in areas.items()
+        policy.marked: mark_winner([c.cell(variant, area) for variant in c.variants])
+        for policy, area in c.policies.items()
     }
     caption = f"{c.measure_name} through the full head, averaged over every number of corrections from none to all."
+    caption += policy_notes(c.policies)
     yield table(c, "correction_areas", "Area under each correction curve", caption, by_variant(c, columns))
     if "lazy_checked" in c.metrics:
         yield from _stopping_rule(c, [variant for variant in c.best_per_model if variant in usable])
+
+
+def policy_notes(policies: Collection[StoredPolicy]) -> str:
+    notes = ""
+    if any(policy.marked != policy.label for policy in policies):
+        notes += " A policy that is marked (oracle) sees the truth, which none can in use."
+    if any(policy.second for policy in policies):
+        notes += " With :second the expert is a second annotator, and only the samples that they labelled are scored."
+    return notes
 
 
 def _prefix_curves(c: Comparison, variants: list[Variant]) -> Figure:
@@ -100,13 +114,13 @@ def _matched_line(axes: Axes, variant: Variant, curve: pd.Series, style: dict[st
     axes.plot(curve[levels], "o", color=style["color"])
 
 
-def _policies(c: Comparison, variants: list[Variant], policies: list[str]) -> Figure:
+def _policies(c: Comparison, variants: list[Variant], policies: list[StoredPolicy]) -> Figure:
     figure, all_axes = variant_panels(variants, "Concepts corrected", c.measure_name)
     for variant, axes in all_axes.items():
         for place, policy in enumerate(policies):
-            curve = 100 * c.curves(variant, policy).mean(axis=1)
+            curve = 100 * c.curves(variant, policy.label).mean(axis=1)
             dashes, width = DASHES[place % len(DASHES)], 1.5 if place < len(DASHES) else 0.7
-            keyed_line(axes, variant, policy, curve.index, curve, linestyle=dashes, linewidth=width)
+            keyed_line(axes, variant, policy.marked, curve.index, curve, linestyle=dashes, linewidth=width)
         correction_axis(axes, variant.levels[-1])
     return legend(figure)
 

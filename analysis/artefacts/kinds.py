@@ -1,4 +1,4 @@
-"""The two kinds of artefact: a table and a plot."""
+"""The kinds of artefact: a table, a plot, and a gallery of samples."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,26 @@ class Plot:
             return self.draw()
 
 
-Artefact = Table | Plot
+@dataclass(frozen=True)
+class Mistake:
+    text: str
+    """The input itself, or its path."""
+    jpeg: bytes
+    target: str
+    predicted: str
+    wrong_concepts: str
+    mended_by: str
+
+
+@dataclass(frozen=True)
+class Gallery:
+    key: str
+    title: str
+    caption: str
+    by_arm: dict[str, list[Mistake]]
+
+
+Artefact = Table | Plot | Gallery
 
 
 def table(
@@ -63,9 +82,8 @@ def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
     means = [value for value in values if isinstance(value, Cell)]
     differences = [value for value in values if isinstance(value, Difference)]
     if means:
-        notes.append(
-            "Cells are the mean ± the standard deviation over seeds, with their number. The ± is no error bar."
-        )
+        seeds = "seeds, with their number" if means[0].shows_count else f"{len(means[0].values)} seed(s)"
+        notes.append(f"Cells are the mean ± the standard deviation over {seeds}. The ± is no error bar.")
     if any(cell.p_value is not None for cell in means):
         notes.append(
             "A bold cell is ahead of every other row at the 5% level, over seeds and test samples together, and "

@@ -28,14 +28,16 @@ class Cell:
     p_value: float | None = None
     """Set on the best cell of a column: of its not being ahead of every other."""
     bold: bool = False
+    shows_count: bool = True
+
+    def reach(self) -> float | None:
+        """Half the width of the mean's 95% interval. None without the samples' scores."""
+        scores = [found for found in map(self.scores_of, self.values) if found is not None]
+        return over_seeds_and_samples(scores).reach * self.scale if len(scores) == len(self.values) else None
 
     def interval(self) -> str:
-        """The mean's 95% interval. Empty without the samples' scores."""
-        scores = [found for found in map(self.scores_of, self.values) if found is not None]
-        if len(scores) < len(self.values):
-            return ""
-        reach = over_seeds_and_samples(scores).reach * self.scale
-        return f"{self.mean - reach:z.{self.digits}f} to {self.mean + reach:z.{self.digits}f}"
+        reach = self.reach()
+        return "" if reach is None else f"{self.mean - reach:z.{self.digits}f} to {self.mean + reach:z.{self.digits}f}"
 
     @property
     def mean(self) -> float:
@@ -52,7 +54,7 @@ class Cell:
 
     def __str__(self) -> str:
         spread = "" if self.sd is None else f" ± {self.sd:.{self.digits}f}"
-        return f"{self.mean:z.{self.digits}f}{spread} ({len(self.values)})"
+        return f"{self.mean:z.{self.digits}f}{spread}" + (f" ({len(self.values)})" if self.shows_count else "")
 
 
 class Rounded(float):

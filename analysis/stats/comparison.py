@@ -136,6 +136,10 @@ class Comparison:
         return sorted({metric for split, metric, _ in self._values if split == "test"})
 
     @cached_property
+    def validation_metrics(self) -> set[str]:
+        return {metric for split, metric, _ in self._values if split == "val"}
+
+    @cached_property
     def policies(self) -> dict[StoredPolicy, str]:
         """Those with curves on the test split, each with the name of its area."""
         return {policy: metric for metric in self.metrics if (policy := self.spec(metric).policy)}
@@ -223,6 +227,14 @@ class Comparison:
         stretched = {run_id: np.interp(shares * (n - 1), range(n), curves[run_id][:n]) for run_id, n in lengths.items()}
         return pd.DataFrame(stretched).rename_axis("k")
 
+    def point_of_curve(self, variant: Variant, policy: str, k: int) -> Cell | str:
+        """The test score through the full head after k corrections."""
+        curves = self.curves(variant, policy)
+        if k not in curves.index or not self.has_one_size(variant):
+            return NOT_APPLICABLE if variant.no_concepts else MISSING
+        scores_of = partial(self.sample_scores, policy_part(policy), "prefix_curve", k)
+        return Cell(curves.loc[k].to_dict(), seed_of=self.seed_of, scores_of=scores_of)
+
     def has_one_size(self, variant: Variant) -> bool:
         """Whether all its seeds have the same number of concepts."""
         return len({self.top_of[run_id] for run_id in variant.run_ids}) == 1
@@ -265,14 +277,18 @@ class Comparison:
         return self._best_per("model.name")
 
     @cached_property
+    def best_of_each_arm(self) -> list[Variant]:
+        return self._best_per("arm")
+
+    @cached_property
     def best_per_arm(self) -> list[Variant]:
         """Those that a plot can hold."""
-        return [variant for variant in self._best_per("arm") if variant in self.plotted]
+        return [variant for variant in self.best_of_each_arm if variant in self.plotted]
 
     @cached_property
     def plotted(self) -> list[Variant]:
         """As many as a plot can hold: each model's best, each arm's best, then the best of the rest."""
-        wanted = dict.fromkeys([*self.best_per_model, *self._best_per("arm"), *self.ranked])
+        wanted = dict.fromkeys([*self.best_per_model, *self.best_of_each_arm, *self.ranked])
         kept = list(wanted)[: max(_MOST_PLOTTED, len(self.best_per_model))]
         return [variant for variant in self.variants if variant in kept]
 

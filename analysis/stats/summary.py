@@ -4,7 +4,8 @@ import math
 
 import pandas as pd
 
-from analysis.stats.comparison import Comparison, comparisons
+from analysis.stats.comparison import Comparison
+from analysis.stats.sections import sections
 from analysis.stats.variants import Variant
 from analysis.store.results import Results
 from analysis.store.schema import ResultsError
@@ -14,19 +15,20 @@ def winners(results: Results) -> pd.DataFrame:
     """The reported configs, as text. Of a long list, each model's best and the best of the rest."""
     return pd.DataFrame(
         {
-            "arm": variant.label,
+            "arm": section.label(variant) if section.data_keys else variant.label,
             f"val {c.objective.label}{', %' if c.objective.metric.in_percent else ''}": c.validation_objective(variant),
             f"test {c.measure}, %": c.cell(variant, c.measure),
             "best config": variant.chosen,
         }
-        for c in comparisons(results)
+        for section in sections(results)
+        for c in section.comparisons
         for variant in c.plotted
     )
 
 
 def select_for_budget(results: Results, budget: int | None) -> tuple[str, str]:
     """The run to export and the rule that chose it. Only validation values are looked at."""
-    found = [comparison for comparison in comparisons(results) if comparison.variants]
+    found = [section.main for section in sections(results) if section.main.variants]
     if not found:
         raise ResultsError("No replicate has finished yet, so there is nothing to select.")
     c = max(found, key=lambda comparison: comparison.runs.finished.max())

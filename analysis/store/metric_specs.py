@@ -13,6 +13,13 @@ class StoredPolicy:
     name: str
     by_group: bool = False
     error: float = 0.0
+    second: bool = False
+    is_oracle: bool = False
+
+    @property
+    def marked(self) -> str:
+        """Its label, with a warning if it knows the truth."""
+        return f"{self.label} (oracle)" if self.is_oracle and self.name != "oracle" else self.label
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,11 @@ so they agree on which runs count. Its rows are the entries; the rest is JSON in
 """
 
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -79,6 +80,17 @@ class Entry:
         return entry
 
 
+class SearchRange(NamedTuple):
+    low: float
+    high: float
+    is_log: bool = False
+
+    def position(self, value: float) -> float:
+        """From 0 to 1."""
+        scale = math.log if self.is_log else float
+        return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
+
+
 @dataclass(frozen=True)
 class ArmRecord:
     flags: dict[str, Any]
@@ -89,6 +101,8 @@ class ArmRecord:
     """For each finished search, the searched keys of the configs that won."""
     unproposed: int = 0
     """How many runs its unfinished searches will add."""
+    ranges: dict[str, SearchRange] = field(default_factory=dict)
+    """Of its searched keys that are numbers."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +166,8 @@ def record_stems(folder: Folder) -> list[str]:
 def read_record(folder: Folder, stem: str) -> StudyRecord:
     table = folder.read_table(_FOLDER, stem)
     study = json.loads(table.schema.metadata[_STUDY_KEY])
+    for arm in study["arms"].values():
+        arm["ranges"] = {key: SearchRange(*ends) for key, ends in arm.get("ranges", {}).items()}
     study["arms"] = {name: ArmRecord(**arm) for name, arm in study["arms"].items()}
     for row in table.to_pylist():
         labels = Labels(**{name: row.pop(name) for name in Labels.__dataclass_fields__})

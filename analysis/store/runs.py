@@ -20,6 +20,7 @@ PART_OF_TABLE = {
     "stopping": "policy:prefix",
     "resamples": "ordering",
     "breakdowns": "imbalance",
+    "mistakes": "mistakes",
     "predictions": "predictions",
     "concept_predictions": "predictions",
 }

@@ -28,7 +28,7 @@ TABLES = {
         levels=_TEXT, geometric_levels=_TEXT, not_applicable=_TEXT, evaluated=_TEXT, tables=_TEXT, code=_TEXT,
         versions=_TEXT, hardware=_TEXT, workers=_INT,
         training_version=_INT, validated=_TEXT, scored=_TEXT, metric_specs=_TEXT, unmet_needs=_TEXT,
-        pooled_config=_TEXT, pooled_data=_TEXT, blame=_TEXT,
+        pooled_config=_TEXT, pooled_data=_TEXT, blame=_TEXT, test_set=_TEXT, best_epoch=_INT,
     ),
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
@@ -48,13 +48,17 @@ TABLES = {
     "concept_predictions": _table(
         run_id=_NAME, split=_NAME, sample=_INDEX, concept=_NAME, category=_NAME, truth=_SINGLE, predicted=_SINGLE
     ),
+    "mistakes": _table(
+        split=_TEXT, sample=_INT, target=_TEXT, predicted=_TEXT, wrong=_TEXT, mended_by=_TEXT, text=_TEXT,
+        image=pa.binary(),
+    ),
     "sample_scores": _table(
         split=_TEXT, part=_TEXT, metric=_TEXT, level=_INT,
         scores=pa.list_(_SINGLE), samples=pa.list_(_INDEX), groups=pa.list_(_INDEX),
     ),
 }  # fmt: skip
 
-LARGE_TABLES = ("breakdowns", "predictions", "concept_predictions", "sample_scores")
+LARGE_TABLES = ("breakdowns", "predictions", "concept_predictions", "mistakes", "sample_scores")
 """These are read only when they are asked for."""
 
 

@@ -55,7 +55,7 @@ def _spec(name: str, own_parts: list[str]) -> StoredMetric:
     if area == "correction_auc":
         order, *options = label.split(":")
         error = next((float(option.removeprefix("error=")) for option in options if option != "group"), 0.0)
-        policy = StoredPolicy(label, order, "group" in options, error)
+        policy = StoredPolicy(label, order, "group" in options, error, is_oracle=order == "oracle")
         return StoredMetric(name, f"policy:{label}", "fraction", needs=("concepts",), policy=policy)
     # A user's metrics all had the key of one file, so they go out of date together, whichever gave this value.
     part = name if name in own_parts or not own_parts else own_parts[0]

@@ -36,12 +36,22 @@ class TrainConfig(Section):
     """Momentum of SGD."""
     weight_decay: float = Field(0.01, ge=0)
     """Weight decay of all parameters."""
-    schedule: Literal["one_cycle", "cosine", "step", "constant"] = "one_cycle"
+    schedule: Literal["one_cycle", "cosine", "step", "plateau", "constant"] = "one_cycle"
     """How the rates change within each phase. `one_cycle` rises for 30% of the steps and then falls."""
     step_epochs: PositiveInt = 20
     """The `step` schedule lowers the rates after every so many epochs."""
     step_factor: float = Field(0.1, gt=0)
-    """Decay factor of the `step` schedule."""
+    """Decay factor of the `step` and `plateau` schedules."""
+    plateau_epochs: PositiveInt = 10
+    """The `plateau` schedule lowers the rates after so many epochs without a better `train.monitor`."""
+    clip_norm: float | None = Field(None, gt=0)
+    """Scale down a gradient whose norm is larger than this."""
+    keep: Literal["last", "best"] = "last"
+    """Report the weights of the last epoch, or of the one with the best `train.monitor`."""
+    patience: PositiveInt | None = None
+    """End a phase after so many epochs without a better `train.monitor`."""
+    monitor: Literal["score", "accuracy", "loss"] = "score"
+    """What those measure on validation, after each epoch. While only concepts are trained, it is their loss."""
     balance_concepts: bool = False
     """Weight each concept's loss by negatives / positives on train. Its probabilities stay calibrated."""
     balance_scope: Literal["positives", "both"] = "positives"
@@ -55,6 +65,10 @@ class TrainConfig(Section):
     loss scaling on a GPU, else fp32."""
     compile: bool = False
     """Pass a trained backbone through `torch.compile`."""
+
+    @property
+    def watches_validation(self) -> bool:
+        return self.keep == "best" or self.patience is not None or self.schedule == "plateau"
 
     def optimiser(
         self, network: nn.Module, head: Iterable[nn.Parameter], backbone: Iterable[nn.Parameter]

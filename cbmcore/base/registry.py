@@ -1,6 +1,6 @@
 """Names for datasets, models, losses and metrics, so that configs stay plain data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from cbmcore.base.errors import UserError, unknown
@@ -13,8 +13,13 @@ def is_builtin(entry: object) -> bool:
 
 
 class Registry(Generic[T]):
-    def __init__(self, what: str, is_own: Callable[[T], bool] = lambda entry: not is_builtin(entry)) -> None:
-        self.what, self._is_own = what, is_own
+    """A user's entry hides a built-in one of its name, so that a name which a later release takes breaks no study.
+    The `reserved` names are the exceptions, since the report knows them."""
+
+    def __init__(
+        self, what: str, reserved: Iterable[str] = (), is_own: Callable[[T], bool] = lambda entry: not is_builtin(entry)
+    ) -> None:
+        self.what, self._reserved, self._is_own = what, set(reserved), is_own
         self.entries: dict[str, T] = {}
         REGISTRIES[what] = self
 
@@ -22,7 +27,7 @@ class Registry(Generic[T]):
         """A decorator that makes its target available under `name`."""
 
         def add(entry: T) -> T:
-            if name in self.entries and not self._is_own(self.entries[name]):
+            if name in self.entries and name in self._reserved:
                 raise UserError(f"'{name}' is a built-in {self.what}. Give yours another name.")
             self.entries[name] = entry
             return entry

@@ -14,7 +14,7 @@ from cbmcore.data.inputs import Inputs
 from cbmcore.data.words import canonical
 
 SPLITS = ("train", "val", "test")
-TRAIN, VAL, TEST = range(3)
+TRAIN, VAL, TEST, UNUSED = range(4)
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,10 @@ class Dataset:
     """What was guessed in reading it, and may be wrong. Recorded with each run, like the notes."""
     other_columns: dict[str, str] = field(default_factory=dict)
     """The role of each of a table's columns that became no variable."""
+    second_labels: Array | None = None
+    """[N, K] the concepts as a second annotator gave them; NaN where they gave none."""
+    test_noise: float = 0.0
+    """The share of each test image's pixels that salt-and-pepper noise replaces."""
     is_from_text: bool = False
     """If so, how a class or category is spelt is no part of the fingerprint."""
 
@@ -132,6 +136,7 @@ class Dataset:
             split=self.split[rows],
             nuisance_values=self.nuisance_values[rows],
             groups=None if self.groups is None else self.groups[rows],
+            second_labels=None if self.second_labels is None else self.second_labels[rows],
         )
 
     def noting(self, *notes: str) -> Self:
@@ -140,15 +145,27 @@ class Dataset:
     def cautioning(self, caution: str) -> Self:
         return replace(self, cautions=(*self.cautions, caution))
 
-    def keep_concepts(self, kept: Array) -> Self:
-        """Keep the concepts where the mask [K] is set. The others become task-related nuisances."""
+    def with_concepts(self, kept: Array) -> Self:
+        """Only the concepts where the mask [K] is set."""
         return replace(
             self,
             concepts=tuple(self.concepts[j] for j in np.flatnonzero(kept)),
             concept_values=self.concept_values[:, kept],
+            second_labels=None if self.second_labels is None else self.second_labels[:, kept],
+        )
+
+    def keep_concepts(self, kept: Array) -> Self:
+        """The same, but the others become task-related nuisances."""
+        return replace(
+            self.with_concepts(kept),
             nuisances=self.nuisances + tuple(self.concepts[j] for j in np.flatnonzero(~kept)),
             nuisance_values=np.hstack([self.nuisance_values, self.concept_values[:, ~kept]]),
         )
+
+    @cached_property
+    def test_set(self) -> str:
+        """A key of which samples are tested, whatever is done to them."""
+        return digest(len(self), self.rows("test"), self.labels[self.rows("test")])
 
     @cached_property
     def is_constant(self) -> Array:
@@ -162,8 +179,8 @@ class Dataset:
         if self.is_from_text:
             variables = [replace(own, values=tuple(map(canonical, own.values))) for own in variables]
         arrays = (self.concept_values, self.nuisance_values, self.labels, self.split)
-        groups = () if self.groups is None else (self.groups,)
-        return digest(self.inputs.fingerprint, list(map(astuple, variables)), *arrays, *groups)
+        optional = [own for own in (self.groups, self.second_labels, self.test_noise or None) if own is not None]
+        return digest(self.inputs.fingerprint, list(map(astuple, variables)), *arrays, *optional)
 
 
 def _named(variable: Variable, indices: Array) -> Variable:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TypeVar
@@ -34,12 +34,17 @@ class Preprocessing:
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    squash: bool = False
+    """Whether an image is stretched to a square, where it would otherwise be cut to one."""
+
+    def key(self) -> dict[str, object]:
+        return {name: value for name, value in asdict(self).items() if name != "squash" or value}
 
     def decode(self, path: Path | str) -> Array:
         """uint8 [stored, stored, 3], cut so that its centre crop is exactly torchvision's resize and centre crop."""
         image = open_image(path)
         short = min(image.size)
-        width, height = (int(self.stored * side / short) for side in image.size)
+        width, height = (self.stored if self.squash else int(self.stored * side / short) for side in image.size)
         image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
         inner = self.size if self.crop else self.stored
         left, top = (
@@ -116,8 +121,35 @@ def pil_chunks(inputs: ImageArray | ImageFiles, task: str) -> Iterable[list[Imag
     return progress(chunks, task, math.ceil(len(inputs) / _CHUNK))
 
 
-def cached_pixels(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing) -> Array:
+@dataclass(frozen=True)
+class Noise:
+    """Salt and pepper: this share of an image's pixels turn black or white, before the backbone's crop."""
+
+    share: float = 0.0
+
+    def on(self, chunks: Iterable[Array]) -> Iterator[Array]:
+        """The draws depend only on an image's position, so a larger share spoils the same pixels and more."""
+        position = 0
+        for chunk in chunks:
+            if self.share:
+                rngs = (np.random.default_rng(position + i) for i in range(len(chunk)))
+                draws = np.stack([rng.random((2, *chunk.shape[1:3], 1), np.float32) for rng in rngs], 1)
+                chunk = np.where(draws[0] < self.share, np.uint8(255) * (draws[1] < 0.5), chunk)
+            position += len(chunk)
+            yield chunk
+
+    def key(self) -> tuple[float, ...]:
+        return (self.share,) if self.share else ()
+
+
+CLEAN = Noise()
+
+
+def cached_pixels(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing, noise: Noise = CLEAN) -> Array:
     """uint8 [N, stored, stored, 3], decoded once per node and memory-mapped."""
-    layout = (preprocessing.stored, preprocessing.crop and preprocessing.size, preprocessing.interpolation)
-    key = digest(inputs.fingerprint, layout if isinstance(inputs, ImageFiles) else None)
-    return cached_rows(f"pixels/{key}.npy", len(inputs), lambda: pixel_chunks(inputs, preprocessing, "Decoding images"))
+    layout = [preprocessing.stored, preprocessing.crop and preprocessing.size, preprocessing.interpolation]
+    layout += ["squash"] if preprocessing.squash else []
+    key = digest(inputs.fingerprint, layout if isinstance(inputs, ImageFiles) else None, *noise.key())
+    return cached_rows(
+        f"pixels/{key}.npy", len(inputs), lambda: noise.on(pixel_chunks(inputs, preprocessing, "Decoding images"))
+    )

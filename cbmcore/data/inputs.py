@@ -24,6 +24,8 @@ MAX_PIXELS = 80_000_000
 class Vectors:
     values: Array
     """[N, F]"""
+    names: tuple[str, ...] = ()
+    """The table's column for each, or `COLUMN=VALUE` for one that is 1 where a column has that value."""
 
     def __len__(self) -> int:
         return len(self.values)
@@ -94,6 +96,7 @@ class ImageFiles:
 class Texts:
     values: Array
     """[N] strings."""
+    column: str = "text"
 
     def __len__(self) -> int:
         return len(self.values)
@@ -107,6 +110,10 @@ class Texts:
 
 
 Inputs = Vectors | ImageArray | ImageFiles | Texts
+
+
+def kind_of(inputs: Inputs) -> str:
+    return "features" if isinstance(inputs, Vectors) else "text" if isinstance(inputs, Texts) else "images"
 
 
 def open_image(path: Path | str) -> Image.Image:

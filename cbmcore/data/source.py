@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.base.registry import Registry
 from cbmcore.base.section import Section
+from cbmcore.data.ablations import with_concept_noise, with_test_noise, with_train_fraction
 from cbmcore.data.dataset import SPLITS, TEST, VAL, Dataset, group_ids
 from cbmcore.data.inputs import ImageFiles
 from cbmcore.data.splits import cut, places, strata, with_broken_groups_noted, with_fold
@@ -48,6 +49,12 @@ class DataSource(Section):
     """Use only the first classes."""
     max_per_class: PositiveInt | None = None
     """Use at most this many samples per class and split."""
+    train_fraction: float = Field(1.0, gt=0, le=1)
+    """Train on this share of each class. A smaller share is part of a larger one."""
+    concept_noise: float = Field(0.0, ge=0, le=1)
+    """The chance that a concept's label is wrong, in the training split only."""
+    test_noise: float = Field(0.0, ge=0, le=1)
+    """The share of each test image's pixels that turn black or white. A sweep trains once for all values."""
     resample: bool = False
     """Each replicate draws its own split and concept subset, the same for every model, and has its own search."""
     folds: int | None = Field(None, ge=2, le=100)
@@ -83,7 +90,10 @@ class DataSource(Section):
         """Every annotated row, whether or not its image exists. `path` is `--data`."""
 
 
-SOURCES = Registry[type[DataSource]]("dataset")
+_RESERVED = (
+    "table", "awa2", "celeba", "cifar10", "cub", "lad", "mpi3d", "shapes3d", "spiral", "toy_birds", "toy_shapes",
+)  # fmt: skip
+SOURCES = Registry[type[DataSource]]("dataset", _RESERVED)
 
 
 def register_dataset(name: str) -> Callable[[type[DataSource]], type[DataSource]]:
@@ -138,9 +148,7 @@ def _with_only(dataset: Dataset, names: list[str]) -> Dataset:
     if strangers := [name for name in names if fold(name) not in set(map(fold, known))]:
         raise UserError("\n".join(str(unknown("concept in data.concepts:", name, known)) for name in strangers))
     wanted = set(map(fold, names))
-    kept = [j for j, concept in enumerate(dataset.concepts) if {fold(concept.name), fold(concept.group)} & wanted]
-    concepts = tuple(dataset.concepts[j] for j in kept)
-    return replace(dataset, concepts=concepts, concept_values=dataset.concept_values[:, kept])
+    return dataset.with_concepts(np.array([bool({fold(c.name), fold(c.group)} & wanted) for c in dataset.concepts]))
 
 
 def with_validation(source: DataSource, dataset: Dataset) -> Dataset:
@@ -164,6 +172,17 @@ def load_dataset(source: DataSource, path: Path | None) -> Dataset:
     for split in SPLITS:
         if len(dataset.rows(split)) < 2:
             raise UserError(f"The {split} split has fewer than 2 of the {len(dataset)} samples. Add rows, or subjects.")
+    return ablated(source, dataset)
+
+
+def ablated(source: DataSource, dataset: Dataset) -> Dataset:
+    seed = source.drawn().split_seed
+    if chance := source.common("concept_noise"):  # First, so that every share of train has the same wrong labels.
+        dataset = with_concept_noise(dataset, chance, seed)
+    if (fraction := source.common("train_fraction")) < 1:
+        dataset = with_train_fraction(dataset, fraction, seed)
+    if share := source.common("test_noise"):
+        dataset = with_test_noise(dataset, share)
     return dataset
 
 

@@ -35,7 +35,7 @@ def cut(dataset: Dataset, into: int, fraction: float, seed: int) -> Dataset:
     return replace(dataset, split=split)
 
 
-def _subjects(groups: Array, labels: Array) -> tuple[Array, Array, Array]:
+def subjects(groups: Array, labels: Array) -> tuple[Array, Array, Array]:
     """Each row's subject [N], and each subject's rows and stratum [S].
 
     A subject may have several classes. It counts as its rarest, which is the one that a split could most easily lack.
@@ -49,7 +49,7 @@ def _subjects(groups: Array, labels: Array) -> tuple[Array, Array, Array]:
 
 def _whole_subjects(groups: Array, labels: Array, fraction: float, seed: list[int]) -> Array:
     """[N] a mask of about this share of each stratum's rows. What one stratum is short of, the next makes up."""
-    subject, sizes, stratum = _subjects(groups, labels)
+    subject, sizes, stratum = subjects(groups, labels)
     order = np.lexsort((np.random.default_rng(seed).random(len(sizes)), stratum))
     chosen, owed = np.zeros(len(sizes), bool), 0.0
     for own in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
@@ -64,7 +64,7 @@ def _whole_subjects(groups: Array, labels: Array, fraction: float, seed: list[in
 def with_fold(dataset: Dataset, folds: int, fold: int, seed: int) -> Dataset:
     """One of so many folds of all rows is the test split, and the others are train."""
     groups = np.arange(len(dataset)) if dataset.groups is None else dataset.groups
-    subject, sizes, stratum = _subjects(groups, strata(dataset))
+    subject, sizes, stratum = subjects(groups, strata(dataset))
     if len(sizes) < folds:
         raise UserError(f"data.folds={folds}, but the data has only {len(sizes)} subjects.")
     # Subjects are dealt out to the folds and back again, stratum by stratum and the larger ones first.

@@ -71,6 +71,7 @@ class Layout:
     sheet: str | None = None
     columns: Sequence[str] = ()
     """The names, for a file without a header."""
+    least_columns: int = 2
 
 
 def read_table(path: Path, layout: Layout) -> TextTable:
@@ -180,7 +181,9 @@ def _header_row(rows: list[list[str]], layout: Layout) -> int | None:
         if layout.columns:
             fits = len(row) >= len(layout.columns) > 0 and _filled(row) > 1 and not _filled(row[len(layout.columns) :])
         else:
-            fits = _filled(row) > 1 and bool(landmarks & set(map(fold, row)) if landmarks else _filled(row) >= fullest)
+            fits = _filled(row) >= layout.least_columns and bool(
+                landmarks & set(map(fold, row)) if landmarks else _filled(row) >= fullest
+            )
         if fits:
             return place
     return None

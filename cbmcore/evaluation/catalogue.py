@@ -13,6 +13,7 @@ from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.leakage import AUTHORS_URR, LEAKAGE
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need, Unit
 from cbmcore.evaluation.metrics.task import LEVELS
+from cbmcore.evaluation.mistakes import MISTAKES
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.evaluation.pictures import PICTURES
 from cbmcore.evaluation.policy import PREFIX, Policy
@@ -20,7 +21,18 @@ from cbmcore.evaluation.predictions import PREDICTIONS
 from cbmcore.evaluation.stopping_rule import STOPPING_RULE
 from cbmcore.training.observed import Observed
 
-_PARTS = (LEVELS, IMBALANCE, PREDICTIONS, CALIBRATION, *LEAKAGE, AUTHORS_URR, STOPPING_RULE, ORDERING, *PICTURES)
+_PARTS = (
+    LEVELS,
+    IMBALANCE,
+    PREDICTIONS,
+    MISTAKES,
+    CALIBRATION,
+    *LEAKAGE,
+    AUTHORS_URR,
+    STOPPING_RULE,
+    ORDERING,
+    *PICTURES,
+)
 BUILT_IN = {part.name: part for part in _PARTS}
 _SPECS = {spec.name: spec for part in (*BUILT_IN.values(), policy_part(PREFIX)) for spec in part.metrics}
 
@@ -40,7 +52,7 @@ class OwnMetric:
     spec: MetricSpec
 
     def part(self) -> Part:
-        return Part(self.spec.part, self._compute, (self.spec,), self.spec.needs, own_function=self.function)
+        return Part(self.spec.part, self._compute, (self.spec,), self.spec.needs, own_functions=(self.function,))
 
     def _compute(self, seen: Observed, context: Context) -> Iterator[Measurement]:
         for name, value in self.function(seen, context.observe).items():

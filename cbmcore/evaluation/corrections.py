@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from cbmcore.base.arrays import Array
+from cbmcore.base.errors import UserError
+from cbmcore.base.registry import is_builtin
 from cbmcore.data.ceiling import concept_ceiling
 from cbmcore.evaluation.interventions import Curve, curves, geometric_levels, shift_penalty
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
@@ -23,28 +25,55 @@ _EARLY_CORRECTIONS = 32
 def policy_part(policy: Policy) -> Part:
     name = PART_PREFIX + policy.label
     area = "correction_auc" if policy == PREFIX else AREA_PREFIX + policy.label
-    spec = MetricSpec(area, name, "fraction", needs=(Need.CONCEPTS,), policy=policy)
+    needs = (Need.CONCEPTS, Need.SECOND_LABELS) if policy.second else (Need.CONCEPTS,)
+    rule = policy.rule
     return Part(
         name,
         partial(_policy, policy, area),
-        (spec,),
-        needs=spec.needs,
-        version=VERSIONS[policy.name],
+        (MetricSpec(area, name, "fraction", needs=needs, policy=policy),),
+        needs=needs,
+        version=VERSIONS.get(policy.name, 1),
         is_random=policy.is_random,
         has_scores=True,
+        own_functions=() if is_builtin(rule.choose) else tuple(filter(None, (rule.choose, rule.fit))),
     )
 
 
-def mean_curve(seen: Observed, policy: Policy, repeats: int, matched: bool = False) -> Curve:
-    """Each sample's curve, averaged over the repeats of a random policy."""
-    simulated = list(curves(seen, policy, repeats, matched))
-    score = torch.stack([curve.score for curve in simulated]).double().mean(0)
-    bits = torch.stack([curve.bits for curve in simulated]).double().mean(0)
+def mean_curve(seen: Observed, policy: Policy, context: Context, matched: bool = False) -> Curve:
+    """Each sample's curve, averaged over the repeats of a random policy. It is NaN for a sample that a second annotator
+    should correct and hasn't labelled."""
+    score = bits = None
+    for rows, fitted in _fits(seen, policy, context):
+        own = seen if len(rows) == len(seen) else seen.take(rows)
+        simulated = list(curves(own, policy, context.repeats, matched, fitted))
+        if score is None or bits is None:
+            score, bits = seen.state.new_full((2, len(seen), simulated[0].score.shape[1]), torch.nan).double()
+        score[rows] = torch.stack([curve.score for curve in simulated]).double().mean(0)
+        bits[rows] = torch.stack([curve.bits for curve in simulated]).double().mean(0)
+    if score is None or bits is None:
+        raise UserError(f"No {seen.split} sample has a second labelling, which the policy {policy.label} needs.")
     return Curve(score, bits)
 
 
+def _fits(seen: Observed, policy: Policy, context: Context) -> Iterator[tuple[Tensor, object]]:
+    """The rows to score, and a fit of the policy that has seen none of them."""
+    rows, fit = torch.arange(len(seen), device=seen.state.device), policy.rule.fit
+    is_scored = torch.ones_like(rows, dtype=torch.bool)
+    if policy.second and seen.dataset.second_labels is not None:
+        is_scored = torch.from_numpy(~np.isnan(seen.dataset.second_labels[seen.rows]).all(1)).to(rows.device)
+    if fit is None or seen.split != "val":
+        if is_scored.any():
+            yield rows[is_scored], fit and fit(context.observe("val"))
+        return
+    groups = seen.rows if seen.dataset.groups is None else seen.dataset.groups[seen.rows]
+    is_even = torch.from_numpy(np.unique(groups, return_inverse=True)[1] % 2 == 0).to(rows.device)
+    for half in (is_even, ~is_even):
+        if (half & is_scored).any():
+            yield rows[half & is_scored], fit(seen.take(rows[~half]))
+
+
 def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Output:
-    full = mean_curve(seen, policy, context.repeats)
+    full = mean_curve(seen, policy, context)
     areas = torch.trapezoid(full.score, dim=1) / (full.score.shape[1] - 1)
     yield Measurement.mean_of(area, len(seen.order), areas)
 
@@ -52,7 +81,7 @@ def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Outp
     yield _curve_rows(seen, policy.label, "full", _mean(full.score), cross_entropy=_mean(full.bits), **shift)
     if policy.follows_prefixes:
         is_nested = len(seen.model.levels) > 1
-        matched = mean_curve(seen, policy, context.repeats, matched=True) if is_nested else full
+        matched = mean_curve(seen, policy, context, matched=True) if is_nested else full
         yield _curve_rows(seen, policy.label, "matched", _mean(matched.score), cross_entropy=_mean(matched.bits))
     if policy == PREFIX:
         yield _curve_rows(seen, "ceiling", "lookup", concept_ceiling(seen.dataset, seen.order, seen.rows))
@@ -62,7 +91,7 @@ def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Outp
 
 
 def _mean(per_sample: Tensor) -> Array:
-    return per_sample.mean(0).cpu().numpy()
+    return per_sample.nanmean(0).cpu().numpy()
 
 
 def _curve_rows(seen: Observed, policy: str, head: str, score: Array, **more: Any) -> Rows:

@@ -15,9 +15,7 @@ from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need, unmet
 from cbmcore.evaluation.part import Context, Part, Rows
 from cbmcore.evaluation.policy import Policy
 from cbmcore.training.observed import Observed
-from cbmcore.training.run import Run
-
-CALIBRATION_ROWS = 2048
+from cbmcore.training.run import CALIBRATION_ROWS, Run
 
 
 class EvalConfig(Section):
@@ -30,13 +28,16 @@ class EvalConfig(Section):
     (or `leakage` for those four), `urr_authors`, `stopping_rule`, `ordering`, `decision_map`, `latent_density`, or
     your own."""
     policies: tuple[str, ...] = ("prefix", "random", "confidence")
-    """Correction curves: `prefix`, `random`, `confidence` or `oracle`, each with optional `:group` and `:error=P`."""
+    """Correction curves: `prefix`, `random`, `confidence`, `oracle` or your own. `:group` corrects whole groups. After
+    that, `:error=P` makes the expert fallible, or `:second` takes the data's second labelling for the expert."""
     repeats: PositiveInt = 3
     """How often a random policy or a fallible expert is simulated."""
     every: PositiveInt = 1
     """Validate after every so many epochs."""
     predictions: bool = True
     """Store each replicate's predictions and scores for every sample. The report's intervals need them."""
+    mistakes: bool = True
+    """With those, store a few wrong test samples for the report, including a small copy of each image or text."""
 
     @field_validator("metrics", "policies", mode="before")
     @classmethod
@@ -52,7 +53,7 @@ class EvalConfig(Section):
             parts += parts_for(metric)
         parts += [policy_part(Policy.parse(label)) for label in self.policies]
         if self.predictions:
-            parts.append(find_part("predictions"))
+            parts += [find_part("predictions"), *([find_part("mistakes")] if self.mistakes else [])]
         return list({part.name: part for part in parts}.values())
 
 
@@ -137,7 +138,7 @@ def without_hidden(results: list[PartResult], owners: Mapping[str, str] | None =
     `owners` holds the names that are taken already, each with its part.
     """
     owner = dict(owners or {})
-    for result in sorted(results, key=lambda result: result.part.own_function is None):
+    for result in sorted(results, key=lambda result: not result.part.own_functions):
         for measurement in result.measurements:
             owner.setdefault(measurement.metric, result.part.name)
         result.measurements = [m for m in result.measurements if owner[m.metric] == result.part.name]

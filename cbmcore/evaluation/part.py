@@ -53,8 +53,8 @@ class Part:
     """Whether it is computed on validation too, even if no objective asks for that."""
     has_scores: bool = False
     """Whether its measurements come with a score for each sample."""
-    own_function: object = None
-    """For a user's metric, the function that they registered."""
+    own_functions: tuple[object, ...] = ()
+    """For a user's metric or policy, the functions that they registered."""
 
     def version_for(self, model: type[ConceptModel]) -> int:
         """Also counts the changes to the model's own code that alter this part's values."""

@@ -1,36 +1,147 @@
-"""An intervention policy's label, and what it means."""
+"""Intervention policies: the interface, the built-in ones, and what a policy's label means."""
 
+import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from cbmcore.base.errors import UserError, unknown
+import torch
+from torch import Tensor
 
-VERSIONS = {"prefix": 2, "random": 1, "confidence": 1, "oracle": 1}
-"""The built-in policies. Raise a version when its curve changes, and stored curves are computed again."""
+from cbmcore.base.errors import UserError
+from cbmcore.base.registry import Registry, is_builtin
+from cbmcore.evaluation.situation import Situation
+from cbmcore.training.observed import Observed
+
+Choose = Callable[[Situation, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A registered policy."""
+
+    choose: Choose
+    fit: Callable[[Observed], object] | None = None
+    oracle: bool = False
+    random: bool = False
+    once: bool = False
+
+
+POLICIES = Registry[Rule](
+    "policy", ("prefix", "random", "confidence", "oracle"), lambda rule: not is_builtin(rule.choose)
+)
+VERSIONS = {"prefix": 2}
+"""Of the built-in policies, where it isn't 1. Raise one when its curve changes, and stored curves are redone."""
+
+
+def register_policy(
+    name: str,
+    *,
+    fit: Callable[[Observed], object] | None = None,
+    oracle: bool = False,
+    random: bool = False,
+    once: bool = False,
+) -> Callable[[Choose], Choose]:
+    """Make a function available in `eval.policies`, and as the objective `correction_auc@NAME`.
+
+    The function takes a `Situation` of N samples and the mask [N, K] of the concepts that are already corrected. It
+    returns scores [N, K], and the highest that is left goes next. It is asked again after each correction, for a batch
+    of samples at a time. Under `:group`, a group has the mean score of its concepts. If all that are left have −inf,
+    that sample gets no further correction.
+
+    Args:
+        name: What configs call it.
+        fit: Is given the `Observed` validation split first, and its result is `seen.fitted`. When validation itself is
+            scored, each half of it is scored with a fit to the other.
+        oracle: It may read `seen.truth` and `seen.answers`. The report then marks it.
+        random: Its curve is averaged over `eval.repeats`. It should draw from `seen.generator`.
+        once: Its order doesn't depend on the corrections, so it is asked only once. That is faster.
+
+    Example:
+        >>> @cbmcore.register_policy("swing")
+        ... def swing(seen, corrected):
+        ...     swings = [seen.output_if(j, 1).softmax(1) - seen.output_if(j, 0).softmax(1) for j in range(8)]
+        ...     return torch.stack(swings, 1).abs().sum(2) * (1 - seen.confidence)
+        >>> run = cbmcore.train({"data.name": "table", "model.name": "cbm", "train.lr": 0.02}, "table.csv")
+        >>> values = cbmcore.evaluate(run, metrics=["correction_auc@swing", "correction_auc@random"])
+        >>> values["correction_auc@swing", 8] > values["correction_auc@random", 8]
+        True
+    """
+    if not re.fullmatch(r"\w+", name) or name == "ceiling":
+        raise UserError(f"A policy can't be called '{name}'. Use letters, digits and _.")
+
+    def add(choose: Choose) -> Choose:
+        POLICIES.register(name)(Rule(choose, fit, oracle, random, once))
+        return choose
+
+    return add
+
+
+@register_policy("prefix", once=True)
+def _prefix(seen: Situation, corrected: Tensor) -> Tensor:
+    return -seen.units.expand_as(corrected)
+
+
+@register_policy("random", random=True, once=True)
+def _random(seen: Situation, corrected: Tensor) -> Tensor:
+    draws = torch.rand(len(seen), int(seen.units.max()) + 1, generator=seen.generator)
+    return -draws.to(corrected.device)[:, seen.units]
+
+
+@register_policy("confidence", once=True)
+def _confidence(seen: Situation, corrected: Tensor) -> Tensor:
+    return -seen.confidence
+
+
+@register_policy("oracle", oracle=True)
+def _oracle(seen: Situation, corrected: Tensor) -> Tensor:
+    """Knowing the label, correct whichever unit helps most, and stop once the class is right."""
+    model, target = seen.model, seen.truth.target
+    count = int(seen.units.max()) + 1
+    is_open = corrected.new_zeros(len(seen), count)
+    is_open[:, seen.units] = ~corrected
+    if model.is_classifier:
+        is_open &= (seen.output().argmax(1) != target)[:, None]
+    merits = torch.full(is_open.shape, -torch.inf, device=target.device)
+    for pairs in is_open.nonzero().split(model.rows_at_once) if is_open.any() else ():
+        sample, unit = pairs.T
+        values = torch.where(seen.units == unit[:, None], seen.answers[sample], seen.values[sample])
+        output = Situation(model, seen.state[sample], values, seen.units, seen.generator).output()
+        if model.is_classifier:
+            bits = -output.log_softmax(1).gather(1, target[sample, None])[:, 0] / math.log(2)
+            merits[sample, unit] = 1e3 * (output.argmax(1) == target[sample]) - bits.nan_to_num().clamp(max=500)
+        else:
+            merits[sample, unit] = -(output[:, 0] - target[sample]).square()
+    return merits[:, seen.units]
 
 
 @dataclass(frozen=True)
 class Policy:
     label: str
-    """`NAME[:group][:error=P]`, such as `random:group` or `prefix:error=0.1`."""
+    """`NAME[:group][:error=P]` or `NAME[:group][:second]`, such as `random:group` or `prefix:error=0.1`."""
     name: str
     by_group: bool = False
     error: float = 0.0
     """The chance that the expert gives a wrong value."""
+    second: bool = False
+    """Whether the expert is the dataset's second annotator."""
+    is_oracle: bool = False
 
     @classmethod
     def parse(cls, label: str) -> Self:
-        parts = re.fullmatch(r"(\w+)(:group)?(?::error=(0?\.\d+|[01]))?", label)
+        parts = re.fullmatch(r"(\w+)(:group)?(?::error=(0?\.\d+|[01])|(:second))?", label)
         if not parts:
-            raise UserError(f"The policy '{label}' is not of the form NAME[:group][:error=0.1].")
-        if parts[1] not in VERSIONS:
-            raise unknown("policy", parts[1], VERSIONS)
-        return cls(label, parts[1], bool(parts[2]), float(parts[3] or 0))
+            raise UserError(f"The policy '{label}' is not of the form NAME[:group][:error=0.1 or :second].")
+        return cls(label, parts[1], bool(parts[2]), float(parts[3] or 0), bool(parts[4]), POLICIES[parts[1]].oracle)
+
+    @property
+    def rule(self) -> Rule:
+        return POLICIES[self.name]
 
     @property
     def is_random(self) -> bool:
-        return self.name == "random" or self.error > 0
+        return self.rule.random or self.error > 0
 
     @property
     def follows_prefixes(self) -> bool:

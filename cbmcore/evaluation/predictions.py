@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from cbmcore.base.arrays import Array
-from cbmcore.data.dataset import TRAIN
+from cbmcore.data.dataset import TEST, VAL
 from cbmcore.data.inputs import ImageFiles
 from cbmcore.evaluation.part import Context, Part, Rows
 from cbmcore.training.observed import Observed
@@ -74,7 +74,7 @@ def _concept_rows(seen: Observed) -> Rows:
     """A row for each sample and column. A continuous concept has its value in place of a probability."""
     columns = seen.model.columns
     probabilities = seen.probabilities
-    if np.count_nonzero(seen.dataset.split != TRAIN) * columns.width > EXACT_CELLS_UP_TO:
+    if np.isin(seen.dataset.split, (VAL, TEST)).sum() * columns.width > EXACT_CELLS_UP_TO:
         probabilities = torch.where(columns.continuous, probabilities, _rounded(probabilities))
     predicted = probabilities * columns.std + columns.mean
     truth = torch.where(seen.truth.known, seen.truth.concepts * columns.std + columns.mean, torch.nan)

@@ -12,11 +12,11 @@ from cbmcore.base.errors import UserError
 from cbmcore.evaluation import stopping_rule
 from cbmcore.exporting.weights import Weights
 from cbmcore.models.cbm import NestedConfig
-from cbmcore.models.parts.backbones import Backbone
+from cbmcore.models.parts.hub_encoders import tokeniser_of
 from cbmcore.training.network import Blueprint, Network
 
-FORMAT_VERSION = 1
-TENSORS, DESCRIPTION = "model.safetensors", "model.json"
+FORMAT_VERSION = 2
+TENSORS, DESCRIPTION, TOKENISER = "model.safetensors", "model.json", "tokenizer.json"
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Export:
     description: dict[str, Any]
     """What `model.json` holds."""
     tensors: dict[str, Tensor]
+    tokeniser: str = ""
+    """For a model of text."""
 
     @property
     def budget(self) -> int:
@@ -34,13 +36,17 @@ class Export:
         tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in self.tensors.items()}
         safetensors.torch.save_file(tensors, folder / TENSORS)
         (folder / DESCRIPTION).write_text(json.dumps(self.description, indent=1, ensure_ascii=False), "utf-8")
+        if self.tokeniser:
+            (folder / TOKENISER).write_text(self.tokeniser, "utf-8")
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         description = json.loads((folder / DESCRIPTION).read_text("utf-8-sig"))
         if description["format_version"] > FORMAT_VERSION:
             raise ValueError("it was written by a newer cbmsweep, so upgrade")
-        return cls(description, safetensors.torch.load_file(folder / TENSORS))
+        reads_text = (description.get("encoder") or {}).get("reads") == "text"
+        tokeniser = (folder / TOKENISER).read_text("utf-8") if reads_text else ""
+        return cls(description, safetensors.torch.load_file(folder / TENSORS), tokeniser)
 
 
 def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, provenance: dict[str, Any]) -> Export:
@@ -61,8 +67,8 @@ def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, 
         f"network.{name}": weights.network[name][tuple(map(slice, tensor.shape))]
         for name, tensor in Network(small, load_weights=False).state_dict().items()
     }
-    if blueprint.backbone.frozen and blueprint.preprocessing:
-        frozen = Backbone(blueprint.backbone, blueprint.preprocessing.size)
+    if blueprint.backbone.frozen and blueprint.reads != "features":
+        frozen = blueprint.build_backbone()
         tensors |= {f"frozen.{name}": tensor for name, tensor in frozen.state_dict().items()}
 
     description = {
@@ -76,7 +82,7 @@ def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, 
         thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)
         stages = [{"checked": k, "head": head, "threshold": t} for (k, head), t in zip(plan, thresholds, strict=True)]
         description["stopping_rule"] = {"target_accuracy": target_accuracy, "stages": stages}
-    return Export(description, tensors)
+    return Export(description, tensors, tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else "")
 
 
 def _truncated(blueprint: Blueprint, levels: tuple[int, ...], budget: int) -> Blueprint:

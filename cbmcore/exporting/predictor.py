@@ -17,9 +17,9 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.device import autocast, best_device
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
-from cbmcore.data.words import fold, truth_value
+from cbmcore.data.tokens import Tokeniser, trimmed
+from cbmcore.data.words import first_match, fold, truth_value
 from cbmcore.exporting.exporter import Export
-from cbmcore.models.parts.backbones import Backbone
 from cbmcore.models.protocol import Correction, corrected
 from cbmcore.training.config import within
 from cbmcore.training.network import Blueprint, Network
@@ -48,6 +48,10 @@ class Prediction:
     concepts: tuple[ConceptReading, ...]
     check_next: tuple[str, ...]
     """The concepts to check before trusting the answer. Empty once the stopping rule is met."""
+
+    def by_influence(self) -> list[ConceptReading]:
+        """Its concepts, those with the largest contribution either way first."""
+        return sorted(self.concepts, key=lambda concept: -abs(concept.contribution or 0))
 
 
 @dataclass(frozen=True)
@@ -99,9 +103,12 @@ class Predictor:
         self._network = Network(blueprint, load_weights=False).to(self._device).eval()
         self._network.load_state_dict(within(export.tensors, "network"))
         self._frozen = None
-        if blueprint.backbone.frozen and blueprint.preprocessing:
-            self._frozen = Backbone(blueprint.backbone, blueprint.preprocessing.size, load_weights=False)
+        if blueprint.backbone.frozen and blueprint.reads != "features":
+            self._frozen = blueprint.build_backbone(load_weights=False)
             self._frozen.to(self._device).eval().load_state_dict(within(export.tensors, "frozen"))
+        self._tokeniser = Tokeniser(export.tokeniser, blueprint.encoder.max_tokens if blueprint.encoder else 0)
+        self.reads = blueprint.reads
+        """`images`, `text` or `features`."""
         rule = self.description["stopping_rule"]
         self._stages = [_Stage(**stage) for stage in rule["stages"]] if rule else []
         self._model = self._network.model
@@ -111,10 +118,10 @@ class Predictor:
         """With a whole prefix of concepts corrected, the head matched to it answers; otherwise the largest does.
 
         Args:
-            sample: An image file, or a feature vector if the model was trained on those.
+            sample: An image file, a text or a feature vector, as the model was trained on.
             corrections: An expert's values, by concept name.
         """
-        return self._predict([self._load(sample)], self._given(corrections or {}))[0]
+        return self._predict([self._load(sample)], [self._given(corrections or {})])[0]
 
     def predict_many(
         self, samples: Iterable[Sample], corrections: Mapping[str, object] | None = None
@@ -125,16 +132,29 @@ class Predictor:
             samples: Each as in `predict`.
             corrections: They apply to every sample.
         """
-        given, remaining = self._given(corrections or {}), iter(samples)
+        self._given(corrections or {})  # A mistake in them is no fault of a sample.
+        return self.predict_each((sample, corrections or {}) for sample in samples)
+
+    def predict_each(
+        self, cases: Iterable[tuple[Sample, Mapping[str, object]]]
+    ) -> Iterator[tuple[Sample, Prediction | UserError]]:
+        """The same, for samples that each come with corrections of their own.
+
+        Args:
+            cases: Pairs of a sample and its corrections.
+        """
+        remaining = iter(cases)
         while batch := list(islice(remaining, _BATCH)):
-            loaded, errors = [], {}
-            for position, sample in enumerate(batch):
+            loaded, given, errors = [], [], {}
+            for position, (sample, corrections) in enumerate(batch):
                 try:
+                    own = self._given(corrections)
                     loaded.append(self._load(sample))
+                    given.append(own)
                 except UserError as error:
                     errors[position] = error
             predictions = iter(self._predict(loaded, given) if loaded else [])
-            for position, sample in enumerate(batch):
+            for position, (sample, _) in enumerate(batch):
                 yield sample, errors[position] if position in errors else next(predictions)
 
     def _load(self, sample: Sample) -> Array:
@@ -143,8 +163,14 @@ class Predictor:
             if not isinstance(sample, str | PathLike):
                 raise UserError("This model takes an image file.")
             return blueprint.preprocessing.decode(Path(sample))
+        if self.reads == "text":
+            if not isinstance(sample, str) or not sample.strip():
+                raise UserError("This model takes a text.")
+            return self._tokeniser([sample], self._tokeniser.max_tokens)[0]
         if isinstance(sample, str | PathLike) or np.shape(sample) != (blueprint.vector_size,):
-            raise UserError(f"This model takes a vector of {blueprint.vector_size} features, from Python.")
+            raise UserError(f"This model takes a vector of {blueprint.vector_size} features, or a table of them.")
+        if not np.isfinite(np.asarray(sample, float)).all():
+            raise UserError("A feature is missing, or is no number.")
         return np.asarray(sample, np.float32)
 
     def _given(self, corrections: Mapping[str, object]) -> Tensor:
@@ -160,11 +186,12 @@ class Predictor:
 
     def _state(self, loaded: list[Array]) -> Tensor:
         network, blueprint = self._network, self._network.blueprint
-        inputs = torch.from_numpy(np.stack(loaded)).to(self._device)
-        if self._frozen and blueprint.preprocessing:
+        inputs = torch.from_numpy(trimmed(np.stack(loaded)) if self.reads == "text" else np.stack(loaded))
+        inputs = inputs.to(self._device)
+        if self._frozen:
             with autocast(self._device, blueprint.precision):
-                inputs = self._frozen(blueprint.preprocessing(inputs))[0].float()
-        if not network.preprocessing:
+                inputs = self._frozen(blueprint.preprocessing(inputs) if blueprint.preprocessing else inputs)[0].float()
+        if blueprint.vector_size:
             inputs = network.standardise(inputs)
         return self._model.encode(network.features(inputs)[0])
 
@@ -181,10 +208,18 @@ class Predictor:
         return _Progress(stage.head if stage.checked == sum(is_corrected) else top, stage.threshold, pending)
 
     @torch.no_grad()
-    def _predict(self, loaded: list[Array], given: Tensor) -> list[Prediction]:
-        model, state = self._model, self._state(loaded)
-        correction = Correction(*model.columns.encode(given.expand(len(state), -1)))
-        is_corrected = (~given.isnan()).tolist()
+    def _predict(self, loaded: list[Array], given: list[Tensor]) -> list[Prediction]:
+        state, values = self._state(loaded), torch.stack(given)
+        masks = [tuple(mask) for mask in (~values.isnan()).tolist()]
+        predictions: dict[int, Prediction] = {}
+        for mask in set(masks):  # Which concepts are corrected decides which head answers.
+            rows = [row for row, own in enumerate(masks) if own == mask]
+            predictions |= dict(zip(rows, self._answers(state[rows], values[rows], list(mask)), strict=True))
+        return [predictions[row] for row in range(len(masks))]
+
+    def _answers(self, state: Tensor, values: Tensor, is_corrected: list[bool]) -> list[Prediction]:
+        model = self._model
+        correction = Correction(*model.columns.encode(values))
         progress = self._progress(is_corrected)
         outputs = model.predict(state, correction, progress.level)
         readings = self._readings(state, correction, progress.level, is_corrected)
@@ -229,10 +264,10 @@ class Predictor:
 
 def _parse(concept: Variable, text: str) -> float:
     if concept.kind == "categorical":
-        values = [fold(value) for value in concept.values]
-        if fold(text) not in values:
+        match = first_match(text, list(concept.values))
+        if match is None:
             raise unknown(f"value of {concept.name}:", text, concept.values)
-        return values.index(fold(text))
+        return concept.values.index(match)
     if concept.kind == "binary":
         truth = truth_value(text)
         if truth is None:

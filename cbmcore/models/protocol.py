@@ -197,7 +197,11 @@ def corrected(own: Tensor, correction: Correction | None) -> Tensor:
 
 
 LossTerm = Callable[[ConceptModel, Tensor, Batch], Tensor]
-MODELS = Registry[type[ConceptModel]]("model")
+_RESERVED = (
+    "vanilla", "cbm", "hard", "cem", "ecbm", "arcbm", "scbm", "label_free", "sparse",
+    "minimal", "matryoshka", "minimal_matryoshka",
+)  # fmt: skip
+MODELS = Registry[type[ConceptModel]]("model", _RESERVED)
 LOSSES = Registry[LossTerm]("loss term")
 
 

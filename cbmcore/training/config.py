@@ -12,6 +12,7 @@ from cbmcore.data.dataset import Dataset
 from cbmcore.data.describe import lack_of_inputs
 from cbmcore.data.ordering import METHODS, read_order
 from cbmcore.data.source import DataSource
+from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.protocol import LOSSES, ConceptModel, ModelConfig
 
@@ -94,6 +95,8 @@ class RunConfig:
             raise UserError(problem)
         if self.concept_count(dataset) > count:
             raise UserError(f"model.top_k={self.model.top_k}, but the data has {count} concepts.")
+        if dataset.test_noise and isinstance(self.model, PhrasesConfig):
+            raise UserError(f"{name} reads CLIP's similarities, which data.test_noise doesn't reach. Leave it out.")
         self.model.levels(self.concept_count(dataset))
         if self.model.order not in METHODS:
             read_order(dataset, self.model.order)

@@ -2,31 +2,34 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cbmcore.base.arrays import Array
+from cbmcore.data.tokens import trimmed
 from cbmcore.models.protocol import Batch
 
 RESIDENT_BYTES = 256 * 2**20
 
 
 @dataclass(frozen=True)
-class MappedPixels:
-    """Rows of a memory-mapped cache that is too large to copy, which all runs on a node share."""
+class MappedRows:
+    """Rows of a memory-mapped cache that all runs on a node share: pixels that are too many to copy, or tokens."""
 
     cache: Array
     rows: Array
     device: torch.device
 
     def select(self, index: Tensor) -> Tensor:
-        pixels = torch.from_numpy(self.cache[self.rows[index.numpy()]])
-        return pixels.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else pixels
+        rows = self.cache[self.rows[index.numpy()]]
+        batch = torch.from_numpy(np.ascontiguousarray(trimmed(rows)) if rows.ndim == 2 else rows)
+        return batch.pin_memory().to(self.device, non_blocking=True) if self.device.type == "cuda" else batch
 
 
 @dataclass(frozen=True)
 class Feed:
-    inputs: Tensor | MappedPixels
+    inputs: Tensor | MappedRows
     truth: Batch
 
     def __len__(self) -> int:

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from cbmcore.base.progress import PULSE
 from cbmcore.models.protocol import Phase, Step
-from cbmcore.training.config import unused_head_rate
+from cbmcore.training.config import unused_head_rate, within
 from cbmcore.training.feed import Feed
 from cbmcore.training.run import Run
+from cbmcore.training.watch import Watch
 
 
 class Diverged(ArithmeticError):
@@ -25,7 +26,7 @@ class Diverged(ArithmeticError):
 @dataclass(frozen=True)
 class Epoch:
     number: int
-    """From 1, across phases."""
+    """From 1, across phases. A phase that stops early leaves a gap."""
     losses: dict[str, float]
     seconds: float
 
@@ -33,8 +34,8 @@ class Epoch:
 class Trainer:
     """All randomness of an epoch derives from the seed and the epoch's number, and the schedule from the step.
 
-    So the weights, the optimiser's moments, the loss scale and the count of epochs are a complete checkpoint, and a
-    resumed run is the same run.
+    So the weights, the optimiser's moments, the loss scale, the watch on validation and the count of epochs are a
+    complete checkpoint, and a resumed run is the same run.
     """
 
     def __init__(self, run: Run) -> None:
@@ -42,6 +43,11 @@ class Trainer:
         self.phases = [phase for phase in run.model.phases(self.config) if phase.epochs]
         self.total = sum(phase.epochs for phase in self.phases)
         self.done = 0
+        """The epochs that lie behind it, including any that an early stop skipped."""
+        self.trained = 0
+        self.kept_epoch: int | None = None
+        """Under `train.keep=best`, whose weights the network has once it is trained."""
+        self._watch = Watch()
         if self.config.compile and run.network.backbone:
             run.network.backbone.compile()
         self._wrapped = run.parallel.wrap(run.network)
@@ -57,20 +63,37 @@ class Trainer:
         """Train the remaining epochs, pausing after each."""
         first = 0
         for phase in self.phases:
-            if self.done < first + phase.epochs:
-                feed = self.run.feed("train")
-                if phase.starts_at != "inputs":
-                    feed = Feed(self.run.infer("train", phase.starts_at), feed.truth)
-                if self.done == first:
-                    self._optimiser.state.clear()
-                for epoch in range(self.done - first, phase.epochs):
-                    started = time.perf_counter()
-                    losses = self._epoch(phase, epoch, feed)
-                    self.done += 1
-                    if not math.isfinite(losses["loss"]):
-                        raise Diverged(f"The loss was {losses['loss']} in epoch {self.done}.")
-                    yield Epoch(self.done, losses, time.perf_counter() - started)
-            first += phase.epochs
+            end = first + phase.epochs
+            if self.done < end:
+                yield from self._phase(phase, first)
+            if self.done == end:  # Only now, since the caller validates and saves each epoch with its own weights.
+                self._keep_the_best()
+            first = end
+
+    def _phase(self, phase: Phase, first: int) -> Iterator[Epoch]:
+        feed = self.run.feed("train")
+        if phase.starts_at != "inputs":
+            feed = Feed(self.run.infer("train", phase.starts_at), feed.truth)
+        if self.done == first:
+            self._optimiser.state.clear()
+            self._watch = Watch()
+        while self.done < first + phase.epochs:
+            started = time.perf_counter()
+            losses = self._epoch(phase, self.done - first, feed)
+            self.done, self.trained = self.done + 1, self.trained + 1
+            if not math.isfinite(losses["loss"]):
+                raise Diverged(f"The loss was {losses['loss']} in epoch {self.done}.")
+            epoch = Epoch(self.done, losses, time.perf_counter() - started)
+            if self.config.watches_validation:
+                self._watch.after_epoch(self.run, phase, self.done, has_head=phase is self.phases[-1])
+                if self.config.patience and self._watch.since_best >= self.config.patience:
+                    self.done = first + phase.epochs
+            yield epoch
+
+    def _keep_the_best(self) -> None:
+        if self._watch.best_weights:
+            self.run.network.load_state_dict(self._watch.best_weights)
+            self.kept_epoch = self._watch.best_epoch
 
     def seconds_per_step(self, phase: Phase) -> float:
         """Take a step to warm up, and time two more. That changes the weights, so the run is of no use afterwards."""
@@ -98,7 +121,7 @@ class Trainer:
         for number, index in enumerate(batches[:most_steps], epoch * len(batches)):
             PULSE.beat()
             steps = phase.epochs * len(batches)
-            rate = config.rate(number, steps, epoch)
+            rate = config.rate(number, steps, epoch) * config.step_factor**self._watch.drops
             for group in self._optimiser.param_groups:
                 group["lr"] = group["peak"] * rate
             step = Step(phase.name, number / steps, shared.random())
@@ -117,6 +140,9 @@ class Trainer:
                     self._scaler.scale(values).backward(torch.full_like(values, weight))
                 recorded.append(values.detach())
                 weights.append(len(piece) * parallel.size / len(feed))
+            if config.clip_norm:
+                self._scaler.unscale_(self._optimiser)
+                torch.nn.utils.clip_grad_norm_(run.network.parameters(), config.clip_norm)
             self._scaler.step(self._optimiser)
             self._scaler.update()
             self._optimiser.zero_grad()
@@ -132,7 +158,9 @@ class Trainer:
             tensors |= {f"optimiser.{index}.{name}": value for name, value in moments.items() if value is not None}
         for name, value in self._scaler.state_dict().items():
             tensors[f"scaler.{name}"] = torch.tensor(value)
-        return tensors | {"epochs_done": torch.tensor(self.done)}
+        if self.config.watches_validation:
+            tensors |= {f"watch.{name}": tensor for name, tensor in self._watch.state().items()}
+        return tensors | {"epochs_done": torch.tensor(self.done), "epochs_trained": torch.tensor(self.trained)}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
         network, optimiser, scaler = {}, self._optimiser.state_dict(), self._scaler.state_dict()
@@ -153,6 +181,9 @@ class Trainer:
         self._optimiser.load_state_dict(optimiser)
         self._scaler.load_state_dict(scaler)
         self.done = int(tensors["epochs_done"])
+        self.trained = int(tensors.get("epochs_trained", self.done))
+        if self.config.watches_validation:
+            self._watch = Watch.restored(within(tensors, "watch"))
 
 
 def fit(run: Run) -> list[Epoch]:

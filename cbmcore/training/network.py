@@ -12,6 +12,7 @@ from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.images import Preprocessing
 from cbmcore.data.inputs import Vectors
 from cbmcore.models.parts.backbones import Backbone, BackboneConfig
+from cbmcore.models.parts.hub_encoders import HubEncoder
 from cbmcore.models.parts.small_networks import BUILT_IN
 from cbmcore.models.protocol import LOSSES, Batch, ConceptModel, ModelConfig, Problem, Step
 from cbmcore.training.config import RunConfig, within
@@ -26,11 +27,22 @@ class Blueprint:
     concepts: tuple[Variable, ...]
     target: Variable
     preprocessing: Preprocessing | None
-    """None if the dataset holds vectors."""
+    """None unless the dataset holds images."""
     vector_size: int
-    """The length of those vectors or of a frozen backbone's features; 0 if the network reads pixels."""
+    """The length of those vectors or of a frozen backbone's features; 0 if the network reads pixels or tokens."""
     side_inputs: int
     precision: str
+    encoder: HubEncoder | None = None
+    input_names: tuple[str, ...] = ()
+    """The columns that the features or the text came from, if they came from a table."""
+
+    @property
+    def reads(self) -> str:
+        return "images" if self.preprocessing else "text" if self.encoder else "features"
+
+    def build_backbone(self, load_weights: bool = True) -> Backbone:
+        size = self.preprocessing.size if self.preprocessing else self.vector_size
+        return Backbone(self.backbone, size, load_weights, self.encoder)
 
     def to_json(self) -> dict[str, Any]:
         plain = asdict(replace(self, backbone=None, model=None))  # type: ignore[arg-type]
@@ -47,12 +59,14 @@ class Blueprint:
             fields["vector_size"],
             fields["side_inputs"],
             fields["precision"],
+            fields.get("encoder") and HubEncoder(**fields["encoder"]),
+            tuple(fields.get("input_names", ())),
         )
 
 
 class Network(nn.Module):
-    """Pixels or standardised vectors → backbone → model. A frozen backbone isn't part of it: its features are the
-    vectors."""
+    """Pixels, tokens or standardised vectors → backbone → model. A frozen backbone isn't part of it: its features
+    are the vectors."""
 
     vector_mean: Tensor
     vector_std: Tensor
@@ -63,9 +77,8 @@ class Network(nn.Module):
         super().__init__()
         self.blueprint = blueprint
         self.preprocessing = None if blueprint.vector_size else blueprint.preprocessing
-        size = self.preprocessing.size if self.preprocessing else blueprint.vector_size
-        self.backbone = None if blueprint.backbone.frozen else Backbone(blueprint.backbone, size, load_weights)
-        features = self.backbone.width if self.backbone else size
+        self.backbone = None if blueprint.backbone.frozen else blueprint.build_backbone(load_weights)
+        features = self.backbone.width if self.backbone else blueprint.vector_size
         problem = Problem(blueprint.concepts, blueprint.target, features, blueprint.side_inputs)
         self.model = MODELS[blueprint.model.name](blueprint.model, problem)
         self.register_buffer("vector_mean", torch.zeros(blueprint.vector_size))
@@ -76,7 +89,7 @@ class Network(nn.Module):
         return (vectors - self.vector_mean) / self.vector_std
 
     def features(self, inputs: Tensor, augment: str = "none", draws: Tensor | None = None) -> tuple[Tensor, ...]:
-        """uint8 pixels or standardised vectors to features, followed by any auxiliary ones."""
+        """uint8 pixels, tokens or standardised vectors to features, followed by any auxiliary ones."""
         if self.backbone is None:
             return (inputs,)
         if self.preprocessing:

@@ -11,27 +11,41 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.device import best_device, resolve_precision
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.inputs import Vectors
+from cbmcore.data.images import Noise
+from cbmcore.data.inputs import Inputs, Texts, Vectors
 from cbmcore.data.ordering import rank_concepts
-from cbmcore.models.parts.backbones import preprocessing_for
+from cbmcore.models.parts.backbones import hub_encoder_for, preprocessing_for
 from cbmcore.models.parts.small_networks import BUILT_IN
 from cbmcore.models.protocol import Batch
 from cbmcore.training.config import RunConfig
 from cbmcore.training.features import network_inputs
-from cbmcore.training.feed import RESIDENT_BYTES, Feed, MappedPixels
+from cbmcore.training.feed import RESIDENT_BYTES, Feed, MappedRows
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.observed import Observed
 from cbmcore.training.parallel import SingleProcess
 
+CALIBRATION_ROWS = 2048
+"""Between epochs, so many training samples set the values that corrections write."""
 
-def precision_of(config: RunConfig) -> str:
-    return "fp32" if config.backbone.name in BUILT_IN else resolve_precision(config.train.precision, best_device())
+
+def precision_of(config: RunConfig, inputs: Inputs) -> str:
+    is_small = config.backbone.name in BUILT_IN or isinstance(inputs, Vectors)
+    return "fp32" if is_small else resolve_precision(config.train.precision, best_device())
 
 
 def prepare_caches(config: RunConfig, dataset: Dataset) -> None:
     """Build whatever runs of this config share on a node, and fetch the weights that they start from."""
-    network_inputs(dataset.inputs, config.backbone, precision_of(config))
+    precision = precision_of(config, dataset.inputs)
+    network_inputs(dataset.inputs, config.backbone, precision)
+    if dataset.test_noise:
+        _noisy_test_inputs(config, dataset, precision)
     config.model.side_inputs(dataset)
+
+
+def _noisy_test_inputs(config: RunConfig, dataset: Dataset, precision: str) -> Array:
+    return network_inputs(
+        dataset.inputs.take(dataset.rows("test")), config.backbone, precision, Noise(dataset.test_noise)
+    )
 
 
 class Run:
@@ -53,8 +67,9 @@ class Run:
         self.parallel, self.device = parallel or SingleProcess(), best_device()
         self.ranking = rank_concepts(dataset, config.model.order, seed)
         self.order = self.ranking.order[: config.concept_count(dataset)] if order is None else order
-        precision = precision_of(config)
-        self._inputs = network_inputs(dataset.inputs, config.backbone, precision)
+        inputs, precision = dataset.inputs, precision_of(config, dataset.inputs)
+        self._inputs = network_inputs(inputs, config.backbone, precision)
+        self._has_vectors = config.backbone.frozen or isinstance(inputs, Vectors)
         self._side = config.model.side_inputs(dataset)
         self._feeds: dict[str, Feed] = {}
 
@@ -64,10 +79,12 @@ class Run:
             config.model,
             tuple(dataset.concepts[j] for j in self.order),
             dataset.target,
-            None if isinstance(dataset.inputs, Vectors) else preprocessing_for(config.backbone, dataset.inputs),
-            self._inputs.shape[1] if self._inputs.ndim == 2 else 0,
+            None if isinstance(inputs, Vectors | Texts) else preprocessing_for(config.backbone, inputs),
+            self._inputs.shape[1] if self._has_vectors else 0,
             0 if self._side is None else self._side.shape[1],
             precision,
+            hub_encoder_for(config.backbone, inputs),
+            inputs.names if isinstance(inputs, Vectors) else (inputs.column,) if isinstance(inputs, Texts) else (),
         )
         self.network = Network(blueprint, fresh).to(self.device)
         self.model = self.network.model
@@ -82,7 +99,7 @@ class Run:
         rows, train = self.dataset.rows("train"), self.config.train
         concepts = self._tensor(self.dataset.concept_values[rows][:, self.order])
         self.model.columns.fit(concepts, train.balance_concepts, train.balance_scope)
-        if self._inputs.ndim == 2:
+        if self._has_vectors:
             std, mean = torch.std_mean(self._tensor(self._inputs[rows]), 0)
             self.network.vector_mean = mean
             # A backbone's features share one scale. A table's columns each have their own unit.
@@ -98,20 +115,24 @@ class Run:
     def feed(self, split: str) -> Feed:
         if split not in self._feeds:
             rows = self.dataset.rows(split)
-            inputs: Tensor | MappedPixels
-            if self._inputs.ndim == 2:
-                inputs = self.network.standardise(self._tensor(self._inputs[rows]))
-                inputs = inputs if self._side is None else torch.cat([inputs, self._tensor(self._side[rows])], 1)
-            elif self._inputs.nbytes <= RESIDENT_BYTES:
-                inputs = self._tensor(self._inputs[rows])
-            else:
-                inputs = MappedPixels(self._inputs, rows, self.device)
             target = self._tensor(self.dataset.labels[rows])
             if not self.model.is_classifier:
                 target = (target - self.network.target_scale[0]) / self.network.target_scale[1]
             concepts = self.model.columns.encode(self._tensor(self.dataset.concept_values[rows][:, self.order]))
-            self._feeds[split] = Feed(inputs, Batch(*concepts, target))
+            self._feeds[split] = Feed(self._inputs_of(split), Batch(*concepts, target))
         return self._feeds[split]
+
+    def _inputs_of(self, split: str) -> Tensor | MappedRows:
+        cache, rows = self._inputs, self.dataset.rows(split)
+        if split == "test" and self.dataset.test_noise:
+            cache = _noisy_test_inputs(self.config, self.dataset, self.network.blueprint.precision)
+            rows = np.arange(len(cache))
+        if self._has_vectors:
+            vectors = self.network.standardise(self._tensor(cache[rows]))
+            return vectors if self._side is None else torch.cat([vectors, self._tensor(self._side[rows])], 1)
+        if self.network.preprocessing and cache.nbytes <= RESIDENT_BYTES:
+            return self._tensor(cache[rows])
+        return MappedRows(cache, rows, self.device)
 
     @torch.no_grad()
     def infer(self, split: str, until: Literal["features", "state"] = "state", index: Tensor | None = None) -> Tensor:
@@ -123,7 +144,7 @@ class Run:
         mine = index.tensor_split(self.parallel.size)[self.parallel.rank]
         finish: Callable[[Tensor], Tensor] = self.model.encode if until == "state" else lambda features: features
         train = self.config.train
-        size = max(8, train.batch_size // train.accumulation) if self.network.preprocessing else 4096
+        size = 4096 if self._has_vectors else max(8, train.batch_size // train.accumulation)
         rows = mine if len(mine) else index[:1]  # A worker with no samples still needs the result's shape.
         parts = []
         for part in rows.split(size):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cbmcore.base.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class Damaged(UserError):

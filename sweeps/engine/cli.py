@@ -261,17 +261,28 @@ def export(
 @app.command()
 def predict(
     model: Annotated[Path, Argument(help="A folder written by `cbmsweep export`.")],
-    images: Annotated[list[Path], Argument(help="Image files or folders.")],
-    correct: Annotated[list[str] | None, Option(metavar="NAME=VALUE", help="An expert's value for a concept.")] = None,
+    inputs: Annotated[
+        list[str], Argument(help="Image files or folders, texts, or a table of paths, texts or features.")
+    ],
+    correct: Annotated[
+        list[str] | None,
+        Option(metavar="NAME=VALUE", help="An expert's value for a concept. A table may have columns correct:NAME."),
+    ] = None,
+    column: Annotated[
+        str | None, Option(help="The table's column of paths or texts. [default: image, or text]")
+    ] = None,
+    out: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv or .parquet table.")] = None,
+    all_concepts: Annotated[bool, Option("--all", help="Give every concept, not only the most influential.")] = False,
     as_json: Annotated[bool, Option("--json", help="One JSON object a line.")] = False,
     study: OwnCode = None,
 ) -> None:
-    """Classify images with an exported model, and say which concepts to check next."""
-    from sweeps.engine.commands.prediction import predict_files
+    """Classify samples with an exported model, and say which concepts to check next."""
+    from sweeps.engine.commands import prediction
 
     if study:
         find_study(study)
-    raise typer.Exit(predict_files(model, images, assignments(correct or [], "--correct"), as_json))
+    wanted = prediction.Wanted(assignments(correct or [], "--correct"), column, out, as_json, all_concepts)
+    raise typer.Exit(prediction.predict(model, inputs, wanted))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -29,8 +29,8 @@ def swept(folder, frame, arms, seeds=3, **keys):
 
 
 def tables_of(results):
-    (comparison,) = named(results).values()
-    return {a.key: a for chapter in chapters(comparison).values() for a in chapter if isinstance(a, Table)}
+    (section,) = named(results).values()
+    return {a.key: a for chapter in chapters(section).values() for a in chapter if isinstance(a, Table)}
 
 
 def with_values(results, metric, by_arm):
@@ -197,7 +197,7 @@ def test_a_paper_preset_has_no_departure_that_a_config_could_remove(study):
 
 
 def test_the_note_beside_published_values_lists_each_rows_departures(leaking):
-    (comparison,) = named(leaking).values()
+    comparison = named(leaking)["test"].main
     comparison.dataset = "cub"
     comparison.variants = [
         v for v in planned_variants("minimal_cub") if v.model in ("cbm", "cem") and v.row["data.draw"] == 0

@@ -22,11 +22,17 @@ class Wbcatt(DataSource):
         from cbmcore.data.table.reader import read_dataset
 
         description = read_description(_DESCRIPTION)
+        second = description.second_labelling
+        assert second is not None
         if path is not None:
-            return read_dataset(description, locate(path, description.table["train"], source=TABLES_URL).parent)
-        tables = {
-            split: str(download(f"wbcatt-{split}", f"{TABLES_URL}/{file}", unpack=False).absolute() / file)
-            for split, file in description.table.items()
-        }
+            root = locate(path, description.table["train"], source=TABLES_URL).parent
+            has_second = (root / second.table).exists()
+            return read_dataset(description.model_copy(update={} if has_second else {"second_labelling": None}), root)
+        tables = {split: _downloaded(file) for split, file in description.table.items()}
+        second = second.model_copy(update={"table": _downloaded(second.table)})
         images = download("wbcatt-images", IMAGES_URL, file_name="PBC_dataset_normal_DIB.zip")
-        return read_dataset(description.model_copy(update={"table": tables}), images)
+        return read_dataset(description.model_copy(update={"table": tables, "second_labelling": second}), images)
+
+
+def _downloaded(file: str) -> str:
+    return str(download(f"wbcatt-{Path(file).stem}", f"{TABLES_URL}/{file}", unpack=False).absolute() / file)

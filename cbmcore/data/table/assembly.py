@@ -92,6 +92,7 @@ def assemble(description: Description, root: Path, findings: Findings) -> Sample
 def _require_files(description: Description, root: Path) -> None:
     lists = description.split.rows if description.split and description.split.rows else {}
     names = [*description.table.values(), *(join.table for join in description.join), *lists.values()]
+    names += [description.second_labelling.table] if description.second_labelling else []
     missing = [name for name in names if not table_files.exists(root / name)]
     if description.image_folders is not None and not (root / description.image_folders).is_dir():
         missing.append(description.image_folders)
@@ -213,6 +214,22 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
             findings.warn(f"Both tables of a join have a column '{name}', and they differ. The joined one is '{own}'.")
     findings.notes += added.notes
     check_size("The joined table", 0, len(samples.table.columns))
+
+
+def second_labelling(samples: Samples, description: Description, root: Path) -> tuple[Samples, Array]:
+    """Its table, and for each sample its row there, or −1."""
+    second = description.second_labelling
+    assert second is not None
+    other = Samples(read_table(root / second.table, _layout(description, second, columns_in(second.key))))
+    ours, theirs = (_as_keys(own.filled_in(second.key, "second_labelling")) for own in (samples, other))
+    if repeats := len(theirs) - len(pc.unique(theirs)):
+        raise UserError(
+            f"{second.table} has {repeats:,} row(s) whose key is another's too. It may label a sample once."
+        )
+    rows = pc.fill_null(pc.index_in(ours, theirs.combine_chunks()), -1).to_numpy()
+    if (rows < 0).all():
+        raise UserError(f"No row of {second.table} has the key of a sample, such as '{ours[0].as_py()}'.")
+    return other, rows
 
 
 def _one_row_an_image(samples: Samples, description: Description, root: Path, findings: Findings) -> None:

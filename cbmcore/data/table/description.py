@@ -118,6 +118,13 @@ class Join(File):
     unmatched: Literal["drop"] | None = None
 
 
+class SecondLabelling(File):
+    """A table with the same concept columns, in which someone else has labelled some of the rows."""
+
+    table: str
+    key: Pattern
+
+
 class Splits(_Keys):
     column: str | None = None
     values: dict[str, Split] | None = None
@@ -155,6 +162,7 @@ class Description(File):
     nuisances: Annotated[dict[str, Cells], BeforeValidator(_by_name)] = {}
     unrelated: Names = ()
     ignore: Names = ()
+    second_labelling: SecondLabelling | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -11,13 +11,13 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
 from cbmcore.data.dataset import SPLITS, TRAIN, Dataset, Variable
 from cbmcore.data.inputs import ImageFiles, Inputs, Texts, Vectors
-from cbmcore.data.table.assembly import Samples, assemble
+from cbmcore.data.table.assembly import Samples, assemble, second_labelling
 from cbmcore.data.table.column import Column
 from cbmcore.data.table.description import SPLIT_WORDS, Description
 from cbmcore.data.table.findings import Findings
 from cbmcore.data.table.roles import Overrides, Roles, Use
 from cbmcore.data.table.variables import drops_rows, kept_rows, read_target, read_variables
-from cbmcore.data.words import first_match
+from cbmcore.data.words import first_match, fold
 
 MAX_CONCEPTS = 2000
 
@@ -59,6 +59,7 @@ class _Reader:
             raise UserError("\n".join(self._mistakes[:50] + more))
         if len(concepts[0]) > MAX_CONCEPTS:
             raise UserError(f"The table's lists make {len(concepts[0]):,} concepts; the limit is {MAX_CONCEPTS:,}.")
+        second = self._second_labels(concepts[0]) if self._description.second_labelling else None
         return Dataset(
             inputs,
             *concepts,
@@ -70,6 +71,7 @@ class _Reader:
             groups=groups,
             cautions=findings.warnings,
             other_columns=roles.other,
+            second_labels=second,
             is_from_text=True,
         )
 
@@ -85,6 +87,23 @@ class _Reader:
                 self._mistakes.append(str(error))
         return tuple(variables), _side_by_side(columns, len(self._samples.table), "F")
 
+    def _second_labels(self, concepts: tuple[Variable, ...]) -> Array:
+        """Each column is read as the first labelling's was. A concept that it lacks stays unknown."""
+        other, rows = second_labelling(self._samples, self._description, self._root)
+        values = np.full((len(other.table) + 1, len(concepts)), np.nan, np.float32)  # Row −1 is for the unlabelled.
+        place = {fold(concept.name): j for j, concept in enumerate(concepts)}
+        for use in self._roles.concepts:
+            if (name := other.find(use.column)) is None:
+                continue
+            first = concepts[place[fold(use.name)]] if fold(use.name) in place else None
+            cells = use.cells.model_copy(update={"kind": first.kind}) if first else use.cells
+            column = Column.of(other.table, name, self._description.decimal)
+            for variable, own in read_variables(use.name, column, cells, Findings()):
+                if (j := place.get(fold(variable.name))) is not None:
+                    values[:-1, j] = _recoded(own, variable, concepts[j], column)
+        self._findings.notes.append(f"{(rows >= 0).sum():,} samples have a second labelling.")
+        return values[rows]
+
     def _inputs(self) -> Inputs:
         roles, samples = self._roles, self._samples
         if samples.images is not None:
@@ -93,23 +112,24 @@ class _Reader:
             paths = pc.replace_substring(samples.filled_in(roles.image, "image"), "\\", "/")
             return ImageFiles(self._root, np.array(paths.to_pylist(), object))
         if roles.text:
-            return Texts(np.array(samples.filled_in(f"{{{roles.text}}}", "text").to_pylist(), object))
-        columns = []
+            return Texts(np.array(samples.filled_in(f"{{{roles.text}}}", "text").to_pylist(), object), roles.text)
+        columns: dict[str, Array] = {}
         for name in roles.features:
             try:
-                columns += self._feature(self._column(name))
+                columns |= self._feature(self._column(name))
             except UserError as error:
                 self._mistakes.append(str(error))
-        return Vectors(_side_by_side(columns, len(samples.table), "C"))
+        names = tuple(columns)
+        return Vectors(_side_by_side([columns.pop(name) for name in names], len(samples.table), "C"), names)
 
-    def _feature(self, column: Column) -> list[Array]:
+    def _feature(self, column: Column) -> dict[str, Array]:
         """A column of words that `features` names gives one input a category."""
         if self._roles.has_named_features and np.isnan(column.numbers).all():
             variable, values = replace(column, unknown=()).read(column.name, "categorical")
-            return [(values == code).astype(np.float32) for code in range(variable.width)]
+            return {f"{column.name}={word}": values == code for code, word in enumerate(variable.values)}
         if column.missing.any():
             raise column.error(column.missing, "is empty, which an input may not be. Fill it or delete the row.")
-        return [column.read(column.name, "continuous")[1].astype(np.float32)]
+        return {column.name: column.read(column.name, "continuous")[1].astype(np.float32)}
 
     def _split(self) -> Array:
         if self._samples.split is not None or self._roles.split is None:
@@ -153,6 +173,18 @@ class _Reader:
                 f"Ids repeat in {columns}. If they name subjects, rows of one subject may be in train and in test, "
                 f"which inflates every score. Keep each in one split: --set 'data.group={found[0].name}'."
             )
+
+
+def _recoded(values: Array, variable: Variable, like: Variable, column: Column) -> Array:
+    """Categories by their numbers in another column."""
+    if variable.kind != "categorical":
+        return values
+    matches = [first_match(word, list(like.values)) for word in variable.values]
+    if None in matches:
+        word = variable.values[matches.index(None)]
+        raise UserError(f"{column.places.files[0]}, column '{column.name}': the first labelling has no value '{word}'.")
+    codes = np.array([*(like.values.index(match or "") for match in matches), np.nan])
+    return codes[np.nan_to_num(values, nan=-1).astype(int)]
 
 
 def _side_by_side(columns: list[Array], rows: int, order: str) -> Array:

@@ -24,6 +24,7 @@ class Need(StrEnum):
     CONTINUOUS_CONCEPTS = "continuous_concepts"
     TASK_NUISANCES = "task_nuisances"
     UNRELATED_NUISANCES = "unrelated_nuisances"
+    SECOND_LABELS = "second_labels"
 
 
 def unmet_needs(dataset: Dataset, concepts: Iterable[Variable], no_concepts: str, phrases: bool) -> dict[Need, str]:
@@ -39,6 +40,7 @@ def unmet_needs(dataset: Dataset, concepts: Iterable[Variable], no_concepts: str
         (Need.CONTINUOUS_CONCEPTS, True in continuous, "no concept is continuous"),
         (Need.TASK_NUISANCES, True in related, "the data has no such nuisance"),
         (Need.UNRELATED_NUISANCES, False in related, "the data has no such nuisance"),
+        (Need.SECOND_LABELS, dataset.second_labels is not None, "the data has no second labelling"),
     ]
     return {need: reason for need, is_met, reason in checks if not is_met}
 

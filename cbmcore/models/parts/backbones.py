@@ -1,23 +1,29 @@
-"""The feature extractor g_θ: any timm model or a built-in network."""
+"""The feature extractor g_θ: a timm model, a Hugging Face encoder, a built-in network or the user's own."""
 
 from dataclasses import replace
-from functools import cache
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.cache import cached_json, digest
-from cbmcore.base.errors import UserError, unknown
+from cbmcore.base.errors import UserError
 from cbmcore.base.section import Section
 from cbmcore.data.images import Preprocessing
-from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Vectors
+from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, Vectors, kind_of
+from cbmcore.data.tokens import Tokeniser
+from cbmcore.models.parts import hub_encoders
+from cbmcore.models.parts.hub_encoders import HubEncoder
+from cbmcore.models.parts.own_backbones import BACKBONES, IMAGENET, FrozenKeys, frozen_keys
 from cbmcore.models.parts.small_networks import BUILT_IN, FOR_IMAGES, FOR_VECTORS
+from cbmcore.models.parts.timm_encoders import timm_facts, timm_model
 
-_IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+_CHOICES = {
+    "features": ", ".join(FOR_VECTORS),
+    "images": f"{', '.join(FOR_IMAGES)}, a timm name, or hf:OWNER/NAME",
+    "text": "Hugging Face's text encoders, such as hf:sentence-transformers/all-MiniLM-L6-v2",
+}
 
 
 class BackboneConfig(Section):
@@ -25,79 +31,141 @@ class BackboneConfig(Section):
     file_fields = ("weights",)
 
     name: str = "auto"
-    """A timm name; `small_cnn`, `two_conv` or `resnet20`; `identity` or `mlp` for feature columns. `auto` is
-    `resnet18.a1_in1k` for image files, `small_cnn` for rendered images and `identity` for features."""
+    """A timm name; `hf:OWNER/NAME` or the folder of a Hugging Face encoder; `small_cnn`, `two_conv` or `resnet20`;
+    `identity` or `mlp` for feature columns; or your own. `auto` is `identity` for features, `small_cnn` for rendered
+    images, and otherwise one of the next two."""
+    for_images: str = "resnet18.a1_in1k"
+    """What `auto` means for image files."""
+    for_text: str = "hf:sentence-transformers/all-MiniLM-L6-v2"
+    """What `auto` means for text."""
     frozen: bool = True
     """Train on cached features. Built-in networks have no weights to freeze and are always trained."""
     pretrained: bool = True
-    """Download timm's weights. If false, they are random."""
+    """Start from the published weights. If false, they are random."""
     weights: str = ""
-    """A safetensors file in timm's layout, used instead of the download."""
+    """A safetensors file for a timm model or for your own, used instead of any download."""
     image_size: int | None = Field(None, ge=8, le=1024)
     """The side of the network's input. Default: the backbone's own."""
+    max_tokens: PositiveInt | None = None
+    """Cut each text to this many tokens. Default: as many as the encoder takes."""
     aux_weight: float = Field(0.0, ge=0)
     """Weight of the loss on the auxiliary output, which only a fine-tuned Inception-v3 has, from 299 px."""
     normalise: bool = True
     """Standardise pixels with the backbone's own statistics, or ImageNet's. If false, they run from 0 to 1."""
 
+    @property
+    def family(self) -> Literal["built_in", "own", "hub", "timm"]:
+        if self.name in BUILT_IN or self.name == "auto":
+            return "built_in"
+        return "own" if self.name in BACKBONES.entries else "hub" if hub_encoders.is_on_hub(self.name) else "timm"
+
+    def paths(self) -> dict[str, Path]:
+        folder = hub_encoders.local_folder(self.name) if self.family == "hub" else None
+        return super().paths() | ({"name": folder} if folder else {})
+
+    def identity(self) -> dict[str, Any]:
+        if self.family == "hub":
+            changed = self.model_dump(exclude_defaults=True)
+            return changed | {"name": hub_encoders.PREFIX + hub_encoders.identity(self.name)}
+        keys = self.frozen_keys()
+        return super().identity() | ({"starts_with": keys.weights} if keys else {})
+
+    def frozen_keys(self) -> FrozenKeys | None:
+        """For the user's own frozen backbone, whose name says nothing of its weights."""
+        if self.family != "own" or not self.frozen or BACKBONES[self.name].reads != "images":
+            return None
+        return frozen_keys(BACKBONES[self.name], self.image_size or BACKBONES[self.name].image_size)
+
     def resolve(self, inputs: Inputs | None) -> Self:
         """Check it against the inputs and spell out the name, so that a run id names the weights."""
-        name = self.name
-        if name == "auto":
-            if inputs is None:
-                return self
-            name = {Vectors: "identity", ImageArray: "small_cnn", ImageFiles: "resnet18.a1_in1k"}[type(inputs)]
-        if inputs is not None and isinstance(inputs, Vectors) != (name in FOR_VECTORS):
-            kind, fitting = (
-                ("feature columns", [*FOR_VECTORS])
-                if isinstance(inputs, Vectors)
-                else ("images", [*FOR_IMAGES, "a timm name"])
+        if self.name == "auto" and inputs is None:
+            return self
+        fields = type(self).model_fields
+        changes: dict[str, Any] = {key: fields[key].default for key in ("for_images", "for_text")}
+        # Settings that were made for the usual backbone keep it.
+        for_images = changes["for_images"] if self.weights or not self.pretrained else self.for_images
+        by_kind = {Vectors: "identity", ImageArray: "small_cnn", ImageFiles: for_images, Texts: self.for_text}
+        name = by_kind[type(inputs)] if self.name == "auto" and inputs is not None else self.name
+        config = self.model_copy(update=changes | {"name": name})
+        config._check(inputs)
+
+        changes = {"max_tokens": self.max_tokens if inputs is None or isinstance(inputs, Texts) else None}
+        if self.frozen or not name.startswith("inception_v3") or (self.image_size or 299) < 299:
+            changes["aux_weight"] = 0.0
+        if config.family == "built_in":
+            changes["frozen"] = name == "identity"
+        elif config.family == "own":
+            has_weights = bool(self.weights) or "frozen" in self.model_fields_set
+            changes["frozen"] = self.frozen and has_weights and BACKBONES[name].reads == "images"
+        elif config.family == "timm":
+            changes["name"] = timm_facts(name)["name"]
+        elif folder := hub_encoders.local_folder(name):
+            changes["name"] = f"{hub_encoders.PREFIX}{folder}"
+        return config.model_copy(update=changes)
+
+    def _check(self, inputs: Inputs | None) -> None:
+        is_file = self.weights.endswith(".safetensors") and Path(self.weights).is_file()
+        if self.weights and not (is_file and self.family in ("timm", "own")):
+            raise UserError(
+                f"backbone.weights={self.weights} must be an existing .safetensors file for a timm model or your own. "
+                "Other checkpoints are pickles, which are never loaded: safetensors.torch.save_file converts one."
             )
-            raise UserError(f"backbone.name={name} can't read {kind}. Choose from: {', '.join(fitting)}.")
-        if self.weights and (
-            name in BUILT_IN or not self.weights.endswith(".safetensors") or not Path(self.weights).is_file()
-        ):
-            raise UserError(f"backbone.weights={self.weights} must be an existing .safetensors file for a timm model.")
-        has_auxiliary = not self.frozen and name.startswith("inception_v3") and (self.image_size or 299) >= 299
-        config = self if has_auxiliary else self.model_copy(update={"aux_weight": 0.0})
-        if name in BUILT_IN:
-            return config.model_copy(update={"name": name, "frozen": name == "identity"})
-        return config.model_copy(update={"name": timm_facts(name)["name"]})
+        if inputs is None:
+            return
+        if self.family == "timm":
+            timm_facts(self.name)
+        if self.family == "own":
+            reads = [BACKBONES[self.name].reads]
+        elif self.family == "hub":
+            reads = ["images", "text"]
+        else:
+            reads = ["features" if self.name in FOR_VECTORS else "images"]
+        if (kind := kind_of(inputs)) not in reads:
+            shown = "feature columns" if kind == "features" else kind
+            raise UserError(f"backbone.name={self.name} can't read {shown}. Choose from: {_CHOICES[kind]}.")
+        hub_encoder_for(self, inputs)
 
 
-@cache
-def timm_facts(name: str) -> dict[str, Any]:
-    """A timm model's full name, preprocessing and size. Cached, since importing timm takes seconds."""
+def hub_encoder_for(config: BackboneConfig, inputs: Inputs) -> HubEncoder | None:
+    if config.family != "hub":
+        return None
+    encoder = hub_encoders.hub_encoder(config.name, "text" if isinstance(inputs, Texts) else "images")
+    return replace(encoder, max_tokens=min(encoder.max_tokens, config.max_tokens or encoder.max_tokens))
 
-    def look_up() -> dict[str, Any]:
-        import timm
 
-        try:
-            with torch.device("meta"):
-                model = timm.create_model(name, num_classes=0)
-        except RuntimeError:
-            raise unknown("backbone", name, [*BUILT_IN, *timm.list_models(), *timm.list_pretrained()]) from None
-        own = model.pretrained_cfg
-        facts = {key: own.get(key) for key in ("crop_pct", "interpolation", "mean", "std", "fixed_input_size")}
-        return facts | {
-            "name": name if ":" in name else ".".join(filter(None, [own["architecture"], own.get("tag")])),
-            "size": own["input_size"][-1],
-            "parameters": sum(parameter.numel() for parameter in model.parameters()),
-        }
+def tokeniser_for(config: BackboneConfig, inputs: Texts) -> Tokeniser:
+    encoder = hub_encoder_for(config, inputs)
+    assert encoder is not None
+    return Tokeniser(hub_encoders.tokeniser_of(config.name), encoder.max_tokens)
 
-    return cached_json(f"backbones/{digest(name, version('timm'))}.json", look_up)
+
+def input_notes(config: BackboneConfig, inputs: Inputs) -> list[str]:
+    """What the backbone doesn't get to see."""
+    if not isinstance(inputs, Texts):
+        return []
+    tokeniser = tokeniser_for(config, inputs)
+    _, cut = tokeniser.lengths(inputs)
+    return [f"{cut:,} of {len(inputs):,} texts are cut at the encoder's {tokeniser.max_tokens} tokens."] if cut else []
 
 
 def preprocessing_for(config: BackboneConfig, inputs: ImageArray | ImageFiles) -> Preprocessing:
-    own = _own_preprocessing(config, inputs)
+    own = _own_preprocessing(config, inputs.size if isinstance(inputs, ImageArray) else None)
     return own if config.normalise else replace(own, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
 
 
-def _own_preprocessing(config: BackboneConfig, inputs: ImageArray | ImageFiles) -> Preprocessing:
-    native = inputs.size if isinstance(inputs, ImageArray) else None
-    if config.name in BUILT_IN:
+def _own_preprocessing(config: BackboneConfig, native: int | None) -> Preprocessing:
+    """`native` is the side of rendered images, which are resized whole."""
+    if config.family == "built_in":
         size = config.image_size or (224 if config.name == "two_conv" else native or 64)
-        return Preprocessing(size, native or size, False, "bilinear", *_IMAGENET)
+        return Preprocessing(size, native or size, False, "bilinear", *IMAGENET)
+    if config.family == "own":
+        own = BACKBONES[config.name]
+        size = config.image_size or own.image_size
+        return Preprocessing(size, native or size, False, "bilinear", own.mean, own.std)
+    if config.family == "hub":
+        usual = hub_encoders.own_preprocessing(config.name)
+        size = config.image_size or usual.size
+        return replace(usual, size=size, stored=native or round(usual.stored * size / usual.size), crop=native is None)
     facts = timm_facts(config.name)
     size = config.image_size or facts["size"]
     stored = native or max(size, int(size / (facts["crop_pct"] or 1)))
@@ -106,19 +174,59 @@ def _own_preprocessing(config: BackboneConfig, inputs: ImageArray | ImageFiles) 
     )
 
 
-class Backbone(nn.Module):
-    """Images [B, 3, size, size] or vectors [B, size] to features [B, width]."""
+def trained_parameters(config: BackboneConfig, inputs: Inputs) -> int:
+    """About how many of its parameters a run stores."""
+    if config.frozen or config.family == "built_in":
+        return 0
+    if config.family == "own":
+        return sum(parameter.numel() for parameter in Backbone.for_inputs(config, inputs).parameters())
+    encoder = hub_encoder_for(config, inputs)
+    return encoder.parameters if encoder else timm_facts(config.name)["parameters"]
 
-    def __init__(self, config: BackboneConfig, size: int, load_weights: bool = True) -> None:
+
+class Backbone(nn.Module):
+    """Images [B, 3, size, size], tokens [B, L] or vectors [B, size] to features [B, width]."""
+
+    def __init__(
+        self, config: BackboneConfig, size: int, load_weights: bool = True, encoder: HubEncoder | None = None
+    ) -> None:
         super().__init__()
-        if config.name in BUILT_IN:
-            self.body, self.width = BUILT_IN[config.name](size)
-        else:
-            with torch.random.fork_rng(devices=[], enabled=config.frozen):
-                if config.frozen:  # Random frozen weights must be the same ones wherever they are rebuilt.
-                    torch.default_generator.manual_seed(0)
-                self.body, self.width = _timm_model(config, size, load_weights)
+        weights = config.weights if load_weights else ""
+        pretrained = load_weights and (config.pretrained or bool(weights))
+        with torch.random.fork_rng(devices=[], enabled=config.frozen):
+            if config.frozen:  # Random frozen weights must be the same ones wherever they are rebuilt.
+                torch.default_generator.manual_seed(0)
+            if encoder:
+                self.body: nn.Module = hub_encoders.Pooled(config.name, encoder, pretrained)
+                self.width = self._measured_width(config.name, encoder.reads, size)
+            elif config.family == "own":
+                self.body = BACKBONES[config.name].build(size, weights)
+                self.width = self._measured_width(config.name, BACKBONES[config.name].reads, size)
+            elif config.family == "timm":
+                self.body, self.width = timm_model(config.name, size, pretrained, weights, config.aux_weight > 0)
+            else:
+                self.body, self.width = BUILT_IN[config.name](size)
         self.body.to(memory_format=torch.channels_last)
+
+    @classmethod
+    def for_inputs(cls, config: BackboneConfig, inputs: Inputs) -> Self:
+        if isinstance(inputs, Vectors | Texts):
+            size = inputs.values.shape[1] if isinstance(inputs, Vectors) else 0
+        else:
+            size = preprocessing_for(config, inputs).size
+        return cls(config, size, encoder=hub_encoder_for(config, inputs))
+
+    @torch.no_grad()
+    def _measured_width(self, name: str, reads: str, size: int) -> int:
+        shape = {"images": (2, 3, size, size), "features": (2, size), "text": (2, 4)}[reads]
+        try:
+            output = self.body.eval()(torch.zeros(shape, dtype=torch.int32 if reads == "text" else torch.float32))
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise UserError(f"The backbone {name} can't read a batch of shape {list(shape)}: {error}") from None
+        if not isinstance(output, Tensor) or output.ndim != 2:
+            found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise UserError(f"The backbone {name} must give a tensor [batch, width], not {found}. Pool or flatten it.")
+        return output.shape[1]
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """The features, followed in training by those of an auxiliary output."""
@@ -126,28 +234,3 @@ class Backbone(nn.Module):
         if isinstance(output, Tensor):
             return (output,)
         return output if self.training else output[:1]
-
-
-def _timm_model(config: BackboneConfig, size: int, load_weights: bool) -> tuple[nn.Module, int]:
-    import timm
-
-    options: dict[str, Any] = {"img_size": size} if timm_facts(config.name)["fixed_input_size"] else {}
-    if config.aux_weight:
-        options["aux_logits"] = True
-    if config.weights and load_weights:
-        options["pretrained_cfg_overlay"] = {"file": config.weights, "custom_load": False}
-    pretrained = load_weights and (config.pretrained or bool(config.weights))
-    try:
-        # The auxiliary classifier has 1,000 outputs in the published weights, so it is removed after loading.
-        model = timm.create_model(config.name, pretrained, num_classes=None if config.aux_weight else 0, **options)
-    except (OSError, RuntimeError) as error:
-        raise UserError(
-            f"Could not load the weights of {config.name}: {str(error).splitlines()[0][:160]}\n"
-            "Offline, pass them with --set backbone.weights=FILE.safetensors."
-        ) from None
-    width = getattr(model, "head_hidden_size", None) or model.num_features
-    if config.aux_weight:
-        auxiliary = nn.Linear(model.AuxLogits.fc.in_features, width)
-        model.reset_classifier(0)
-        model.AuxLogits.fc = auxiliary
-    return model, width

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from analysis.stats.comparison import comparisons
 from analysis.store.folder import Folder, without_credentials
+from analysis.store.reader import Reader
 from analysis.store.record import Entry, StudyRecord, write_record
-from analysis.store.results import Reader
 from analysis.store.runs import Row, StoredRun
 from analysis.store.schema import ResultsError
 from cbmcore.base.errors import UserError

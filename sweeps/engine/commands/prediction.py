@@ -2,33 +2,68 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from cbmcore.base.errors import UserError
-from cbmcore.exporting.predictor import Prediction, Predictor
+from cbmcore.exporting.predictor import ConceptReading, Prediction, Predictor, Sample
 from sweeps.engine.commands.display import say, show_table
 
+_TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".gz")
+_SHOWN, _IN_A_CELL = 10, 5
 
-def predict_files(model: Path, paths: list[Path], corrections: dict[str, str], as_json: bool) -> int:
-    """Returns the exit status: 1 if an image couldn't be read."""
-    status = seen = 0
-    for path, result in Predictor(model).predict_many(_images(paths), corrections):
-        seen += 1
-        if isinstance(result, UserError):
-            status = 1
-        if as_json:
+Row = dict[str, Any]
+Answer = tuple[Row, Prediction | UserError]
+"""What names a sample, and what became of it."""
+
+
+@dataclass(frozen=True)
+class Wanted:
+    corrections: dict[str, str]
+    column: str | None = None
+    out: Path | None = None
+    as_json: bool = False
+    all_concepts: bool = False
+
+
+def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
+    """Returns the exit status: 1 if a sample couldn't be read."""
+    if wanted.out and (wanted.out.suffix.lower() not in (".csv", ".parquet") or str(wanted.out) in inputs):
+        raise UserError(f"--out {wanted.out} must be a .csv or .parquet file, and none of the inputs.")
+    model = Predictor(folder)
+    model.predict_many([], wanted.corrections)
+    rows, errors, seen = [], 0, 0
+    for names, result in (answer for given in inputs for answer in _answers(model, given, wanted)):
+        seen, errors = seen + 1, errors + isinstance(result, UserError)
+        if wanted.out:
+            rows.append(_row(names, result, wanted.all_concepts))
+        elif wanted.as_json:
             fields = {"error": str(result)} if isinstance(result, UserError) else asdict(result)
-            print(json.dumps({"image": str(path)} | fields), flush=True)
-        elif isinstance(result, UserError):
-            say(f"Skipped {result}")
+            print(json.dumps(names | fields), flush=True)
         else:
-            _show(str(path), result)
+            _show(names, result, wanted.all_concepts)
     if not seen:
-        raise UserError(f"There are no images in {', '.join(map(str, paths))}.")
-    return status
+        raise UserError(f"There are no images in {', '.join(inputs)}.")
+    if wanted.out:
+        _write(rows, wanted.out)
+        say(f"Wrote {wanted.out}: {seen:,} rows." + (f" {errors:,} have an `error` and no answer." if errors else ""))
+    return int(errors > 0)
+
+
+def _answers(model: Predictor, given: str, wanted: Wanted) -> Iterator[Answer]:
+    if given.lower().endswith(_TABLES):
+        from cbmcore.exporting.cases import read_cases
+
+        cases = read_cases(Path(given), model, wanted.column)
+        for row, (_, result) in enumerate(model.predict_each(cases.pairs(wanted.corrections))):
+            yield {"row": row + 1} | {name: cells[row] for name, cells in cases.carried.items()}, result
+        return
+    samples: Iterator[Sample] = iter([given]) if model.reads == "text" else _images([Path(given)])
+    for sample, result in model.predict_many(samples, wanted.corrections):
+        yield {"text" if model.reads == "text" else "image": str(sample)}, result
 
 
 def _images(paths: list[Path]) -> Iterator[Path]:
@@ -41,21 +76,65 @@ def _images(paths: list[Path]) -> Iterator[Path]:
             yield path
 
 
-def _show(name: str, prediction: Prediction) -> None:
+def _row(names: Row, result: Prediction | UserError, all_concepts: bool) -> Row:
+    answer: Row = dict.fromkeys(("predicted", "probability", "level", "because", "check_next", "error"))
+    if isinstance(result, UserError):
+        answer["error"] = str(result)
+    else:
+        reasons = [f"{c.name}={_text(c.value)} ({_contribution(c)})" for c in result.by_influence()[:_IN_A_CELL]]
+        answer |= {"predicted": result.label, "probability": result.probability, "level": result.level}
+        answer |= {"because": "; ".join(reasons), "check_next": "; ".join(result.check_next)}
+        for concept in result.concepts if all_concepts else ():
+            facts = {"value": concept.value, "confidence": concept.confidence, "contribution": concept.contribution}
+            answer |= {f"{fact}:{concept.name}": value for fact, value in facts.items()}
+    return {f"input:{name}" if name in answer else name: value for name, value in names.items()} | answer
+
+
+def _write(rows: list[Row], out: Path) -> None:
+    import pandas as pd
+
+    from analysis.render.formats import to_csv
+
+    frame = pd.DataFrame(rows).astype({"level": "Int64"})
+    out.parent.mkdir(parents=True, exist_ok=True)
+    if out.suffix.lower() == ".parquet":
+        frame.to_parquet(out, index=False)
+    else:
+        out.write_text(to_csv(frame), "utf-8")
+
+
+def _show(names: Row, prediction: Prediction | UserError, all_concepts: bool) -> None:
+    name = f"Row {names['row']}" if "row" in names else next(iter(names.values()))
+    if isinstance(prediction, UserError):
+        say(f"Skipped {name}: {prediction}" if "row" in names else f"Skipped {prediction}")
+        return
     chance = "" if prediction.probability is None else f" ({prediction.probability:.1%})"
     say(f"{name}: {_text(prediction.label)}{chance}, from {prediction.level} concepts")
+    concepts = prediction.by_influence()
+    shown = [concept for place, concept in enumerate(concepts) if all_concepts or place < _SHOWN or concept.corrected]
     rows = []
-    for concept in prediction.concepts:
+    for concept in shown:
         confidence = "" if concept.confidence is None else f"{concept.confidence:.0%}"
-        contribution = "n/a" if concept.contribution is None else f"{concept.contribution:+.2f}"
         rows.append(
-            (concept.name, _text(concept.value), "corrected" if concept.corrected else confidence, contribution)
+            (
+                concept.name,
+                _text(concept.value),
+                "corrected" if concept.corrected else confidence,
+                _contribution(concept),
+            )
         )
     show_table(["concept", "value", "confidence", "contribution"], rows)
-    if prediction.check_next:
-        say(f"Check next: {', '.join(prediction.check_next)}\n")
-    else:
-        say("Nothing more needs checking.\n")
+    if len(shown) < len(concepts):
+        say(f"--all shows the other {len(concepts) - len(shown)} concepts.")
+    say(
+        f"Check next: {', '.join(prediction.check_next)}\n"
+        if prediction.check_next
+        else "Nothing more needs checking.\n"
+    )
+
+
+def _contribution(concept: ConceptReading) -> str:
+    return "n/a" if concept.contribution is None else f"{concept.contribution:+.2f}"
 
 
 def _text(value: object) -> str:

@@ -109,7 +109,7 @@ def _choose_preset(file: StudyFile, options: Options, capacity: Capacity) -> str
 def _show_notes(plan: Plan) -> None:
     setups = [(setup.config, setup.dataset) for setup in plan.setups() if setup.dataset is not None]
     datasets = dict.fromkeys(dataset for _, dataset in setups)
-    for note in dict.fromkeys(plan.notes + [note for dataset in datasets for note in dataset.notes]):
+    for note in dict.fromkeys(plan.notes + [note for setup in plan.setups() for note in setup.notes]):
         say(f"Note: {note}")
     found: list[str | None] = [warning for dataset in datasets for warning in warnings(dataset)]
     with_head_rate = {config.model_type: (config, dataset) for config, dataset in setups if config.train.head_lr}

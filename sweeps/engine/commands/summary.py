@@ -25,7 +25,7 @@ class Swept:
 
     def results(self, tables: Iterable[str] | None = None) -> "Results":
         """The study's own, as the report reads them. They are empty if nothing has been run."""
-        from analysis.store.results import Reader  # Not at the top, so that a dry run doesn't wait for pandas.
+        from analysis.store.reader import Reader  # Not at the top, so that a dry run doesn't wait for pandas.
 
         reader = Reader(tables, study=self.study)
         reader.add(self.store)

@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from cbmcore.evaluation.evaluator import CALIBRATION_ROWS
 from cbmcore.training.loop import Trainer
-from cbmcore.training.run import Run
+from cbmcore.training.run import CALIBRATION_ROWS, Run
 from sweeps.engine.execution.messages import Rehearsed
 from sweeps.engine.execution.worker import open_job
 from sweeps.engine.planning.job import Job
@@ -29,6 +28,7 @@ def rehearse(job: Job) -> Rehearsed:
     seconds = sum(phase.epochs * steps * trainer.seconds_per_step(phase) for phase in trainer.phases)
 
     validations = math.ceil(trainer.phases[-1].epochs / settings.every)
+    validations += trainer.total if config.train.watches_validation else 0
     passed = validations * (val + min(train, CALIBRATION_ROWS)) + len(dataset)
     seconds += passed / workers * _seconds_per_sample(run)
     per_sample = _BYTES_A_LEVEL * len(run.model.levels) + _BYTES_A_CONCEPT * job.facts.concepts
@@ -36,7 +36,7 @@ def rehearse(job: Job) -> Rehearsed:
         seconds=seconds,
         weights_bytes=_bytes_of(run.network.state_dict().values()),
         checkpoint_bytes=_bytes_of(trainer.state().values()),
-        predictions_bytes=(len(dataset) - train) * per_sample if settings.predictions else 0,
+        predictions_bytes=(val + len(dataset.rows("test"))) * per_sample if settings.predictions else 0,
     )
 
 

@@ -121,7 +121,7 @@ class Training:
         """Returns False if the run was pruned."""
         for epoch in self.trainer.epochs():
             message = self._record(epoch)
-            is_last = epoch.number == self.trainer.total
+            is_last = self.trainer.done == self.trainer.total
             if self._is_checkpoint_due():
                 self.save()
             is_due = time.monotonic() - self._reported >= self.job.report_seconds
@@ -157,7 +157,7 @@ class Training:
         if number < self._first_validated:
             return False
         is_regular = (number - self._first_validated + 1) % self._validate_every == 0
-        return is_regular or number == self.trainer.total or number in self._rung_after
+        return is_regular or self.trainer.done == self.trainer.total or number in self._rung_after
 
     def _validate(self) -> list[PartResult]:
         specs = [objective_spec(objective.metric.name) for objective in self.job.objectives]

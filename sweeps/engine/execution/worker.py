@@ -51,7 +51,7 @@ def execute(job: Job, report: Report) -> Outcome:
     store = Store(job.out)
     row = store.row(job.run_id)
     if row is None or job.needs_training(StoredRun.of(row)):
-        row = train_and_commit(job, report, SingleProcess())
+        row = _evaluate_twin(job, store) or train_and_commit(job, report, SingleProcess())
     elif missing := job.missing_parts(StoredRun.of(row)):
         config, _, dataset = open_job(job)
         run = Stored(store, row).weights().restore(config, dataset, job.labels.seed, Run)
@@ -87,17 +87,36 @@ def train_and_commit(job: Job, report: Report, parallel: SingleProcess) -> Row:
     training.count_time()
     log = training.log
     row = _first_row(job) | ending.columns
-    row |= {"seconds": log.seconds, "train_seconds": log.train_seconds, "epochs": training.trainer.done}
-    row |= {"rungs": json.dumps(log.rungs), "workers": parallel.size}
+    row |= {"seconds": log.seconds, "train_seconds": log.train_seconds, "epochs": training.trainer.trained}
+    row |= {"rungs": json.dumps(log.rungs), "workers": parallel.size, "best_epoch": training.trainer.kept_epoch}
     if parallel.rank == 0:
-        if job.redo:  # No crash may leave new tables or weights under the old row.
-            store.forget(job.run_id)
-            store.delete(weights_file(job.run_id))
-        if ending.weights:
-            store.write(weights_file(job.run_id), ending.weights.to_bytes())
-        store.commit(row, [*ending.rows, *log.rows()])
-        store.delete(checkpoint_file(job.run_id))
-        store.delete(prune_flag(job.run_id))
+        _commit(job, store, row, ending, log.rows())
+    return row
+
+
+def _commit(job: Job, store: Store, row: Row, ending: "_Ending", history: list[Rows]) -> None:
+    if job.redo:  # No crash may leave new tables or weights under the old row.
+        store.forget(job.run_id)
+        store.delete(weights_file(job.run_id))
+    if ending.weights:
+        store.write(weights_file(job.run_id), ending.weights.to_bytes())
+    store.commit(row, [*ending.rows, *history])
+    store.delete(checkpoint_file(job.run_id))
+    store.delete(prune_flag(job.run_id))
+
+
+def _evaluate_twin(job: Job, store: Store) -> Row | None:
+    """Commit a run from the weights of the one that it is trained as. None if there are none."""
+    twin = store.row(job.trained_as) if job.trained_as else None
+    if twin is None or twin["status"] != "done" or not store.has_weights(twin["run_id"]):
+        return None
+    started = time.monotonic()
+    config, _, dataset = open_job(job)
+    ending = _evaluate(job, Stored(store, twin).weights().restore(config, dataset, job.labels.seed, Run))
+    row = _first_row(job) | ending.columns | {name: twin.get(name) for name in ("epochs", "best_epoch", "workers")}
+    row |= {"training_version": StoredRun.of(twin).training_version}
+    row |= {"seconds": time.monotonic() - started, "train_seconds": 0.0}
+    _commit(job, store, row, ending, [])
     return row
 
 
@@ -112,7 +131,7 @@ def _train_and_evaluate(training: Training, report: Report) -> _Ending:
     try:
         if not training.to_the_end(report):
             return _Ending({"status": "pruned"})
-        return _evaluate(training)
+        return _evaluate(training.job, training.run)
     except Diverged as error:
         return _Ending({"status": "diverged", "error": str(error)})
     except Exception:
@@ -122,8 +141,7 @@ def _train_and_evaluate(training: Training, report: Report) -> _Ending:
         raise
 
 
-def _evaluate(training: Training) -> _Ending:
-    job, run = training.job, training.run
+def _evaluate(job: Job, run: Run) -> _Ending:
     evaluation = Evaluation(run, splits_of(job.labels.role), tuple(job.score_levels))
     if run.parallel.rank > 0:
         return _Ending({"status": "done"})

@@ -8,13 +8,14 @@ from typing import Any
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.ranges import Choice, LogUniform, Range, Uniform
 from cbmcore.base.section import Section
-from cbmcore.built_in import MODELS
+from cbmcore.built_in import MODELS, SOURCES
 from cbmcore.data.source import DataSource
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.training.config import all_section_types, section_types, within
 from sweeps.engine.planning.arms import ArmPlan
-from sweeps.engine.planning.options import Options
+from sweeps.engine.planning.options import Options, as_text
 
+TEST_NOISE = "data.test_noise"
 _MOST_CORNERS = 2000
 
 
@@ -96,9 +97,28 @@ def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
             values = model.authors | model.authors_by_mode.get(values.get("train.mode", "joint"), {}) | values
         declared = {key: span for key, span in model.search.items() if key not in arm.config} if arm.own_search else {}
         open_keys = keys - {*place, *pinned}
+        if TEST_NOISE in values and as_text(values[TEST_NOISE]) in ("0", "0.0"):  # One spelling, as its twins have.
+            values[TEST_NOISE] = 0
         point = GridPoint(plan, _among(values, keys), _among(declared | arm.search, open_keys), _among(place, keys))
-        points.setdefault(repr(point.values), point)
+        for own in (*_clean_twin(point), point):
+            points.setdefault(repr(sorted(own.values.items())), own)
     return [share for point in points.values() for share in _by_draw(point)]
+
+
+def _source_of(values: dict[str, Any]) -> DataSource:
+    return SOURCES[values["data.name"]].parse(within(values, "data"))
+
+
+def without_test_noise(values: dict[str, Any]) -> dict[str, Any] | None:
+    """The config that is trained for one with noisy test images. None if these have no noise."""
+    if TEST_NOISE not in values or not _source_of(values).common("test_noise"):
+        return None
+    return values | {TEST_NOISE: 0}
+
+
+def _clean_twin(point: GridPoint) -> list[GridPoint]:
+    clean = without_test_noise(point.values)
+    return [] if clean is None else [replace(point, values=clean, place=point.place | {TEST_NOISE: 0})]
 
 
 def _by_draw(point: GridPoint) -> list[GridPoint]:
@@ -107,8 +127,8 @@ def _by_draw(point: GridPoint) -> list[GridPoint]:
     One search for all of them would choose its winner on rows that another replicate tests on.
     """
     arm = point.arm
-    source = section_types(point.values)["data"].parse(within(point.values, "data"))
-    if not isinstance(source, DataSource) or not source.has_draws or source.draw is not None:
+    source = _source_of(point.values)
+    if not source.has_draws or source.draw is not None:
         return [point]
     if point.space and len(arm.objectives) > 1:
         raise UserError(f"Arm {arm.name}: each replicate has its own search here, so give one objective, not two.")

@@ -31,6 +31,7 @@ class RunFacts:
     code: str
     training_version: int
     data_fingerprint: str
+    test_set: str
     data_path: str | None
     data_notes: str
     task: str
@@ -73,6 +74,8 @@ class Job:
     out: str
     modules: list[str]
     """The user's modules, which register their models and datasets."""
+    trained_as: str | None = None
+    """The run whose weights this one can use, since it differs only in its test images."""
     prunable: bool = False
     keep_weights: bool = True
     redo: bool = False

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from cbmcore.base.cache import digest
 from cbmcore.base.registry import is_builtin
+from cbmcore.models.parts.own_backbones import BACKBONES
 from cbmcore.models.protocol import LOSSES
 from cbmcore.training.config import RunConfig
 from sweeps.engine.planning.closure import Closure
@@ -36,13 +37,15 @@ class OwnCode:
         return sorted(found)
 
     def key_of(self, definition: object) -> str:
-        """Of a model, dataset, loss or metric. Empty for a built-in one."""
+        """Of a model, backbone, dataset, loss, metric or policy. Empty for a built-in one."""
         if definition not in self._keys:
             self._keys[definition] = "" if is_builtin(definition) else digest(self._content(definition))
         return self._keys[definition]
 
     def key_of_config(self, config: RunConfig) -> str:
         used: list[object] = [type(config.data), config.model_type]
+        if config.backbone.family == "own":
+            used.append(BACKBONES[config.backbone.name].make)
         if config.model.extra_loss:
             used.append(LOSSES[config.model.extra_loss])
         return "".join(sorted({self.key_of(definition) for definition in used}))

@@ -46,9 +46,8 @@ def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:
 
 def settings_key(part: Part, repeats: int, code_key: CodeKey) -> str:
     """What a part's values depend on beside the run and our own code."""
-    if part.own_function is not None:
-        return code_key(part.own_function)
-    return f"{repeats} repeats" if part.is_random else ""
+    words = [*dict.fromkeys(map(code_key, part.own_functions)), f"{repeats} repeats" if part.is_random else ""]
+    return ", ".join(filter(None, words))
 
 
 def repeats_in(key: str) -> int:

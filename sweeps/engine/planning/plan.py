@@ -18,7 +18,9 @@ from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.interventions import geometric_levels
 from cbmcore.evaluation.metrics.spec import Need, unmet_needs
+from cbmcore.evaluation.policy_check import check_policy
 from cbmcore.models.baselines.phrases import PhrasesConfig
+from cbmcore.models.parts.backbones import input_notes
 from cbmcore.training.config import RunConfig
 from cbmcore.training.versions import corrections_felt, training_version
 from sweeps.engine.planning import arms, grid
@@ -51,6 +53,14 @@ class Setup:
     dataset: Dataset | None
     config_id: str
 
+    @property
+    def notes(self) -> list[str]:
+        return (
+            []
+            if self.dataset is None
+            else [*self.dataset.notes, *input_notes(self.config.backbone, self.dataset.inputs)]
+        )
+
 
 @dataclass(frozen=True)
 class _Checked:
@@ -73,6 +83,7 @@ class Plan:
         self.earlier = self._earlier_record()
         self._load = cache(load_dataset)
         self._checked: dict[GridPoint, _Checked] = {}
+        self._tried_policies: set[object] = set()
         self.arms: list[arms.ArmPlan] = []
         self.points: list[GridPoint] = []
         """Those of the arms that are run now come first."""
@@ -117,9 +128,24 @@ class Plan:
         first_arm: dict[str, str] = {}
         for point in self.points:
             self._check(point)
+            self._check_policies(point)
             other = first_arm.setdefault(self.search_id(point), point.arm.name)
             if other != point.arm.name:
                 self.notes.append(f"The arms {other} and {point.arm.name} share runs, which are trained once.")
+
+    def _check_policies(self, point: GridPoint) -> None:
+        setup = self._checked[point].corners[0]
+        if setup.dataset is None:
+            return
+        for part in split_config(point.values)[1].parts() + trial_parts(point.arm.objectives):
+            for policy in filter(None, (spec.policy for spec in part.metrics)):
+                if policy.second and setup.dataset.second_labels is None:
+                    raise UserError(
+                        f"{policy.label} needs a second labelling: give `second_labelling` in a description."
+                    )
+                if part.own_functions and (tried := (policy, setup.config.model_type)) not in self._tried_policies:
+                    self._tried_policies.add(tried)
+                    self.notes += filter(None, [check_policy(policy, setup.config, setup.dataset)])
 
     def _plan_other_arm(self, arm: Any) -> None:
         problem = None
@@ -189,7 +215,9 @@ class Plan:
             first = self.setup(next(point.corners()) | {"data.draw": 0}, arm.data_path)
             pooled_config = digest(first.config_id, space, method if space else None)
             pooled_data = digest("draws", None if first.dataset is None else first.dataset.fingerprint)
-        search_id = digest(corners[0].config_id, space, method)
+        # Validation has no noise, so one search serves every level of it.
+        clean = grid.without_test_noise(next(point.corners())) if point.space else None
+        search_id = digest((self.setup(clean, arm.data_path) if clean else corners[0]).config_id, space, method)
         self._checked[point] = _Checked(search_id, score_levels, corners, pooled_config, pooled_data)
 
     def search_id(self, point: GridPoint) -> str:
@@ -198,12 +226,15 @@ class Plan:
 
     def job(self, point: GridPoint, params: dict[str, Any], seed: int, trial: int | None = None) -> Job:
         arm, options, is_trial = point.arm, self.options, trial is not None
-        setup = self.setup(point.values | params, arm.data_path)
+        values, clean = point.values | params, grid.without_test_noise(point.values | params)
+        if is_trial and clean:
+            values, clean = clean, None
+        setup = self.setup(values, arm.data_path)
         config = setup.config
         files = {
             f"{s.prefix}.{name}": str(path.absolute()) for s in config.sections for name, path in s.paths().items()
         }
-        values = point.values | params | files
+        values |= files
         trained = {key: value for key, value in values.items() if not key.startswith("eval.")}
         labels = Labels(
             study=self.file.name,
@@ -221,6 +252,7 @@ class Plan:
         )
         can_prune = len(arm.objectives) == 1 and objective_spec(arm.objectives[0].metric.name).each_epoch
         evaluation = split_config(values)[1]
+        has_twins = grid.TEST_NOISE in values and clean is None
         return Job(
             run_id=digest(setup.config_id, seed),
             labels=labels,
@@ -234,7 +266,8 @@ class Plan:
             out=self.out,
             modules=self.file.modules,
             prunable=is_trial and arm.options.prune and can_prune,
-            keep_weights=options.keep == "all" or (options.keep == "replicates" and not is_trial),
+            trained_as=digest(self.setup(clean, arm.data_path).config_id, seed) if clean else None,
+            keep_weights=options.keep == "all" or (not is_trial and (options.keep == "replicates" or has_twins)),
             checkpoint_seconds=options.checkpoint_seconds,
             report_seconds=0 if options.dashboard or options.log or options.callbacks else Job.report_seconds,
         )
@@ -248,8 +281,9 @@ class Plan:
             code=self.code.key_of_config(config),
             training_version=training_version(config),
             data_fingerprint=dataset.fingerprint,
+            test_set=dataset.test_set,
             data_path=data_path,
-            data_notes=json.dumps([*dataset.notes, *(f"Warning: {caution}" for caution in dataset.cautions)]),
+            data_notes=json.dumps([*setup.notes, *(f"Warning: {caution}" for caution in dataset.cautions)]),
             task="classification" if dataset.is_classification else "regression",
             classes=len(dataset.target.values),
             concepts=count,

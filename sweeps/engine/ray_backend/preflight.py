@@ -8,9 +8,7 @@ from analysis.store.schema import ResultsError
 from cbmcore.base.cache import digest, require_disk
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.inputs import Vectors
-from cbmcore.models.parts.backbones import Backbone, preprocessing_for, timm_facts
-from cbmcore.models.parts.small_networks import BUILT_IN
+from cbmcore.models.parts.backbones import Backbone, trained_parameters
 from cbmcore.training.config import RunConfig
 from cbmcore.training.network import sketch_model
 from cbmcore.training.run import prepare_caches
@@ -36,8 +34,8 @@ def sharing_caches(jobs: Iterable[Job]) -> list[Job]:
 def prepare(config: RunConfig, dataset: Dataset) -> None:
     """Fill this node's caches, and make sure that the backbone's weights can be had."""
     prepare_caches(config, dataset)
-    if not config.backbone.frozen and not isinstance(dataset.inputs, Vectors):
-        Backbone(config.backbone, preprocessing_for(config.backbone, dataset.inputs).size)
+    if not config.backbone.frozen:
+        Backbone.for_inputs(config.backbone, dataset.inputs)
 
 
 def check_disk(store: Store, runs: list[tuple[RunConfig, Dataset]], kept: int, at_once: int) -> None:
@@ -54,9 +52,8 @@ def check_disk(store: Store, runs: list[tuple[RunConfig, Dataset]], kept: int, a
 
 
 def _parameters(config: RunConfig, dataset: Dataset) -> int:
-    name = config.backbone.name
     own = sum(parameter.numel() for parameter in sketch_model(config, dataset).parameters())
-    return own + (0 if config.backbone.frozen or name in BUILT_IN else timm_facts(name)["parameters"])
+    return own + trained_parameters(config.backbone, dataset.inputs)
 
 
 def check_nodes(jobs: list[Job], store: Store, use_gpus: bool) -> None:

@@ -6,8 +6,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from analysis.store.record import WAITING, ArmRecord, Entry, StudyRecord, read_record, record_stems, write_record
+from analysis.store.record import (
+    WAITING,
+    ArmRecord,
+    Entry,
+    SearchRange,
+    StudyRecord,
+    read_record,
+    record_stems,
+    write_record,
+)
 from analysis.store.schema import ResultsError
+from cbmcore.base.ranges import Choice, LogUniform, Range
 from sweeps.engine.execution.messages import Outcome
 from sweeps.engine.planning.commands import redo_command
 from sweeps.engine.planning.job import Job
@@ -30,6 +40,7 @@ def record_of_schedule(schedule: Schedule) -> StudyRecord:
     for search in schedule.searches:
         for point in search.points:
             if search.finished and point.arm.name in arms:
+                arms[point.arm.name].ranges.update(_ranges(point.space))
                 arms[point.arm.name].winners[search.id] = search.winners()
     return StudyRecord(
         name=plan.file.name,
@@ -41,6 +52,16 @@ def record_of_schedule(schedule: Schedule) -> StudyRecord:
         added_parts=plan.earlier.added_parts if plan.earlier else {},
         entries=entries,
     )
+
+
+def _ranges(space: dict[str, Range]) -> Iterator[tuple[str, SearchRange]]:
+    """Of two choices, one is always at an edge, so those are left out."""
+    for key, span in space.items():
+        if not isinstance(span, Choice):
+            yield key, SearchRange(span.low, span.high, isinstance(span, LogUniform))
+        elif len(set(span.options)) > 2 and all(type(option) in (int, float) for option in span.options):
+            numbers = [float(str(option)) for option in span.options]
+            yield key, SearchRange(min(numbers), max(numbers), min(numbers) > 0)
 
 
 def _entry(schedule: Schedule, job: Job) -> Entry:

@@ -16,6 +16,7 @@ _MOST_SHAPES = 100
 _WITHOUT_EFFECT = {
     "train.epochs", "train.schedule", "train.step_epochs", "train.balance_concepts", "train.balance_classes",
     "model.order", "model.correction", "data.draw", "data.split_seed", "data.subset_seed",
+    "train.patience", "train.plateau_epochs",
 }  # fmt: skip
 
 

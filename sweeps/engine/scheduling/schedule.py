@@ -105,8 +105,9 @@ class Schedule:
         return trials, replicates
 
     def trains(self, job: Job) -> bool:
-        """False if the job only adds to a stored run's evaluation."""
-        return self._is_retried(job.run_id) or job.needs_training(self.stored.get(job.run_id))
+        """False if the job only evaluates weights that are stored."""
+        is_due = self._is_retried(job.run_id) or job.needs_training(self.stored.get(job.run_id))
+        return is_due and job.trained_as is None
 
     def upcoming(self) -> Iterator[Upcoming]:
         """Every kind of job that may still start. A search's remaining runs are spread evenly over its corners."""
@@ -122,12 +123,21 @@ class Schedule:
 
     def peek(self) -> Job | None:
         """The job that `start` would give. A search is asked only now, so that it has seen the most results."""
-        while not self._ready and (searches := [s for s in self._open_searches() if s.asked < s.budget]):
+        while not self._next() and (searches := [s for s in self._open_searches() if s.asked < s.budget]):
             self._ask(min(searches, key=lambda search: (len(search.open), search.asked)))
-        return self.wanted[next(iter(self._ready))] if self._ready else None
+        return self._next()
+
+    def _next(self) -> Job | None:
+        """A job that uses another run's weights waits for that run."""
+        jobs = (self.wanted[run_id] for run_id in self._ready)
+        return next(
+            (job for job in jobs if job.trained_as not in self._ready and job.trained_as not in self.running), None
+        )
 
     def start(self) -> Job:
-        run_id = next(iter(self._ready))
+        job = self._next()
+        assert job is not None
+        run_id = job.run_id
         del self._ready[run_id]
         if run_id in self._damaged or self._is_retried(run_id):
             self.store.forget(run_id)

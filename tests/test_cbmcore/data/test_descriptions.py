@@ -296,6 +296,7 @@ def test_both_download(tmp_path, monkeypatch):
             pd.DataFrame(cells).to_csv(tmp_path / f"pbc_attr_v1_{split}.csv", index=False)
             reviews = [{"original_id": split, "description": "Fine.", "review_majority": n} | aspects for n in "12"]
             texts.writestr(f"CEBaB-v1.1/{name}.json", json.dumps(reviews))
+    pd.DataFrame(cells)[:1].to_csv(tmp_path / "pbc_attr_reannotations.csv", index=False)
     monkeypatch.setattr(wbcatt, "TABLES_URL", tmp_path.as_uri())
     monkeypatch.setattr(wbcatt, "IMAGES_URL", (tmp_path / "file_downloaded").as_uri())
     monkeypatch.setattr(cebab, "URL", (tmp_path / "c.zip").as_uri())

@@ -65,6 +65,8 @@ def test_every_model_trains_on_two_workers_as_on_one(table, tmp_path):
             {"train.mode": "sequential"},
             {"train.accumulation": 2, "train.balance_classes": True},
             {"train.batch_size": 1, "train.epochs": 1},
+            {"train.clip_norm": 0.5, "train.schedule": "plateau", "train.plateau_epochs": 1, "train.epochs": 8},
+            {"train.keep": "best", "train.patience": 2, "train.epochs": 30, "train.lr": 0.1},
         )
     ]
     torch.multiprocessing.spawn(worker, (configs, table, tmp_path), 2)

@@ -6,3 +6,4 @@ table:
 image: "{path}"
 target: label
 ignore: [img_name]
+second_labelling: {table: pbc_attr_reannotations.csv, key: path}

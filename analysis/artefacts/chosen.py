@@ -1,0 +1,247 @@
+"""The tables and plots that a user picks: `Results.table` and `Results.curves`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from difflib import get_close_matches
+from html import escape
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import matplotlib as mpl
+import pandas as pd
+from matplotlib.figure import Figure
+
+from analysis.artefacts import named
+from analysis.artefacts.corrections import policy_notes
+from analysis.artefacts.kinds import cell_notes
+from analysis.render import formats, latex
+from analysis.render.bands import COLUMN_STYLE, ColumnFigure, against_values, banded_line
+from analysis.render.plotting import DASHES, correction_axis, look
+from analysis.stats.cells import Cell, mark_winner, with_bold
+from analysis.stats.comparison import Comparison
+from analysis.stats.sections import Placed, Section
+from analysis.store.results import Results
+from analysis.store.schema import ResultsError
+
+Names = str | Sequence[str] | Mapping[str, str]
+Metric = str | tuple[str, int]
+Metrics = str | Sequence[Metric] | Mapping[Any, str]
+File = str | PathLike[str] | None
+_AREA = "correction_auc"
+
+
+@dataclass(frozen=True, repr=False)
+class ChosenTable:
+    cells: pd.DataFrame
+    notes: str
+    """What its cells mean."""
+
+    def to_frame(self) -> pd.DataFrame:
+        """With numbers as numbers: each mean, its `sd`, its `n` and its `runs`."""
+        return formats.numeric(self.cells)
+
+    def to_latex(self, file: File = None, *, caption: str = "Results", label: str = "results") -> str:
+        """A float that needs booktabs and graphicx, with the label `tab:LABEL`. It is also written to any `file`."""
+        return _saved(latex.to_latex(self.cells, caption.rstrip("."), self.notes, label), file)
+
+    def to_markdown(self, file: File = None, *, caption: str = "Results") -> str:
+        return _saved(formats.to_markdown(self.cells, caption.rstrip("."), self.notes), file)
+
+    def __repr__(self) -> str:
+        texts = self.cells.map(lambda value: formats.text_of(value) + "*" * formats.is_bold(value))
+        return f"{texts.to_string(index=False)}\n{self.notes.replace('A bold cell', 'A cell with *')}"
+
+    def _repr_html_(self) -> str:
+        def html(value: object) -> str:
+            return (
+                f"<b>{escape(formats.text_of(value))}</b>" if formats.is_bold(value) else escape(formats.text_of(value))
+            )
+
+        table = self.cells.map(html).rename(columns=escape).to_html(index=False, escape=False)
+        return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{escape(self.notes)}</p></div>'
+
+
+def _saved(text: str, file: File) -> str:
+    if file is not None:
+        Path(file).write_text(text, "utf-8")
+    return text
+
+
+def _unknown(what: str, name: str, valid: Sequence[str]) -> ResultsError:
+    near = get_close_matches(name, valid, n=1)
+    return ResultsError(
+        f"These results have no {what} '{name}'. "
+        + (f"Did you mean '{near[0]}'?" if near else f"They have: {', '.join(valid)}.")
+    )
+
+
+def _renamed(given: Any) -> dict[Any, str | None]:
+    return dict(given) if isinstance(given, Mapping) else dict.fromkeys([given] if isinstance(given, str) else given)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """Which configs to show."""
+
+    section: Section
+    rows: dict[Placed, str]
+    """Each with its label."""
+
+    @classmethod
+    def of(
+        cls, results: Results, study: str | None, arms: Names | None, where: Mapping[str, Any], free: str | None = None
+    ) -> "Choice":
+        """`free` is a key that the labels leave out."""
+        found = named(results)
+        if study is None and len(found) != 1:
+            raise ResultsError(f"These results hold {len(found)} studies. Choose one with study=: {', '.join(found)}.")
+        if study is not None and study not in found:
+            raise _unknown("study", study, list(found))
+        section = found[study or next(iter(found))]
+        placed = [own for own in section.placed if own.variant.is_current]
+        for key, value in where.items():
+            if not any(key in own.variant.config for own in placed):
+                raise _unknown("key", key, sorted({name for own in placed for name in own.variant.config}))
+            values = sorted({str(own.variant.config[key]) for own in placed if key in own.variant.config})
+            placed = [own for own in placed if own.variant.row.get(key) == value or key not in own.variant.config]
+            if not any(key in own.variant.config for own in placed):
+                raise _unknown(f"value of {key}:", str(value), values)
+        present = list(dict.fromkeys(own.variant.arm for own in placed))
+        rows = {}
+        for arm, name in _renamed(present if arms is None else arms).items():
+            if arm not in present:
+                raise _unknown("finished arm", arm, present)
+            own_rows = [own for own in placed if own.variant.arm == arm]
+            labels = [section.label(own.variant, (*where, *filter(None, [free])), name) for own in own_rows]
+            for own, label in zip(own_rows, labels, strict=True):  # A search on two objectives has several winners.
+                rows[own] = f"{label} ({own.variant.chosen})" if labels.count(label) > 1 and not free else label
+        return cls(section, rows)
+
+    def policy(self, label: str) -> Any:
+        policies = {policy.label: policy for own in self.rows for policy in own.comparison.policies}
+        if label not in policies:
+            raise _unknown("policy", label, list(policies))
+        return policies[label]
+
+    def check_metric(self, name: str) -> None:
+        stored = list(
+            {metric for own in self.rows for metric in (*own.comparison.metrics, *own.comparison.own_metrics)}
+        )
+        if name not in stored:
+            raise _unknown("metric", name, sorted(stored))
+
+
+def _title(c: Comparison, metric: str) -> str:
+    spec = c.spec(metric)
+    names = {
+        "auroc": "AUROC",
+        "r2": "R²",
+        "rmse": "RMSE",
+        "macro_f1": "Macro F1",
+        "concept_macro_f1": "Concept macro F1",
+    }
+    name = names.get(metric) or (metric.replace("_", " ").capitalize() if spec.built_in else metric)
+    if spec.policy:
+        name = f"Correction area, {spec.policy.marked}"
+    return name + (" (%)" if spec.in_percent else "")
+
+
+def table(choice: Choice, metrics: Metrics | None, level: int | None, split: str, policy: str | None) -> ChosenTable:
+    if split not in ("val", "test"):
+        raise ResultsError(f"Results are stored for 'val' and 'test', not for '{split}'.")
+    main = choice.section.main
+    default = [_AREA] if policy else [main.measure, f"corrected_{main.measure}"]
+    columns: dict[str, list[Any]] = {"Model": list(choice.rows.values())}
+    policies = [choice.policy(policy)] if policy else []
+    for metric, name in _renamed(default if metrics is None else metrics).items():
+        metric, at = metric if isinstance(metric, tuple) else (metric, level)
+        if policy and metric == _AREA:
+            metric, at = (
+                next(
+                    own.comparison.policies[policies[0]]
+                    for own in choice.rows
+                    if policies[0] in own.comparison.policies
+                ),
+                None,
+            )
+        choice.check_metric(metric)
+        if split == "val" and not any(metric in own.comparison.validation_metrics for own in choice.rows):
+            raise ResultsError(f"{metric} is stored for validation only where it is the study's --objective.")
+        title = _title(main, metric)
+        if policy and metric == main.measure and at is not None and split == "test":
+            cells = [own.comparison.point_of_curve(own.variant, policy, at) for own in choice.rows]
+            title += f", {at} corrected"
+        else:
+            cells = [own.comparison.cell(own.variant, metric, at, split) for own in choice.rows]
+            title += "" if at is None else f", {at} concepts"
+        policies += filter(None, [main.spec(metric).policy])
+        columns[name or title] = _with_winners(cells, list(choice.rows), main.spec(metric).higher_is_better)
+
+    frame = with_bold(pd.DataFrame(columns, dtype=object))
+    if len({len(value.values) for value in frame.to_numpy().ravel() if isinstance(value, Cell)}) == 1:
+        frame = frame.map(lambda value: replace(value, shows_count=False) if isinstance(value, Cell) else value)
+    notes = [
+        f"On the {'test' if split == 'test' else 'validation'} split.",
+        *cell_notes(frame, [r.variant for r in choice.rows]),
+    ]
+    if len({own.comparison for own in choice.rows}) > 1:
+        notes.append("A row is compared only with those on the same data.")
+    return ChosenTable(frame, " ".join(notes) + policy_notes(policies))
+
+
+def _with_winners(cells: list[Any], rows: list[Placed], higher_is_better: bool) -> list[Any]:
+    for c in {own.comparison for own in rows}:
+        places = [i for i, own in enumerate(rows) if own.comparison is c]
+        for i, cell in zip(places, mark_winner([cells[i] for i in places], higher_is_better), strict=True):
+            cells[i] = cell
+    return cells
+
+
+def correction_curves(choice: Choice, policies: Names, head: str) -> Figure:
+    """One arm keeps its colour, and one policy its dashes."""
+    chosen = {choice.policy(label): name for label, name in _renamed(policies).items()}
+    rows = {own: label for own, label in choice.rows.items() if not own.variant.no_concepts}
+    with mpl.rc_context(COLUMN_STYLE):
+        figure = ColumnFigure()
+        axes, most = figure.subplots(), 0
+        for own, label in rows.items():
+            for place, (policy, name) in enumerate(chosen.items()):
+                curves = 100 * own.comparison.curves(own.variant, policy.label, head)
+                style = look(own.variant, [row.variant for row in rows]) | {"label": label}
+                if len(chosen) > 1:
+                    words = [label] * (len(rows) > 1) + [name or policy.marked]
+                    style |= {"linestyle": DASHES[place % len(DASHES)], "label": ", ".join(words)}
+                if len(curves):
+                    banded_line(axes, curves.index, curves.mean(axis=1), curves.std(axis=1), style)
+                    most = max(most, len(curves) - 1)
+        if not most:
+            raise ResultsError(f"These arms have no such curve through the {head} head. Only prefix has a matched one.")
+        correction_axis(axes, most)
+        if all(policy.by_group for policy in chosen):
+            axes.set_xlabel("Groups corrected")
+        axes.set_ylabel(choice.section.main.measure_name)
+        axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines])
+    return figure
+
+
+def curves_against(choice: Choice, key: str, metric: str | None) -> Figure:
+    main = choice.section.main
+    choice.check_metric(metric := metric or main.measure)
+    series: dict[str, dict[Any, Placed]] = {}
+    for own, label in choice.rows.items():
+        if key in own.variant.config:
+            series.setdefault(label, {}).setdefault(own.variant.config[key], own)
+    if not series:
+        raise _unknown("key", key, sorted({name for own in choice.rows for name in own.variant.config}))
+    firsts = [next(iter(points.values())).variant for points in series.values()]
+    lines = []
+    for (label, points), first in zip(series.items(), firsts, strict=True):
+        cells = {value: own.comparison.cell(own.variant, metric) for value, own in points.items()}
+        lines.append((cells, look(first, firsts, markers=True) | {"label": label}))
+    with mpl.rc_context(COLUMN_STYLE):
+        figure = ColumnFigure()
+        against_values(axes := figure.subplots(), lines)
+        axes.set(xlabel=key.partition(".")[2].replace("_", " ").capitalize(), ylabel=_title(main, metric))
+        axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines])
+    return figure

@@ -1,0 +1,68 @@
+"""Each arm against the values of a `data.*` key."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from matplotlib.figure import Figure
+
+from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.bands import against_values, sorted_values
+from analysis.render.plotting import legend, look, panels, wrapped
+from analysis.stats.cells import Difference
+from analysis.stats.sections import Placed, Section
+from analysis.stats.variants import describe
+
+_MOST_LINES = 16
+
+
+def artefacts(section: Section) -> Iterator[Artefact]:
+    main = section.main
+    metrics = {main.measure: main.measure_name, f"corrected_{main.measure}": "All corrected (%)"}
+    metrics |= {"concept_accuracy": "Concept accuracy (%)"} if "concept_accuracy" in main.metrics else {}
+    for key in section.data_keys:
+        series, name = section.series(key), key.removeprefix("data.")
+        if not series:
+            continue
+        reference = main.first[key]
+        rows = [
+            _row(label, key, points[value], points.get(main.variants[0].config.get(key)), metrics)
+            for label, points in series.items()
+            for value in sorted_values(list(points))
+        ]
+        if len({own.test_sets for points in series.values() for own in points.values()}) > 1:
+            caveat = (
+                f"The test samples differ between the values of {key}, so a difference may come from them, and none "
+                "is computed across test sets."
+            )
+        else:
+            caveat = "Every value is scored on the same test samples."
+        caption = (
+            f"On the test split. The change is in {main.measure}, from {describe({key: reference}, [key])}. {caveat}"
+        )
+        yield table(main, f"against_{name}", f"Against {key}", caption, rows)
+        caption = f"Bands are one standard deviation over seeds. {caveat}"
+        yield Plot(f"against_{name}", f"Each arm against {key}", caption, partial(_plot, key, series, metrics))
+
+
+def _row(label: str, key: str, own: Placed, reference: Placed | None, metrics: dict[str, str]) -> dict[str, Any]:
+    c, variant = own.comparison, own.variant
+    row = {"Model": label, key: describe(variant.row, [key]).partition("=")[2]}
+    row_of_cells = {name: c.cell(variant, metric) for metric, name in metrics.items()}
+    change: Difference | str = ""
+    if reference is not None and reference != own and reference.test_sets == own.test_sets:
+        change = Difference.paired(c.cell(variant, c.measure), reference.comparison.cell(reference.variant, c.measure))
+    return row | row_of_cells | {"Change": change}
+
+
+def _plot(key: str, series: dict[str, dict[Any, Placed]], metrics: dict[str, str]) -> Figure:
+    figure, all_axes = panels(len(metrics))
+    firsts = {label: next(iter(series[label].values())).variant for label in list(series)[:_MOST_LINES]}
+    for axes, (metric, name) in zip(all_axes, metrics.items(), strict=True):
+        lines = []
+        for label, first in firsts.items():
+            cells = {value: own.comparison.cell(own.variant, metric) for value, own in series[label].items()}
+            lines.append((cells, look(first, list(firsts.values()), markers=True) | {"label": wrapped(label)}))
+        against_values(axes, lines)
+        axes.set(xlabel=key, ylabel=name)
+    return legend(figure)

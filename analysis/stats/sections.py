@@ -1,0 +1,89 @@
+"""A study's comparisons on versions of one dataset, such as a grid over `data.train_fraction`, as one section."""
+
+import json
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from analysis.stats.comparison import Comparison, comparisons
+from analysis.stats.variants import Variant, describe
+from analysis.store.results import Results
+from analysis.store.standing import Standing
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A variant with the comparison that holds it. Only variants of one comparison are on the same data."""
+
+    comparison: Comparison
+    variant: Variant
+
+    @property
+    def test_sets(self) -> frozenset[str]:
+        runs = self.comparison.runs
+        return frozenset(runs.test_set[runs.run_id.isin(self.variant.run_ids)])
+
+
+@dataclass(frozen=True)
+class Section:
+    comparisons: list[Comparison]
+    """The first is on the least altered data. Most tables show only that."""
+
+    @property
+    def main(self) -> Comparison:
+        return self.comparisons[0]
+
+    @cached_property
+    def placed(self) -> list[Placed]:
+        return [Placed(c, variant) for c in self.comparisons for variant in c.variants]
+
+    @cached_property
+    def data_keys(self) -> list[str]:
+        """Those that differ between its comparisons."""
+        keys = _differing([own.variant for own in self.placed]) if len(self.comparisons) > 1 else []
+        return [key for key in keys if key.startswith("data.")]
+
+    def label(self, variant: Variant, without: tuple[str, ...] = (), name: str | None = None) -> str:
+        """Its arm or `name`, and the keys that tell it from the arm's other configs in the whole section."""
+        siblings = [own.variant for own in self.placed if own.variant.arm == variant.arm]
+        searched = {key for own in siblings for key in json.loads(own.row["searched"])}
+        keys = [key for key in _differing(siblings) if key not in (*searched, *without)]
+        return (name or variant.arm) + (f" ({describe(variant.row, keys)})" if keys else "")
+
+    def series(self, key: str) -> dict[str, dict[Any, Placed]]:
+        """By label, then by their value of the key. Of a search's several winners, the best on validation stands."""
+        found: dict[str, dict[Any, Placed]] = defaultdict(dict)
+        for c in self.comparisons:
+            for variant in c.ranked:
+                if variant.is_current:
+                    found[self.label(variant, (key,))].setdefault(variant.config.get(key), Placed(c, variant))
+        order = dict.fromkeys(self.label(own.variant, (key,)) for own in self.placed)
+        return {label: found[label] for label in order if label in found}
+
+
+def _differing(variants: list[Variant]) -> list[str]:
+    keys = dict.fromkeys(key for variant in variants for key in variant.config)
+    return [key for key in keys if len({str(variant.config.get(key)) for variant in variants}) > 1]
+
+
+def sections(results: Results) -> list[Section]:
+    """Runs that the study no longer has, or that no record lists, may be on any data, and stay apart."""
+    groups: dict[object, list[Comparison]] = defaultdict(list)
+    for c in comparisons(results):
+        is_planned = not c.runs.standing.isin([Standing.LEFT, Standing.UNRECORDED]).all()
+        same = c.study, c.dataset, str(c.first["data_path"]), c.is_classification
+        groups[same if is_planned else c].append(c)
+    order = {e.run_id: i for record in results.records.values() for i, e in reversed(list(enumerate(record.entries)))}
+
+    def alteration(c: Comparison) -> tuple[float, ...]:
+        def value(key: str, default: float) -> float:
+            own = c.first.get(key)
+            return own if isinstance(own, float) and not pd.isna(own) else default
+
+        spoilt = value("data.concept_noise", 0) + value("data.test_noise", 0) - value("data.train_fraction", 1)
+        return not c.variants, spoilt, min(order.get(run_id, len(order)) for run_id in c.runs.run_id)
+
+    return [Section(sorted(own, key=alteration)) for own in groups.values()]

@@ -1,0 +1,209 @@
+"""Loading result folders into DataFrames."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import pyarrow as pa
+
+from analysis.store import version_1
+from analysis.store.folder import Folder
+from analysis.store.record import StudyRecord, read_record, record_stems
+from analysis.store.results import Results, RunFiles, as_frame, compact
+from analysis.store.runs import Row, StoredRun, read_row, tables_of
+from analysis.store.schema import LARGE_TABLES, TABLES, ResultsError
+from analysis.store.standing import Roster, left_notice
+
+_SMALL_TABLES = [name for name in TABLES if name != "runs" and name not in LARGE_TABLES]
+_RUNS_AT_ONCE = 50
+
+
+def load(
+    *locations: str | Path,
+    tables: Iterable[str] | None = None,
+    run_ids: Iterable[str] | None = None,
+    all_runs: bool = False,
+) -> Results:
+    """Read each study as it now stands. A run with a damaged file is left out and listed in `problems`.
+
+    Args:
+        locations: Results folders or URIs, or folders that hold them. Default: `results`.
+        tables: Read only these tables beside `runs`.
+        run_ids: Read only these runs, whether or not they are still in their study.
+        all_runs: Also read the runs that have left their study. Their `standing` in `runs` is `"left"`.
+
+    Example:
+        >>> results = analysis.load("results/example")
+        >>> sorted(set(results.runs.arm))
+        ['cbm', 'matryoshka']
+        >>> test = results.predictions.query("split == 'test' and level == 8")
+        >>> bool((test.predicted == test.target).mean() > 0.5)
+        True
+    """
+    reader = Reader(tables, run_ids, all_runs)
+    for location in locations or ("results",):
+        top = Folder(location)
+        stores = top.stores()
+        if not stores:
+            reader.problems.append(f"{top} holds no finished runs. Give the folder that a sweep's --out named.")
+        for folder in stores:
+            reader.add(folder)
+    if not reader.rows:
+        raise ResultsError(" ".join([*reader.problems[:3], *reader.notices]) or "There are no finished runs yet.")
+    return reader.results()
+
+
+@dataclass(frozen=True)
+class _ReadRun:
+    row: Row
+    uses: list[Row]
+    files: RunFiles
+    tables: dict[str, pa.Table]
+
+
+class Reader:
+    """Collects the runs of one store after another. `study` leaves every other study out."""
+
+    def __init__(
+        self,
+        tables: Iterable[str] | None = None,
+        run_ids: Iterable[str] | None = None,
+        all_runs: bool = False,
+        study: str | None = None,
+    ) -> None:
+        self._wanted = _SMALL_TABLES if tables is None else [name for name in tables if name in _SMALL_TABLES]
+        self._only = None if run_ids is None else set(run_ids)
+        self._all_runs, self._study = all_runs or run_ids is not None, study
+        self.rows: dict[tuple[str, str, str], Row] = {}
+        self.problems: list[str] = []
+        self.notices: list[str] = []
+        self._pieces: dict[str, list[pa.Table]] = defaultdict(list)
+        self._files: dict[str, RunFiles] = {}
+        self._records: dict[str, StudyRecord] = {}
+        self._left: dict[str, dict[str, int]] = {}
+        self._code: dict[tuple[str, str], list[str]] = {}
+
+    def add(self, folder: Folder) -> None:
+        records = self._read_records(folder)
+        roster = Roster(records)
+        statuses = dict.fromkeys(folder.run_ids(), "done")
+        ids = [run_id for run_id in statuses if self._only is None or run_id in self._only]
+        left = 0
+        with ThreadPoolExecutor(2 if folder.is_local else 16) as pool:
+            for start in range(0, len(ids), _RUNS_AT_ONCE):
+                chunk, runs = ids[start : start + _RUNS_AT_ONCE], []
+                for run_id, run in zip(chunk, pool.map(partial(self._read_run, folder, roster), chunk), strict=True):
+                    if isinstance(run, str):
+                        self.problems.append(run)
+                        del statuses[run_id]
+                    elif run.uses:
+                        runs.append(run)
+                    else:
+                        left += roster.has_left(run.row)
+                self._keep(runs)
+
+        for record in records:
+            self._note_study(record, statuses)
+        self._note_version_1(folder)
+        self.notices += roster.notices.texts(statuses, self._study)
+        if left:
+            self.notices.append(left_notice(folder, left))
+
+    def _read_records(self, folder: Folder) -> list[StudyRecord]:
+        records = []
+        for stem in record_stems(folder):
+            try:
+                records.append(read_record(folder, stem))
+            except ResultsError as error:
+                # Without it nothing says which runs count, and a guess could be wrong without anyone seeing it.
+                if not self._all_runs:
+                    fix = "Running the study again writes it anew. The report's --all-runs does without it."
+                    raise ResultsError(f"{error} {fix}") from None
+                self.problems.append(str(error))
+        return records
+
+    def _read_run(self, folder: Folder, roster: Roster, run_id: str) -> _ReadRun | str:
+        try:
+            row = read_row(folder, run_id)
+            uses = [use for use in roster.uses(row, self._all_runs) if self._study in (None, use["study"])]
+            stored = StoredRun.of(row)
+            shown = {part for use in uses for part in json.loads(use["evaluated"] or "{}")}
+            files = RunFiles(folder, stored, tables_of(row), stored.parts.keys() - shown)
+            wanted = [name for name in self._wanted if uses and name in files.tables]
+            return _ReadRun(row, uses, files, {name: files.read(name) for name in wanted})
+        except ResultsError as error:
+            return f"{error} That run is left out."
+
+    def _keep(self, runs: list[_ReadRun]) -> None:
+        """The same run in two folders counts once: the first that is done."""
+        fresh = []
+        for run in runs:
+            run_id = run.row["run_id"]
+            earlier = self._files.get(run_id)
+            replaces = earlier is None or (earlier.stored.status != "done" and run.row["status"] == "done")
+            if replaces:
+                self._files[run_id] = run.files
+                fresh.append(run)
+            for use in run.uses:
+                key = use["study"], use["arm"], run_id
+                if replaces:
+                    self.rows[key] = use
+                else:
+                    self.rows.setdefault(key, _limited_to(use, self._files[run_id]))
+        for name in self._wanted:
+            if pieces := [run.tables[name] for run in fresh if name in run.tables]:
+                self._pieces[name].append(compact(pieces))
+
+    def _note_study(self, record: StudyRecord, statuses: dict[str, str]) -> None:
+        self._records[record.name] = record
+        self._left[record.name] = record.left_by_arm(statuses)
+        for arm, code in {(entry.labels.arm, entry.code) for entry in record.entries}:
+            self._code.setdefault((record.name, arm), []).append(code)
+
+    def _note_version_1(self, folder: Folder) -> None:
+        status = version_1.last_status(folder)
+        if status and status["study"] not in self._records:
+            self._left[status["study"]] = status["left"]
+            self._code |= {(status["study"], arm): keys for arm, keys in status.get("code", {}).items()}
+
+    def results(self) -> Results:
+        return Results(
+            runs=_runs_frame(list(self.rows.values())),
+            **{name: as_frame(name, self._pieces[name]) for name in _SMALL_TABLES},
+            problems=self.problems,
+            left=self._left,
+            code=self._code,
+            notices=self.notices,
+            records=self._records,
+            files=self._files,
+        )
+
+
+def _limited_to(use: Row, files: RunFiles) -> Row:
+    """A use of a run whose values were read from another folder. It may show only the parts that are the same there."""
+    keys = json.loads(use["evaluated"] or "{}")
+    same = [part for part in files.stored.current_parts(keys) if part not in files.hidden_parts]
+    return use | {"evaluated": json.dumps({part: keys[part] for part in same})}
+
+
+def _runs_frame(rows: list[Row]) -> pd.DataFrame:
+    fixed = {column.name: column.type for column in TABLES["runs"]} | {
+        "score_levels": pa.string(),
+        "standing": pa.string(),
+    }
+    keys = sorted({key for row in rows for key in row} - fixed.keys())
+    columns = {name: pa.array([row.get(name) for row in rows], kind) for name, kind in fixed.items()}
+    return pa.table(columns | {key: _config_column([row.get(key) for row in rows]) for key in keys}).to_pandas()
+
+
+def _config_column(values: list[object]) -> pa.Array:
+    """Two models may give one key different types."""
+    try:
+        return pa.array(values, pa.float64() if all(value is None for value in values) else None)
+    except (pa.ArrowInvalid, pa.ArrowTypeError):
+        return pa.array([None if value is None else str(value) for value in values])

@@ -1,0 +1,100 @@
+"""The part `mistakes`: a few wrong test samples, the concepts that the model got wrong, and what mends each."""
+
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+
+import numpy as np
+import torch
+from PIL import Image
+
+from cbmcore.base.arrays import Array
+from cbmcore.data.dataset import Variable
+from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, open_image
+from cbmcore.evaluation.metrics.spec import Need
+from cbmcore.evaluation.part import Context, Part, Rows
+from cbmcore.evaluation.situation import Situation
+from cbmcore.training.observed import Observed
+
+_SHOWN, _MOST_CORRECTIONS, _SIDE, _LETTERS = 4, 5, 128, 400
+
+
+@dataclass(frozen=True)
+class WrongConcept:
+    concept: str
+    predicted: str
+    truth: str
+
+
+@torch.no_grad()
+def _mistakes(seen: Observed, _: Context) -> Iterator[Rows]:
+    """They are the first in one fixed shuffle, so models that share a mistake tend to show it."""
+    predicted = seen.output().argmax(1)
+    shuffled = torch.randperm(len(seen), generator=torch.Generator().manual_seed(0)).to(predicted.device)
+    chosen = shuffled[(predicted != seen.truth.target)[shuffled]][:_SHOWN]
+    if not len(chosen):
+        return
+    seen, names = seen.take(chosen), seen.dataset.target.values
+    columns: dict[str, list[object]] = {
+        "sample": seen.rows.tolist(),
+        "target": [names[label] for label in seen.truth.target.tolist()],
+        "predicted": [names[label] for label in predicted[chosen].tolist()],
+    }
+    if not seen.model.no_concepts:
+        truth = seen.dataset.concept_values[seen.rows][:, seen.order]
+        said = seen.model.columns.decode(seen.probabilities).cpu().numpy()
+        columns["wrong"] = [
+            _wrong_concepts(seen.model.problem.concepts, *pair) for pair in zip(said, truth, strict=True)
+        ]
+        columns["mended_by"] = [_mend(seen, i, truth[i]) for i in range(len(seen))]
+    yield Rows("mistakes", {"split": seen.split} | columns | _inputs(seen.dataset.inputs, seen.rows))
+
+
+def _wrong_concepts(concepts: tuple[Variable, ...], said: Array, truth: Array) -> str:
+    wrong = []
+    for concept, own, true in zip(concepts, said, truth, strict=True):
+        if concept.kind != "continuous" and not np.isnan(true) and own != true:
+            words = concept.values or ("no", "yes")
+            wrong.append(asdict(WrongConcept(concept.name, words[int(own)], words[int(true)])))
+    return json.dumps(wrong)
+
+
+def _mend(seen: Observed, row: int, truth: Array) -> str:
+    """JSON: the concepts whose correction makes the class right, chosen greedily; or `"all"`, or null if none do."""
+    device, count, target = seen.state.device, len(truth), int(seen.truth.target[row])
+    answers = torch.from_numpy(truth).to(device)
+    units, state = torch.arange(count, device=device), seen.state[row].expand(count, -1)
+    values, chosen = torch.full_like(answers, torch.nan), []
+    for _ in range(min(_MOST_CORRECTIONS, count)):
+        tried = torch.where(units[:, None] == units, answers, values)  # [K, K] each row adds one concept.
+        output = Situation(seen.model, state, tried, units, torch.Generator()).output()
+        merit = (output.argmax(1) == target) + output.softmax(1)[:, target]
+        best = int(merit.masked_fill(~values.isnan() | answers.isnan(), -1).argmax())
+        values = tried[best]
+        chosen.append(seen.model.problem.concepts[best].name)
+        if output[best].argmax() == target:
+            return json.dumps(chosen)
+    output = Situation(seen.model, state[:1], answers[None], units, torch.Generator()).output()
+    return json.dumps("all" if output[0].argmax() == target else None)
+
+
+def _inputs(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
+    if isinstance(inputs, Texts):
+        return {"text": [text[:_LETTERS] + "…" * (len(text) > _LETTERS) for text in inputs.values[rows]]}
+    if isinstance(inputs, ImageFiles):
+        own = inputs.take(rows)
+        return {"text": list(map(str, own.names)), "image": [_jpeg(open_image(path)) for path in own.paths()]}
+    if isinstance(inputs, ImageArray):
+        pixels = [next(iter(inputs.read(inputs.rows[[row]])))[0] for row in rows]
+        return {"image": [_jpeg(Image.fromarray(own)) for own in pixels]}
+    return {}
+
+
+def _jpeg(image: Image.Image) -> bytes:
+    image.thumbnail((_SIDE, _SIDE))
+    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    return buffer.getvalue()
+
+
+MISTAKES = Part("mistakes", _mistakes, needs=(Need.CLASSES,))

@@ -1,0 +1,48 @@
+"""Trying a user's policy on an untrained model, so that a mistake in it shows before any training."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from cbmcore.data.dataset import Dataset
+from cbmcore.evaluation.corrections import mean_curve
+from cbmcore.evaluation.part import Context
+from cbmcore.evaluation.policy import Policy
+from cbmcore.evaluation.situation import PolicyError
+from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.models.protocol import Batch
+from cbmcore.training.config import RunConfig
+from cbmcore.training.network import Blueprint, Network
+from cbmcore.training.observed import Observed
+
+_ROWS, _FEATURES = 11, 16
+
+
+def check_policy(policy: Policy, config: RunConfig, dataset: Dataset) -> str | None:
+    """Raises if it breaks the interface. Returns any other error, which may only be the untrained model's fault."""
+    if config.model_type.no_concepts:
+        return None
+    with torch.random.fork_rng(devices=[]):
+        seen = _untrained(config, dataset)
+        try:
+            mean_curve(seen, replace(policy, second=False), Context(lambda split: seen, repeats=1))
+        except PolicyError:
+            raise
+        except Exception as error:
+            return f"On an untrained {config.model.name}, the policy '{policy.name}' raised {error!r}."
+    return None
+
+
+@torch.no_grad()
+def _untrained(config: RunConfig, dataset: Dataset) -> Observed:
+    order, rows = np.arange(config.concept_count(dataset)), dataset.rows("train")
+    concepts = dataset.concepts[: len(order)]
+    network = Network(Blueprint(BackboneConfig(), config.model, concepts, dataset.target, None, _FEATURES, 0, "fp32"))
+    model, rows = network.eval().model, rows[np.linspace(0, len(rows) - 1, _ROWS).astype(int)]
+    values = torch.from_numpy(dataset.concept_values[rows][:, order])
+    model.columns.fit(values, balance=False)
+    truth = Batch(*model.columns.encode(values), torch.from_numpy(dataset.labels[rows]))
+    state = model.encode(torch.randn(_ROWS, _FEATURES))
+    model.calibrate(state, truth)
+    return Observed(network, dataset, order, 0, "test", rows, state, truth)

@@ -1,0 +1,141 @@
+"""Hugging Face encoders and the user's own, against transformers' and torch's own way of running them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+import transformers
+from PIL import Image
+from torch import nn
+
+import cbmcore
+from cbmcore import Predictor, UserError
+from cbmcore.models.parts.backbones import BackboneConfig, input_notes
+from cbmcore.training.features import network_inputs
+
+QUICK = {"model.name": "cbm", "train.epochs": 2, "train.precision": "fp32"}
+TEXT = QUICK | {"data.name": "table", "data.text": "review"}
+
+
+def features_of(dataset, **keys):
+    return network_inputs(dataset.inputs, BackboneConfig(**keys).resolve(dataset.inputs), "fp32")
+
+
+@pytest.fixture(scope="module")
+def reviews(generated):
+    return generated("reviews") / "reviews.csv"
+
+
+@pytest.mark.parametrize("name", ["dinov2", "vit"])
+def test_image_features_are_those_of_transformers_own_pipeline(name, generated):
+    dataset, folder = cbmcore.load("cub", generated("cub")), generated(name)
+    images = [Image.open(path).convert("RGB") for path in dataset.inputs.paths()]
+    pixels = transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+    with torch.no_grad():
+        expected = transformers.AutoModel.from_pretrained(folder, use_kernels=False)(**pixels).last_hidden_state[:, 0]
+    assert expected.std(0).mean() > 0.002
+    np.testing.assert_allclose(features_of(dataset, name=f"hf:{folder}"), expected, atol=0.1 * expected.std(0).mean())
+
+
+@pytest.mark.parametrize("pooling", ["mean_tokens", "cls_token"])
+def test_text_features_are_pooled_as_the_encoder_asks_and_ignore_padding(pooling, generated, reviews, tmp_path):
+    folder = shutil.copytree(generated("bert"), tmp_path / "bert")
+    (folder / "1_Pooling").mkdir()
+    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
+    dataset = cbmcore.load("table", reviews, text="review")
+    tokeniser = transformers.AutoTokenizer.from_pretrained(folder)
+    model = transformers.AutoModel.from_pretrained(folder, use_kernels=False)
+    for text, found in zip(dataset.inputs.values[:12], features_of(dataset, name=str(folder)), strict=False):
+        states = model(**tokeniser(text, truncation=True, max_length=12, return_tensors="pt")).last_hidden_state[0]
+        np.testing.assert_allclose(found, (states[0] if pooling == "cls_token" else states.mean(0)).detach(), atol=1e-5)
+    config = BackboneConfig(name=str(folder)).resolve(dataset.inputs)
+    assert input_notes(config, dataset.inputs) == ["24 of 240 texts are cut at the encoder's 12 tokens."]
+
+
+def test_the_cache_and_the_run_id_follow_the_weights_and_not_the_folder(generated, tmp_path):
+    dataset, first = cbmcore.load("cub", generated("cub")), generated("dinov2")
+    same, other = (shutil.copytree(first, tmp_path / name) for name in ("same", "other"))
+    tensors = safetensors.torch.load_file(other / "model.safetensors")
+    tensors["layernorm.bias"] += 1
+    safetensors.torch.save_file(tensors, other / "model.safetensors", {"format": "pt"})
+    identities = [BackboneConfig(name=str(folder)).identity() for folder in (first, same, other)]
+    assert identities[0] == identities[1] != identities[2]
+    np.testing.assert_allclose(
+        features_of(dataset, name=str(other)), features_of(dataset, name=str(first)) + 1, 0, 1e-5
+    )
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize("name", ["bert", "dinov2"])
+def test_an_export_needs_neither_the_encoders_folder_nor_its_code(name, frozen, generated, reviews, tmp_path):
+    folder = shutil.copytree(generated(name), tmp_path / name)
+    config, data = (TEXT, reviews) if name == "bert" else (QUICK | {"data.name": "cub"}, generated("cub"))
+    run = cbmcore.train(config | {"backbone.name": str(folder), "backbone.frozen": frozen}, data)
+    if not frozen:
+        start, now = safetensors.torch.load_file(folder / "model.safetensors"), run.network.backbone.body.model
+        key = next(key for key in start if key.startswith("embeddings.position"))
+        assert 0 < (now.state_dict()[key] - start[key]).abs().max() < 0.02
+    cbmcore.export(run, tmp_path / "model")
+    shutil.rmtree(folder)
+    seen = run.observe("test")
+    inputs = run.dataset.inputs.take(seen.rows)
+    results = Predictor(tmp_path / "model").predict_many(inputs.values if name == "bert" else inputs.paths())
+    assert [r.probability for _, r in results] == pytest.approx(seen.output().softmax(1).amax(1).tolist(), abs=1e-3)
+
+
+def test_a_fine_tuned_text_encoder_learns_from_word_order(generated, reviews):
+    keys = {"backbone.name": str(generated("bert")), "backbone.frozen": False, "train.epochs": 40, "train.lr": 0.02}
+    assert cbmcore.evaluate(cbmcore.train(TEXT | keys | {"train.batch_size": 32}, reviews))["accuracy", 2] > 0.9
+
+
+def test_an_encoder_that_cannot_be_used_is_named_with_the_fix(generated, reviews, table, tmp_path):
+    pickled, remote = (shutil.copytree(generated("bert"), tmp_path / name) for name in ("pickled", "remote"))
+    (pickled / "model.safetensors").rename(pickled / "pytorch_model.bin")
+    (remote / "mine.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    code = {"AutoConfig": "mine.Config", "AutoModel": "mine.Model"}
+    (remote / "config.json").write_text(json.dumps({"model_type": "mine", "auto_map": code}))
+    for name, message in [
+        (pickled, "pickles, which are never loaded"),
+        (remote, "a repository's code is never run"),
+        (generated("dinov2"), "no encoder of text.*Try hf:sentence-transformers"),
+        ("hf:nobody/nothing", "could not be fetched.*Check the name"),
+        ("facebook/dinov2-small", "write hf:facebook/dinov2-small"),
+        ("resnet18", "can't read text. Choose from"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            cbmcore.train(TEXT | {"backbone.name": str(name)}, reviews)
+    assert not (tmp_path / "ran").exists()
+    with pytest.raises(UserError, match="no encoder of images"):
+        cbmcore.train(QUICK | {"data.name": "cub", "backbone.name": str(generated("bert"))}, generated("cub"))
+    with pytest.raises(UserError, match="can't read feature columns"):
+        cbmcore.train(QUICK | {"data.name": "table", "backbone.name": str(generated("bert"))}, table)
+
+
+def small_network():
+    return nn.Sequential(nn.Conv2d(3, 5, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+
+def test_an_own_backbone_with_its_checkpoint_is_frozen_and_exports(generated, tmp_path):
+    cbmcore.register_backbone("mine", image_size=12, mean=(0, 0, 0), std=(1, 1, 1))(small_network)
+    dataset, network = cbmcore.load("cub", generated("cub")), small_network()
+    safetensors.torch.save_file(network.state_dict(), file := tmp_path / "mine.safetensors")
+    keys = {"data.name": "cub", "backbone.name": "mine", "backbone.weights": str(file)}
+    run = cbmcore.train(QUICK | keys, generated("cub"))
+    assert run.network.backbone is None and run.model.problem.features == 5
+    pixels = torch.from_numpy(run.network.blueprint.preprocessing.decode(dataset.inputs.paths()[1]).copy())
+    expected = network(pixels.permute(2, 0, 1)[None] / 255)[0].detach()
+    np.testing.assert_allclose(features_of(dataset, name="mine", weights=str(file))[1], expected, atol=1e-5)
+    seen = run.observe("test")
+    prediction = Predictor(cbmcore.export(run, tmp_path / "model")).predict(dataset.inputs.paths()[seen.rows[0]])
+    assert prediction.probability == pytest.approx(seen.output().softmax(1)[0].max().item(), abs=1e-4)
+
+    assert cbmcore.train(QUICK | keys | {"backbone.weights": ""}, generated("cub")).network.backbone is not None
+    safetensors.torch.save_file({"0.bias": torch.zeros(5)}, partial := tmp_path / "partial.safetensors")
+    with pytest.raises(UserError, match=r"lacks 1 of your backbone's weights: 0\.weight"):
+        cbmcore.train(QUICK | keys | {"backbone.weights": str(partial)}, generated("cub"))
+    cbmcore.register_backbone("unpooled", image_size=12)(lambda: nn.Conv2d(3, 5, 3))
+    with pytest.raises(UserError, match=r"not \[2, 5, 10, 10\]. Pool or flatten it"):
+        cbmcore.train(QUICK | {"data.name": "cub", "backbone.name": "unpooled"}, generated("cub"))
