@@ -14,6 +14,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from analysis.artefacts import across, across_datasets, chapters, named, other_papers, verdicts
 from analysis.artefacts.kinds import Artefact, Gallery, Table
+from analysis.leaderboard import views
 from analysis.render import formats
 from analysis.render.latex import to_latex
 from analysis.render.plotting import STYLE
@@ -34,13 +35,15 @@ def write_report(results: Results, out: Folder) -> list[str]:
     sections = [_section(name, section, files) for name, section in found.items()]
     joint = [_artefact(across.NAME, artefact, files) for artefact in across_datasets(found)]
     studies = [section.main.study for section in found.values()]
-    notices = results.problems + results.notices
+    board, board_notices = views.leaderboard_of(results)
+    leaderboard = [_artefact(views.NAME, artefact, files) for artefact in board]
+    notices = results.problems + results.notices + board_notices
     notices += [notice for section in found.values() for c in section.comparisons for notice in c.notices]
     notices += [
         f"{study} has results on {studies.count(study)} different datasets or splits. They are reported apart and "
         "never averaged."
         for study in dict.fromkeys(studies)
-        if studies.count(study) > 1
+        if studies.count(study) > 1 and not (study in results.records and results.records[study].protocol)
     ]
     if stale := from_earlier_code(results).sum():
         notices.append(f"{stale} run(s) from an earlier version of your own code are left out.")
@@ -49,7 +52,8 @@ def write_report(results: Results, out: Folder) -> list[str]:
     )
     environment.filters |= {"text": formats.text_of, "bold": formats.is_bold, "run_ids": formats.run_ids_of}
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    page = environment.get_template("report.html").render(sections=sections, joint=joint, notices=notices)
+    template = environment.get_template("report.html")
+    page = template.render(sections=sections, joint=joint, notices=notices, leaderboard=leaderboard)
     files["index.html"] = page.encode()
 
     # A table from an earlier report must not outlive the results behind it.

@@ -1,4 +1,4 @@
-"""`python -m analysis.report [DIR ...] [--out DIR] [--all-runs]`"""
+"""`python -m analysis.report [DIR ...] [--out DIR] [--all-runs] [--every-config]`"""
 
 import argparse
 import sys
@@ -19,11 +19,14 @@ def main(arguments: list[str] | None = None) -> int:
         help="the folder or URI for index.html (default: DIR/report, or results/report for several)",
     )
     parser.add_argument("--all-runs", action="store_true", help="also show the runs that have left their study")
+    parser.add_argument(
+        "--every-config", action="store_true", help="with over 1,000 runs, still analyse every config in full"
+    )
     asked = parser.parse_args(arguments)
 
     from analysis.page import write_report
+    from analysis.stats.large_studies import load_for_report
     from analysis.store.folder import Folder
-    from analysis.store.reader import load
     from analysis.store.schema import ResultsError
 
     try:
@@ -32,7 +35,7 @@ def main(arguments: list[str] | None = None) -> int:
             if asked.out
             else Folder(asked.results[0] if len(asked.results) == 1 else "results").below("report")
         )
-        notices = write_report(load(*asked.results, all_runs=asked.all_runs), out)
+        notices = write_report(load_for_report(asked.results, asked.all_runs, asked.every_config), out)
     except ResultsError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2

@@ -1,27 +1,27 @@
-"""Each baseline's training and its default correction curves on cached CUB features, on all cores."""
+"""The two costliest baselines, trained and with the default curves on CUB features, against the first release."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
-import cbmcore
-from benchmarks import workloads
-from benchmarks.measuring import call
-from cbmcore.built_in import MODELS
-from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
+import torch
+
+from benchmarks import released, workloads
+from benchmarks.curves import largest_gap, timed
 from sweeps.protocols import LIGHT_BASELINES
-
-
-def train_and_correct(name: str, file: str) -> None:
-    light = {key: value for key, value in LIGHT_BASELINES.items() if key in MODELS[name].Config.dotted_keys()}
-    run = cbmcore.train({"data.name": "arrays", "model.name": name, "train.epochs": 36} | light, file)
-    evaluation = Evaluation(run)
-    for part in EvalConfig(metrics=()).parts():
-        evaluation.measure(part, "test", LIGHT_BASELINES["eval.repeats"])
 
 
 def run(scratch: Path) -> Iterator[str]:
     data, origin = workloads.cub_features()
-    workloads.save(data, file := scratch / "data.npz")
-    for name in ("cbm", "hard", "cem", "ecbm", "arcbm", "scbm"):
-        time, memory, _ = call(train_and_correct, name, file)
-        yield f"{name} on {origin}, at the quick preset's sizes: {time:.0f} s, {memory:.2f} GB"
+    workloads.save_as_table(data, table := scratch / "table.parquet")
+    sides, repeats = released.sides(scratch), LIGHT_BASELINES["eval.repeats"]
+    for name, size in (("ecbm", "model.energy_width"), ("scbm", "model.samples")):
+        config = {"model.name": name, size: LIGHT_BASELINES[size], "train.epochs": 36}
+        (old,), (new,) = (
+            timed(code, table, [config], "prefix,random,confidence", repeats, torch.get_num_threads())
+            for code in sides.values()
+        )
+        before, now = old.training + old.curves, new.training + new.curves
+        yield (
+            f"{name} on {origin}: {now:.0f} s, of which {new.training:.0f} train, against {before:.0f} s, of which "
+            f"{old.training:.0f} train ({before / now:.1f}x). The curves differ by at most {largest_gap(old, new):.1e}"
+        )

@@ -1,7 +1,6 @@
 """Time and memory on large inputs, all generated in their real shape."""
 
 import os
-import sys
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,15 +11,11 @@ import pyarrow as pa
 import pyarrow.csv
 
 import cbmcore
-from analysis.store.runs import tables_of
-from benchmarks import workloads
 from benchmarks.measuring import CBMSWEEP, call, process, seconds
-from benchmarks.whole_sweep import STUDY
 from cbmcore import Dataset, Variable, Vectors
 from cbmcore.data.ordering import mrmr
 from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.training.features import network_inputs
-from sweeps.engine.storage.store import Store
 
 
 def prepare(name: str, folder: str) -> None:
@@ -77,36 +72,7 @@ def _rendered(scratch: Path) -> Iterator[str]:
         yield f"preparing {name}, {int(output):,} images kept: {time:.0f} s, {memory:.2f} GB"
 
 
-def _report(scratch: Path) -> str:
-    """One real run with 112 concepts and the default curves, copied as 1,000 configs of 5 seeds."""
-    workloads.save(workloads.cub_shaped((1200, 300, 1400), 50), file := scratch / "data.npz")
-    nested = [
-        "--set",
-        "model.name=matryoshka",
-        "--set",
-        "eval.policies=prefix,random,confidence",
-        "--set",
-        "eval.every=5",
-    ]
-    process(
-        *CBMSWEEP, "run", STUDY, "--data", file, "--out", scratch / "one", "--seeds", 1, "--address", "local", *nested
-    )
-    one, many = Store(scratch / "one"), Store(scratch / "many")
-    row = one.row(one.run_ids()[0]) or {}
-    tables = {name: one.read_table(name, row["run_id"]) for name in tables_of(row)}
-    for i in range(5000):
-        for name, table in tables.items():
-            ids = pa.repeat(f"{i}", len(table)).cast(table.schema.field(0).type)
-            many.write_table(name, f"{i}", table.set_column(0, "run_id", ids))
-        many.write_row(
-            row | {"run_id": f"{i}", "config_id": f"{i // 5}", "seed": i % 5, "train.lr": (1 + i // 5) / 1e4}
-        )
-    time, memory, _ = process(sys.executable, "-m", "analysis.report", many.root)
-    return f"the report of 5,000 runs: {time:.0f} s, {memory:.2f} GB"
-
-
 def run(scratch: Path) -> Iterator[str]:
     yield _ranking()
     yield from _table(scratch)
-    yield _report(scratch)
     yield from _rendered(scratch)

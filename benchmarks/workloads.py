@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 import cbmcore
 from cbmcore import Dataset, DataSource, Variable, Vectors, register_dataset
@@ -59,3 +60,13 @@ class Arrays(DataSource):
         return Dataset(
             Vectors(arrays["features"]), concepts, arrays["concepts"], target, arrays["labels"], arrays["split"]
         )
+
+
+def save_as_table(data: Dataset, file: Path) -> None:
+    """As a user's own table, which every release reads."""
+    assert isinstance(data.inputs, Vectors)
+    columns: dict[str, object] = {"label": data.labels, "split": np.array(["train", "val", "test"])[data.split]}
+    for j, concept in enumerate(data.concepts):
+        columns[f"{concept.group or j // 4}::c{j}"] = data.concept_values[:, j].astype(int)
+    columns |= {f"feature:{j}": column for j, column in enumerate(data.inputs.values.T)}
+    pd.DataFrame(columns).astype({"label": str}).assign(label=lambda frame: "c" + frame.label).to_parquet(file)

@@ -129,6 +129,10 @@ def model_config(name, table):
         "arcbm": {"model.samples": 30, "model.concept_hidden": 8},
         "scbm": {"model.samples": 50},
         "hard": {"model.samples": 20},
+        "hybrid": {"model.concept_weight": 1, "model.extra_units": 2},
+        "intcem": {"model.concept_weight": 1, "model.embedding_size": 4},
+        "mixcem": {"model.concept_weight": 1, "model.embedding_size": 4},
+        "probcbm": {"model.embedding_size": 4, "model.class_embedding_size": 8, "model.samples": 5},
     }
     return config | own.get(name, {})
 

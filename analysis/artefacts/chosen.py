@@ -198,7 +198,7 @@ def _with_winners(cells: list[Any], rows: list[Placed], higher_is_better: bool) 
     return cells
 
 
-def correction_curves(choice: Choice, policies: Names, head: str) -> Figure:
+def correction_curves(choice: Choice, policies: Names, head: str, by_cost: bool) -> Figure:
     """One arm keeps its colour, and one policy its dashes."""
     chosen = {choice.policy(label): name for label, name in _renamed(policies).items()}
     rows = {own: label for own, label in choice.rows.items() if not own.variant.no_concepts}
@@ -213,16 +213,28 @@ def correction_curves(choice: Choice, policies: Names, head: str) -> Figure:
                     words = [label] * (len(rows) > 1) + [name or policy.marked]
                     style |= {"linestyle": DASHES[place % len(DASHES)], "label": ", ".join(words)}
                 if len(curves):
-                    banded_line(axes, curves.index, curves.mean(axis=1), curves.std(axis=1), style)
+                    x = _costs(own, policy.label, head) if by_cost else curves.index
+                    banded_line(axes, x, curves.mean(axis=1), curves.std(axis=1), style)
                     most = max(most, len(curves) - 1)
         if not most:
             raise ResultsError(f"These arms have no such curve through the {head} head. Only prefix has a matched one.")
-        correction_axis(axes, most)
-        if all(policy.by_group for policy in chosen):
-            axes.set_xlabel("Groups corrected")
+        if by_cost:
+            axes.set_xlabel("Mean cost of the corrections")
+        else:
+            correction_axis(axes, most)
+            axes.set_xlabel(f"{'Groups' if all(policy.by_group for policy in chosen) else 'Concepts'} corrected")
         axes.set_ylabel(choice.section.main.measure_name)
         axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines])
     return figure
+
+
+def _costs(own: Placed, policy: str, head: str) -> pd.Series:
+    costs = own.comparison.curves(own.variant, policy, head, "cost").mean(axis=1)
+    if costs.isna().any():
+        raise ResultsError(
+            f"{own.variant.label} has no costs. Run the study again with eval.costs: nothing is retrained."
+        )
+    return costs
 
 
 def curves_against(choice: Choice, key: str, metric: str | None) -> Figure:

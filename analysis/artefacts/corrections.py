@@ -51,6 +51,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             caption,
             partial(_policies, c, shown, policies),
         )
+    if priced := [variant for variant in c.best_per_arm if c.rows("interventions", variant).cost.notna().any()]:
+        caption = "Each arm's best config, against the mean cost of the corrections so far." + policy_notes(c.policies)
+        yield Plot("costs", "Policies by cost", caption, partial(_policies, c, priced, list(c.policies), by_cost=True))
     for name, (number, title) in _ERROR_FIGURES.items():
         if faultless := [
             policy for policy in c.policies if policy.name == name and not (policy.error or policy.second)
@@ -114,14 +117,16 @@ def _matched_line(axes: Axes, variant: Variant, curve: pd.Series, style: dict[st
     axes.plot(curve[levels], "o", color=style["color"])
 
 
-def _policies(c: Comparison, variants: list[Variant], policies: list[StoredPolicy]) -> Figure:
-    figure, all_axes = variant_panels(variants, "Concepts corrected", c.measure_name)
+def _policies(c: Comparison, variants: list[Variant], policies: list[StoredPolicy], by_cost: bool = False) -> Figure:
+    figure, all_axes = variant_panels(variants, "Mean cost", c.measure_name)
     for variant, axes in all_axes.items():
         for place, policy in enumerate(policies):
             curve = 100 * c.curves(variant, policy.label).mean(axis=1)
             dashes, width = DASHES[place % len(DASHES)], 1.5 if place < len(DASHES) else 0.7
-            keyed_line(axes, variant, policy.marked, curve.index, curve, linestyle=dashes, linewidth=width)
-        correction_axis(axes, variant.levels[-1])
+            x = c.curves(variant, policy.label, column="cost").mean(axis=1) if by_cost else curve.index
+            keyed_line(axes, variant, policy.marked, x, curve, linestyle=dashes, linewidth=width)
+        if not by_cost:
+            correction_axis(axes, variant.levels[-1])
     return legend(figure)
 
 

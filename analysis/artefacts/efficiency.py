@@ -30,7 +30,7 @@ def _wrong(c: Comparison, variant: Variant) -> pd.DataFrame:
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    variants = [v for v in c.variants if c.runs_with(v, _PART) and not v.no_concepts and c.has_one_size(v)]
+    variants = [v for v in c.detailed if c.runs_with(v, _PART) and not v.no_concepts and c.has_one_size(v)]
     if not variants or not c.is_classification:
         return
     errors = {variant: _wrong(c, variant) for variant in variants}

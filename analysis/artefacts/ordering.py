@@ -14,7 +14,7 @@ _NUMBERS = {"cub": " (Matryoshka Table 7)", "celeba": " (Matryoshka Table 8)", "
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     from scipy import stats
 
-    by_mrmr = [variant for variant in c.variants if variant.config["model.order"] == "mrmr"]
+    by_mrmr = [variant for variant in c.detailed if variant.config["model.order"] == "mrmr"]
     if not by_mrmr or (ranking := c.rows("ranking", by_mrmr[0]).drop_duplicates("rank")).empty:
         return
     paper = published_ranking(c.dataset)
@@ -31,7 +31,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     yield table(c, "ranking", f"Concept ranking{_NUMBERS.get(c.dataset, '')}", caption, rows, "matryoshka", False)
 
     on_cub = c.dataset == "cub"
-    resampled = next((rows for variant in c.variants if len(rows := c.rows("resamples", variant, "ordering"))), None)
+    resampled = next((rows for variant in c.detailed if len(rows := c.rows("resamples", variant, "ordering"))), None)
     if resampled is None:
         return
     if len(set(c.runs.data_fingerprint)) > 1:  # Each seed has its own rows and concepts.

@@ -77,7 +77,7 @@ def _data_effects(section: Section, plain: str) -> Iterator[str]:
 
 
 def cautions(c: Comparison) -> list[str]:
-    current = [variant for variant in c.variants if variant.is_current]
+    current = [variant for variant in c.detailed if variant.is_current]
     return [*_made_worse(c, current), *_still_improving(c, current), *_at_an_edge(c, current)]
 
 

@@ -26,6 +26,12 @@ _COLOURS = {
     "scbm": "#882255",
     "label_free": "#44AA99",
     "sparse": "#DDCC77",
+    "hybrid": "#8C564B",
+    "pcbm": "#7F7F7F",
+    "pcbm_h": "#B0B0B0",
+    "probcbm": "#17BECF",
+    "intcem": "#9467BD",
+    "mixcem": "#EE3377",
 }
 _SPARE_COLOURS = ("#AA4499", "#117733", "#CC6677", "#661100")
 DASHES = ("-", "--", ":", "-.")

@@ -96,6 +96,14 @@ class Comparison:
                 )
         return counted
 
+    def _is_detailed(self, run_id: str) -> bool:
+        return self.results.detailed is None or run_id in self.results.detailed
+
+    @cached_property
+    def detailed(self) -> list[Variant]:
+        """The variants whose curves, histories and samples are at hand."""
+        return [variant for variant in self.variants if self._is_detailed(variant.run_ids[0])]
+
     def spec(self, metric: str) -> StoredMetric:
         return self._specs.get(metric) or version_1.built_in_specs().get(metric) or StoredMetric(metric)
 
@@ -185,7 +193,7 @@ class Comparison:
 
     def _read_scores(self, run_id: str) -> _StoredScores:
         stored = _StoredScores()
-        if run_id not in self.results.files:
+        if run_id not in self.results.files or not self._is_detailed(run_id):
             return stored
         rows = self.results.files[run_id].read("sample_scores")
         keys = zip(*(rows[name].to_pylist() for name in ("part", "metric", "level")), strict=True)
@@ -288,8 +296,11 @@ class Comparison:
     @cached_property
     def plotted(self) -> list[Variant]:
         """As many as a plot can hold: each model's best, each arm's best, then the best of the rest."""
+        return self.foremost(_MOST_PLOTTED)
+
+    def foremost(self, count: int) -> list[Variant]:
         wanted = dict.fromkeys([*self.best_per_model, *self.best_of_each_arm, *self.ranked])
-        kept = list(wanted)[: max(_MOST_PLOTTED, len(self.best_per_model))]
+        kept = set(list(wanted)[: max(count, len(self.best_per_model))])
         return [variant for variant in self.variants if variant in kept]
 
     def families(self, key: str) -> list[list[Variant]]:

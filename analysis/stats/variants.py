@@ -13,7 +13,7 @@ from analysis.store.standing import Standing
 
 _MODEL_ORDER = (
     "vanilla", "cbm", "hard", "cem", "ecbm", "arcbm", "scbm", "label_free", "sparse",
-    "minimal", "matryoshka", "minimal_matryoshka",
+    "hybrid", "pcbm", "pcbm_h", "probcbm", "intcem", "mixcem", "minimal", "matryoshka", "minimal_matryoshka",
 )  # fmt: skip
 _MARKS = {Standing.OUTDATED: " [outdated training]", Standing.LEFT: " [left the study]"}
 

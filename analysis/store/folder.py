@@ -143,6 +143,10 @@ class Folder:
         """The bytes of each file in a subfolder."""
         return {info.base_name: info.size for info in self._listing(folder) if info.is_file}
 
+    def stamps(self, folder: str) -> dict[str, str]:
+        """The size and time of each file in a subfolder."""
+        return {info.base_name: f"{info.size} {info.mtime_ns}" for info in self._listing(folder) if info.is_file}
+
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self.files.delete_file(self._path(name))

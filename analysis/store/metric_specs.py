@@ -15,6 +15,7 @@ class StoredPolicy:
     error: float = 0.0
     second: bool = False
     is_oracle: bool = False
+    realign: bool = False
 
     @property
     def marked(self) -> str:

@@ -2,24 +2,26 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 import pandas as pd
 import pyarrow as pa
 
 from analysis.store import version_1
 from analysis.store.folder import Folder
+from analysis.store.index import Index
 from analysis.store.record import StudyRecord, read_record, record_stems
 from analysis.store.results import Results, RunFiles, as_frame, compact
-from analysis.store.runs import Row, StoredRun, read_row, tables_of
+from analysis.store.runs import Row, StoredRun, tables_of
 from analysis.store.schema import LARGE_TABLES, TABLES, ResultsError
 from analysis.store.standing import Roster, left_notice
 
-_SMALL_TABLES = [name for name in TABLES if name != "runs" and name not in LARGE_TABLES]
+SMALL_TABLES = [name for name in TABLES if name != "runs" and name not in LARGE_TABLES]
 _RUNS_AT_ONCE = 50
 
 
@@ -45,17 +47,7 @@ def load(
         >>> bool((test.predicted == test.target).mean() > 0.5)
         True
     """
-    reader = Reader(tables, run_ids, all_runs)
-    for location in locations or ("results",):
-        top = Folder(location)
-        stores = top.stores()
-        if not stores:
-            reader.problems.append(f"{top} holds no finished runs. Give the folder that a sweep's --out named.")
-        for folder in stores:
-            reader.add(folder)
-    if not reader.rows:
-        raise ResultsError(" ".join([*reader.problems[:3], *reader.notices]) or "There are no finished runs yet.")
-    return reader.results()
+    return Reader(tables, run_ids, all_runs).of(locations).results()
 
 
 @dataclass(frozen=True)
@@ -76,28 +68,43 @@ class Reader:
         all_runs: bool = False,
         study: str | None = None,
     ) -> None:
-        self._wanted = _SMALL_TABLES if tables is None else [name for name in tables if name in _SMALL_TABLES]
+        self._wanted = SMALL_TABLES if tables is None else [name for name in tables if name in SMALL_TABLES]
         self._only = None if run_ids is None else set(run_ids)
         self._all_runs, self._study = all_runs or run_ids is not None, study
         self.rows: dict[tuple[str, str, str], Row] = {}
         self.problems: list[str] = []
         self.notices: list[str] = []
         self._pieces: dict[str, list[pa.Table]] = defaultdict(list)
+        self._indexes: list[Index] = []
         self._files: dict[str, RunFiles] = {}
         self._records: dict[str, StudyRecord] = {}
         self._left: dict[str, dict[str, int]] = {}
         self._code: dict[tuple[str, str], list[str]] = {}
+
+    def of(self, locations: Sequence[str | Path]) -> Self:
+        for top in map(Folder, locations or ["results"]):
+            stores = top.stores()
+            if not stores:
+                self.problems.append(f"{top} holds no finished runs. Give the folder that a sweep's --out named.")
+            for folder in stores:
+                self.add(folder)
+        if not self.rows:
+            raise ResultsError(" ".join([*self.problems[:3], *self.notices]) or "There are no finished runs yet.")
+        return self
 
     def add(self, folder: Folder) -> None:
         records = self._read_records(folder)
         roster = Roster(records)
         statuses = dict.fromkeys(folder.run_ids(), "done")
         ids = [run_id for run_id in statuses if self._only is None or run_id in self._only]
-        left = 0
+        left, index = 0, Index(folder, len(ids))
+        self._indexes.append(index)
         with ThreadPoolExecutor(2 if folder.is_local else 16) as pool:
             for start in range(0, len(ids), _RUNS_AT_ONCE):
                 chunk, runs = ids[start : start + _RUNS_AT_ONCE], []
-                for run_id, run in zip(chunk, pool.map(partial(self._read_run, folder, roster), chunk), strict=True):
+                for run_id, run in zip(
+                    chunk, pool.map(partial(self._read_run, folder, roster, index), chunk), strict=True
+                ):
                     if isinstance(run, str):
                         self.problems.append(run)
                         del statuses[run_id]
@@ -114,6 +121,10 @@ class Reader:
         if left:
             self.notices.append(left_notice(folder, left))
 
+    def save_indexes(self) -> None:
+        for index in self._indexes:
+            index.save()
+
     def _read_records(self, folder: Folder) -> list[StudyRecord]:
         records = []
         for stem in record_stems(folder):
@@ -127,15 +138,20 @@ class Reader:
                 self.problems.append(str(error))
         return records
 
-    def _read_run(self, folder: Folder, roster: Roster, run_id: str) -> _ReadRun | str:
+    def _read_run(self, folder: Folder, roster: Roster, index: Index, run_id: str) -> _ReadRun | str:
         try:
-            row = read_row(folder, run_id)
+            _, row, metrics = index.read(run_id)
             uses = [use for use in roster.uses(row, self._all_runs) if self._study in (None, use["study"])]
             stored = StoredRun.of(row)
             shown = {part for use in uses for part in json.loads(use["evaluated"] or "{}")}
             files = RunFiles(folder, stored, tables_of(row), stored.parts.keys() - shown)
             wanted = [name for name in self._wanted if uses and name in files.tables]
-            return _ReadRun(row, uses, files, {name: files.read(name) for name in wanted})
+            return _ReadRun(
+                row,
+                uses,
+                files,
+                {name: files.shown(name, metrics) if name == "metrics" else files.read(name) for name in wanted},
+            )
         except ResultsError as error:
             return f"{error} That run is left out."
 
@@ -174,7 +190,7 @@ class Reader:
     def results(self) -> Results:
         return Results(
             runs=_runs_frame(list(self.rows.values())),
-            **{name: as_frame(name, self._pieces[name]) for name in _SMALL_TABLES},
+            **{name: as_frame(name, self._pieces[name]) for name in SMALL_TABLES},
             problems=self.problems,
             left=self._left,
             code=self._code,

@@ -105,6 +105,15 @@ class ArmRecord:
     """Of its searched keys that are numbers."""
 
 
+class Place(NamedTuple):
+    """An arm's place in a benchmark."""
+
+    task: str
+    model: str
+    left_out: str = ""
+    """Why it can't take part."""
+
+
 @dataclass(frozen=True)
 class StudyRecord:
     name: str
@@ -117,6 +126,10 @@ class StudyRecord:
     added_parts: dict[str, str]
     """What `cbmsweep evaluate` added to the study's own evaluation, with the keys that it had."""
     entries: list[Entry]
+    protocol: str = ""
+    """For a benchmark, its name and version."""
+    places: dict[str, Place] = field(default_factory=dict)
+    """There, by arm."""
 
     def left_by_arm(self, statuses: Mapping[str, str]) -> dict[str, int]:
         """How many runs each arm still lacks, given the status of each run that has ended."""
@@ -169,6 +182,7 @@ def read_record(folder: Folder, stem: str) -> StudyRecord:
     for arm in study["arms"].values():
         arm["ranges"] = {key: SearchRange(*ends) for key, ends in arm.get("ranges", {}).items()}
     study["arms"] = {name: ArmRecord(**arm) for name, arm in study["arms"].items()}
+    study["places"] = {name: Place(*place) for name, place in study.get("places", {}).items()}
     for row in table.to_pylist():
         labels = Labels(**{name: row.pop(name) for name in Labels.__dataclass_fields__})
         decoded = {name: json.loads(row[name]) for name in _JSON_COLUMNS}

@@ -32,7 +32,9 @@ class RunFiles:
     def read(self, table: str) -> pa.Table:
         if table not in self.tables:
             return TABLES[table].empty_table()
-        rows = read_rows(self.folder, table, self.stored.run_id)
+        return self.shown(table, read_rows(self.folder, table, self.stored.run_id))
+
+    def shown(self, table: str, rows: pa.Table) -> pa.Table:
         return without_parts(table, rows, self.hidden_parts, self.stored.specs) if self.hidden_parts else rows
 
 
@@ -61,6 +63,8 @@ class Results:
     """What was left out, and why."""
     records: dict[str, StudyRecord] = field(default_factory=dict, repr=False)
     files: dict[str, RunFiles] = field(default_factory=dict, repr=False)
+    detailed: frozenset[str] | None = field(default=None, repr=False)
+    """For the report of a very large study: the only runs whose curves, histories and samples are read."""
 
     @cached_property
     def predictions(self) -> pd.DataFrame:
@@ -137,7 +141,8 @@ class Results:
             policy: Whose correction curves to draw. It may be several, and a mapping renames them.
             arms: As in `table`.
             head: `"full"`, or `"matched"` for the prefix policy.
-            against: A config key, such as `"data.train_fraction"`, to put on the x axis in the place of corrections.
+            against: What to put on the x axis in the place of corrections: `"cost"`, from `eval.costs`, or a config
+                key such as `"data.train_fraction"`.
             metric: What to plot against that key. Default: accuracy, or R².
             where: As in `table`.
             study: As in `table`.
@@ -149,11 +154,9 @@ class Results:
         from analysis.artefacts import chosen
 
         choice = chosen.Choice.of(self, study, arms, where or {}, against)
-        return (
-            chosen.curves_against(choice, against, metric)
-            if against
-            else chosen.correction_curves(choice, policy, head)
-        )
+        if against in (None, "cost"):
+            return chosen.correction_curves(choice, policy, head, by_cost=against == "cost")
+        return chosen.curves_against(choice, str(against), metric)
 
     def read(self, table: str, run_ids: Iterable[str] | None = None) -> pd.DataFrame:
         """A table of some of the runs, as it is stored."""

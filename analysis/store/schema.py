@@ -33,7 +33,8 @@ TABLES = {
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "interventions": _table(
-        split=_TEXT, policy=_TEXT, head=_TEXT, k=_INT, accuracy=_REAL, r2=_REAL, cross_entropy=_REAL, shift=_REAL
+        split=_TEXT, policy=_TEXT, head=_TEXT, k=_INT, accuracy=_REAL, r2=_REAL, cross_entropy=_REAL, shift=_REAL,
+        cost=_REAL,
     ),
     "stopping": _table(split=_TEXT, sample=_INT, k=_INT, level=_INT, own_cost=_INT),
     "ranking": _table(rank=_INT, concept=_TEXT, score=_REAL, relevance=_REAL, redundancy=_REAL, head_weight=_REAL),

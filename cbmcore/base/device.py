@@ -9,6 +9,13 @@ def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
+def seed_device(device: torch.device, seed: int) -> None:
+    """`torch.manual_seed` takes a millisecond for the kinds of device that aren't there."""
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
 def unusable_gpu() -> str | None:
     """Why torch can't compute on a GPU here, if it can't."""
     try:

@@ -8,6 +8,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import nn
 
+from cbmcore.base.direct_adam import DirectAdam
 from cbmcore.base.section import Section
 
 
@@ -72,7 +73,7 @@ class TrainConfig(Section):
 
     def optimiser(
         self, network: nn.Module, head: Iterable[nn.Parameter], backbone: Iterable[nn.Parameter]
-    ) -> torch.optim.Optimizer:
+    ) -> torch.optim.Optimizer | DirectAdam:
         """One group each for the head, the backbone and the rest. A group keeps its full rate under `peak`."""
         in_head, in_backbone = set(head), set(backbone)
         in_rest = set(network.parameters()) - in_head - in_backbone
@@ -85,6 +86,8 @@ class TrainConfig(Section):
         if self.optimizer == "sgd":
             # Not fused: fused SGD fails when a parameter gets its first gradient later than the others.
             return torch.optim.SGD(groups, self.lr, self.momentum, weight_decay=self.weight_decay, foreach=True)
+        if not in_backbone:  # A backbone's loss may be scaled, which needs torch's own optimiser.
+            return DirectAdam(groups, self.weight_decay, self.optimizer == "adamw")
         adam = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
         return adam(groups, self.lr, weight_decay=self.weight_decay, fused=True)
 

@@ -86,8 +86,13 @@ def _predicted(model: Any, encode: Callable[[Array], Array], rows: Array) -> Arr
 
 def concept_ceiling(dataset: Dataset, order: Array, rows: Array) -> Array:
     """[len(order) + 1] the accuracy on `rows` of a lookup table on the first k true concepts; R² if continuous."""
-    truth = dataset.labels[rows]
-    answers = lookup_answers(dataset, order, rows)
+    return _ceiling(dataset, tuple(order.tolist()), tuple(rows.tolist()))
+
+
+@lru_cache(maxsize=4)  # Most runs of a study ask for the same.
+def _ceiling(dataset: Dataset, order: tuple[int, ...], rows: tuple[int, ...]) -> Array:
+    truth = dataset.labels[list(rows)]
+    answers = lookup_answers(dataset, np.array(order), np.array(rows))
     if dataset.is_classification:
         return (answers == truth).mean(1)
     return 1 - ((answers - truth) ** 2).mean(1) / truth.var()

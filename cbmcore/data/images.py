@@ -93,23 +93,24 @@ def _jitter_and_flip(images: Tensor, draws: Tensor) -> Tensor:
 
 
 def _file_chunks(inputs: ImageFiles, load: Callable[[Path], T]) -> Iterator[list[T]]:
+    """The next chunk is decoded while the caller works on this one."""
     paths = inputs.paths()
     with ThreadPoolExecutor() as pool:
-        for start in range(0, len(paths), _CHUNK):
-            yield list(pool.map(load, paths[start : start + _CHUNK]))
+        ahead = pool.map(load, paths[:_CHUNK])
+        for start in range(_CHUNK, len(paths) + _CHUNK, _CHUNK):
+            current, ahead = ahead, pool.map(load, paths[start : start + _CHUNK])
+            yield list(current)
 
 
 def _array_chunks(inputs: ImageArray) -> Iterator[Array]:
     return chain.from_iterable(np.split(block, range(_CHUNK, len(block), _CHUNK)) for block in inputs.read(inputs.rows))
 
 
-def pixel_chunks(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing, task: str) -> Iterable[Array]:
+def pixel_chunks(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing) -> Iterator[Array]:
     """The stored squares of all images, a few at a time."""
     if isinstance(inputs, ImageFiles):
-        chunks: Iterator[Array] = map(np.stack, _file_chunks(inputs, preprocessing.decode))
-    else:
-        chunks = _array_chunks(inputs)
-    return progress(chunks, task, math.ceil(len(inputs) / _CHUNK))
+        return map(np.stack, _file_chunks(inputs, preprocessing.decode))
+    return _array_chunks(inputs)
 
 
 def pil_chunks(inputs: ImageArray | ImageFiles, task: str) -> Iterable[list[Image.Image]]:
@@ -127,9 +128,8 @@ class Noise:
 
     share: float = 0.0
 
-    def on(self, chunks: Iterable[Array]) -> Iterator[Array]:
+    def on(self, chunks: Iterable[Array], position: int = 0) -> Iterator[Array]:
         """The draws depend only on an image's position, so a larger share spoils the same pixels and more."""
-        position = 0
         for chunk in chunks:
             if self.share:
                 rngs = (np.random.default_rng(position + i) for i in range(len(chunk)))
@@ -150,6 +150,10 @@ def cached_pixels(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing,
     layout = [preprocessing.stored, preprocessing.crop and preprocessing.size, preprocessing.interpolation]
     layout += ["squash"] if preprocessing.squash else []
     key = digest(inputs.fingerprint, layout if isinstance(inputs, ImageFiles) else None, *noise.key())
-    return cached_rows(
-        f"pixels/{key}.npy", len(inputs), lambda: noise.on(pixel_chunks(inputs, preprocessing, "Decoding images"))
-    )
+
+    def chunks() -> Iterator[Array]:
+        return noise.on(
+            progress(pixel_chunks(inputs, preprocessing), "Decoding images", math.ceil(len(inputs) / _CHUNK))
+        )
+
+    return cached_rows(f"pixels/{key}.npy", len(inputs), chunks)

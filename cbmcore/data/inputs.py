@@ -116,14 +116,19 @@ def kind_of(inputs: Inputs) -> str:
     return "features" if isinstance(inputs, Vectors) else "text" if isinstance(inputs, Texts) else "images"
 
 
-def open_image(path: Path | str) -> Image.Image:
-    """An upright RGB image. Transparent parts are shown on white, and 16-bit grey is scaled, not clipped."""
+def open_image(path: Path | str, roughly: bool = False) -> Image.Image:
+    """An upright RGB image. Transparent parts are shown on white, and 16-bit grey is scaled, not clipped.
+
+    `roughly` decodes a JPEG at an eighth of its size, which still reads every byte.
+    """
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise OSError(f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels")
             if file.mode in ("I", "F"):
                 raise OSError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
+            if roughly:
+                file.draft(None, (1, 1))
             image = ImageOps.exif_transpose(file)
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"{path}: {error}") from None
@@ -139,7 +144,7 @@ def _scan(paths: list[Path]) -> list[str]:
 
     def check(path: Path) -> str:
         try:
-            open_image(path)
+            open_image(path, roughly=True)
         except UserError as error:
             problems.append(str(error))
             return ""

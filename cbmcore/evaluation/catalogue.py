@@ -8,11 +8,15 @@ from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.registry import Registry
 from cbmcore.evaluation.concept_order import ORDERING
 from cbmcore.evaluation.corrections import AREA_PREFIX, PART_PREFIX, policy_part
+from cbmcore.evaluation.metrics.anec import ANEC
 from cbmcore.evaluation.metrics.calibration import CALIBRATION
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.leakage import AUTHORS_URR, LEAKAGE
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need, Unit
-from cbmcore.evaluation.metrics.task import LEVELS
+from cbmcore.evaluation.metrics.needs import checked_needs
+from cbmcore.evaluation.metrics.niching import NIS
+from cbmcore.evaluation.metrics.shared_information import CTL, ICL
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Unit
+from cbmcore.evaluation.metrics.task import FULL_SCORE, LEVELS
 from cbmcore.evaluation.mistakes import MISTAKES
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.evaluation.pictures import PICTURES
@@ -23,12 +27,17 @@ from cbmcore.training.observed import Observed
 
 _PARTS = (
     LEVELS,
+    FULL_SCORE,
     IMBALANCE,
     PREDICTIONS,
     MISTAKES,
     CALIBRATION,
     *LEAKAGE,
     AUTHORS_URR,
+    NIS,
+    CTL,
+    ICL,
+    ANEC,
     STOPPING_RULE,
     ORDERING,
     *PICTURES,
@@ -86,7 +95,7 @@ def register_metric(
         each_epoch: As an objective, also measure it during training, so that poor trials are pruned.
         needs: It is skipped for a model or dataset that lacks one of these: `"classes"`, `"continuous_target"`,
             `"concepts"`, `"concept_codes"`, `"discrete_concepts"`, `"continuous_concepts"`, `"task_nuisances"`,
-            `"unrelated_nuisances"`.
+            `"unrelated_nuisances"`, `"second_labels"`, `"linear_head"`, `"learned_policy"`, `"scalar_codes"`.
 
     Example:
         >>> @cbmcore.register_metric("accuracy_top2", unit="fraction", needs=["classes"])
@@ -102,17 +111,13 @@ def register_metric(
         raise UserError(f"'{name}' is a built-in metric. Give yours another name.")
     if unit not in get_args(Unit):
         raise unknown("unit", unit, get_args(Unit))
-    needs = [needs] if isinstance(needs, str) else list(needs)
-    for need in needs:
-        if need not in list(Need):
-            raise unknown("need", need, list(Need))
     spec = MetricSpec(
         name=_unreserved(name),
         part=name,
         unit=unit,
         higher_is_better=higher_is_better,
         each_epoch=each_epoch,
-        needs=tuple(map(Need, needs)),
+        needs=checked_needs(needs),
         built_in=False,
     )
 

@@ -1,6 +1,7 @@
 """The parts `policy:LABEL`: a policy's correction curve and its area."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,25 +9,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+import cbmcore.evaluation.published_policies  # noqa: F401  Registers them.
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.base.registry import is_builtin
 from cbmcore.data.ceiling import concept_ceiling
-from cbmcore.evaluation.interventions import Curve, curves, geometric_levels, shift_penalty
+from cbmcore.evaluation.costs import cost_of_each
+from cbmcore.evaluation.interventions import Curve, Simulation, Tuning, geometric_levels, shift_penalty
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
 from cbmcore.evaluation.part import Context, Output, Part, Rows
 from cbmcore.evaluation.policy import PREFIX, VERSIONS, Policy
+from cbmcore.evaluation.realignment import fit_realigner
 from cbmcore.training.observed import Observed
 
 PART_PREFIX, AREA_PREFIX = "policy:", "correction_auc@"
-_EARLY_CORRECTIONS = 32
+_EARLY_CORRECTIONS, _REALIGNMENT_ROWS = 32, 4096
 
 
 def policy_part(policy: Policy) -> Part:
     name = PART_PREFIX + policy.label
     area = "correction_auc" if policy == PREFIX else AREA_PREFIX + policy.label
-    needs = (Need.CONCEPTS, Need.SECOND_LABELS) if policy.second else (Need.CONCEPTS,)
     rule = policy.rule
+    needs = (Need.CONCEPTS, *map(Need, rule.needs), *([Need.SECOND_LABELS] if policy.second else []))
     return Part(
         name,
         partial(_policy, policy, area),
@@ -42,34 +46,59 @@ def policy_part(policy: Policy) -> Part:
 def mean_curve(seen: Observed, policy: Policy, context: Context, matched: bool = False) -> Curve:
     """Each sample's curve, averaged over the repeats of a random policy. It is NaN for a sample that a second annotator
     should correct and hasn't labelled."""
-    score = bits = None
-    for rows, fitted in _fits(seen, policy, context):
-        own = seen if len(rows) == len(seen) else seen.take(rows)
-        simulated = list(curves(own, policy, context.repeats, matched, fitted))
-        if score is None or bits is None:
-            score, bits = seen.state.new_full((2, len(seen), simulated[0].score.shape[1]), torch.nan).double()
-        score[rows] = torch.stack([curve.score for curve in simulated]).double().mean(0)
-        bits[rows] = torch.stack([curve.bits for curve in simulated]).double().mean(0)
-    if score is None or bits is None:
+    mean = None
+    for rows, tuning in _tunings(seen, policy, context):
+        simulation = Simulation(seen if len(rows) == len(seen) else seen.take(rows), policy, tuning)
+        simulated = [simulation.curve(matched) for _ in range(context.repeats if policy.is_random else 1)]
+        if mean is None:
+            mean = seen.state.new_full((3, len(seen), simulation.count + 1), torch.nan, dtype=torch.double)
+        total = sum(torch.stack([curve.score, curve.bits, curve.cost]).double() for curve in simulated)
+        mean[:, rows] = torch.as_tensor(total) / len(simulated)
+    if mean is None:
         raise UserError(f"No {seen.split} sample has a second labelling, which the policy {policy.label} needs.")
-    return Curve(score, bits)
+    return Curve(*mean)
 
 
-def _fits(seen: Observed, policy: Policy, context: Context) -> Iterator[tuple[Tensor, object]]:
-    """The rows to score, and a fit of the policy that has seen none of them."""
-    rows, fit = torch.arange(len(seen), device=seen.state.device), policy.rule.fit
+def _tunings(seen: Observed, policy: Policy, context: Context) -> Iterator[tuple[Tensor, Tuning]]:
+    """The rows to score, and a tuning of the policy that has seen none of them."""
+    rows, rule = torch.arange(len(seen), device=seen.state.device), policy.rule
     is_scored = torch.ones_like(rows, dtype=torch.bool)
     if policy.second and seen.dataset.second_labels is not None:
         is_scored = torch.from_numpy(~np.isnan(seen.dataset.second_labels[seen.rows]).all(1)).to(rows.device)
-    if fit is None or seen.split != "val":
+    if seen.split != "val" or not (rule.fit or rule.settings or policy.realign):
         if is_scored.any():
-            yield rows[is_scored], fit and fit(context.observe("val"))
+            yield rows[is_scored], _tuned(context.observe("val"), policy, context)
         return
     groups = seen.rows if seen.dataset.groups is None else seen.dataset.groups[seen.rows]
     is_even = torch.from_numpy(np.unique(groups, return_inverse=True)[1] % 2 == 0).to(rows.device)
     for half in (is_even, ~is_even):
         if (half & is_scored).any():
-            yield rows[half & is_scored], fit(seen.take(rows[~half]))
+            yield rows[half & is_scored], _tuned(seen.take(rows[~half]), policy, context)
+
+
+def _tuned(val: Observed, policy: Policy, context: Context) -> Tuning:
+    rule, tuning = policy.rule, Tuning(policy.rule.fit and policy.rule.fit(val))
+    policy = replace(policy, second=False)
+    if context.costs:
+        costs = cost_of_each(context.costs, val.model.problem.concepts)
+        tuning = replace(tuning, costs=torch.from_numpy(costs).to(val.state.device))
+    if rule.settings:
+        candidates = [replace(tuning, fitted=setting) for setting in rule.settings(bool(context.costs))]
+        tuning = max(candidates, key=lambda own: _early_merit(Simulation(val, policy, own).curve()))
+    if policy.realign:
+        train = context.observe("train")
+        rows = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:_REALIGNMENT_ROWS]
+        on_train, on_val = Simulation(train.take(rows), policy, tuning), Simulation(val, policy, tuning)
+        realigner = fit_realigner(val.model.columns, on_train.rollouts(), on_val.rollouts(), on_val.count, val.seed)
+        tuning = replace(tuning, realign=realigner)
+    return tuning
+
+
+def _early_merit(curve: Curve) -> float:
+    """The score after 1, 5, 25 and 50% of the corrections or their cost, each weighted by the share that is left."""
+    shares, score, cost = np.array([0.01, 0.05, 0.25, 0.5]), _mean(curve.score), _mean(curve.cost)
+    spent = cost / cost[-1] if cost[-1] else np.linspace(0, 1, len(score))
+    return float(np.interp(shares, spent, score) @ (1 - shares))
 
 
 def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Output:
@@ -77,12 +106,15 @@ def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Outp
     areas = torch.trapezoid(full.score, dim=1) / (full.score.shape[1] - 1)
     yield Measurement.mean_of(area, len(seen.order), areas)
 
+    cost = {"cost": _mean(full.cost)} if context.costs else {}
     shift = {"shift": shift_penalty(seen).cpu().numpy()} if policy == PREFIX else {}
-    yield _curve_rows(seen, policy.label, "full", _mean(full.score), cross_entropy=_mean(full.bits), **shift)
+    yield _curve_rows(seen, policy.label, "full", _mean(full.score), cross_entropy=_mean(full.bits), **cost, **shift)
     if policy.follows_prefixes:
         is_nested = len(seen.model.levels) > 1
         matched = mean_curve(seen, policy, context, matched=True) if is_nested else full
-        yield _curve_rows(seen, policy.label, "matched", _mean(matched.score), cross_entropy=_mean(matched.bits))
+        yield _curve_rows(
+            seen, policy.label, "matched", _mean(matched.score), cross_entropy=_mean(matched.bits), **cost
+        )
     if policy == PREFIX:
         yield _curve_rows(seen, "ceiling", "lookup", concept_ceiling(seen.dataset, seen.order, seen.rows))
         yield from _early_scores(seen, full)

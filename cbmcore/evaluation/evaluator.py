@@ -11,7 +11,9 @@ from cbmcore.base.progress import PULSE
 from cbmcore.base.section import Section
 from cbmcore.evaluation.catalogue import find_part, parts_for, spec_in
 from cbmcore.evaluation.corrections import policy_part
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need, unmet_needs
+from cbmcore.evaluation.costs import Costs
+from cbmcore.evaluation.metrics.needs import Need, unmet_needs
+from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec
 from cbmcore.evaluation.part import Context, Part, Rows
 from cbmcore.evaluation.policy import Policy
 from cbmcore.training.observed import Observed
@@ -25,11 +27,16 @@ class EvalConfig(Section):
 
     metrics: tuple[str, ...] = ("calibration", "stopping_rule")
     """What to compute beside the metrics that every run gets: `calibration`, `urr`, `cka`, `disentanglement`, `ois`
-    (or `leakage` for those four), `urr_authors`, `stopping_rule`, `ordering`, `decision_map`, `latent_density`, or
-    your own."""
+    (or `leakage` for those four), `urr_authors`, `nis`, `ctl`, `icl`, `anec`, `stopping_rule`, `ordering`,
+    `decision_map`, `latent_density`, or your own."""
     policies: tuple[str, ...] = ("prefix", "random", "confidence")
-    """Correction curves: `prefix`, `random`, `confidence`, `oracle` or your own. `:group` corrects whole groups. After
-    that, `:error=P` makes the expert fallible, or `:second` takes the data's second labelling for the expert."""
+    """The policies whose correction curves are measured, each as `NAME[:group][:realign][:error=P or :second]`."""
+    under_noise: tuple[str, ...] = ()
+    """If set, a run with `data.test_noise` gets only these policies, and none of `eval.metrics`."""
+    validate_policies: bool = False
+    """Measure those curves on validation too, so that a policy can be chosen there."""
+    costs: str = ""
+    """A table with the columns `concept` and `cost`: what it costs to ask for a concept or a group. Others cost 1."""
     repeats: PositiveInt = 3
     """How often a random policy or a fallible expert is simulated."""
     every: PositiveInt = 1
@@ -39,7 +46,7 @@ class EvalConfig(Section):
     mistakes: bool = True
     """With those, store a few wrong test samples for the report, including a small copy of each image or text."""
 
-    @field_validator("metrics", "policies", mode="before")
+    @field_validator("metrics", "policies", "under_noise", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         if isinstance(value, str):
@@ -99,7 +106,7 @@ class PartResult:
 
 def unmet_by(seen: Observed) -> dict[Need, str]:
     model = seen.model
-    return unmet_needs(seen.dataset, model.problem.concepts, model.no_concepts, model.problem.side_inputs > 0)
+    return unmet_needs(seen.dataset, model.problem.concepts, type(model), model.config)
 
 
 class Evaluation:
@@ -115,16 +122,18 @@ class Evaluation:
         self.observed = {"train": run.calibrate(CALIBRATION_ROWS if in_training else None)}
         for split in sorted({"val", *splits}):  # Sorted, since all workers must gather the splits in one order.
             self.observed[split] = run.observe(split)
-        self._context = Context(self.observed.__getitem__, score_levels=score_levels, in_training=in_training)
+        self._context = Context(
+            self.observed.__getitem__, score_levels=score_levels, in_training=in_training, features=run.features_alone
+        )
 
-    def measure(self, part: Part, split: str, repeats: int = 3) -> PartResult:
+    def measure(self, part: Part, split: str, repeats: int = 3, costs: Costs = ()) -> PartResult:
         """Values that are NaN don't apply, and are left out."""
         PULSE.beat()
         seen = self.observed[split]
         result = PartResult(part, seen)
         if part.needs and unmet_by(seen).keys() & part.needs:
             return result
-        for item in part.compute(seen, replace(self._context, repeats=repeats)):
+        for item in part.compute(seen, replace(self._context, repeats=repeats, costs=costs)):
             if isinstance(item, Rows):
                 result.other_rows.append(item)
             elif not math.isnan(item.value):

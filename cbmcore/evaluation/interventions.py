@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,8 +11,12 @@ from torch import Tensor
 
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import group_ids
+from cbmcore.evaluation.judging import judge
 from cbmcore.evaluation.policy import Policy
-from cbmcore.evaluation.situation import PolicyError, Situation
+from cbmcore.evaluation.realignment import Rollouts
+from cbmcore.evaluation.running_sum import outputs_along
+from cbmcore.evaluation.situation import PolicyError, Realign, Situation
+from cbmcore.models.parts.summed import summing
 from cbmcore.models.protocol import Correction
 from cbmcore.training.observed import Observed
 
@@ -26,81 +31,146 @@ class Curve:
     """1 for a right class and 0 for a wrong one. For a continuous target, 1 − squared error / variance."""
     bits: Tensor
     """−log₂ of the true class's probability."""
+    cost: Tensor
+    """Of the corrections so far. It is 0 where concepts have no costs."""
 
 
-def curves(
-    seen: Observed, policy: Policy, repeats: int, matched: bool = False, fitted: object = None
-) -> Iterator[Curve]:
+@dataclass(frozen=True)
+class Tuning:
+    """What a policy is given beside the samples."""
+
+    fitted: object = None
+    costs: Tensor | None = None
+    realign: Realign | None = None
+
+
+def curves(seen: Observed, policy: Policy, repeats: int, matched: bool = False, **tuning: Any) -> Iterator[Curve]:
     """One curve, or `repeats` of them if the policy or the expert is random."""
-    units = (
-        torch.from_numpy(group_ids(seen.model.problem.concepts)) if policy.by_group else torch.arange(len(seen.order))
-    )
-    simulation = _Simulation(seen, policy, units.to(seen.state.device), fitted)
+    simulation = Simulation(seen, policy, Tuning(**tuning))
     for _ in range(repeats if policy.is_random else 1):
-        with torch.no_grad():
-            result = simulation.in_one_order(matched) if policy.rule.once else simulation.step_by_step()
-        yield Curve(result[..., 0], result[..., 1])
+        yield simulation.curve(matched)
 
 
-class _Simulation:
-    """Both ways give [N, units + 1, 2]: each sample's score and bits after each number of corrections."""
+class Simulation:
+    """A unit is what one correction sets: a concept, or a group. Its turn is how many corrections come before it."""
 
-    def __init__(self, seen: Observed, policy: Policy, units: Tensor, fitted: object) -> None:
-        self._seen, self._policy, self._units, self._fitted = seen, policy, units, fitted
-        self._count = int(units.max()) + 1
+    def __init__(self, seen: Observed, policy: Policy, tuning: Tuning) -> None:
+        self._seen, self._policy, self._tuning = seen, policy, tuning
+        groups = torch.from_numpy(group_ids(seen.model.problem.concepts))
+        self._units = (groups if policy.by_group else torch.arange(len(groups))).to(seen.state.device)
+        self._sizes = self._units.bincount()
+        self.count = len(self._sizes)
         self._generator = torch.Generator().manual_seed(seen.seed)
+        self._variance = None if seen.model.is_classifier else seen.truth.target.var(correction=0)
 
-    def _situation(self, seen: Observed, answers: Tensor, corrected: Tensor) -> Situation:
-        values = torch.where(corrected, answers, torch.nan)
-        revealed = (seen, answers) if self._policy.is_oracle else None
-        return Situation(seen.model, seen.state, values, self._units, self._generator, self._fitted, revealed)
+    @torch.no_grad()
+    def curve(self, matched: bool = False) -> Curve:
+        answers = _expert(self._seen, self._policy, self._generator)
+        turn = self._turns(answers)
+        result = self._realigned(answers, turn) if self._tuning.realign else self._along(answers, turn, matched)
+        return Curve(result[..., 0], result[..., 1], self._cost(turn))
 
-    def _scores(self, situation: Situation, corrected: Tensor) -> Tensor:
-        """[N, units]"""
+    @torch.no_grad()
+    def rollouts(self) -> Rollouts:
+        seen = self._seen
+        turn = self._turns(_expert(seen, self._policy, self._generator))
+        return Rollouts(seen.probabilities, seen.truth.concepts, seen.truth.known, self._by_column(turn))
+
+    def _by_column(self, turn: Tensor) -> Tensor:
+        return turn[:, self._units[self._seen.model.columns.owner]]
+
+    def _situation(self, rows: Tensor | slice, answers: Tensor, corrected: Tensor) -> Situation:
+        seen, tuning = self._seen, self._tuning
+        some = seen if isinstance(rows, slice) else seen.take(rows)
+        return Situation(
+            seen.model,
+            some.state,
+            torch.where(corrected, answers[rows], torch.nan),
+            self._units,
+            self._generator,
+            fitted=tuning.fitted,
+            costs=tuning.costs,
+            _predicted=seen.probabilities[rows],
+            _realign=tuning.realign,
+            _revealed=(some, answers[rows]) if self._policy.is_oracle else None,
+        )
+
+    def _scores(self, rows: Tensor | slice, answers: Tensor, corrected: Tensor) -> Tensor:
+        """[n, units]"""
         try:
-            scores = _checked(self._policy.rule.choose(situation, corrected.clone()), corrected)
+            given = self._policy.rule.choose(self._situation(rows, answers, corrected), corrected.clone())
+            scores = _checked(given, corrected)
         except PolicyError as error:
             raise PolicyError(f"The policy '{self._policy.name}' can't be used: {error}.") from None
-        return scores.new_zeros(len(scores), self._count).index_add_(1, self._units, scores) / self._units.bincount()
+        if not self._policy.by_group:
+            return scores
+        return scores.new_zeros(len(scores), self.count).index_add_(1, self._units, scores) / self._sizes
 
-    def in_one_order(self, matched: bool) -> Tensor:
-        seen, model, count = self._seen, self._seen.model, self._count
-        answers = _expert(seen, self._policy, self._generator)
-        nothing = torch.zeros_like(answers, dtype=torch.bool)
-        scores = self._scores(self._situation(seen, answers, nothing), nothing)
-        turn = torch.where(scores == -torch.inf, _NEVER, (-scores).argsort(dim=1, stable=True).argsort(dim=1))
-
-        def along(state: Tensor, values: Tensor, turn: Tensor, target: Tensor) -> Tensor:
-            if matched:
-                outputs = (
-                    model.predict(state, Correction(values, turn < k), model.head_for(k)) for k in range(count + 1)
-                )
-            else:
-                outputs = (output for output in model.predict_along(state, values, turn, count))
-            return torch.stack([_judge(seen, output, target) for output in outputs], 1)
-
-        values, known = model.columns.encode(answers)
-        turn_of_column = torch.where(known, turn[:, self._units[model.columns.owner]], _NEVER)
-        return seen.map(along, values, turn_of_column, seen.truth.target)
-
-    def step_by_step(self) -> Tensor:
-        seen = self._seen
-        answers = _expert(seen, self._policy, self._generator)
-        result = _judge(seen, seen.output(), seen.truth.target)[:, None].repeat(1, self._count + 1, 1)
-        used = torch.zeros(len(seen), self._count, dtype=torch.bool, device=answers.device)
-        rows = torch.arange(len(seen), device=answers.device)
-        for k in range(1, self._count + 1):
+    def _turns(self, answers: Tensor) -> Tensor:
+        """[N, units]"""
+        turn = torch.full((len(answers), self.count), _NEVER, device=answers.device)
+        if self._policy.rule.once and not self._tuning.realign:
+            scores = self._scores(slice(None), answers, torch.zeros_like(answers, dtype=torch.bool))
+            places = torch.arange(self.count, device=answers.device).expand_as(turn)
+            turn.scatter_(1, scores.argsort(dim=1, descending=True, stable=True), places)
+            return turn.masked_fill_(scores == -torch.inf, _NEVER)
+        rows = torch.arange(len(answers), device=answers.device)
+        for k in range(self.count):
             PULSE.beat()
-            corrected = used[rows][:, self._units]
-            scores = self._scores(self._situation(seen.take(rows), answers[rows], corrected), corrected)
-            best, unit = scores.masked_fill(used[rows], -torch.inf).max(1)
+            used = turn[rows] < k
+            best, unit = self._scores(rows, answers, used[:, self._units]).masked_fill(used, -torch.inf).max(1)
             rows, unit = rows[best > -torch.inf], unit[best > -torch.inf]
             if not len(rows):
                 break
-            used[rows, unit] = True
-            output = self._situation(seen.take(rows), answers[rows], used[rows][:, self._units]).output()
-            result[rows, k:] = _judge(seen, output, seen.truth.target[rows])[:, None]
+            turn[rows, unit] = k
+        return turn
+
+    def _along(self, answers: Tensor, turn: Tensor, matched: bool) -> Tensor:
+        """[N, units + 1, 2] each sample's score and bits after each number of corrections."""
+        seen, model = self._seen, self._seen.model
+        values, known = model.columns.encode(answers)
+        turn = torch.where(known, self._by_column(turn), _NEVER)
+        if matched:
+            return seen.map(self._through_matched_heads, values, turn, seen.truth.target)
+        result = self._judged(seen.output()[:, None], seen.truth.target).repeat(1, self.count + 1, 1)
+        steps = int(turn.masked_fill(turn == _NEVER, -1).max()) + 1  # An oracle stops early, and skips most samples.
+        rows = (turn < _NEVER).any(1)
+        if steps:
+            judged = self._through_full_head(seen.state[rows], values[rows], turn[rows], seen.truth.target[rows], steps)
+            result[rows, 1:] = judged[:, torch.arange(1, self.count + 1, device=turn.device).clamp(max=steps)]
         return result
+
+    def _judged(self, outputs: Tensor, target: Tensor) -> Tensor:
+        PULSE.beat()
+        return judge(outputs, target, self._variance)
+
+    def _through_full_head(self, state: Tensor, values: Tensor, turn: Tensor, target: Tensor, steps: int) -> Tensor:
+        model = self._seen.model
+        if summed := summing(model):
+            chunks = outputs_along(summed, state, values, turn, steps)
+        else:
+            pieces = zip(*(own.split(model.rows_at_once) for own in (state, values, turn)), strict=True)
+            chunks = (torch.stack(list(model.predict_along(s, v, t, steps)), 1) for s, v, t in pieces)
+        results, start = [], 0
+        for outputs in chunks:
+            results.append(self._judged(outputs, target[start : (start := start + len(outputs))]))
+        return torch.cat(results)
+
+    def _through_matched_heads(self, state: Tensor, values: Tensor, turn: Tensor, target: Tensor) -> Tensor:
+        model = self._seen.model
+        outputs = (model.predict(state, Correction(values, turn < k), model.head_for(k)) for k in range(self.count + 1))
+        return torch.cat([self._judged(output[:, None], target) for output in outputs], 1)
+
+    def _realigned(self, answers: Tensor, turn: Tensor) -> Tensor:
+        situations = (self._situation(slice(None), answers, turn[:, self._units] < k) for k in range(self.count + 1))
+        return torch.cat([self._judged(own.output()[:, None], self._seen.truth.target) for own in situations], 1)
+
+    def _cost(self, turn: Tensor) -> Tensor:
+        paid = torch.zeros(len(turn), self.count + 2, device=turn.device)
+        if self._tuning.costs is None:
+            return paid[:, :-1]
+        of_units = self._units.bincount(self._tuning.costs).float().expand_as(turn)
+        return paid.scatter_add_(1, turn.clamp(max=self.count) + 1, of_units).cumsum(1)[:, :-1]
 
 
 def _checked(scores: object, corrected: Tensor) -> Tensor:
@@ -115,15 +185,6 @@ def _checked(scores: object, corrected: Tensor) -> Tensor:
     if checked.isnan().any():
         raise PolicyError("it returned NaN for a concept that is left. `seen.values` is NaN there, and so is 0 / 0")
     return checked.clamp(max=1e300)
-
-
-def _judge(seen: Observed, output: Tensor, target: Tensor) -> Tensor:
-    """[B, 2] the score and the bits."""
-    if not seen.model.is_classifier:
-        score = 1 - (output[:, 0] - target).square() / seen.truth.target.var(correction=0)
-        return torch.stack([score, torch.full_like(score, math.nan)], 1)
-    nats = -output.log_softmax(1).gather(1, target[:, None])[:, 0]
-    return torch.stack([(output.argmax(1) == target).float(), nats / math.log(2)], 1)
 
 
 def _expert(seen: Observed, policy: Policy, generator: torch.Generator) -> Tensor:

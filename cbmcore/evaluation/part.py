@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
+from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.training.observed import Observed
@@ -32,6 +35,9 @@ class Context:
     """The levels that `score` averages. Empty: all of the model's."""
     in_training: bool = False
     """Between epochs, a part may leave out what no objective uses."""
+    costs: Costs = ()
+    features: Callable[[str], Tensor] | None = None
+    """Gives the backbone's features of a whole split."""
 
 
 Output = Iterable[Measurement | Rows]
@@ -55,6 +61,10 @@ class Part:
     """Whether its measurements come with a score for each sample."""
     own_functions: tuple[object, ...] = ()
     """For a user's metric or policy, the functions that they registered."""
+
+    @property
+    def is_curve(self) -> bool:
+        return any(spec.policy for spec in self.metrics)
 
     def version_for(self, model: type[ConceptModel]) -> int:
         """Also counts the changes to the model's own code that alter this part's values."""

@@ -1,8 +1,7 @@
 """Intervention policies: the interface, the built-in ones, and what a policy's label means."""
 
-import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -11,6 +10,8 @@ from torch import Tensor
 
 from cbmcore.base.errors import UserError
 from cbmcore.base.registry import Registry, is_builtin
+from cbmcore.evaluation.judging import judge_classes
+from cbmcore.evaluation.metrics.needs import checked_needs
 from cbmcore.evaluation.situation import Situation
 from cbmcore.training.observed import Observed
 
@@ -26,6 +27,9 @@ class Rule:
     oracle: bool = False
     random: bool = False
     once: bool = False
+    needs: tuple[str, ...] = ()
+    settings: Callable[[bool], Sequence[object]] | None = None
+    """Given whether concepts have costs, the candidates for `fitted`. The best on validation is used."""
 
 
 POLICIES = Registry[Rule](
@@ -42,6 +46,7 @@ def register_policy(
     oracle: bool = False,
     random: bool = False,
     once: bool = False,
+    needs: Iterable[str] = (),
 ) -> Callable[[Choose], Choose]:
     """Make a function available in `eval.policies`, and as the objective `correction_auc@NAME`.
 
@@ -57,6 +62,7 @@ def register_policy(
         oracle: It may read `seen.truth` and `seen.answers`. The report then marks it.
         random: Its curve is averaged over `eval.repeats`. It should draw from `seen.generator`.
         once: Its order doesn't depend on the corrections, so it is asked only once. That is faster.
+        needs: It is left out for a model or dataset that lacks one of these, as in `register_metric`.
 
     Example:
         >>> @cbmcore.register_policy("swing")
@@ -71,8 +77,10 @@ def register_policy(
     if not re.fullmatch(r"\w+", name) or name == "ceiling":
         raise UserError(f"A policy can't be called '{name}'. Use letters, digits and _.")
 
+    needs = checked_needs(needs)
+
     def add(choose: Choose) -> Choose:
-        POLICIES.register(name)(Rule(choose, fit, oracle, random, once))
+        POLICIES.register(name)(Rule(choose, fit, oracle, random, once, tuple(needs)))
         return choose
 
     return add
@@ -97,29 +105,25 @@ def _confidence(seen: Situation, corrected: Tensor) -> Tensor:
 @register_policy("oracle", oracle=True)
 def _oracle(seen: Situation, corrected: Tensor) -> Tensor:
     """Knowing the label, correct whichever unit helps most, and stop once the class is right."""
-    model, target = seen.model, seen.truth.target
-    count = int(seen.units.max()) + 1
-    is_open = corrected.new_zeros(len(seen), count)
-    is_open[:, seen.units] = ~corrected
-    if model.is_classifier:
-        is_open &= (seen.output().argmax(1) != target)[:, None]
-    merits = torch.full(is_open.shape, -torch.inf, device=target.device)
-    for pairs in is_open.nonzero().split(model.rows_at_once) if is_open.any() else ():
-        sample, unit = pairs.T
-        values = torch.where(seen.units == unit[:, None], seen.answers[sample], seen.values[sample])
-        output = Situation(model, seen.state[sample], values, seen.units, seen.generator).output()
-        if model.is_classifier:
-            bits = -output.log_softmax(1).gather(1, target[sample, None])[:, 0] / math.log(2)
-            merits[sample, unit] = 1e3 * (output.argmax(1) == target[sample]) - bits.nan_to_num().clamp(max=500)
+    merits = torch.full((len(seen), int(seen.units.max()) + 1), -torch.inf, device=corrected.device)
+    is_classifier, target = seen.model.is_classifier, seen.truth.target
+    rows = torch.arange(len(seen), device=corrected.device)
+    if is_classifier:
+        rows = rows[seen.output().argmax(1) != target]
+    for own in rows.split(max(1, 2**21 // (merits.shape[1] * seen.model.outputs))) if len(rows) else ():
+        outputs = seen._take(own).outputs_if_each(seen.answers[own], by_unit=True)
+        if is_classifier:
+            is_right, bits = judge_classes(outputs, target[own])
+            merits[own] = 1e3 * is_right - bits.nan_to_num().clamp(max=500)
         else:
-            merits[sample, unit] = -(output[:, 0] - target[sample]).square()
+            merits[own] = -(outputs[..., 0] - target[own, None]).square()
     return merits[:, seen.units]
 
 
 @dataclass(frozen=True)
 class Policy:
     label: str
-    """`NAME[:group][:error=P]` or `NAME[:group][:second]`, such as `random:group` or `prefix:error=0.1`."""
+    """`NAME[:group][:realign][:error=P or :second]`, such as `random:group` or `prefix:error=0.1`."""
     name: str
     by_group: bool = False
     error: float = 0.0
@@ -127,13 +131,16 @@ class Policy:
     second: bool = False
     """Whether the expert is the dataset's second annotator."""
     is_oracle: bool = False
+    realign: bool = False
+    """Whether a network updates the other concepts after each correction."""
 
     @classmethod
     def parse(cls, label: str) -> Self:
-        parts = re.fullmatch(r"(\w+)(:group)?(?::error=(0?\.\d+|[01])|(:second))?", label)
+        parts = re.fullmatch(r"(\w+)(:group)?(:realign)?(?::error=(0?\.\d+|[01])|(:second))?", label)
         if not parts:
-            raise UserError(f"The policy '{label}' is not of the form NAME[:group][:error=0.1 or :second].")
-        return cls(label, parts[1], bool(parts[2]), float(parts[3] or 0), bool(parts[4]), POLICIES[parts[1]].oracle)
+            raise UserError(f"The policy '{label}' is not of the form NAME[:group][:realign][:error=0.1 or :second].")
+        name, group, realign, error, second = parts.groups()
+        return cls(label, name, bool(group), float(error or 0), bool(second), POLICIES[name].oracle, bool(realign))
 
     @property
     def rule(self) -> Rule:
@@ -146,7 +153,7 @@ class Policy:
     @property
     def follows_prefixes(self) -> bool:
         """Whether k corrections are the model's first k concepts, which a matched head can read."""
-        return self.name == "prefix" and not self.by_group
+        return self.name == "prefix" and not self.by_group and not self.realign
 
 
 PREFIX = Policy.parse("prefix")

@@ -1,58 +1,81 @@
 """What an intervention policy may know of the samples whose concepts it orders."""
 
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from cbmcore.base.errors import UserError
+from cbmcore.models.parts.summed import summing
 from cbmcore.models.protocol import Batch, ConceptModel, Correction
 from cbmcore.training.observed import Observed
+
+Realign = Callable[[Tensor, Correction], Tensor]
+"""From the model's probabilities [N, D] and the corrections so far, better probabilities."""
 
 
 class PolicyError(UserError):
     """A policy broke the rules of its interface."""
 
 
+@dataclass(frozen=True, eq=False)
 class Situation:
     """N samples in the middle of their corrections. It holds no label, and no true concept that isn't corrected yet.
 
     Shapes: K concepts in the model's own order, which lie in D columns; C classes.
     """
 
-    def __init__(
-        self,
-        model: ConceptModel,
-        state: Tensor,
-        values: Tensor,
-        units: Tensor,
-        generator: torch.Generator,
-        fitted: object = None,
-        revealed: tuple[Observed, Tensor] | None = None,
-    ) -> None:
-        self.model, self.state = model, state
-        self.values = values
-        """[N, K] what the expert has said so far, and NaN elsewhere. A category is its index."""
-        self.units = units
-        """[K] concepts with one number here are corrected together."""
-        self.generator = generator
-        """Seeded by the run, on the CPU."""
-        self.fitted = fitted
-        """What the policy's `fit` returned."""
-        self._revealed = revealed
+    model: ConceptModel
+    state: Tensor
+    values: Tensor
+    """[N, K] what the expert has said so far, and NaN elsewhere. A category is its index."""
+    units: Tensor
+    """[K] concepts with one number here are corrected together."""
+    generator: torch.Generator
+    """Seeded by the run, on the CPU."""
+    _: KW_ONLY
+    fitted: object = None
+    """What the policy's `fit` returned."""
+    costs: Tensor | None = None
+    """[K] what it costs to ask for each concept, if `eval.costs` is given."""
+    _predicted: Tensor | None = None
+    _realign: Realign | None = None
+    _revealed: tuple[Observed, Tensor] | None = None
 
     def __len__(self) -> int:
         return len(self.state)
 
     @cached_property
+    def correction(self) -> Correction:
+        """The corrections so far, as the model's methods take them."""
+        return Correction(*self.model.columns.encode(self.values))
+
+    @cached_property
     def probabilities(self) -> Tensor:
-        """[N, D] the model's own, before any correction."""
-        return torch.cat([self.model.concept_probabilities(own) for own in self.state.split(self.model.rows_at_once)])
+        """[N, D] the model's own, before any correction. Under `:realign` they follow the corrections."""
+        own = self._predicted
+        if own is None:
+            own = torch.cat([self.model.concept_probabilities(s) for s in self.state.split(self.model.rows_at_once)])
+        return self._realign(own, self.correction) if self._realign else own
 
     @cached_property
     def confidence(self) -> Tensor:
         """[N, K] the probability of each concept's predicted value."""
         return self.model.columns.confidence(self.probabilities)
+
+    def split(self, size: int) -> list[Self]:
+        """The same samples, so many at a time."""
+        return [self._take(slice(start, start + size)) for start in range(0, len(self), size)]
+
+    def _take(self, rows: Tensor | slice) -> Self:
+        predicted = None if self._predicted is None else self._predicted[rows]
+        return replace(self, state=self.state[rows], values=self.values[rows], _predicted=predicted, _revealed=None)
+
+    def _with(self, trying: Tensor) -> Self:
+        return replace(self, values=torch.where(trying.isnan(), self.values, trying))
 
     def output(self, trying: Tensor | None = None) -> Tensor:
         """[N, C] from the full head, under the corrections so far.
@@ -60,16 +83,46 @@ class Situation:
         Args:
             trying: [N, K] further values to try out, with NaN for the concepts to leave as they are.
         """
-        values = self.values if trying is None else torch.where(trying.isnan(), self.values, trying)
-        chunks = zip(*(own.split(self.model.rows_at_once) for own in (self.state, values)), strict=True)
-        columns = self.model.columns
-        return torch.cat([self.model.predict(state, Correction(*columns.encode(own))) for state, own in chunks])
+        if trying is not None:
+            return self._with(trying).output()
+        values, mask = self.correction
+        if self._realign:
+            values, mask = self.probabilities, mask.any(1, keepdim=True).expand_as(mask)
+        chunks = zip(*(own.split(self.model.rows_at_once) for own in (self.state, values, mask)), strict=True)
+        return torch.cat([self.model.predict(state, Correction(*correction)) for state, *correction in chunks])
 
     def output_if(self, concept: int, value: float) -> Tensor:
         """[N, C] the same, if the expert also gave this value for this concept."""
         trying = torch.full_like(self.values, torch.nan)
         trying[:, concept] = value
         return self.output(trying)
+
+    def outputs_if_each(self, trying: Tensor, by_unit: bool = False) -> Tensor:
+        """[N, K, C] for each concept, the output if it alone also got its value in `trying` [N, K].
+
+        For most models this is far faster than a loop over `output_if`.
+
+        Args:
+            trying: A value for each sample and concept, or NaN to leave that concept as it is.
+            by_unit: Give one output for each unit, with all of its concepts set.
+        """
+        units = self.units if by_unit else torch.arange(len(self.units), device=self.units.device)
+        count = int(units.max()) + 1
+        if (model := summing(self.model)) and not self._realign:
+            now, then = (model.summed(self.state, own.correction) for own in (self, self._with(trying)))
+            effects = now.effects(then, units[None, self.model.columns.owner], count)
+            return now.rest(effects.add_(now.total()[:, None]))
+        return self._outputs_one_by_one(trying, units, count)
+
+    def _outputs_one_by_one(self, trying: Tensor, units: Tensor, count: int) -> Tensor:
+        outputs = self.output()[:, None].repeat(1, count, 1)
+        is_new = (~trying.isnan() & (trying != self.values)).float()
+        pairs = is_new.new_zeros(len(self), count).index_add_(1, units, is_new).nonzero()
+        for chunk in pairs.split(self.model.rows_at_once) if len(pairs) else ():
+            sample, unit = chunk.T
+            alone = torch.where(units == unit[:, None], trying[sample], torch.nan)
+            outputs[sample, unit] = self._take(sample).output(alone)
+        return outputs
 
     def _secret(self, name: str) -> tuple[Observed, Tensor]:
         if self._revealed is None:

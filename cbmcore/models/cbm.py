@@ -14,6 +14,7 @@ from cbmcore.models.parts.bottlenecks import Bottleneck, Logits, Minimal, Probab
 from cbmcore.models.parts.columns import Columns
 from cbmcore.models.parts.heads import SeparateHeads, SharedHead, attribute, linear_weights, perceptron
 from cbmcore.models.parts.nesting import parse_level_weights, parse_nesting
+from cbmcore.models.parts.summed import Summed, SummingModel
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
 
 
@@ -84,10 +85,11 @@ class MatryoshkaConfig(NestedConfig, SoftConfig):
 
 
 class MinimalMatryoshkaConfig(NestedConfig, MinimalConfig):
-    pass
+    training_corrections: float = Field(0.0, ge=0, le=1)
+    """The share of training samples whose heads see corrections, each of a random share of its concepts."""
 
 
-class BottleneckModel(ConceptModel):
+class BottleneckModel(ConceptModel, SummingModel):
     modes = ("joint", "sequential", "independent")
     takes_continuous = frozenset({"concepts", "target"})
 
@@ -121,6 +123,9 @@ class BottleneckModel(ConceptModel):
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
         return self.head(self._head_input(state, correction), self.columns.offsets[level or -1])
 
+    def summed(self, state: Tensor, correction: Correction | None) -> Summed:
+        return Summed.through(self.head.full(), self._head_input(state, correction)[:, None])
+
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         noise = self.noise * torch.randn_like(state) if self.noise else None
         z = state if noise is None else state + noise
@@ -135,13 +140,16 @@ class BottleneckModel(ConceptModel):
             values = self._head_input(state, Correction(batch.concepts, batch.known))
             values = values if noise is None else values + noise
         else:
-            values = self.bottleneck.read(z, self.columns)
+            values = self._training_input(z, batch)
         heads = list(zip(self.widths, self.level_weights, strict=True))
         if self.one_level_a_step:
             width, weight = heads[int(step.draw * len(heads))]
             heads = [(width, weight * len(heads))]  # In expectation, this is the sum over all levels.
         first, *rest = (weight * self.task_loss(self.head(values, width), batch.target) for width, weight in heads)
         return terms | {"task": sum(rest, first)}
+
+    def _training_input(self, z: Tensor, batch: Batch) -> Tensor:
+        return self.bottleneck.read(z, self.columns)
 
     def calibrate(self, state: Tensor, batch: Batch) -> None:
         self.bottleneck.calibrate(state, batch)
@@ -220,3 +228,11 @@ class MinimalMatryoshka(BottleneckModel):
     Config = MinimalMatryoshkaConfig
     authors: ClassVar = MinimalCbm.authors
     search: ClassVar = _CONCEPTS | _BOTTLENECK | _LEVELS
+
+    def _training_input(self, z: Tensor, batch: Batch) -> Tensor:
+        if not (rate := self.config.training_corrections):
+            return z
+        draws = torch.rand(len(z), 1 + len(self.problem.concepts), device=z.device)
+        share = 1 - draws[:, :1] / rate  # Uniform for that share of the samples, and negative for the rest.
+        chosen = (draws[:, 1:] < share)[:, self.columns.owner]
+        return self._head_input(z, Correction(batch.concepts, chosen & batch.known))

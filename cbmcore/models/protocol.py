@@ -22,6 +22,7 @@ from cbmcore.base.section import Section
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.ordering import METHODS
 from cbmcore.models.parts.batch import Batch as Batch
+from cbmcore.models.parts.batch import Correction as Correction
 from cbmcore.models.parts.columns import Columns
 
 
@@ -66,19 +67,14 @@ class Problem:
     side_inputs: int = 0
 
 
-class Correction(NamedTuple):
-    values: Tensor
-    """[B, D] what the expert says, encoded like `Batch.concepts`."""
-    mask: Tensor
-    """[B, D] the columns that are corrected."""
-
-
 @dataclass(frozen=True)
 class Phase:
     name: str
     epochs: int
     starts_at: Literal["inputs", "features", "state"] = "inputs"
     """Everything before this point is frozen, and computed once for the phase."""
+    split: Literal["train", "val"] = "train"
+    """A phase that only calibrates probabilities may use validation."""
 
 
 class Step(NamedTuple):
@@ -103,6 +99,8 @@ class ConceptModel(nn.Module, ABC):
     needs_frozen_backbone: ClassVar[bool] = False
     no_concepts: ClassVar[str] = ""
     """If the model does not predict the dataset's concepts, why. Corrections are then reported as n/a."""
+    has_vector_codes: ClassVar[bool] = False
+    """Whether `representation` has more than one number a column."""
     training_version: ClassVar[int] = 1
     """A built-in model raises this when its trained weights change. Your own code is tracked by its content."""
     inference_version: ClassVar[int] = 1
@@ -159,6 +157,10 @@ class ConceptModel(nn.Module, ABC):
     def head_weights(self) -> Tensor | None:
         """[D] Σ_class |W| of the full head, if it is linear in the columns."""
         return None
+
+    def learned_scores(self, state: Tensor, correction: Correction) -> Tensor:
+        """[B, K] for the policy `learned`, if the model has learnt which concept to ask for. The highest goes next."""
+        raise NotImplementedError
 
     def head_parameters(self) -> Iterable[nn.Parameter]:
         """The parameters that `train.head_lr` applies to. By default, those of the submodule `head`."""

@@ -17,6 +17,10 @@ from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.protocol import LOSSES, ConceptModel, ModelConfig
 
 
+class Unsuited(UserError):
+    """The model isn't defined for such data."""
+
+
 def section_types(values: Mapping[str, Any]) -> dict[str, type[Section]]:
     """The class of each section, given the dataset and model that the values name."""
     for key in ("data.name", "model.name"):
@@ -80,7 +84,7 @@ class RunConfig:
         if self.train.mode not in model.modes:
             raise UserError(f"{name} has no train.mode={self.train.mode}. It offers: {', '.join(model.modes)}.")
         if model.needs_frozen_backbone and not config.backbone.frozen:
-            raise UserError(f"{name} works on fixed features. Choose a pretrained backbone with backbone.frozen=true.")
+            raise Unsuited(f"{name} works on fixed features. Choose a pretrained backbone with backbone.frozen=true.")
         if self.model.extra_loss:
             LOSSES.check(self.model.extra_loss)
         if self.train.mode == "independent" and hasattr(self.model, "head_input"):
@@ -96,20 +100,18 @@ class RunConfig:
         if self.concept_count(dataset) > count:
             raise UserError(f"model.top_k={self.model.top_k}, but the data has {count} concepts.")
         if dataset.test_noise and isinstance(self.model, PhrasesConfig):
-            raise UserError(f"{name} reads CLIP's similarities, which data.test_noise doesn't reach. Leave it out.")
+            raise Unsuited(f"{name} reads CLIP's similarities, which data.test_noise doesn't reach. Leave it out.")
         self.model.levels(self.concept_count(dataset))
         if self.model.order not in METHODS:
             read_order(dataset, self.model.order)
         continuous = [concept.name for concept in dataset.concepts if concept.kind == "continuous"]
         if continuous and "concepts" not in model.takes_continuous and not model.no_concepts:
-            raise UserError(
+            raise Unsuited(
                 f"{name} is defined for binary and categorical concepts only, and these are continuous: "
                 f"{some(continuous)}. Leave them or the model out."
             )
         if not dataset.is_classification and "target" not in model.takes_continuous:
-            raise UserError(
-                f"{name} is defined for classes only, and the target '{dataset.target.name}' is continuous."
-            )
+            raise Unsuited(f"{name} is defined for classes only, and the target '{dataset.target.name}' is continuous.")
 
 
 def unused_head_rate(config: RunConfig, model: ConceptModel) -> str | None:

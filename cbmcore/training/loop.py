@@ -6,11 +6,13 @@ import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from cbmcore.base.device import seed_device
 from cbmcore.base.progress import PULSE
 from cbmcore.models.protocol import Phase, Step
 from cbmcore.training.config import unused_head_rate, within
@@ -41,6 +43,8 @@ class Trainer:
     def __init__(self, run: Run) -> None:
         self.run, self.config = run, run.config.train
         self.phases = [phase for phase in run.model.phases(self.config) if phase.epochs]
+        self.head_phase = [phase for phase in self.phases if phase.split == "train"][-1]
+        """Before it the model has no trained head, and can't be validated."""
         self.total = sum(phase.epochs for phase in self.phases)
         self.done = 0
         """The epochs that lie behind it, including any that an early stop skipped."""
@@ -48,6 +52,8 @@ class Trainer:
         self.kept_epoch: int | None = None
         """Under `train.keep=best`, whose weights the network has once it is trained."""
         self._watch = Watch()
+        if run.network.preprocessing and run.device.type == "cuda":
+            torch.backends.cudnn.benchmark = True  # Every image has one size, so the fastest kernels are found once.
         if self.config.compile and run.network.backbone:
             run.network.backbone.compile()
         self._wrapped = run.parallel.wrap(run.network)
@@ -67,13 +73,13 @@ class Trainer:
             if self.done < end:
                 yield from self._phase(phase, first)
             if self.done == end:  # Only now, since the caller validates and saves each epoch with its own weights.
-                self._keep_the_best()
+                self._keep_the_best(phase)
             first = end
 
     def _phase(self, phase: Phase, first: int) -> Iterator[Epoch]:
-        feed = self.run.feed("train")
+        feed = self.run.feed(phase.split)
         if phase.starts_at != "inputs":
-            feed = Feed(self.run.infer("train", phase.starts_at), feed.truth)
+            feed = Feed(self.run.infer(phase.split, phase.starts_at), feed.truth)
         if self.done == first:
             self._optimiser.state.clear()
             self._watch = Watch()
@@ -85,15 +91,16 @@ class Trainer:
                 raise Diverged(f"The loss was {losses['loss']} in epoch {self.done}.")
             epoch = Epoch(self.done, losses, time.perf_counter() - started)
             if self.config.watches_validation:
-                self._watch.after_epoch(self.run, phase, self.done, has_head=phase is self.phases[-1])
+                self._watch.after_epoch(self.run, phase, self.done, has_head=phase is self.head_phase)
                 if self.config.patience and self._watch.since_best >= self.config.patience:
                     self.done = first + phase.epochs
             yield epoch
 
-    def _keep_the_best(self) -> None:
+    def _keep_the_best(self, phase: Phase) -> None:
         if self._watch.best_weights:
             self.run.network.load_state_dict(self._watch.best_weights)
-            self.kept_epoch = self._watch.best_epoch
+            if phase.split == "train":
+                self.kept_epoch = self._watch.best_epoch
 
     def seconds_per_step(self, phase: Phase) -> float:
         """Take a step to warm up, and time two more. That changes the weights, so the run is of no use afterwards."""
@@ -109,7 +116,7 @@ class Trainer:
     def _epoch(self, phase: Phase, epoch: int, feed: Feed, most_steps: int | None = None) -> dict[str, float]:
         run, config, parallel = self.run, self.config, self.run.parallel
         shared = np.random.default_rng([run.seed, self.done])
-        torch.manual_seed(int(shared.integers(2**62)) + parallel.rank)
+        seed_device(run.device, int(shared.integers(2**62)) + parallel.rank)
         augment = config.augment if run.network.preprocessing and phase.starts_at == "inputs" else "none"
         draws = torch.from_numpy(shared.random((len(feed), 7), np.float32)) if augment != "none" else None
         batches = list(torch.from_numpy(shared.permutation(len(feed))).split(config.batch_size))
@@ -140,31 +147,41 @@ class Trainer:
                     self._scaler.scale(values).backward(torch.full_like(values, weight))
                 recorded.append(values.detach())
                 weights.append(len(piece) * parallel.size / len(feed))
-            if config.clip_norm:
-                self._scaler.unscale_(self._optimiser)
-                torch.nn.utils.clip_grad_norm_(run.network.parameters(), config.clip_norm)
-            self._scaler.step(self._optimiser)
-            self._scaler.update()
-            self._optimiser.zero_grad()
+            self._update_weights()
             run.model.after_step(rate * (config.head_lr or config.lr))
 
         means = parallel.average(torch.tensor(weights, device=run.device) @ torch.stack(recorded)).tolist()
         return {"loss": sum(means)} | {f"{name}_loss": mean for name, mean in zip(terms, means, strict=True)}
 
+    def _update_weights(self) -> None:
+        optimiser: Any = self._optimiser
+        if self.config.clip_norm:
+            self._scaler.unscale_(optimiser)
+            torch.nn.utils.clip_grad_norm_(self.run.network.parameters(), self.config.clip_norm)
+        self._scaler.step(optimiser)
+        self._scaler.update()
+        optimiser.zero_grad()
+
+    def _parameters(self) -> list[Tensor]:
+        """In the order in which a checkpoint numbers them."""
+        return [parameter for group in self._optimiser.param_groups for parameter in group["params"]]
+
     def state(self) -> dict[str, Tensor]:
         """A checkpoint as flat tensors."""
         tensors = {f"network.{name}": tensor for name, tensor in self.run.network.state_dict().items()}
-        for index, moments in self._optimiser.state_dict()["state"].items():
+        for index, parameter in enumerate(self._parameters()):
+            moments = self._optimiser.state.get(parameter, {})
             tensors |= {f"optimiser.{index}.{name}": value for name, value in moments.items() if value is not None}
         for name, value in self._scaler.state_dict().items():
             tensors[f"scaler.{name}"] = torch.tensor(value)
         if self.config.watches_validation:
             tensors |= {f"watch.{name}": tensor for name, tensor in self._watch.state().items()}
+        if self.kept_epoch is not None:
+            tensors["kept_epoch"] = torch.tensor(self.kept_epoch)
         return tensors | {"epochs_done": torch.tensor(self.done), "epochs_trained": torch.tensor(self.trained)}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        network, optimiser, scaler = {}, self._optimiser.state_dict(), self._scaler.state_dict()
-        parameters = [parameter for group in self._optimiser.param_groups for parameter in group["params"]]
+        network, scaler, parameters = {}, self._scaler.state_dict(), self._parameters()
         for key, tensor in tensors.items():
             part, _, name = key.partition(".")
             if part == "network":
@@ -175,13 +192,15 @@ class Trainer:
                 index, _, moment = name.partition(".")
                 # Fused optimisers need a moment in its parameter's memory layout, which a file doesn't keep.
                 like = parameters[int(index)]
-                laid_out = torch.empty_like(like).copy_(tensor) if tensor.shape == like.shape else tensor
-                optimiser["state"].setdefault(int(index), {})[moment] = laid_out
+                laid_out = (
+                    tensor.to(like.device, copy=True) if moment == "step" else torch.empty_like(like).copy_(tensor)
+                )
+                self._optimiser.state.setdefault(like, {})[moment] = laid_out
         self.run.network.load_state_dict(network)
-        self._optimiser.load_state_dict(optimiser)
         self._scaler.load_state_dict(scaler)
         self.done = int(tensors["epochs_done"])
         self.trained = int(tensors.get("epochs_trained", self.done))
+        self.kept_epoch = int(tensors["kept_epoch"]) if "kept_epoch" in tensors else None
         if self.config.watches_validation:
             self._watch = Watch.restored(within(tensors, "watch"))
 

@@ -1,11 +1,14 @@
 """How the one training loop shares its work."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
 
 
 class SingleProcess:
@@ -29,9 +32,12 @@ class SingleProcess:
     def follow_leader(self, tensors: list[Tensor]) -> None:
         """Overwrite the tensors with those of rank 0."""
 
-    def leader_says(self, answer: bool) -> bool:
+    def leader_says(self, answer: T) -> T:
         """Rank 0's answer."""
         return answer
+
+    def wait_for_all(self) -> None:
+        """Return once every worker has come here."""
 
 
 def with_shared_statistics(module: nn.Module) -> nn.Module:
@@ -79,7 +85,10 @@ class DataParallel(SingleProcess):
             if tensor.numel():
                 dist.broadcast(tensor, 0)
 
-    def leader_says(self, answer: bool) -> bool:
+    def leader_says(self, answer: T) -> T:
         answers = [answer]
         dist.broadcast_object_list(answers, 0)
         return answers[0]
+
+    def wait_for_all(self) -> None:
+        dist.barrier()

@@ -1,6 +1,8 @@
 """One config, one dataset and one seed: the network, its data, and what it makes of each split."""
 
 from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -18,7 +20,7 @@ from cbmcore.models.parts.backbones import hub_encoder_for, preprocessing_for
 from cbmcore.models.parts.small_networks import BUILT_IN
 from cbmcore.models.protocol import Batch
 from cbmcore.training.config import RunConfig
-from cbmcore.training.features import network_inputs
+from cbmcore.training.features import Extraction, network_inputs
 from cbmcore.training.feed import RESIDENT_BYTES, Feed, MappedRows
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.observed import Observed
@@ -40,6 +42,17 @@ def prepare_caches(config: RunConfig, dataset: Dataset) -> None:
     if dataset.test_noise:
         _noisy_test_inputs(config, dataset, precision)
     config.model.side_inputs(dataset)
+
+
+def extractions(config: RunConfig, dataset: Dataset) -> list[Extraction]:
+    """Those of its caches that a frozen backbone fills."""
+    inputs, precision = dataset.inputs, precision_of(config, dataset.inputs)
+    if isinstance(inputs, Vectors) or not config.backbone.frozen:
+        return []
+    found = [Extraction(inputs, config.backbone, precision)]
+    if dataset.test_noise:
+        found.append(replace(found[0], inputs=inputs.take(dataset.rows("test")), noise=Noise(dataset.test_noise)))
+    return found
 
 
 def _noisy_test_inputs(config: RunConfig, dataset: Dataset, precision: str) -> Array:
@@ -151,6 +164,12 @@ class Run:
             PULSE.beat()
             parts.append(finish(self.network.features(feed.select(part)[0])[0]))
         return self.parallel.concatenate(torch.cat(parts)[: len(mine)])
+
+    def features_alone(self, split: str) -> Tensor:
+        """The backbone's features, without the other workers."""
+        alone = copy(self)
+        alone.parallel = SingleProcess()
+        return alone.infer(split, "features")
 
     def observe(self, split: str, most: int | None = None) -> Observed:
         """The model's states on a split, or on a seeded sample of at most so many of its rows."""

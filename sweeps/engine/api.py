@@ -29,6 +29,7 @@ class Study(StudyDescription):
         objective: The validation metric that selects, or two for a Pareto front.
         artefacts: The tables and figures that it is meant to yield.
         name: What results call it. Default: its file's name, or `notebook`.
+        protocol: Set by `benchmark_of`.
 
     Example:
         >>> study = Study(

@@ -148,7 +148,9 @@ def run(
 
     gc.freeze()
     gc.enable()
-    raise typer.Exit(sweep(file, options).exit_status)
+    exit_status = sweep(file, options).exit_status
+    gc.freeze()
+    raise typer.Exit(exit_status)
 
 
 @app.command("list")

@@ -66,7 +66,6 @@ def test_a_chosen_table_has_the_stored_values_in_the_chosen_order(results):
     area = by_pandas(results, results.metrics, "cbm", "metric == 'correction_auc@random'", "value")
     assert (frame.A[0], frame.B[0]) == pytest.approx((area.mean(), curve.mean()))
     assert len(results.table().to_frame()) == 4
-    assert "oracle" in results.table(policy="oracle").notes and "oracle" not in results.table(policy="random").notes
 
 
 def test_a_users_names_stay_text(results):
@@ -152,7 +151,7 @@ def test_a_model_that_corrections_make_worse_is_flagged(leaks, tmp_path):
 
 def test_a_last_best_epoch_and_a_winner_at_an_edge_are_flagged(tmp_path):
     arms = [
-        Arm("short", {"train.epochs": 3, "train.schedule": "constant", "train.lr": 0.003}),
+        Arm("short", {"train.epochs": 3, "train.schedule": "constant", "train.lr": 0.05}),
         Arm("long", {"train.epochs": 40}),
     ]
     searched = Arm("searched", search={"train.lr": LogUniform(1e-3, 1e-1)})

@@ -46,6 +46,8 @@ def test_study(name, generated, table, tmp_path):
             find_study(name), preset, Options(data=table if name == "custom" else None, dry_run=True), ""
         ).points
 
+    if name == "benchmark":  # test_leaderboard.py runs it.
+        return
     source = Plan(find_study(name), "smoke", Options(dry_run=True), "").setups()[0].config.data
     data = table if name == "custom" else generated(source.name) if source.needs_files else None
     pinned = {

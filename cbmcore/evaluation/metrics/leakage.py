@@ -29,30 +29,30 @@ def _sampled_rows(seen: Observed) -> Tensor:
     return torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))[:MOST_ROWS]
 
 
-def _sample(seen: Observed) -> Observed:
+def sample_of(seen: Observed) -> Observed:
     return seen if len(seen) <= MOST_ROWS else seen.take(_sampled_rows(seen))
 
 
-def _filled(seen: Observed) -> Tensor:
+def filled(seen: Observed) -> Tensor:
     """True concept columns, with a column's mean where it is unknown."""
     concepts, known, _ = seen.truth
     return torch.where(known, concepts, concepts.sum(0) / known.sum(0).clamp(min=1))
 
 
 def _cka(seen: Observed, _: Context) -> Iterator[Measurement]:
-    seen = _sample(seen)
-    yield Measurement("cka", len(seen.order), linear_cka(seen.representation.flatten(1), _filled(seen)))
+    seen = sample_of(seen)
+    yield Measurement("cka", len(seen.order), linear_cka(seen.representation.flatten(1), filled(seen)))
 
 
 def _disentanglement(seen: Observed, _: Context) -> Iterator[Measurement]:
-    seen = _sample(seen)
-    yield Measurement("disentanglement", len(seen.order), disentanglement(seen.representation, _filled(seen)))
+    seen = sample_of(seen)
+    yield Measurement("disentanglement", len(seen.order), disentanglement(seen.representation, filled(seen)))
 
 
 def _ois(seen: Observed, _: Context) -> Iterator[Measurement]:
-    seen = _sample(seen)
+    seen = sample_of(seen)
     concepts, known, _target = seen.truth
-    above_median = _filled(seen) > _filled(seen).median(0).values
+    above_median = filled(seen) > filled(seen).median(0).values
     bits = torch.where(seen.model.columns.continuous, above_median, concepts)
     yield Measurement("ois", len(seen.order), ois(seen.representation, bits * known, known, seen.seed))
 
@@ -78,14 +78,14 @@ def _probe(seen: Observed, context: Context) -> Urr:
         variants = [z, z[torch.randperm(len(z), generator=generator)]]
         if noise:
             variants.append(z + noise * torch.randn(z.shape, generator=generator).to(z.device))
-        return ProbeData(torch.stack(variants), _filled(part), torch.from_numpy(codes[part.rows]).long().to(z.device))
+        return ProbeData(torch.stack(variants), filled(part), torch.from_numpy(codes[part.rows]).long().to(z.device))
 
-    fit = _sample(context.observe("train"))
+    fit = sample_of(context.observe("train"))
     if seen.split == "test":
-        stop = _sample(context.observe("val"))
+        stop = sample_of(context.observe("val"))
     else:  # The validation rows are being scored, so others must stop the probes.
         stop, fit = map(fit.take, torch.randperm(len(fit), generator=generator).tensor_split([max(1, len(fit) // 5)]))
-    return urr(data(fit), data(stop), data(_sample(seen)), seen.seed)
+    return urr(data(fit), data(stop), data(sample_of(seen)), seen.seed)
 
 
 def _urr(seen: Observed, context: Context) -> Iterator[Measurement]:
@@ -106,9 +106,9 @@ def _urr(seen: Observed, context: Context) -> Iterator[Measurement]:
 def _authors_urr(seen: Observed, context: Context) -> Iterator[Measurement]:
     if not seen.dataset.nuisances:
         return
-    train, scored = _sample(context.observe("train")), _sample(seen)
+    train, scored = sample_of(context.observe("train")), sample_of(seen)
     z = train.representation.flatten(1).cpu().numpy(), scored.representation.flatten(1).cpu().numpy()
-    concepts = _filled(train).cpu().numpy(), _filled(scored).cpu().numpy()
+    concepts = filled(train).cpu().numpy(), filled(scored).cpu().numpy()
     ratios = torch.from_numpy(authors_urr(z, concepts, _nuisance_codes(seen.dataset)[train.rows]))
     for name, chosen in _kinds(seen.dataset).items():
         yield Measurement(f"{name}_authors", len(seen.order), ratios[chosen].nanmean().item())

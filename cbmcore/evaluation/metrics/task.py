@@ -133,3 +133,13 @@ def _specs() -> Iterator[MetricSpec]:
 
 
 LEVELS = Part("levels", _levels, tuple(_specs()), on_validation=True, has_scores=True)
+
+
+def _full_score(seen: Observed, _: Context) -> Iterator[Measurement]:
+    """`score` through the full head alone, so that it means the same for flat and nested models."""
+    top = seen.model.levels[-1]
+    outputs = [seen.output(top, corrected) for corrected in ((0,) if seen.model.no_concepts else (0, top))]
+    yield Measurement("full_score", top, fmean(_task_measurements(seen, output, top)[0].value for output in outputs))
+
+
+FULL_SCORE = Part("full_score", _full_score, (MetricSpec("full_score", "full_score", "fraction", each_epoch=True),))

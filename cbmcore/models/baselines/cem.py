@@ -9,9 +9,11 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.ranges import LogUniform, Uniform
+from cbmcore.base.ranges import LogUniform, Uniform, Value
+from cbmcore.data.dataset import group_ids
 from cbmcore.models.cbm import EncoderConfig
 from cbmcore.models.parts.heads import attribute, perceptron
+from cbmcore.models.parts.summed import Summed, SummingModel
 from cbmcore.models.protocol import (
     Batch,
     ConceptModel,
@@ -21,6 +23,13 @@ from cbmcore.models.protocol import (
     corrected,
     register_model,
 )
+
+# The protocol under which the CEM authors compared the later models. They stop on the validation loss.
+CEM_2025_TRAINING: dict[str, Value] = {
+    "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 4e-6, "train.batch_size": 64,
+    "train.epochs": 150, "train.schedule": "constant", "train.augment": "crop",
+    "train.keep": "best", "train.monitor": "loss",
+}  # fmt: skip
 
 
 class CemConfig(EncoderConfig):
@@ -33,7 +42,7 @@ class CemConfig(EncoderConfig):
 
 
 @register_model("cem")
-class Cem(ConceptModel):
+class Cem(ConceptModel, SummingModel):
     """The state is [B, 1 + 2E, D], flattened: logits, then e⁺, then e⁻. Concepts come last, which vectorises best."""
 
     Config = CemConfig
@@ -47,6 +56,7 @@ class Cem(ConceptModel):
         "model.random_interventions": Uniform(0.1, 0.6),
     }
     takes_continuous = frozenset({"target"})
+    has_vector_codes = True
     rows_at_once = 512
 
     def __init__(self, config: CemConfig, problem: Problem) -> None:
@@ -58,9 +68,11 @@ class Cem(ConceptModel):
 
     def encode(self, features: Tensor) -> Tensor:
         embeddings = self.embed(features)
-        pairs = embeddings.view(len(features), -1, self.columns.width)
-        logits = torch.baddbmm(self.scorer.bias, self.scorer.weight.expand(len(pairs), 1, -1), pairs)
-        return torch.cat([logits[:, 0], embeddings], 1)
+        return torch.cat([self._logits(embeddings.view(len(features), -1, self.columns.width)), embeddings], 1)
+
+    def _logits(self, pairs: Tensor) -> Tensor:
+        """[B, 2E, D] to [B, D]."""
+        return torch.baddbmm(self.scorer.bias, self.scorer.weight.expand(len(pairs), 1, -1), pairs)[:, 0]
 
     def _mix(self, state: Tensor, correction: Correction | None) -> tuple[Tensor, Tensor]:
         """The logits [B, D] and the mixed embeddings [B, E, D]."""
@@ -77,6 +89,9 @@ class Cem(ConceptModel):
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
         return self.head(self._mix(state, correction)[1])
 
+    def summed(self, state: Tensor, correction: Correction | None) -> Summed:
+        return Summed.through(self.head[1:], self._mix(state, correction)[1])
+
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         chosen = torch.rand(len(self.problem.concepts), device=state.device) < self.config.random_interventions
         logits, mixed = self._mix(state, Correction(batch.concepts, batch.known & chosen[self.columns.owner]))
@@ -87,3 +102,22 @@ class Cem(ConceptModel):
 
     def contributions(self, state: Tensor, correction: Correction, level: int) -> Tensor:
         return attribute(self.head, self._mix(state, correction)[1]).sum(1)
+
+
+class GroupedCem(Cem):
+    """What the later CEMs share: a scorer for each concept, and corrections of whole groups in training."""
+
+    group_of_column: Tensor
+
+    def __init__(self, config: CemConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.scorer = nn.Linear(2 * config.embedding_size, self.columns.width)
+        groups = torch.from_numpy(group_ids(problem.concepts))
+        self.groups = int(groups.max()) + 1
+        self.register_buffer("group_of_column", groups[self.columns.owner], persistent=False)
+
+    def prepare(self, train: Batch, features: object) -> None:
+        self.scorer.bias.data.copy_(self.columns.prior_logits(train.concepts, train.known))
+
+    def _logits(self, pairs: Tensor) -> Tensor:
+        return (pairs * self.scorer.weight.T.contiguous()).sum(1) + self.scorer.bias

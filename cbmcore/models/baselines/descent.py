@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 from torch import Tensor
 
+from cbmcore.base.direct_adam import DirectAdam
+
 
 def descend(start: Sequence[Tensor], gradient: Callable[..., Sequence[Tensor]], rates: Iterable[float]) -> list[Tensor]:
     """One Adam step per rate. Adam is elementwise, so each sample's result is independent of its batch."""
-    values = [value.clone() for value in start]
-    moments = [(torch.zeros_like(value), torch.zeros_like(value)) for value in values]
-    for step, rate in enumerate(rates, 1):
-        root = (1 - 0.999**step) ** 0.5
-        for value, slope, (first, second) in zip(values, gradient(*values), moments, strict=True):
-            first.lerp_(slope, 0.1)
-            second.mul_(0.999).addcmul_(slope, slope, value=0.001)
-            value.addcdiv_(first, second.sqrt().add_(1e-8 * root), value=-rate * root / (1 - 0.9**step))
+    values = [value.clone(memory_format=torch.contiguous_format) for value in start]
+    optimiser = DirectAdam([{"params": values}], weight_decay=0, is_decoupled=False)
+    for rate in rates:
+        optimiser.param_groups[0]["lr"] = rate
+        for value, slope in zip(values, gradient(*values), strict=True):
+            value.grad = slope.contiguous()
+        optimiser.step()
     return values

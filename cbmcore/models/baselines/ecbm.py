@@ -52,7 +52,7 @@ class Ecbm(ConceptModel):
         "train.epochs": 300, "train.schedule": "cosine", "train.balance_classes": True, "train.augment": "crop",
     }  # fmt: skip
     search: ClassVar = {"model.concept_weight": LogUniform(0.05, 2), "model.direct_weight": LogUniform(1, 10)}
-    rows_at_once = 2048
+    rows_at_once = 512
 
     def __init__(self, config: EcbmConfig, problem: Problem) -> None:
         super().__init__(config, problem)
@@ -145,6 +145,12 @@ class _Inference:
         self.linear = 2 * (gram[:, 0, 1] - gram[:, 0, 0])
         self.quadratic = gram[:, 1, 1] - self.constant - self.linear
 
+        # What `gradient` needs in every step.
+        self.rise = self.gap * self.constant - self.absent * self.linear / 2
+        self.rise_per_p = self.gap * self.linear / 2 - self.absent * self.quadratic
+        self.class_gram = model.classes @ model.classes.T
+        self.class_readout = model.classes * model.head.weight[_CONCEPTS_TO_CLASS]
+
         self.uncorrected = self._minimise(torch.zeros_like(self.absent), None)
 
     def solve(self, correction: Correction | None) -> Solution:
@@ -160,18 +166,40 @@ class _Inference:
         )
 
     def _minimise(self, concept_logits: Tensor, correction: Correction | None) -> Solution:
+        is_free = None if correction is None else (~correction.mask).float()
+
         def gradient(*values: Tensor) -> list[Tensor]:
-            with torch.enable_grad():
-                point = Solution(*(value.detach().requires_grad_() for value in values))
-                to_classes, to_concepts = torch.autograd.grad(self._energy(point, correction is not None), point)
-            if correction is not None:
-                to_concepts = to_concepts * ~correction.mask
-            return [to_classes, to_concepts]
+            to_classes, to_concepts = self.gradient(Solution(*values), correction is not None)
+            return [to_classes, to_concepts if is_free is None else to_concepts.mul_(is_free)]
 
         start = [torch.zeros_like(self.image_scores), concept_logits]
         return Solution(*descend(start, gradient, [_RATE] * self.model.config.inference_steps))
 
-    def _energy(self, point: Solution, corrected: bool) -> Tensor:
+    def gradient(self, point: Solution, corrected: bool) -> Solution:
+        """That of `energy`, by hand, which is over twice as fast as autograd."""
+        p, weights = (2 * point.concept_logits).sigmoid_(), point.class_logits.softmax(1)
+        share = self.model.config.correction_weight if corrected else 0.01
+
+        # A class energy is (q · scores) / ‖q U‖, for the class weights q.
+        pulled = weights @ self.class_gram
+        inverse_length = (pulled * weights).sum(1, keepdim=True).rsqrt_()
+        hidden = torch.addmm(self.base, p, self.shift).relu_()
+        scores = hidden @ self.class_readout.T
+        scores = scores.mul_(share) if corrected else torch.add(self.image_scores, scores, alpha=share)
+        along = (weights * scores).sum(1, keepdim=True).mul_(inverse_length.square())
+        weights.mul_(inverse_length)
+        # Scaling q leaves that energy as it is, so the softmax's own correction is 0.
+        to_classes = scores.addcmul_(pulled, along, value=-1).mul_(weights)
+
+        # A concept's energy is (absent + gap · p) / √(constant + linear · p + quadratic · p²).
+        slope = torch.addcmul(self.linear, p, self.quadratic)
+        to_p = (
+            torch.addcmul(self.constant, p, slope).rsqrt_().pow_(3).mul_(torch.addcmul(self.rise, self.rise_per_p, p))
+        )
+        to_p.addmm_((weights @ self.class_readout).mul_(hidden.sign_()), self.shift.T, alpha=share)
+        return Solution(to_classes, to_p.mul_(p).mul_(p.mul_(-2).add_(2)))
+
+    def energy(self, point: Solution, corrected: bool) -> Tensor:
         """Summed over the batch."""
         p = (2 * point.concept_logits).sigmoid()
         squared_length = self.constant + p * (self.linear + p * self.quadratic)

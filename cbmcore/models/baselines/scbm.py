@@ -7,7 +7,7 @@ factor per sample serves a whole curve: conditioning just fixes the leading entr
 
 import math
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +17,19 @@ from torch import Tensor, nn
 
 from cbmcore.base.ranges import LogUniform
 from cbmcore.models.baselines.descent import descend
-from cbmcore.models.baselines.sampled import SCBM_TRAINING, SampledConfig, SampledModel
+from cbmcore.models.baselines.sampled import CLAMP, SCBM_TRAINING, SampledConfig, SampledModel
 from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_model
+
+_STEPS_AT_ONCE = 16
+
+
+class Conditionals(NamedTuple):
+    means: Tensor
+    """[B, ks, D]"""
+    factor: Tensor
+    """[B, D, D] without its fixed columns, it is a factor of the covariance."""
+    fixed: Tensor
+    """[B, ks, D] those columns, which are the leading ones."""
 
 
 class ScbmConfig(SampledConfig):
@@ -42,6 +53,8 @@ class Scbm(SampledModel):
     """[M, D] the white noise that evaluation reuses."""
     lower: Tensor
     """The positions of L's lower triangle in the flattened matrix."""
+    diagonal: Tensor
+    """The positions of its diagonal among those."""
     radius: Tensor
     """[D + 1] the radius of the confidence region, by the number of corrected concepts."""
 
@@ -55,12 +68,13 @@ class Scbm(SampledModel):
         self.encoder, features = config.hidden_layer(problem.features)
         self.mean = nn.Linear(features, width)
         self.register_buffer("lower", torch.ones(width, width).tril().flatten().nonzero()[:, 0], persistent=False)
+        self.register_buffer("diagonal", torch.arange(1, width + 1).cumsum(0) - 1, persistent=False)
         self.entries = nn.Parameter(torch.zeros(len(self.lower)))
         self.from_features = nn.Linear(features, len(self.lower), bias=False) if self.amortised else None
         self.register_buffer("normal", torch.randn(config.samples, width))
         radius = np.sqrt(chdtri(np.arange(1, width + 1), 1 - config.confidence_level))
         self.register_buffer("radius", torch.tensor([0, *radius], dtype=torch.float32), persistent=False)
-        self.rows_at_once = max(4, min(self.rows_at_once, 2**18 // width**2))
+        self.rows_at_once = max(4, min(self.rows_at_once, 2**20 // width**2))
 
     @torch.no_grad()
     def prepare(self, train: Batch, features: object) -> None:
@@ -82,12 +96,12 @@ class Scbm(SampledModel):
         """μ [B, D] and L [B or 1, D, D]."""
         width, entries = self.columns.width, self.entries[None]
         if self.from_features is not None:
-            # The authors scale this layer's initial weights by 0.01. Scaling its output starts the same, and also
+            # The authors scale this layer's initial weights by 0.01. Scaling its input starts the same, and also
             # keeps Σ well conditioned at the learning rates that frozen features need.
-            entries = entries + 0.01 * self.from_features(state[:, width:])
-        raw = entries.new_zeros(len(entries), width * width).index_copy(1, self.lower, entries).view(-1, width, width)
-        diagonal = F.softplus(raw.diagonal(dim1=1, dim2=2)) + 1e-6
-        return state[:, :width], raw.diagonal_scatter(diagonal, dim1=1, dim2=2)
+            entries = F.linear(0.01 * state[:, width:], self.from_features.weight, self.entries)
+        entries = entries.index_copy(1, self.diagonal, F.softplus(entries.index_select(1, self.diagonal)) + 1e-6)
+        factor = entries.new_zeros(len(entries), width * width).index_copy_(1, self.lower, entries)
+        return state[:, :width], factor.view(-1, width, width)
 
     def representation(self, state: Tensor) -> Tensor:
         return state[:, : self.columns.width, None]
@@ -111,18 +125,13 @@ class Scbm(SampledModel):
             "concept": self.config.concept_weight * concept_loss,
         }
         if self.precision_weight and width > 1:
-            inverse = _inverse(factor)
-            off_diagonal = (inverse.mT @ inverse).tril(-1).abs().sum((1, 2))
+            off_diagonal = OffDiagonalPrecision.apply(factor)
             terms["precision"] = self.precision_weight * off_diagonal.mean() / math.comb(width, 2)
         return terms
 
     @torch.no_grad()
-    def conditionals(self, state: Tensor, values: Tensor, turn: Tensor, ks: range) -> Iterator[tuple[Tensor, Tensor]]:
-        """For each k, the distribution of η given the columns whose turn is below k.
-
-        Yields its mean [B, D], and a factor [B, D, D] of its covariance in which the leading columns, as many as are
-        corrected, are zero.
-        """
+    def conditionals(self, state: Tensor, values: Tensor, turn: Tensor, ks: range) -> "Conditionals":
+        """For each k, the distribution of η given the columns whose turn is below k."""
         mean, factor = self.gaussian(state)
 
         # Sort each sample's concepts by their turn, and factor Σ again in that order.
@@ -136,13 +145,17 @@ class Scbm(SampledModel):
         fixed = turn.gather(1, order)[:, None] < torch.tensor(ks, device=turn.device)[:, None]  # [B, ks, D]
         sorted_mean = mean.gather(1, order)[:, None]
         sorted_sign = (2 * values - 1).gather(1, order)[:, None]
-        white = self._boundary(sorted_mean, _inverse(sorted_factor).float(), sorted_sign, fixed)
+        inverse, white = _inverse(sorted_factor).float(), torch.zeros_like(fixed, dtype=mean.dtype)
+        for start in range(0, len(ks), _STEPS_AT_ONCE):  # Early steps fix few columns, and need only those.
+            steps = slice(start, start + _STEPS_AT_ONCE)
+            own = slice(max(int(fixed[:, steps].sum(2).max()), 1))
+            white[:, steps, own] = self._boundary(
+                sorted_mean[..., own], inverse[:, own, own].contiguous(), sorted_sign[..., own], fixed[:, steps, own]
+            )
 
         # The rows go back to the model's order. The columns stay sorted, like the white noise.
         factor = sorted_factor.float().take_along_dim(order.argsort(1)[..., None], 1)
-        means = mean[:, None] + white @ factor.mT
-        for i in range(len(ks)):
-            yield means[:, i], factor * ~fixed[:, i, None]
+        return Conditionals(mean[:, None] + white @ factor.mT, factor, fixed)
 
     def _boundary(self, mean: Tensor, inverse: Tensor, sign: Tensor, fixed: Tensor) -> Tensor:
         """L⁻¹(η_S − μ_S) as [B, ks, D] for the η_S in the region that minimises Σ_S BCE(c, σ(η)).
@@ -157,7 +170,7 @@ class Scbm(SampledModel):
 
         def direction(theta: Tensor) -> tuple[Tensor, Tensor, Tensor]:
             """The size of each logit's move, the move as white noise, and that noise's length."""
-            size = theta.exp()
+            size = (theta / math.log(2)).exp2_()  # On some CPUs this is twice as fast as exp.
             white = ((size * sign) @ inverse.mT).mul_(mask)
             return size, white, white.norm(dim=2, keepdim=True).clamp_(min=1e-12)
 
@@ -177,9 +190,19 @@ class Scbm(SampledModel):
         return white * radius / length
 
     def _outputs(self, state: Tensor, values: Tensor, turn: Tensor, ks: range) -> Iterator[Tensor]:
-        for k, (mean, factor) in zip(ks, self.conditionals(state, values, turn, ks), strict=True):
-            logits = torch.baddbmm(mean[:, None], self.normal.expand(len(mean), -1, -1), factor.mT)
-            yield self.average(self.clamped_bits(logits, Correction(values, turn < k)))
+        """Each step takes the noise of its newly fixed columns out of the samples."""
+        means, factor, fixed = self.conditionals(state, values, turn, ks)
+        counts = fixed.sum(2)
+        fewest, most = counts.amin(0).tolist(), counts.amax(0).tolist()
+        newly = torch.diff(fixed, dim=1, prepend=torch.zeros_like(fixed[:, :1])).float()
+        columns = factor.mT.contiguous()
+        noise = self.normal @ columns - self.thresholds
+        pushes = torch.where(turn[:, None] < torch.tensor(ks, device=turn.device)[:, None], 2 * values[:, None] - 1, 0)
+        means.add_(pushes, alpha=CLAMP)
+        for i in range(len(ks)):
+            own = slice(fewest[i - 1] if i else 0, most[i])
+            noise.baddbmm_(self.normal[:, own] * newly[:, i, None, own], columns[:, own], alpha=-1)
+            yield self.average((noise + means[:, i, None]).gt_(0))
 
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
         if correction is None or correction.mask.all():
@@ -196,3 +219,21 @@ class Scbm(SampledModel):
 def _inverse(factor: Tensor) -> Tensor:
     identity = torch.eye(factor.shape[-1], dtype=factor.dtype, device=factor.device)
     return torch.linalg.solve_triangular(factor, identity, upper=False)
+
+
+class OffDiagonalPrecision(torch.autograd.Function):
+    """[B] Σ_{i>j} |P_ij| for P = (LLᵀ)⁻¹. Its gradient, −P sign(P) L⁻ᵀ, takes a third of autograd's time."""
+
+    @staticmethod
+    def forward(context: Any, factor: Tensor) -> Tensor:
+        inverse = _inverse(factor)
+        precision = inverse.mT @ inverse
+        signs = precision.sign()
+        signs.diagonal(dim1=1, dim2=2).zero_()
+        context.save_for_backward(inverse, precision, signs)
+        return (precision.flatten(1)[:, None] @ signs.flatten(1)[:, :, None]).flatten() / 2
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:
+        inverse, precision, signs = context.saved_tensors
+        return (precision @ signs @ inverse.mT).mul_(-gradient[:, None, None])

@@ -1,4 +1,4 @@
-"""The true values of some samples, as every loss and metric takes them."""
+"""The true values of some samples, and an expert's corrections, as every model takes them."""
 
 from typing import NamedTuple
 
@@ -14,3 +14,12 @@ class Batch(NamedTuple):
     """[B, D] bool."""
     target: Tensor
     """[B] class indices, or the standardised continuous target."""
+
+
+class Correction(NamedTuple):
+    """What an expert has said of B samples."""
+
+    values: Tensor
+    """[B, D] encoded like `Batch.concepts`."""
+    mask: Tensor
+    """[B, D] the columns that are corrected."""

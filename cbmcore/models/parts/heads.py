@@ -22,6 +22,11 @@ class SeparateHeads(nn.Module):
     def forward(self, values: Tensor, width: int) -> Tensor:
         return self.at[str(width)](values if width == values.shape[1] else values[:, :width])
 
+    def full(self) -> nn.Sequential:
+        *_, last = self.at.values()
+        assert isinstance(last, nn.Sequential)
+        return last
+
 
 class SharedHead(nn.Module):
     """Slicing the matrix equals masking it, for less work. It has no bias, as in the paper."""
@@ -33,6 +38,9 @@ class SharedHead(nn.Module):
 
     def forward(self, values: Tensor, width: int) -> Tensor:
         return self.rest(F.linear(values[:, :width], self.first.weight[:, :width]))
+
+    def full(self) -> nn.Sequential:
+        return nn.Sequential(self.first, self.rest)
 
 
 def linear_weights(head: Callable[[Tensor], Tensor], width: int, device: torch.device) -> Tensor:

@@ -15,6 +15,7 @@ from analysis.store.schema import ResultsError
 from cbmcore.base.errors import UserError
 from cbmcore.evaluation.catalogue import find_part, parts_for
 from cbmcore.evaluation.corrections import policy_part
+from cbmcore.evaluation.costs import read_costs
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.evaluation.part import Part
 from cbmcore.evaluation.policy import Policy
@@ -128,8 +129,9 @@ class _Evaluator:
                 parts[name] = find_part(name), repeats_in(key)
         parts |= {part.name: (part, asked.repeats) for part in asked.parts}
         with_scores = "predictions" in parts
+        costs = read_costs(entries[0].config.get("eval.costs", "") if entries else "")
         return {
-            name: request_for(part, config.model_type, repeats, asked.code.key_of, with_scores)
+            name: request_for(part, config.model_type, repeats, asked.code.key_of, with_scores, costs=costs)
             for name, (part, repeats) in parts.items()
         }
 

@@ -58,8 +58,8 @@ class Progress:
     def rehearsed(self, forecast: Forecast) -> None:
         self._started = time.monotonic()
         say(
-            f"Expected time: {_hours(forecast.sweep_seconds)}, for {_hours(forecast.run_seconds)} of runs in all. "
-            "Pruning shortens that, and correction curves and probes add to it."
+            f"Expected time: {_duration(forecast.sweep_seconds)}, for {_duration(forecast.run_seconds)} of runs in "
+            "all. Pruning shortens that, and correction curves and probes add to it."
         )
         say(
             f"Expected storage: {_size(forecast.results_bytes)} of weights and predictions. A run's checkpoint has up "
@@ -109,8 +109,10 @@ class Progress:
         self._live.update(Group(bar, "", f"{counts_line(counts_of(schedule))}. {self._eta()}", *running[:8]))
 
 
-def _hours(seconds: float) -> str:
-    return f"{seconds / 3600:.1f} hours" + (f" ({timedelta(seconds=round(seconds))})" if seconds < 3600 else "")
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
 
 
 def _size(count: float) -> str:

@@ -83,7 +83,8 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> Swept:
             for line in (hints if options.dashboard else []) + dashboards.commands(options, work_folder(store)):
                 say(line)
             # Ray may count fewer CPUs than this process sees, as under a container's limit.
-            stop_reason = _run(schedule, recorder, _largest_seen(full_size), limits)
+            warm = 1 if address else at_once  # A cluster starts no further node before a rehearsal has passed.
+            stop_reason = _run(schedule, recorder, _largest_seen(full_size), limits, warm)
     return summarise(schedule, out, stop_reason)
 
 
@@ -148,13 +149,15 @@ def _prepare(schedule: Schedule, at_once: int, capacity: Capacity, on_cluster: b
             preflight.prepare(*plan.opened(job))
 
 
-def _run(schedule: Schedule, recorder: Recorder, capacity: Callable[[], Capacity], limits: Limits) -> str | None:
+def _run(
+    schedule: Schedule, recorder: Recorder, capacity: Callable[[], Capacity], limits: Limits, warm: int
+) -> str | None:
     """Returns why the sweep stopped early, if it did."""
     from sweeps.engine.ray_backend.driver import Driver  # These import Ray, which must wait for its settings.
     from sweeps.engine.ray_backend.tuning import run_on_tune
 
     progress = Progress(schedule, recorder)
-    driver = Driver(schedule, capacity, limits, progress)
+    driver = Driver(schedule, capacity, limits, progress, warm)
     try:
         with progress.shown():
             run_on_tune(driver, dashboards.callbacks(schedule.plan, work_folder(schedule.store)))

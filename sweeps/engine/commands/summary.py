@@ -29,6 +29,7 @@ class Swept:
 
         reader = Reader(tables, study=self.study)
         reader.add(self.store)
+        reader.save_indexes()
         return reader.results()
 
 

@@ -49,7 +49,7 @@ def measure(
     splits, results = splits_of(role), []
     for name, request in requests.items():
         for split in splits if request.state.on_validation else splits[-1:]:
-            results.append(evaluation.measure(find_part(name), split, request.repeats))
+            results.append(evaluation.measure(find_part(name), split, request.repeats, request.costs))
     return Measured(without_hidden(results, owners), {name: request.state for name, request in requests.items()})
 
 
@@ -83,4 +83,4 @@ def _at_least(request: PartRequest, stored: PartState | None) -> PartRequest:
     """Another study may rely on what the part had before."""
     if stored is None:
         return request
-    return request.merged(PartRequest(replace(stored, key=request.state.key), request.repeats))
+    return request.merged(replace(request, state=replace(stored, key=request.state.key)))

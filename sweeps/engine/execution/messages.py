@@ -10,6 +10,9 @@ from pydantic import TypeAdapter
 
 from analysis.store.runs import StoredRun
 
+IDLE_SECONDS = 5
+"""How long Ray Train's workers wait for a further job."""
+
 
 @dataclass(frozen=True)
 class Rung:

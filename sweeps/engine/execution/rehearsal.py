@@ -24,10 +24,10 @@ def rehearse(job: Job) -> Rehearsed:
     run = Run(replace(config, train=config.train.model_copy(update={"batch_size": share})), dataset, job.labels.seed)
     trainer = Trainer(run)
     train, val = len(dataset.rows("train")), len(dataset.rows("val"))
-    steps = math.ceil(train / whole_batch)
-    seconds = sum(phase.epochs * steps * trainer.seconds_per_step(phase) for phase in trainer.phases)
+    steps = {"train": math.ceil(train / whole_batch), "val": math.ceil(val / whole_batch)}
+    seconds = sum(phase.epochs * steps[phase.split] * trainer.seconds_per_step(phase) for phase in trainer.phases)
 
-    validations = math.ceil(trainer.phases[-1].epochs / settings.every)
+    validations = math.ceil(trainer.head_phase.epochs / settings.every)
     validations += trainer.total if config.train.watches_validation else 0
     passed = validations * (val + min(train, CALIBRATION_ROWS)) + len(dataset)
     seconds += passed / workers * _seconds_per_sample(run)

@@ -66,8 +66,8 @@ class Training:
         self._seconds_to_save = 0.0
         self._resume()
 
-        last_phase = self.trainer.phases[-1].epochs
-        self._first_validated = self.trainer.total - last_phase + 1  # Earlier phases have no trained head.
+        last_phase, earlier = self.trainer.head_phase.epochs, self.trainer.phases.index(self.trainer.head_phase)
+        self._first_validated = 1 + sum(phase.epochs for phase in self.trainer.phases[:earlier])
         ends = {math.ceil(last_phase * share): step for step, share in RUNGS.items()} if job.prunable else {}
         self._rung_after = {
             self._first_validated - 1 + end: step for end, step in ends.items() if end >= _EARLIEST_RUNG

@@ -40,23 +40,33 @@ class ArmPlan:
 
     @property
     def data_path(self) -> str | None:
-        return str(self.options.data.absolute()) if self.options.data else None
+        if self.options.data is None:
+            return None
+        arm: Any = self.arm  # Its preset is picked.
+        return str(self.options.data.absolute() / (arm.config["data.name"] if arm.task else ""))
 
     def flags(self) -> dict[str, Any]:
-        return {name: getattr(self.options, name) for name in _REMEMBERED} | {"data": self.data_path}
+        data = self.options.data and str(self.options.data.absolute())
+        return {name: getattr(self.options, name) for name in _REMEMBERED} | {"data": data}
 
 
 def check_arms(study: Any, options: Options) -> None:
     names = [arm.name for arm in study.arms]
     if not names or len(set(names)) < len(names):
         raise UserError(f"A study needs arms with different names. It has: {', '.join(names) or 'none'}.")
+    valid = list(dict.fromkeys(name for arm in study.arms for name in _names_of(arm)))
     for name in options.arms:
-        if name not in names:
-            raise unknown("arm", name, names)
+        if name not in valid:
+            raise unknown("arm", name, valid)
+
+
+def _names_of(arm: Any) -> list[str]:
+    """In a benchmark, `--arm` also takes a task or a model."""
+    return [arm.task, arm.config["model.name"], arm.name] if arm.task else [arm.name]
 
 
 def is_selected(arm: Arm, options: Options) -> bool:
-    return not options.arms or arm.name in options.arms
+    return not options.arms or not set(options.arms).isdisjoint(_names_of(arm))
 
 
 def options_to_try(arm: Arm, options: Options, record: StudyRecord | None) -> list[Options]:

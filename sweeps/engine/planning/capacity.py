@@ -61,11 +61,11 @@ class Capacity:
         return f"{nodes} with {self.cpus:g} CPUs and {self.gpus:g} GPUs"
 
     def request(self, backbone: str, frozen: bool, options: Options) -> Request:
-        """Fine-tuning on GPUs takes whole ones through Ray Train. Small runs share a GPU."""
+        """Fine-tuning takes a whole GPU, and so does each Ray Train worker. Small runs share one."""
         is_fine_tuning = self.gpus > 0 and not frozen and backbone not in BUILT_IN
-        workers = options.workers or (1 if is_fine_tuning else 0)
-        share = 1.0 if workers else math.floor(1e4 / options.runs_per_gpu) / 1e4  # Ray counts in steps of 0.0001.
-        return Request(workers, options.cpus, share if self.gpus else 0)
+        small_share = math.floor(1e4 / options.runs_per_gpu) / 1e4  # Ray counts in steps of 0.0001.
+        share = 1.0 if is_fine_tuning or options.workers else small_share
+        return Request(options.workers, options.cpus, share if self.gpus else 0)
 
     def _workers_that_fit(self, request: Request) -> int:
         return sum(

@@ -1,6 +1,7 @@
 """Expanding an arm and the flags into the points of its grid."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,7 +17,7 @@ from sweeps.engine.planning.arms import ArmPlan
 from sweeps.engine.planning.options import Options, as_text
 
 TEST_NOISE = "data.test_noise"
-_MOST_CORNERS = 2000
+MOST_POINTS, _MOST_CORNERS = 100_000, 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +82,12 @@ def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
     for key, span in arm.search.items():
         _check_range(arm.name, key, span)
     axes = {key: axis for key, axis in grid.items() if key not in pinned}
+    if (size := math.prod(map(len, axes.values()))) > MOST_POINTS:
+        sizes = " x ".join(f"{len(axis):,} ({key})" for key, axis in axes.items())
+        raise UserError(
+            f"Arm {arm.name}: the grid has {sizes} = {size:,} points, and the limit is {MOST_POINTS:,}. Search some "
+            "of its keys instead."
+        )
     is_redirected = not {"model.name", "data.name"}.isdisjoint([*axes, *pinned])  # Its own keys may then not apply.
 
     points: dict[str, GridPoint] = {}

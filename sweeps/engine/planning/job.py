@@ -20,7 +20,16 @@ RESTARTS = 3
 
 def split_config(values: dict[str, Any]) -> tuple[RunConfig, EvalConfig]:
     trained = {key: value for key, value in values.items() if not key.startswith("eval.")}
-    return RunConfig.parse(trained), EvalConfig.parse(within(values, "eval"))
+    return RunConfig.parse(trained), evaluation_of(values)
+
+
+def evaluation_of(values: dict[str, Any]) -> EvalConfig:
+    evaluation = EvalConfig.parse(within(values, "eval"))
+    if evaluation.under_noise and float(values.get("data.test_noise", 0)):
+        return evaluation.model_copy(
+            update={"metrics": (), "policies": evaluation.under_noise, "validate_policies": False}
+        )
+    return evaluation
 
 
 @dataclass(frozen=True)
@@ -97,7 +106,7 @@ class Job:
 
     @property
     def is_on_train(self) -> bool:
-        return self.request.workers > 0 and not self.is_rehearsal
+        return self.request.workers > 0
 
     @property
     def name(self) -> str:

@@ -8,8 +8,10 @@ from functools import cache
 from analysis.store.metric_specs import StoredMetric
 from analysis.store.runs import PartState
 from analysis.store.selection import Objective
+from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
 from cbmcore.evaluation.catalogue import find_part, objective_spec
+from cbmcore.evaluation.costs import Costs, read_costs
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.evaluation.metrics.spec import MetricSpec
 from cbmcore.evaluation.part import Part
@@ -23,13 +25,14 @@ CodeKey = Callable[[object], str]
 class PartRequest:
     state: PartState
     repeats: int
+    costs: Costs = ()
 
     def merged(self, other: "PartRequest") -> "PartRequest":
         """One request that serves two arms. A run stores each part once, so the one with more repeats decides."""
         larger = max(self, other, key=lambda request: request.repeats)
         on_validation = self.state.on_validation or other.state.on_validation
         with_scores = self.state.with_scores or other.state.with_scores
-        return PartRequest(PartState(larger.state.key, on_validation, with_scores), larger.repeats)
+        return PartRequest(PartState(larger.state.key, on_validation, with_scores), larger.repeats, larger.costs)
 
 
 @cache
@@ -44,9 +47,10 @@ def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:
     return [Objective.parse(label, lambda name: as_stored(objective_spec(name))) for label in labels]
 
 
-def settings_key(part: Part, repeats: int, code_key: CodeKey) -> str:
+def settings_key(part: Part, repeats: int, code_key: CodeKey, costs: Costs) -> str:
     """What a part's values depend on beside the run and our own code."""
     words = [*dict.fromkeys(map(code_key, part.own_functions)), f"{repeats} repeats" if part.is_random else ""]
+    words += [f"costs {digest(costs)}"] if costs and part.is_curve else []
     return ", ".join(filter(None, words))
 
 
@@ -61,15 +65,15 @@ def request_for(
     repeats: int,
     code_key: CodeKey,
     with_scores: bool,
-    is_objective: bool = False,
+    on_validation: bool = False,
+    costs: Costs = (),
 ) -> PartRequest:
     """Version 1 is left out of a key, as it was before parts had versions."""
     version = part.version_for(model)
-    words = [f"version {version}" if version > 1 else "", settings_key(part, repeats, code_key)]
-    state = PartState(
-        ", ".join(filter(None, words)), part.on_validation or is_objective, with_scores and part.has_scores
-    )
-    return PartRequest(state, repeats)
+    words = [f"version {version}" if version > 1 else "", settings_key(part, repeats, code_key, costs)]
+    key = ", ".join(filter(None, words))
+    state = PartState(key, part.on_validation or on_validation, with_scores and part.has_scores)
+    return PartRequest(state, repeats, costs)
 
 
 def trial_parts(objectives: Iterable[Objective]) -> list[Part]:
@@ -80,11 +84,10 @@ def trial_parts(objectives: Iterable[Objective]) -> list[Part]:
 def requests_for(
     evaluation: EvalConfig, objectives: list[Objective], is_trial: bool, model: type[ConceptModel], code_key: CodeKey
 ) -> dict[str, PartRequest]:
-    requests = {}
-    on_validation = [part.name for part in trial_parts(objectives)]
+    requests, costs = {}, read_costs(evaluation.costs)
+    for_objectives = [part.name for part in trial_parts(objectives)]
+    with_scores = evaluation.predictions and not is_trial
     for part in trial_parts(objectives) + ([] if is_trial else evaluation.parts()):
-        with_scores = evaluation.predictions and not is_trial
-        requests[part.name] = request_for(
-            part, model, evaluation.repeats, code_key, with_scores, part.name in on_validation
-        )
+        on_validation = part.name in for_objectives or (evaluation.validate_policies and part.is_curve)
+        requests[part.name] = request_for(part, model, evaluation.repeats, code_key, with_scores, on_validation, costs)
     return requests

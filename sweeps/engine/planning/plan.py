@@ -16,17 +16,16 @@ from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.catalogue import find_part, objective_spec
+from cbmcore.evaluation.costs import read_costs
 from cbmcore.evaluation.interventions import geometric_levels
-from cbmcore.evaluation.metrics.spec import Need, unmet_needs
-from cbmcore.evaluation.policy_check import check_policy
-from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.parts.backbones import input_notes
-from cbmcore.training.config import RunConfig
+from cbmcore.training.config import RunConfig, Unsuited
 from cbmcore.training.versions import corrections_felt, training_version
 from sweeps.engine.planning import arms, grid
 from sweeps.engine.planning.commands import repeat_command
+from sweeps.engine.planning.evaluation_checks import EvaluationChecks, check_objectives, unmet_by
 from sweeps.engine.planning.grid import GridPoint
-from sweeps.engine.planning.job import Job, RunFacts, split_config
+from sweeps.engine.planning.job import Job, RunFacts, evaluation_of, split_config
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.own_code import OwnCode
 from sweeps.engine.planning.parts import (
@@ -83,7 +82,8 @@ class Plan:
         self.earlier = self._earlier_record()
         self._load = cache(load_dataset)
         self._checked: dict[GridPoint, _Checked] = {}
-        self._tried_policies: set[object] = set()
+        self.left_out: dict[str, str] = {}
+        """Why, for each arm that can't take part."""
         self.arms: list[arms.ArmPlan] = []
         self.points: list[GridPoint] = []
         """Those of the arms that are run now come first."""
@@ -114,7 +114,7 @@ class Plan:
                 continue
             planned = self._arm_plan(arm, self.options)
             if grid.lacks_needs(planned, self.study.base):
-                self.notes.append(f"The arm {arm.name} is left out: it needs --set {' or '.join(arm.needs)}.")
+                self._leave_out(arm.name, f"it needs --set {' or '.join(arm.needs)}.")
             else:
                 self.arms.append(planned)
                 self.points += grid.expand(planned, self.study.base)
@@ -123,32 +123,43 @@ class Plan:
         grid.check_flags(self.options, self.points)
         for point in self.points:  # Keys first: a misspelling shouldn't wait for the data.
             for corner in point.corners():
-                split_config(corner)[1].parts()
+                split_config(corner)
+        for evaluation in {evaluation_of(point.values) for point in self.points}:
+            evaluation.parts()
+        self._check_selected_points()
 
+    def _leave_out(self, arm: str, reason: str) -> None:
+        self.left_out[arm] = reason
+        self.notes.append(f"The arm {arm} is left out: {reason}")
+
+    def _check_selected_points(self) -> None:
+        checks = EvaluationChecks()
         first_arm: dict[str, str] = {}
-        for point in self.points:
-            self._check(point)
-            self._check_policies(point)
+        for point in (point for point in self.points if point.arm.name not in self.left_out):
+            try:
+                self._check(point)
+            except Unsuited as error:
+                if not point.arm.arm.if_suited:
+                    raise
+                self._leave_out(point.arm.name, str(error))
+                continue
+            if (setup := self._checked[point].corners[0]).dataset is not None:
+                checks.check(point.arm, evaluation_of(point.values), setup.config, setup.dataset)
             other = first_arm.setdefault(self.search_id(point), point.arm.name)
             if other != point.arm.name:
                 self.notes.append(f"The arms {other} and {point.arm.name} share runs, which are trained once.")
-
-    def _check_policies(self, point: GridPoint) -> None:
-        setup = self._checked[point].corners[0]
-        if setup.dataset is None:
-            return
-        for part in split_config(point.values)[1].parts() + trial_parts(point.arm.objectives):
-            for policy in filter(None, (spec.policy for spec in part.metrics)):
-                if policy.second and setup.dataset.second_labels is None:
-                    raise UserError(
-                        f"{policy.label} needs a second labelling: give `second_labelling` in a description."
-                    )
-                if part.own_functions and (tried := (policy, setup.config.model_type)) not in self._tried_policies:
-                    self._tried_policies.add(tried)
-                    self.notes += filter(None, [check_policy(policy, setup.config, setup.dataset)])
+        self.notes += checks.notes
+        self.arms = [arm for arm in self.arms if arm.name not in self.left_out]
+        self.points = [point for point in self.points if point.arm.name not in self.left_out]
+        if not self.points:
+            raise UserError(" ".join(self.notes))
 
     def _plan_other_arm(self, arm: Any) -> None:
-        problem = None
+        problem, has_run = None, self.earlier is not None and arm.name in self.earlier.arms
+        if arm.task and not has_run:  # Another task's data may not be here, and mustn't be downloaded unasked.
+            if self.earlier and arm.name in self.earlier.places:
+                self.left_out[arm.name] = self.earlier.places[arm.name].left_out
+            return
         for options in arms.options_to_try(arm, self.options, self.earlier):
             try:
                 planned = self._arm_plan(arm, options)
@@ -163,7 +174,7 @@ class Plan:
                 self.arms.append(planned)
                 self.points += points
             return
-        if self.earlier and arm.name in self.earlier.arms:
+        if has_run:
             self.notes.append(f"The arm {arm.name} can no longer be planned, so its runs leave the report: {problem}")
 
     @property
@@ -201,13 +212,14 @@ class Plan:
             if setup.dataset is not None:
                 levels.append(set(setup.config.model.levels(setup.config.concept_count(setup.dataset))))
                 if point.space:
-                    _check_objectives(arm, _unmet_needs(setup.config, setup.dataset))
+                    check_objectives(arm, setup.config, setup.dataset)
         # A mean over a model's own levels would favour nesting sets without small levels, so a search over nesting
         # sets scores the levels that they all have.
         score_levels = sorted(set.intersection(*levels)) if levels else []
 
-        repeats = split_config(point.values)[1].repeats
-        parts = {part.name: settings_key(part, repeats, self.code.key_of) for part in trial_parts(arm.objectives)}
+        evaluation = evaluation_of(point.values)
+        repeats, costs = evaluation.repeats, read_costs(evaluation.costs)
+        parts = {own.name: settings_key(own, repeats, self.code.key_of, costs) for own in trial_parts(arm.objectives)}
         method = (arm.options.sampler, arm.options.prune, [objective.label for objective in arm.objectives], parts)
         space = {key: repr(span) for key, span in point.space.items()}
         pooled_config = pooled_data = None
@@ -242,7 +254,7 @@ class Plan:
             arm=arm.name,
             role="search" if is_trial else "replicate",
             seed=seed,
-            command=repeat_command(self.file, self.preset, arm.name, arm.data_path, seed, trained),
+            command=repeat_command(self.file, self.preset, arm.name, arm.flags()["data"], seed, trained),
             objective_name=",".join(objective.label for objective in arm.objectives),
             search_id=self.search_id(point) if point.space else None,
             searched=json.dumps(list(point.space)),
@@ -251,7 +263,7 @@ class Plan:
             pooled_data=self._checked[point].pooled_data,
         )
         can_prune = len(arm.objectives) == 1 and objective_spec(arm.objectives[0].metric.name).each_epoch
-        evaluation = split_config(values)[1]
+        evaluation = evaluation_of(values)
         has_twins = grid.TEST_NOISE in values and clean is None
         return Job(
             run_id=digest(setup.config_id, seed),
@@ -290,7 +302,7 @@ class Plan:
             levels="-".join(map(str, config.model.levels(count))),
             geometric_levels="-".join(map(str, geometric_levels(count))),
             not_applicable=config.model_type.no_concepts,
-            unmet_needs=json.dumps(list(_unmet_needs(config, dataset))),
+            unmet_needs=json.dumps(list(unmet_by(config, dataset))),
         )
 
     def added_parts(self, job: Job, stored: StoredRun) -> dict[str, PartRequest]:
@@ -301,24 +313,10 @@ class Plan:
             state, repeats = stored.parts[name], repeats_in(added[name])
             try:
                 model = MODELS[job.config["model.name"]]
-                requests[name] = request_for(find_part(name), model, repeats, self.code.key_of, state.with_scores)
+                costs = read_costs(job.values.get("eval.costs", ""))
+                part = find_part(name)
+                requests[name] = request_for(part, model, repeats, self.code.key_of, state.with_scores, costs=costs)
             except UserError:  # A metric from another of the user's files.
                 if state.key == added[name]:
                     requests[name] = PartRequest(state, repeats)
         return requests
-
-
-def _unmet_needs(config: RunConfig, dataset: Dataset) -> dict[Need, str]:
-    return unmet_needs(
-        dataset, dataset.concepts, config.model_type.no_concepts, isinstance(config.model, PhrasesConfig)
-    )
-
-
-def _check_objectives(arm: arms.ArmPlan, unmet: dict[Need, str]) -> None:
-    for objective in arm.objectives:
-        for need, reason in unmet.items():
-            if need in objective.metric.needs:
-                raise UserError(
-                    f"The arm {arm.name} can't be searched on {objective.metric.name}: {reason}. "
-                    "Choose another --objective."
-                )

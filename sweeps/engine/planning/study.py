@@ -50,6 +50,10 @@ class Arm:
     """Start from the training settings that the model's authors used."""
     needs: tuple[str, ...] = ()
     """Leave the arm out, saying so, unless one of these keys is given."""
+    if_suited: bool = False
+    """Leave the arm out, saying so, if its model doesn't suit the data. Otherwise the study is refused."""
+    task: str = ""
+    """In a benchmark, the task that it is on. `--data` then holds a folder for each `data.name`."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class StudyDescription:
     """The tables and figures that it is meant to yield, for `cbmsweep list`."""
     name: str = ""
     """What results call it. Default: its file's name, or `notebook`."""
+    protocol: str = ""
+    """For a benchmark, its name and version. The report then opens with a leaderboard."""
 
 
 def pick(value: Any, preset: str) -> Any:

@@ -12,6 +12,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from analysis.store.schema import ResultsError
 from sweeps.engine.execution.failures import death
 from sweeps.engine.execution.messages import (
+    IDLE_SECONDS,
     EpochReport,
     Failure,
     Outcome,
@@ -63,22 +64,30 @@ class _Live:
     """That of its Ray Train workers."""
 
     def free_workers(self) -> None:
-        """Once a trial's actor is dead, Ray Train does this only where the dashboard runs."""
         if self.placement_group:
-            group = PlacementGroup(ray.PlacementGroupID(bytes.fromhex(self.placement_group)))
-            remove_placement_group(group)
+            _free(self.placement_group)
             self.placement_group = None
+
+
+def _free(placement_group: str) -> None:
+    """Once a trial's actor is dead, Ray Train frees its workers only where the dashboard runs."""
+    remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(placement_group))))
 
 
 class Driver:
     """Rehearsals come first. Then as many jobs run as fit on the cluster, until none is left or a limit is reached."""
 
-    def __init__(self, schedule: Schedule, capacity: Callable[[], Capacity], limits: Limits, listener: Listener):
+    def __init__(
+        self, schedule: Schedule, capacity: Callable[[], Capacity], limits: Limits, listener: Listener, warm: int = 1
+    ):
+        """`warm` is how many runs' workers to start at once, before the rehearsals are over."""
         self.schedule, self.capacity, self.listener = schedule, capacity, listener
         self.live: dict[str, _Live] = {}
         self.stop_reason: str | None = None
         self._options, self._limits = schedule.plan.options, limits
-        self._rehearsals: Rehearsals | None = Rehearsals(schedule)
+        self._rehearsals: Rehearsals | None = Rehearsals(schedule, warm)
+        self._idle_until: dict[str, float] = {}
+        """By placement group, for the Ray Train workers that wait for a further job."""
         self._nodes = NodeWatch(self._options.node_timeout)
         self._concerns: tuple[str, ...] = ()
         self._pause_flag = f"checkpoints/pause-{secrets.token_hex(8)}"
@@ -101,6 +110,8 @@ class Driver:
             self.listener.changed(None)
         heartbeat = min(Job.heartbeat_seconds, (self._options.run_timeout or float("inf")) / 5)
         job = replace(job, request=self._request(job), heartbeat_seconds=heartbeat, pause_flag=self._pause_flag)
+        if not job.is_on_train:
+            self._free_idle_workers()
         if job.prunable:
             self.schedule.store.delete(prune_flag(job.run_id))
         self.live[trial_id] = _Live(job, share)
@@ -111,7 +122,7 @@ class Driver:
         if self._rehearsals:
             if self._rehearsals.waiting:
                 return self._rehearsals.waiting[0]
-            if any(not live.is_silent for live in self.live.values()):
+            if any(not live.is_silent and self._rehearsals.awaits(live.job) for live in self.live.values()):
                 return None
             if forecast := self._rehearsals.forecast(self._at_once):
                 self.listener.rehearsed(forecast)
@@ -149,6 +160,7 @@ class Driver:
                 raise ResultsError(text)
             case Workers(placement_group):
                 live.placement_group = placement_group
+                self._idle_until.pop(placement_group or "", None)
                 live.life = Liveness(live.job, store) if placement_group else None
             case EpochReport() as epoch:
                 if self.schedule.is_pruned(live.job.run_id, epoch):
@@ -179,16 +191,24 @@ class Driver:
         live = self.live.pop(trial_id)
         if live.trial:
             live.trial.max_failures = 0  # Tune mustn't restart it.
+        if live.placement_group:
+            self._idle_until[live.placement_group] = time.monotonic() + 2 * IDLE_SECONDS
         self.schedule.unplaced.discard(live.job.run_id)
         drop_job(trial_id)
         return live.job
 
+    def _free_idle_workers(self, due_by: float = float("inf")) -> None:
+        for group in [group for group, until in self._idle_until.items() if until <= due_by]:
+            del self._idle_until[group]
+            _free(group)
+
     def _fail(self, trial_id: str, failure: Failure) -> None:
         job = self._release(trial_id)
-        if job.is_rehearsal:
-            self.listener.warn(verdict_on(job, failure))
-        else:
+        if not job.is_rehearsal:
             self._finish(record_failure(job, failure))
+        elif self._rehearsals and self._rehearsals.awaits(job):
+            self._rehearsals.add(job, None)
+            self.listener.warn(verdict_on(job, failure))
 
     def _finish(self, outcome: Outcome) -> None:
         self.schedule.finish(outcome)
@@ -212,6 +232,7 @@ class Driver:
     def look_around(self) -> None:
         """Call this about once a second."""
         self._check_limits()
+        self._free_idle_workers(due_by=time.monotonic())
         if self.stop_reason:
             self._wind_down()
         concerns = (*self._silent_runs(), *self._shortage())
@@ -260,5 +281,6 @@ class Driver:
         for trial_id in list(self.live):
             self._kill(trial_id)
             drop_job(trial_id)
+        self._free_idle_workers()
         if self.stop_reason:
             self.schedule.store.delete(self._pause_flag)

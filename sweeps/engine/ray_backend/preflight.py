@@ -3,18 +3,26 @@
 import secrets
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from analysis.store.schema import ResultsError
+from cbmcore.base.arrays import Array
 from cbmcore.base.cache import digest, require_disk
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset
 from cbmcore.models.parts.backbones import Backbone, trained_parameters
 from cbmcore.training.config import RunConfig
+from cbmcore.training.features import Extraction
 from cbmcore.training.network import sketch_model
-from cbmcore.training.run import prepare_caches
+from cbmcore.training.run import extractions, prepare_caches
 from sweeps.engine.execution.worker import open_job
 from sweeps.engine.planning.job import Job
 from sweeps.engine.storage.store import Store
+
+_PROBLEMS = (UserError, ResultsError, ImportError, OSError)
 
 
 def sharing_caches(jobs: Iterable[Job]) -> list[Job]:
@@ -62,43 +70,103 @@ def check_nodes(jobs: list[Job], store: Store, use_gpus: bool) -> None:
     A node that the autoscaler adds later fills its caches in its first run, while its other runs wait.
     """
     import ray
+
+    from sweeps.engine.ray_backend.shared_features import share_out
+
+    actors = {name: _actor_on(node, use_gpus) for name, node in _live_nodes().items()}
+    probes = {name: f"checkpoints/.probe-{secrets.token_hex(8)}" for name in actors}
+    texts = [job.to_json() for job in jobs]
+    try:
+        caches = _answers({name: actor.check.remote(texts, probes[name]) for name, actor in actors.items()})
+        for name in caches:
+            if not store.exists(probes[name]):
+                raise UserError(
+                    f"Node {name}: what it writes to {store} doesn't arrive here. --out must be shared storage or a "
+                    "bucket."
+                )
+        for key, cache in {key: cache for own in caches.values() for key, cache in own.items()}.items():
+            share_out(key, cache.starts, {actors[name]: own[key].missing for name, own in caches.items() if key in own})
+        _answers({name: actors[name].prepare.remote() for name in caches})
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, _PROBLEMS):
+            raise UserError(str(error.cause)) from None
+        raise
+    finally:
+        for name, actor in actors.items():
+            ray.kill(actor)
+            store.delete(probes[name])
+
+
+def _live_nodes() -> dict[str, dict[str, Any]]:
+    import ray
+
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    return {f"{n['NodeManagerHostname']} ({n['NodeManagerAddress']}, {n['NodeID'][:6]})": n for n in nodes}
+
+
+def _actor_on(node: dict[str, Any], use_gpus: bool) -> Any:
+    import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-    pending = {}
-    for node in (node for node in ray.nodes() if node["Alive"]):
-        cpus = int(node["Resources"].get("CPU", 0))
-        trains = node["Resources"].get("GPU" if use_gpus else "CPU", 0) > 0
-        task = ray.remote(max_calls=1)(_check_node).options(
-            num_cpus=1 if trains and cpus else 0,
-            num_gpus=0.01 if trains and use_gpus else 0,
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
-        )
-        probe = f"checkpoints/.probe-{secrets.token_hex(8)}"
-        name = f"{node['NodeManagerHostname']} ({node['NodeManagerAddress']})"
-        pending[probe] = name, task.remote([job.to_json() for job in jobs], probe, cpus if trains else 0)
-    for probe, (name, answer) in pending.items():
+    cpus = int(node["Resources"].get("CPU", 0))
+    trains = node["Resources"].get("GPU" if use_gpus else "CPU", 0) > 0
+    actor = ray.remote(_OnNode).options(
+        num_cpus=1 if trains and cpus else 0,
+        num_gpus=0.01 if trains and use_gpus else 0,
+        scheduling_strategy=NodeAffinitySchedulingStrategy(node["NodeID"], soft=False),
+    )
+    return actor.remote(cpus if trains else 0)
+
+
+def _answers(asked: dict[str, Any]) -> dict[str, Any]:
+    """By node. One that has left, as spot nodes do, gives none."""
+    import ray
+
+    from sweeps.engine.ray_backend.shared_features import NODE_LOST
+
+    answers = {}
+    for name, answer in asked.items():
         try:
-            problem = ray.get(answer)
-        except (ray.exceptions.TaskUnschedulableError, ray.exceptions.NodeDiedError):
-            continue  # The node has left, as spot nodes do.
-        if problem is None and not store.exists(probe):
-            problem = f"what it writes to {store} doesn't arrive here. --out must be shared storage or a bucket."
-        store.delete(probe)
-        if problem:
-            raise UserError(f"Node {name}: {problem}")
+            answers[name] = ray.get(answer)
+        except NODE_LOST:
+            continue
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, _PROBLEMS):
+                raise UserError(f"Node {name}: {error.cause}") from None
+            raise
+    return answers
 
 
-def _check_node(jobs: list[str], probe: str, threads: int) -> str | None:
-    import torch
+class _FeatureCache(NamedTuple):
+    starts: range
+    missing: set[int]
 
-    try:
+
+class _OnNode:
+    """`threads` is 0 on a node where no run will train."""
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._runs: list[tuple[RunConfig, Dataset]] = []
+        self._extractions: dict[str, Extraction] = {}
+
+    def check(self, jobs: list[str], probe: str) -> dict[str, _FeatureCache]:
         for job in map(Job.from_json, jobs):
             config, _, dataset = open_job(job)
             config = config.resolve(dataset)
             Store(job.out).write(probe, b"")
-            if threads:
-                torch.set_num_threads(threads)
-                prepare(config, dataset)
-    except (UserError, ResultsError, ImportError, OSError) as error:
-        return str(error)
-    return None
+            if self._threads:
+                torch.set_num_threads(self._threads)
+                self._runs.append((config, dataset))
+                self._extractions |= {own.key: own for own in extractions(config, dataset)}
+        return {key: _FeatureCache(own.starts, set(own.missing_shards())) for key, own in self._extractions.items()}
+
+    def shard(self, key: str, start: int) -> Array:
+        return np.array(self._extractions[key].shard(start))
+
+    def keep(self, key: str, start: int, features: Array) -> None:
+        self._extractions[key].shard(start, features)
+
+    def prepare(self) -> None:
+        for config, dataset in self._runs:
+            prepare(config, dataset)

@@ -16,8 +16,8 @@ from ray.tune.search import Searcher
 
 from sweeps.engine.planning.job import RESTARTS, Job
 from sweeps.engine.ray_backend.driver import Driver
+from sweeps.engine.ray_backend.entry import start_trial
 from sweeps.engine.ray_backend.observers import REHEARSAL, NeverCopied, Observer
-from sweeps.engine.ray_backend.trial import run_trial
 
 # Tune keeps every trial that it has seen in memory, so a very long sweep is a series of Tuners.
 _TRIALS_PER_TUNER = 5000
@@ -124,7 +124,7 @@ class _Stop(tune.Stopper):
 def _resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
     """A trial that holds a Train run only relays messages. It sits on the head, which is no spot node, and takes no CPU
     from its own workers."""
-    if config["workers"] and config["role"] != REHEARSAL:
+    if config["workers"]:
         return tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
     return tune.PlacementGroupFactory([{"CPU": config["cpus"], "GPU": config["gpus"]}])
 
@@ -162,7 +162,7 @@ def _run_tuner(session: _Session, observers: list[Observer]) -> None:
             stop=_Stop(session),
             failure_config=tune.FailureConfig(max_failures=RESTARTS),
         )
-        trainable = tune.with_resources(run_trial, _resources)
+        trainable = tune.with_resources(start_trial, _resources)
         tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
     if session.problem or session.driver.live:
         raise session.problem or KeyboardInterrupt

@@ -10,6 +10,7 @@ from analysis.store.record import (
     WAITING,
     ArmRecord,
     Entry,
+    Place,
     SearchRange,
     StudyRecord,
     read_record,
@@ -51,6 +52,12 @@ def record_of_schedule(schedule: Schedule) -> StudyRecord:
         arms_not_run=[arm.name for arm in plan.arms if arm.name not in arms],
         added_parts=plan.earlier.added_parts if plan.earlier else {},
         entries=entries,
+        protocol=plan.study.protocol,
+        places={
+            arm.name: Place(arm.task, (plan.study.base | arm.config)["model.name"], plan.left_out.get(arm.name, ""))
+            for arm in plan.study.arms
+            if arm.task
+        },
     )
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import cycle, islice
 from statistics import mean
 
 from cbmcore.base.cache import digest
@@ -39,15 +40,24 @@ class Forecast:
 
 
 class Rehearsals:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, at_once: int = 1) -> None:
+        """Some are repeated to make up `at_once`, so that all workers start together. Nothing waits for the repeats."""
         self._options = schedule.plan.options
         self._upcoming = [upcoming for upcoming in schedule.upcoming() if upcoming.runs]
         shapes = {shape_of(upcoming.job): upcoming.job for upcoming in reversed(self._upcoming)}
         self.waiting = deque(replace(job, is_rehearsal=True) for job in list(shapes.values())[-_MOST_SHAPES:])
+        self._open = {shape_of(job) for job in self.waiting}
+        runs = sum(upcoming.runs for upcoming in self._upcoming)
+        self.waiting.extend(islice(cycle(list(self.waiting)), max(int(min(at_once, runs)) - len(self.waiting), 0)))
         self._found: dict[str, tuple[Job, Rehearsed]] = {}
 
-    def add(self, job: Job, found: Rehearsed) -> None:
-        self._found[shape_of(job)] = job, found
+    def awaits(self, job: Job) -> bool:
+        return shape_of(job) in self._open
+
+    def add(self, job: Job, found: Rehearsed | None) -> None:
+        self._open.discard(shape_of(job))
+        if found:
+            self._found[shape_of(job)] = job, found
 
     def forecast(self, at_once: Callable[[Job], int]) -> Forecast | None:
         """A shape without a rehearsal of its own counts as an average one."""

@@ -13,6 +13,7 @@ import cbmcore
 from cbmcore import Correction, UserError
 from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
+from cbmcore.evaluation.catalogue import find_part
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.exporting.weights import Weights
 from cbmcore.training.config import RunConfig
@@ -125,7 +126,9 @@ def test_its_metrics_and_curves_are_those_of_its_own_outputs(name, table):
     assert values["cka"] == pytest.approx(1 - cosine(*(kernel.ravel() for kernel in kernels)), abs=1e-6)
     assert 0 <= values["disentanglement"] <= 1
     # The camera is a threshold of an input, which z holds some of and shuffled z none of.
-    assert abs(values["urr_task_floor"]) < 0.15 and values["urr_task"] > values["urr_task_floor"] - 0.05
+    # On the 88 validation samples its standard error is over 0.1, so it is taken on the test split.
+    leakage = {metric: value for (metric, _), value in values_of(Evaluation(run), [find_part("urr")]).items()}
+    assert abs(leakage["urr_task_floor"]) < 0.15 and leakage["urr_task"] > leakage["urr_task_floor"] - 0.05
 
     needs_concepts = {"concept_auroc", "correction_auc", "correction_auc@oracle", "rule@0.9_checked"}
     if run.model.no_concepts:
@@ -183,7 +186,7 @@ def test_mixed_concepts_unknown_cells_and_a_continuous_target(name, tmp_path):
         cbmcore.train(config | {"model.name": "cem", "train.mode": "joint"}, tmp_path / "table.csv")
 
 
-@pytest.mark.parametrize("name", sorted({name for name, _ in CASES} - {"label_free", "sparse"}))
+@pytest.mark.parametrize("name", sorted({name for name, _ in CASES if not MODELS[name].needs_frozen_backbone}))
 def test_it_trains_a_backbone_from_its_authors_settings(name):
     values = MODELS[name].authors | {"data.name": "toy_birds", "data.samples": 240, "model.name": name}
     run = Run(

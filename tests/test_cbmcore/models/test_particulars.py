@@ -172,7 +172,8 @@ def test_scbm_conditions_as_the_closed_form_at_the_point_that_slsqp_finds(correc
     model, mean, batch = build("scbm", 6, covariance="global")
     torch.nn.init.normal_(model.entries, std=0.5)
     turn = torch.ones(6, 6, dtype=torch.long).index_fill(1, torch.tensor(corrected), 0)
-    moved, factor = (v.double().numpy() for v in next(model.conditionals(mean, batch.concepts, turn, range(1, 2))))
+    means, factor, fixed = model.conditionals(mean, batch.concepts, turn, range(1, 2))
+    moved, factor = means[:, 0].double().numpy(), (factor * ~fixed).double().numpy()
     lower = model.gaussian(mean)[1][0].detach().double().numpy()
     sigma, rest = lower @ lower.T, [j for j in range(6) if j not in corrected]
     inner, cross = np.linalg.inv(sigma[np.ix_(corrected, corrected)]), sigma[np.ix_(rest, corrected)]

@@ -28,7 +28,7 @@ def test_failures_in_a_row_stop_the_sweep_and_a_poisoned_process_is_not_reused(f
     output = cli(*faulty.arguments(["poison"], "--seeds", 2, *ALL_CPUS), expect=1)
     runs = analysis.load(faulty.out).runs.sort_values("seed")
     assert runs.status.tolist() == ["failed", "done"] and "device-side assert" in runs.error.iloc[0]
-    assert re.search(r"Expected time: [\d.]+ hours.*\n.*Expected storage: [\d.]+ MB", output)
+    assert re.search(r"Expected time: \d+ (s|minutes), .*\n.*Expected storage: [\d.]+ MB", output)
 
     output = cli(*faulty.arguments(["broken"], "--seeds", 9, "--max-failures", 2, *ALL_CPUS), expect=1)
     assert re.search(r"2 runs in a row failed .* The cause of all of them: OSError: Process \d+ lost its disk", output)

@@ -1,0 +1,54 @@
+"""`python -m analysis.leaderboard DOCS [--ship RESULTS]` writes the manual's leaderboard from the shipped results."""
+
+import argparse
+from pathlib import Path
+
+import matplotlib as mpl
+
+from analysis.artefacts.kinds import Plot, Table
+from analysis.leaderboard.board import boards
+from analysis.leaderboard.scores import SHIPPED, Scores, scores_of
+from analysis.leaderboard.views import artefacts
+from analysis.render.formats import to_markdown
+from analysis.render.plotting import STYLE
+from analysis.store.reader import load
+
+_PICTURE = "images/front.png"
+_OPENING = """\
+# Leaderboard
+
+<!-- Written by `python -m analysis.leaderboard docs`. -->
+
+These are the results of `{command}`, with {versions}.
+**CUB here is its first 50 classes**, and every encoder is frozen, so don't set these numbers beside published ones.
+[The benchmark](recipes/benchmark.md) explains the protocol and each column, and how to enter your own model.
+"""
+
+
+def page(scores: Scores, docs: Path | None = None) -> str:
+    """The plot is written only if a folder is given."""
+    versions = ", ".join(f"{name} {version}" for name, version in scores.versions.items())
+    parts = [_OPENING.format(command=scores.command, versions=versions)]
+    for artefact in artefacts(boards(scores, None)[0]):
+        if isinstance(artefact, Table):
+            table = to_markdown(artefact.cells, artefact.title, artefact.caption)
+            parts.append(f"## {artefact.title}\n\n{table.removeprefix(f'**{artefact.title}.** ')}")
+        elif isinstance(artefact, Plot):
+            parts.append(f"## {artefact.title}\n\n{artefact.caption}\n\n![{artefact.title}]({_PICTURE})\n")
+            if docs:
+                with mpl.rc_context(STYLE):
+                    artefact.figure().savefig(docs / _PICTURE, dpi=110)
+    return "\n".join(parts)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser("python -m analysis.leaderboard", description=__doc__)
+    parser.add_argument("docs", type=Path, help="the manual's folder")
+    parser.add_argument("--ship", metavar="RESULTS", help="first replace the shipped results with this benchmark's")
+    asked = parser.parse_args()
+    if asked.ship:
+        new = scores_of(load(asked.ship))
+        if new is None:
+            parser.error(f"{asked.ship} holds no benchmark.")
+        new.write(SHIPPED)
+    (asked.docs / "leaderboard.md").write_text(page(Scores.read(), asked.docs), "utf-8")

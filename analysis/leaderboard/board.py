@@ -1,0 +1,89 @@
+"""Which rows may share a table, who is on its front, and how the models rank across tasks."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+import numpy as np
+
+from analysis.leaderboard.scores import AXES, Entrant, Scores, Setting
+
+LEAST_SEEDS, _DRAWS = 3, 2000
+
+
+@dataclass(frozen=True)
+class Board:
+    """The models of one task under one setting."""
+
+    task: str
+    setting: Setting
+    entrants: list[Entrant]
+    shipped: frozenset[str] = frozenset()
+    """The models whose rows are the shipped ones."""
+
+    def having(self, axis: str) -> list[Entrant]:
+        return [entrant for entrant in self.entrants if axis in entrant.scores]
+
+    def front(self) -> list[Entrant]:
+        """Those that no other model matches in both mean accuracy and mean random area, and beats in one."""
+        points = {
+            e.model: (fmean(e.scores["accuracy"]), fmean(e.scores["random_area"])) for e in self.having("random_area")
+        }
+
+        def is_beaten(point: tuple[float, float]) -> bool:
+            return any(other != point and other[0] >= point[0] and other[1] >= point[1] for other in points.values())
+
+        return [entrant for entrant in self.having("random_area") if not is_beaten(points[entrant.model])]
+
+
+def boards(own: Scores, shipped: Scores | None) -> tuple[list[Board], list[str]]:
+    """The boards, and what a reader must be told. A model that the user ran takes the place of its shipped row."""
+    by_setting: dict[tuple[str, Setting], list[Entrant]] = defaultdict(list)
+    for entrant in own.entrants:
+        if entrant.setting:
+            by_setting[entrant.task, entrant.setting].append(entrant)
+    found, notices = [], []
+    for (task, setting), entrants in by_setting.items():
+        models = ", ".join(entrant.model for entrant in entrants)
+        theirs = [entrant for entrant in shipped.entrants if entrant.task == task] if shipped else []
+        differences = [setting.differences(e.setting) for e in theirs if e.setting] or [["task isn't a shipped one"]]
+        if shipped and differences[0]:
+            why = "; its ".join(differences[0])
+            notices.append(f"On {task}, the shipped results aren't set beside {models}: its {why}.")
+        ran = {entrant.model for entrant in entrants}
+        added = [] if differences[0] else [entrant for entrant in theirs if entrant.model not in ran]
+        shown = ran | {entrant.model for entrant in added if entrant.setting}
+        absent = [e for e in [*added, *own.entrants] if e.task == task and not e.setting and e.model not in shown]
+        rows = [*entrants, *(e for e in added if e.setting), *{entrant.model: entrant for entrant in absent}.values()]
+        found.append(Board(task, setting, rows, frozenset(entrant.model for entrant in added)))
+        if few := [entrant.model for entrant in entrants if len(entrant.scores["accuracy"]) < LEAST_SEEDS]:
+            notices.append(
+                f"On {task}, the protocol asks for {LEAST_SEEDS} seeds, and these have fewer: {', '.join(few)}."
+            )
+    return found, notices
+
+
+class Rank(NamedTuple):
+    mean: float
+    low: float
+    high: float
+
+
+def mean_ranks(all_boards: Sequence[Board], axis: str) -> dict[str, Rank]:
+    """Among the models that have the axis on every task that has it. The 95% interval resamples tasks and seeds."""
+    from scipy.stats import rankdata
+
+    tasks = [{entrant.model: entrant.scores[axis] for entrant in board.having(axis)} for board in all_boards]
+    tasks = [task for task in tasks if task]
+    models = [model for model in (tasks[0] if tasks else ()) if all(model in task for task in tasks)]
+    if not models:
+        return {}
+    rng, sign = np.random.default_rng(0), -1 if AXES[axis].higher_is_better else 1
+    means = np.array([[np.mean(task[model]) for model in models] for task in tasks])
+    drawn = np.array([[rng.choice(t[m], (_DRAWS, len(t[m]))).mean(1) for m in models] for t in tasks])
+    ranks = rankdata(sign * drawn.round(9), axis=1).transpose(2, 0, 1)  # [draws, tasks, models]
+    resampled = np.take_along_axis(ranks, rng.integers(len(tasks), size=(_DRAWS, len(tasks), 1)), 1).mean(1)
+    columns = rankdata(sign * means.round(9), axis=1).mean(0), *np.quantile(resampled, [0.025, 0.975], axis=0)
+    return {model: Rank(*map(float, values)) for model, *values in zip(models, *columns, strict=True)}

@@ -1,0 +1,124 @@
+"""The leaderboard's tables and plot."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+from statistics import fmean
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from analysis.artefacts.kinds import Artefact, Plot, Table
+from analysis.leaderboard.board import Board, boards, mean_ranks
+from analysis.leaderboard.scores import AXES, SHIPPED, Entrant, Scores, scores_of
+from analysis.render.plotting import GREY, colour, legend, panels
+from analysis.stats.cells import NOT_APPLICABLE, Cell
+from analysis.store.results import Results
+
+NAME = "leaderboard"
+_MARKERS = "osD^vP"
+
+
+def leaderboard_of(results: Results) -> tuple[list[Artefact], list[str]]:
+    """With the notices that go with it. Both are empty unless the results hold a benchmark."""
+    own = scores_of(results)
+    if own is None:
+        return [], []
+    found, notices = boards(own, Scores.read(SHIPPED))
+    return list(artefacts(found)), notices
+
+
+def artefacts(all_boards: list[Board]) -> Iterator[Artefact]:
+    counts = Counter(board.task for board in all_boards)
+    if any(board.having("random_area") for board in all_boards):
+        caption = (
+            "Means over seeds on the test split. The line joins the Pareto front, and the dotted one is the accuracy "
+            f"of the plain network. {_rule(all_boards)}"
+        )
+        yield Plot("front", "Accuracy against correction area", caption, partial(_front, all_boards))
+    if len(all_boards) > 1 and max(counts.values()) == 1:
+        yield _ranks(all_boards)
+    for number, board in enumerate(all_boards):
+        key = board.task.replace(" ", "_") + (f"_{number}" if counts[board.task] > 1 else "")
+        yield Table(key, f"The task {board.task}", _caption(board), pd.DataFrame(_rows(board), dtype=object))
+
+
+def _rule(some: list[Board]) -> str:
+    rules = dict.fromkeys(
+        f"{s.search_budget} search trials, chosen by {s.selection}, under the protocol {s.protocol} at {s.preset}"
+        for s in (board.setting for board in some)
+    )
+    return f"Each model had {'; or '.join(rules)}."
+
+
+def _cell(entrant: Entrant, axis: str) -> Cell | str:
+    if axis not in entrant.scores:
+        return NOT_APPLICABLE
+    values = {f"seed {i}": value for i, value in enumerate(entrant.scores[axis])}
+    return Cell(values, AXES[axis].scale, shows_count=False)
+
+
+def _rows(board: Board) -> list[dict[str, object]]:
+    front = board.front()
+    rows = []
+    for entrant in sorted(board.entrants, key=lambda entrant: -fmean(entrant.scores.get("random_area", [-1]))):
+        row: dict[str, object] = {"Model": entrant.model + " †" * (entrant in front)}
+        row |= {axis.title: _cell(entrant, name) for name, axis in AXES.items() if board.having(name)}
+        rows.append(row | {"Best policy": entrant.policy.replace(":group", "") or NOT_APPLICABLE})
+    return rows
+
+
+def _caption(board: Board) -> str:
+    scored = board.having("accuracy")
+    accuracy, samples = max(fmean(entrant.scores["accuracy"]) for entrant in scored), scored[0].test_samples
+    seeds = " or ".join(map(str, sorted({len(entrant.scores["accuracy"]) for entrant in scored})))
+    sentences = [
+        f"Encoder: {board.setting.encoder}. {_rule([board])} Cells are the mean ± the standard deviation over {seeds} "
+        f"fresh seed(s), in percent. The {samples:,} test samples alone leave an accuracy uncertain by about "
+        f"{196 * math.sqrt(accuracy * (1 - accuracy) / samples):.1f} points. † marks the Pareto front of accuracy and "
+        "random area."
+    ]
+    if not board.having("noisy_area"):
+        sentences.append("Test noise applies only to images.")
+    if board.shipped:
+        ran = ", ".join(entrant.model for entrant in scored if entrant.model not in board.shipped)
+        sentences.append(f"All rows but {ran} are the shipped results, whose times are from another machine.")
+    reasons = {
+        entrant.absent: [e.model for e in board.entrants if e.absent == entrant.absent] for entrant in board.entrants
+    }
+    return " ".join(sentences + [f"n/a for {', '.join(models)}: {why}." for why, models in reasons.items() if why])
+
+
+def _ranks(all_boards: list[Board]) -> Table:
+    ranks = {name: mean_ranks(all_boards, name) for name in AXES}
+    rows = []
+    for model in sorted(ranks["accuracy"], key=lambda model: ranks["random_area"].get(model, (math.inf,))[0]):
+        shown = {name: "{:.1f} [{:.1f}, {:.1f}]".format(*own[model]) for name, own in ranks.items() if model in own}
+        rows.append({"Model": model} | {axis.title: shown.get(name, NOT_APPLICABLE) for name, axis in AXES.items()})
+    caption = (
+        f"1 is best. Each is a mean over {', '.join(board.task for board in all_boards)}, as far as they have that "
+        f"axis, with a 95% interval from resampling tasks and seeds. {_rule(all_boards)}"
+    )
+    return Table("ranks", "Mean ranks across tasks", caption, pd.DataFrame(rows, dtype=object))
+
+
+def _front(all_boards: list[Board]) -> Figure:
+    figure, all_axes = panels(len(all_boards), most_columns=2, height=3.3)
+    figure.set_figwidth(max(6.4, 4.4 * min(len(all_boards), 2)))
+    models = sorted({entrant.model for board in all_boards for entrant in board.having("random_area")})
+
+    def point(entrant: Entrant) -> tuple[float, float]:
+        return 100 * fmean(entrant.scores["accuracy"]), 100 * fmean(entrant.scores["random_area"])
+
+    for axes, board in zip(all_axes, all_boards, strict=True):
+        front = sorted(map(point, board.front()))
+        axes.plot([x for x, _ in front], [y for _, y in front], color=GREY, linewidth=1)
+        for entrant in sorted(board.having("accuracy"), key=lambda entrant: entrant.model):
+            if entrant.model in models and "random_area" in entrant.scores:
+                marker = _MARKERS[models.index(entrant.model) % len(_MARKERS)]
+                axes.plot(*point(entrant), marker, markersize=7, color=colour(entrant.model), label=entrant.model)
+            elif entrant.model == "vanilla":
+                axes.axvline(100 * fmean(entrant.scores["accuracy"]), color="black", linestyle=":", linewidth=1)
+        axes.set(title=board.task, xlabel="Accuracy (%)", ylabel="Correction area, random (%)")
+    return legend(figure)

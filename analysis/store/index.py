@@ -1,0 +1,74 @@
+"""`OUT/index/runs.parquet`: a copy of every run's row and metrics, so that a large store is read in one go.
+
+It is only a cache. An entry counts as long as the run's own two files have the size and time that it noted, and a
+missing or damaged index is ignored.
+"""
+
+import json
+from contextlib import suppress
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from analysis.store.folder import Folder
+from analysis.store.runs import Row, read_row, read_rows, tables_of
+from analysis.store.schema import FORMAT_VERSION, TABLES, VERSION_KEY, ResultsError
+
+LEAST_RUNS = 300
+_FOLDER, _STEM = "index", "runs"
+_METRICS = TABLES["metrics"]
+
+
+class Indexed(NamedTuple):
+    stamp: str
+    row: Row
+    metrics: pa.Table
+
+
+class Index:
+    def __init__(self, folder: Folder, run_count: int) -> None:
+        self._folder, self._is_large, self._has_changed = folder, run_count >= LEAST_RUNS, False
+        self._stamps: dict[str, str] = {}
+        self._entries: dict[str, Indexed] = {}
+        if self._is_large:
+            # Listed before any file is read, so that one which changes meanwhile gets an outdated stamp.
+            rows, metrics = folder.stamps("runs"), folder.stamps("metrics")
+            self._stamps = {name.removesuffix(".parquet"): f"{rows[name]} {metrics.get(name)}" for name in rows}
+            with suppress(ResultsError):
+                self._entries = self._stored()
+
+    def _stored(self) -> dict[str, Indexed]:
+        table = self._folder.read_table(_FOLDER, _STEM)
+        columns = [table[f"metrics.{name}"].combine_chunks() for name in _METRICS.names]
+        metrics, ends = pa.table([column.values for column in columns], _METRICS), columns[0].offsets.to_pylist()
+        entries = {}
+        for i, (stamp, text) in enumerate(zip(table["stamp"].to_pylist(), table["row"].to_pylist(), strict=True)):
+            row = json.loads(text)
+            if self._stamps.get(row["run_id"]) == stamp:
+                entries[row["run_id"]] = Indexed(stamp, row, metrics.slice(ends[i], ends[i + 1] - ends[i]))
+        return entries
+
+    def read(self, run_id: str) -> Indexed:
+        if run_id in self._entries:
+            return self._entries[run_id]
+        row = read_row(self._folder, run_id)
+        has_metrics = "metrics" in tables_of(row)
+        metrics = read_rows(self._folder, "metrics", run_id) if has_metrics else _METRICS.empty_table()
+        entry = Indexed(self._stamps.get(run_id, ""), row, metrics)
+        if self._is_large:
+            self._entries[run_id], self._has_changed = entry, True
+        return entry
+
+    def save(self) -> None:
+        """A store that can't be written does without."""
+        if not self._has_changed:
+            return
+        entries = list(self._entries.values())
+        metrics, ends = pa.concat_tables(entry.metrics for entry in entries), [0]
+        for entry in entries:
+            ends.append(ends[-1] + len(entry.metrics))
+        columns = {"stamp": [entry.stamp for entry in entries], "row": [json.dumps(entry.row) for entry in entries]}
+        for name in _METRICS.names:
+            columns[f"metrics.{name}"] = pa.ListArray.from_arrays(ends, metrics[name].combine_chunks())
+        with suppress(ResultsError):
+            self._folder.write_table(_FOLDER, _STEM, pa.table(columns, metadata={VERSION_KEY: str(FORMAT_VERSION)}))

@@ -1,0 +1,109 @@
+"""ResNet-50 features from JPEG files and an empty cache: against the first release, and on one node against two."""
+
+import os
+import secrets
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+
+from benchmarks import released, workloads
+from benchmarks.measuring import CBMSWEEP, process
+
+IMAGES = 512
+_BACKBONE = "resnet50.a1_in1k"
+_TRAIN = f"""
+import sys, time, timm, cbmcore
+started = time.perf_counter()
+config = {{"data.name": "table", "model.name": "cbm", "train.epochs": 1, "backbone.name": "{_BACKBONE}"}}
+cbmcore.train(config, sys.argv[1])
+print(time.perf_counter() - started)
+"""
+_CLUSTER = """
+import os, sys
+from ray.cluster_utils import Cluster
+cluster, small = Cluster(), {"num_cpus": 1, "object_store_memory": 10**8, "dashboard_agent_listen_port": 0}
+for cache in sys.argv[1:]:
+    os.environ["CBMSWEEP_CACHE"] = cache
+    cluster.add_node(include_dashboard=False, no_monitor=True, **small)
+print(cluster.address, flush=True)
+sys.stdin.read()
+cluster.shutdown()
+"""
+
+
+def _table(scratch: Path) -> Path:
+    """Of CUB's photographs, or else of generated ones of their size."""
+    folder = workloads.cub_folder()
+    paths = sorted(folder.rglob("*.jpg"))[:IMAGES] if folder else [scratch / f"{i}.jpg" for i in range(IMAGES)]
+    for i, path in enumerate([] if folder else paths):
+        Image.fromarray(np.random.default_rng(i).integers(256, size=(38, 50, 3), dtype="u1")).resize((500, 380)).save(
+            path
+        )
+    rows = np.arange(IMAGES)
+    pd.DataFrame({"image": paths, "label": rows % 2, "c": rows // 2 % 2}).to_csv(scratch / "table.csv", index=False)
+    return scratch / "table.csv"
+
+
+def _features(cache: Path) -> np.ndarray:
+    return np.load(next((cache / "features").glob("*.npy")))
+
+
+@contextmanager
+def _cluster(home: Path, caches: list[Path]) -> Iterator[tuple[str, dict[str, str]]]:
+    """One-CPU nodes on loopback, each with its own cache. The settings keep Ray from contacting anything else."""
+    home.mkdir()
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    settings = {
+        "HOME": str(home),
+        "HF_HOME": os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface")),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(16),
+    }
+    command, environment = [sys.executable, "-c", _CLUSTER, *map(str, caches)], os.environ | settings
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as cluster:
+        assert cluster.stdout is not None
+        yield cluster.stdout.readline().strip(), environment
+
+
+def _seconds_to_fill(table: Path, folder: Path, nodes: int) -> float:
+    """From the line that says that the nodes are being prepared, until each one's cache has the features."""
+    caches = [folder / f"cache-{nodes}-{i}" for i in range(nodes)]
+    with _cluster(folder / f"home-{nodes}", caches) as (address, environment):
+        flags = ["--arm", "cbm", "--preset", "smoke", "--set", f"backbone.name={_BACKBONE}", "--address", address]
+        command = [*CBMSWEEP, "run", "custom", "--data", str(table), "--out", str(folder / f"out-{nodes}"), *flags]
+        environment |= {"PYTHONUNBUFFERED": "1", "CBMSWEEP_CACHE": str(caches[0])}
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as sweep:
+            next(line for line in sweep.stdout or () if line.startswith("Preparing"))
+            started = time.perf_counter()
+            while not all(any(cache.glob("features/[!.]*.npy")) for cache in caches) and sweep.poll() is None:
+                time.sleep(0.1)
+            seconds = time.perf_counter() - started
+            sweep.terminate()
+            sweep.communicate()
+    for cache in caches:
+        np.testing.assert_allclose(_features(cache), _features(folder / "cache-now"), atol=1e-3)
+    return seconds
+
+
+def run(scratch: Path) -> Iterator[str]:
+    table, rates = _table(scratch), {}
+    for name, code in released.sides(scratch).items():
+        python = released.python_of(code, f"CBMSWEEP_CACHE={scratch}/cache-{name}")
+        rates[name] = IMAGES / float(process(*python, "-c", _TRAIN, table)[2])
+    before, now = rates.values()
+    gap = np.abs(np.subtract(*(_features(scratch / f"cache-{name}") for name in rates))).max()
+    yield f"{now:.1f} images/s against {before:.1f} ({now / before:.2f}x). The features differ by at most {gap:.0e}"
+    one, two = (_seconds_to_fill(table, scratch, nodes) for nodes in (1, 2))
+    yield f"{IMAGES} images on two one-CPU nodes: {two:.0f} s, against {one:.0f} s on one ({one / two:.2f}x)"

@@ -1,0 +1,58 @@
+"""What a metric or a policy may need of the data or the model. Without it, its cell reads n/a."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from cbmcore.base.errors import unknown
+from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.models.baselines.phrases import PhrasesConfig
+from cbmcore.models.protocol import ConceptModel, ModelConfig
+
+
+class Need(StrEnum):
+    CLASSES = "classes"
+    CONTINUOUS_TARGET = "continuous_target"
+    CONCEPTS = "concepts"
+    """The model predicts the dataset's concepts."""
+    CONCEPT_CODES = "concept_codes"
+    """The model's representation has a code for each of the dataset's concepts."""
+    DISCRETE_CONCEPTS = "discrete_concepts"
+    CONTINUOUS_CONCEPTS = "continuous_concepts"
+    TASK_NUISANCES = "task_nuisances"
+    UNRELATED_NUISANCES = "unrelated_nuisances"
+    SECOND_LABELS = "second_labels"
+    LINEAR_HEAD = "linear_head"
+    LEARNED_POLICY = "learned_policy"
+    SCALAR_CODES = "scalar_codes"
+
+
+def checked_needs(names: Iterable[str]) -> tuple[Need, ...]:
+    names = [names] if isinstance(names, str) else list(names)
+    for name in names:
+        if name not in list(Need):
+            raise unknown("need", name, list(Need))
+    return tuple(map(Need, names))
+
+
+def unmet_needs(
+    dataset: Dataset, concepts: Iterable[Variable], model: type[ConceptModel], config: ModelConfig
+) -> dict[Need, str]:
+    """The needs that a model with these concepts can't meet on this data, each with the reason."""
+    continuous = {concept.kind == "continuous" for concept in concepts}
+    related = {nuisance.task_related for nuisance in dataset.nuisances}
+    is_linear = model.head_weights is not ConceptModel.head_weights and not getattr(config, "head_hidden", 0)
+    checks = [
+        (Need.CLASSES, dataset.is_classification, "the target is continuous"),
+        (Need.CONTINUOUS_TARGET, not dataset.is_classification, "the target is a class"),
+        (Need.CONCEPTS, not model.no_concepts, model.no_concepts),
+        (Need.CONCEPT_CODES, not isinstance(config, PhrasesConfig), "its codes are phrases, which match no concept"),
+        (Need.DISCRETE_CONCEPTS, False in continuous, "every concept is continuous"),
+        (Need.CONTINUOUS_CONCEPTS, True in continuous, "no concept is continuous"),
+        (Need.TASK_NUISANCES, True in related, "the data has no such nuisance"),
+        (Need.UNRELATED_NUISANCES, False in related, "the data has no such nuisance"),
+        (Need.SECOND_LABELS, dataset.second_labels is not None, "the data has no second labelling"),
+        (Need.LINEAR_HEAD, is_linear, "its head isn't linear in the concepts"),
+        (Need.LEARNED_POLICY, model.learned_scores is not ConceptModel.learned_scores, "it learns no policy"),
+        (Need.SCALAR_CODES, not model.has_vector_codes, "it has a vector for each concept"),
+    ]
+    return {need: reason for need, is_met, reason in checks if not is_met}

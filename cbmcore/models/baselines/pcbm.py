@@ -1,0 +1,146 @@
+"""The post-hoc CBM (Yuksekgonul et al., 2023): a linear SVM a concept on frozen features, and a sparse linear head.
+
+A concept's score is the signed distance to its SVM's plane. That is no logit, so a logistic fit on train turns it into
+a probability. The authors define no correction; as in Espinosa Zarlenga et al. (2025), one writes a percentile of the
+score, and the head is a softmax where the authors' is one-vs-rest.
+"""
+
+from collections.abc import Callable
+from typing import ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field, PositiveInt
+from torch import Tensor, nn
+
+from cbmcore.base.progress import PULSE
+from cbmcore.base.ranges import Choice, LogUniform
+from cbmcore.models.parts.bottlenecks import Logits
+from cbmcore.models.parts.heads import attribute
+from cbmcore.models.parts.summed import Summed, SummingModel
+from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
+
+_SVM_STEPS, _SVMS_AT_ONCE, _NEWTON_STEPS = 300, 8, 25
+
+
+class PcbmConfig(ModelConfig):
+    svm_samples: PositiveInt = 100
+    """Each concept's SVM is fitted to at most this many positive samples, and as many negative ones."""
+    svm_c: float = Field(0.1, gt=0)
+    """The SVMs' C. A smaller one gives a wider margin."""
+    elastic_net: float = Field(2e-4, ge=0)
+    """Weight of the head's penalty, 0.99 ‖W‖₁ + 0.005 ‖W‖²."""
+    correction: Literal["mean", "percentile"] = "percentile"
+
+
+def linear_svms(points: Tensor, signs: Tensor, c: float) -> tuple[Tensor, Tensor]:
+    """w [S, F] and b [S] of S machines, from their points [S, n, F] and signs [S, n]. A sign of 0 leaves a point out.
+
+    Accelerated projected gradient on the dual. The points are centred, and b is the weight of a constant feature.
+    """
+    used = signs.abs()[..., None]
+    centre = (points * used).sum(1, keepdim=True) / used.sum(1, keepdim=True).clamp(min=1)
+    rows = F.pad(points - centre, (0, 1), value=1) * signs[..., None]
+    gram = rows @ rows.mT
+    rate = 1 / torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=1e-6)
+    alpha = ahead = torch.zeros_like(signs)[:, None]
+    for step in range(_SVM_STEPS):
+        before, alpha = alpha, (ahead + rate * (1 - ahead @ gram)).clamp(0, c)
+        ahead = torch.lerp(alpha, before, -step / (step + 3))
+    solution = (alpha @ rows)[:, 0]
+    return solution[:, :-1], solution[:, -1] - (solution[:, :-1] * centre[:, 0]).sum(1)
+
+
+def platt_scaling(scores: Tensor, truth: Tensor, known: Tensor) -> Tensor:
+    """[2, D] the slope and intercept that make logits of scores [N, D]. Platt's soft targets keep them finite."""
+    weight = known.float()
+    positives, negatives = (truth * weight).sum(0), ((1 - truth) * weight).sum(0)
+    target = torch.where(truth > 0.5, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    inputs = torch.stack([scores, torch.ones_like(scores)])
+    fit, ridge = scores.new_zeros(2, 1, scores.shape[1]), 1e-3 * torch.eye(2, device=scores.device)
+    for _ in range(_NEWTON_STEPS):
+        p = (fit * inputs).sum(0).sigmoid()
+        gradient = (inputs * (p - target) * weight).sum(1)
+        hessian = torch.einsum("and,bnd->dab", inputs * p * (1 - p) * weight, inputs) + ridge
+        fit -= 0.7 * torch.linalg.solve(hessian, gradient.T).T[:, None]
+    return fit[:, 0]
+
+
+@register_model("pcbm")
+class Pcbm(ConceptModel, SummingModel):
+    """The state starts with the scores [B, D]."""
+
+    Config = PcbmConfig
+    authors: ClassVar = {"backbone.frozen": True, "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 0.0}
+    search: ClassVar = {
+        "model.svm_c": LogUniform(1e-4, 1),
+        "model.elastic_net": LogUniform(1e-6, 1e-3),
+        "model.correction": Choice("percentile", "mean"),
+    }
+    takes_continuous = frozenset({"target"})
+    needs_frozen_backbone = True
+    normals: Tensor
+    """[D, F] of unit length."""
+    offsets: Tensor
+    platt: Tensor
+
+    def __init__(self, config: PcbmConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        width = self.columns.width
+        self.register_buffer("normals", torch.zeros(width, problem.features))
+        self.register_buffer("offsets", torch.zeros(width))
+        self.register_buffer("platt", torch.zeros(2, width))
+        self.bottleneck = Logits(width, config.correction == "percentile")
+        self.head = nn.Linear(width, self.outputs)
+
+    @torch.no_grad()
+    def prepare(self, train: Batch, features: Callable[[str], Tensor]) -> None:
+        points = features("train")
+        shuffled = torch.randperm(len(points)).to(points.device)
+        signs = ((2 * train.concepts - 1) * train.known)[shuffled].T
+        firsts = [(signs != sign).byte().argsort(dim=1, stable=True)[:, : self.config.svm_samples] for sign in (1, -1)]
+        chosen_signs = torch.cat([signs.gather(1, firsts[0]).relu(), -(-signs).gather(1, firsts[1]).relu()], 1)
+        chosen = shuffled[torch.cat(firsts, 1)]
+        for start in range(0, len(chosen), _SVMS_AT_ONCE):
+            PULSE.beat()
+            own = slice(start, start + _SVMS_AT_ONCE)
+            weights, biases = linear_svms(points[chosen[own]], chosen_signs[own], self.config.svm_c)
+            has_both = (chosen_signs[own].amax(1) > 0) & (chosen_signs[own].amin(1) < 0)
+            scale = has_both / weights.norm(dim=1).clamp(min=1e-9)
+            self.normals[own], self.offsets[own] = weights * scale[:, None], biases * scale
+        self.platt = platt_scaling(F.linear(points, self.normals, self.offsets), train.concepts, train.known)
+
+    def encode(self, features: Tensor) -> Tensor:
+        return F.linear(features, self.normals, self.offsets)
+
+    def scores(self, state: Tensor, correction: Correction | None = None) -> Tensor:
+        own = state[:, : self.columns.width]
+        if correction is None:
+            return own
+        return torch.where(correction.mask, self.bottleneck.write(correction.values, self.columns), own)
+
+    def representation(self, state: Tensor) -> Tensor:
+        return self.scores(state)[..., None]
+
+    def concept_probabilities(self, state: Tensor) -> Tensor:
+        return (self.platt[0] * self.scores(state) + self.platt[1]).sigmoid()
+
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        return self.head(self.scores(state, correction))
+
+    def summed(self, state: Tensor, correction: Correction | None) -> Summed:
+        return Summed.through(nn.Sequential(self.head), self.scores(state, correction)[:, None])
+
+    def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+        penalty = 0.99 * self.head.weight.abs().sum() + 0.005 * self.head.weight.square().sum()
+        task = self.task_loss(self.head(self.scores(state)), batch.target)
+        return {"task": task, "elastic_net": self.config.elastic_net * penalty}
+
+    def calibrate(self, state: Tensor, batch: Batch) -> None:
+        self.bottleneck.calibrate(self.scores(state), batch)
+
+    def contributions(self, state: Tensor, correction: Correction, level: int) -> Tensor:
+        return attribute(self.head, self.scores(state, correction))
+
+    def head_weights(self) -> Tensor:
+        return self.head.weight.abs().sum(0)

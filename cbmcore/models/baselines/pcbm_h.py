@@ -1,0 +1,53 @@
+"""PCBM-h (Yuksekgonul et al., 2023): a trained post-hoc CBM is frozen, and a linear map of the features is added.
+
+A correction leaves that residual as it is.
+"""
+
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from cbmcore.base.optimisation import TrainConfig
+from cbmcore.models.baselines.pcbm import Pcbm, PcbmConfig
+from cbmcore.models.parts.summed import Summed
+from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, register_model
+
+
+class PcbmHConfig(PcbmConfig):
+    residual_decay: float = Field(1e-3, ge=0)
+    """Weight of the mean squared weight of the residual."""
+
+
+@register_model("pcbm_h")
+class PcbmH(Pcbm):
+    """The state is the scores [B, D], and then the residual's logits [B, C]."""
+
+    Config = PcbmHConfig
+    authors: ClassVar = Pcbm.authors | {"train.optimizer": "adam", "train.batch_size": 64, "train.head_epochs": 20}
+
+    def __init__(self, config: PcbmHConfig, problem: Problem) -> None:
+        super().__init__(config, problem)
+        self.dropout, self.residual = nn.Dropout(config.dropout), nn.Linear(problem.features, self.outputs)
+        for parameter in self.residual.parameters():
+            nn.init.zeros_(parameter)
+
+    def phases(self, train: TrainConfig) -> list[Phase]:
+        return [Phase("head", train.epochs, "state"), Phase("residual", train.head_epochs or train.epochs)]
+
+    def encode(self, features: Tensor) -> Tensor:
+        return torch.cat([super().encode(features), self.residual(self.dropout(features))], 1)
+
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        return super().predict(state, correction) + state[:, self.columns.width :]
+
+    def summed(self, state: Tensor, correction: Correction | None) -> Summed:
+        return super().summed(state, correction)._replace(offset=self.head.bias + state[:, self.columns.width :])
+
+    def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
+        if step.phase == "head":
+            return super().loss_terms(state, batch, step)
+        output = super().predict(state).detach() + state[:, self.columns.width :]
+        penalty = self.config.residual_decay * self.residual.weight.square().mean()
+        return {"task": self.task_loss(output, batch.target), "residual": penalty}
