@@ -20,9 +20,9 @@ from cbmcore.data.source import DataSource as DataSource
 from cbmcore.data.source import ablated, load_annotations, load_dataset, with_validation
 from cbmcore.data.source import register_dataset as register_dataset
 from cbmcore.evaluation.catalogue import register_metric as register_metric
+from cbmcore.evaluation.correcting.policy import register_policy as register_policy
+from cbmcore.evaluation.correcting.situation import Situation as Situation
 from cbmcore.evaluation.evaluator import evaluate as evaluate
-from cbmcore.evaluation.policy import register_policy as register_policy
-from cbmcore.evaluation.situation import Situation as Situation
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Prediction as Prediction
 from cbmcore.exporting.predictor import Predictor as Predictor

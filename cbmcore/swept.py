@@ -20,9 +20,9 @@ from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
-from cbmcore.evaluation.corrections import mean_curve
+from cbmcore.evaluation.correcting.corrections import mean_curve
+from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.evaluation.part import Context
-from cbmcore.evaluation.policy import Policy
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Prediction, Predictor, Sample
 from cbmcore.exporting.weights import Weights

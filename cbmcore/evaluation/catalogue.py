@@ -7,7 +7,8 @@ from typing import get_args
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.registry import Registry
 from cbmcore.evaluation.concept_order import ORDERING
-from cbmcore.evaluation.corrections import AREA_PREFIX, PART_PREFIX, policy_part
+from cbmcore.evaluation.correcting.corrections import AREA_PREFIX, PART_PREFIX, policy_part
+from cbmcore.evaluation.correcting.policy import PREFIX, Policy
 from cbmcore.evaluation.metrics.anec import ANEC
 from cbmcore.evaluation.metrics.calibration import CALIBRATION
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
@@ -20,7 +21,6 @@ from cbmcore.evaluation.metrics.task import FULL_SCORE, LEVELS
 from cbmcore.evaluation.mistakes import MISTAKES
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.evaluation.pictures import PICTURES
-from cbmcore.evaluation.policy import PREFIX, Policy
 from cbmcore.evaluation.predictions import PREDICTIONS
 from cbmcore.evaluation.stopping_rule import STOPPING_RULE
 from cbmcore.training.observed import Observed

@@ -10,12 +10,12 @@ from pydantic import PositiveInt, field_validator
 from cbmcore.base.progress import PULSE
 from cbmcore.base.section import Section
 from cbmcore.evaluation.catalogue import find_part, parts_for, spec_in
-from cbmcore.evaluation.corrections import policy_part
-from cbmcore.evaluation.costs import Costs
+from cbmcore.evaluation.correcting.corrections import policy_part
+from cbmcore.evaluation.correcting.costs import Costs
+from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.evaluation.metrics.needs import Need, unmet_needs
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec
 from cbmcore.evaluation.part import Context, Part, Rows
-from cbmcore.evaluation.policy import Policy
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import CALIBRATION_ROWS, Run
 

@@ -12,9 +12,9 @@ from PIL import Image
 from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Variable
 from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, open_image
+from cbmcore.evaluation.correcting.situation import Situation
 from cbmcore.evaluation.metrics.spec import Need
 from cbmcore.evaluation.part import Context, Part, Rows
-from cbmcore.evaluation.situation import Situation
 from cbmcore.training.observed import Observed
 
 _SHOWN, _MOST_CORRECTIONS, _SIDE, _LETTERS = 4, 5, 128, 400

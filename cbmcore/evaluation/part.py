@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cbmcore.evaluation.costs import Costs
+from cbmcore.evaluation.correcting.costs import Costs
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.training.observed import Observed

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.interventions import geometric_levels
+from cbmcore.evaluation.correcting.interventions import geometric_levels
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.models.protocol import ConceptModel

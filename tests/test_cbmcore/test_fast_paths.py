@@ -8,9 +8,9 @@ from torch import nn
 import cbmcore
 from cbmcore.base.direct_adam import DirectAdam
 from cbmcore.data.images import Noise
-from cbmcore.evaluation import interventions, situation
-from cbmcore.evaluation.judging import judge_classes
-from cbmcore.evaluation.policy import Policy
+from cbmcore.evaluation.correcting import interventions, situation
+from cbmcore.evaluation.correcting.judging import judge_classes
+from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.models.baselines import ecbm
 from cbmcore.models.baselines.scbm import OffDiagonalPrecision
 from cbmcore.models.parts.backbones import Backbone, BackboneConfig, preprocessing_for

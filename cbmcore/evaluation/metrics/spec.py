@@ -6,8 +6,8 @@ from typing import Literal, Self
 
 from torch import Tensor
 
+from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.evaluation.metrics.needs import Need as Need
-from cbmcore.evaluation.policy import Policy
 
 Unit = Literal["fraction", "number"]
 

@@ -14,11 +14,11 @@ from analysis.store.runs import Row, StoredRun
 from analysis.store.schema import ResultsError
 from cbmcore.base.errors import UserError
 from cbmcore.evaluation.catalogue import find_part, parts_for
-from cbmcore.evaluation.corrections import policy_part
-from cbmcore.evaluation.costs import read_costs
+from cbmcore.evaluation.correcting.corrections import policy_part
+from cbmcore.evaluation.correcting.costs import read_costs
+from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.evaluation.part import Part
-from cbmcore.evaluation.policy import Policy
 from cbmcore.swept import Stored
 from cbmcore.training.config import RunConfig
 from sweeps.engine.commands.display import say

@@ -4,11 +4,11 @@ from collections import defaultdict
 
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset
-from cbmcore.evaluation.costs import check_costs, read_costs
+from cbmcore.evaluation.correcting.costs import check_costs, read_costs
+from cbmcore.evaluation.correcting.policy_check import check_policy
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.evaluation.metrics.needs import Need, unmet_needs
 from cbmcore.evaluation.part import Part
-from cbmcore.evaluation.policy_check import check_policy
 from cbmcore.training.config import RunConfig
 from sweeps.engine.planning.arms import ArmPlan
 from sweeps.engine.planning.parts import trial_parts

@@ -11,7 +11,7 @@ from analysis.store.selection import Objective
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
 from cbmcore.evaluation.catalogue import find_part, objective_spec
-from cbmcore.evaluation.costs import Costs, read_costs
+from cbmcore.evaluation.correcting.costs import Costs, read_costs
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.evaluation.metrics.spec import MetricSpec
 from cbmcore.evaluation.part import Part

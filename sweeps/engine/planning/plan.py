@@ -16,8 +16,8 @@ from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.catalogue import find_part, objective_spec
-from cbmcore.evaluation.costs import read_costs
-from cbmcore.evaluation.interventions import geometric_levels
+from cbmcore.evaluation.correcting.costs import read_costs
+from cbmcore.evaluation.correcting.interventions import geometric_levels
 from cbmcore.models.parts.backbones import input_notes
 from cbmcore.training.config import RunConfig, Unsuited
 from cbmcore.training.versions import corrections_felt, training_version

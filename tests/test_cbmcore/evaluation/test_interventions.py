@@ -9,9 +9,9 @@ import cbmcore
 from cbmcore import Correction, UserError
 from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.catalogue import find_part
+from cbmcore.evaluation.correcting.interventions import curves, geometric_levels, shift_penalty
+from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.evaluation.evaluator import Evaluation
-from cbmcore.evaluation.interventions import curves, geometric_levels, shift_penalty
-from cbmcore.evaluation.policy import Policy
 
 from support import blobs, model_config
 

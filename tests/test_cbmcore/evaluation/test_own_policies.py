@@ -8,9 +8,9 @@ import torch
 
 import cbmcore
 from cbmcore import Correction, UserError
-from cbmcore.evaluation.corrections import mean_curve
+from cbmcore.evaluation.correcting.corrections import mean_curve
+from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.evaluation.part import Context
-from cbmcore.evaluation.policy import Policy
 from cbmcore.models.protocol import Batch
 
 from support import model_config

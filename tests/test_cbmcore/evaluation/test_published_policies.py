@@ -8,12 +8,12 @@ from scipy.stats import entropy
 
 import cbmcore
 from cbmcore import Situation, UserError
-from cbmcore.evaluation.corrections import mean_curve
-from cbmcore.evaluation.costs import check_costs, cost_of_each, read_costs
-from cbmcore.evaluation.interventions import Simulation, Tuning
+from cbmcore.evaluation.correcting.corrections import mean_curve
+from cbmcore.evaluation.correcting.costs import check_costs, cost_of_each, read_costs
+from cbmcore.evaluation.correcting.interventions import Simulation, Tuning
+from cbmcore.evaluation.correcting.policy import POLICIES, Policy
+from cbmcore.evaluation.correcting.published_policies import CoopWeights
 from cbmcore.evaluation.part import Context
-from cbmcore.evaluation.policy import POLICIES, Policy
-from cbmcore.evaluation.published_policies import CoopWeights
 
 from support import blobs, model_config
 

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import group_ids
-from cbmcore.evaluation.judging import judge
-from cbmcore.evaluation.policy import Policy
-from cbmcore.evaluation.realignment import Rollouts
-from cbmcore.evaluation.running_sum import outputs_along
-from cbmcore.evaluation.situation import PolicyError, Realign, Situation
+from cbmcore.evaluation.correcting.judging import judge
+from cbmcore.evaluation.correcting.policy import Policy
+from cbmcore.evaluation.correcting.realignment import Rollouts
+from cbmcore.evaluation.correcting.running_sum import outputs_along
+from cbmcore.evaluation.correcting.situation import PolicyError, Realign, Situation
 from cbmcore.models.parts.summed import summing
 from cbmcore.models.protocol import Correction
 from cbmcore.training.observed import Observed

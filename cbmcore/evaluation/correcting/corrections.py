@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import cbmcore.evaluation.published_policies  # noqa: F401  Registers them.
+import cbmcore.evaluation.correcting.published_policies  # noqa: F401  Registers them.
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.base.registry import is_builtin
 from cbmcore.data.ceiling import concept_ceiling
-from cbmcore.evaluation.costs import cost_of_each
-from cbmcore.evaluation.interventions import Curve, Simulation, Tuning, geometric_levels, shift_penalty
+from cbmcore.evaluation.correcting.costs import cost_of_each
+from cbmcore.evaluation.correcting.interventions import Curve, Simulation, Tuning, geometric_levels, shift_penalty
+from cbmcore.evaluation.correcting.policy import PREFIX, VERSIONS, Policy
+from cbmcore.evaluation.correcting.realignment import fit_realigner
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
 from cbmcore.evaluation.part import Context, Output, Part, Rows
-from cbmcore.evaluation.policy import PREFIX, VERSIONS, Policy
-from cbmcore.evaluation.realignment import fit_realigner
 from cbmcore.training.observed import Observed
 
 PART_PREFIX, AREA_PREFIX = "policy:", "correction_auc@"

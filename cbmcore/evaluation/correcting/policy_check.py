@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from cbmcore.data.dataset import Dataset
-from cbmcore.evaluation.corrections import mean_curve
+from cbmcore.evaluation.correcting.corrections import mean_curve
+from cbmcore.evaluation.correcting.policy import Policy
+from cbmcore.evaluation.correcting.situation import PolicyError
 from cbmcore.evaluation.part import Context
-from cbmcore.evaluation.policy import Policy
-from cbmcore.evaluation.situation import PolicyError
 from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.protocol import Batch
 from cbmcore.training.config import RunConfig

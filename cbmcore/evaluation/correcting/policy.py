@@ -10,9 +10,9 @@ from torch import Tensor
 
 from cbmcore.base.errors import UserError
 from cbmcore.base.registry import Registry, is_builtin
-from cbmcore.evaluation.judging import judge_classes
+from cbmcore.evaluation.correcting.judging import judge_classes
+from cbmcore.evaluation.correcting.situation import Situation
 from cbmcore.evaluation.metrics.needs import checked_needs
-from cbmcore.evaluation.situation import Situation
 from cbmcore.training.observed import Observed
 
 Choose = Callable[[Situation, Tensor], Tensor]

@@ -11,8 +11,8 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.policy import POLICIES, Rule, register_policy
-from cbmcore.evaluation.situation import PolicyError, Situation
+from cbmcore.evaluation.correcting.policy import POLICIES, Rule, register_policy
+from cbmcore.evaluation.correcting.situation import PolicyError, Situation
 from cbmcore.training.observed import Observed
 
 _LAST = -1e30

@@ -1,0 +1,1 @@
+"""Correcting concepts: the policies that choose, and the curves that result."""
