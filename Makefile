@@ -1,17 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu test-cluster test-install bench
+.PHONY: demo docs test test-gpu test-cluster test-install bench
 
 demo: .venv/ready
 	$(BIN)/cbmsweep run demo --preset quick
 	$(BIN)/python -m analysis.report results/demo
+
+# The pages that are written from the code are checked in, so the site needs neither torch nor Ray.
+docs: | $(BIN)/python
+	$(BIN)/pip install -q -c constraints.txt latex2mathml mkdocs mkdocs-material
+	$(BIN)/mkdocs build
 
 test: .venv/ready-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	$(BIN)/mkdocs build --quiet
+	$(BIN)/python -m compileall -q cbmcore sweeps analysis
 	$(BIN)/pytest -n 2
 
 # It installs nothing, and runs on any Python with torch, timm, pydantic and pytest: make test-gpu GPU_PYTHON=python3

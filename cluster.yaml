@@ -1,6 +1,6 @@
 # A CPU head and autoscaling spot GPU workers on AWS. Edit the five lines marked EDIT, then, from this folder:
 #   ray up cluster.yaml
-# docs/cluster.md has the rest. Eight workers need a quota of 64 vCPUs for "All G and VT Spot Instance Requests".
+# docs/recipes/cluster.md has the rest. Eight workers need a quota of 64 vCPUs for "All G and VT Spot Instance Requests".
 cluster_name: cbmsweep
 max_workers: 8
 idle_timeout_minutes: 5

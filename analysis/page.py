@@ -92,6 +92,7 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
         "problems": [
             (r.arm, r.run_id, r.status, r.error.partition("\n")[0]) for r in runs[runs.error.notna()].itertuples()
         ],
+        "cites": sorted({source.rstrip(".") for text in set(runs.cites.dropna()) for source in json.loads(text)}),
         "question": record.question if record else "",
         "answer": verdicts.answer(section) if c.variants else [],
         "cautions": verdicts.cautions(c),

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import released, workloads
 from benchmarks.curves import largest_gap, timed
+from benchmarks.harness import released, workloads
 from sweeps.protocols import LIGHT_BASELINES
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from benchmarks import plain_torch, workloads
-from benchmarks.measuring import medians
+from benchmarks.harness import plain_torch, workloads
+from benchmarks.harness.measuring import medians
 from cbmcore.base.device import best_device
 from cbmcore.evaluation.metrics.probes import Probes
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measuring import CBMSWEEP, medians, process
+from benchmarks.harness.measuring import CBMSWEEP, medians, process
 
 
 def run(scratch: Path) -> Iterator[str]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks import released, workloads
-from benchmarks.measuring import process
+from benchmarks.harness import released, workloads
+from benchmarks.harness.measuring import process
 from sweeps.mcbm_cub import POLICIES
 from sweeps.protocols import FROZEN
 
-_SIDE = Path(__file__).with_name("corrections_side.py")
+_SIDE = Path(__file__).parent / "harness/corrections_side.py"
 
 
 class Timed(NamedTuple):

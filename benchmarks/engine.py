@@ -8,8 +8,8 @@ from statistics import fmean
 
 import pandas as pd
 
-from benchmarks import workloads
-from benchmarks.measuring import CBMSWEEP, call, process
+from benchmarks.harness import workloads
+from benchmarks.harness.measuring import CBMSWEEP, call, process
 from benchmarks.whole_sweep import STUDY
 from sweeps.engine import cluster
 

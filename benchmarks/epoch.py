@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 import cbmcore
-from benchmarks import plain_torch, workloads
-from benchmarks.measuring import medians
+from benchmarks.harness import plain_torch, workloads
+from benchmarks.harness.measuring import medians
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import Run

@@ -13,8 +13,8 @@ import numpy as np
 import pandas as pd
 from PIL import Image
 
-from benchmarks import released, workloads
-from benchmarks.measuring import CBMSWEEP, process
+from benchmarks.harness import released, workloads
+from benchmarks.harness.measuring import CBMSWEEP, process
 
 IMAGES = 512
 _BACKBONE = "resnet50.a1_in1k"

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torchvision import datasets, transforms
 
-from benchmarks.measuring import medians
+from benchmarks.harness.measuring import medians
 from cbmcore.base.device import autocast, best_device
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.inputs import ImageFiles

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import fine_tuning, workloads
-from benchmarks.measuring import CBMSWEEP, medians, process
+from benchmarks import fine_tuning
+from benchmarks.harness import workloads
+from benchmarks.harness.measuring import CBMSWEEP, medians, process
 from benchmarks.whole_sweep import STUDY
 from cbmcore.training.feed import MappedRows
 from cbmcore.training.loop import Trainer

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import workloads
-from benchmarks.measuring import CBMSWEEP, process
+from benchmarks.harness import workloads
+from benchmarks.harness.measuring import CBMSWEEP, process
 from benchmarks.whole_sweep import STUDY
 
 

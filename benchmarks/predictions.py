@@ -5,8 +5,8 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from benchmarks import workloads
-from benchmarks.measuring import CBMSWEEP, medians, process
+from benchmarks.harness import workloads
+from benchmarks.harness.measuring import CBMSWEEP, medians, process
 from benchmarks.whole_sweep import GRID, STUDY
 
 

@@ -11,7 +11,7 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.neural_network import MLPClassifier
 
-from benchmarks.measuring import call, seconds
+from benchmarks.harness.measuring import call, seconds
 from cbmcore.evaluation.metrics.alignment import disentanglement, linear_cka
 from cbmcore.evaluation.metrics.ois import ois, purity_matrices
 from cbmcore.evaluation.metrics.urr import ProbeData, Urr, urr

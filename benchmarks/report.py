@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from analysis.store.record import read_records, write_record
 from analysis.store.runs import tables_of
-from benchmarks import workloads
-from benchmarks.measuring import CBMSWEEP, process
+from benchmarks.harness import workloads
+from benchmarks.harness.measuring import CBMSWEEP, process
 from benchmarks.whole_sweep import STUDY
 from sweeps.engine.storage.store import Store
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 import cbmcore
-from benchmarks.measuring import CBMSWEEP, call, process, seconds
+from benchmarks.harness.measuring import CBMSWEEP, call, process, seconds
 from cbmcore import Dataset, Variable, Vectors
 from cbmcore.data.ordering import mrmr
 from cbmcore.models.parts.backbones import BackboneConfig

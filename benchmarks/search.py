@@ -8,7 +8,7 @@ from statistics import median
 
 import torch
 
-from benchmarks import workloads
+from benchmarks.harness import workloads
 from sweeps import Arm, LogUniform, Study, Uniform
 from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.options import Options

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks import released, workloads
-from benchmarks.measuring import process
+from benchmarks.harness import released, workloads
+from benchmarks.harness.measuring import process
 from sweeps.engine.cluster import local_capacity
 
 _STUDY = """

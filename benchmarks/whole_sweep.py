@@ -11,11 +11,11 @@ from statistics import fmean
 import pandas as pd
 import torch
 
-from benchmarks import plain_torch, workloads
-from benchmarks.measuring import CBMSWEEP, call, process
+from benchmarks.harness import plain_torch, workloads
+from benchmarks.harness.measuring import CBMSWEEP, call, process
 
 WEIGHTS, SEEDS, EPOCHS = (0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 3), 3, 60
-STUDY = Path(__file__).with_name("study.py")
+STUDY = Path(__file__).parent / "harness/study.py"
 GRID = [
     "--grid",
     f"model.concept_weight={','.join(map(str, WEIGHTS))}",

@@ -1,4 +1,4 @@
-"""Every model on four tasks under one protocol. docs/benchmark.md has the protocol and the leaderboard.
+"""Every model on four tasks under one protocol. docs/recipes/benchmark.md describes it.
 
     cbmsweep run benchmark --data FOLDER [--arm cub] [--arm cem]
 

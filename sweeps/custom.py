@@ -4,7 +4,7 @@
 
 Images go through a frozen DINOv2-small, which is far ahead of ResNets on fine-grained classes, and texts through
 MiniLM. Both need `pip install '.[hf]'`; without that, images go through ResNet-18. `feature:` columns are used as they
-are. The nesting set doubles up to your number of concepts. docs/data.md describes the table.
+are. The nesting set doubles up to your number of concepts. docs/recipes/own-data.md describes the table.
 """
 
 from importlib.util import find_spec

@@ -62,7 +62,8 @@ def sweep_here(study, out, preset="smoke", before_each=None, **options):
 
     The schedule that it returns has the ids of the runs that it `trained` and of those that it only `evaluated`.
     """
-    file = fresh_study(study) if isinstance(study, str | Path) else StudyFile(study.name or "test", study)
+    file = fresh_study(study) if isinstance(study, str | Path) else study
+    file = file if isinstance(file, StudyFile) else StudyFile(study.name or "test", study)
     store = Store(out)
     plan = Plan(file, preset, Options(**options), store.location)
     with Lease(store).held() as lease:

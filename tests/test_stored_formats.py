@@ -1,4 +1,4 @@
-"""What format version 1 stored must open for good. The files in samples/v1 are never regenerated."""
+"""What each format version stored must open for good. The files in samples/ are never regenerated."""
 
 import io
 import json
@@ -28,7 +28,8 @@ from sweeps.engine.planning.parts import as_stored
 
 from support import SAMPLES, invoke, sweep_here
 
-V1 = SAMPLES / "v1"
+V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
+each_version = pytest.mark.parametrize("sample", [V1, V2], ids=["v1", "v2"])
 STUDY = Study(
     "The stored sample.",
     [
@@ -93,14 +94,15 @@ def test_training_still_gives_the_stored_losses(tmp_path):
     assert both.value_y.tolist() == pytest.approx(both.value_x.tolist(), rel=5e-3)
 
 
-def test_the_stored_checkpoint_resumes(tmp_path, monkeypatch):
-    (file,) = shutil.copytree(V1 / "checkpoints", tmp_path / "checkpoints").iterdir()
+@each_version
+def test_the_stored_checkpoint_resumes(sample, tmp_path, monkeypatch):
+    (file,) = shutil.copytree(sample / "checkpoints", tmp_path / "checkpoints").iterdir()
     done = int(safetensors.torch.load_file(file)["epochs_done"])
     trained, train_epoch = [], Trainer._epoch
     monkeypatch.setattr(Trainer, "_epoch", lambda self, *given: trained.append(self.done) or train_epoch(self, *given))
     assert sweep_here(STUDY, tmp_path, arms=("matryoshka",), seeds=1).trained == [file.stem]
     assert done > 0 and trained == list(range(done, 12))
-    old, new = (pd.read_parquet(f / f"history/{file.stem}.parquet") for f in (V1 / "results", tmp_path))
+    old, new = (pd.read_parquet(f / f"history/{file.stem}.parquet") for f in (sample / "results", tmp_path))
     assert new.query("metric == 'loss'").value.tolist() == pytest.approx(
         old.query("metric == 'loss'").value.tolist(), rel=5e-3
     )
@@ -160,16 +162,25 @@ def test_a_version_1_run_that_lost_its_activations_on_several_gpus_is_outdated(b
     assert StoredRun.of(row | {"workers": 2, "hardware": "NVIDIA A10G"}).training_version == 1 - is_outdated
 
 
-def test_the_stored_weights_and_export(tmp_path):
-    export_run(str(V1 / "results"), None, 8, 0.9, tmp_path)
+@each_version
+def test_the_stored_weights_and_export(sample, tmp_path):
+    export_run(str(sample / "results"), None, 8, 0.9, tmp_path)
     torch.testing.assert_close(
-        *(safetensors.torch.load_file(folder / "model.safetensors") for folder in (tmp_path, V1 / "export"))
+        *(safetensors.torch.load_file(folder / "model.safetensors") for folder in (tmp_path, sample / "export"))
     )
-    prediction, expected = Predictor(V1 / "export").predict(V1 / "bird.png"), json.loads((V1 / "bird.json").read_text())
-    assert (prediction.label, prediction.probability) == (
-        expected["label"],
-        pytest.approx(expected["probability"], abs=1e-4),
-    )
+    prediction = Predictor(sample / "export").predict(V1 / "bird.png")
+    expected = json.loads((sample / "bird.json").read_text())
+    assert prediction.label == expected["label"]
+    assert prediction.probability == pytest.approx(expected["probability"], abs=1e-4)
+
+
+def test_a_version_2_store_opens_whole_and_needs_no_training(tmp_path):
+    results = analysis.load(store := shutil.copytree(V2 / "results", tmp_path / "results"))
+    assert (len(results.runs), len(results.records), results.problems) == (4, 1, [])
+    for name in ("metrics", "history", "interventions", "predictions", "concept_predictions", "breakdowns"):
+        assert len(getattr(results, name)) == len(pd.read_parquet(store / name)) > 0
+    assert to_csv(analysis.tables(results)["test/best"]) == (V2 / "best.csv").read_text()
+    assert sweep_here(STUDY, store, seeds=1).trained == []
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):

@@ -52,18 +52,18 @@ class TrainConfig(Section):
     patience: PositiveInt | None = None
     """End a phase after so many epochs without a better `train.monitor`."""
     monitor: Literal["score", "accuracy", "loss"] = "score"
-    """What those measure on validation, after each epoch. While only concepts are trained, it is their loss."""
+    """The validation value that `keep`, `patience` and `plateau` watch. While only concepts train, it is their loss."""
     balance_concepts: bool = False
     """Weight each concept's loss by negatives / positives on train. Its probabilities stay calibrated."""
     balance_scope: Literal["positives", "both"] = "positives"
-    """What that weight applies to. `positives` balances the two values, and `both` is what Koh et al. do."""
+    """Whether `balance_concepts` weights only the `positives`, or `both` values as Koh et al. do."""
     balance_classes: bool = False
     """Weight each class inversely to its frequency on train."""
     augment: Literal["none", "flip", "crop"] = "none"
     """Augmentation while a backbone trains. `flip`: colour jitter and flips. `crop`: also random resized crops."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Precision of a timm backbone; the rest is always fp32. `auto` is bf16 where the hardware has it, else fp16 with
-    loss scaling on a GPU, else fp32."""
+    """Precision of a pretrained backbone; the rest is always fp32. `auto` is bf16 where the hardware has it, else fp16
+    with loss scaling on a GPU, else fp32."""
     compile: bool = False
     """Pass a trained backbone through `torch.compile`."""
 

@@ -22,6 +22,8 @@ MAX_PIXELS = 80_000_000
 
 @dataclass(frozen=True, eq=False)
 class Vectors:
+    """A dataset's inputs, as rows of numbers."""
+
     values: Array
     """[N, F]"""
     names: tuple[str, ...] = ()
@@ -63,6 +65,8 @@ class ImageArray:
 
 @dataclass(frozen=True, eq=False)
 class ImageFiles:
+    """A dataset's inputs, as N file names below a folder."""
+
     root: Path
     names: Array
     """[N] paths below `root`."""
@@ -94,6 +98,8 @@ class ImageFiles:
 
 @dataclass(frozen=True, eq=False)
 class Texts:
+    """A dataset's inputs, as texts."""
+
     values: Array
     """[N] strings."""
     column: str = "text"

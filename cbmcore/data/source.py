@@ -36,7 +36,7 @@ class DataSource(Section):
     test_fraction: float = Field(0.25, gt=0, lt=1)
     """Share cut off for testing, where the data has no test split."""
     split_seed: NonNegativeInt = 0
-    """Seed of those cuts."""
+    """Seed of the validation and test cuts, and of the data ablations."""
     concepts: Names = ""
     """Use only these concepts, or groups of concepts, separated by commas."""
     keep_groups: PositiveInt | None = None
@@ -46,7 +46,7 @@ class DataSource(Section):
     subset_seed: NonNegativeInt = 0
     """Seed of the random groups, and of the label table of the 3D sets."""
     max_classes: int | None = Field(None, ge=2)
-    """Use only the first classes."""
+    """Use only this many classes, the first ones."""
     max_per_class: PositiveInt | None = None
     """Use at most this many samples per class and split."""
     train_fraction: float = Field(1.0, gt=0, le=1)
@@ -60,7 +60,7 @@ class DataSource(Section):
     folds: int | None = Field(None, ge=2, le=100)
     """Cross-validation: the replicates are this many folds of all rows, and each has its own search."""
     draw: NonNegativeInt | None = None
-    """Which of those draws or folds to use. A sweep sets it to each replicate's seed."""
+    """Which fold, or which draw of `resample`, to use. A sweep sets it to each replicate's seed."""
 
     def common(self, key: str) -> Any:
         """One of the keys above. It has its default if a subclass has a key of that name, with a meaning of its own."""

@@ -44,7 +44,7 @@ class EvalConfig(Section):
     predictions: bool = True
     """Store each replicate's predictions and scores for every sample. The report's intervals need them."""
     mistakes: bool = True
-    """With those, store a few wrong test samples for the report, including a small copy of each image or text."""
+    """With the predictions, store a few wrong test samples for the report, with a copy of each image or text."""
 
     @field_validator("metrics", "policies", "under_noise", mode="before")
     @classmethod

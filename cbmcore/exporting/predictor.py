@@ -41,6 +41,8 @@ class ConceptReading:
 
 @dataclass(frozen=True)
 class Prediction:
+    """What `Predictor.predict` says of one sample."""
+
     label: str | float
     probability: float | None
     level: int

@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import KOH, MATRYOSHKA, MINIMAL, About
 from cbmcore.base.ranges import Choice, LogUniform, Range, Uniform, Value
 from cbmcore.models.parts.bottlenecks import Bottleneck, Logits, Minimal, Probabilities
 from cbmcore.models.parts.columns import Columns
@@ -66,11 +67,12 @@ class MinimalConfig(LayersConfig):
 
 class NestedConfig(ModelConfig):
     nesting: str = "auto"
-    """The prefix sizes D: `8-16-32-112`, `8-16-K`, `geometric:FIRST:RATIO`, or `auto` to double up to K."""
+    """How many concepts each head reads, of K in all: `8-16-32-112`, `8-16-K`, `geometric:FIRST:RATIO`, or `auto`,
+    which doubles up to K."""
     level_weights: str = "uniform"
-    """Matryoshka λ_d: `uniform`, `power:P` for size^P scaled to a mean of 1, or one weight a level, as `2-1-1`."""
+    """Weights of the heads' losses: `uniform`, `power:P` for size^P scaled to a mean of 1, or a list, as `2-1-1`."""
     shared_head: bool = False
-    """Efficient MCBM: one masked matrix for all levels, usable at any k."""
+    """Use one head for all levels, which can then read any number of concepts: the paper's efficient form."""
     level_sampling: Literal["all", "random"] = "all"
     """Train every level in each step, or one at random."""
 
@@ -187,6 +189,14 @@ class Cbm(BottleneckModel):
     """Koh et al. (2020). They divide the joint loss by 1 + 112 · 0.01, which the rate and the decay absorb here."""
 
     Config = SoftConfig
+    about = About(
+        "The plain CBM. An encoder gives a logit for each concept, and the head reads those or their probabilities.",
+        r"L = \mathrm{CE}(h(z), y) + \alpha \sum_j \mathrm{BCE}(z_j, c_j)",
+        KOH,
+        """A correction writes the logit's training mean given the true value. `model.correction=percentile` gives
+        Koh's 5th and 95th percentiles. Each concept's bias starts at its training prior, since from zero a rare one
+        takes thousands of steps. Images get each backbone's own preprocessing.""",
+    )
     authors: ClassVar = KOH_TRAINING | {
         "model.concept_weight": 0.01,
         "train.lr": 1e-3 / 2.12,
@@ -206,6 +216,14 @@ class Matryoshka(BottleneckModel):
     """Chen et al. The paper gives no training settings, so it gets Koh's."""
 
     Config = MatryoshkaConfig
+    about = About(
+        """A CBM with a head for each level d, which reads only the first d concepts. Concepts are ordered by mRMR:
+        relevant to the label, and not redundant. `model.shared_head` gives the paper's efficient form.""",
+        r"L = \sum_d \lambda_d \, \mathrm{CE}(h_d(z_{1:d}), y) + \alpha \sum_j \mathrm{BCE}(z_j, c_j)",
+        MATRYOSHKA,
+        """The paper gives no training settings, so it gets Koh's. With one random level a step, we multiply that
+        level's loss by the number of levels, so that the task loss keeps its expectation.""",
+    )
     authors: ClassVar = Cbm.authors
     authors_by_mode: ClassVar = Cbm.authors_by_mode
     search: ClassVar = _CONCEPTS | _LEVELS
@@ -214,6 +232,14 @@ class Matryoshka(BottleneckModel):
 @register_model("minimal")
 class MinimalCbm(BottleneckModel):
     Config = MinimalConfig
+    about = About(
+        """A CBM whose codes are noisy in training, and are pulled to a prototype of the true value. That leaves
+        them little room to carry anything else. A correction writes the prototype.""",
+        r"L = \mathrm{CE}(h(\mu + \epsilon), y) + \beta L_c + 0.2 \gamma \sum_j (\mu_j - \lambda (2 c_j - 1))^2",
+        MINIMAL,
+        """The 0.2 is in the authors' code and not in their paper; with it, their tabulated γ means the same here.
+        Our concept head is affine with a positive slope, since their three ReLU units can all die.""",
+    )
     authors: ClassVar = {
         "model.concept_weight": 0.1, "model.ib_weight": 0.1, "model.encoder_hidden": 1024, "model.head_hidden": 256,
         "train.optimizer": "sgd", "train.lr": 2e-2, "train.weight_decay": 4e-5, "train.batch_size": 128,
@@ -226,6 +252,11 @@ class MinimalCbm(BottleneckModel):
 @register_model("minimal_matryoshka")
 class MinimalMatryoshka(BottleneckModel):
     Config = MinimalMatryoshkaConfig
+    about = About(
+        """Ours: the Minimal bottleneck, read by nested heads. With `model.training_corrections`, some training
+        samples have a random share of their concepts corrected.""",
+        r"L = \sum_d \lambda_d \, \mathrm{CE}(h_d(z_{1:d}), y) + \beta L_c + \gamma L_{\text{prototypes}}",
+    )
     authors: ClassVar = MinimalCbm.authors
     search: ClassVar = _CONCEPTS | _BOTTLENECK | _LEVELS
 

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.arrays import Array
 from cbmcore.base.optimisation import TrainConfig
 from cbmcore.base.ranges import Range, Value
@@ -27,13 +28,15 @@ from cbmcore.models.parts.columns import Columns
 
 
 class ModelConfig(Section):
+    """The `model.*` keys that every model has. A subclass adds its own."""
+
     prefix = "model"
     file_fields: ClassVar[tuple[str, ...]] = ("order",)
 
     name: str = ""
     """The model."""
     order: str = "mrmr"
-    """The concept order Π: `mrmr`, `relevance`, `random`, `weight`, or a file."""
+    """How the concepts are ordered: `mrmr`, `relevance`, `random`, `weight`, or a file that lists them."""
     top_k: PositiveInt | None = None
     """Use only the first k concepts of the order."""
     dropout: float = Field(0.0, ge=0, lt=1)
@@ -41,7 +44,7 @@ class ModelConfig(Section):
     extra_loss: str = ""
     """The name of a loss term added with `register_loss`."""
     extra_loss_weight: float = 1.0
-    """Weight of that loss term."""
+    """Weight of the `extra_loss` term."""
 
     def paths(self) -> dict[str, Path]:
         found = super().paths()
@@ -60,6 +63,8 @@ class ModelConfig(Section):
 
 @dataclass(frozen=True)
 class Problem:
+    """What a model is told of its dataset when it is built."""
+
     concepts: tuple[Variable, ...]
     """In the model's order."""
     target: Variable
@@ -78,6 +83,8 @@ class Phase:
 
 
 class Step(NamedTuple):
+    """Where training stands."""
+
     phase: str
     progress: float
     """From 0 to 1 within the phase."""
@@ -86,7 +93,11 @@ class Step(NamedTuple):
 
 
 class ConceptModel(nn.Module, ABC):
+    """The base of every model. A subclass must define `encode`, `predict` and `loss_terms`."""
+
     Config: ClassVar[type[ModelConfig]] = ModelConfig
+    about: ClassVar[About | None] = None
+    """A built-in model's entry in the reference."""
     authors: ClassVar[dict[str, Value]] = {}
     """The authors' training settings on CUB, where they aren't the defaults of `Config`."""
     authors_by_mode: ClassVar[dict[str, dict[str, Value]]] = {}

@@ -26,7 +26,9 @@ Data = Annotated[
     list[Path] | None, Option(metavar="PATH", help="The dataset's folder, your table, or its .yaml description.")
 ]
 DatasetName = Annotated[str, Argument(help="A built-in dataset, or `table` for your own.")]
-Pinned = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Pin a key wherever it applies.")]
+Pinned = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key in every arm that has it.")
+]
 Results = Annotated[str, Argument(metavar="DIR", help="A results folder or URI.")]
 OwnCode = Annotated[
     str | None,
@@ -67,19 +69,29 @@ def run(
     study: Annotated[str, Argument(help="A name from `cbmsweep list`, or your own FILE.py.")],
     data: Data = None,
     out: Annotated[str | None, Option(help="A folder, or an S3 or GCS URI. [default: results/STUDY]")] = None,
-    preset: Annotated[Preset | None, Option(help="[default: paper if there are GPUs, else quick]")] = None,
-    seeds: Annotated[int | None, Option(min=1, max=10_000, help="Replicates of each reported config.")] = None,
+    preset: Annotated[
+        Preset | None, Option(help="The study's size: smoke, quick or paper. [default: paper with GPUs, else quick]")
+    ] = None,
+    seeds: Annotated[
+        int | None, Option(min=1, max=10_000, help="How many seeds each reported config is trained with.")
+    ] = None,
     first_seed: Annotated[int, Option(min=0, help="The first replicate's seed.")] = 0,
-    samples: Annotated[int | None, Option(min=1, help="The search budget of each arm.")] = None,
+    samples: Annotated[int | None, Option(min=1, help="How many configs each search tries.")] = None,
     pinned: Pinned = None,
-    grid: Annotated[list[str] | None, Option(metavar="KEY=A,B,C", help="Replace or add a grid axis.")] = None,
-    arm: Annotated[list[str] | None, Option(help="Run only this arm.")] = None,
+    grid: Annotated[
+        list[str] | None, Option(metavar="KEY=A,B,C", help="Train and report each of these values of a key.")
+    ] = None,
+    arm: Annotated[
+        list[str] | None, Option(help="Run only this arm of the study; in the benchmark, also a task or a model.")
+    ] = None,
     objective: Annotated[
         list[str] | None, Option(help="A validation metric to search on; twice for a Pareto front.")
     ] = None,
-    sampler: Annotated[Sampler, Option(help="How a search proposes configs.")] = Sampler.tpe,
+    sampler: Annotated[Sampler, Option(help="How a search proposes configs: tpe or random.")] = Sampler.tpe,
     prune: Annotated[bool, Option(help="Stop poor search trials early.")] = True,
-    workers: Annotated[int, Option(min=0, help="Ray Train workers per run.", show_default=False)] = 0,
+    workers: Annotated[
+        int, Option(min=0, help="Share each run between this many Ray Train workers.", show_default=False)
+    ] = 0,
     cpus: Annotated[int, Option(min=1, help="CPUs per run, or per Ray Train worker.")] = 1,
     runs_per_gpu: Annotated[int, Option(min=1, max=100, help="How many small runs share a GPU.")] = 4,
     address: Annotated[str | None, Option(help="HOST:PORT of a Ray head, or `local` to ignore a running one.")] = None,
@@ -91,7 +103,7 @@ def run(
     redo_outdated: Annotated[
         bool, Option("--redo-outdated", help="Train again the runs that a correction to cbmsweep has outdated.")
     ] = False,
-    keep: Annotated[Keep, Option(help="Whose final weights to keep.")] = Keep.replicates,
+    keep: Annotated[Keep, Option(help="Whose final weights to keep: replicates, all or none.")] = Keep.replicates,
     checkpoint_seconds: Annotated[
         float | None, Option(min=0, help="Seconds between a run's checkpoints. [default: 60 or more, by their size]")
     ] = None,
@@ -106,8 +118,10 @@ def run(
     cluster_gpus: Annotated[
         int | None, Option(min=0, help="The GPUs that an autoscaling cluster can reach, as on Kubernetes.")
     ] = None,
-    cluster_cpus: Annotated[int | None, Option(min=1, help="Its CPUs. [default: enough for its GPUs]")] = None,
-    log: Annotated[list[Logger] | None, Option(help="Also log every run to this tracker.")] = None,
+    cluster_cpus: Annotated[
+        int | None, Option(min=1, help="The CPUs that such a cluster can reach. [default: enough for its GPUs]")
+    ] = None,
+    log: Annotated[list[Logger] | None, Option(help="Also log every run to mlflow or wandb.")] = None,
 ) -> None:
     """Run a study, or resume it."""
     axes = assignments(grid or [], "--grid", joined=[text.partition("=")[0].strip() for text in grid or []])
@@ -155,7 +169,7 @@ def run(
 
 @app.command("list")
 def list_studies() -> None:
-    """Show each built-in study and the artefacts that it yields."""
+    """Show each built-in study, and the tables and plots that it gives."""
     for name, study in shipped_studies().items():
         print(f"{name}\n    {study.question}\n    Yields: {'; '.join(study.artefacts)}")
 
@@ -247,9 +261,12 @@ def export(
     out: Annotated[Path, Option(metavar="MODEL", help="The folder to write.")],
     budget: Annotated[int | None, Option(help="How many concepts to keep. [default: all]")] = None,
     run_id: Annotated[
-        str | None, Option("--run", metavar="ID", help="[default: the best on validation at that budget]")
+        str | None,
+        Option("--run", metavar="ID", help="The run to export. [default: the best on validation at that budget]"),
     ] = None,
-    target_accuracy: Annotated[float, Option(min=0, max=1, help="What the stopping rule aims for.")] = 0.9,
+    target_accuracy: Annotated[
+        float, Option(min=0, max=1, help="The accuracy at which `predict` stops asking for checks.")
+    ] = 0.9,
     study: OwnCode = None,
 ) -> None:
     """Cut a run to a concept budget and write it as safetensors and JSON."""

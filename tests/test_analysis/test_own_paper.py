@@ -102,6 +102,20 @@ def test_curves_are_the_stored_means_with_a_band_of_one_deviation(results):
     assert [list(line.get_xdata()) for line in axes.lines] == [[0.05, 1], [0.05, 1]]
 
 
+def test_curves_against_cost_end_at_the_total_cost(tmp_path):
+    (tmp_path / "costs.csv").write_text("concept,cost\na::c0,5\n")
+    results = swept(tmp_path, [Arm("cbm")], seeds=1, **{"eval.costs": str(tmp_path / "costs.csv")})
+    by_cost, by_count = (results.curves(against=axis).axes[0].lines[0] for axis in ("cost", None))
+    assert sorted(np.diff(by_cost.get_xdata())) == [1] * 7 + [5]
+    assert by_cost.get_ydata().tolist() == by_count.get_ydata().tolist()
+
+
+def test_the_report_lists_the_papers_that_its_runs_used(results, tmp_path):
+    write_report(results, Folder(tmp_path))
+    cited = (tmp_path / "index.html").read_text().partition("What to cite")[2]
+    assert "Koh et al." in cited and "Matryoshka Concept Bottleneck Models" in cited and "Havasi" not in cited
+
+
 def test_a_data_grid_is_one_section_that_says_whether_the_test_set_stayed(results, tmp_path):
     section = only_section(results)
     assert section.main.first["data.train_fraction"] == 1
@@ -117,7 +131,9 @@ def test_a_data_grid_is_one_section_that_says_whether_the_test_set_stayed(result
 def test_test_noise_is_measured_without_training_again(tmp_path):
     base = {"data.name": "toy_birds", "data.samples": 480, "data.max_classes": 4, "train.epochs": 8}
     arm = Arm("a", {"model.name": "cbm"}, {"data.test_noise": [0.2, 0.9]}, {"train.lr": LogUniform(3e-3, 1e-2)})
-    sweep_here(Study("?", [arm], base | {"train.batch_size": 8}, 1, samples=2), tmp_path, keep="none")
+    study, totals = Study("?", [arm], base | {"train.batch_size": 8}, 1, samples=2), set()
+    sweep_here(study, tmp_path, before_each=lambda schedule: totals.add(schedule.total), keep="none")
+    assert totals == {2 + 3}
     results = analysis.load(tmp_path)
     runs = results.runs.query("role == 'replicate'").set_index("data.test_noise").sort_index()
     assert (runs.train_seconds > 0).tolist() == [True, False, False] and runs.objective.nunique() == 1

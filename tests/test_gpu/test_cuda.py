@@ -174,6 +174,10 @@ def test_it_evaluates(case, vectors, folder):
 
     probes = ["leakage", "ordering", "latent_density"] if case in ("minimal_matryoshka", "cem") else []
     policies = ["prefix", "random:error=0.1", "confidence:group", "oracle"]
+    if case == "cbm":
+        probes += ["nis", "ctl", "icl", "anec"]
+        policies += ["coop", "ectp", "eudtp", "cctp", "validation", "confidence:realign"]
+    policies += ["learned:group"] if case == "intcem" else []
     parts = EvalConfig(metrics=("calibration", "stopping_rule", *probes), policies=tuple(policies)).parts()
     with gpu():
         fit(run := vector_run(case, vectors, folder))

@@ -15,6 +15,9 @@ URL = "https://cvml.ista.ac.at/AwA2/AwA2-data.zip"
 
 @register_dataset("awa2")
 class Awa2(DataSource):
+    def origin(self) -> str:
+        return "Animals with Attributes 2 (Xian, Lampert, Schiele and Akata)."
+
     def read(self, path: Path | None) -> Dataset:
         path = path or download("awa2", URL)
         listing = locate(path, "classes.txt", "Animals_with_Attributes2/classes.txt", source=URL)

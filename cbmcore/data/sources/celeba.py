@@ -21,6 +21,9 @@ class CelebA(DataSource):
     target_as_concept: bool = False
     """Keep the target among the concepts, as the Matryoshka paper's Table 8 does."""
 
+    def origin(self) -> str:
+        return "CelebA (Liu, Luo, Wang and Tang, 2015)."
+
     def read(self, path: Path | None) -> Dataset:
         attributes = _find(path, "list_attr_celeba", "Anno")
         root = path or attributes.parent

@@ -27,6 +27,9 @@ class Cifar10(DataSource):
     clip: str = "ViT-B-32-quickgelu/openai"
     """The CLIP model: open_clip's `ARCHITECTURE/WEIGHTS`, or a folder."""
 
+    def origin(self) -> str:
+        return "CIFAR-10 (Krizhevsky, 2009), with the phrases of Oikarinen et al. (2023) and model-labelled concepts."
+
     def read(self, path: Path | None) -> Dataset:
         listing = Path(self.phrases) if self.phrases else locate(path, "cifar10_filtered.txt", source=PHRASES_SOURCE)
         phrases = read_phrases(listing)

@@ -21,6 +21,9 @@ class Lad(DataSource):
     top_concepts: PositiveInt | None = None
     """Keep only this many attributes, the best by mRMR on the class matrix (256 in the Matryoshka paper)."""
 
+    def origin(self) -> str:
+        return "LAD (Zhao, Fu, Liang, Wu, Wang and Wang, 2018)."
+
     def read(self, path: Path | None) -> Dataset:
         listing = locate(path, "attribute_list.txt", "LAD_annotations/attribute_list.txt", source=SOURCE)
         folder = listing.parent

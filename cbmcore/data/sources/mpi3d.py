@@ -35,6 +35,9 @@ class Mpi3D(DataSource):
     positions: int = 40
     """Positions along each axis in the file: 40 in the real one, fewer in a thinned copy."""
 
+    def origin(self) -> str:
+        return "MPI3D (Gondal et al., 2019)."
+
     def read(self, path: Path | None) -> Dataset:
         path = path or download("mpi3d", URL, unpack=False)
         file = path if path.is_file() else locate(path, "mpi3d_real.npz", source=URL)

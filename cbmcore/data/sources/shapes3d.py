@@ -26,6 +26,9 @@ FACTORS = (
 
 @register_dataset("shapes3d")
 class Shapes3D(DataSource):
+    def origin(self) -> str:
+        return "3D Shapes (Burgess and Kim, 2018)."
+
     def read(self, path: Path | None) -> Dataset:
         import h5py
 

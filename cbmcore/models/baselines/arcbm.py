@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.optimisation import TrainConfig
 from cbmcore.base.ranges import Uniform
 from cbmcore.models.baselines.sampled import CLAMP, SCBM_TRAINING, SampledConfig, SampledModel
@@ -41,6 +42,12 @@ class Arcbm(SampledModel):
     """The state is the features themselves. It is always trained as its authors do: concepts, then the head."""
 
     Config = ArcbmConfig
+    about = About(
+        "Each concept is predicted from the features and the concepts before it, so a correction informs the others.",
+        r"p_j = \sigma(\mathrm{MLP}_j(f, c_1, \ldots, c_{j-1}))",
+        "Havasi et al. (2022), Addressing Leakage in Concept Bottleneck Models",
+        "Each importance weight comes from the sample that it weights. A concept's code is its marginal logit.",
+    )
     authors: ClassVar = SCBM_TRAINING | {"train.epochs": 200, "train.head_epochs": 100}
     search: ClassVar = {"model.dropout": Uniform(0, 0.6)}
     representation_version = 2

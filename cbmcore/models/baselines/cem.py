@@ -9,6 +9,7 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.ranges import LogUniform, Uniform, Value
 from cbmcore.data.dataset import group_ids
 from cbmcore.models.cbm import EncoderConfig
@@ -38,7 +39,7 @@ class CemConfig(EncoderConfig):
     embedding_size: PositiveInt = 16
     """Length of each of a concept's two embeddings."""
     random_interventions: float = Field(0.25, ge=0, le=1)
-    """RandInt: the chance that a concept is corrected in a training batch."""
+    """The chance that a concept is corrected in a training batch."""
 
 
 @register_model("cem")
@@ -46,6 +47,12 @@ class Cem(ConceptModel, SummingModel):
     """The state is [B, 1 + 2E, D], flattened: logits, then e⁺, then e⁻. Concepts come last, which vectorises best."""
 
     Config = CemConfig
+    about = About(
+        "Each concept has two embeddings, which its probability mixes. Training corrects concepts at random.",
+        r"z_j = p_j e_j^+ + (1 - p_j) e_j^-, \quad p_j = \sigma(s(e_j^+, e_j^-))",
+        "Espinosa Zarlenga et al. (2022), Concept Embedding Models",
+        "Its authors' settings have a cosine schedule here, where they lower the rate on a plateau.",
+    )
     authors: ClassVar = {
         "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 4e-6, "train.batch_size": 256,
         "train.epochs": 300, "train.schedule": "cosine", "train.augment": "crop",

@@ -12,6 +12,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.ranges import LogUniform
 from cbmcore.models.baselines.descent import descend
 from cbmcore.models.cbm import EncoderConfig
@@ -47,6 +48,15 @@ class Ecbm(ConceptModel):
     """The state is the two image activations [B, 2 hidden]."""
 
     Config = EcbmConfig
+    about = About(
+        """Three learnt energies. A prediction is the concepts and class that minimise them, by gradient descent.
+        After a correction the class follows from the concepts alone, so its curve dips at the first one.""",
+        r"\hat c, \hat y = \arg\min_{c, y} E_{xy}(x, y) + E_{xc}(x, c) + 0.01 \, E_{cy}(c, y)",
+        "Xu et al. (2024), Energy-Based Concept Bottleneck Models",
+        """Inference takes a fixed number of steps, so that a result doesn't depend on its batch. A correction also
+        moves the other concepts. A concept's code is its energy gap. Class weights stand in for balanced sampling, and
+        a cosine schedule for lowering the rate on a plateau.""",
+    )
     authors: ClassVar = {
         "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 4e-5, "train.batch_size": 64,
         "train.epochs": 300, "train.schedule": "cosine", "train.balance_classes": True, "train.augment": "crop",

@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from cbmcore.base.about import About
 from cbmcore.base.ranges import LogUniform
 from cbmcore.models.baselines.sampled import SCBM_TRAINING, SampledConfig, SampledModel
 from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_model
@@ -12,6 +13,12 @@ from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_m
 @register_model("hard")
 class Hard(SampledModel):
     Config = SampledConfig
+    about = About(
+        "The head reads sampled bits, so it can't read anything from their probabilities.",
+        r"q = \frac{1}{M} \sum_m \mathrm{softmax}(h(b^m)), \quad b_j^m \sim \mathrm{Bernoulli}(p_j)",
+        "Havasi et al. (2022), Addressing Leakage in Concept Bottleneck Models",
+        "Training is straight-through. Evaluation reuses one stored draw of the noise, as in `arcbm` and `scbm`.",
+    )
     authors: ClassVar = SCBM_TRAINING
     search: ClassVar = {"model.concept_weight": LogUniform(0.02, 3)}
 

@@ -1,7 +1,4 @@
-"""The hybrid CBM (Mahinpei et al., 2021): a linear head reads the concepts, and further units that nothing supervises.
-
-A correction reaches the concepts alone. Leakage metrics look at their logits, and not at the further units.
-"""
+"""The hybrid CBM: concepts, and unsupervised units beside them."""
 
 from typing import ClassVar
 
@@ -9,6 +6,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.ranges import Choice, LogUniform
 from cbmcore.models.baselines.cem import CEM_2025_TRAINING
 from cbmcore.models.cbm import EncoderConfig
@@ -28,6 +26,12 @@ class Hybrid(ConceptModel, SummingModel):
     """The state is [B, D + extra units] logits."""
 
     Config = HybridConfig
+    about = About(
+        "A linear head reads the concepts, and further units u that nothing supervises. No correction reaches those.",
+        r"q = \mathrm{softmax}(W [p, \sigma(u)] + b)",
+        "Mahinpei et al. (2021), Promises and Pitfalls of Black-Box Concept Learning Models",
+        "It follows the later version of Espinosa Zarlenga et al. Leakage metrics don't look at the further units.",
+    )
     authors: ClassVar = CEM_2025_TRAINING
     search: ClassVar = {"model.concept_weight": LogUniform(0.01, 3), "model.extra_units": Choice(50, 100, 200)}
     takes_continuous = frozenset({"concepts", "target"})

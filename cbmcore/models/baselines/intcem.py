@@ -1,11 +1,4 @@
-"""IntCEM (Espinosa Zarlenga et al., 2023): a CEM that is trained on runs of corrections, which a policy ψ chooses.
-
-ψ learns to imitate the greedy choice that knows the label. With L₀ the task loss before a run of T corrections and L_T
-that after it, the loss is (L₀ + γᵀ L_T) / (1 + γᵀ) + rollout_weight · ψ's cross-entropy + concept_weight · BCE.
-
-The authors' limit on the number of corrections grows with each step, so that short trainings never reach it. Here it
-grows over the first tenth of any training. ψ has layer normalisation where they have batch normalisation.
-"""
+"""The intervention-aware Concept Embedding Model."""
 
 import random
 from itertools import pairwise
@@ -16,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.ranges import Choice, LogUniform
 from cbmcore.models.baselines.cem import CEM_2025_TRAINING, CemConfig, GroupedCem
 from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_model
@@ -44,6 +38,15 @@ class _Plan(NamedTuple):
 @register_model("intcem")
 class IntCem(GroupedCem):
     Config = IntCemConfig
+    about = About(
+        """A CEM that is trained on runs of T corrections. A policy network ψ chooses them, and learns to imitate
+        the greedy choice that knows the label. The policy `learned` uses it.""",
+        r"L = \frac{L_0 + \gamma^T L_T}{1 + \gamma^T} + \lambda_{\text{roll}} L_\psi + \alpha L_c",
+        "Espinosa Zarlenga et al. (2023), Learning to Receive Help: Intervention-Aware Concept Embedding Models",
+        """The authors' limit on the number of corrections grows with each step, so short trainings never reach it.
+        Ours grows over the first tenth of any training. ψ has layer normalisation, not batch normalisation, and the
+        task's gradient reaches it also where concepts are grouped.""",
+    )
     authors: ClassVar = CEM_2025_TRAINING | {"train.clip_norm": 100.0}
     search: ClassVar = {
         "model.concept_weight": LogUniform(0.005, 3),
@@ -51,6 +54,7 @@ class IntCem(GroupedCem):
         "model.rollout_weight": LogUniform(0.1, 5),
     }
     takes_continuous = frozenset()
+    training_version = 2
 
     def __init__(self, config: IntCemConfig, problem: Problem) -> None:
         super().__init__(config, problem)
@@ -123,4 +127,5 @@ class IntCem(GroupedCem):
 def _sampled(scores: Tensor) -> Tensor:
     """A one-hot draw from softmax(scores), with the gradient of the Gumbel-softmax at temperature 1."""
     soft = (scores - torch.rand_like(scores).clamp(min=1e-20).log().neg().log()).softmax(1)
-    return torch.zeros_like(soft).scatter_(1, soft.argmax(1, keepdim=True), 1) + soft - soft.detach()
+    # The brackets keep the ones exact. A one that was rounded up would lose its gradient where the mask is clamped.
+    return torch.zeros_like(soft).scatter_(1, soft.argmax(1, keepdim=True), 1) + (soft - soft.detach())

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.errors import UserError
 from cbmcore.base.ranges import LogUniform
 from cbmcore.models.baselines.phrases import NO_CONCEPTS, PhrasesConfig
@@ -33,6 +34,13 @@ class LabelFree(ConceptModel):
     """The head minimises CE + sparsity · (0.99 ‖W‖₁ + 0.005 ‖W‖²) by proximal SGD, where the authors use SAGA."""
 
     Config = LabelFreeConfig
+    about = About(
+        """Frozen features are projected onto CLIP's similarities to phrases, and a sparse head reads those. It needs
+        `model.phrases` or `model.similarities`. Its concepts have no true values, so it can't be corrected.""",
+        r"L = \mathrm{CE}(W P f, y) + \lambda (0.99 \|W\|_1 + 0.005 \|W\|_2^2)",
+        "Oikarinen et al. (2023), Label-Free Concept Bottleneck Models",
+        "The head is fitted by proximal SGD, not SAGA. Phrases are filtered on validation, not on the test split.",
+    )
     authors: ClassVar = {
         "model.clip_cutoff": 0.26, "model.sparsity": 2e-4, "train.optimizer": "sgd", "train.momentum": 0.0,
         "train.lr": 0.1, "train.weight_decay": 0.0, "train.batch_size": 256, "train.epochs": 5000,

@@ -1,11 +1,4 @@
-"""MixCEM (Espinosa Zarlenga et al., 2025): a CEM whose embeddings are a global vector plus a gated residual.
-
-The head reads p (g⁺ + t r⁺) + (1 − p)(g⁻ + t r⁻). The gate t = 1 − H₂(p) closes where a concept is uncertain, so a
-sample from another distribution falls back on the global vectors. A correction changes the mixing weight, not the gate.
-
-A last phase calibrates p on validation. The authors use the whole loss there. We use the concept loss alone, so that
-the task's labels on validation are still fit to select by. Prediction uses the expectation of the residual's dropout.
-"""
+"""The mixture of concept embeddings."""
 
 import math
 from typing import ClassVar
@@ -15,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.optimisation import TrainConfig
 from cbmcore.base.ranges import LogUniform, Uniform
 from cbmcore.models.baselines.cem import CEM_2025_TRAINING, CemConfig, GroupedCem
@@ -36,6 +30,14 @@ class MixCem(GroupedCem):
     """The state is a CEM's, with uncalibrated logits and with the residuals as its embeddings."""
 
     Config = MixCemConfig
+    about = About(
+        """A CEM whose embeddings are global vectors g plus residuals r. A gate t closes where a concept is uncertain,
+        so an unusual sample falls back on the global vectors. A correction changes the mixing weight, not the gate.""",
+        r"z_j = p_j (g_j^+ + t_j r_j^+) + (1 - p_j) (g_j^- + t_j r_j^-), \quad t_j = 1 - H_2(p_j)",
+        "Espinosa Zarlenga et al. (2025), Avoiding Leakage Poisoning: Concept Interventions Under Distribution Shifts",
+        """A last phase calibrates the probabilities on validation. It uses the concept loss alone, so that the task's
+        labels there are still fit to select by. Prediction uses the expectation of the residuals' dropout.""",
+    )
     authors: ClassVar = CEM_2025_TRAINING | {"model.residual_dropout": 0.9}
     search: ClassVar = {
         "model.concept_weight": LogUniform(0.005, 3),

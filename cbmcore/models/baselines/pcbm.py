@@ -1,9 +1,4 @@
-"""The post-hoc CBM (Yuksekgonul et al., 2023): a linear SVM a concept on frozen features, and a sparse linear head.
-
-A concept's score is the signed distance to its SVM's plane. That is no logit, so a logistic fit on train turns it into
-a probability. The authors define no correction; as in Espinosa Zarlenga et al. (2025), one writes a percentile of the
-score, and the head is a softmax where the authors' is one-vs-rest.
-"""
+"""The post-hoc CBM: a linear SVM a concept on frozen features, and a sparse linear head."""
 
 from collections.abc import Callable
 from typing import ClassVar, Literal
@@ -13,6 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.progress import PULSE
 from cbmcore.base.ranges import Choice, LogUniform
 from cbmcore.models.parts.bottlenecks import Logits
@@ -71,6 +67,14 @@ class Pcbm(ConceptModel, SummingModel):
     """The state starts with the scores [B, D]."""
 
     Config = PcbmConfig
+    about = About(
+        "A linear SVM for each concept, on frozen features. A sparse linear head reads the distances to their planes.",
+        r"z_j = \frac{w_j \cdot f + b_j}{\|w_j\|}, \quad L = \mathrm{CE}(W z, y) + \lambda \, \text{elastic net}(W)",
+        "Yuksekgonul et al. (2023), Post-hoc Concept Bottleneck Models",
+        """The authors define no correction; ours writes a percentile or the mean of the distance. Our head is a
+        softmax, not one-vs-rest. A logistic fit on train turns distances into probabilities. Their backbone had been
+        trained on the task, so their numbers aren't comparable.""",
+    )
     authors: ClassVar = {"backbone.frozen": True, "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 0.0}
     search: ClassVar = {
         "model.svm_c": LogUniform(1e-4, 1),

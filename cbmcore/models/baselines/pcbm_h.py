@@ -1,7 +1,4 @@
-"""PCBM-h (Yuksekgonul et al., 2023): a trained post-hoc CBM is frozen, and a linear map of the features is added.
-
-A correction leaves that residual as it is.
-"""
+"""The post-hoc CBM with a residual."""
 
 from typing import ClassVar
 
@@ -9,6 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.optimisation import TrainConfig
 from cbmcore.models.baselines.pcbm import Pcbm, PcbmConfig
 from cbmcore.models.parts.summed import Summed
@@ -25,6 +23,12 @@ class PcbmH(Pcbm):
     """The state is the scores [B, D], and then the residual's logits [B, C]."""
 
     Config = PcbmHConfig
+    about = About(
+        "A trained `pcbm` is frozen, and a linear map of the features is added. No correction reaches that.",
+        r"q = \mathrm{softmax}(W z + R f + r)",
+        "Yuksekgonul et al. (2023), Post-hoc Concept Bottleneck Models",
+        "As for `pcbm`.",
+    )
     authors: ClassVar = Pcbm.authors | {"train.optimizer": "adam", "train.batch_size": 64, "train.head_epochs": 20}
 
     def __init__(self, config: PcbmHConfig, problem: Problem) -> None:

@@ -1,11 +1,4 @@
-"""The probabilistic CBM (Kim et al., 2023): each concept is a Gaussian z ~ N(μ, σ²) between two anchors.
-
-p = E[sigmoid(α (‖z − z⁻‖ − ‖z − z⁺‖))]. Then, with the concepts frozen, a linear map of z is classified by its distance
-to an anchor a class. Prediction uses z = μ, and a correction puts the true anchor in its place.
-
-The authors pool each concept's feature map by attention. Our backbones give pooled features, so average and attention
-are the same here, and their batch normalisation is left out. One draw of the noise serves a whole batch.
-"""
+"""The probabilistic CBM."""
 
 import math
 from collections.abc import Iterable
@@ -16,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.optimisation import TrainConfig
 from cbmcore.base.ranges import Choice
 from cbmcore.models.cbm import EncoderConfig
@@ -42,6 +36,14 @@ class ProbCbm(ConceptModel, SummingModel):
     """The state is [B, 2, D, E], flattened: μ, then ln σ²."""
 
     Config = ProbCbmConfig
+    about = About(
+        """Each concept is a Gaussian between two anchors. A second stage classifies by the distance to an anchor for
+        each class. Prediction uses the mean, and a correction puts the true anchor in its place.""",
+        r"p_j = E_z[\sigma(a (\|z - z_j^-\| - \|z - z_j^+\|))], \quad z \sim N(\mu_j, \sigma_j^2)",
+        "Kim et al. (2023), Probabilistic Concept Bottleneck Models",
+        """Our features are pooled already, so there is no attention pooling and no batch normalisation. One draw of
+        the noise serves a whole batch, the variances start small, and Adam stands in for AdamP.""",
+    )
     authors: ClassVar = {
         "train.optimizer": "adam", "train.lr": 1e-2, "train.backbone_lr": 1e-3, "train.weight_decay": 0.0,
         "train.batch_size": 128, "train.epochs": 50, "train.head_epochs": 20, "train.schedule": "cosine",

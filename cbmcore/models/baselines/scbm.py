@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.ranges import LogUniform
 from cbmcore.models.baselines.descent import descend
 from cbmcore.models.baselines.sampled import CLAMP, SCBM_TRAINING, SampledConfig, SampledModel
@@ -47,6 +48,15 @@ class Scbm(SampledModel):
     """The state is μ [B, D], followed by the features if Σ is amortised."""
 
     Config = ScbmConfig
+    about = About(
+        """The concepts' logits are jointly Gaussian. A correction moves its logits to the edge of the 99% confidence
+        region, and conditions the rest. It does so even if the concept was right, so the first random corrections can
+        lower accuracy. A lower `model.confidence_level` damps that.""",
+        r"\eta \sim N(\mu(x), \Sigma(x)), \quad c_j \sim \mathrm{Bernoulli}(\sigma(\eta_j))",
+        "Vandenhirtz et al. (2024), Stochastic Concept Bottleneck Models",
+        """The best point of the region is found by batched Adam, not by SLSQP. The covariance layer's input is scaled
+        by 0.01, where the authors scale its initial weights.""",
+    )
     authors: ClassVar = SCBM_TRAINING
     search: ClassVar = {"model.concept_weight": LogUniform(0.02, 3)}
     normal: Tensor

@@ -6,6 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from cbmcore.base.about import About
 from cbmcore.base.ranges import LogUniform
 from cbmcore.models.baselines.phrases import NO_CONCEPTS, PhrasesConfig
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, Step, register_model
@@ -25,6 +26,12 @@ class SparseConfig(PhrasesConfig):
 @register_model("sparse")
 class Sparse(ConceptModel):
     Config = SparseConfig
+    about = About(
+        "A concept layer A on CLIP's image-phrase logits u. It needs what `label_free` needs, and can't be corrected.",
+        r"L = \mathrm{CE}(B A u, y) + L_{\text{Gumbel}}(A u) \quad \text{or} \quad + \lambda \|A\|_1",
+        "Semenov et al. (2024), Sparse Concept Bottleneck Models",
+        "We use the dataset's official split, and train the head.",
+    )
     authors: ClassVar = {
         "train.optimizer": "adam", "train.lr": 3e-4, "train.weight_decay": 0.0, "train.batch_size": 128,
         "train.epochs": 10, "train.schedule": "constant",

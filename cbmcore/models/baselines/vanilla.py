@@ -4,6 +4,7 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from cbmcore.base.about import About
 from cbmcore.base.ranges import Uniform
 from cbmcore.models.cbm import KOH_TRAINING, LayersConfig
 from cbmcore.models.parts.heads import perceptron
@@ -13,6 +14,10 @@ from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, St
 @register_model("vanilla")
 class Vanilla(ConceptModel):
     Config = LayersConfig
+    about = About(
+        "The plain network: a CBM's shape without its concept loss. It can't be corrected.",
+        r"L = \mathrm{CE}(h(z), y)",
+    )
     authors: ClassVar = KOH_TRAINING
     search: ClassVar = {"model.dropout": Uniform(0, 0.7)}
     takes_continuous = frozenset({"concepts", "target"})

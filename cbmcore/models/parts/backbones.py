@@ -31,9 +31,8 @@ class BackboneConfig(Section):
     file_fields = ("weights",)
 
     name: str = "auto"
-    """A timm name; `hf:OWNER/NAME` or the folder of a Hugging Face encoder; `small_cnn`, `two_conv` or `resnet20`;
-    `identity` or `mlp` for feature columns; or your own. `auto` is `identity` for features, `small_cnn` for rendered
-    images, and otherwise one of the next two."""
+    """A timm name, `hf:OWNER/NAME`, a Hugging Face folder, `small_cnn`, `two_conv`, `resnet20`, `identity`, `mlp`, or
+    your own. `auto` is `identity` for feature columns, `small_cnn` for drawn images, and else one of the next two."""
     for_images: str = "resnet18.a1_in1k"
     """What `auto` means for image files."""
     for_text: str = "hf:sentence-transformers/all-MiniLM-L6-v2"

@@ -1,6 +1,7 @@
 """What a sweep prints of its plan and of its progress."""
 
 import time
+from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 
@@ -10,6 +11,7 @@ from rich.progress_bar import ProgressBar
 
 from sweeps.engine.commands.display import console, counts_line, say, show_table
 from sweeps.engine.execution.messages import EpochReport, Outcome
+from sweeps.engine.planning.grid import GridPoint, replicate_count
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.scheduling.recorder import Recorder, counts_of
@@ -17,20 +19,26 @@ from sweeps.engine.scheduling.rehearsals import Forecast
 from sweeps.engine.scheduling.schedule import Schedule
 
 
+def _run_counts(plan: Plan, points: list[GridPoint]) -> tuple[int, int]:
+    """Trials and replicates."""
+    sharing: dict[str, list[GridPoint]] = defaultdict(list)
+    for point in points:
+        sharing[plan.search_id(point)].append(point)
+    trials = sum(first.arm.samples for first, *_ in sharing.values() if first.space)
+    return trials, sum(map(replicate_count, sharing.values()))
+
+
 def show_plan(plan: Plan) -> None:
     rows = []
     for arm in plan.arms:
         if arm.selected:
             points = [point for point in plan.selected_points if point.arm.name == arm.name]
-            distinct = {plan.search_id(point): point for point in points}.values()
-            trials = arm.samples * sum(bool(point.space) for point in distinct)
-            replicates = sum(len(point.arm.seeds) for point in distinct)
+            trials, replicates = _run_counts(plan, points)
             places = len({repr(point.place) for point in points})
             grid = f"{places} x ({', '.join(points[0].place)})" if points[0].place else ""
             rows.append((arm.name, trials, replicates, grid, ", ".join(points[0].space)))
     show_table(["arm", "trials", "replicates", "grid", "searched"], rows)
-    shared = {plan.search_id(point): point for point in plan.selected_points}.values()
-    total = sum(len(point.arm.seeds) + (point.arm.samples if point.space else 0) for point in shared)
+    total = sum(_run_counts(plan, plan.selected_points))
     objectives = " and ".join(objective.label for objective in plan.objectives)
     say(f"{total} runs in all. Objective, on validation: {objectives}.")
 

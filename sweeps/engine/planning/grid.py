@@ -116,6 +116,11 @@ def _source_of(values: dict[str, Any]) -> DataSource:
     return SOURCES[values["data.name"]].parse(within(values, "data"))
 
 
+def replicate_count(points: list[GridPoint]) -> int:
+    """Of points that share a search. Each level of test noise has runs of its own, though only one is trained."""
+    return len(points[0].arm.seeds) * len({point.values.get(TEST_NOISE) or 0 for point in points})
+
+
 def without_test_noise(values: dict[str, Any]) -> dict[str, Any] | None:
     """The config that is trained for one with noisy test images. None if these have no noise."""
     if TEST_NOISE not in values or not _source_of(values).common("test_noise"):

@@ -50,6 +50,8 @@ class RunFacts:
     geometric_levels: str
     not_applicable: str
     unmet_needs: str
+    cites: str
+    """The sources of its data, model, policies and metrics."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """From a study and the flags to jobs: validation, run ids, and what is known of each run beforehand."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -37,6 +38,7 @@ from sweeps.engine.planning.parts import (
     settings_key,
     trial_parts,
 )
+from sweeps.engine.planning.sources import sources_of
 from sweeps.engine.planning.study import pick
 from sweeps.engine.planning.study_files import StudyFile
 
@@ -264,15 +266,16 @@ class Plan:
         )
         can_prune = len(arm.objectives) == 1 and objective_spec(arm.objectives[0].metric.name).each_epoch
         evaluation = evaluation_of(values)
+        parts = requests_for(evaluation, arm.objectives, is_trial, config.model_type, self.code.key_of)
         has_twins = grid.TEST_NOISE in values and clean is None
         return Job(
             run_id=digest(setup.config_id, seed),
             labels=labels,
-            facts=self._facts(setup, arm.data_path),
+            facts=self._facts(setup, arm.data_path, parts),
             values=values,
             config=config.dotted() | files,
             point=point.place,
-            parts=requests_for(evaluation, arm.objectives, is_trial, config.model_type, self.code.key_of),
+            parts=parts,
             objectives=arm.objectives,
             score_levels=self._checked[point].score_levels,
             out=self.out,
@@ -284,7 +287,7 @@ class Plan:
             report_seconds=0 if options.dashboard or options.log or options.callbacks else Job.report_seconds,
         )
 
-    def _facts(self, setup: Setup, data_path: str | None) -> RunFacts:
+    def _facts(self, setup: Setup, data_path: str | None, parts: Iterable[str]) -> RunFacts:
         config = setup.config
         dataset = self._load(config.data, Path(data_path) if data_path else None)
         count = config.concept_count(dataset)
@@ -303,6 +306,7 @@ class Plan:
             geometric_levels="-".join(map(str, geometric_levels(count))),
             not_applicable=config.model_type.no_concepts,
             unmet_needs=json.dumps(list(unmet_by(config, dataset))),
+            cites=json.dumps(sources_of(config, parts)),
         )
 
     def added_parts(self, job: Job, stored: StoredRun) -> dict[str, PartRequest]:

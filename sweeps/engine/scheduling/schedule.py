@@ -8,7 +8,7 @@ import optuna
 
 from analysis.store.runs import StoredRun
 from sweeps.engine.execution.messages import EpochReport, Outcome
-from sweeps.engine.planning.grid import GridPoint
+from sweeps.engine.planning.grid import GridPoint, replicate_count
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.scheduling.search import Params, Search
@@ -86,7 +86,7 @@ class Schedule:
         counts: Counter[str] = Counter()
         for search in self._open_searches() if selected_only else self.searches:
             if not search.finished:
-                counts[search.point.arm.name] += search.budget - search.asked + len(search.point.arm.seeds)
+                counts[search.point.arm.name] += search.budget - search.asked + replicate_count(search.points)
         return counts
 
     @property

@@ -19,7 +19,7 @@ from analysis.store.folder import Folder
 from analysis.store.schema import STATUS_FILE, ResultsError
 
 FORMAT_VERSION = 2
-_BEAT_SECONDS, _STALE_SECONDS = 5, 60
+_SECONDS_BETWEEN_WRITES, _BEAT_SECONDS, _STALE_SECONDS = 0.5, 5, 60
 
 
 def work_folder(store: Folder) -> Path:
@@ -75,25 +75,30 @@ class Lease:
 
     def __init__(self, store: Folder) -> None:
         self._store, self._guard, self._written = store, threading.Lock(), 0.0
-        self._activity = Activity()
+        self._activity = self._activity_written = Activity()
         self._version_1: dict[str, Any] = {}
 
     def update(self, activity: Activity) -> None:
         self._activity = activity
-        if time.monotonic() - self._written > 0.5:
+        self._write_if_due()
+
+    def _write_if_due(self) -> None:
+        wait = _BEAT_SECONDS if self._activity == self._activity_written else _SECONDS_BETWEEN_WRITES
+        if time.monotonic() - self._written > wait:
             self._write(active=True)
 
     def _write(self, active: bool) -> None:
-        status = {
-            "format_version": FORMAT_VERSION,
-            "host": platform.node(),
-            "pid": os.getpid(),
-            "updated": time.time(),
-            "active": active,
-            "activity": asdict(self._activity),
-            version_1.STATUS_KEY: self._version_1,
-        }
         with self._guard:
+            self._activity_written = self._activity
+            status = {
+                "format_version": FORMAT_VERSION,
+                "host": platform.node(),
+                "pid": os.getpid(),
+                "updated": time.time(),
+                "active": active,
+                "activity": asdict(self._activity_written),
+                version_1.STATUS_KEY: self._version_1,
+            }
             self._store.write(STATUS_FILE, json.dumps(status).encode())
             self._written = time.monotonic()
 
@@ -111,9 +116,9 @@ class Lease:
         stop = threading.Event()
 
         def beat() -> None:
-            while not stop.wait(_BEAT_SECONDS):
+            while not stop.wait(_SECONDS_BETWEEN_WRITES):
                 with suppress(ResultsError):  # The sweep's own next write reports it.
-                    self._write(active=True)
+                    self._write_if_due()
 
         try:
             status = self._store.status() or {}

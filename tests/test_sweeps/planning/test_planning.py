@@ -21,7 +21,6 @@ from sweeps.engine.planning.options import Options, as_value, assignments
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
 from sweeps.engine.ray_backend import preflight
-from sweeps.engine.reference import reference
 from sweeps.engine.scheduling.schedule import Schedule
 from sweeps.engine.storage.store import Store
 
@@ -209,10 +208,16 @@ def test_concurrency_follows_the_cluster_and_its_autoscaler(monkeypatch, tmp_pat
         cluster.request("resnet18", frozen, Options(workers=workers))
         for frozen, workers in [(True, 0), (False, 0), (False, 3)]
     ]
-    assert requests == [Request(0, 1, 0.25), Request(1, 1, 1), Request(3, 1, 1)]
+    assert requests == [Request(0, 1, 0.25), Request(0, 1, 1), Request(3, 1, 1)]
     assert list(map(cluster.concurrency, requests)) == [32, 8, 2]
     with pytest.raises(UserError, match=r"needs 9 worker\(s\) x \(1 CPU \+ 1 GPU\), but at most 8"):
         cluster.concurrency(Request(9, 1, 1))
+
+
+def test_a_grid_past_the_limit_is_refused_before_it_is_built(table):
+    axes = {key: [i / 2000 for i in range(1, 1001)] for key in ("train.lr", "model.dropout", "train.weight_decay")}
+    with pytest.raises(UserError, match="points, and the limit is 100,000"):
+        Plan(StudyFile("test", GRID), "quick", Options(data=table, grid=axes), "")
 
 
 def test_too_little_disk_is_refused_with_the_arithmetic(table, tmp_path):
@@ -231,7 +236,3 @@ def test_cluster_yaml_passes_rays_schema_and_opens_no_port():
     config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
     assert all(kind["node_config"]["SecurityGroupIds"] for kind in config["available_node_types"].values())
     assert "0.0.0.0" not in json.dumps(config)
-
-
-def test_the_config_reference_is_current():
-    assert (ROOT / "docs/config.md").read_text() == reference()

@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import sys
-import time
 
 import pytest
 
@@ -77,8 +76,7 @@ def test_a_signal_ends_a_sweep_as_ctrl_c_does_and_a_confined_sweep_keeps_to_its_
     faulty.arm("hang")
     driver = faulty.start(["hang"], "--seeds", 2, "--address", "local", prelude=one_cpu, env=environment)
     wait_for(lambda: faulty.hanging() or driver.poll() is not None)
-    time.sleep(1)
-    assert "1 running, 1 left" in cli("status", faulty.out)
+    wait_for(lambda: "1 running, 1 left" in cli("status", faulty.out), 30)
     (os.killpg if stop == signal.SIGHUP else os.kill)(driver.pid, stop)  # A closing terminal tells the whole group.
     output = driver.communicate(timeout=90)[0]
     assert "Interrupted. The same command resumes the sweep." in output and "Traceback" not in output

@@ -72,7 +72,9 @@ class Project:
 
     def recipe(self):
         """What the pandas recipe in the docs gives."""
-        (code,) = re.findall(r"```python\n(import pandas as pd\n.*?)```", (ROOT / "docs/results.md").read_text(), re.S)
+        (code,) = re.findall(
+            r"```python\n(import pandas as pd\n.*?)```", (ROOT / "docs/reference/store.md").read_text(), re.S
+        )
         exec(code.replace("results/demo", str(self.out)), variables := {})
         return variables["values"]
 

@@ -1,0 +1,32 @@
+"""The first release, as the other side of a comparison. It is unpacked from this repository's history."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from benchmarks.harness.measuring import process
+
+COMMIT = "100d86e"
+ROOT = Path(__file__).parents[2]
+
+
+def sides(scratch: Path) -> dict[str, Path]:
+    """The folder of each side's code."""
+    (released := scratch / COMMIT).mkdir()
+    archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT], check=True, capture_output=True).stdout
+    subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
+    found = {COMMIT: released, "now": ROOT}
+    for folder in found.values():
+        process(
+            sys.executable, "-m", "compileall", "-q", *(folder / name for name in ("cbmcore", "sweeps", "analysis"))
+        )
+    return found
+
+
+def python_of(folder: Path, *settings: str) -> list[object]:
+    """A Python that imports that side's packages, and not those of the working directory."""
+    return ["env", f"PYTHONPATH={folder}", *settings, sys.executable, "-P"]
+
+
+def cbmsweep_of(folder: Path, *settings: str) -> list[object]:
+    return [*python_of(folder, *settings), "-c", "from sweeps.engine.cli import main; main()"]

@@ -1,0 +1,168 @@
+"""The reference's entry for each built-in policy, and for each part of an evaluation that gives metrics."""
+
+from cbmcore.base.about import KOH, MATRYOSHKA, MINIMAL, About
+
+_SHIN = "Shin et al. (2023), A Closer Look at the Intervention Procedure of Concept Bottleneck Models"
+_IMPURITY = "Espinosa Zarlenga et al. (2023), Towards Robust Metrics for Concept Representation Evaluation"
+_PARISINI = "Parisini et al. (2025), Leakage and Interpretability in Concept-Based Models"
+_ONCE = " It is computed once, before any correction."
+
+OF_POLICIES = {
+    "prefix": About(
+        """The model's own order of concepts, the same for every sample. It gives two curves: one through the full head,
+        and one through the matched head, which is the smallest that reads all the corrected concepts.""",
+        r"s_j = -j",
+        MATRYOSHKA,
+    ),
+    "random": About("A new order for each sample, averaged over `eval.repeats`.", r"s_j \sim U(0, 1)", KOH),
+    "confidence": About(
+        "The least confident concept first. Continuous concepts come last." + _ONCE, r"s_j = -\max_v p_j(v)", _SHIN
+    ),
+    "oracle": About(
+        """It knows the label, takes whichever correction helps most, and stops once the class is right. It is greedy,
+        so it is an upper bound in practice and not in proof. It is slow for `ecbm`, `arcbm` and `scbm`.""",
+        r"s_j = q^{j=c_j}(y)",
+    ),
+    "coop": About(
+        """The concept that is most uncertain and most important to the predicted class, less its cost. It is asked
+        again after each correction. β and γ are chosen by the validation accuracy after 1, 5, 25 and 50% of the
+        corrections.""",
+        r"s_j = H(p_j) + \beta \left| E_v[q^{j=v}(\hat y)] - q(\hat y) \right| - \gamma \, \mathrm{cost}_j",
+        "Chauhan et al. (2023), Interactive Concept Bottleneck Models",
+        "With costs, those shares are of the total cost, and γ is relative to the mean cost and to 1 + β.",
+    ),
+    "ectp": About("The expected change in the prediction." + _ONCE, r"s_j = E_v[\mathrm{KL}(q^{j=v} \| q)]", _SHIN),
+    "eudtp": About("The expected fall in its entropy." + _ONCE, r"s_j = H(q) - E_v[H(q^{j=v})]", _SHIN),
+    "cctp": About(
+        "The concept's contribution to the prediction. It needs a head that is linear in the concepts." + _ONCE,
+        r"s_j = p_j \sum_y |W_{yj}|",
+        _SHIN,
+        "A categorical concept has the sum over its categories.",
+    ),
+    "validation": About(
+        "One order for all samples, by how much each concept helps on validation. A group takes its best score.",
+        r"s_j = \text{validation accuracy with only } j \text{ corrected}",
+        "Espinosa Zarlenga et al. (2023), Learning to Receive Help: Intervention-Aware Concept Embedding Models",
+    ),
+    "learned": About(
+        "The policy network ψ that `intcem` is trained with. Your own model can offer one as `learned_scores`.",
+        r"s = \psi(\text{embeddings}, \text{corrected so far})",
+        "Espinosa Zarlenga et al. (2023), Learning to Receive Help: Intervention-Aware Concept Embedding Models",
+    ),
+}
+OF_REALIGNMENT = About(
+    """After each correction, a small network updates the probabilities of the other concepts. The policy and the head
+    both read its output. It is trained on the training split, along the policy's order, and stopped on validation.""",
+    r"p' = \sigma(\mathrm{logit}(p) + \mathrm{MLP}(p \text{ with the corrections written in}))",
+    "Singhi et al. (2024), Improving Intervention Efficacy via Concept Realignment in Concept Bottleneck Models",
+    """The network starts as the identity, so it does no harm where there is nothing to learn. The policy's order is
+    simulated once, where the authors simulate it again in every training step. Its size isn't searched.""",
+)
+
+OF_PARTS = {
+    "levels": About(
+        """Every run gets these, for each level. `corrected_accuracy` has that level's concepts corrected and uses its
+        own head; the `_full` forms use the full head. A continuous target has `r2` and `rmse` in place of accuracy.
+        `score` is the default objective, since accuracy alone can't tell whether a model is any use for
+        corrections.""",
+        r"\mathrm{score} = \mathrm{mean}_d \frac{\mathrm{accuracy}_d + \text{corrected accuracy}_d}{2}",
+    ),
+    "full_score": About(
+        "The same through the full head alone, so that it means the same for flat and nested models.",
+        r"\text{full score} = \frac{\mathrm{accuracy}_K + \text{corrected accuracy}_K}{2}",
+    ),
+    "policy:prefix": About(
+        "The area under a correction curve. `correction_auc@POLICY` is that of any other policy.",
+        r"\frac{1}{K} \sum_{k=1}^{K} \frac{\mathrm{accuracy}(k - 1) + \mathrm{accuracy}(k)}{2}",
+    ),
+    "imbalance": About(
+        """Every replicate gets these, with tables by class, by concept and by the values of each nuisance. `auroc` and
+        `average_precision` set each class against the rest. They and `balanced_accuracy` are means over the classes
+        that occur in the split. `task_ece` has 15 bins. `concept_macro_f1` averages over a concept's values, then
+        concepts.""",
+        r"\text{balanced accuracy} = \mathrm{mean}_y \, P(\hat y = y \mid y)",
+    ),
+    "calibration": About(
+        "Means over concepts, on every sample. ECE has 15 bins, and the Brier score is summed over a concept's values.",
+        r"\mathrm{ECE} = \sum_b \frac{n_b}{n} \left| \mathrm{accuracy}_b - \mathrm{confidence}_b \right|",
+    ),
+    "urr": About(
+        """How much of a nuisance n the codes reveal beyond the true concepts, on at most 10,000 samples. It is a mean
+        over nuisances, and isn't clipped. The entropies are the test cross-entropies of probes with two layers of 128
+        units, which are fitted on train and stopped on validation. Probes give a lower bound, so a negative value means
+        that one failed.
+
+        `_cap` is the most that it could be; under 5%, the report says that there is nothing to measure. `_floor` is on
+        shuffled codes, `_sampled` on codes with their training noise, and `_entropy` by the probes' own confidence.
+        `true_concept_score` is the accuracy of a lookup table, a linear model or a forest on the true concepts.""",
+        r"\mathrm{URR} = \frac{H(n \mid c) - H(n \mid c, z)}{H(n)}",
+        MINIMAL,
+        """We score the probes on held-out labels. Validation also chooses among three views of the codes: as they are,
+        at a lower gain, and only the entries that pass an F-test, which finds a leak in one entry of hundreds.""",
+    ),
+    "urr_authors": About(
+        """URR by its authors' estimator, and the only one shown beside their values. Its probes have no validation
+        stop, and it reads no test label, so it counts their overconfidence as leakage.""",
+        r"H(n \mid \cdot) \approx \text{the mean entropy of a probe's predictions}",
+        MINIMAL,
+    ),
+    "cka": About(
+        "How alike the centred codes Z and true concepts C are, on at most 10,000 samples. Higher is closer.",
+        r"\mathrm{CKA} = \frac{\|Z^\top C\|_F^2}{\|Z^\top Z\|_F \, \|C^\top C\|_F}",
+        "Kornblith et al. (2019), Similarity of Neural Network Representations Revisited",
+    ),
+    "disentanglement": About(
+        """Whether each code matters to one concept only, on at most 10,000 samples. P holds a code's shares of the
+        weights of one cross-validated Lasso a concept, and ρ its share of all weights.""",
+        r"\sum_i \rho_i \, (1 - H_K(P_i))",
+        "Eastwood and Williams (2018), A Framework for the Quantitative Evaluation of Disentangled Representations",
+        "A code that is a vector counts by its first principal component.",
+    ),
+    "ois": About(
+        """The oracle impurity score, on at most 10,000 samples. Lower is purer. π holds the ROC area of predicting each
+        concept from each code, and π* the same from each true concept.""",
+        r"\mathrm{OIS} = \frac{2 \, \|\pi - \pi^*\|_F}{D}",
+        _IMPURITY,
+        "One probe of 32 units for each code predicts all concepts. Continuous concepts are cut at their median.",
+    ),
+    "nis": About(
+        """The niche impurity score, on at most 10,000 samples. Lower is purer, and chance gives 0.475. A concept's
+        niche is the codes whose correlation with it exceeds β in size. One MLP, which isn't retrained, predicts each
+        concept with its niche set to the mean. `nis_floor` is the true concepts' own score.""",
+        r"\mathrm{NIS} = \int_0^{0.95} \mathrm{mean}_j \, \mathrm{AUROC}(c_j \mid \text{no niche}) \, d\beta",
+        _IMPURITY,
+        "We follow the definition. The authors' code for vectors scores the niche itself, so published values differ.",
+    ),
+    "ctl": About(
+        """Concept-task leakage: what a code says of the label beyond its true concept, by Ross's estimator on at most
+        1,000 samples. `ctl_floor` is the same after shuffling each code among the samples that share its concept's
+        value.""",
+        r"\mathrm{CTL} = \mathrm{mean}_j \frac{\max(0, I(z_j; y) - I(c_j; y))}{H(y)}",
+        _PARISINI,
+        "Continuous concepts are left out. A side channel that belongs to no concept, as in `hybrid`, isn't seen.",
+    ),
+    "icl": About(
+        """Interconcept leakage: what two codes share beyond their true concepts, by Kraskov's estimator on at most
+        1,000 samples. N is the mutual information, divided by the geometric mean of each one's own. `icl_floor` is as
+        for CTL.""",
+        r"\mathrm{ICL} = \mathrm{mean}_{i<j} \max(0, N(z_i, z_j) - N(c_i, c_j))",
+        _PARISINI,
+        "The mean is over at most 100 seeded pairs.",
+    ),
+    "anec": About(
+        """The accuracy of a sparse linear head on the codes, with so many weights a class. `anec_5` keeps five. The
+        `_random` forms use 512 random projections of the features, which a real concept layer should beat. It needs one
+        number a concept.""",
+        r"\mathrm{ANEC} = \mathrm{mean}_{m = 5, 10, \ldots, 30} \; \mathrm{accuracy}(m \text{ weights a class})",
+        "Srivastava et al. (2024), VLG-CBM: Training Concept Bottleneck Models with Vision-Language Guidance",
+        "The elastic-net path is fitted by accelerated proximal gradient, on at most 10,000 samples.",
+    ),
+    "stopping_rule": About(
+        """An expert corrects one level after another, and stops once the head is confident enough. Each threshold τ is
+        set on validation for a target accuracy. `_checked` is the mean number of concepts that this takes, and
+        `_fixed_accuracy` what a fixed budget of that cost reaches.""",
+        r"\text{stop at the first level } d \text{ with } \max_y q_d(y) \ge \tau_d",
+        MATRYOSHKA,
+        "The paper stops once the answer is right, which nobody knows in use. The `lazy` metrics give that oracle too.",
+    ),
+}

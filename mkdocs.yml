@@ -1,0 +1,53 @@
+site_name: cbmsweep
+strict: true
+use_directory_urls: false
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, content.code.copy]
+plugins: [search]
+hooks: [docs/formulas.py]
+exclude_docs: "*.py"
+validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}
+markdown_extensions:
+  - tables
+  - toc: {permalink: true}
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - pymdownx.arithmatex: {generic: true}
+nav:
+  - index.md
+  - tutorial.md
+  - Recipes:
+      - recipes/own-data.md
+      - recipes/published-data.md
+      - recipes/study.md
+      - recipes/ablation.md
+      - recipes/own-model.md
+      - recipes/own-policy.md
+      - recipes/own-encoder.md
+      - recipes/tables-and-plots.md
+      - recipes/cluster.md
+      - recipes/benchmark.md
+      - recipes/matryoshka-paper.md
+      - recipes/minimal-paper.md
+      - recipes/export.md
+      - recipes/errors.md
+  - Results:
+      - leaderboard.md
+      - performance.md
+      - limits.md
+  - Reference:
+      - glossary.md
+      - reference/commands.md
+      - reference/python.md
+      - reference/keys.md
+      - reference/models.md
+      - reference/policies.md
+      - reference/metrics.md
+      - reference/datasets.md
+      - reference/descriptions.md
+      - reference/report.md
+      - reference/store.md
+      - reference/running.md
+      - reference/architecture.md

@@ -1,0 +1,18 @@
+"""The manual's reference pages, written from the code: `python -m sweeps.engine.reference docs`."""
+
+from sweeps.engine.reference import interface, keys, methods
+
+_NOTE = "<!-- Written by `python -m sweeps.engine.reference docs`. Edit the code, not this page. -->"
+
+
+def pages() -> dict[str, str]:
+    """By their path in the manual."""
+    written = {
+        "python": interface.python_page(),
+        "commands": interface.commands_page(),
+        "keys": keys.page(),
+        "models": methods.models_page(),
+        "policies": methods.policies_page(),
+        "metrics": methods.metrics_page(),
+    }
+    return {f"reference/{name}.md": f"{_NOTE}\n\n{text.strip()}\n" for name, text in written.items()}

@@ -1,0 +1,100 @@
+"""The manual's commands and code work as written, and its reference is that of the code.
+
+A block with a `title` is saved under that name. One after `<!-- not run: WHY -->` needs a cloud or a download.
+"""
+
+import re
+import runpy
+import shlex
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+from analysis import report
+from cbmcore.base.registry import REGISTRIES, is_builtin
+from cbmcore.built_in import MODELS
+from cbmcore.evaluation.about import OF_POLICIES
+from cbmcore.evaluation.correcting.policy import POLICIES
+from sweeps.engine import reference
+from sweeps.engine.cli import app
+from sweeps.engine.commands import run
+
+from support import ROOT, sweep_here
+
+DOCS = ROOT / "docs"
+BLOCK = re.compile(r'(<!-- not run: .* -->\n)?^```(\w*)(?: title="(.*)")?\n((?s:.*?))^```$', re.MULTILINE)
+
+
+def sweep_at_smoke(file, options, sweep=run.sweep):
+    """The runs are trained in this process. The real command then finds them done, and so needs no Ray."""
+    options = replace(options, preset="smoke")
+    if not options.dry_run:
+        flags = {name: value for name, value in vars(options).items() if name not in ("out", "preset")}
+        sweep_here(replace(file, from_python=False), options.out or f"results/{file.name}", **flags)
+    return sweep(file, options)
+
+
+def obey(line):
+    match shlex.split(line, comments=True):
+        case ["cbmsweep", *arguments]:
+            result = CliRunner().invoke(app, arguments, catch_exceptions=False)
+            assert result.exit_code == 0, f"{line}\n{result.output}"
+        case ["python", "-m", "analysis.report", *arguments]:
+            assert report.main(arguments) == 0
+        case ["python", script]:
+            runpy.run_path(script, run_name="__main__")
+        case _:
+            pytest.fail(f"No test runs this: {line}")
+
+
+def follow(page, folder):
+    modules, names = set(sys.modules), {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.syspath_prepend(folder)
+        patch.setattr(run, "sweep", sweep_at_smoke)
+        for registry in REGISTRIES.values():
+            patch.setattr(registry, "entries", dict(registry.entries))
+        for skipped, language, title, text in BLOCK.findall(page.read_text("utf-8")):
+            if title:
+                (folder / title).write_text(text)
+            elif language == "python" and not skipped:
+                exec(text, names)
+            elif language == "sh" and not skipped:
+                for line in text.splitlines():
+                    obey(line)
+    for name in {file.stem for file in folder.glob("*.py")} - modules:
+        sys.modules.pop(name, None)
+
+
+@pytest.fixture(scope="module")
+def after_the_tutorial(tmp_path_factory):
+    follow(DOCS / "tutorial.md", folder := tmp_path_factory.mktemp("tutorial"))
+    return folder
+
+
+def test_the_tutorial(after_the_tutorial):
+    assert "Ours" in (after_the_tutorial / "table.tex").read_text()
+
+
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(DOCS.glob("recipes/*.md"))], ids=lambda page: page.stem)
+def test_a_recipe(page, after_the_tutorial, tmp_path):
+    follow(page, shutil.copytree(after_the_tutorial, tmp_path / "work"))
+
+
+def test_the_reference_is_current():
+    for name, text in reference.pages().items():
+        assert (DOCS / name).read_text("utf-8") == text, "run: python -m sweeps.engine.reference docs"
+
+
+def test_every_model_and_policy_has_its_formula():
+    assert all(model.about and model.about.formula for model in MODELS.entries.values() if is_builtin(model))
+    assert set(OF_POLICIES) == set(POLICIES.entries)
+
+
+def test_no_table_cell_is_a_paragraph():
+    lines = [line for page in (ROOT / "README.md", *DOCS.rglob("*.md")) for line in page.read_text("utf-8").split("\n")]
+    assert [cell for line in lines if line.startswith("| ") for cell in line.split("|") if len(cell) > 302] == []
