@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test test-gpu test-cluster test-install bench
+.PHONY: demo docs test test-slow test-gpu test-cluster test-install bench
 
 demo: .venv/ready
 	$(BIN)/cbmsweep run demo --preset quick
@@ -19,7 +19,10 @@ test: .venv/ready-dev
 	$(BIN)/mypy
 	$(BIN)/mkdocs build --quiet
 	$(BIN)/python -m compileall -q cbmcore sweeps analysis
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m "not slow"
+
+test-slow: .venv/ready-dev
+	$(BIN)/pytest -n 2 -m slow
 
 # It installs nothing, and runs on any Python with torch, timm, pydantic and pytest: make test-gpu GPU_PYTHON=python3
 GPU_PYTHON ?= $(if $(wildcard $(BIN)/pytest),$(BIN)/python,$(PYTHON))

@@ -62,6 +62,7 @@ STUDY = Study(
     question="Does rehearsing corrections in training make them work better, also with little data?",
     base={
         "data.name": ByPreset("toy_birds", "wbcatt", "wbcatt"),
+        "data.max_per_class": ByPreset(10, None, None),
         "train.epochs": ByPreset(1, 40, 100),
         "train.head_lr": 0.02,
         "train.keep": "best",

@@ -121,6 +121,8 @@ def pretend_gpu():
     with (
         best_device(GPU),
         mock.patch("torch.cuda.is_bf16_supported", lambda including_emulation=True: True),
+        mock.patch("torch.cuda.get_rng_state", lambda device: torch.get_rng_state()),
+        mock.patch("torch.cuda.set_rng_state", lambda state, device: torch.set_rng_state(state)),
         mock.patch("torch.autocast", lambda kind, *args, **kwargs: autocast("cpu", *args, **kwargs)),
         PretendGpu() as mode,
     ):

@@ -90,6 +90,7 @@ def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucke
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that torch can't use")
+@pytest.mark.slow
 def test_a_gpu_that_never_comes_and_one_that_torch_cannot_use(faulty, nodes):
     nodes.tell("refuse MaxSpotInstanceCountExceeded")
     # Eight shapes of config, each asking for a whole GPU.
@@ -107,6 +108,7 @@ def test_a_gpu_that_never_comes_and_one_that_torch_cannot_use(faulty, nodes):
     assert not list(faulty.out.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_a_submitted_job_runs_a_users_study_and_its_results_outlast_it(faulty, monkeypatch):
     (project := faulty.folder / "project").joinpath("studies").mkdir(parents=True)
     shutil.copy(faulty.study, project / "studies")

@@ -74,6 +74,7 @@ def test_a_dead_worker_nan_and_out_of_memory(faulty):
     assert faulty.steps("memory") == 9 * 4 + 2
 
 
+@pytest.mark.slow
 def test_a_full_disk_stops_the_sweep_and_the_store_still_opens(faulty):
     (disk := faulty.folder / "disk").mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:

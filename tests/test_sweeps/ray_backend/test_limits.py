@@ -34,6 +34,7 @@ def test_failures_in_a_row_stop_the_sweep_and_a_poisoned_process_is_not_reused(f
     assert faulty.steps("broken") == 2 * 14
 
 
+@pytest.mark.slow
 def test_a_hanging_run_is_reported_and_timed_out_but_a_slow_one_is_not(faulty):
     faulty.arm("hang")
     soon = "from sweeps.engine.scheduling import liveness; liveness.SILENT_AFTER_SECONDS = 4; "
@@ -47,6 +48,7 @@ def test_a_hanging_run_is_reported_and_timed_out_but_a_slow_one_is_not(faulty):
     assert re.findall(r"The run (\w+)-\w+ has shown no sign of life for 4 s", output) == ["hang"]
 
 
+@pytest.mark.slow
 def test_the_hours_run_out_at_a_checkpoint_and_the_sweep_resumes(faulty):
     flags = ["--seeds", 2, "--set", "train.epochs=6", "--checkpoint-seconds", 3600, *ALL_CPUS]
     # The sweep's clock is put forward once the first run is under way, however long Ray takes to start.

@@ -45,6 +45,7 @@ fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH22x", b"lo", 0x41))  # SIO
 """
 
 
+@pytest.mark.slow
 def test_callbacks_tensorboard_mlflow_and_wandb_see_each_runs_keys_and_objective(table, tmp_path):
     if sys.platform != "linux" or subprocess.run([*ONLY_LOOPBACK, LOOPBACK_UP], capture_output=True).returncode:
         pytest.skip("needs a network namespace, so that no tracker can reach out")

@@ -55,6 +55,7 @@ def test_ray_train_resumes_a_dead_worker_and_gives_the_weights_of_a_single_one(f
     ).value.item() == pytest.approx(152)
 
 
+@pytest.mark.slow
 def test_a_pruned_train_run_frees_its_workers_for_the_next(faulty):
     """Each run takes every CPU, so the winner could not start if the pruned trial's worker stayed."""
     (faulty.folder / "two_rates.py").write_text(
@@ -85,6 +86,7 @@ def test_a_run_whose_row_never_arrives_is_not_taken_for_done(table, tmp_path):
         committed_outcome(plan.job(plan.points[0], {}, 0))
 
 
+@pytest.mark.slow
 def test_ray_train_does_not_repeat_an_error_and_a_timeout_frees_its_workers(faulty):
     """Each run takes every CPU, so the second could not start if the hanging one's worker stayed."""
     faulty.arm("hang", "broken")
