@@ -54,6 +54,9 @@ class Setup:
     dataset: Dataset | None
     config_id: str
 
+    def run_id(self, seed: int) -> str:
+        return digest(self.config_id, seed)
+
     @property
     def notes(self) -> list[str]:
         return (
@@ -238,12 +241,22 @@ class Plan:
         """The same for any budget, so that a larger one continues the search."""
         return self._checked[point].search_id
 
+    def _setup_at(self, point: GridPoint, values: dict[str, Any]) -> Setup:
+        """A point without a search has one corner, which is already checked."""
+        if not point.space and values == point.values:
+            return self._checked[point].corners[0]
+        return self.setup(values, point.arm.data_path)
+
+    def replicate_id(self, point: GridPoint, params: dict[str, Any], seed: int) -> str:
+        """The `run_id` of `job`, without the cost of making the job."""
+        return self._setup_at(point, point.values | params).run_id(seed)
+
     def job(self, point: GridPoint, params: dict[str, Any], seed: int, trial: int | None = None) -> Job:
         arm, options, is_trial = point.arm, self.options, trial is not None
         values, clean = point.values | params, grid.without_test_noise(point.values | params)
         if is_trial and clean:
             values, clean = clean, None
-        setup = self.setup(values, arm.data_path)
+        setup = self._setup_at(point, values)
         config = setup.config
         files = {
             f"{s.prefix}.{name}": str(path.absolute()) for s in config.sections for name, path in s.paths().items()
@@ -269,7 +282,7 @@ class Plan:
         parts = requests_for(evaluation, arm.objectives, is_trial, config.model_type, self.code.key_of)
         has_twins = grid.TEST_NOISE in values and clean is None
         return Job(
-            run_id=digest(setup.config_id, seed),
+            run_id=setup.run_id(seed),
             labels=labels,
             facts=self._facts(setup, arm.data_path, parts),
             values=values,
@@ -281,7 +294,7 @@ class Plan:
             out=self.out,
             modules=self.file.modules,
             prunable=is_trial and arm.options.prune and can_prune,
-            trained_as=digest(self.setup(clean, arm.data_path).config_id, seed) if clean else None,
+            trained_as=self.setup(clean, arm.data_path).run_id(seed) if clean else None,
             keep_weights=options.keep == "all" or (not is_trial and (options.keep == "replicates" or has_twins)),
             checkpoint_seconds=options.checkpoint_seconds,
             report_seconds=0 if options.dashboard or options.log or options.callbacks else Job.report_seconds,

@@ -188,9 +188,8 @@ class Schedule:
         for seed in point.arm.seeds:
             self._use(self.plan.job(point, params, seed), point.arm.selected)
         for seed in point.arm.other_seeds:
-            job = self.plan.job(point, params, seed)
-            if job.run_id in self.stored:
-                self._use(job, is_wanted=False)
+            if self.plan.replicate_id(point, params, seed) in self.stored:
+                self._use(self.plan.job(point, params, seed), is_wanted=False)
 
     def _use(self, job: Job, is_wanted: bool) -> None:
         run_id, arm = job.run_id, job.labels.arm
