@@ -16,11 +16,12 @@ _SYMBOLS = {
     "α": r"$\alpha$", "γ": r"$\gamma$", "ε": r"$\epsilon$", "ρ": r"$\rho$", "τ": r"$\tau$", "Σ": r"$\Sigma$",
     "χ": r"$\chi$", "β": r"$\beta$", "…": "...",
 } | {symbol: "\\" + symbol for symbol in "&%$#_{}"}  # fmt: skip
+_TRANSLATION = str.maketrans(_SYMBOLS)
 
 
 def _escaped(text: str) -> str:
     text = re.sub(r"(?<![\w-])-(?=\.?\d)", "−", text).replace("--", "-\0-")
-    return "".join(_SYMBOLS.get(letter, letter) for letter in text).replace("\0", "{}")
+    return text.translate(_TRANSLATION).replace("\0", "{}")
 
 
 def _wrapped(text: str, width: int, side: str, anchor: str) -> str:

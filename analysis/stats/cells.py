@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from statistics import fmean
 from typing import Self
 
@@ -39,11 +40,11 @@ class Cell:
         reach = self.reach()
         return "" if reach is None else f"{self.mean - reach:z.{self.digits}f} to {self.mean + reach:z.{self.digits}f}"
 
-    @property
+    @cached_property
     def mean(self) -> float:
         return fmean(self.values.values()) * self.scale
 
-    @property
+    @cached_property
     def sd(self) -> float | None:
         if len(self.values) < 2:
             return None

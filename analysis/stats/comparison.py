@@ -180,6 +180,8 @@ class Comparison:
 
     def sample_scores(self, part: str, metric: str, level: int | None, run_id: str) -> SampleScores | None:
         """A run's score on each test sample, by default at its top level. None if those weren't stored."""
+        if not self._is_detailed(run_id):  # Asked first, so that such runs push no other out of the cache.
+            return None
         stored = self._stored_scores(run_id)
         scores = stored.scores.get((part, metric, self.top_of[run_id] if level is None else level))
         return None if scores is None or stored.groups is None else SampleScores(scores, stored.groups)

@@ -97,7 +97,7 @@ def _shown(value: Any) -> str:
 def variants_of(replicates: pd.DataFrame) -> list[Variant]:
     """In the order in which tables list them."""
     groups: dict[tuple[str, str, int], list[dict[str, Any]]] = defaultdict(list)
-    for row in replicates.sort_values("seed").to_dict("records"):
+    for row in replicates.sort_values("seed").astype(object).to_dict("records"):
         config = row["config_id"] if pd.isna(row["pooled_config"]) else row["pooled_config"]
         groups[row["arm"], config, row["training_version"]].append(row)
 
