@@ -16,7 +16,7 @@ markdown_extensions:
   - pymdownx.superfences
   - pymdownx.arithmatex: {generic: true}
 nav:
-  - index.md
+  - Home: index.md
   - tutorial.md
   - Recipes:
       - recipes/own-data.md
