@@ -32,6 +32,9 @@ CASES = {name: {"model.name": name} for name, model in MODELS.entries.items() if
     "matryoshka random level": {"model.name": "matryoshka", "model.level_sampling": "random"},
     "scbm global": {"model.name": "scbm", "model.covariance": "global"},
 }
+# With seed 0, rounding alone moves these two: IntCEM then has a first gradient of 8e-9, which Adam makes a whole step.
+# A case must keep its values when its initial weights are changed in their last digit, as another CPU would do.
+SEEDS = {"intcem": 1, "sparse": 1}
 EVALUATION = {
     "metrics": "leakage,calibration,stopping_rule,latent_density",
     "policies": "prefix,random:group,confidence,oracle,prefix:error=0.1",
@@ -41,7 +44,7 @@ EVALUATION = {
 def measure(case, table):
     """The loss of each epoch, and each part's metrics and curves on the test split."""
     config = model_config(CASES[case]["model.name"], table) | CASES[case] | {"train.epochs": 6}
-    run = Run(RunConfig.parse(config), cbmcore.load("table", table))
+    run = Run(RunConfig.parse(config), cbmcore.load("table", table), SEEDS.get(case, 0))
     losses = {f"epoch {epoch.number}": epoch.losses["loss"] for epoch in fit(run)}
     found = {"training": (training_version(run.config), losses)}
     evaluation = Evaluation(run)
