@@ -82,6 +82,7 @@ def test_a_script_runs_its_own_model_twice_and_is_left_as_it_was(table, tmp_path
     assert runs.command[0].startswith("STUDY.run(preset='quick', arm='own'")
 
 
+@pytest.mark.slow
 def test_a_notebooks_cells_define_the_study_and_an_edit_outdates_its_runs(table, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"])
     run = f"results = STUDY.run(data={str(table)!r}, preset='smoke', seeds=1)"

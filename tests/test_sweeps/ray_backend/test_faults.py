@@ -56,6 +56,7 @@ def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
     assert hangs >= 2 and 0 <= unsaved <= 2 * 4  # Beside a hanging run, each stop may have cut another's epoch short.
 
 
+@pytest.mark.slow
 def test_a_dead_worker_nan_and_out_of_memory(faulty):
     arms = ["die", "nan", "memory", "always_die"]
     faulty.arm(*arms)

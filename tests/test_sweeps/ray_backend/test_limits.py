@@ -22,6 +22,7 @@ def test_a_config_that_does_not_fit_in_memory_stops_the_sweep_before_any_run(fau
     assert not list(faulty.out.glob("runs/*"))
 
 
+@pytest.mark.slow
 def test_failures_in_a_row_stop_the_sweep_and_a_poisoned_process_is_not_reused(faulty):
     faulty.arm("poison", "broken")
     output = cli(*faulty.arguments(["poison"], "--seeds", 2, *ALL_CPUS), expect=1)
@@ -69,7 +70,7 @@ def test_the_hours_run_out_at_a_checkpoint_and_the_sweep_resumes(faulty):
     assert faulty.steps("slow") == 2 * 6 * 4
 
 
-@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_a_signal_ends_a_sweep_as_ctrl_c_does_and_a_confined_sweep_keeps_to_its_cpus(stop, faulty):
     """Also with a TMPDIR that is too long for a socket's path."""
     (long := faulty.folder / ("long" * 20)).mkdir()
