@@ -24,8 +24,8 @@ def sides(scratch: Path) -> dict[str, Path]:
 
 
 def python_of(folder: Path, *settings: str) -> list[object]:
-    """A Python that imports that side's packages, and not those of the working directory."""
-    return ["env", f"PYTHONPATH={folder}", *settings, sys.executable, "-P"]
+    """A Python that imports that side's packages. It starts in their folder, where Ray's workers look first."""
+    return ["env", "-C", folder, f"PYTHONPATH={folder}", *settings, sys.executable, "-P"]
 
 
 def cbmsweep_of(folder: Path, *settings: str) -> list[object]:
