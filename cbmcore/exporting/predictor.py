@@ -171,8 +171,9 @@ class Predictor:
             return self._tokeniser([sample], self._tokeniser.max_tokens)[0]
         if isinstance(sample, str | PathLike) or np.shape(sample) != (blueprint.vector_size,):
             raise UserError(f"This model takes a vector of {blueprint.vector_size} features, or a table of them.")
-        if not np.isfinite(np.asarray(sample, float)).all():
-            raise UserError("A feature is missing, or is no number.")
+        if (bad := np.flatnonzero(~np.isfinite(np.asarray(sample, float)))).size:
+            name = f"'{blueprint.input_names[bad[0]]}'" if blueprint.input_names else f"Feature {bad[0]}"
+            raise UserError(f"{name} is missing, or is no plain number or known word.")
         return np.asarray(sample, np.float32)
 
     def _given(self, corrections: Mapping[str, object]) -> Tensor:

@@ -17,7 +17,7 @@ from cbmcore.data.table.column import Column
 from cbmcore.data.table.description import Description, File, Join
 from cbmcore.data.table.findings import Findings
 from cbmcore.data.text_table import Layout, Places, TextTable, check_size, read_table
-from cbmcore.data.words import canonical, first_match, fold
+from cbmcore.data.words import NUMBER, canonical, first_match, fold
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
 _FIELD = r"\{([^{}]+)\}"
@@ -129,7 +129,7 @@ def _split_by_lists(samples: Samples, files: dict[str, str], root: Path, finding
     rows = len(samples.table)
     split, times = np.full(rows, -1 if "train" in files else TRAIN), np.zeros(rows, int)
     for name, file in files.items():
-        listed = _row_numbers(root / file)
+        listed = _row_numbers(root / file, findings)
         if (outside := listed[(listed < 0) | (listed >= rows)]).size:
             raise UserError(
                 f"{file} lists {outside.size:,} row(s) out of range, such as {outside[0]}. The table's rows are "
@@ -142,23 +142,40 @@ def _split_by_lists(samples: Samples, files: dict[str, str], root: Path, finding
     samples.split = split
     if (unlisted := np.flatnonzero(split < 0)).size:
         findings.warn(
-            f"{unlisted.size:,} rows are in no list of `split`, and were left out, such as row {unlisted[0]}."
+            f"{unlisted.size:,} rows are in no list of `split`, and were left out, such as row {unlisted[0]}. If the "
+            "table has a row that is no sample, such as one of units, delete it: it shifts the numbers below it."
         )
     samples.keep(split >= 0, "`split`")
 
 
-def _row_numbers(path: Path) -> Array:
-    """One a line, below any header."""
+def _row_numbers(path: Path, findings: Findings) -> Array:
+    """One a line, below any header. Words may follow it in other columns."""
     numbers: list[int] = []
-    for number, line in enumerate(read_text(path).splitlines(), 1):
-        word = canonical(line.strip(' ,;\t|"'))
-        if re.fullmatch(r"-?\d{1,15}", word):
-            numbers.append(int(word))
-        elif word and (numbers or re.fullmatch(r"[-\d\s.,;]+", word)):
-            raise UserError(f"{path}, line {number}: '{line[:40]}' is not one row number.")
+    above = []
+    for place, line in enumerate(read_text(path).splitlines(), 1):
+        if not (text := line.strip(' ,;\t|"')):
+            continue
+        if (number := _row_number(text)) is not None:
+            numbers.append(number)
+        elif numbers or re.fullmatch(r"[-\d\s.,;]+", text):
+            raise UserError(f"{path}, line {place}: '{line[:40]}' is not one row number.")
+        else:
+            above.append(f"'{text[:40]}'")
     if not numbers:
         raise UserError(f"{path} lists no row numbers.")
+    if len(above) > 1:
+        findings.warn(f"{len(above)} lines of {path.name} were taken for a title and header: {some(above)}.")
     return np.array(numbers)
+
+
+def _row_number(line: str) -> int | None:
+    """From `7`, `7,0`, `7,checked`, or `7.0e+00` as NumPy writes it. Beside a second number, it could be either."""
+    cells = re.split(r"[,;|]", canonical(line.replace("\t", ";")))
+    first, *others = (cell.strip(' "') for cell in cells)
+    if not re.match(NUMBER, first) or any(re.match(NUMBER, cell) for cell in others):
+        return None
+    number = float(first)
+    return int(number) if number.is_integer() and abs(number) < 1e15 else None
 
 
 def _filter(samples: Samples, name: str, wanted: tuple[str, ...], findings: Findings) -> None:

@@ -93,7 +93,7 @@ class Column:
         if self.decimal == "auto" and comma.any():
             grouped = self._matches(r"^[+-]?[1-9]\d{0,2},\d{3}$", text)
             if self._matches(r"\.").any() or grouped[comma].all():
-                fix = "Say which: --set data.decimal=comma or point."
+                fix = "Save it without thousands marks or, in training, say which: --set data.decimal=comma or point."
                 raise self.error(comma, f"may hold a decimal or a thousands comma. {fix}")
         has_comma = self.decimal == "comma" or (self.decimal == "auto" and comma.any())
         mark, grouping = (",", r"\.") if has_comma else (".", ",")
@@ -172,7 +172,7 @@ class Column:
         """The variable and its values [N], with NaN for unknown."""
         if kind == "continuous":
             if (bad := ~(np.abs(self.numbers) < 1e38) & ~self.missing).any():
-                raise self.error(bad, "is not a number. Correct or empty the cell.")
+                raise self.error(bad, "is not a number. Correct the cell.")
             return Variable(name, "continuous"), self.numbers[self.codes]
         words, positions = self.words
         if kind == "binary":

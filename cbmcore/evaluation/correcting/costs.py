@@ -34,6 +34,8 @@ def _read(path: Path, content: str) -> Costs:
     concepts, costs = (Column.of(table, names[name]) for name in ("concept", "cost"))
     if (is_bad := ~(np.isfinite(costs.numbers) & (costs.numbers > 0))).any():
         raise costs.error(is_bad, "is no positive number.")
+    if (is_empty := np.array(concepts.texts) == "").any():
+        raise concepts.error(is_empty, "is empty, and each cost needs a concept.")
     keys = [fold(text) for text in concepts.texts]
     if (is_repeated := (concepts.counts > 1) | np.array([keys.count(key) > 1 for key in keys])).any():
         raise concepts.error(is_repeated, "has more than one cost.")

@@ -62,6 +62,17 @@ def test_split_lists_number_the_rows_as_they_were_published(tmp_path):
     assert data.split.tolist() == [0] * 6 + [2] * 2 and "6 rows are in no list" in data.cautions[0]
 
 
+@pytest.mark.parametrize("line", ["{:.18e}", "{},0", "{},checked", '"{}"\tchecked', "{}.0;"])
+def test_a_split_list_may_be_saved_in_other_ways(line, tmp_path):
+    data = read(tmp_path, LISTS, a=FIRST, b="\n".join(map(line.format, range(16, 24))))
+    assert data.split.tolist() == [0] * 16 + [2] * 8 and not data.cautions
+
+
+def test_a_spoilt_first_row_number_does_not_pass_for_a_header_unnoticed(tmp_path):
+    data = read(tmp_path, JOINED + "split: {rows: {test: b.csv}}", b="indexes\n#REF!\n22\n23")
+    assert "2 lines of b.csv were taken for a title and header: 'indexes', '#REF!'" in data.cautions[0]
+
+
 @pytest.mark.parametrize(
     ("description", "contents", "message"),
     [

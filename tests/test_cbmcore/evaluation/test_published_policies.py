@@ -92,6 +92,7 @@ def test_costs_are_shared_in_a_group_and_a_bad_file_is_named(table, tmp_path):
     for text, message in [
         ("concept,cost\na,-1", "no positive number"),
         ("concept,cost\na,1\nA,2", "more than one cost"),
+        ("concept,cost\na,1\n,2", "Row 3.*each cost needs a concept"),
         ("concept,price\na,1", "needs the columns"),
     ]:
         (file := tmp_path / f"{len(message)}{message[0]}.csv").write_text(text)

@@ -36,7 +36,7 @@ def test_each_row_gets_its_own_corrections_and_a_bad_row_costs_only_itself(suffi
         largest = max(expected.concepts, key=lambda concept: abs(concept.contribution))
         assert found.because[row].startswith(largest.name)
         assert found[f"contribution:{largest.name}"][row] == pytest.approx(largest.contribution, abs=1e-4)
-    assert "missing" in found.error[4] and "takes yes or no" in found.error[5]
+    assert "'feature:3' is missing" in found.error[4] and "takes yes or no" in found.error[5]
     assert found.id[0] == ("'=1+1" if suffix == "csv" else "=1+1")
 
 
