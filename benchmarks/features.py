@@ -1,13 +1,16 @@
-"""ResNet-50 features from JPEG files and an empty cache: against the first release, and on one node against two."""
+"""ResNet-50 features in fp32, from JPEG files: against the first release, and on one node against two."""
 
 import os
 import secrets
+import shutil
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 import pandas as pd
@@ -16,25 +19,36 @@ from PIL import Image
 from benchmarks.harness import released, workloads
 from benchmarks.harness.measuring import CBMSWEEP, process
 
-IMAGES = 512
+IMAGES = 1024
 _BACKBONE = "resnet50.a1_in1k"
 _TRAIN = f"""
 import sys, time, timm, cbmcore
 started = time.perf_counter()
 config = {{"data.name": "table", "model.name": "cbm", "train.epochs": 1, "backbone.name": "{_BACKBONE}"}}
-cbmcore.train(config, sys.argv[1])
+cbmcore.train(config | {{"train.precision": "fp32"}}, sys.argv[1])
 print(time.perf_counter() - started)
 """
 _CLUSTER = """
 import os, sys
 from ray.cluster_utils import Cluster
 cluster, small = Cluster(), {"num_cpus": 1, "object_store_memory": 10**8, "dashboard_agent_listen_port": 0}
-for cache in sys.argv[1:]:
+for core, cache in zip(sorted(os.sched_getaffinity(0)), sys.argv[1:]):
+    os.sched_setaffinity(0, {core})
     os.environ["CBMSWEEP_CACHE"] = cache
     cluster.add_node(include_dashboard=False, no_monitor=True, **small)
 print(cluster.address, flush=True)
 sys.stdin.read()
 cluster.shutdown()
+"""
+_BARE = """
+import os, sys, time, timm, torch
+os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[int(sys.argv[1])]})
+torch.set_num_threads(1)
+network, images = timm.create_model("resnet50").eval().requires_grad_(False), torch.randn(8, 3, 224, 224)
+started = time.perf_counter()
+for _ in range(16):
+    network(images)
+print(time.perf_counter() - started)
 """
 
 
@@ -55,9 +69,15 @@ def _features(cache: Path) -> np.ndarray:
     return np.load(next((cache / "features").glob("*.npy")))
 
 
+def _rate(code: Path, table: Path, cache: Path) -> float:
+    """Images a second, from an empty cache."""
+    shutil.rmtree(cache, ignore_errors=True)
+    return IMAGES / float(process(*released.python_of(code, f"CBMSWEEP_CACHE={cache}"), "-c", _TRAIN, table)[2])
+
+
 @contextmanager
 def _cluster(home: Path, caches: list[Path]) -> Iterator[tuple[str, dict[str, str]]]:
-    """One-CPU nodes on loopback, each with its own cache. The settings keep Ray from contacting anything else."""
+    """Nodes on loopback, each with its own core and cache. The settings keep Ray from contacting anything else."""
     home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     settings = {
@@ -81,7 +101,8 @@ def _seconds_to_fill(table: Path, folder: Path, nodes: int) -> float:
     """From the line that says that the nodes are being prepared, until each one's cache has the features."""
     caches = [folder / f"cache-{nodes}-{i}" for i in range(nodes)]
     with _cluster(folder / f"home-{nodes}", caches) as (address, environment):
-        flags = ["--arm", "cbm", "--preset", "smoke", "--set", f"backbone.name={_BACKBONE}", "--address", address]
+        flags = ["--arm", "cbm", "--preset", "smoke", "--address", address]
+        flags += ["--set", f"backbone.name={_BACKBONE}", "--set", "train.precision=fp32"]
         command = [*CBMSWEEP, "run", "custom", "--data", str(table), "--out", str(folder / f"out-{nodes}"), *flags]
         environment |= {"PYTHONUNBUFFERED": "1", "CBMSWEEP_CACHE": str(caches[0])}
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as sweep:
@@ -97,13 +118,22 @@ def _seconds_to_fill(table: Path, folder: Path, nodes: int) -> float:
     return seconds
 
 
+def _gain_of_a_second_core() -> float:
+    """For bare networks that share no work. It is well below 2 where the two are threads of one physical core."""
+
+    def seconds(core: int) -> float:
+        return float(process(sys.executable, "-c", _BARE, core)[2])
+
+    with ThreadPoolExecutor() as pool:
+        return 2 * seconds(0) / fmean(pool.map(seconds, (0, 1)))
+
+
 def run(scratch: Path) -> Iterator[str]:
-    table, rates = _table(scratch), {}
-    for name, code in released.sides(scratch).items():
-        python = released.python_of(code, f"CBMSWEEP_CACHE={scratch}/cache-{name}")
-        rates[name] = IMAGES / float(process(*python, "-c", _TRAIN, table)[2])
-    before, now = rates.values()
-    gap = np.abs(np.subtract(*(_features(scratch / f"cache-{name}") for name in rates))).max()
+    table, sides = _table(scratch), released.sides(scratch)
+    rates = [[_rate(code, table, scratch / f"cache-{name}") for name, code in sides.items()] for _ in range(3)]
+    before, now = np.median(rates, axis=0)
+    gap = np.abs(np.subtract(*(_features(scratch / f"cache-{name}") for name in sides))).max()
     yield f"{now:.1f} images/s against {before:.1f} ({now / before:.2f}x). The features differ by at most {gap:.0e}"
     one, two = (_seconds_to_fill(table, scratch, nodes) for nodes in (1, 2))
     yield f"{IMAGES} images on two one-CPU nodes: {two:.0f} s, against {one:.0f} s on one ({one / two:.2f}x)"
+    yield f"for comparison, a second core gives bare networks {_gain_of_a_second_core():.2f}x"
