@@ -84,9 +84,9 @@ STUDY = Study(
 )
 
 PAGE = r"""\documentclass[twocolumn]{article}\usepackage{booktabs,graphicx}\begin{document}
-\section*{Rehearsing corrections}\input{table}
-\begin{figure}[h]\includegraphics[width=\linewidth]{policies}\caption{Our model under each policy.}\end{figure}
-\begin{figure}[h]\includegraphics[width=\linewidth]{data}\caption{With less training data.}\end{figure}
+\twocolumn[\section*{Rehearsing corrections}]\input{table}
+\begin{figure}[ht]\includegraphics[width=\linewidth]{policies}\caption{Our model under each policy.}\end{figure}
+\begin{figure}[ht]\includegraphics[width=\linewidth]{data}\caption{With less training data.}\end{figure}
 \end{document}"""
 
 if __name__ == "__main__":
