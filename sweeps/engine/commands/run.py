@@ -1,5 +1,6 @@
 """A sweep from start to finish: plan, check, run, summarise."""
 
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache, partial
@@ -28,6 +29,8 @@ from sweeps.engine.scheduling.recorder import Recorder, counts_of, recording
 from sweeps.engine.scheduling.schedule import Schedule
 from sweeps.engine.storage.lease import Lease, work_folder
 from sweeps.engine.storage.store import Store
+
+_SECONDS_BETWEEN_COUNTS = 1  # Of the cluster's nodes. Each count is a call to the head.
 
 
 def sweep(file: StudyFile, options: Options) -> Swept:
@@ -123,11 +126,13 @@ def _show_notes(plan: Plan) -> None:
 
 def _largest_seen(fixed: Capacity | None) -> Callable[[], Capacity]:
     """A fixed cluster may gain nodes. One that it loses may come back, so runs wait for it instead of being refused."""
-    seen = fixed or cluster.live_capacity()
+    seen, counted = fixed or cluster.live_capacity(), time.monotonic()
 
     def current() -> Capacity:
-        nonlocal seen
-        seen = fixed or max(seen, cluster.live_capacity(), key=lambda capacity: len(capacity.nodes))
+        nonlocal seen, counted
+        if not fixed and time.monotonic() - counted > _SECONDS_BETWEEN_COUNTS:
+            seen = max(seen, cluster.live_capacity(), key=lambda capacity: len(capacity.nodes))
+            counted = time.monotonic()
         return seen
 
     return current
