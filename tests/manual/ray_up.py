@@ -5,6 +5,7 @@ its own processes, home and /tmp, so `ray stop` there can't touch this machine's
 """
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -132,10 +133,11 @@ def test_ray_up_a_sweep_and_ray_down(network):
     assert pd.read_parquet(folder / "ddp/runs").workers.tolist() == [2]
 
     # A host's /tmp is its own, so neither data nor results may live there.
+    node = rf"Node worker \({HOSTS['worker']}, [0-9a-f]{{6}}\)"
     _, output = ray("exec", f"cp {folder}/table.csv /tmp && {sweep} --data /tmp/table.csv --out {folder}/other")
-    assert f"Node worker ({HOSTS['worker']}): --data /tmp/table.csv does not exist" in output
+    assert re.search(f"{node}: --data /tmp/table.csv does not exist", output)
     _, output = ray("exec", f"{sweep} --data {folder}/table.csv --out /tmp/out")
-    assert f"Node worker ({HOSTS['worker']}): what it writes to /tmp/out doesn't arrive here" in output
+    assert re.search(f"{node}: what it writes to /tmp/out doesn't arrive here", output)
 
     assert ray("down", "-y")[0] == 0
     wait_for(lambda: raylets() == 0, 60)
