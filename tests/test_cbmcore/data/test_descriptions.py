@@ -68,6 +68,15 @@ def test_a_split_list_may_be_saved_in_other_ways(line, tmp_path):
     assert data.split.tolist() == [0] * 16 + [2] * 8 and not data.cautions
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("22\n1.000", "'1.000' is not one row number"), ("20, the test rows\n22\n23", "may be a title or a row number")],
+)
+def test_an_ambiguous_line_of_a_split_list_is_refused(text, message, tmp_path):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, JOINED + "split: {rows: {test: b.csv}}", b=text)
+
+
 def test_a_spoilt_first_row_number_does_not_pass_for_a_header_unnoticed(tmp_path):
     data = read(tmp_path, JOINED + "split: {rows: {test: b.csv}}", b="indexes\n#REF!\n22\n23")
     assert "2 lines of b.csv were taken for a title and header: 'indexes', '#REF!'" in data.cautions[0]
