@@ -1,6 +1,7 @@
 """`python -m analysis.report [DIR ...] [--out DIR] [--all-runs] [--every-config]`"""
 
 import argparse
+import io
 import sys
 
 
@@ -23,6 +24,8 @@ def main(arguments: list[str] | None = None) -> int:
         "--every-config", action="store_true", help="with over 1,000 runs, still analyse every config in full"
     )
     asked = parser.parse_args(arguments)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may have letters that the output's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
     from analysis.page import write_report
     from analysis.stats.large_studies import load_for_report

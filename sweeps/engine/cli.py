@@ -1,6 +1,7 @@
 """The `cbmsweep` command. Each subcommand imports what it needs, so that the light ones start at once."""
 
 import gc
+import io
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -305,6 +306,8 @@ def predict(
 
 
 def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may have letters that the output's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="cbmsweep")
     except (ValueError, OSError) as error:

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import shutil
 import zipfile
 from importlib.resources import files
@@ -18,7 +19,7 @@ from cbmcore.data.source import load_annotations
 from cbmcore.data.sources import cebab, wbcatt
 from cbmcore.data.table.source import Table
 
-from support import ROOT, SAMPLES, invoke
+from support import ROOT, SAMPLES, cli, invoke
 
 ROWS = range(24)
 MAIN = pd.DataFrame(
@@ -184,6 +185,12 @@ def test_describe_shows_each_column_the_splits_by_class_and_all_missing_images(t
     lines = [" ".join(line.split()) for line in invoke("describe", "--data", tmp_path / "dataset.yaml").splitlines()]
     expected = {"round concept binary 0.0% yes in 50.0%", "quality nuisance categorical 33.3% good, poor", "x unused"}
     assert expected | {"id image", "a 7 2 3", f"Missing below {tmp_path}: 000.png, 001.png, 002.png"} <= set(lines)
+
+
+def test_a_name_that_the_output_cannot_encode_is_printed_as_an_escape(tmp_path):
+    read(tmp_path, JOINED, labels=LABELS.assign(kind=["梨", "b"] * 12))
+    printed = cli("describe", "--data", tmp_path / "dataset.yaml", env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    assert r"\u68a8" in printed
 
 
 @pytest.mark.parametrize(
