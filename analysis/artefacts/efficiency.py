@@ -42,24 +42,26 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         fits = dict(zip(variants, fitted, strict=True))
 
     caption = (
-        "An expert corrects one level after another, in the model's own order, until the full head is right. The cost "
-        "is the mean number of concepts that this takes for a test sample that was wrong, or all of them if no level "
-        "fixes it. No model of the decay enters it. The intervals cover seeds and test samples. Theorem 3's bound "
-        "isn't shown: its constant could only be fitted to these same samples, so it couldn't fail."
+        "An expert corrects one level after another, in the model's own order, until the head named here is right. The "
+        "cost is the mean number of concepts that this takes for a test sample that the full head got wrong, or all of "
+        "them if no level fixes it. That stop knows the label, which flatters small heads. No model of the decay "
+        "enters the cost. The intervals cover seeds and test samples. Theorem 3's bound isn't shown: its constant "
+        "could only be fitted to these same samples, so it couldn't fail."
     )
     rows = [_cost_row(c, variant, errors[variant], efficiency[variant]) for variant in variants]
     yield table(c, "expected_cost", "The expected cost of fixing an error", caption, rows)
 
     caption = (
-        "Theorem 1 is about the tail, so γ is fitted to the errors that a geometric level after the first fixes; those "
-        "that none fixes are left out. spectral_ratio is ρ = rγ. A regime is named only if the fit passes a χ² test at "
-        "5% and the interval of ρ excludes 1. In the heavy-tailed regime the cost grows as K to the power α."
+        "Theorem 1 is about the tail, so decay_rate, γ, is fitted to the errors that the first geometric level doesn't "
+        "fix. Those that no level fixes count at the last. spectral_ratio is ρ = rγ. A regime is named if the interval "
+        "of ρ excludes 1 and the last level's share of the errors agrees. In the heavy-tailed regime the cost grows as "
+        "K to the power α. χ² tests whether the tail is exactly geometric, which the theorem doesn't need."
     )
     rows = [_regime_row(variant, efficiency[variant]) for variant in variants]
     yield table(c, "spectral_ratio", "Spectral ratio and regime (Matryoshka Theorem 1)", caption, rows)
 
     caption = (
-        "For test samples that the full head gets wrong, the first number of corrections k that makes it right, "
+        "For test samples that the full head gets wrong, the first number of corrections k that fixes them, "
         "pooled over a config's runs. decay_rate is the geometric distribution's maximum-likelihood γ, with "
         "never-fixed samples censored; the interval is a bootstrap over samples. The log-count rate is a line "
         f"through the log counts, the nearest to the paper's fit. A fit needs {MIN_FIXED} fixed errors a run. "
@@ -94,7 +96,14 @@ def _per_run(c: Comparison, wrong: pd.DataFrame, column: str) -> list[SampleScor
 
 
 def _span(ends: tuple[float, float], digits: int) -> str:
-    return "" if np.isnan(ends).any() else f"{ends[0]:.{digits}f} to {ends[1]:.{digits}f}"
+    if np.isnan(ends).any():
+        return ""
+    return f"{ends[0]:.{digits}f} or more" if math.isinf(ends[1]) else f"{ends[0]:.{digits}f} to {ends[1]:.{digits}f}"
+
+
+def _head(variant: Variant, wrong: pd.DataFrame) -> str:
+    """The head that the expert read. A flat model has only the full one."""
+    return "matched" if len(variant.levels) > 1 and (wrong["head"] == "matched").all() else "full"
 
 
 def _cost_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, found: Efficiency) -> dict[str, Any]:
@@ -102,6 +111,7 @@ def _cost_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, found: Effic
         "Model": variant.label,
         "Concepts": variant.levels[-1],
         "Geometric levels": variant.row["geometric_levels"],
+        "Head": _head(variant, wrong),
         "Expected cost": Rounded(found.expected_cost, 1),
         "95% interval": _span(found.cost_interval, 1),
         "Never fixed (%)": Rounded(100 * found.never_fixed, 1),
@@ -114,15 +124,19 @@ def _cost_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, found: Effic
 
 
 def _regime_row(variant: Variant, found: Efficiency) -> dict[str, Any]:
-    row: dict[str, Any] = {"Model": variant.label, "Levels": variant.row["geometric_levels"], "Regime": found.regime}
-    row |= {"Why": found.reason, "χ² p": Rounded(found.fit_p_value, 3), "r": Rounded(found.growth, 2)}
-    row |= dict.fromkeys(("decay_rate", "spectral_ratio", "95% interval", "α"), math.nan)
-    if found.regime != "not geometric":
-        row |= {"decay_rate": Rounded(found.decay_rate, 3), "spectral_ratio": Rounded(found.spectral_ratio, 2)}
-        row["95% interval"] = _span(found.ratio_interval, 2)
-    if found.exponent is not None:
-        row["α"] = Rounded(found.exponent, 2)
-    return row
+    return {
+        "Model": variant.label,
+        "Levels": variant.row["geometric_levels"],
+        "r": Rounded(found.growth, 2),
+        "decay_rate": Rounded(found.decay_rate, 3),
+        "95% interval of γ": _span(found.decay_interval, 3),
+        "spectral_ratio": Rounded(found.spectral_ratio, 2),
+        "95% interval": _span(found.ratio_interval, 2),
+        "Regime": found.regime,
+        "Why": found.reason,
+        "α": math.nan if found.exponent is None else Rounded(found.exponent, 2),
+        "χ² p": Rounded(found.fit_p_value, 3),
+    }
 
 
 def _decay_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, fit: DecayFit | None) -> dict[str, Any]:
@@ -150,7 +164,8 @@ def _recovery(
         first, ks, style = errors[variant].k, np.arange(1, variant.levels[-1] + 1), look(variant, variants)
         shares = 100 * first.value_counts().reindex(ks, fill_value=0).to_numpy() / len(first)
         fixed.plot([0, *ks], [0, *shares.cumsum()], **style)
-        gain.plot(100 * c.curves(variant, "prefix").mean(axis=1).diff(), linewidth=1, **style)
+        accuracy = c.curves(variant, "prefix", _head(variant, errors[variant])).mean(axis=1)
+        gain.plot(100 * accuracy.diff(), linewidth=1, **style)
         decay.plot(ks[shares > 0], shares[shares > 0], ".", color=style["color"], alpha=0.5)
         if fit := fits[variant]:
             fitted = 100 * (1 - fit.decay_rate) * fit.decay_rate ** (ks - 1)

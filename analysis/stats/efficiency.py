@@ -1,8 +1,8 @@
 """What corrections cost, and the regime of the Matryoshka paper's Theorem 1.
 
-The theorem is about the tail of the first level that fixes an error. One geometric fit to all levels would follow the
-mean level instead, and so depend on where the levels start. So the fit takes only the errors that a level after the
-first fixes, and a regime is named only if that fit stands and the interval of ρ excludes 1.
+The theorem is about the tail of the first level that fixes an error, so γ is fitted to the errors that the first level
+doesn't fix. An error that no level fixes costs all K concepts, and counts at the last level. The theorem assumes only
+that the tail falls at least geometrically, so a poor geometric fit withholds neither γ nor ρ.
 """
 
 import math
@@ -21,28 +21,37 @@ _LOG_RATES = np.linspace(-8, 8, 16_001)
 
 @dataclass(frozen=True)
 class Efficiency:
+    """The cost of fixing a model's errors level by level, and the geometric fit to their tail."""
+
     expected_cost: float
     """The mean size of the first level that fixes an error; all concepts for one that is never fixed."""
     cost_interval: tuple[float, float]
     never_fixed: float
-    """The share of errors that no level fixes. They count in the cost, and not in the fit."""
+    """The share of errors that no level fixes."""
     regime: str
-    """`efficient`, `heavy-tailed`, `not geometric` or `undecided`. No data can establish the balanced one, ρ = 1."""
+    """`efficient`, `heavy-tailed` or `undecided`, or `not geometric` for levels that don't grow by one ratio. No data
+    can establish the balanced regime, ρ = 1."""
     reason: str = ""
     """Why no regime is named."""
     growth: float = math.nan
     """r, the ratio of successive levels."""
     decay_rate: float = math.nan
-    """γ of the tail."""
-    ratio_interval: tuple[float, float] = (math.nan, math.nan)
-    """The 95% likelihood interval of ρ."""
+    """γ of the tail. It is above 1 if later levels hold more errors than earlier ones."""
+    decay_interval: tuple[float, float] = (math.nan, math.nan)
+    """The 95% likelihood interval of γ."""
     fit_p_value: float = math.nan
-    """Of Pearson's χ² test that the tail is geometric."""
+    """Of Pearson's χ² test that the tail is exactly geometric. It is a diagnostic, and decides nothing."""
 
     @property
     def spectral_ratio(self) -> float:
-        """ρ = rγ. It means nothing if the regime is `not geometric`."""
+        """ρ = rγ."""
         return self.growth * self.decay_rate
+
+    @property
+    def ratio_interval(self) -> tuple[float, float]:
+        """The 95% likelihood interval of ρ."""
+        low, high = self.decay_interval
+        return self.growth * low, self.growth * high
 
     @property
     def exponent(self) -> float | None:
@@ -55,8 +64,8 @@ def fit_efficiency(first_fix: ArrayLike, levels: Sequence[int]) -> Efficiency:
 
     Args:
         first_fix: For each sample that was wrong at first, the number of corrections that first makes it right, or NaN.
-        levels: The ascending numbers of concepts after which an expert may stop. A regime needs four or more, of which
-            those after the first grow by one ratio.
+        levels: The ascending numbers of concepts after which an expert may stop. γ and ρ need three or more, of which
+            those after the first grow by one ratio. A regime needs four.
 
     Example:
         >>> first_fix = np.repeat([5, 12, 20, 50, 100], [300, 90, 30, 10, 3])
@@ -69,7 +78,7 @@ def fit_efficiency(first_fix: ArrayLike, levels: Sequence[int]) -> Efficiency:
 
 
 def pooled_efficiency(runs: Sequence[SampleScores], levels: Sequence[int]) -> Efficiency:
-    """Each run's scores are its errors' first fixes."""
+    """`fit_efficiency` over several runs, each of whose scores are its errors' first fixes."""
     sizes = np.asarray(levels)
     if len(sizes) == 0 or sizes[0] < 1 or (np.diff(sizes) <= 0).any():
         raise ValueError(f"The levels {sizes.tolist()} must be ascending numbers of concepts.")
@@ -84,21 +93,32 @@ def pooled_efficiency(runs: Sequence[SampleScores], levels: Sequence[int]) -> Ef
         cost.mean, (cost.mean - cost.reach, cost.mean + cost.reach), counts[-1] / counts.sum(), "undecided"
     )
 
-    if len(sizes) < MIN_LEVELS:
-        return replace(found, reason=f"under {MIN_LEVELS} levels")
+    if len(sizes) < 3:
+        return replace(found, reason="under 3 levels")
     ratios = sizes[2:] / sizes[1:-1]
     growth = float(ratios.prod() ** (1 / len(ratios)))
     if np.abs(np.log(ratios / growth)).max() > math.log(_UNEVEN):
         return replace(found, regime="not geometric", reason="the levels don't grow by one ratio")
-    tail = counts[1:-1]
+    tail = np.append(counts[1:-2], counts[-2] + counts[-1])
+    if not tail.any():
+        return replace(found, growth=growth, reason="the first level fixes every error")
+
+    design_effect = _design_effect(steps, len(sizes))
+    # Seeds that disagree widen the interval, but make a wrong shape no more acceptable.
+    distinct_errors = tail / min(design_effect, len(steps))
+    decay_rate, interval = _fit_decay_rate(tail / design_effect)
+    p_value = _fit_p_value(distinct_errors, decay_rate)
+    found = replace(found, growth=growth, decay_rate=decay_rate, decay_interval=interval, fit_p_value=p_value)
+    if len(sizes) < MIN_LEVELS:
+        return replace(found, reason=f"under {MIN_LEVELS} levels")
     if tail.sum() < MIN_TAIL * len(steps):
-        return replace(found, growth=growth, reason=f"under {MIN_TAIL} errors a run in the tail")
-    return _with_tail_fit(replace(found, growth=growth), tail, _design_effect(steps, len(sizes)), len(steps))
+        return replace(found, reason=f"under {MIN_TAIL} errors a run in the tail")
+    return _with_regime(found, distinct_errors)
 
 
 def _design_effect(steps: list[SampleScores], levels: int) -> float:
     """How many of the tail's samples are worth one independent sample. Seeds mostly fail on the same ones."""
-    tails = [SampleScores(np.where((s > 0) & (s < levels), s, np.nan), groups) for s, groups in steps]
+    tails = [SampleScores(np.where(step > 0, step.clip(max=levels - 1), np.nan), groups) for step, groups in steps]
     tails = [tail for tail in tails if not np.isnan(tail.scores).all()]
     pooled = np.concatenate([tail.scores[~np.isnan(tail.scores)] for tail in tails])
     is_independent = len(steps) == 1 and len(np.unique(steps[0].groups)) == len(steps[0].groups)
@@ -107,22 +127,42 @@ def _design_effect(steps: list[SampleScores], levels: int) -> float:
     return max((over_seeds_and_samples(tails).reach / 1.96) ** 2 / (pooled.var() / len(pooled)), 1.0)
 
 
-def _with_tail_fit(found: Efficiency, tail: NDArray[np.int64], design_effect: float, runs: int) -> Efficiency:
-    """P(level i) ∝ γ^i, by maximum likelihood on a fine grid."""
-    from scipy.special import chdtrc, chdtri, log_softmax
+def _geometric_shares(decay_rate: float, levels: int) -> NDArray[np.float64]:
+    weights = decay_rate ** np.arange(levels)
+    return weights / weights.sum()
 
-    log_shares = log_softmax(_LOG_RATES[:, None] * np.arange(len(tail)), axis=1)
-    likelihood = log_shares @ tail / design_effect
-    best = likelihood.argmax()
-    plausible = _LOG_RATES[2 * (likelihood[best] - likelihood) <= chdtri(1, 0.05)]
-    low, high = (found.growth * math.exp(end) for end in plausible[[0, -1]])
 
-    # Seeds that disagree widen the interval, but make a wrong shape no more acceptable.
-    expected = tail.sum() * np.exp(log_shares[best])
-    p_value = float(chdtrc(len(tail) - 2, ((tail - expected) ** 2 / expected).sum() / min(design_effect, runs)))
-    found = replace(found, decay_rate=math.exp(_LOG_RATES[best]), ratio_interval=(low, high), fit_p_value=p_value)
-    if p_value < 0.05:
-        return replace(found, regime="not geometric", reason="the tail fails the χ² test")
+def _fit_decay_rate(tail: NDArray[np.float64]) -> tuple[float, tuple[float, float]]:
+    """Fit P(level i) ∝ γ^i by maximum likelihood on a fine grid. Returns γ and its 95% likelihood interval."""
+    from scipy.special import chdtri, log_softmax
+
+    likelihood = log_softmax(_LOG_RATES[:, None] * np.arange(len(tail)), axis=1) @ tail
+    is_plausible = 2 * (likelihood.max() - likelihood) <= chdtri(1, 0.05)
+    low, high = np.exp(_LOG_RATES[is_plausible][[0, -1]]).tolist()
+    interval = (0.0 if is_plausible[0] else low, math.inf if is_plausible[-1] else high)
+    return math.exp(_LOG_RATES[likelihood.argmax()]), interval
+
+
+def _fit_p_value(tail: NDArray[np.float64], decay_rate: float) -> float:
+    from scipy.special import chdtrc
+
+    expected = tail.sum() * _geometric_shares(decay_rate, len(tail))
+    return float(chdtrc(len(tail) - 2, ((tail - expected) ** 2 / expected).sum())) if len(tail) > 2 else math.nan
+
+
+def _with_regime(found: Efficiency, tail: NDArray[np.float64]) -> Efficiency:
+    """Name the regime that the interval of ρ gives, if the last level agrees: the cost at large K is decided there."""
+    from scipy.stats import binom
+
+    low, high = found.ratio_interval
     if low <= 1 <= high:
         return replace(found, reason="the interval holds 1")
-    return replace(found, regime="efficient" if high < 1 else "heavy-tailed")
+    if high < 1:
+        balanced_share = _geometric_shares(1 / found.growth, len(tail))[-1]
+        if tail[-1] / tail.sum() > balanced_share:
+            return replace(found, reason="more errors reach the last level than ρ = 1 allows")
+        return replace(found, regime="efficient")
+    fitted_share = _geometric_shares(min(found.decay_rate, 1), len(tail))[-1]
+    if binom.cdf(round(tail[-1]), round(tail.sum()), fitted_share) < 0.05:
+        return replace(found, reason="the tail falls faster than the fit, so ρ overstates the cost")
+    return replace(found, regime="heavy-tailed")

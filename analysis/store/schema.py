@@ -36,7 +36,7 @@ TABLES = {
         split=_TEXT, policy=_TEXT, head=_TEXT, k=_INT, accuracy=_REAL, r2=_REAL, cross_entropy=_REAL, shift=_REAL,
         cost=_REAL,
     ),
-    "stopping": _table(split=_TEXT, sample=_INT, k=_INT, level=_INT, own_cost=_INT),
+    "stopping": _table(split=_TEXT, sample=_INT, k=_INT, level=_INT, own_cost=_INT, head=_TEXT),
     "ranking": _table(rank=_INT, concept=_TEXT, score=_REAL, relevance=_REAL, redundancy=_REAL, head_weight=_REAL),
     "resamples": _table(resample=_INT, rank=_INT, concept=_TEXT),
     "pictures": _table(split=_TEXT, picture=_TEXT, series=_TEXT, x=_REAL, y=_REAL, value=_REAL),

@@ -119,7 +119,7 @@ def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Outp
         yield _curve_rows(seen, "ceiling", "lookup", concept_ceiling(seen.dataset, seen.order, seen.rows))
         yield from _early_scores(seen, full)
         if seen.model.is_classifier:
-            yield _first_fixes(seen, full.score.cpu().numpy() > 0)
+            yield _first_fixes(seen, full, matched)
 
 
 def _mean(per_sample: Tensor) -> Array:
@@ -139,17 +139,18 @@ def _early_scores(seen: Observed, full: Curve) -> Iterator[Rows]:
     yield Rows("sample_scores", {"split": seen.split, "scores": early} | columns)
 
 
-def _first_fixes(seen: Observed, right: Array) -> Rows:
-    """For each initially wrong sample, the first k and the first geometric level at which it is right, or NaN.
-
-    `own_cost` is the first of the model's own levels at which it is right, or K.
-    """
-    wrong = ~right[:, 0]
+def _first_fixes(seen: Observed, full: Curve, matched: Curve) -> Rows:
+    """For each sample that the full head gets wrong, the first k and the first geometric level at which the matched
+    head is right, or NaN. `own_cost` is the first of the model's own levels at which it is right, or K."""
+    wrong = (full.score[:, 0] == 0).cpu().numpy()
+    right = (matched.score > 0).cpu().numpy()
+    right[:, 0] = ~wrong
     levels = np.array(geometric_levels(len(seen.order)))
     own_levels = np.array(seen.model.levels)
     by_k, by_level, by_own = right[wrong], right[wrong][:, levels], right[wrong][:, own_levels]
     columns = {
         "split": seen.split,
+        "head": "matched",
         "sample": seen.rows[wrong],
         "k": np.where(by_k.any(1), by_k.argmax(1), np.nan),
         "level": np.where(by_level.any(1), levels[by_level.argmax(1)], np.nan),

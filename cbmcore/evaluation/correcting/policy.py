@@ -35,7 +35,7 @@ class Rule:
 POLICIES = Registry[Rule](
     "policy", ("prefix", "random", "confidence", "oracle"), lambda rule: not is_builtin(rule.choose)
 )
-VERSIONS = {"prefix": 2}
+VERSIONS = {"prefix": 3}
 """Of the built-in policies, where it isn't 1. Raise one when its curve changes, and stored curves are redone."""
 
 

@@ -36,12 +36,12 @@ def per_concept(rng):
 @pytest.mark.parametrize(
     ("draw", "levels", "right", "ratio"),
     [
-        (per_concept, LEVELS, {"not geometric"}, None),
-        (per_concept, [4, *LEVELS], {"not geometric"}, None),
-        (per_concept, LEVELS[1:], {"not geometric", "efficient"}, None),
+        (per_concept, LEVELS, {"undecided"}, None),
+        (per_concept, [4, *LEVELS], {"undecided"}, None),
+        (per_concept, LEVELS[1:], {"efficient"}, None),
         (first_level_then(0.75, 1.5), LEVELS, {"heavy-tailed"}, 1.5),
         (first_level_then(0.2, 0.6), LEVELS, {"efficient"}, 0.6),
-        (first_level_then(0.5, 1.0), LEVELS, {"undecided", "not geometric"}, 1.0),
+        (first_level_then(0.5, 1.0), LEVELS, {"undecided"}, 1.0),
     ],
 )
 def test_the_regime_is_right_at_least_90_times_in_100(draw, levels, right, ratio):
@@ -52,6 +52,39 @@ def test_the_regime_is_right_at_least_90_times_in_100(draw, levels, right, ratio
         assert all(fit.regime != "heavy-tailed" for fit in fits)
     else:
         assert np.mean([fit.spectral_ratio for fit in fits]) == pytest.approx(ratio, abs=0.03)
+        assert sum(low < ratio < high for low, high in (fit.ratio_interval for fit in fits)) >= 90
+
+
+def fit_of_counts(*counts):
+    """First fixes at each of the levels, and then those that are never fixed."""
+    return analysis.fit_efficiency(np.repeat([*LEVELS, np.nan], counts), LEVELS)
+
+
+def test_a_tail_that_falls_faster_than_geometric_has_its_ratio():
+    fit = fit_of_counts(200, 120, 80, 0, 0, 0)
+    assert fit.fit_p_value < 0.001 and fit.regime == "efficient"
+    assert fit.decay_interval[0] < fit.decay_rate < fit.decay_interval[1] < 0.5
+    measured = fit_of_counts(224, 88, 62, 20, 0, 0)  # A Matryoshka CBM on 50 classes of CUB.
+    assert (measured.spectral_ratio, *measured.ratio_interval) == pytest.approx((0.85, 0.70, 1.00), abs=0.015)
+
+
+def test_errors_that_no_level_fixes_count_at_the_last_level():
+    fit = fit_of_counts(100, 64, 16, 4, 1, 430)
+    assert (fit.regime, round(fit.expected_cost), fit.exponent) == ("heavy-tailed", 82, 1)
+    assert fit.decay_rate == fit_of_counts(100, 64, 16, 4, 431, 0).decay_rate
+    spike = fit_of_counts(100, 850, 0, 0, 0, 150)
+    assert spike.ratio_interval[1] < 1 and spike.regime == "undecided"
+
+
+def test_a_ratio_is_given_for_few_errors_and_few_levels():
+    assert (
+        0 < fit_of_counts(50, 3, 1, 0, 0, 0).ratio_interval[0] < 1 < fit_of_counts(50, 3, 1, 0, 0, 0).ratio_interval[1]
+    )
+    assert fit_of_counts(50, 30, 0, 0, 0, 0).decay_interval[0] == 0
+    assert fit_of_counts(50, 0, 0, 0, 0, 30).decay_interval[1] == math.inf
+    assert analysis.fit_efficiency(np.repeat([3, 6, 12], [9, 40, 10]), [3, 6, 12]).decay_rate == pytest.approx(
+        0.25, 1e-3
+    )
 
 
 def test_the_expected_cost_has_its_closed_form_and_its_interval_covers_it():
