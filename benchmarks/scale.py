@@ -15,13 +15,14 @@ from benchmarks.harness.measuring import CBMSWEEP, call, process, seconds
 from cbmcore import Dataset, Variable, Vectors
 from cbmcore.data.ordering import mrmr
 from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
 
 
 def prepare(name: str, folder: str) -> None:
     os.environ["CBMSWEEP_CACHE"] = f"{folder}/cache"
     inputs = cbmcore.load(name, folder).inputs
-    print(len(network_inputs(inputs, BackboneConfig(name="resnet20", frozen=False), "fp32")))
+    print(len(network_inputs(inputs, Pipeline.of(BackboneConfig(name="resnet20", frozen=False), inputs))))
 
 
 def _ranking() -> str:

@@ -75,13 +75,14 @@ class Stored:
     row: Row
 
     def config(self) -> dict[str, Any]:
-        """Its dotted keys. A key that is newer than the run is null in its row, and is left at its default."""
+        """Its dotted keys. A key that is newer than the run is null in its row, and has its first default."""
         try:
             sections = section_types(self.row).values()
         except UserError as error:
             raise UserError(f"{error}\nIf it is your own, import its file first, or pass --study FILE.py.") from None
-        config = {}
+        config: dict[str, Any] = {}
         for section in sections:
+            config |= {f"{section.prefix}.{name}": value for name, value in section.former_values().items()}
             for name, info in section.model_fields.items():
                 key = f"{section.prefix}.{name}"
                 if self.row.get(key) is not None or (key in self.row and NoneType in get_args(info.annotation)):

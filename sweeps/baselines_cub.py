@@ -11,9 +11,9 @@ ranges. That is some 180 runs of up to 300 epochs; `--samples 1` trains the auth
 from typing import Any
 
 from sweeps import Arm, ByPreset, LogUniform, Study
-from sweeps.protocols import FROZEN, KOH_LABELS, LIGHT_BASELINES, SMOKE, TINY_BASELINES
+from sweeps.protocols import AS_PUBLISHED, FROZEN, KOH_LABELS, LIGHT_BASELINES, SMOKE, TINY_BASELINES
 
-CUB = {"data.name": "cub", "model.nesting": "8-16-24-32-64-112", "eval.metrics": "calibration"}
+CUB = {"data.name": "cub", "model.nesting": "8-16-24-32-64-112", "eval.metrics": "calibration"} | AS_PUBLISHED
 TUNED = KOH_LABELS | {"backbone.name": "inception_v3.tv_in1k", "backbone.frozen": False}
 RATE = ByPreset({}, {"train.lr": LogUniform(5e-4, 1e-2)}, {"train.lr": LogUniform(1e-4, 2e-2)})
 AROUND_KOH = ByPreset(RATE.smoke, RATE.quick, RATE.paper | {"model.concept_weight": LogUniform(0.003, 0.3)})

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sweeps import Arm, ByPreset, Choice, LogUniform, Study, Uniform
-from sweeps.protocols import TINY_BASELINES, Keys
+from sweeps.protocols import AS_PUBLISHED, TINY_BASELINES, Keys
 
 PROTOCOL = "benchmark 1"
 """Raise it with any change here that could move a result. Results of different protocols are never mixed."""
@@ -45,7 +45,7 @@ TASKS: dict[str, dict[str, Keys]] = {
 # The first policy is the random one. Each model's best of the others is chosen on validation.
 _POLICIES = ["random:group", "prefix:group", "confidence:group", "cctp:group", "learned:group"]
 _COSTLY_POLICIES = ["validation:group", "ectp:group", "eudtp:group", "coop:group", "confidence:group:realign"]
-_COMMON = {
+_COMMON = AS_PUBLISHED | {
     "model.dropout": 0.2,
     "model.concept_weight": 0.5,
     "train.head_lr": 1e-2,

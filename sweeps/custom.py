@@ -31,6 +31,7 @@ STUDY = Study(
         Arm(name, {"model.name": name}, search=SEARCH, own_search=True)
         for name in ("cbm", "matryoshka", "minimal", "minimal_matryoshka")
     ],
+    objective="correction_score",
     seeds=ByPreset(1, 3, 5),
     samples=ByPreset(1, 8, 32),
     artefacts=("results per level", "correction curves", "leakage, if the table has nuisances"),

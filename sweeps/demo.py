@@ -25,6 +25,7 @@ STUDY = Study(
         Arm("minimal", {"model.name": "minimal"}, own_search=True),
         Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTING, own_search=True),
     ],
+    objective="correction_score",
     seeds=ByPreset(1, 3, 5),
     samples=ByPreset(2, 8, 32),
     artefacts=("Matryoshka Tables 1, 2 and 6", "correction curves", "search analysis"),

@@ -2,19 +2,20 @@
 
     python sweeps/mcbm_cub.py --data CUB_FOLDER
 
-Searched: γ (`ib_weight`), both λs (`level_weights`, `prototype_scale`), `concept_weight`, the nesting set and
-the backbone. `quick` freezes ResNet-18 and ResNet-50 and takes under ten minutes on two cores for 50 classes, where
-it should reach about 72% with all concepts and over 90% with 16 corrected. `paper` fine-tunes the Matryoshka paper's
-backbones on GPUs. That paper gives no training settings; ours are `SHORT_FINE_TUNING` in protocols.py.
+`--data` may also be the description of another dataset with 112 concepts. Searched: γ (`ib_weight`), both λs
+(`level_weights`, `prototype_scale`), `concept_weight` and the nesting set. `quick` freezes DINOv2-small; its results
+and its time are in docs/recipes/matryoshka-paper.md. `paper` fine-tunes the Matryoshka paper's backbones on GPUs, and
+searches among them. That paper gives no training settings; ours are `SHORT_FINE_TUNING` in protocols.py.
 """
 
 from sweeps import Arm, ByPreset, Choice, LogUniform, Study
 from sweeps.protocols import FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE
 
 RESNETS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
+DINO = {"backbone.name": "vit_small_patch14_dinov2.lvd142m", "backbone.image_size": 224}
 COMMON = ByPreset(
     smoke={},
-    quick={"backbone.name": Choice(*RESNETS)},
+    quick={},
     paper={
         "backbone.name": Choice("inception_v3.tv_in1k", *RESNETS, "vit_base_patch16_224.augreg2_in21k_ft_in1k"),
         "model.concept_weight": LogUniform(0.003, 0.3),
@@ -22,7 +23,7 @@ COMMON = ByPreset(
     },
 )
 NESTING = {"model.nesting": Choice("8-16-24-32-64-112", "8-16-32-64-112", "4-8-16-32-64-112")}
-NESTED = ByPreset(NESTING, COMMON.quick | NESTING, COMMON.paper | NESTING)
+NESTED = ByPreset(NESTING, NESTING, COMMON.paper | NESTING)
 POLICIES = {
     "eval.policies": "prefix,random,confidence,oracle,random:group",
     "eval.metrics": "calibration,stopping_rule,ordering",
@@ -31,13 +32,14 @@ CUB = {"data.name": "cub"} | POLICIES
 
 STUDY = Study(
     question="Which of Matryoshka, Minimal, their combination and a plain CBM does best on CUB, once tuned?",
-    base=ByPreset(SMOKE | CUB, FROZEN | CUB | {"backbone.name": RESNETS[1]}, SHORT_FINE_TUNING | KOH_LABELS | CUB),
+    base=ByPreset(SMOKE | CUB, FROZEN | CUB | DINO, SHORT_FINE_TUNING | KOH_LABELS | CUB),
     arms=[
         Arm("cbm", {"model.name": "cbm"}, search=COMMON, own_search=True),
         Arm("matryoshka", {"model.name": "matryoshka"}, search=NESTED, own_search=True),
         Arm("minimal", {"model.name": "minimal"}, search=COMMON, own_search=True),
         Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTED, own_search=True),
     ],
+    objective="correction_score",
     seeds=ByPreset(1, 3, 3),
     samples=ByPreset(1, 14, 24),
     artefacts=(

@@ -46,6 +46,8 @@ KOH_TWO_STAGES: Keys = {
 # Ours, for searches, which train each model dozens of times: a third of the epochs, with a schedule to make up for it.
 SHORT_FINE_TUNING: Keys = FINE_TUNED | {"train.epochs": 100, "train.schedule": "one_cycle", "train.lr": 2e-3}
 KOH_LABELS: Keys = {"data.votes": "koh"}
+# The papers' models see no corrections in training. Ours do by default, so a study of a paper's claims sets these.
+AS_PUBLISHED: Keys = {"model.training_corrections": 0, "model.correction": "mean"}
 
 # Fewer samples and narrower layers, so that the costly baselines fit in minutes on a CPU.
 LIGHT_BASELINES: Keys = {"model.samples": 25, "model.energy_width": 128, "eval.repeats": 2}
@@ -59,7 +61,7 @@ TINY_BASELINES: Keys = {
 
 
 def matryoshka_base(dataset: str, nesting: str, data: Keys | None = None, paper_epochs: int = 300) -> ByPreset:
-    common = {"data.name": dataset, "model.name": "matryoshka", "model.nesting": nesting} | (data or {})
+    common = {"data.name": dataset, "model.name": "matryoshka", "model.nesting": nesting} | AS_PUBLISHED | (data or {})
     paper = FINE_TUNED | (KOH_LABELS if dataset == "cub" else {}) | common | {"train.epochs": paper_epochs}
     return ByPreset(SMOKE | common, FROZEN | common, paper)
 
@@ -82,7 +84,7 @@ def minimal_base(data: Keys, paper: Keys, quick: Keys, smoke: Keys) -> ByPreset:
     Categorical concepts are one-vs-rest for every model, and each seed draws its own split and concepts, as there.
     `paper` adds the authors' estimator of URR, which takes minutes a run.
     """
-    common = {"model.categorical": "one_vs_rest", "eval.metrics": "leakage,calibration"} | data
+    common = {"model.categorical": "one_vs_rest", "eval.metrics": "leakage,calibration"} | AS_PUBLISHED | data
     shared = {
         "data.resample": True,
         "eval.metrics": "leakage,urr_authors,calibration",

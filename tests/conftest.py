@@ -1,7 +1,11 @@
 import os
 import sys
 import tempfile
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -23,6 +27,7 @@ def isolated(tmp_path_factory):
         patch.setenv("CBMSWEEP_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("RAY_TMPDIR", short)  # Ray's socket paths must be short.
         patch.setenv("HF_HUB_OFFLINE", "1")
+        patch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
         patch.delenv("RAY_ADDRESS", raising=False)
         yield
 
@@ -63,3 +68,31 @@ def generated(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    """Lets a test download published weights. The library reads its setting once, when it is imported."""
+    from huggingface_hub import constants
+
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves `tmp_path` on loopback. It answers 503 while its `failures` last."""
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            started.failures -= 1
+            return self.send_error(503) if started.failures >= 0 else super().do_GET()
+
+    started = ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=tmp_path))
+    started.failures, started.url = 0, f"http://127.0.0.1:{started.server_port}"
+    threading.Thread(target=started.serve_forever, daemon=True).start()
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
+    yield started
+    started.shutdown()
+    started.server_close()

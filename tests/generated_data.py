@@ -33,6 +33,16 @@ def cub(folder, classes=6, each=12):
         _image(root / f"images/{i // each + 1:03}.Bird/{i}.jpg", i)
 
 
+def wbcatt(folder, each=8):
+    rng, number = np.random.default_rng(0), 0
+    for split in ("train", "val", "test"):
+        lines = ["img_name,label," + ",".join(f"attribute_{j}" for j in range(11)) + ",path"]
+        for label in ["Basophil", "Monocyte", "Neutrophil"] * each:
+            _image(folder / (path := f"PBC/{(number := number + 1)}.jpg"), number)
+            lines.append(",".join([f"{number}.jpg", label, *rng.choice(["small", "big"], 11), path]))
+        _lines(folder / f"pbc_attr_v1_{split}.csv", lines)
+
+
 def celeba(folder, rows=60, kaggle=False):
     values = np.random.default_rng(0).choice([-1, 1], (rows, 40))
     names = ["5_o_Clock_Shadow", "Arched_Eyebrows", "Attractive", *(f"Attribute_{j}" for j in range(37))]

@@ -19,8 +19,9 @@ from cbmcore.built_in import MODELS
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import fit
+from cbmcore.training.revisions import training_version
 from cbmcore.training.run import Run
-from cbmcore.training.versions import training_version
+from sweeps.protocols import AS_PUBLISHED
 
 from support import SAMPLES, blobs, model_config
 
@@ -32,6 +33,12 @@ CASES = {name: {"model.name": name} for name, model in MODELS.entries.items() if
     "matryoshka random level": {"model.name": "matryoshka", "model.level_sampling": "random"},
     "scbm global": {"model.name": "scbm", "model.covariance": "global"},
 }
+# The papers' four models are pinned as they were published, and two of them with their default corrections too.
+for case, keys in CASES.items():
+    known = MODELS[keys["model.name"]].Config.dotted_keys()
+    if "model.training_corrections" in known:
+        CASES[case] = {key: value for key, value in AS_PUBLISHED.items() if key in known} | keys
+CASES |= {f"{name} with corrections": {"model.name": name} for name in ("matryoshka", "minimal")}
 # With seed 0, rounding alone moves these two: IntCEM then has a first gradient of 8e-9, which Adam makes a whole step.
 # A case must keep its values when its initial weights are changed in their last digit, as another CPU would do.
 SEEDS = {"intcem": 1, "sparse": 1}
@@ -46,7 +53,7 @@ def measure(case, table):
     config = model_config(CASES[case]["model.name"], table) | CASES[case] | {"train.epochs": 6}
     run = Run(RunConfig.parse(config), cbmcore.load("table", table), SEEDS.get(case, 0))
     losses = {f"epoch {epoch.number}": epoch.losses["loss"] for epoch in fit(run)}
-    found = {"training": (training_version(run.config), losses)}
+    found = {"training": (training_version(run.config, run.dataset), losses)}
     evaluation = Evaluation(run)
     for part in EvalConfig(**EVALUATION).parts():
         result = evaluation.measure(part, "test", repeats=2)

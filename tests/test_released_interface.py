@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+from dataclasses import replace
 
 import pytest
 import typer
@@ -10,10 +11,13 @@ import typer
 from sweeps.engine.cli import app
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.study import pick
+from sweeps.protocols import AS_PUBLISHED
 
 from support import ROOT, SAMPLES, fresh_study
 
 RELEASED = json.loads((SAMPLES / "v1/interface.json").read_text())
+OBJECTIVES = {"demo": "score", "custom": "score"}
 
 
 def test_every_released_name_takes_its_arguments_in_their_order():
@@ -36,5 +40,7 @@ def test_every_released_flag_exists():
 @pytest.mark.parametrize(("name", "ids"), json.loads((SAMPLES / "v1/ids.json").read_text()).items())
 def test_runs_and_searches_keep_their_ids(name, ids, table):
     study = fresh_study(str(ROOT / "examples/tanh_cbm.py") if name == "tanh_cbm" else name)
+    base = pick(study.study.base, "smoke") | AS_PUBLISHED  # The upgrade step that keeps these runs.
+    study = replace(study, study=replace(study.study, base=base, objective=OBJECTIVES.get(name, study.study.objective)))
     plan = Plan(study, "smoke", Options(data=table if name == "custom" else None), "")
     assert [plan.search_id(v) if v.space else plan.job(v, {}, 0).run_id for v in plan.points] == ids

@@ -25,6 +25,7 @@ from cbmcore.training.loop import Trainer
 from sweeps import Arm, LogUniform, Study
 from sweeps.engine.commands.export import export_run
 from sweeps.engine.planning.parts import as_stored
+from sweeps.protocols import AS_PUBLISHED
 
 from support import SAMPLES, invoke, sweep_here
 
@@ -47,7 +48,8 @@ STUDY = Study(
         "train.lr": 0.01,
         "eval.metrics": "stopping_rule,cka,urr,ordering,latent_density",
         "eval.every": 6,
-    },
+    }
+    | AS_PUBLISHED,
     seeds=2,
     samples=2,
 )
@@ -55,7 +57,7 @@ STUDY = Study(
 
 def defaults():
     return {
-        f"{section.__name__}.{name}": info.default
+        f"{section.__name__}.{name}": section.former_values().get(name, info.default)
         for section in all_section_types()
         if is_builtin(section)
         for name, info in section.model_fields.items()

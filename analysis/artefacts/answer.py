@@ -41,9 +41,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         f"Chosen by the mean validation {c.objective.label}; "
         "a search's winner is rerun on fresh seeds, and those runs are shown. "
         + (
-            "The score averages a model's own levels, without and with corrections, so it doesn't rank flat against "
-            "nested models. "
-            if c.objective.metric.name == "score" and nested
+            "The score averages over a model's own levels, so it doesn't rank flat against nested models. "
+            if c.objective.metric.name in ("score", "correction_score") and nested
             else ""
         )
         + "The other figures are on the test split."

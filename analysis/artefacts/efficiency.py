@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
-from analysis.stats.cells import Rounded
+from analysis.stats.cells import Rounded, interval_text
 from analysis.stats.comparison import Comparison
 from analysis.stats.decay import MIN_FIXED, DecayFit, fit_decay, hellman_raviv
 from analysis.stats.efficiency import Efficiency, pooled_efficiency
@@ -95,12 +95,6 @@ def _per_run(c: Comparison, wrong: pd.DataFrame, column: str) -> list[SampleScor
     return [SampleScores(own[column].to_numpy(float), c.groups_of(i, own["sample"].to_numpy())) for i, own in runs]
 
 
-def _span(ends: tuple[float, float], digits: int) -> str:
-    if np.isnan(ends).any():
-        return ""
-    return f"{ends[0]:.{digits}f} or more" if math.isinf(ends[1]) else f"{ends[0]:.{digits}f} to {ends[1]:.{digits}f}"
-
-
 def _head(variant: Variant, wrong: pd.DataFrame) -> str:
     """The head that the expert read. A flat model has only the full one."""
     return "matched" if len(variant.levels) > 1 and (wrong["head"] == "matched").all() else "full"
@@ -113,13 +107,13 @@ def _cost_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, found: Effic
         "Geometric levels": variant.row["geometric_levels"],
         "Head": _head(variant, wrong),
         "Expected cost": Rounded(found.expected_cost, 1),
-        "95% interval": _span(found.cost_interval, 1),
+        "95% interval": interval_text(found.cost_interval, 1),
         "Never fixed (%)": Rounded(100 * found.never_fixed, 1),
     }
     if len(variant.levels) > 1 and len(wrong) and wrong.own_cost.notna().all():
         own = pooled_efficiency(_per_run(c, wrong, "own_cost"), variant.levels)
         row["Own levels"] = variant.row["levels"]
-        row |= {"Cost on those": Rounded(own.expected_cost, 1), "Its 95% interval": _span(own.cost_interval, 1)}
+        row |= {"Cost on those": Rounded(own.expected_cost, 1), "Its 95% interval": interval_text(own.cost_interval, 1)}
     return row
 
 
@@ -129,9 +123,9 @@ def _regime_row(variant: Variant, found: Efficiency) -> dict[str, Any]:
         "Levels": variant.row["geometric_levels"],
         "r": Rounded(found.growth, 2),
         "decay_rate": Rounded(found.decay_rate, 3),
-        "95% interval of γ": _span(found.decay_interval, 3),
+        "95% interval of γ": interval_text(found.decay_interval, 3),
         "spectral_ratio": Rounded(found.spectral_ratio, 2),
-        "95% interval": _span(found.ratio_interval, 2),
+        "95% interval": interval_text(found.ratio_interval, 2),
         "Regime": found.regime,
         "Why": found.reason,
         "α": math.nan if found.exponent is None else Rounded(found.exponent, 2),
@@ -149,7 +143,7 @@ def _decay_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, fit: DecayF
         "decay_rate": "too few errors to fit",
     }
     if fit:
-        row |= {"decay_rate": Rounded(fit.decay_rate, 4), "95% interval": _span((fit.low, fit.high), 3)}
+        row |= {"decay_rate": Rounded(fit.decay_rate, 4), "95% interval": interval_text((fit.low, fit.high), 3)}
         row["R²"] = Rounded(fit.r_squared, 2)
         row |= {"Log-count rate": Rounded(fit.log_count_rate, 4), "Its R²": Rounded(fit.log_count_r_squared, 2)}
     rate, r_squared = (published("matryoshka", c, variant, name) for name in ("decay_rate", "decay_r_squared"))

@@ -9,13 +9,15 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
-from analysis.render.plotting import colour, panels, wrapped
-from analysis.stats.agreement import rank_correlation
-from analysis.stats.cells import Cell, Difference, Rounded, mark_winner
+from analysis.render.plotting import GREY, colour, legend, panels, wrapped
+from analysis.stats.agreement import rank_correlation, rank_correlation_interval
+from analysis.stats.cells import Cell, Difference, Rounded, interval_text, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import published
+from analysis.stats.variants import Variant
 
 ALIGNMENT = {"cka": "CKA", "disentanglement": "Disentanglement", "ois": "OIS"}
+_GAMMA = "model.ib_weight"
 _READ_BITS = ("hard", "arcbm", "scbm")
 _LEAST_CAP = 5  # Percent. The probes' own noise is about a point.
 
@@ -34,6 +36,12 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     for metric, number, name in (("urr_task", 3, "task-related"), ("urr_unrelated", 4, "unrelated")):
         if metric in c.metrics or f"{metric}_authors" in c.metrics:
             yield _leakage(c, metric, number, name)
+    if "urr_task" in c.metrics and (families := c.families(_GAMMA)):
+        caption = (
+            "Task-related URR and the task's score against the weight of the information bottleneck, on the test "
+            "split. Bars are 95% intervals over seeds and test samples. The band is that of the plain CBM."
+        )
+        yield Plot("urr_against_gamma", "Leakage against γ", caption, partial(_against_gamma, c, families))
 
     if "concept_accuracy" in c.metrics:
         columns = {"Concept accuracy (%)": mark_winner(ours("concept_accuracy"))}
@@ -112,7 +120,10 @@ def _leakage(c: Comparison, metric: str, number: int, name: str) -> Artefact:
     def optional(suffix: str) -> list[object]:
         return [cell if isinstance(cell := c.cell(variant, metric + suffix), Cell) else "" for variant in c.variants]
 
-    columns = {"URR (%)": urr_column(c, metric)} if metric in c.metrics else {}
+    columns: dict[str, list[object]] = {}
+    if metric in c.metrics:
+        intervals = [cell.interval() if isinstance(cell, Cell) else "" for cell in optional("")]
+        columns = {"URR (%)": urr_column(c, metric), "95% interval": list(intervals)}
     titles = {"_floor": "Noise floor", "_cap": "Cap", "_sampled": "On sampled z", "_authors": "Authors' estimator"}
     columns |= {title: optional(suffix) for suffix, title in titles.items() if metric + suffix in c.metrics}
     caption = (
@@ -159,20 +170,49 @@ def _correlations(c: Comparison, measured: dict[str, str]) -> Artefact:
     for metric, name in measured.items():
         found = correlation(c, metric)
         rho = "too few configs" if math.isnan(found.over_configs) else Rounded(found.over_configs, 2)
-        row: dict[str, object] = {"Metric": name, "Spearman ρ": rho, "Configs": found.configs}
+        row: dict[str, object] = {"Metric": name, "Spearman ρ": rho}
+        row["95% interval"] = interval_text(rank_correlation_interval(found.over_configs, found.models), 2)
+        row["Configs"] = found.configs
         row["Published"] = published("minimal", c, None, f"spearman_{metric}")
         if not math.isnan(found.over_models):
-            row |= {"ρ over models": Rounded(found.over_models, 2), "p": float(f"{found.p_value:.2g}")}
-            row["Models"] = found.models
+            row["ρ over models"] = Rounded(found.over_models, 2)
+            row["Its 95% interval"] = interval_text(rank_correlation_interval(found.over_models, found.models), 2)
+            row |= {"p": float(f"{found.p_value:.2g}"), "Models": found.models}
         rows.append(row)
     caption = (
         "Rank correlation with task-related URR across configs, each averaged over its seeds. One model's configs "
         "are no independent points, so the p-value is for the correlation across models, each averaged over its "
-        "configs. It is two-sided, and by permutation below 12 models. The published values use the authors' estimator."
+        "configs. It is two-sided, and by permutation below 12 models. Both intervals count only the models as points, "
+        "and need four. The published values use the authors' estimator."
     )
     if has_little_to_measure(c, "urr_task"):
         caption += " URR has next to nothing to measure here, so these correlate with noise."
     return table(c, "minimal_table_7", "Alignment as a proxy for leakage (Minimal Table 7)", caption, rows, "minimal")
+
+
+def _against_gamma(c: Comparison, families: list[list[Variant]]) -> Figure:
+    figure, all_axes = panels(2)
+    plain = next((variant for variant in c.best_per_model if variant.model == "cbm"), None)
+    for axes, (metric, name) in zip(all_axes, {"urr_task": "URR (%)", c.measure: c.measure_name}.items(), strict=True):
+        gammas: set[float] = set()
+        for family in families:
+            found = {variant.config[_GAMMA]: c.cell(variant, metric) for variant in family}
+            cells = {gamma: cell for gamma, cell in sorted(found.items()) if isinstance(cell, Cell)}
+            means, bars = [cell.mean for cell in cells.values()], [cell.reach() or 0 for cell in cells.values()]
+            axes.errorbar(
+                list(cells), means, bars, fmt="o-", capsize=2, color=colour(family[0].model), label=family[0].arm
+            )
+            gammas |= cells.keys()
+        if plain and isinstance(cell := c.cell(plain, metric), Cell):
+            half_width = cell.reach() or 0
+            axes.axhline(cell.mean, color=colour("cbm"), label=plain.label)
+            axes.axhspan(cell.mean - half_width, cell.mean + half_width, color=colour("cbm"), alpha=0.15, linewidth=0)
+        axes.set_xscale("symlog", linthresh=min(filter(None, gammas), default=1))
+        axes.set_xticks(sorted(gammas), [f"{gamma:g}" for gamma in sorted(gammas)])
+        axes.minorticks_off()
+        axes.set(xlabel="γ (model.ib_weight)", ylabel=name)
+    all_axes[0].axhline(0, color=GREY, linewidth=0.6)
+    return legend(figure)
 
 
 def _bars(c: Comparison, measured: dict[str, str]) -> Figure:

@@ -19,7 +19,7 @@ def answer(section: Section) -> list[str]:
     arms = [variant for variant in c.best_of_each_arm if variant.is_current]
     plain = "accuracy" if c.is_classification else "R²"
     topics = {c.measure: f"test {plain}", f"corrected_{c.measure}": f"{plain} with all concepts corrected"}
-    if c.objective.metric.name != "score":
+    if c.objective.metric.name not in ("score", "correction_score"):
         topics.setdefault(c.objective.metric.name, f"test {c.objective.metric.name}")
     signs = {metric: c.objective.sign if metric == c.objective.metric.name else 1 for metric in topics}
     columns = {m: mark_winner([c.cell(v, m) for v in arms], signs[m] > 0) for m in topics}

@@ -25,3 +25,13 @@ def rank_correlation(first: ArrayLike, second: ArrayLike) -> tuple[float, float]
     method = stats.PermutationMethod(50_000, rng=np.random.default_rng(0)) if len(x) < 12 else None
     result = stats.pearsonr(x, y, method=method)
     return float(result.statistic), float(result.pvalue)
+
+
+def rank_correlation_interval(correlation: float, points: int) -> tuple[float, float]:
+    """The 95% interval of Spearman's ρ over so many independent points, by Bonett and Wright (2000). NaN under 4."""
+    if points < 4 or math.isnan(correlation):
+        return math.nan, math.nan
+    highest = 1 - 6 / (points**3 - points)  # Halfway from a perfect order to one with two neighbours swapped.
+    centre = math.atanh(min(max(correlation, -highest), highest))
+    half_width = 1.96 * math.sqrt((1 + correlation**2 / 2) / (points - 3))
+    return min(math.tanh(centre - half_width), correlation), max(math.tanh(centre + half_width), correlation)

@@ -38,7 +38,7 @@ class Cell:
 
     def interval(self) -> str:
         reach = self.reach()
-        return "" if reach is None else f"{self.mean - reach:z.{self.digits}f} to {self.mean + reach:z.{self.digits}f}"
+        return "" if reach is None else interval_text((self.mean - reach, self.mean + reach), self.digits)
 
     @cached_property
     def mean(self) -> float:
@@ -67,6 +67,13 @@ class Rounded(float):
         number = super().__new__(cls, round(value, digits))
         number.digits = digits
         return number
+
+
+def interval_text(ends: tuple[float, float], digits: int) -> str:
+    low, high = ends
+    if math.isnan(low) or math.isnan(high):
+        return ""
+    return f"{low:z.{digits}f} or more" if math.isinf(high) else f"{low:z.{digits}f} to {high:z.{digits}f}"
 
 
 @dataclass(frozen=True)

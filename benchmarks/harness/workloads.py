@@ -10,6 +10,7 @@ import pandas as pd
 import cbmcore
 from cbmcore import Dataset, DataSource, Variable, Vectors, register_dataset
 from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
 
 
@@ -40,7 +41,7 @@ def cub_features() -> tuple[Dataset, str]:
     if (folder := cub_folder()) is None:
         return cub_shaped((1200, 300, 1400), 50), "synthetic features"
     data = cbmcore.load("cub", folder)
-    features = network_inputs(data.inputs, BackboneConfig(name="resnet18.a1_in1k"), "fp32")
+    features = network_inputs(data.inputs, Pipeline.of(BackboneConfig(name="resnet18.a1_in1k"), data.inputs))[:]
     return replace(data, inputs=Vectors(np.array(features))), f"{len(data):,} CUB images' features"
 
 

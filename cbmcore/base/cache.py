@@ -37,11 +37,17 @@ def digest(*parts: object) -> str:
 def file_digest(path: Path) -> str:
     """A key of a file's bytes, or of all files below a folder."""
     files = sorted(file for file in path.rglob("*") if file.is_file()) if path.is_dir() else [path]
-    return digest([_content(file.resolve(), file.stat().st_mtime_ns, file.stat().st_size) for file in files])
+    return digest([_content(file, file_stamp(file)) for file in files])
+
+
+def file_stamp(path: Path) -> tuple[str, int, int, int]:
+    """What changes whenever a file does. A copy can restore the time of modification, but not that of the change."""
+    stat = path.stat()
+    return str(path.absolute()), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 @cache
-def _content(path: Path, modified: int, size: int) -> str:
+def _content(path: Path, stamp: object) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -50,8 +56,7 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
     """The path of entry `name`. If it is missing, one process builds it while the others wait."""
     path = cache_root() / name
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with _acquired(FileLock(f"{path}.lock")):
+        with locked(path):
             if not path.exists():
                 partial = path.with_name(f".partial-{path.name}")
                 try:
@@ -63,8 +68,10 @@ def cached(name: str, build: Callable[[Path], object]) -> Path:
     return path
 
 
-def _acquired(lock: FileLock) -> AbstractContextManager[object]:
-    """Waiting for another process to build an entry is no hang."""
+def locked(path: Path) -> AbstractContextManager[object]:
+    """Keep other processes away from a cache entry. Waiting for one of them beats the pulse, since it is no hang."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(f"{path}.lock", is_singleton=True)
     while True:
         try:
             return lock.acquire(timeout=1)
@@ -99,14 +106,18 @@ def cached_rows(name: str, rows: int, chunks: Callable[[], Iterable[Array]]) -> 
             for chunk in chunks():
                 if file.tell() == 0:
                     require_disk(path.parent, rows * chunk[0].nbytes, f"The cache entry {name}")
-                    header = {"descr": chunk.dtype.str, "fortran_order": False}
+                    header = {"descr": np.lib.format.dtype_to_descr(chunk.dtype), "fortran_order": False}
                     np.lib.format.write_array_header_1_0(file, header | {"shape": (rows, *chunk.shape[1:])})
                 file.write(np.ascontiguousarray(chunk).data)
             file.flush()
             os.fsync(file.fileno())
 
+    return open_rows(cached(name, build))
+
+
+def open_rows(entry: Path) -> Array:
     # Read-only: Linux refuses a writable private mapping that is larger than memory and swap together.
-    return _opened(cached(name, build), lambda path: np.load(path, mmap_mode="r"))
+    return _opened(entry, lambda path: np.load(path, mmap_mode="r"))
 
 
 def require_disk(folder: Path, size: float, what: str) -> None:

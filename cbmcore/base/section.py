@@ -1,6 +1,7 @@
 """The base of every config section (`data.*`, `backbone.*`, `model.*`, `train.*`, `eval.*`)."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -10,7 +11,16 @@ from cbmcore.base.cache import file_digest
 from cbmcore.base.errors import UserError, unknown
 
 
+@dataclass(frozen=True)
+class Formerly:
+    """Annotates a key whose default differs from what released runs had when they didn't set it."""
+
+    value: Any
+
+
 class Section(BaseModel):
+    """A validated group of config keys with one prefix."""
+
     model_config = ConfigDict(
         extra="forbid",
         frozen=True,
@@ -48,11 +58,22 @@ class Section(BaseModel):
         named = {name: getattr(self, name) for name in self.file_fields}
         return {name: Path(value) for name, value in named.items() if value and Path(value).exists()}
 
+    @classmethod
+    def former_values(cls) -> dict[str, Any]:
+        """What a stored config means by lacking a key, where that isn't today's default."""
+        marks = ((name, mark) for name, info in cls.model_fields.items() for mark in info.metadata)
+        return {name: mark.value for name, mark in marks if isinstance(mark, Formerly)}
+
+    def changed_values(self) -> dict[str, Any]:
+        """The values that differ from the first default of their key."""
+        former = self.former_values()
+        changed = {name: getattr(self, name) for name, value in former.items() if getattr(self, name) != value}
+        return self.model_dump(exclude_defaults=True, exclude=set(former)) | changed
+
     def identity(self) -> dict[str, Any]:
         """What a run id hashes: the values off their default, and files by content, not by path.
 
         Leaving defaults out keeps ids stable when a later release adds a field. In return a default may
-        never change, which a test enforces.
+        change only with a `Formerly` mark, which a test enforces.
         """
-        changed = self.model_dump(exclude_defaults=True)
-        return changed | {name: file_digest(path) for name, path in self.paths().items()}
+        return self.changed_values() | {name: file_digest(path) for name, path in self.paths().items()}

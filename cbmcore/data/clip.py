@@ -36,17 +36,33 @@ def similarities(inputs: Inputs, phrases: list[str], clip: str) -> Array:
             yield (model.encode_image(pixels, normalize=True) @ texts.T).float().cpu().numpy()
 
     weights = file_digest(Path(clip)) if Path(clip).is_dir() else clip
+    weights += " with its own activation" if lacks_quick_gelu(clip) else ""
     return cached_rows(f"clip/{digest(inputs.fingerprint, phrases, weights)}.npy", len(inputs), chunks)
 
 
-def _load(clip: str) -> tuple[Any, Any, Any]:
+def lacks_quick_gelu(clip: str) -> bool:
+    """Whether the name leaves out that its weights were trained with QuickGELU, as `ViT-B-32/openai` does."""
+    name, _, weights = clip.partition("/")
+    if Path(clip).is_dir() or "quickgelu" in name:
+        return False
+    return bool(_open_clip().get_pretrained_cfg(name, weights).get("quick_gelu"))
+
+
+def _open_clip() -> Any:
     try:
         import open_clip
     except ImportError:
         raise UserError("CLIP needs the optional extra. In the project's folder: pip install '.[clip]'") from None
+    return open_clip
+
+
+def _load(clip: str) -> tuple[Any, Any, Any]:
+    open_clip = _open_clip()
     name, _, weights = (f"local-dir:{clip}", "", "") if Path(clip).is_dir() else clip.partition("/")
     try:
-        model, preprocess = open_clip.create_model_from_pretrained(name, pretrained=weights or None)
+        model, preprocess = open_clip.create_model_from_pretrained(
+            name, pretrained=weights or None, force_quick_gelu=lacks_quick_gelu(clip)
+        )
     except (RuntimeError, OSError, ValueError) as error:
         raise UserError(
             f"Could not load the CLIP model '{clip}': {str(error).splitlines()[0][:200]}\n"

@@ -1,54 +1,44 @@
 """Fetching a dataset into the cache, once."""
 
-import hashlib
 import shutil
+import sys
 import tarfile
 import zipfile
-from http.client import HTTPException
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from urllib.request import Request, urlopen
 
 from cbmcore.base.cache import cached
 from cbmcore.base.errors import UserError
-from cbmcore.base.progress import progress
 
-_CHUNK = 1 << 20
+_RETRIES = 3
 
 
 def download(name: str, url: str, md5: str | None = None, unpack: bool = True, file_name: str = "") -> Path:
     """The folder that holds the download, unpacked. `md5` is the makers' checksum, where they give one."""
+    file_name = file_name or url.rsplit("/", 1)[1]
 
     def build(folder: Path) -> None:
-        with TemporaryDirectory(dir=folder.parent) as scratch:
-            file = Path(scratch) / (file_name or url.rsplit("/", 1)[1])
-            folder.mkdir(exist_ok=True)
-            try:
-                _fetch(url, file, md5)
-                if not unpack:
-                    file.replace(folder / file.name)
-                elif file.suffix == ".zip":
-                    shutil.unpack_archive(file, folder)
-                else:
-                    shutil.unpack_archive(file, folder, filter="data")
-            except (OSError, HTTPException, tarfile.TarError, zipfile.BadZipFile) as error:
-                raise UserError(
-                    f"Could not download {name} ({error}).\n"
-                    f"Get {url}{', unpack it' if unpack else ''} and pass its folder with --data."
-                ) from None
+        folder.mkdir(exist_ok=True)
+        try:
+            if not unpack:
+                _fetch(url, folder / file_name, md5)
+                return
+            with TemporaryDirectory(dir=folder.parent) as scratch:
+                _fetch(url, archive := Path(scratch) / file_name, md5)
+                # Before Python 3.12, pooch's own Untar lets an archive write outside its folder.
+                shutil.unpack_archive(archive, folder, filter=None if archive.suffix == ".zip" else "data")
+        except (OSError, ValueError, tarfile.TarError, zipfile.BadZipFile) as error:
+            raise UserError(
+                f"Could not download {name} ({error}).\n"
+                f"Get {url}{', unpack it' if unpack else ''} and pass its folder with --data."
+            ) from None
 
     return cached(f"downloads/{name}", build)
 
 
 def _fetch(url: str, file: Path, md5: str | None) -> None:
-    hasher = hashlib.md5(usedforsecurity=False)
-    with urlopen(Request(url, headers={"User-Agent": "cbmsweep"}), timeout=30) as reply, file.open("wb") as out:
-        size = int(reply.headers.get("Content-Length", 0))
-        chunks = iter(lambda: reply.read(_CHUNK), b"")
-        for chunk in progress(chunks, f"Downloading {file.name}", size // _CHUNK + 1 if size else None):
-            hasher.update(chunk)
-            out.write(chunk)
-    if size and file.stat().st_size != size:
-        raise OSError(f"got {file.stat().st_size:,} of {size:,} bytes")
-    if md5 and hasher.hexdigest() != md5:
-        raise OSError(f"its MD5 is {hasher.hexdigest()}, not {md5}")
+    import pooch
+
+    files = pooch.Pooch(file.parent, "", {file.name: md5 and f"md5:{md5}"}, {file.name: url}, _RETRIES)
+    downloader = pooch.HTTPDownloader(sys.stderr.isatty(), chunk_size=2**20, headers={"User-Agent": "cbmsweep"})
+    files.fetch(file.name, downloader=downloader)

@@ -3,64 +3,91 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
+from pydantic import TypeAdapter
 from torch import Tensor
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import cached_rows, digest
 from cbmcore.base.progress import progress
-from cbmcore.data.inputs import ImageArray, ImageFiles, open_image
+from cbmcore.data.inputs import ImageArray, ImageFiles, open_unchanged
 
 T = TypeVar("T")
+Shape = tuple[int, int]
+"""Height and width, in pixels."""
+Fit = Literal["crop", "stretch", "pad"]
 _CHUNK = 64
 
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """An image is decoded once into a square of `stored` pixels; a backbone sees `size` pixels of it."""
+    """How an image reaches a backbone: it is resized once and stored, and the backbone sees `size` pixels of that."""
 
-    size: int
-    stored: int
+    size: Shape
+    resized: Shape
     crop: bool
-    """Whether `size` is the stored square's centre, or the whole square resized."""
+    """Whether the backbone sees the centre of the stored image, or all of it scaled to `size`."""
     interpolation: str
     mean: tuple[float, ...]
     std: tuple[float, ...]
-    squash: bool = False
-    """Whether an image is stretched to a square, where it would otherwise be cut to one."""
+    fit: Fit = "crop"
+    """How an image of another shape fills `resized`: its ends are cut off, it is stretched, or it gets borders."""
 
-    def key(self) -> dict[str, object]:
-        return {name: value for name, value in asdict(self).items() if name != "squash" or value}
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        return TypeAdapter(cls).validate_python(fields)
 
-    def decode(self, path: Path | str) -> Array:
-        """uint8 [stored, stored, 3], cut so that its centre crop is exactly torchvision's resize and centre crop."""
-        image = open_image(path)
-        short = min(image.size)
-        width, height = (self.stored if self.squash else int(self.stored * side / short) for side in image.size)
+    @property
+    def stored(self) -> Shape:
+        """The shape of a decoded image."""
+        return max(self.resized, self.size) if self.crop else self.resized
+
+    def with_height(self, height: int) -> Self:
+        """The same preprocessing for a larger or smaller input."""
+
+        def scaled(shape: Shape) -> Shape:
+            return round(shape[0] * height / self.size[0]), round(shape[1] * height / self.size[0])
+
+        return replace(self, size=scaled(self.size), resized=scaled(self.resized))
+
+    def decode(self, image: Image.Image) -> Array:
+        """uint8 [*stored, 3], placed so that its centre crop is exactly that of torchvision and timm."""
+        height, width = self._shape_after_resizing(image.height, image.width)
         image = image.resize((width, height), Image.Resampling[self.interpolation.upper()])
-        inner = self.size if self.crop else self.stored
-        left, top = (
-            min(max(round((side - inner) / 2) - round((self.stored - inner) / 2), 0), side - self.stored)
-            for side in (width, height)
-        )
-        return np.asarray(image.crop((left, top, left + self.stored, top + self.stored)))
+        seen = self.size if self.crop else self.stored
+        top, left = map(_first_stored_pixel, (height, width), seen, self.stored)
+        border = tuple(round(255 * value) for value in self.mean) if self.fit == "pad" else 0
+        stored = Image.new("RGB", self.stored[::-1], border)
+        stored.paste(image, (-left, -top))
+        return np.asarray(stored)
+
+    def _shape_after_resizing(self, height: int, width: int) -> Shape:
+        target_height, target_width = self.resized
+        if self.fit == "stretch":
+            return self.resized
+        if self.fit == "pad":
+            ratio = max(height / target_height, width / target_width)
+            return max(round(height / ratio), 1), max(round(width / ratio), 1)
+        if height * target_width < width * target_height:
+            return target_height, int(target_height * width / height)
+        return int(target_width * height / width), target_width
 
     def __call__(self, pixels: Tensor, augment: str = "none", draws: Tensor | None = None) -> Tensor:
-        """uint8 [B, stored, stored, 3] to float [B, 3, size, size], channels last. `draws` is uniform [B, 7]."""
+        """uint8 [B, *stored, 3] to float [B, 3, *size], channels last. `draws` is uniform [B, 7]."""
         images = pixels.permute(0, 3, 1, 2)
         if augment == "crop" and draws is not None:
             images = _random_crop(images.float(), self.size, draws)
         elif self.crop:
-            start = round((self.stored - self.size) / 2)
-            images = images[..., start : start + self.size, start : start + self.size].float()
+            top, left = (round((stored - size) / 2) for stored, size in zip(self.stored, self.size, strict=True))
+            images = images[..., top : top + self.size[0], left : left + self.size[1]].float()
         elif self.size != self.stored:
             images = F.interpolate(images.float(), self.size, mode="bilinear", antialias=self.size < self.stored)
         else:
@@ -73,13 +100,20 @@ class Preprocessing:
         return ((images - mean) / std).contiguous(memory_format=torch.channels_last)
 
 
-def _random_crop(images: Tensor, size: int, draws: Tensor) -> Tensor:
+def _first_stored_pixel(side: int, seen: int, stored: int) -> int:
+    """Where the stored image starts along one axis of the resized one. It is negative where there is a border."""
+    first_seen = round((side - seen) / 2) if side >= seen else -((seen - side) // 2)
+    first = first_seen - round((stored - seen) / 2)
+    return min(max(first, 0), side - stored) if side >= stored else first
+
+
+def _random_crop(images: Tensor, size: Shape, draws: Tensor) -> Tensor:
     """A random resized crop (8 to 100% of the area, aspect 3:4 to 4:3) of a whole batch on its device."""
     area, aspect = 0.08 + 0.92 * draws[:, 0], (4 / 3) ** (2 * draws[:, 1] - 1)
     extent = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
     centre = (1 - extent) * (2 * draws[:, 2:4] - 1)
     affine = torch.cat([torch.diag_embed(extent), centre[..., None]], 2)
-    grid = F.affine_grid(affine, [len(images), 3, size, size], align_corners=False)
+    grid = F.affine_grid(affine, [len(images), 3, *size], align_corners=False)
     return F.grid_sample(images, grid, padding_mode="border", align_corners=False)
 
 
@@ -92,13 +126,17 @@ def _jitter_and_flip(images: Tensor, draws: Tensor) -> Tensor:
     return torch.where(flip < 0.5, images.flip(3), images)
 
 
-def _file_chunks(inputs: ImageFiles, load: Callable[[Path], T]) -> Iterator[list[T]]:
+def _file_chunks(inputs: ImageFiles, convert: Callable[[Image.Image], T]) -> Iterator[list[T]]:
     """The next chunk is decoded while the caller works on this one."""
-    paths = inputs.paths()
+    files = list(zip(inputs.paths(), inputs.contents, strict=True))
+
+    def load(file: tuple[Path, str]) -> T:
+        return convert(open_unchanged(*file))
+
     with ThreadPoolExecutor() as pool:
-        ahead = pool.map(load, paths[:_CHUNK])
-        for start in range(_CHUNK, len(paths) + _CHUNK, _CHUNK):
-            current, ahead = ahead, pool.map(load, paths[start : start + _CHUNK])
+        ahead = pool.map(load, files[:_CHUNK])
+        for start in range(_CHUNK, len(files) + _CHUNK, _CHUNK):
+            current, ahead = ahead, pool.map(load, files[start : start + _CHUNK])
             yield list(current)
 
 
@@ -107,7 +145,7 @@ def _array_chunks(inputs: ImageArray) -> Iterator[Array]:
 
 
 def pixel_chunks(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing) -> Iterator[Array]:
-    """The stored squares of all images, a few at a time."""
+    """All images as they are stored, a few at a time."""
     if isinstance(inputs, ImageFiles):
         return map(np.stack, _file_chunks(inputs, preprocessing.decode))
     return _array_chunks(inputs)
@@ -116,7 +154,7 @@ def pixel_chunks(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing) 
 def pil_chunks(inputs: ImageArray | ImageFiles, task: str) -> Iterable[list[Image.Image]]:
     """All images at their own size, a few at a time."""
     if isinstance(inputs, ImageFiles):
-        chunks = _file_chunks(inputs, open_image)
+        chunks = _file_chunks(inputs, lambda image: image)
     else:
         chunks = ([Image.fromarray(image) for image in chunk] for chunk in _array_chunks(inputs))
     return progress(chunks, task, math.ceil(len(inputs) / _CHUNK))
@@ -128,32 +166,25 @@ class Noise:
 
     share: float = 0.0
 
-    def on(self, chunks: Iterable[Array], position: int = 0) -> Iterator[Array]:
+    def on(self, chunks: Iterable[Array], positions: Iterable[int]) -> Iterator[Array]:
         """The draws depend only on an image's position, so a larger share spoils the same pixels and more."""
+        rngs = map(np.random.default_rng, positions)
         for chunk in chunks:
             if self.share:
-                rngs = (np.random.default_rng(position + i) for i in range(len(chunk)))
-                draws = np.stack([rng.random((2, *chunk.shape[1:3], 1), np.float32) for rng in rngs], 1)
+                draws = np.stack([next(rngs).random((2, *chunk.shape[1:3], 1), np.float32) for _ in chunk], 1)
                 chunk = np.where(draws[0] < self.share, np.uint8(255) * (draws[1] < 0.5), chunk)
-            position += len(chunk)
             yield chunk
-
-    def key(self) -> tuple[float, ...]:
-        return (self.share,) if self.share else ()
 
 
 CLEAN = Noise()
 
 
 def cached_pixels(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing, noise: Noise = CLEAN) -> Array:
-    """uint8 [N, stored, stored, 3], decoded once per node and memory-mapped."""
-    layout = [preprocessing.stored, preprocessing.crop and preprocessing.size, preprocessing.interpolation]
-    layout += ["squash"] if preprocessing.squash else []
-    key = digest(inputs.fingerprint, layout if isinstance(inputs, ImageFiles) else None, *noise.key())
+    """uint8 [N, *stored, 3], decoded once per node and memory-mapped."""
+    key = digest(inputs.fingerprint, asdict(preprocessing) if isinstance(inputs, ImageFiles) else None, noise.share)
 
     def chunks() -> Iterator[Array]:
-        return noise.on(
-            progress(pixel_chunks(inputs, preprocessing), "Decoding images", math.ceil(len(inputs) / _CHUNK))
-        )
+        decoded = progress(pixel_chunks(inputs, preprocessing), "Decoding images", math.ceil(len(inputs) / _CHUNK))
+        return noise.on(decoded, range(len(inputs)))
 
     return cached_rows(f"pixels/{key}.npy", len(inputs), chunks)

@@ -1,6 +1,7 @@
 """What a model looks at: vectors, texts, image files or an array of images. Pixels are read only when needed."""
 
 import hashlib
+import io
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from cbmcore.base.arrays import Array
-from cbmcore.base.cache import cached_json, digest
+from cbmcore.base.cache import cached_json, digest, file_stamp
 from cbmcore.base.errors import UserError, some
 from cbmcore.base.progress import progress
 
@@ -62,6 +63,11 @@ class ImageArray:
     def fingerprint(self) -> str:
         return digest(self.key, self.rows)
 
+    @cached_property
+    def contents(self) -> list[str]:
+        """A key of each image."""
+        return [_key_of(f"{self.key} {row}".encode()) for row in self.rows]
+
 
 @dataclass(frozen=True, eq=False)
 class ImageFiles:
@@ -75,7 +81,10 @@ class ImageFiles:
         return len(self.names)
 
     def take(self, rows: Array) -> Self:
-        return replace(self, names=np.asarray(self.names)[rows])
+        taken = replace(self, names=np.asarray(self.names)[rows])
+        if "contents" in vars(self):  # The files are known by the bytes that they had when they were first read.
+            vars(taken)["contents"] = [self.contents[row] for row in np.arange(len(self))[rows]]
+        return taken
 
     def paths(self) -> list[Path]:
         return [self.root / name for name in self.names]
@@ -87,8 +96,7 @@ class ImageFiles:
     def contents(self) -> list[str]:
         """A key of each file's bytes. Every image is decoded once, and again only if a file changes."""
         paths = self.paths()
-        stats = {path: path.stat() for path in paths}
-        stamp = digest([(str(path.absolute()), stats[path].st_size, stats[path].st_mtime_ns) for path in paths])
+        stamp = digest([file_stamp(path) for path in paths])
         return cached_json(f"scans/{stamp}.json", lambda: _scan(paths))
 
     @cached_property
@@ -114,6 +122,11 @@ class Texts:
     def fingerprint(self) -> str:
         return digest("texts", list(self.values))
 
+    @cached_property
+    def contents(self) -> list[str]:
+        """A key of each text."""
+        return [_key_of(text.encode()) for text in self.values]
+
 
 Inputs = Vectors | ImageArray | ImageFiles | Texts
 
@@ -122,13 +135,40 @@ def kind_of(inputs: Inputs) -> str:
     return "features" if isinstance(inputs, Vectors) else "text" if isinstance(inputs, Texts) else "images"
 
 
-def open_image(path: Path | str, roughly: bool = False) -> Image.Image:
+def names_of(inputs: Inputs) -> tuple[str, ...]:
+    """The columns that features or texts came from."""
+    return inputs.names if isinstance(inputs, Vectors) else (inputs.column,) if isinstance(inputs, Texts) else ()
+
+
+def _key_of(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path}: {error.strerror}") from None
+
+
+def open_image(path: Path) -> Image.Image:
+    return _decoded(path, _read(path))
+
+
+def open_unchanged(path: Path, key: str) -> Image.Image:
+    """Open an image whose bytes must still have this key, since what is computed from it is cached under the key."""
+    if _key_of(data := _read(path)) != key:
+        raise UserError(f"{path} has changed since the data was loaded. Run the command again.")
+    return _decoded(path, data)
+
+
+def _decoded(path: Path, data: bytes, roughly: bool = False) -> Image.Image:
     """An upright RGB image. Transparent parts are shown on white, and 16-bit grey is scaled, not clipped.
 
     `roughly` decodes a JPEG at an eighth of its size, which still reads every byte.
     """
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path) as file:
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise OSError(f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels")
             if file.mode in ("I", "F"):
@@ -136,6 +176,8 @@ def open_image(path: Path | str, roughly: bool = False) -> Image.Image:
             if roughly:
                 file.draft(None, (1, 1))
             image = ImageOps.exif_transpose(file)
+    except Image.UnidentifiedImageError:
+        raise UserError(f"{path}: it is no image of a known format") from None
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
         raise UserError(f"{path}: {error}") from None
     if image.mode.startswith("I;16"):
@@ -150,11 +192,11 @@ def _scan(paths: list[Path]) -> list[str]:
 
     def check(path: Path) -> str:
         try:
-            open_image(path, roughly=True)
+            _decoded(path, data := _read(path), roughly=True)
         except UserError as error:
             problems.append(str(error))
             return ""
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+        return _key_of(data)
 
     with ThreadPoolExecutor() as pool:
         keys = list(progress(pool.map(check, paths), "Checking images", len(paths)))

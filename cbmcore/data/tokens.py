@@ -18,9 +18,13 @@ _CHUNK = 2048
 
 @dataclass(frozen=True)
 class Tokeniser:
+    """A tokeniser of the tokenizers library, with the length at which it cuts a text."""
+
     definition: str
     """JSON for the tokenizers library."""
     max_tokens: int
+    prompt: str = ""
+    """What stands before every text."""
 
     @cached_property
     def _library(self) -> Any:
@@ -31,9 +35,12 @@ class Tokeniser:
         tokeniser.enable_truncation(self.max_tokens)
         return tokeniser
 
+    def _encode(self, texts: Sequence[str]) -> list[Any]:
+        return self._library.encode_batch([self.prompt + text for text in texts])
+
     def __call__(self, texts: Sequence[str], width: int = 0) -> Array:
         """int32 [N, L], padded to the longest or to `width`."""
-        rows = [encoding.ids for encoding in self._library.encode_batch(list(texts))]
+        rows = [encoding.ids for encoding in self._encode(texts)]
         ids = np.full((len(rows), max(width, *map(len, rows), 1)), PADDING, np.int32)
         for own, row in zip(ids, rows, strict=True):
             own[: len(row)] = row
@@ -44,7 +51,7 @@ class Tokeniser:
         return (list(texts.values[start : start + _CHUNK]) for start in progress(starts, task, len(starts)))
 
     def _key(self, texts: Texts) -> str:
-        return digest(texts.fingerprint, self.definition, self.max_tokens)
+        return digest(texts.fingerprint, self.definition, self.max_tokens, self.prompt)
 
     def lengths(self, texts: Texts) -> tuple[int, int]:
         """The most tokens that a text keeps, and how many texts are cut."""
@@ -52,7 +59,7 @@ class Tokeniser:
         def count() -> tuple[int, int]:
             longest = cut = 0
             for chunk in self._chunks(texts, "Measuring texts"):
-                for encoding in self._library.encode_batch(chunk):
+                for encoding in self._encode(chunk):
                     longest, cut = max(longest, len(encoding)), cut + bool(encoding.overflowing)
             return longest, cut
 

@@ -71,6 +71,12 @@ OF_PARTS = {
         "The same through the full head alone, so that it means the same for flat and nested models.",
         r"\text{full score} = \frac{\mathrm{accuracy}_K + \text{corrected accuracy}_K}{2}",
     ),
+    "correction_score": About(
+        """The objective for a search over nested models. `score` also rewards the uncorrected accuracy of small heads,
+        which a model raises by hiding the class in its first codes. This one doesn't. For a flat model they are
+        equal.""",
+        r"\text{correction score} = \frac{\mathrm{accuracy}_K + \mathrm{mean}_d \, \text{corrected accuracy}_d}{2}",
+    ),
     "policy:prefix": About(
         "The area under a correction curve. `correction_auc@POLICY` is that of any other policy.",
         r"\frac{1}{K} \sum_{k=1}^{K} \frac{\mathrm{accuracy}(k - 1) + \mathrm{accuracy}(k)}{2}",

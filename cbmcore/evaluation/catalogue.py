@@ -17,7 +17,7 @@ from cbmcore.evaluation.metrics.needs import checked_needs
 from cbmcore.evaluation.metrics.niching import NIS
 from cbmcore.evaluation.metrics.shared_information import CTL, ICL
 from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Unit
-from cbmcore.evaluation.metrics.task import FULL_SCORE, LEVELS
+from cbmcore.evaluation.metrics.task import CORRECTION_SCORE, FULL_SCORE, LEVELS
 from cbmcore.evaluation.mistakes import MISTAKES
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.evaluation.pictures import PICTURES
@@ -28,6 +28,7 @@ from cbmcore.training.observed import Observed
 _PARTS = (
     LEVELS,
     FULL_SCORE,
+    CORRECTION_SCORE,
     IMBALANCE,
     PREDICTIONS,
     MISTAKES,

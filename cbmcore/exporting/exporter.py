@@ -14,8 +14,8 @@ from cbmcore.exporting.weights import Weights
 from cbmcore.models.cbm import NestedConfig
 from cbmcore.models.parts.hub_encoders import tokeniser_of
 from cbmcore.training.network import Blueprint, Network
+from cbmcore.training.upgrades import FORMAT_VERSION, upgraded
 
-FORMAT_VERSION = 2
 TENSORS, DESCRIPTION, TOKENISER = "model.safetensors", "model.json", "tokenizer.json"
 
 
@@ -44,7 +44,8 @@ class Export:
         description = json.loads((folder / DESCRIPTION).read_text("utf-8-sig"))
         if description["format_version"] > FORMAT_VERSION:
             raise ValueError("it was written by a newer cbmsweep, so upgrade")
-        reads_text = (description.get("encoder") or {}).get("reads") == "text"
+        description = upgraded(description, description["format_version"])
+        reads_text = (description["encoder"] or {}).get("reads") == "text"
         tokeniser = (folder / TOKENISER).read_text("utf-8") if reads_text else ""
         return cls(description, safetensors.torch.load_file(folder / TENSORS), tokeniser)
 
@@ -68,7 +69,7 @@ def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, 
         for name, tensor in Network(small, load_weights=False).state_dict().items()
     }
     if blueprint.backbone.frozen and blueprint.reads != "features":
-        frozen = blueprint.build_backbone()
+        frozen = blueprint.pipeline.build()
         tensors |= {f"frozen.{name}": tensor for name, tensor in frozen.state_dict().items()}
 
     description = {

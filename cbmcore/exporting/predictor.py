@@ -17,7 +17,8 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.device import autocast, best_device
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
-from cbmcore.data.tokens import Tokeniser, trimmed
+from cbmcore.data.inputs import open_image
+from cbmcore.data.tokens import trimmed
 from cbmcore.data.words import first_match, fold, truth_value
 from cbmcore.exporting.exporter import Export
 from cbmcore.models.protocol import Correction, corrected
@@ -106,9 +107,9 @@ class Predictor:
         self._network.load_state_dict(within(export.tensors, "network"))
         self._frozen = None
         if blueprint.backbone.frozen and blueprint.reads != "features":
-            self._frozen = blueprint.build_backbone(load_weights=False)
+            self._frozen = blueprint.pipeline.build(load_weights=False)
             self._frozen.to(self._device).eval().load_state_dict(within(export.tensors, "frozen"))
-        self._tokeniser = Tokeniser(export.tokeniser, blueprint.encoder.max_tokens if blueprint.encoder else 0)
+        self._tokeniser = blueprint.pipeline.tokeniser(export.tokeniser) if blueprint.reads == "text" else None
         self.reads = blueprint.reads
         """`images`, `text` or `features`."""
         rule = self.description["stopping_rule"]
@@ -164,8 +165,8 @@ class Predictor:
         if blueprint.preprocessing:
             if not isinstance(sample, str | PathLike):
                 raise UserError("This model takes an image file.")
-            return blueprint.preprocessing.decode(Path(sample))
-        if self.reads == "text":
+            return blueprint.preprocessing.decode(open_image(Path(sample)))
+        if self._tokeniser:
             if not isinstance(sample, str) or not sample.strip():
                 raise UserError("This model takes a text.")
             return self._tokeniser([sample], self._tokeniser.max_tokens)[0]

@@ -1,21 +1,19 @@
 """A trained run as one file: enough to evaluate it again, or to export it without its data."""
 
-from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.ordering import rank_concepts
 from cbmcore.evaluation import stopping_rule
 from cbmcore.training.config import RunConfig, within
 from cbmcore.training.network import Blueprint
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import pack, unpack
+from cbmcore.training.upgrades import upgraded
 
 _MOST_ROWS = 5000
 R = TypeVar("R", bound=Run)
@@ -44,13 +42,8 @@ class Weights:
         return cls(validation.network.blueprint, validation.network.state_dict(), tensors)
 
     def restore(self, config: RunConfig, dataset: Dataset, seed: int, kind: type[R]) -> R:
-        """The run that these weights came from, with the concept order and the precision that it had then."""
-        places: dict[str, list[int]] = defaultdict(list)
-        for j in rank_concepts(dataset, config.model.order, seed).order:
-            places[dataset.concepts[j].name].append(j)
-        order = np.array([places[concept.name].pop(0) for concept in self.blueprint.concepts])
-        train = config.train.model_copy(update={"precision": self.blueprint.precision})
-        run = kind(replace(config, train=train), dataset, seed, fresh=False, order=order)
+        """The run that these weights came from, with the concept order and the input pipeline that it had then."""
+        run = kind(config, dataset, seed, trained=self.blueprint)
         run.network.load_state_dict(self.network)
         return run
 
@@ -69,5 +62,7 @@ class Weights:
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> Self:
-        tensors, header = unpack(data, name)
-        return cls(Blueprint.from_json(header), within(tensors, "network"), within(tensors, "validation"))
+        tensors, header, version = unpack(data, name)
+        return cls(
+            Blueprint.from_json(upgraded(header, version)), within(tensors, "network"), within(tensors, "validation")
+        )

@@ -3,7 +3,7 @@
 L = Σ_d λ_d · task(head_d(z)) + concept_weight · Σ_j concept_j(z_j) + ib_weight · 0.2 · Σ_j (μ_j − prototype_j)²
 """
 
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, Self
 
 import torch
 from pydantic import Field, NonNegativeInt
@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from cbmcore.base.about import KOH, MATRYOSHKA, MINIMAL, About
 from cbmcore.base.ranges import Choice, LogUniform, Range, Uniform, Value
-from cbmcore.models.parts.bottlenecks import Bottleneck, Logits, Minimal, Probabilities
+from cbmcore.base.section import Formerly
+from cbmcore.models.parts.bottlenecks import Bottleneck, LogitCorrection, Logits, Minimal, Probabilities
 from cbmcore.models.parts.columns import Columns
 from cbmcore.models.parts.heads import SeparateHeads, SharedHead, attribute, linear_weights, perceptron
 from cbmcore.models.parts.nesting import parse_level_weights, parse_nesting
@@ -37,23 +38,42 @@ class LayersConfig(EncoderConfig):
     """Width of a ReLU layer in each task head; 0 for a linear head."""
 
 
-class SoftConfig(LayersConfig):
+class BottleneckConfig(LayersConfig):
+    """The keys that the soft and the minimal bottleneck share."""
+
+    training_corrections: Annotated[float, Formerly(0.0)] = Field(0.5, ge=0, le=1)
+    """The share of training samples whose heads see corrections: of all concepts for half of those samples, and of a
+    random share for the others. With 0, as in the papers, a head learns to read what the codes hold beside their
+    concepts, which a correction then erases."""
+
+    def for_independent_training(self) -> Self:
+        """That head is trained on true concepts alone."""
+        return self.model_copy(update={"training_corrections": 0.0})
+
+
+class SoftConfig(BottleneckConfig):
     concept_weight: float = Field(1.0, ge=0)
     """Weight of the concept loss, which is summed over concepts (Matryoshka α, Minimal β)."""
     categorical: Literal["one_vs_rest", "softmax"] = "one_vs_rest"
     """How a categorical concept is predicted."""
     head_input: Literal["logits", "probabilities"] = "logits"
     """What the head reads. Independent training always uses probabilities."""
-    correction: Literal["mean", "percentile"] = "mean"
-    """What a correction writes to a logit: its training mean given the true value, or its 5th or 95th percentile."""
+    correction: Annotated[LogitCorrection, Formerly("mean")] = "fixed"
+    """What a correction writes to a logit: a `fixed` ±5, its training `mean` given the true value, or its 5th or 95th
+    `percentile`. Corrections in training always write ±5."""
+
+    def for_independent_training(self) -> Self:
+        correction = "mean" if self.correction == "fixed" else self.correction  # It has no effect on probabilities.
+        changes = {"head_input": "probabilities", "correction": correction}
+        return super().for_independent_training().model_copy(update=changes)
 
     def bottleneck(self, columns: Columns) -> Bottleneck:
         if self.head_input == "probabilities":
             return Probabilities(self.categorical == "softmax")
-        return Logits(columns.width, self.correction == "percentile")
+        return Logits(columns.width, self.correction)
 
 
-class MinimalConfig(LayersConfig):
+class MinimalConfig(BottleneckConfig):
     concept_weight: float = Field(1.0, ge=0)
     categorical: Literal["one_vs_rest", "softmax"] = "softmax"
     ib_weight: float = Field(0.5, ge=0)
@@ -83,12 +103,11 @@ class NestedConfig(ModelConfig):
 
 
 class MatryoshkaConfig(NestedConfig, SoftConfig):
-    pass
+    """The keys of the soft bottleneck with nested heads."""
 
 
 class MinimalMatryoshkaConfig(NestedConfig, MinimalConfig):
-    training_corrections: float = Field(0.0, ge=0, le=1)
-    """The share of training samples whose heads see corrections, each of a random share of its concepts."""
+    """The keys of the minimal bottleneck with nested heads."""
 
 
 class BottleneckModel(ConceptModel, SummingModel):
@@ -151,7 +170,14 @@ class BottleneckModel(ConceptModel, SummingModel):
         return terms | {"task": sum(rest, first)}
 
     def _training_input(self, z: Tensor, batch: Batch) -> Tensor:
-        return self.bottleneck.read(z, self.columns)
+        """What the heads are trained on: the codes, with some corrected, so that the heads learn to trust those."""
+        codes = self.bottleneck.read(z, self.columns)
+        if not (rate := self.config.training_corrections):
+            return codes
+        draws = torch.rand(len(z), 1 + len(self.problem.concepts), device=z.device)
+        share = 2 - 2 * draws[:, :1] / rate  # Uniform from 0 to 2 for that share of the samples, else negative.
+        chosen = (draws[:, 1:] < share)[:, self.columns.owner] & batch.known
+        return torch.where(chosen, self.bottleneck.write_in_training(batch.concepts, self.columns), codes)
 
     def calibrate(self, state: Tensor, batch: Batch) -> None:
         self.bottleneck.calibrate(state, batch)
@@ -173,6 +199,9 @@ _CONCEPTS: dict[str, Range] = {"model.concept_weight": LogUniform(0.05, 3)}
 _LEVELS: dict[str, Range] = {"model.level_weights": Choice("uniform", "power:-0.5", "power:0.5")}
 _BOTTLENECK: dict[str, Range] = {"model.ib_weight": LogUniform(0.05, 3), "model.prototype_scale": Uniform(2, 5)}
 
+AS_PUBLISHED: dict[str, Value] = {"model.training_corrections": 0.0, "model.correction": "mean"}
+"""The papers' models see no corrections in training."""
+
 # Koh et al. train for up to 1,000 epochs, and stop after 100 without a gain. The fixed 300 are ours.
 KOH_TRAINING: dict[str, Value] = {
     "train.optimizer": "sgd", "train.lr": 1e-3, "train.weight_decay": 4e-4, "train.batch_size": 64,
@@ -193,17 +222,21 @@ class Cbm(BottleneckModel):
         "The plain CBM. An encoder gives a logit for each concept, and the head reads those or their probabilities.",
         r"L = \mathrm{CE}(h(z), y) + \alpha \sum_j \mathrm{BCE}(z_j, c_j)",
         KOH,
-        """A correction writes the logit's training mean given the true value. `model.correction=percentile` gives
-        Koh's 5th and 95th percentiles. Each concept's bias starts at its training prior, since from zero a rare one
-        takes thousands of steps. Images get each backbone's own preprocessing.""",
+        """The head also sees corrections in training, and a correction writes ±5. `model.training_corrections=0` with
+        `model.correction=percentile` gives Koh's model. Each concept's bias starts at its training prior, since from
+        zero a rare one takes thousands of steps. Images get each backbone's own preprocessing.""",
     )
-    authors: ClassVar = KOH_TRAINING | {
-        "model.concept_weight": 0.01,
-        "train.lr": 1e-3 / 2.12,
-        "train.weight_decay": 4e-4 * 2.12,
-        "train.balance_concepts": True,
-        "train.balance_scope": "both",
-    }
+    authors: ClassVar = (
+        KOH_TRAINING
+        | AS_PUBLISHED
+        | {
+            "model.concept_weight": 0.01,
+            "train.lr": 1e-3 / 2.12,
+            "train.weight_decay": 4e-4 * 2.12,
+            "train.balance_concepts": True,
+            "train.balance_scope": "both",
+        }
+    )
     authors_by_mode: ClassVar = {
         "sequential": _KOH_TWO_STAGES | {"train.head_epochs": 1000},
         "independent": _KOH_TWO_STAGES | {"train.head_epochs": 500},
@@ -221,8 +254,11 @@ class Matryoshka(BottleneckModel):
         relevant to the label, and not redundant. `model.shared_head` gives the paper's efficient form.""",
         r"L = \sum_d \lambda_d \, \mathrm{CE}(h_d(z_{1:d}), y) + \alpha \sum_j \mathrm{BCE}(z_j, c_j)",
         MATRYOSHKA,
-        """The paper gives no training settings, so it gets Koh's. With one random level a step, we multiply that
-        level's loss by the number of levels, so that the task loss keeps its expectation.""",
+        """The heads also see corrections in training. Without that, on 200 classes, a small head learns to read what
+        the logits hold beside their concepts, and corrections make it worse. `model.training_corrections=0` with
+        `model.correction=mean` gives the paper's model. The paper has no training settings, so it gets Koh's. With one
+        random level a step, we multiply that level's loss by the number of levels, so that the task loss keeps its
+        expectation.""",
     )
     authors: ClassVar = Cbm.authors
     authors_by_mode: ClassVar = Cbm.authors_by_mode
@@ -238,13 +274,14 @@ class MinimalCbm(BottleneckModel):
         r"L = \mathrm{CE}(h(\mu + \epsilon), y) + \beta L_c + 0.2 \gamma \sum_j (\mu_j - \lambda (2 c_j - 1))^2",
         MINIMAL,
         """The 0.2 is in the authors' code and not in their paper; with it, their tabulated γ means the same here.
-        Our concept head is affine with a positive slope, since their three ReLU units can all die.""",
+        Our concept head is affine with a positive slope, since their three ReLU units can all die. The head also
+        sees corrections in training, unless `model.training_corrections=0`.""",
     )
     authors: ClassVar = {
         "model.concept_weight": 0.1, "model.ib_weight": 0.1, "model.encoder_hidden": 1024, "model.head_hidden": 256,
         "train.optimizer": "sgd", "train.lr": 2e-2, "train.weight_decay": 4e-5, "train.batch_size": 128,
         "train.epochs": 250, "train.schedule": "step", "train.step_epochs": 100, "train.balance_concepts": True,
-        "train.augment": "crop",
+        "train.augment": "crop", "model.training_corrections": 0.0,
     }  # fmt: skip
     search: ClassVar = _CONCEPTS | _BOTTLENECK
 
@@ -253,17 +290,8 @@ class MinimalCbm(BottleneckModel):
 class MinimalMatryoshka(BottleneckModel):
     Config = MinimalMatryoshkaConfig
     about = About(
-        """Ours: the Minimal bottleneck, read by nested heads. With `model.training_corrections`, some training
-        samples have a random share of their concepts corrected.""",
+        "Ours: the Minimal bottleneck, read by nested heads.",
         r"L = \sum_d \lambda_d \, \mathrm{CE}(h_d(z_{1:d}), y) + \beta L_c + \gamma L_{\text{prototypes}}",
     )
     authors: ClassVar = MinimalCbm.authors
     search: ClassVar = _CONCEPTS | _BOTTLENECK | _LEVELS
-
-    def _training_input(self, z: Tensor, batch: Batch) -> Tensor:
-        if not (rate := self.config.training_corrections):
-            return z
-        draws = torch.rand(len(z), 1 + len(self.problem.concepts), device=z.device)
-        share = 1 - draws[:, :1] / rate  # Uniform for that share of the samples, and negative for the rest.
-        chosen = (draws[:, 1:] < share)[:, self.columns.owner]
-        return self._head_input(z, Correction(batch.concepts, chosen & batch.known))

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -55,6 +55,10 @@ class ModelConfig(Section):
     def levels(self, concepts: int) -> tuple[int, ...]:
         """The prefix sizes that have a head, ascending."""
         return (concepts,)
+
+    def for_independent_training(self) -> Self:
+        """The config with the keys settled that `train.mode=independent` decides."""
+        return self
 
     def side_inputs(self, dataset: Dataset) -> Array | None:
         """Per-sample values [N, S] that the model needs beside the features. They are appended to them."""

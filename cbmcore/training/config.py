@@ -87,8 +87,8 @@ class RunConfig:
             raise Unsuited(f"{name} works on fixed features. Choose a pretrained backbone with backbone.frozen=true.")
         if self.model.extra_loss:
             LOSSES.check(self.model.extra_loss)
-        if self.train.mode == "independent" and hasattr(self.model, "head_input"):
-            config = replace(config, model=self.model.model_copy(update={"head_input": "probabilities"}))
+        if self.train.mode == "independent":
+            config = replace(config, model=self.model.for_independent_training())
         if dataset is not None:
             config._check_against(dataset)
         return config

@@ -11,8 +11,9 @@ from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.images import Preprocessing
 from cbmcore.data.inputs import Vectors
-from cbmcore.models.parts.backbones import Backbone, BackboneConfig
+from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.parts.hub_encoders import HubEncoder
+from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.models.parts.small_networks import BUILT_IN
 from cbmcore.models.protocol import LOSSES, Batch, ConceptModel, ModelConfig, Problem, Step
 from cbmcore.training.config import RunConfig, within
@@ -40,9 +41,10 @@ class Blueprint:
     def reads(self) -> str:
         return "images" if self.preprocessing else "text" if self.encoder else "features"
 
-    def build_backbone(self, load_weights: bool = True) -> Backbone:
-        size = self.preprocessing.size if self.preprocessing else self.vector_size
-        return Backbone(self.backbone, size, load_weights, self.encoder)
+    @property
+    def pipeline(self) -> Pipeline:
+        columns = self.vector_size if self.reads == "features" else 0
+        return Pipeline(self.backbone, self.precision, self.preprocessing, self.encoder, columns)
 
     def to_json(self) -> dict[str, Any]:
         plain = asdict(replace(self, backbone=None, model=None))  # type: ignore[arg-type]
@@ -50,17 +52,18 @@ class Blueprint:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
+        model_config = MODELS[fields["model"]["model.name"]].Config
         return cls(
             BackboneConfig.parse(within(fields["backbone"], "backbone")),
-            MODELS[fields["model"]["model.name"]].Config.parse(within(fields["model"], "model")),
+            model_config.parse(model_config.former_values() | within(fields["model"], "model")),
             tuple(map(Variable.from_json, fields["concepts"])),
             Variable.from_json(fields["target"]),
-            fields["preprocessing"] and Preprocessing(**fields["preprocessing"]),
+            fields["preprocessing"] and Preprocessing.from_json(fields["preprocessing"]),
             fields["vector_size"],
             fields["side_inputs"],
             fields["precision"],
-            fields.get("encoder") and HubEncoder(**fields["encoder"]),
-            tuple(fields.get("input_names", ())),
+            fields["encoder"] and HubEncoder(**fields["encoder"]),
+            tuple(fields["input_names"]),
         )
 
 
@@ -77,7 +80,7 @@ class Network(nn.Module):
         super().__init__()
         self.blueprint = blueprint
         self.preprocessing = None if blueprint.vector_size else blueprint.preprocessing
-        self.backbone = None if blueprint.backbone.frozen else blueprint.build_backbone(load_weights)
+        self.backbone = None if blueprint.backbone.frozen else blueprint.pipeline.build(load_weights)
         features = self.backbone.width if self.backbone else blueprint.vector_size
         problem = Problem(blueprint.concepts, blueprint.target, features, blueprint.side_inputs)
         self.model = MODELS[blueprint.model.name](blueprint.model, problem)

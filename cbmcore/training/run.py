@@ -1,5 +1,6 @@
 """One config, one dataset and one seed: the network, its data, and what it makes of each split."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
@@ -11,12 +12,13 @@ from torch import Tensor
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.device import best_device, resolve_precision
+from cbmcore.base.keyed_rows import ScatteredRows
 from cbmcore.base.progress import PULSE
-from cbmcore.data.dataset import Dataset
+from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.images import Noise
-from cbmcore.data.inputs import Inputs, Texts, Vectors
+from cbmcore.data.inputs import Inputs, Vectors, names_of
 from cbmcore.data.ordering import rank_concepts
-from cbmcore.models.parts.backbones import hub_encoder_for, preprocessing_for
+from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.models.parts.small_networks import BUILT_IN
 from cbmcore.models.protocol import Batch
 from cbmcore.training.config import RunConfig
@@ -30,39 +32,49 @@ CALIBRATION_ROWS = 2048
 """Between epochs, so many training samples set the values that corrections write."""
 
 
-def precision_of(config: RunConfig, inputs: Inputs) -> str:
+def pipeline_of(config: RunConfig, inputs: Inputs) -> Pipeline:
+    """The pipeline with which a new run of this config reads the inputs."""
     is_small = config.backbone.name in BUILT_IN or isinstance(inputs, Vectors)
-    return "fp32" if is_small else resolve_precision(config.train.precision, best_device())
+    precision = "fp32" if is_small else resolve_precision(config.train.precision, best_device())
+    return Pipeline.of(config.backbone, inputs, precision)
 
 
 def prepare_caches(config: RunConfig, dataset: Dataset) -> None:
     """Build whatever runs of this config share on a node, and fetch the weights that they start from."""
-    precision = precision_of(config, dataset.inputs)
-    network_inputs(dataset.inputs, config.backbone, precision)
+    pipeline = pipeline_of(config, dataset.inputs)
+    if not config.backbone.frozen:
+        pipeline.build()
+    network_inputs(dataset.inputs, pipeline)
     if dataset.test_noise:
-        _noisy_test_inputs(config, dataset, precision)
+        _noisy_test_inputs(dataset, pipeline)
     config.model.side_inputs(dataset)
 
 
 def extractions(config: RunConfig, dataset: Dataset) -> list[Extraction]:
     """Those of its caches that a frozen backbone fills."""
-    inputs, precision = dataset.inputs, precision_of(config, dataset.inputs)
+    inputs = dataset.inputs
     if isinstance(inputs, Vectors) or not config.backbone.frozen:
         return []
-    found = [Extraction(inputs, config.backbone, precision)]
+    found = [Extraction(inputs, pipeline_of(config, inputs))]
     if dataset.test_noise:
         found.append(replace(found[0], inputs=inputs.take(dataset.rows("test")), noise=Noise(dataset.test_noise)))
     return found
 
 
-def _noisy_test_inputs(config: RunConfig, dataset: Dataset, precision: str) -> Array:
-    return network_inputs(
-        dataset.inputs.take(dataset.rows("test")), config.backbone, precision, Noise(dataset.test_noise)
-    )
+def _noisy_test_inputs(dataset: Dataset, pipeline: Pipeline) -> Array | ScatteredRows:
+    return network_inputs(dataset.inputs.take(dataset.rows("test")), pipeline, Noise(dataset.test_noise))
+
+
+def _order_of(concepts: tuple[Variable, ...], dataset: Dataset, ranked: Array) -> Array:
+    """The dataset's index of each of these concepts. Concepts of one name are taken in their ranked order."""
+    places: dict[str, list[int]] = defaultdict(list)
+    for j in ranked:
+        places[dataset.concepts[j].name].append(j)
+    return np.array([places[concept.name].pop(0) for concept in concepts])
 
 
 class Run:
-    """Every statistic here (order, scales, imbalance weights, correction values) comes from train alone."""
+    """A network with its data. Every statistic (order, scales, weights, correction values) comes from train alone."""
 
     def __init__(
         self,
@@ -70,18 +82,23 @@ class Run:
         dataset: Dataset,
         seed: int = 0,
         parallel: SingleProcess | None = None,
-        fresh: bool = True,
-        order: Array | None = None,
+        trained: Blueprint | None = None,
     ) -> None:
-        """For a network whose own weights are about to be loaded, `fresh=False` skips the pretrained ones, and `order`
-        gives the concepts that it was trained with."""
+        """`trained` is the blueprint of weights that are about to be loaded. The run then has their concepts, and
+        reads its inputs as they did."""
         config = config.resolve(dataset)
         self.config, self.dataset, self.seed = config, dataset, seed
         self.parallel, self.device = parallel or SingleProcess(), best_device()
         self.ranking = rank_concepts(dataset, config.model.order, seed)
-        self.order = self.ranking.order[: config.concept_count(dataset)] if order is None else order
-        inputs, precision = dataset.inputs, precision_of(config, dataset.inputs)
-        self._inputs = network_inputs(inputs, config.backbone, precision)
+
+        inputs = dataset.inputs
+        if trained:
+            self.order = _order_of(trained.concepts, dataset, self.ranking.order)
+            pipeline = replace(trained.pipeline, backbone=config.backbone)
+        else:
+            self.order = self.ranking.order[: config.concept_count(dataset)]
+            pipeline = pipeline_of(config, inputs)
+        self._inputs = network_inputs(inputs, pipeline)
         self._has_vectors = config.backbone.frozen or isinstance(inputs, Vectors)
         self._side = config.model.side_inputs(dataset)
         self._feeds: dict[str, Feed] = {}
@@ -92,17 +109,17 @@ class Run:
             config.model,
             tuple(dataset.concepts[j] for j in self.order),
             dataset.target,
-            None if isinstance(inputs, Vectors | Texts) else preprocessing_for(config.backbone, inputs),
+            pipeline.preprocessing,
             self._inputs.shape[1] if self._has_vectors else 0,
             0 if self._side is None else self._side.shape[1],
-            precision,
-            hub_encoder_for(config.backbone, inputs),
-            inputs.names if isinstance(inputs, Vectors) else (inputs.column,) if isinstance(inputs, Texts) else (),
+            pipeline.precision,
+            pipeline.encoder,
+            names_of(inputs),
         )
-        self.network = Network(blueprint, fresh).to(self.device)
+        self.network = Network(blueprint, load_weights=trained is None).to(self.device)
         self.model = self.network.model
         self._fit_statistics()
-        if fresh:
+        if trained is None:
             self.model.prepare(self.feed("train").truth, lambda split: self.infer(split, "features"))
 
     def _tensor(self, values: np.ndarray) -> Tensor:
@@ -138,11 +155,12 @@ class Run:
     def _inputs_of(self, split: str) -> Tensor | MappedRows:
         cache, rows = self._inputs, self.dataset.rows(split)
         if split == "test" and self.dataset.test_noise:
-            cache = _noisy_test_inputs(self.config, self.dataset, self.network.blueprint.precision)
+            cache = _noisy_test_inputs(self.dataset, self.network.blueprint.pipeline)
             rows = np.arange(len(cache))
         if self._has_vectors:
             vectors = self.network.standardise(self._tensor(cache[rows]))
             return vectors if self._side is None else torch.cat([vectors, self._tensor(self._side[rows])], 1)
+        assert isinstance(cache, np.ndarray)
         if self.network.preprocessing and cache.nbytes <= RESIDENT_BYTES:
             return self._tensor(cache[rows])
         return MappedRows(cache, rows, self.device)

@@ -8,8 +8,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from cbmcore.base.errors import UserError
-
-FORMAT_VERSION = 2
+from cbmcore.training.upgrades import FORMAT_VERSION
 
 
 class Damaged(UserError):
@@ -25,7 +24,8 @@ def pack(tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
     return safetensors.torch.save(plain, {"format_version": str(FORMAT_VERSION), "header": json.dumps(header)})
 
 
-def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any], int]:
+    """The tensors, the header and the format version."""
     try:
         tensors = safetensors.torch.load(data)
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
@@ -34,4 +34,4 @@ def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         raise Damaged(f"{name} is damaged ({error}).") from None
     if version > FORMAT_VERSION:
         raise TooNew(f"{name} has format version {version}. Upgrade cbmsweep to read it.")
-    return tensors, header
+    return tensors, header, version

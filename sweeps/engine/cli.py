@@ -100,6 +100,9 @@ def run(
         bool, Option("--dashboard", help="Start Ray's dashboard and write TensorBoard's files.")
     ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
+    rehearse: Annotated[
+        bool, Option("--rehearse", help="Try every shape of config for a few steps, up to the report. Store nothing.")
+    ] = False,
     retry: Annotated[bool, Option("--retry", help="Run failed runs again.")] = False,
     redo_outdated: Annotated[
         bool, Option("--redo-outdated", help="Train again the runs that a correction to cbmsweep has outdated.")
@@ -145,6 +148,7 @@ def run(
         address=address,
         dashboard=dashboard,
         dry_run=dry_run,
+        rehearse=rehearse,
         retry=retry,
         redo_outdated=redo_outdated,
         keep=keep.value,

@@ -8,12 +8,14 @@ from torch import nn
 import cbmcore
 from cbmcore.base.direct_adam import DirectAdam
 from cbmcore.data.images import Noise
+from cbmcore.data.inputs import open_image
 from cbmcore.evaluation.correcting import interventions, situation
 from cbmcore.evaluation.correcting.judging import judge_classes
 from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.models.baselines import ecbm
 from cbmcore.models.baselines.scbm import OffDiagonalPrecision
-from cbmcore.models.parts.backbones import Backbone, BackboneConfig, preprocessing_for
+from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.models.parts.summed import summing
 from cbmcore.training import features
 from cbmcore.training.inference import frozen_trace
@@ -109,16 +111,19 @@ def test_sharded_and_traced_features_are_the_networks_and_an_interruption_loses_
     monkeypatch.setattr(features, "_LEAST_FOR_A_TRACE", 0)
     inputs = cbmcore.load("cub", generated("cub")).inputs
     config = BackboneConfig(name="resnet10t", pretrained=False, image_size=40).resolve(inputs)
-    first = features.Extraction(inputs, config, "fp32", Noise(0.2))
+    pipeline = Pipeline.of(config, inputs)
+    first = features.Extraction(inputs, pipeline, Noise(0.2))
     first.shard(20)
     assert isinstance(first._image_network, torch.jit.ScriptModule)
-    second = features.Extraction(inputs, config, "fp32", Noise(0.2))
+    second = features.Extraction(inputs, pipeline, Noise(0.2))
     assert second.missing_shards() == [0, 40, 60]
 
-    preprocessing = preprocessing_for(config, inputs)
-    (pixels,) = Noise(0.2).on([np.stack(list(map(preprocessing.decode, inputs.paths())))])
-    expected = Backbone.for_inputs(config, inputs).eval()(preprocessing(torch.from_numpy(pixels)))[0].detach()
-    np.testing.assert_allclose(second.features(), expected, atol=1e-4 * expected.abs().max())
+    preprocessing = pipeline.preprocessing
+    (pixels,) = Noise(0.2).on(
+        [np.stack([preprocessing.decode(open_image(path)) for path in inputs.paths()])], range(72)
+    )
+    expected = pipeline.build().eval()(preprocessing(torch.from_numpy(pixels)))[0].detach()
+    np.testing.assert_allclose(second.features()[:], expected, atol=1e-4 * expected.abs().max())
     assert second.missing_shards() == []
 
 

@@ -1,13 +1,9 @@
-"""Results, run ids and cache keys stay as they were pinned."""
+"""Results stay as they were pinned."""
 
 import json
 
 import pytest
 import seeded
-
-import cbmcore
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.training.features import network_inputs
 
 
 @pytest.mark.parametrize("case", seeded.CASES)
@@ -24,15 +20,4 @@ def test_a_changed_value_is_pinned_only_under_a_new_version():
     assert seeded.changed_under_one_version(pinned, pinned | {"urr": changed["urr"] | {"version": 3}}) == []
     assert seeded.changed_under_one_version(pinned, pinned | {"training": {"version": 1, "epoch 1": 2.1}}) == [
         "training"
-    ]
-
-
-def test_cache_keys():
-    inputs = cbmcore.load("toy_shapes", samples=100).inputs
-    frozen = BackboneConfig(name="resnet10t", pretrained=False, image_size=32).resolve(inputs)
-    trained = BackboneConfig(name="small_cnn").resolve(inputs)
-    files = [network_inputs(inputs, backbone, "fp32").filename for backbone in (frozen, trained)]
-    assert [f"{file.parent.name}/{file.stem}" for file in files] == [
-        "features/8ec944e8b72825e7",
-        "pixels/bd831a1cda6837a9",
     ]

@@ -24,6 +24,7 @@ from cbmcore.data.inputs import ImageFiles, Vectors
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.weights import Weights
+from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.training import run as run_module
 from cbmcore.training.config import RunConfig
 from cbmcore.training.features import network_inputs
@@ -240,11 +241,11 @@ def test_the_feature_cache_holds_the_cpus_features(precision, tolerance, photos,
     backbone = photo_config(**{"backbone.frozen": True}).resolve(photos).backbone
     monkeypatch.setenv("CBMSWEEP_CACHE", str(tmp_path / "cpu"))
     with best_device(CPU):
-        expected = network_inputs(photos.inputs, backbone, "fp32")
+        expected = network_inputs(photos.inputs, Pipeline.of(backbone, photos.inputs))[:]
     monkeypatch.setenv("CBMSWEEP_CACHE", str(tmp_path / "gpu"))
     with gpu():
-        found = network_inputs(photos.inputs, backbone, precision)
-    assert found.filename != expected.filename
+        found = network_inputs(photos.inputs, Pipeline.of(backbone, photos.inputs, precision))[:]
+    assert list(tmp_path.glob("gpu/features/*/*.npy"))
     assert np.linalg.norm(found - expected) < tolerance * np.linalg.norm(expected)
 
 

@@ -20,6 +20,7 @@ NAMED = {
     "results per level": ["matryoshka_table_2"],
     "leakage, if the table has nuisances": ["minimal_table_3"],
     "the combined model against its parents": ["combined_against_parents"],
+    "URR against γ": ["urr_against_gamma"],
     "the spectral ratio": ["spectral_ratio"],
     "search analysis": ["search_importance", "search_effects", "search_progress"],
     "Matryoshka D.2, D.4 and D.6": ["matryoshka_table_2", "ordering_stability", "decay_per_concept"],
@@ -53,7 +54,7 @@ def test_study(name, generated, table, tmp_path):
     pinned = {
         "mpi3d": lambda: {"data.positions": 2},
         "cifar10": lambda: {"data.clip": str(generated("clip"))},
-        **dict.fromkeys(("cub", "lad", "celeba", "awa2"), lambda: RANDOM_WEIGHTS),
+        **dict.fromkeys(("cub", "lad", "celeba", "awa2", "wbcatt"), lambda: RANDOM_WEIGHTS),
     }.get(source.name, dict)()
     if name == "baselines_cub":
         phrases = {

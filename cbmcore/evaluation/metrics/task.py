@@ -143,3 +143,22 @@ def _full_score(seen: Observed, _: Context) -> Iterator[Measurement]:
 
 
 FULL_SCORE = Part("full_score", _full_score, (MetricSpec("full_score", "full_score", "fraction", each_epoch=True),))
+
+
+def _correction_score(seen: Observed, context: Context) -> Iterator[Measurement]:
+    """Half the full head's uncorrected headline, and half the mean over the context's levels of the corrected one."""
+    top, levels = seen.model.levels[-1], context.score_levels or seen.model.levels
+
+    def headline(level: int, corrected: int) -> float:
+        return _task_measurements(seen, seen.output(level, corrected), level)[0].value
+
+    plain = headline(top, 0)
+    corrected = plain if seen.model.no_concepts else fmean(headline(level, level) for level in levels)
+    yield Measurement("correction_score", top, (plain + corrected) / 2)
+
+
+CORRECTION_SCORE = Part(
+    "correction_score",
+    _correction_score,
+    (MetricSpec("correction_score", "correction_score", "fraction", each_epoch=True),),
+)

@@ -94,7 +94,7 @@ class Pcbm(ConceptModel, SummingModel):
         self.register_buffer("normals", torch.zeros(width, problem.features))
         self.register_buffer("offsets", torch.zeros(width))
         self.register_buffer("platt", torch.zeros(2, width))
-        self.bottleneck = Logits(width, config.correction == "percentile")
+        self.bottleneck = Logits(width, config.correction)
         self.head = nn.Linear(width, self.outputs)
 
     @torch.no_grad()

@@ -10,12 +10,10 @@ from torch import Tensor, nn
 
 from cbmcore.base.errors import UserError
 from cbmcore.base.section import Section
-from cbmcore.data.images import Preprocessing
 from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, Vectors, kind_of
-from cbmcore.data.tokens import Tokeniser
 from cbmcore.models.parts import hub_encoders
 from cbmcore.models.parts.hub_encoders import HubEncoder
-from cbmcore.models.parts.own_backbones import BACKBONES, IMAGENET, FrozenKeys, frozen_keys
+from cbmcore.models.parts.own_backbones import BACKBONES, FrozenKeys, frozen_keys
 from cbmcore.models.parts.small_networks import BUILT_IN, FOR_IMAGES, FOR_VECTORS
 from cbmcore.models.parts.timm_encoders import timm_facts, timm_model
 
@@ -44,7 +42,7 @@ class BackboneConfig(Section):
     weights: str = ""
     """A safetensors file for a timm model or for your own, used instead of any download."""
     image_size: int | None = Field(None, ge=8, le=1024)
-    """The side of the network's input. Default: the backbone's own."""
+    """The side of the network's input, or its height if it isn't square. Default: the backbone's own."""
     max_tokens: PositiveInt | None = None
     """Cut each text to this many tokens. Default: as many as the encoder takes."""
     aux_weight: float = Field(0.0, ge=0)
@@ -64,8 +62,7 @@ class BackboneConfig(Section):
 
     def identity(self) -> dict[str, Any]:
         if self.family == "hub":
-            changed = self.model_dump(exclude_defaults=True)
-            return changed | {"name": hub_encoders.PREFIX + hub_encoders.identity(self.name)}
+            return self.changed_values() | hub_encoders.keys_of_files(self.name)
         keys = self.frozen_keys()
         return super().identity() | ({"starts_with": keys.weights} if keys else {})
 
@@ -132,62 +129,15 @@ def hub_encoder_for(config: BackboneConfig, inputs: Inputs) -> HubEncoder | None
     return replace(encoder, max_tokens=min(encoder.max_tokens, config.max_tokens or encoder.max_tokens))
 
 
-def tokeniser_for(config: BackboneConfig, inputs: Texts) -> Tokeniser:
-    encoder = hub_encoder_for(config, inputs)
-    assert encoder is not None
-    return Tokeniser(hub_encoders.tokeniser_of(config.name), encoder.max_tokens)
-
-
-def input_notes(config: BackboneConfig, inputs: Inputs) -> list[str]:
-    """What the backbone doesn't get to see."""
-    if not isinstance(inputs, Texts):
-        return []
-    tokeniser = tokeniser_for(config, inputs)
-    _, cut = tokeniser.lengths(inputs)
-    return [f"{cut:,} of {len(inputs):,} texts are cut at the encoder's {tokeniser.max_tokens} tokens."] if cut else []
-
-
-def preprocessing_for(config: BackboneConfig, inputs: ImageArray | ImageFiles) -> Preprocessing:
-    own = _own_preprocessing(config, inputs.size if isinstance(inputs, ImageArray) else None)
-    return own if config.normalise else replace(own, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
-
-
-def _own_preprocessing(config: BackboneConfig, native: int | None) -> Preprocessing:
-    """`native` is the side of rendered images, which are resized whole."""
-    if config.family == "built_in":
-        size = config.image_size or (224 if config.name == "two_conv" else native or 64)
-        return Preprocessing(size, native or size, False, "bilinear", *IMAGENET)
-    if config.family == "own":
-        own = BACKBONES[config.name]
-        size = config.image_size or own.image_size
-        return Preprocessing(size, native or size, False, "bilinear", own.mean, own.std)
-    if config.family == "hub":
-        usual = hub_encoders.own_preprocessing(config.name)
-        size = config.image_size or usual.size
-        return replace(usual, size=size, stored=native or round(usual.stored * size / usual.size), crop=native is None)
-    facts = timm_facts(config.name)
-    size = config.image_size or facts["size"]
-    stored = native or max(size, int(size / (facts["crop_pct"] or 1)))
-    return Preprocessing(
-        size, stored, native is None, facts["interpolation"], tuple(facts["mean"]), tuple(facts["std"])
-    )
-
-
-def trained_parameters(config: BackboneConfig, inputs: Inputs) -> int:
-    """About how many of its parameters a run stores."""
-    if config.frozen or config.family == "built_in":
-        return 0
-    if config.family == "own":
-        return sum(parameter.numel() for parameter in Backbone.for_inputs(config, inputs).parameters())
-    encoder = hub_encoder_for(config, inputs)
-    return encoder.parameters if encoder else timm_facts(config.name)["parameters"]
-
-
 class Backbone(nn.Module):
-    """Images [B, 3, size, size], tokens [B, L] or vectors [B, size] to features [B, width]."""
+    """The network from images [B, 3, *shape], tokens [B, L] or vectors [B, *shape] to features [B, width]."""
 
     def __init__(
-        self, config: BackboneConfig, size: int, load_weights: bool = True, encoder: HubEncoder | None = None
+        self,
+        config: BackboneConfig,
+        shape: tuple[int, ...],
+        load_weights: bool = True,
+        encoder: HubEncoder | None = None,
     ) -> None:
         super().__init__()
         weights = config.weights if load_weights else ""
@@ -197,27 +147,19 @@ class Backbone(nn.Module):
                 torch.default_generator.manual_seed(0)
             if encoder:
                 self.body: nn.Module = hub_encoders.Pooled(config.name, encoder, pretrained)
-                self.width = self._measured_width(config.name, encoder.reads, size)
+                self.width = self._measured_width(config.name, encoder.reads, shape)
             elif config.family == "own":
-                self.body = BACKBONES[config.name].build(size, weights)
-                self.width = self._measured_width(config.name, BACKBONES[config.name].reads, size)
+                self.body = BACKBONES[config.name].build(shape[0], weights)
+                self.width = self._measured_width(config.name, BACKBONES[config.name].reads, shape)
             elif config.family == "timm":
-                self.body, self.width = timm_model(config.name, size, pretrained, weights, config.aux_weight > 0)
+                self.body, self.width = timm_model(config.name, shape, pretrained, weights, config.aux_weight > 0)
             else:
-                self.body, self.width = BUILT_IN[config.name](size)
+                self.body, self.width = BUILT_IN[config.name](shape[0])
         self.body.to(memory_format=torch.channels_last)
 
-    @classmethod
-    def for_inputs(cls, config: BackboneConfig, inputs: Inputs) -> Self:
-        if isinstance(inputs, Vectors | Texts):
-            size = inputs.values.shape[1] if isinstance(inputs, Vectors) else 0
-        else:
-            size = preprocessing_for(config, inputs).size
-        return cls(config, size, encoder=hub_encoder_for(config, inputs))
-
     @torch.no_grad()
-    def _measured_width(self, name: str, reads: str, size: int) -> int:
-        shape = {"images": (2, 3, size, size), "features": (2, size), "text": (2, 4)}[reads]
+    def _measured_width(self, name: str, reads: str, sample_shape: tuple[int, ...]) -> int:
+        shape = {"images": (2, 3, *sample_shape), "features": (2, *sample_shape), "text": (2, 4)}[reads]
         try:
             output = self.body.eval()(torch.zeros(shape, dtype=torch.int32 if reads == "text" else torch.float32))
         except (RuntimeError, ValueError, TypeError) as error:

@@ -1,6 +1,7 @@
 """How concept values are formed from the encoder's output μ [B, D], and what a correction writes."""
 
 from abc import ABC, abstractmethod
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,8 @@ from cbmcore.models.parts.columns import Columns
 
 # The Minimal CBM code scales its squared error by 0.2. Keeping that keeps the meaning of its tabulated γ.
 IB_SCALE = 0.2
+_CERTAIN_LOGIT = 5.0
+LogitCorrection = Literal["fixed", "mean", "percentile"]
 
 
 class Bottleneck(nn.Module, ABC):
@@ -27,6 +30,10 @@ class Bottleneck(nn.Module, ABC):
     def write(self, concepts: Tensor, columns: Columns) -> Tensor:
         """What the task head is given for true concept values."""
 
+    def write_in_training(self, concepts: Tensor, columns: Columns) -> Tensor:
+        """The same for a correction in training, which must not depend on when `calibrate` was called."""
+        return self.write(concepts, columns)
+
     def start(self, train: Batch, columns: Columns) -> Tensor:
         """[D] the best constant μ."""
         return columns.prior_logits(train.concepts, train.known)
@@ -39,22 +46,27 @@ class Bottleneck(nn.Module, ABC):
 
 
 class Logits(Bottleneck):
-    """The head reads logits. A correction writes a training statistic of that logit."""
+    """The head reads logits. A correction writes a fixed logit, or a training statistic of that logit."""
 
     absent: Tensor
     present: Tensor
 
-    def __init__(self, width: int, percentiles: bool) -> None:
+    def __init__(self, width: int, correction: LogitCorrection) -> None:
         super().__init__()
-        self.percentiles = percentiles
-        self.register_buffer("absent", torch.full((width,), -3.0))
-        self.register_buffer("present", torch.full((width,), 3.0))
+        self.correction = correction
+        self.register_buffer("absent", torch.full((width,), -_CERTAIN_LOGIT))
+        self.register_buffer("present", torch.full((width,), _CERTAIN_LOGIT))
 
     def write(self, concepts: Tensor, columns: Columns) -> Tensor:
         return torch.where(columns.continuous, concepts, torch.lerp(self.absent, self.present, concepts))
 
+    def write_in_training(self, concepts: Tensor, columns: Columns) -> Tensor:
+        return torch.where(columns.continuous, concepts, _CERTAIN_LOGIT * (2 * concepts - 1))
+
     def calibrate(self, mean: Tensor, batch: Batch) -> None:
-        if self.percentiles:
+        if self.correction == "fixed":
+            return
+        if self.correction == "percentile":
             ranked = mean.sort(0).values
             self.absent, self.present = (ranked[round(q * (len(ranked) - 1))].clone() for q in (0.05, 0.95))
             return

@@ -8,38 +8,47 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from PIL import Image
+from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from cbmcore.base.cache import cached_json, digest, file_digest
+from cbmcore.base.cache import cached_json, digest, file_digest, file_stamp
 from cbmcore.base.errors import UserError
-from cbmcore.data.images import Preprocessing
+from cbmcore.data.images import Fit, Preprocessing
+from cbmcore.models.parts.sentence_modules import WEIGHTS_FILE, ModuleSpec, build_modules, read_specs
 
 PREFIX = "hf:"
 _FILES = ["*.json", "*.txt", "*.model", "model*.safetensors"]
 _INTERPOLATIONS = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic", 4: "box", 5: "hamming"}
-_TEXT_POOLINGS = {"cls_token": "first", "lasttoken": "last", "max_tokens": "max", "mean_tokens": "mean"}
+_MODULE_WEIGHTS = f"[0-9]_*/{WEIGHTS_FILE}"
 _MOST_TOKENS = 512  # Where neither the model nor its tokeniser gives a limit.
+_FACTS_VERSION = 2
 
 
 @dataclass(frozen=True)
 class HubEncoder:
-    """Enough to build the network without its repository."""
+    """A Hugging Face encoder, as enough plain data to build the network without its repository."""
 
     reads: Literal["images", "text"]
     config: dict[str, Any]
     pooling: str
-    """`own` is the model's pooled output, and `tower` that of one half of a model such as CLIP. `first`, `last`, `mean`
-    and `max` are over tokens."""
+    """`own` is the model's pooled output, and `tower` that of one half of a model such as CLIP. `first` is the first
+    token, and `modules` leaves the pooling to those."""
     identity: str
     """A key of its weights and settings."""
     parameters: int
     max_tokens: int = 0
+    modules: list[ModuleSpec] = field(default_factory=list)
+    prompt: str = ""
+    """What stands before every text."""
+    prompt_tokens: int = 0
 
 
 def is_on_hub(name: str) -> bool:
@@ -67,13 +76,15 @@ def _snapshot(repository: str) -> Path:
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
+    wanted = [*_FILES, _MODULE_WEIGHTS]
     with suppress(OSError, ValueError):
-        folder = Path(snapshot_download(repository, allow_patterns=_FILES, local_files_only=True))
-        if any(folder.glob("model*.safetensors")):
+        folder = Path(snapshot_download(repository, allow_patterns=wanted, local_files_only=True))
+        has_modules = all((module / WEIGHTS_FILE).is_file() for module in folder.glob("[0-9]_Dense"))
+        if any(folder.glob("model*.safetensors")) and has_modules:
             return folder
     try:
         with disable_progress_bars():
-            return Path(snapshot_download(repository, allow_patterns=_FILES))
+            return Path(snapshot_download(repository, allow_patterns=wanted))
     except (OSError, ValueError) as error:
         raise UserError(
             f"{PREFIX}{repository} is no folder with a config.json, and could not be fetched from Hugging Face "
@@ -83,11 +94,23 @@ def _snapshot(repository: str) -> Path:
 
 
 @cache
-def identity(name: str) -> str:
-    folder = _folder(name)
-    files = sorted({file for pattern in [*_FILES, "1_Pooling/*"] for file in folder.glob(pattern)})
-    stamp = digest([(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files])
+def _key_of_files(name: str, *patterns: str) -> str:
+    """Empty if there are no such files."""
+    files = sorted({file for pattern in patterns for file in _folder(name).glob(pattern)})
+    if not files:
+        return ""
+    stamp = digest([file_stamp(file) for file in files])
     return cached_json(f"backbones/{stamp}.json", lambda: digest([(file.name, file_digest(file)) for file in files]))
+
+
+def identity(name: str) -> str:
+    return _key_of_files(name, *_FILES, "1_Pooling/*")
+
+
+def keys_of_files(name: str) -> dict[str, str]:
+    """What stands for the encoder in a run id."""
+    later_modules = _key_of_files(name, "[2-9]_*/*")
+    return {"name": PREFIX + identity(name)} | ({"modules": later_modules} if later_modules else {})
 
 
 @contextmanager
@@ -104,7 +127,7 @@ def _transformers(name: str) -> Iterator[Any]:
         yield transformers
     except UserError:
         raise
-    except (OSError, ValueError, KeyError, ImportError) as error:
+    except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
         raise UserError(
             f"{name} can't be loaded: {str(error).strip().splitlines()[0][:200]} It must be of an architecture that "
             "transformers has itself, since a repository's code is never run. See register_backbone for any other."
@@ -143,8 +166,8 @@ def _facts(name: str, reads: Literal["images", "text"]) -> dict[str, Any]:
         with _transformers(name) as transformers:
             model, missing = _model(transformers, config, folder)
             is_tower = hasattr(model, "get_image_features") and hasattr(model, "get_text_features")
-            own = "images" if model.main_input_name == "pixel_values" else "text"
-            if model.main_input_name not in ("pixel_values", "input_ids") or (own != reads and not is_tower):
+            main_input = "images" if model.main_input_name == "pixel_values" else "text"
+            if model.main_input_name not in ("pixel_values", "input_ids") or (main_input != reads and not is_tower):
                 other = "sentence-transformers/all-MiniLM-L6-v2" if reads == "text" else "facebook/dinov2-small"
                 raise UserError(f"{name} is no encoder of {reads}, which the data holds. Try {PREFIX}{other}.")
             if lacking := [key for key in missing if not key.startswith("pooler.")]:
@@ -154,46 +177,84 @@ def _facts(name: str, reads: Literal["images", "text"]) -> dict[str, Any]:
             if reads == "text":
                 encoder, rest = _text_facts(transformers, folder, encoder)
             else:
-                rest = _image_facts(transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False))
-        return {"encoder": asdict(replace(encoder, pooling="tower") if is_tower else encoder)} | rest
+                processor = transformers.AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+                rest = _image_facts(name, processor)
+        return {"encoder": asdict(replace(encoder, pooling="tower", modules=[]) if is_tower else encoder)} | rest
 
-    return cached_json(f"backbones/{digest(identity(name), reads)}.json", look_up)
+    return cached_json(f"backbones/{digest(keys_of_files(name), reads, _FACTS_VERSION)}.json", look_up)
 
 
 def _text_facts(transformers: Any, folder: Path, encoder: HubEncoder) -> tuple[HubEncoder, dict[str, Any]]:
-    """A model without the settings of sentence-transformers gets the mean over its tokens."""
+    from tokenizers import normalizers
+
     tokeniser = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    modes = _json(folder / "1_Pooling" / "config.json")
-    pooling = next((own for mode, own in _TEXT_POOLINGS.items() if modes.get(f"pooling_mode_{mode}")), "mean")
+    backend, settings = tokeniser.backend_tokenizer, _json(folder / "sentence_bert_config.json")
+    if settings.get("do_lower_case"):
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     limits = [
-        _json(folder / "sentence_bert_config.json").get("max_seq_length"),
+        settings.get("max_seq_length"),
         encoder.config.get("text_config", encoder.config).get("max_position_embeddings"),
         tokeniser.model_max_length if tokeniser.model_max_length < 10**6 else None,
     ]
-    max_tokens = min(filter(None, limits), default=_MOST_TOKENS)
-    return replace(encoder, pooling=pooling, max_tokens=max_tokens), {"tokeniser": tokeniser.backend_tokenizer.to_str()}
+    prompts = _json(folder / "config_sentence_transformers.json")
+    prompt = prompts.get("prompts", {}).get(prompts.get("default_prompt_name")) or ""
+    prompt_ids = tokeniser(prompt)["input_ids"] if prompt else []
+    encoder = replace(
+        encoder,
+        pooling="modules",
+        max_tokens=min(filter(None, limits), default=_MOST_TOKENS),
+        modules=read_specs(folder),
+        prompt=prompt,
+        prompt_tokens=len(prompt_ids) - any(token in tokeniser.all_special_ids for token in prompt_ids[-1:]),
+    )
+    return encoder, {"tokeniser": backend.to_str()}
 
 
-def _image_facts(processor: Any) -> dict[str, Any]:
+def _image_facts(name: str, processor: Any) -> dict[str, Any]:
     size, crop = dict(processor.size), getattr(processor, "crop_size", None)
-    stored = side = size.get("shortest_edge") or size["height"]
-    squash = not size.get("shortest_edge")
+    fit: Fit = "crop" if (edge := size.get("shortest_edge")) else "stretch"
+    resized = seen = (edge, edge) if edge else (size["height"], size["width"])
     if getattr(processor, "do_center_crop", False) and crop:
-        side = dict(crop)["height"]
+        seen = dict(crop)["height"], dict(crop)["width"]
     elif share := getattr(processor, "crop_pct", None):  # ConvNeXt's rule.
-        stored, squash = (int(side / share), False) if side < 384 else (side, True)
-    mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0, 0, 0), (1, 1, 1))
-    preprocessing = Preprocessing(side, stored, True, _INTERPOLATIONS[int(processor.resample)], mean, std, squash)
-    return {"preprocessing": asdict(preprocessing)}
+        resized, fit = ((int(seen[0] / share),) * 2, "crop") if seen[0] < 384 else (seen, "stretch")
+    # Our statistics are for pixels from 0 to 1.
+    scale = round(255 * (processor.rescale_factor if processor.do_rescale else 1), 9)
+    statistics = (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else (0, 1)
+    mean, std = (tuple((np.broadcast_to(values, 3) / scale).tolist()) for values in statistics)
+    preprocessing = Preprocessing(seen, resized, True, _INTERPOLATIONS[int(processor.resample)], mean, std, fit)
+    _require_same_pixels(name, processor, preprocessing)
+    return {"preprocessing": asdict(preprocessing), "scale": scale}
+
+
+def _require_same_pixels(name: str, processor: Any, preprocessing: Preprocessing) -> None:
+    """Refuse a processor with steps that we don't take, such as another order of the colours."""
+    ramp = Image.linear_gradient("L")
+    image = Image.merge("RGB", [ramp, ramp.rotate(90), ramp.rotate(180)])
+    theirs = processor(image, return_tensors="pt")["pixel_values"]
+    ours = preprocessing(torch.tensor(preprocessing.decode(image))[None])
+    if theirs.shape != ours.shape or (theirs - ours).abs().mean() > 0.1 * theirs.std():
+        raise UserError(
+            f"{name} prepares its images with steps that cbmsweep doesn't take ({type(processor).__name__}). Wrap it "
+            "in a module that takes them, with register_backbone."
+        )
 
 
 def hub_encoder(name: str, reads: Literal["images", "text"]) -> HubEncoder:
     return HubEncoder(**_facts(name, reads)["encoder"])
 
 
-def own_preprocessing(name: str) -> Preprocessing:
-    facts = _facts(name, "images")["preprocessing"]
-    return Preprocessing(**facts | {"mean": tuple(facts["mean"]), "std": tuple(facts["std"])})
+def usual_preprocessing(name: str) -> Preprocessing:
+    return Preprocessing.from_json(_facts(name, "images")["preprocessing"])
+
+
+def pixel_scale(name: str) -> float:
+    """The value of a white pixel before the encoder's processor normalises it."""
+    return _facts(name, "images")["scale"]
+
+
+def is_sentence_transformer(name: str) -> bool:
+    return any((_folder(name) / part).exists() for part in ("modules.json", "1_Pooling"))
 
 
 def tokeniser_of(name: str) -> str:
@@ -202,15 +263,17 @@ def tokeniser_of(name: str) -> str:
 
 
 class Pooled(nn.Module):
-    """Images [B, 3, size, size], or tokens [B, L] that are padded with −1, to features [B, width]."""
+    """The network from images [B, 3, H, W], or tokens [B, L] that are padded with −1, to features [B, width]."""
 
     def __init__(self, name: str, encoder: HubEncoder, load_weights: bool) -> None:
         super().__init__()
         if load_weights and identity(name) != encoder.identity:
             raise UserError(f"The files of {name} are no longer those that this run was trained with.")
-        self.reads, self.pooling = encoder.reads, encoder.pooling
+        self.reads, self.pooling, self._prompt_tokens = encoder.reads, encoder.pooling, encoder.prompt_tokens
         with _transformers(name) as transformers:
-            model, _ = _model(transformers, encoder.config, _folder(name) if load_weights else None)
+            folder = _folder(name) if load_weights else None
+            model, _ = _model(transformers, encoder.config, folder)
+            self.modules_after = build_modules(encoder.modules, folder)
         if self.pooling == "tower":
             setattr(model, "text_model" if self.reads == "images" else "vision_model", None)
         elif model.config.is_encoder_decoder:
@@ -230,17 +293,7 @@ class Pooled(nn.Module):
         mask = inputs >= 0
         run = self.model.get_text_features if self.pooling == "tower" else self.model
         output = run(input_ids=inputs.clamp(min=0).long(), attention_mask=mask.long())
-        return (
-            output.pooler_output if self.pooling == "tower" else _pooled(output.last_hidden_state, mask, self.pooling)
-        )
-
-
-def _pooled(states: Tensor, mask: Tensor, pooling: str) -> Tensor:
-    """[B, L, width] to [B, width], over the tokens in the mask [B, L]."""
-    if pooling == "first":
-        return states[:, 0]
-    if pooling == "last":
-        return states.take_along_dim(mask.sum(1)[:, None, None] - 1, 1)[:, 0]
-    if pooling == "max":
-        return states.masked_fill(~mask[..., None], -torch.inf).amax(1)
-    return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+        if self.pooling == "tower":
+            return output.pooler_output
+        tokens = {"token_embeddings": output.last_hidden_state, "attention_mask": mask.long()}
+        return self.modules_after(tokens | {"prompt_length": self._prompt_tokens})["sentence_embedding"]

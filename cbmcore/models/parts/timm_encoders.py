@@ -1,5 +1,6 @@
 """Any timm model as the backbone."""
 
+import math
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -8,9 +9,13 @@ import torch
 from torch import nn
 
 from cbmcore.base.cache import cached_json, digest
-from cbmcore.base.errors import UserError, unknown
+from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.data.images import Fit, Preprocessing
 from cbmcore.models.parts.own_backbones import BACKBONES
 from cbmcore.models.parts.small_networks import BUILT_IN
+
+_FACTS = ("input_size", "fixed_input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
+_FIT_OF_CROP_MODE: dict[str, Fit] = {"center": "crop", "squash": "stretch", "border": "pad"}
 
 
 @cache
@@ -28,36 +33,76 @@ def timm_facts(name: str) -> dict[str, Any]:
                 raise UserError(f"Unknown backbone '{name}'. For a Hugging Face encoder, write hf:{name}.") from None
             names = [*BUILT_IN, *BACKBONES.entries, *timm.list_models(), *timm.list_pretrained()]
             raise unknown("backbone", name, names) from None
-        own = model.pretrained_cfg
-        facts = {key: own.get(key) for key in ("crop_pct", "interpolation", "mean", "std", "fixed_input_size")}
-        return facts | {
-            "name": name if ":" in name else ".".join(filter(None, [own["architecture"], own.get("tag")])),
-            "size": own["input_size"][-1],
+        published = model.pretrained_cfg
+        full_name = ".".join(filter(None, [published["architecture"], published.get("tag")]))
+        return {key: published.get(key) for key in _FACTS} | {
+            "name": name if ":" in name else full_name,
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
         }
 
-    return cached_json(f"backbones/{digest(name, version('timm'))}.json", look_up)
+    return cached_json(f"backbones/{digest(name, version('timm'), _FACTS)}.json", look_up)
 
 
-def timm_model(name: str, size: int, pretrained: bool, weights: str, with_auxiliary: bool) -> tuple[nn.Module, int]:
-    import timm
+def timm_preprocessing(name: str, height: int | None = None) -> Preprocessing:
+    """The transform with which timm evaluates this model, at its published size or at another height."""
+    facts = timm_facts(name)
+    _, published_height, published_width = facts["input_size"]
+    height = height or published_height
+    width = round(published_width * height / published_height)
+    share = facts["crop_pct"] or 1
+    return Preprocessing(
+        size=(height, width),
+        resized=(math.floor(height / share), math.floor(width / share)),
+        crop=True,
+        interpolation=facts["interpolation"],
+        mean=tuple(facts["mean"]),
+        std=tuple(facts["std"]),
+        fit=_FIT_OF_CROP_MODE[facts["crop_mode"] or "center"],
+    )
 
-    options: dict[str, Any] = {"img_size": size} if timm_facts(name)["fixed_input_size"] else {}
-    if with_auxiliary:
-        options["aux_logits"] = True
+
+def timm_model(
+    name: str, shape: tuple[int, ...], pretrained: bool, weights: str, with_auxiliary: bool
+) -> tuple[nn.Module, int]:
+    """The network without its classifier, and the width of its features."""
+    options: dict[str, Any] = {}
+    if timm_facts(name)["fixed_input_size"]:
+        options["img_size"] = shape[0] if shape[0] == shape[1] else shape
+    # The published auxiliary classifier loads only into one of its own size, so it is replaced after loading.
+    options |= {"aux_logits": True} if with_auxiliary else {"num_classes": 0}
     if weights:
         options["pretrained_cfg_overlay"] = {"file": weights, "custom_load": False}
-    try:
-        # The auxiliary classifier has 1,000 outputs in the published weights, so it is removed after loading.
-        model = timm.create_model(name, pretrained, num_classes=None if with_auxiliary else 0, **options)
-    except (OSError, RuntimeError) as error:
-        raise UserError(
-            f"Could not load the weights of {name}: {str(error).splitlines()[0][:160]}\n"
-            "Offline, pass them with --set backbone.weights=FILE.safetensors."
-        ) from None
+    model = _created(name, pretrained, weights, options)
+    if weights:
+        with torch.random.fork_rng(devices=[]):
+            _require_loaded(name, weights, model, _created(name, pretrained, weights, options))
     width = getattr(model, "head_hidden_size", None) or model.num_features
     if with_auxiliary:
         auxiliary = nn.Linear(model.AuxLogits.fc.in_features, width)
         model.reset_classifier(0)
         model.AuxLogits.fc = auxiliary
     return model, width
+
+
+def _created(name: str, pretrained: bool, weights: str, options: dict[str, Any]) -> Any:
+    import timm
+
+    try:
+        return timm.create_model(name, pretrained, **options)
+    except Exception as error:  # The hub's client, safetensors and each model's own loader all raise their own kinds.
+        cause = " ".join(str(error).split())[:300]
+        if weights:
+            raise UserError(f"backbone.weights={weights} doesn't fit {name}: {cause}") from None
+        if not pretrained:
+            raise UserError(f"The backbone {name} can't be built: {cause}") from None
+        raise UserError(
+            f"Could not load the weights of {name}: {cause}\n"
+            "Offline, pass them with --set backbone.weights=FILE.safetensors."
+        ) from None
+
+
+def _require_loaded(name: str, weights: str, model: nn.Module, second: nn.Module) -> None:
+    """Without a classifier, timm leaves the layers that a file lacks at random. Two such models then differ."""
+    tensors = second.state_dict()
+    if missing := [key for key, tensor in model.state_dict().items() if not torch.equal(tensor, tensors[key])]:
+        raise UserError(f"backbone.weights={weights} doesn't fit {name}: it lacks {some(missing, 3)}.")

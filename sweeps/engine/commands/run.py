@@ -13,10 +13,12 @@ from cbmcore.base.registry import is_builtin
 from cbmcore.data.describe import warnings
 from cbmcore.training.config import unused_head_rate
 from cbmcore.training.network import sketch_model
+from cbmcore.training.run import prepare_caches
 from sweeps.engine import cluster
 from sweeps.engine.commands import dashboards
 from sweeps.engine.commands.display import counts_line, say
 from sweeps.engine.commands.progress import Progress, show_plan
+from sweeps.engine.commands.rehearse import rehearse_study
 from sweeps.engine.commands.summary import Swept, summarise
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.options import Options
@@ -47,7 +49,12 @@ def sweep(file: StudyFile, options: Options) -> Swept:
 
 def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> Swept:
     limits, out = Limits(options), cluster.lasting_location(options.out or f"results/{file.name}")
-    store, address = Store(out), cluster.existing_address(options.address)
+    store = Store(out)
+    if options.rehearse and not options.dry_run:
+        plan = Plan(file, _choose_preset(file, options, cluster.local_capacity()), options, "")
+        _show_notes(plan)
+        return Swept(store, file.name, exit_status=1 if rehearse_study(plan) else 0)
+    address = cluster.existing_address(options.address)
 
     @cache
     def connect() -> list[str]:
@@ -151,7 +158,7 @@ def _prepare(schedule: Schedule, at_once: int, capacity: Capacity, on_cluster: b
     else:
         say("Preparing the data.")
         for job in preflight.sharing_caches(jobs):
-            preflight.prepare(*plan.opened(job))
+            prepare_caches(*plan.opened(job))
 
 
 def _run(

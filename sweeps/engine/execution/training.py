@@ -78,7 +78,7 @@ class Training:
         if not self.store.exists(name):
             return
         try:
-            tensors, header = unpack(self.store.read(name), f"{self.store}/{name}")
+            tensors, header, _ = unpack(self.store.read(name), f"{self.store}/{name}")
         except TooNew as error:
             raise NewerFormat(str(error)) from None
         except Damaged:  # That costs time, not correctness: start again.

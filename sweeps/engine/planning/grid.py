@@ -8,9 +8,11 @@ from typing import Any
 
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.ranges import Choice, LogUniform, Range, Uniform
+from cbmcore.base.registry import is_builtin
 from cbmcore.base.section import Section
 from cbmcore.built_in import MODELS, SOURCES
 from cbmcore.data.source import DataSource
+from cbmcore.data.table.description import SUFFIXES
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.training.config import all_section_types, section_types, within
 from sweeps.engine.planning.arms import ArmPlan
@@ -74,7 +76,7 @@ def _keys_of(sections: Iterable[type[Section]]) -> set[str]:
 def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
     """The arm's points. An axis that its model has no key for gives it no further ones."""
     arm: Any = plan.arm  # Its preset is picked.
-    pinned = plan.options.pinned
+    pinned = _implied_by_data(plan, base) | plan.options.pinned
     grid = arm.grid | plan.options.grid
     for key, axis in grid.items():
         if not isinstance(axis, list | tuple) or not axis:
@@ -110,6 +112,15 @@ def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
         for own in (*_clean_twin(point), point):
             points.setdefault(repr(sorted(own.values.items())), own)
     return [share for point in points.values() for share in _by_draw(point)]
+
+
+def _implied_by_data(plan: ArmPlan, base: dict[str, Any]) -> dict[str, Any]:
+    """A description given with `--data` takes the place of a study's built-in dataset."""
+    arm: Any = plan.arm
+    data, source = plan.options.data, SOURCES.entries.get((base | arm.config).get("data.name", ""))
+    is_description = data is not None and data.suffix.lower() in SUFFIXES
+    is_replaced = is_description and source not in (None, SOURCES["table"]) and is_builtin(source)
+    return {"data.name": "table"} if is_replaced else {}
 
 
 def _source_of(values: dict[str, Any]) -> DataSource:

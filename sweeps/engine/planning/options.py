@@ -51,6 +51,7 @@ class Options:
     address: str | None = None
     dashboard: bool = False
     dry_run: bool = False
+    rehearse: bool = False
     retry: bool = False
     redo_outdated: bool = False
     keep: str = "replicates"

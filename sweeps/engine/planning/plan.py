@@ -19,9 +19,9 @@ from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.correcting.costs import read_costs
 from cbmcore.evaluation.correcting.interventions import geometric_levels
-from cbmcore.models.parts.backbones import input_notes
+from cbmcore.models.parts.pipeline import input_notes
 from cbmcore.training.config import RunConfig, Unsuited
-from cbmcore.training.versions import corrections_felt, training_version
+from cbmcore.training.revisions import revision_tags, training_version
 from sweeps.engine.planning import arms, grid
 from sweeps.engine.planning.commands import repeat_command
 from sweeps.engine.planning.evaluation_checks import EvaluationChecks, check_objectives, unmet_by
@@ -201,8 +201,8 @@ class Plan:
         dataset = self._dataset(config.data, data_path)
         config = config.resolve(dataset)
         fingerprint = None if dataset is None else dataset.fingerprint
-        corrections = () if dataset is None else corrections_felt(config, dataset)
-        config_id = digest(config.identity(), fingerprint, self.code.key_of_config(config), *corrections)
+        tags = () if dataset is None else revision_tags(config, dataset)
+        config_id = digest(config.identity(), fingerprint, self.code.key_of_config(config), *tags)
         return Setup(config, dataset, config_id)
 
     def opened(self, job: Job) -> tuple[RunConfig, Dataset]:
@@ -307,7 +307,7 @@ class Plan:
         return RunFacts(
             config_id=setup.config_id,
             code=self.code.key_of_config(config),
-            training_version=training_version(config),
+            training_version=training_version(config, dataset),
             data_fingerprint=dataset.fingerprint,
             test_set=dataset.test_set,
             data_path=data_path,

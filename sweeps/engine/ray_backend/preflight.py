@@ -13,7 +13,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.cache import digest, require_disk
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset
-from cbmcore.models.parts.backbones import Backbone, trained_parameters
+from cbmcore.models.parts.pipeline import trained_parameters
 from cbmcore.training.config import RunConfig
 from cbmcore.training.features import Extraction
 from cbmcore.training.network import sketch_model
@@ -37,13 +37,6 @@ def sharing_caches(jobs: Iterable[Job]) -> list[Job]:
         "model.order",
     )
     return list({digest({k: v for k, v in job.config.items() if k.startswith(shared)}): job for job in jobs}.values())
-
-
-def prepare(config: RunConfig, dataset: Dataset) -> None:
-    """Fill this node's caches, and make sure that the backbone's weights can be had."""
-    prepare_caches(config, dataset)
-    if not config.backbone.frozen:
-        Backbone.for_inputs(config.backbone, dataset.inputs)
 
 
 def check_disk(store: Store, runs: list[tuple[RunConfig, Dataset]], kept: int, at_once: int) -> None:
@@ -169,4 +162,4 @@ class _OnNode:
 
     def prepare(self) -> None:
         for config, dataset in self._runs:
-            prepare(config, dataset)
+            prepare_caches(config, dataset)

@@ -13,7 +13,6 @@ from typing import Any
 
 import ray.train
 import ray.train.torch
-import torch
 from ray.util.queue import Empty, Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -25,6 +24,9 @@ from sweeps.engine.execution.rehearsal import rehearse
 from sweeps.engine.execution.worker import committed_outcome, needs_training, train_and_commit
 from sweeps.engine.planning.job import RESTARTS, Job, Request
 
+# The other workers wait in a collective while the first evaluates, which can outlast Ray's default of 30 minutes. A
+# dead worker is found by Ray, and a hanging one by its heartbeat.
+_TORCH_CONFIG = ray.train.torch.TorchConfig(timeout_s=7 * 24 * 3600)
 _crews: dict[Request, "_Crew"] = {}
 
 
@@ -64,7 +66,11 @@ class _Crew:
                 settings = ray.train.RunConfig(secrets.token_hex(8), scratch, failure_config=ray.train.FailureConfig(0))
                 queues = {"orders": self._orders, "messages": self._messages}
                 ray.train.torch.TorchTrainer(
-                    _worker, train_loop_config=queues, scaling_config=scaling, run_config=settings
+                    _worker,
+                    train_loop_config=queues,
+                    torch_config=_TORCH_CONFIG,
+                    scaling_config=scaling,
+                    run_config=settings,
                 ).fit()
             self.ended.set_result(None)
         except BaseException as error:
@@ -130,8 +136,6 @@ def _carry_out(job: Job, parallel: SingleProcess, orders: Queue, messages: Queue
         return parallel.leader_says(parallel.rank == 0 and ask_the_driver(epoch))
 
     require_gpu(job)
-    if job.request.gpus:
-        torch.cuda.set_device(ray.train.torch.get_device())
     if parallel.rank == 0:
         messages.put((Workers(ray.util.get_current_placement_group().id.hex()), False))
     with heartbeat(job):  # When one worker hangs, the others soon wait for it, and all fall silent.

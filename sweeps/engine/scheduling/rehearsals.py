@@ -16,7 +16,7 @@ from sweeps.engine.scheduling.schedule import Schedule
 _MOST_SHAPES = 100
 _WITHOUT_EFFECT = {
     "train.epochs", "train.schedule", "train.step_epochs", "train.balance_concepts", "train.balance_classes",
-    "model.order", "model.correction", "data.draw", "data.split_seed", "data.subset_seed",
+    "model.order", "model.correction", "model.level_weights", "data.draw", "data.split_seed", "data.subset_seed",
     "train.patience", "train.plateau_epochs",
 }  # fmt: skip
 

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import analysis
-from analysis.stats.agreement import prefix_iou, rank_correlation
+from analysis.stats.agreement import prefix_iou, rank_correlation, rank_correlation_interval
 from analysis.stats.decay import fit_decay, hellman_raviv
 from analysis.stats.efficiency import pooled_efficiency
 from analysis.stats.importance import importance
@@ -133,6 +133,16 @@ def test_agreement():
     assert rank_correlation([1, 2, 3, 4, 5], [9, 7, 5, 2, 0]) == pytest.approx((-1, 2 / 120))
     x, y = np.random.default_rng(0).normal(size=(2, 20))
     assert rank_correlation(x, y) == pytest.approx(tuple(stats.spearmanr(x, y)))
+
+
+@pytest.mark.parametrize("points", [4, 7, 16])
+@pytest.mark.parametrize("pearson", [0, 0.6, 0.95])
+def test_the_interval_of_a_rank_correlation_covers_it(points, pearson):
+    truth, rng = 6 / math.pi * math.asin(pearson / 2), np.random.default_rng(0)
+    x, noise = rng.normal(size=(2, 1000, points))
+    ranks = stats.rankdata([x, pearson * x + math.sqrt(1 - pearson**2) * noise], axis=2)
+    ends = np.array([rank_correlation_interval(rho, points) for rho in stats.pearsonr(*ranks, axis=1).statistic])
+    assert ((ends[:, 0] <= truth) & (truth <= ends[:, 1])).mean() >= 0.93
 
 
 def test_importance_finds_the_key_that_matters():

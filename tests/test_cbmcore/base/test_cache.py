@@ -5,7 +5,8 @@ import psutil
 import pytest
 
 from cbmcore import UserError
-from cbmcore.base.cache import cache_root, cached_json, cached_rows
+from cbmcore.base.cache import cache_root, cached_json, cached_rows, digest
+from cbmcore.base.keyed_rows import KeyedRows
 
 
 def test_only_an_entry_that_does_not_open_is_called_damaged():
@@ -35,3 +36,18 @@ def test_an_entry_larger_than_memory_and_swap_opens():
     pixels = cached_rows("huge.npy", rows, list)
     assert not pixels[[0, rows - 1]].any() and not pixels.flags.writeable
     file.unlink()
+
+
+def test_keyed_rows_come_back_in_any_order_before_and_after_a_merge(tmp_path, monkeypatch):
+    monkeypatch.setenv("CBMSWEEP_CACHE", str(tmp_path))
+    rng, cache = np.random.default_rng(0), KeyedRows("rows")
+    keys, rows = [digest(number) for number in range(50)], rng.random((50, 3), np.float32)
+    for part in np.array_split(rng.permutation(40), 4):
+        KeyedRows("rows").add([keys[i] for i in part], rows[part])
+    assert cache.has(keys).tolist() == [True] * 40 + [False] * 10
+    wanted = rng.integers(40, size=60)
+    opened = cache.rows([keys[i] for i in wanted])
+    cache.merge()
+    assert len(list(tmp_path.glob("rows/*"))) == 1
+    for found in (opened, KeyedRows("rows").rows([keys[i] for i in wanted])):
+        assert np.array_equal(found[:], rows[wanted])

@@ -308,7 +308,7 @@ def test_cebab_from_its_published_archive(real_data):
     assert np.isnan(data.concept_values[rows, 0]).tolist() == missing
 
 
-def test_both_download(tmp_path, monkeypatch):
+def test_both_download(server, tmp_path, monkeypatch):
     """From files here, in the place of their makers' servers."""
     monkeypatch.setenv("CBMSWEEP_CACHE", str(tmp_path / "cache"))
     Image.new("L", (4, 4)).save(tmp_path / "cell.png")
@@ -324,8 +324,8 @@ def test_both_download(tmp_path, monkeypatch):
             reviews = [{"original_id": split, "description": "Fine.", "review_majority": n} | aspects for n in "12"]
             texts.writestr(f"CEBaB-v1.1/{name}.json", json.dumps(reviews))
     pd.DataFrame(cells)[:1].to_csv(tmp_path / "pbc_attr_reannotations.csv", index=False)
-    monkeypatch.setattr(wbcatt, "TABLES_URL", tmp_path.as_uri())
-    monkeypatch.setattr(wbcatt, "IMAGES_URL", (tmp_path / "file_downloaded").as_uri())
-    monkeypatch.setattr(cebab, "URL", (tmp_path / "c.zip").as_uri())
+    monkeypatch.setattr(wbcatt, "TABLES_URL", server.url)
+    monkeypatch.setattr(wbcatt, "IMAGES_URL", f"{server.url}/file_downloaded")
+    monkeypatch.setattr(cebab, "URL", f"{server.url}/c.zip")
     monkeypatch.setattr(cebab, "MD5", None)
     assert len(cbmcore.load("wbcatt")) == len(cbmcore.load("cebab")) == 6

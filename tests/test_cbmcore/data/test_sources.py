@@ -1,10 +1,8 @@
 import hashlib
 import shutil
 import tarfile
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import generated_data
 import numpy as np
@@ -107,20 +105,17 @@ def test_a_partial_copy_and_an_unreadable_image(cub_copy):
         assert cbmcore.load("cub", cub_copy).fingerprint
 
 
-def test_cub_is_downloaded_verified_and_unpacked_once(generated, tmp_path, monkeypatch):
+def test_cub_is_downloaded_verified_and_unpacked_once(generated, server, tmp_path, monkeypatch):
     with tarfile.open(tmp_path / "CUB.tgz", "w:gz") as archive:
         archive.add(generated("cub"), ".")
-    server = ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
-    threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("CBMSWEEP_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(cub, "URL", f"http://127.0.0.1:{server.server_port}/CUB.tgz")
-    with pytest.raises(UserError, match=r"(?s)its MD5 is .*pass its folder with --data"):
+    monkeypatch.setattr(cub, "URL", f"{server.url}/CUB.tgz")
+    with pytest.raises(UserError, match=r"(?s)MD5 hash .* does not match.*pass its folder with --data"):
         cbmcore.load("cub")
     monkeypatch.setattr(cub, "MD5", hashlib.md5((tmp_path / "CUB.tgz").read_bytes()).hexdigest())
+    server.failures = 2
     assert len(cbmcore.load("cub")) == 72
-    server.shutdown()
-    server.server_close()
+    server.failures = 100
     assert len(cbmcore.load("cub")) == 72
     monkeypatch.setenv("CBMSWEEP_CACHE", str(tmp_path / "empty"))
     with pytest.raises(UserError, match=r"Get http://127.*unpack it and pass its folder with --data"):

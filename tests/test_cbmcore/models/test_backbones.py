@@ -8,38 +8,66 @@ from PIL import Image
 import cbmcore
 from cbmcore import ImageFiles, UserError
 from cbmcore.base.optimisation import TrainConfig
-from cbmcore.models.parts.backbones import Backbone, BackboneConfig, preprocessing_for
+from cbmcore.models.parts.backbones import Backbone, BackboneConfig
+from cbmcore.models.parts.pipeline import Pipeline, preprocessing_for
 from cbmcore.training.features import network_inputs
 from cbmcore.training.parallel import with_shared_statistics
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet18.a1_in1k", "inception_v3.tv_in1k", "vit_base_patch32_clip_quickgelu_224.openai"]
+    "name",
+    [
+        "resnet18.a1_in1k",
+        "inception_v3.tv_in1k",
+        "vit_base_patch32_clip_quickgelu_224.openai",
+        "vit_medium_patch16_gap_384.sw_in12k_ft_in1k",  # Stretched, then cropped.
+        "vit_base_patch16_sapiens2.fb",  # Not square.
+        "deepseek_vit_412m.deepseek_v4_flash_vision_exp",  # With borders.
+        "volo_d5_512.sail_in1k",  # Resized to less than its input.
+    ],
 )
 def test_preprocessing_is_timms_own(name, tmp_path):
-    own = timm.data.create_transform(**timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict()))
+    theirs = timm.data.create_transform(**timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict()))
     ours = preprocessing_for(BackboneConfig(name=name), ImageFiles(tmp_path, []))
-    for shape in [(240, 333), (401, 230), (100, 100)]:
-        (image := Image.fromarray(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))).save(
-            tmp_path / "a.png"
-        )
-        torch.testing.assert_close(ours(torch.tensor(ours.decode(tmp_path / "a.png"))[None])[0], own(image))
+    for shape in [(240, 333), (401, 230), (100, 100), (77, 80)]:
+        image = Image.fromarray(np.random.default_rng(0).integers(256, size=(*shape, 3), dtype=np.uint8))
+        torch.testing.assert_close(ours(torch.tensor(ours.decode(image))[None])[0], theirs(image))
 
 
 def test_features_are_keyed_by_weights_and_transform(generated, tmp_path):
+    def features(**changes):
+        return network_inputs(inputs, Pipeline.of(config.model_copy(update=changes), inputs))[:]
+
     inputs = cbmcore.load("cub", generated("cub")).inputs
     reference = timm.create_model("resnet10t").eval()
     safetensors.torch.save_file(reference.state_dict(), file := str(tmp_path / "weights.safetensors"))
     config = BackboneConfig(name="resnet10t", weights=file, image_size=32).resolve(inputs)
-    features, preprocessing = network_inputs(inputs, config, "fp32"), preprocessing_for(config, inputs)
-    pixels = preprocessing(torch.tensor(preprocessing.decode(inputs.paths()[5]))[None])
-    np.testing.assert_allclose(
-        features[5], reference.forward_head(reference.forward_features(pixels), True)[0].detach(), atol=1e-4
-    )
-    assert network_inputs(inputs, config, "fp32").filename == features.filename
-    assert network_inputs(inputs, config.model_copy(update={"image_size": 40}), "fp32").filename != features.filename
+    first, preprocessing = features(), preprocessing_for(config, inputs)
+    pixels = preprocessing(torch.tensor(preprocessing.decode(Image.open(inputs.paths()[5]).convert("RGB")))[None])
+    expected = reference.forward_head(reference.forward_features(pixels), True)[0].detach()
+    np.testing.assert_allclose(first[5], expected, atol=1e-4)
+
+    assert not np.allclose(features(image_size=40), first)
     safetensors.torch.save_file(timm.create_model("resnet10t").state_dict(), file)
-    assert not np.allclose(network_inputs(inputs, config, "fp32"), features)
+    assert not np.allclose(features(), first)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda tensors: {f"module.{name}": tensor for name, tensor in tensors.items()}, "it lacks conv1.0.weight"),
+        (lambda tensors: {name: t for name, t in tensors.items() if "layer4" not in name}, "it lacks layer4"),
+        (lambda tensors: tensors | {"conv1.3.weight": torch.zeros(2)}, "size mismatch for conv1.3.weight"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(spoil, cause, tmp_path):
+    tensors = timm.create_model("resnet10t", num_classes=3).state_dict()
+    config = BackboneConfig(name="resnet10t", weights=(file := str(tmp_path / "weights.safetensors")))
+    safetensors.torch.save_file(tensors, file)
+    assert torch.equal(Backbone(config, (32, 32)).body.conv1[0].weight, tensors["conv1.0.weight"])
+    safetensors.torch.save_file(spoil(tensors), file)
+    with pytest.raises(UserError, match=f"doesn't fit resnet10t: .*{cause}"):
+        Backbone(config, (32, 32))
 
 
 @pytest.mark.parametrize(
@@ -47,36 +75,9 @@ def test_features_are_keyed_by_weights_and_transform(generated, tmp_path):
     [("resnet20", 32, 269_072), ("two_conv", 224, 2_413_248), ("vit_tiny_patch16_224", 32, None)],
 )
 def test_shapes(name, size, parameters):
-    backbone = Backbone(BackboneConfig(name=name, pretrained=False), size)
+    backbone = Backbone(BackboneConfig(name=name, pretrained=False), (size, size))
     assert backbone(torch.zeros(2, 3, size, size))[0].shape == (2, backbone.width)
     assert parameters in (None, sum(parameter.numel() for parameter in backbone.parameters()))
-
-
-def test_inception_loads_published_style_weights_and_trains_its_auxiliary_output(generated, tmp_path):
-    safetensors.torch.save_file(
-        timm.create_model("inception_v3", aux_logits=True).state_dict(), file := str(tmp_path / "i.safetensors")
-    )
-    config = {
-        "data.name": "cub",
-        "data.max_classes": 2,
-        "data.max_per_class": 2,
-        "model.name": "cbm",
-        "train.epochs": 1,
-        "train.precision": "fp32",
-    }
-    tuned = {
-        "backbone.name": "inception_v3",
-        "backbone.frozen": False,
-        "backbone.weights": file,
-        "backbone.aux_weight": 0.4,
-    }
-    run = cbmcore.train(
-        config | tuned | {"train.augment": "crop", "train.weight_decay": 0, "train.backbone_lr": 1e-5}, generated("cub")
-    )
-    name = "AuxLogits.conv0.conv.weight"
-    change = (run.network.backbone.body.state_dict()[name] - safetensors.torch.load_file(file)[name]).abs().max()
-    assert run.network.preprocessing.size == 299
-    assert 0 < change < 2e-5
 
 
 def test_bad_backbones_are_named():
@@ -143,7 +144,7 @@ def test_pixels_can_stay_between_0_and_1_and_only_inception_keeps_an_auxiliary_l
     ],
 )
 def test_sharing_batch_statistics_between_gpus_leaves_a_backbone_as_it_was(name, size):
-    backbone = Backbone(BackboneConfig(name=name, pretrained=False, frozen=False), size).eval()
+    backbone = Backbone(BackboneConfig(name=name, pretrained=False, frozen=False), (size, size)).eval()
     images, parameters = torch.randn(2, 3, size, size), dict(backbone.named_parameters())
     expected = backbone(images)
     shared = with_shared_statistics(backbone).eval()

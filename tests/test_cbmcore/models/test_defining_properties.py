@@ -150,3 +150,19 @@ def test_a_users_model_or_dataset_keeps_a_name_that_a_later_release_has_taken(ta
     )
     cbmcore.register_dataset("wbcatt")(type("Mine", (cbmcore.built_in.SOURCES["spiral"],), {}))
     assert len(cbmcore.load("wbcatt")) == len(cbmcore.load("spiral"))
+
+
+@pytest.mark.parametrize("name", ["matryoshka", "minimal_matryoshka"])
+def test_by_default_a_small_head_trusts_corrections_among_many_classes(name, tmp_path):
+    """Seven true concepts tell 128 classes apart, and so do three predicted ones, if their codes hide the class."""
+    rng, label = np.random.default_rng(0), np.arange(1536) % 128
+    concepts = {f"c{j}": label >> j & 1 for j in range(7)}
+    features = rng.normal(size=(128, 48))[label] + rng.normal(0, 0.7, (len(label), 48))
+    columns = {"label": [f"class {n}" for n in label]} | concepts | {f"feature:{j}": features[:, j] for j in range(48)}
+    pd.DataFrame(columns).to_csv(table := tmp_path / "table.csv", index=False)
+
+    def corrected(keys):
+        config = {"data.name": "table", "model.name": name, "model.nesting": "3-7", "model.concept_weight": 0.1}
+        return cbmcore.evaluate(cbmcore.train(config | {"train.lr": 0.03} | keys, table))["corrected_accuracy", 7]
+
+    assert corrected({}) > 0.97 and corrected({"model.training_corrections": 0}) < 0.7

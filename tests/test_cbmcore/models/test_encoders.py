@@ -13,7 +13,8 @@ from torch import nn
 
 import cbmcore
 from cbmcore import Predictor, UserError
-from cbmcore.models.parts.backbones import BackboneConfig, input_notes
+from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.models.parts.pipeline import Pipeline, input_notes
 from cbmcore.training.features import network_inputs
 
 QUICK = {"model.name": "cbm", "train.epochs": 2, "train.precision": "fp32"}
@@ -21,7 +22,9 @@ TEXT = QUICK | {"data.name": "table", "data.text": "review"}
 
 
 def features_of(dataset, **keys):
-    return network_inputs(dataset.inputs, BackboneConfig(**keys).resolve(dataset.inputs), "fp32")
+    return network_inputs(dataset.inputs, Pipeline.of(BackboneConfig(**keys).resolve(dataset.inputs), dataset.inputs))[
+        :
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -29,28 +32,74 @@ def reviews(generated):
     return generated("reviews") / "reviews.csv"
 
 
-@pytest.mark.parametrize("name", ["dinov2", "vit"])
-def test_image_features_are_those_of_transformers_own_pipeline(name, generated):
-    dataset, folder = cbmcore.load("cub", generated("cub")), generated(name)
+@pytest.mark.parametrize(
+    ("name", "processor"),
+    [
+        ("dinov2", {}),
+        ("vit", {}),
+        ("vit", {"size": {"height": 16, "width": 32}}),
+        ("vit", {"do_rescale": False, "image_mean": [100, 110, 120], "image_std": [50, 60, 70]}),
+    ],
+)
+def test_image_features_are_those_of_transformers_own_pipeline(name, processor, generated, tmp_path):
+    dataset, folder = cbmcore.load("cub", generated("cub")), shutil.copytree(generated(name), tmp_path / name)
+    transformers.AutoImageProcessor.from_pretrained(folder, **processor).save_pretrained(folder)
     images = [Image.open(path).convert("RGB") for path in dataset.inputs.paths()]
     pixels = transformers.AutoImageProcessor.from_pretrained(folder)(images, return_tensors="pt")
+    resizing = {"interpolate_pos_encoding": True} if name == "vit" else {}
     with torch.no_grad():
-        expected = transformers.AutoModel.from_pretrained(folder, use_kernels=False)(**pixels).last_hidden_state[:, 0]
+        model = transformers.AutoModel.from_pretrained(folder, use_kernels=False)
+        expected = model(**pixels, **resizing).last_hidden_state[:, 0]
     assert expected.std(0).mean() > 0.002
     np.testing.assert_allclose(features_of(dataset, name=f"hf:{folder}"), expected, atol=0.1 * expected.std(0).mean())
 
 
-@pytest.mark.parametrize("pooling", ["mean_tokens", "cls_token"])
-def test_text_features_are_pooled_as_the_encoder_asks_and_ignore_padding(pooling, generated, reviews, tmp_path):
-    folder = shutil.copytree(generated("bert"), tmp_path / "bert")
-    (folder / "1_Pooling").mkdir()
-    (folder / "1_Pooling/config.json").write_text(json.dumps({f"pooling_mode_{pooling}": True}))
+def test_a_processor_with_steps_that_we_do_not_take_is_refused(generated, tmp_path):
+    folder = shutil.copytree(generated("vit"), tmp_path / "vit")
+    flipping = transformers.MobileViTImageProcessor(size={"shortest_edge": 16}, crop_size={"height": 16, "width": 16})
+    flipping.save_pretrained(folder)
+    with pytest.raises(UserError, match="steps that cbmsweep doesn't take"):
+        features_of(cbmcore.load("cub", generated("cub")), name=str(folder))
+
+
+def sentence_transformer(bert, folder, pooling):
+    """With a prompt that the pooling leaves out, and two modules after it."""
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
+
+    steps = [
+        modules.Transformer(str(bert)),
+        modules.Pooling(16, pooling, False),
+        modules.Dense(16, 6),
+        modules.Normalize(),
+    ]
+    model = SentenceTransformer(modules=steps, prompts={"review": "the food "}, default_prompt_name="review")
+    model.save(str(folder), create_model_card=False)
+    return model
+
+
+@pytest.mark.parametrize("pooling", ["mean", "lasttoken"])
+def test_text_features_are_those_of_sentence_transformers(pooling, generated, reviews, tmp_path):
+    model = sentence_transformer(generated("bert"), folder := tmp_path / "encoder", pooling)
     dataset = cbmcore.load("table", reviews, text="review")
+    expected = model.encode(list(dataset.inputs.values))
+    np.testing.assert_allclose(features_of(dataset, name=str(folder)), expected, atol=1e-5)
+
+    run = cbmcore.train(TEXT | {"backbone.name": str(folder)}, reviews)
+    cbmcore.export(run, tmp_path / "model")
+    shutil.rmtree(folder)
+    seen = run.observe("test")
+    prediction = Predictor(tmp_path / "model").predict(dataset.inputs.values[seen.rows[0]])
+    assert prediction.probability == pytest.approx(seen.output().softmax(1)[0].max().item(), abs=1e-4)
+
+
+def test_a_plain_text_encoder_gets_the_mean_of_its_tokens_without_padding(generated, reviews):
+    dataset, folder = cbmcore.load("table", reviews, text="review"), generated("bert")
     tokeniser = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModel.from_pretrained(folder, use_kernels=False)
     for text, found in zip(dataset.inputs.values[:12], features_of(dataset, name=str(folder)), strict=False):
         states = model(**tokeniser(text, truncation=True, max_length=12, return_tensors="pt")).last_hidden_state[0]
-        np.testing.assert_allclose(found, (states[0] if pooling == "cls_token" else states.mean(0)).detach(), atol=1e-5)
+        np.testing.assert_allclose(found, states.mean(0).detach(), atol=1e-5)
     config = BackboneConfig(name=str(folder)).resolve(dataset.inputs)
     assert input_notes(config, dataset.inputs) == ["24 of 240 texts are cut at the encoder's 12 tokens."]
 
@@ -125,7 +174,9 @@ def test_an_own_backbone_with_its_checkpoint_is_frozen_and_exports(generated, tm
     keys = {"data.name": "cub", "backbone.name": "mine", "backbone.weights": str(file)}
     run = cbmcore.train(QUICK | keys, generated("cub"))
     assert run.network.backbone is None and run.model.problem.features == 5
-    pixels = torch.from_numpy(run.network.blueprint.preprocessing.decode(dataset.inputs.paths()[1]).copy())
+    pixels = torch.from_numpy(
+        run.network.blueprint.preprocessing.decode(Image.open(dataset.inputs.paths()[1]).convert("RGB")).copy()
+    )
     expected = network(pixels.permute(2, 0, 1)[None] / 255)[0].detach()
     np.testing.assert_allclose(features_of(dataset, name="mine", weights=str(file))[1], expected, atol=1e-5)
     seen = run.observe("test")

@@ -1,0 +1,92 @@
+"""A cache of rows of numbers, each under a key of the content that it was computed from."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+
+import numpy as np
+
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import cache_root, cached_rows, locked, open_rows
+
+_SMALL_FILE_BYTES = 256 * 2**20
+
+
+class ScatteredRows:
+    """Rows that lie in several memory-mapped files, and that are read by indexing as a [N, width] array is."""
+
+    def __init__(self, files: list[Array], file_of_row: Array, place_of_row: Array) -> None:
+        self._files, self._file_of_row, self._place_of_row = files, file_of_row, place_of_row
+        self.shape = len(file_of_row), files[0]["row"].shape[1]
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Array | slice) -> Array:
+        file_of_row, places = self._file_of_row[rows], self._place_of_row[rows]
+        values = np.empty((len(places), self.shape[1]), np.float32)
+        for number in np.unique(file_of_row):
+            is_here = file_of_row == number
+            values[is_here] = self._files[number]["row"][places[is_here]]
+        return values
+
+
+class KeyedRows:
+    """One folder of the cache. Each addition is a file of its own, and `merge` keeps those few and large."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._folder = name, cache_root() / name
+        self._opened: dict[Path, tuple[Array, Array]] = {}
+        """Each file's records, and a copy of their keys."""
+
+    def locked(self) -> AbstractContextManager[object]:
+        """Hold this from finding that rows are missing until they are added, so that they are computed once."""
+        return locked(self._folder)
+
+    def _files(self) -> dict[Path, tuple[Array, Array]]:
+        with self.locked():
+            for path in (paths := sorted(self._folder.glob("[!.]*.npy"))):
+                if path not in self._opened:
+                    records = open_rows(path)
+                    self._opened[path] = records, np.array(records["key"])
+        return {path: self._opened[path] for path in paths}
+
+    def has(self, keys: Sequence[str]) -> Array:
+        """[N] whether each key has a row."""
+        stored = [file_keys for _, file_keys in self._files().values()]
+        return np.isin(_as_numbers(keys), np.concatenate([_as_numbers([]), *stored]))
+
+    def add(self, keys: Sequence[str], rows: Array) -> None:
+        records = np.empty(len(keys), [("key", np.uint64), ("row", np.float32, rows.shape[1:])])
+        records["key"], records["row"] = _as_numbers(keys), rows
+        self._write([records])
+
+    def _write(self, pieces: list[Array]) -> None:
+        with self.locked():
+            path = self._folder / f"{secrets.token_hex(8)}.npy"
+            cached_rows(f"{self._name}/{path.name}", sum(map(len, pieces)), lambda: pieces)
+            Path(f"{path}.lock").unlink(missing_ok=True)
+
+    def merge(self) -> None:
+        """Join the small files. A process that has one of them open can go on reading it."""
+        with self.locked():
+            small = {path: rows for path, (rows, _) in self._files().items() if rows.nbytes < _SMALL_FILE_BYTES}
+            if len(small) > 1:
+                self._write(list(small.values()))
+                for path in small:
+                    path.unlink()
+
+    def rows(self, keys: Sequence[str]) -> ScatteredRows:
+        """The rows of these keys, which must all be here."""
+        files, keys_by_file = zip(*self._files().values(), strict=True)
+        stored, starts = np.concatenate(keys_by_file), np.cumsum([0, *map(len, files)])
+        order = np.argsort(stored, kind="stable")
+        positions = order[np.searchsorted(stored, _as_numbers(keys), sorter=order)]
+        file_of_row = np.searchsorted(starts, positions, side="right") - 1
+        return ScatteredRows(list(files), file_of_row, positions - starts[file_of_row])
+
+
+def _as_numbers(keys: Sequence[str]) -> Array:
+    """Keys of 16 hexadecimal digits."""
+    return np.frombuffer(bytes.fromhex("".join(keys)), ">u8").astype(np.uint64)

@@ -1,0 +1,93 @@
+"""The way from a dataset's inputs to a backbone's features: preprocessing or tokens, the network, and its precision."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Self
+
+from cbmcore.base.cache import digest
+from cbmcore.data.images import Preprocessing
+from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, Vectors
+from cbmcore.data.tokens import Tokeniser
+from cbmcore.models.parts import hub_encoders
+from cbmcore.models.parts.backbones import Backbone, BackboneConfig, hub_encoder_for
+from cbmcore.models.parts.hub_encoders import HubEncoder
+from cbmcore.models.parts.own_backbones import BACKBONES, IMAGENET
+from cbmcore.models.parts.timm_encoders import timm_facts, timm_preprocessing
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """All that decides a sample's features. Weights store theirs, so that they always read as they were trained."""
+
+    backbone: BackboneConfig
+    precision: str
+    preprocessing: Preprocessing | None = None
+    """For images."""
+    encoder: HubEncoder | None = None
+    """For a backbone from Hugging Face."""
+    vector_size: int = 0
+    """For feature columns, their number."""
+
+    @classmethod
+    def of(cls, backbone: BackboneConfig, inputs: Inputs, precision: str = "fp32") -> Self:
+        """The pipeline with which a new run reads these inputs."""
+        if isinstance(inputs, Vectors):
+            return cls(backbone, precision, vector_size=inputs.values.shape[1])
+        preprocessing = None if isinstance(inputs, Texts) else preprocessing_for(backbone, inputs)
+        return cls(backbone, precision, preprocessing, hub_encoder_for(backbone, inputs))
+
+    def key(self) -> str:
+        """A key of what a frozen backbone makes of any sample."""
+        steps = [asdict(step) for step in (self.preprocessing, self.encoder) if step]
+        return digest(self.backbone.identity(), self.backbone.frozen_keys(), self.precision, steps)
+
+    def build(self, load_weights: bool = True) -> Backbone:
+        shape = self.preprocessing.size if self.preprocessing else (self.vector_size,)
+        return Backbone(self.backbone, shape, load_weights, self.encoder)
+
+    def tokeniser(self, definition: str = "") -> Tokeniser:
+        """The encoder's own, unless its `definition` is given."""
+        assert self.encoder is not None
+        definition = definition or hub_encoders.tokeniser_of(self.backbone.name)
+        return Tokeniser(definition, self.encoder.max_tokens, self.encoder.prompt)
+
+
+def input_notes(backbone: BackboneConfig, inputs: Inputs) -> list[str]:
+    """Notes on what the backbone doesn't get to see."""
+    if not isinstance(inputs, Texts):
+        return []
+    tokeniser = Pipeline.of(backbone, inputs).tokeniser()
+    _, cut = tokeniser.lengths(inputs)
+    return [f"{cut:,} of {len(inputs):,} texts are cut at the encoder's {tokeniser.max_tokens} tokens."] if cut else []
+
+
+def trained_parameters(backbone: BackboneConfig, inputs: Inputs) -> int:
+    """About how many of the backbone's parameters a run stores."""
+    if backbone.frozen or backbone.family == "built_in":
+        return 0
+    pipeline = Pipeline.of(backbone, inputs)
+    if backbone.family == "own":
+        return sum(parameter.numel() for parameter in pipeline.build().parameters())
+    return pipeline.encoder.parameters if pipeline.encoder else timm_facts(backbone.name)["parameters"]
+
+
+def preprocessing_for(backbone: BackboneConfig, inputs: ImageArray | ImageFiles) -> Preprocessing:
+    rendered_side = inputs.size if isinstance(inputs, ImageArray) else None
+    preprocessing = _usual_preprocessing(backbone, rendered_side)
+    if rendered_side:  # Rendered images are resized whole.
+        preprocessing = replace(preprocessing, resized=(rendered_side, rendered_side), crop=False)
+    return preprocessing if backbone.normalise else replace(preprocessing, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
+
+
+def _usual_preprocessing(backbone: BackboneConfig, rendered_side: int | None) -> Preprocessing:
+    if backbone.family == "timm":
+        return timm_preprocessing(backbone.name, backbone.image_size)
+    if backbone.family == "hub":
+        usual = hub_encoders.usual_preprocessing(backbone.name)
+        return usual.with_height(backbone.image_size or usual.size[0])
+    if backbone.family == "own":
+        registered = BACKBONES[backbone.name]
+        side, statistics = backbone.image_size or registered.image_size, (registered.mean, registered.std)
+    else:
+        side = backbone.image_size or (224 if backbone.name == "two_conv" else rendered_side or 64)
+        statistics = IMAGENET
+    return Preprocessing((side, side), (side, side), False, "bilinear", *statistics)
