@@ -3,21 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from cbmcore.base.errors import ResultsError
+
 if TYPE_CHECKING:
     from analysis.artefacts import figures, tables
+    from analysis.results import Results, load
     from analysis.stats.decay import fit_decay
     from analysis.stats.efficiency import fit_efficiency
-    from analysis.store.reader import load
-    from analysis.store.results import Results
-    from analysis.store.schema import ResultsError
 
 _HOMES = {
-    "Results": "store.results",
-    "ResultsError": "store.schema",
+    "Results": "results",
     "figures": "artefacts",
     "fit_decay": "stats.decay",
     "fit_efficiency": "stats.efficiency",
-    "load": "store.reader",
+    "load": "results",
     "tables": "artefacts",
 }
 __all__ = ["Results", "ResultsError", "figures", "fit_decay", "fit_efficiency", "load", "tables"]

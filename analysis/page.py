@@ -8,28 +8,26 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import matplotlib as mpl
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
 
 from analysis.artefacts import across, across_datasets, chapters, named, other_papers, verdicts
 from analysis.artefacts.kinds import Artefact, Gallery, Table
 from analysis.leaderboard import views
 from analysis.render import formats
 from analysis.render.latex import to_latex
-from analysis.render.plotting import STYLE
-from analysis.stats.comparison import from_earlier_code
 from analysis.stats.sections import Section
 from analysis.stats.variants import describe
-from analysis.store.folder import Folder
-from analysis.store.results import Results
+from cbmcore.store.folder import Folder
+from cbmcore.store.output import Output
+from cbmcore.store.results import StoredResults
 
-_MANIFEST = ".files.json"
 _TRACE = ["run_id", "arm", "role", "seed", "status", "objective", "seconds", "error", "command"]
 
 
-def write_report(results: Results, out: Folder) -> list[str]:
-    """Returns what the reader should be told."""
+def write_report(results: StoredResults, out: Folder, overwrite: bool = False) -> list[str]:
+    """Returns what the reader should be told beside the results' own notices."""
     files: dict[str, bytes] = {}
     found = named(results)
     sections = [_section(name, section, files) for name, section in found.items()]
@@ -37,31 +35,30 @@ def write_report(results: Results, out: Folder) -> list[str]:
     studies = [section.main.study for section in found.values()]
     board, board_notices = views.leaderboard_of(results)
     leaderboard = [_artefact(views.NAME, artefact, files) for artefact in board]
-    notices = results.problems + results.notices + board_notices
-    notices += [notice for section in found.values() for c in section.comparisons for notice in c.notices]
+    notices = board_notices + [
+        notice for section in found.values() for c in section.comparisons for notice in c.notices
+    ]
     notices += [
         f"{study} has results on {studies.count(study)} different datasets or splits. They are reported apart and "
         "never averaged."
         for study in dict.fromkeys(studies)
         if studies.count(study) > 1 and not (study in results.records and results.records[study].protocol)
     ]
-    if stale := from_earlier_code(results).sum():
-        notices.append(f"{stale} run(s) from an earlier version of your own code are left out.")
+
     environment = Environment(
         loader=PackageLoader("analysis"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"text": formats.text_of, "bold": formats.is_bold, "run_ids": formats.run_ids_of}
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = environment.get_template("report.html")
-    page = template.render(sections=sections, joint=joint, notices=notices, leaderboard=leaderboard)
-    files["index.html"] = page.encode()
-
-    # A table from an earlier report must not outlive the results behind it.
-    for name in json.loads(out.read(_MANIFEST)) if out.exists(_MANIFEST) else []:
-        if name not in files and ".." not in name:
-            out.delete(name)
-    for name, data in (files | {_MANIFEST: json.dumps(list(files)).encode()}).items():
-        out.write(name, data)
+    files["index.html"] = template.render(
+        sections=sections,
+        joint=joint,
+        notices=results.problems + results.notices + notices,
+        leaderboard=leaderboard,
+        shows_samples=results.shows_samples,
+    ).encode()
+    Output(overwrite).write_report(out, files, {*studies, *found})
     return notices
 
 
@@ -125,20 +122,8 @@ def _artefact(section: str, artefact: Artefact, files: dict[str, bytes]) -> dict
         ]
         shown |= {"header": list(cells.columns), "rows": cells.to_numpy(object).tolist(), "is_text": is_text}
     else:
-        figure, stem, written = artefact.figure(), f"{section}/figures/{artefact.key}", {}
-        with mpl.rc_context(STYLE):
-            for kind in ("png", "pdf"):
-                figure.savefig(
-                    buffer := io.BytesIO(),
-                    format=kind,
-                    dpi=150,
-                    metadata={"CreationDate": None} if kind == "pdf" else None,
-                )
-                figure.set_layout_engine("none")  # Laid out once.
-                written[kind] = buffer.getvalue()
-        shown |= {
-            "image": base64.b64encode(written["png"]).decode(),
-            "width": round(100 * figure.get_figwidth()),
-        }
+        stem, written = f"{section}/figures/{artefact.key}", artefact.files()
+        width = Image.open(io.BytesIO(written["png"])).width * 2 // 3
+        shown |= {"image": base64.b64encode(written["png"]).decode(), "width": width}
     files |= {f"{stem}.{kind}": data for kind, data in written.items()}
     return shown | {"links": {kind: f"{stem}.{kind}" for kind in written}}

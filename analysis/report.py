@@ -1,4 +1,4 @@
-"""`python -m analysis.report [DIR ...] [--out DIR] [--all-runs] [--every-config]`"""
+"""`python -m analysis.report [DIR ...] [--out DIR] [--all-runs] [--every-config] [--samples] [--overwrite]`"""
 
 import argparse
 import io
@@ -23,23 +23,27 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--every-config", action="store_true", help="with over 1,000 runs, still analyse every config in full"
     )
+    parser.add_argument("--samples", action="store_true", help="show your own images, texts and file names")
+    parser.add_argument(
+        "--overwrite", action="store_true", help="replace files that aren't this study's report, or that have changed"
+    )
     asked = parser.parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may have letters that the output's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
 
     from analysis.page import write_report
+    from analysis.sharing import for_sharing
     from analysis.stats.large_studies import load_for_report
-    from analysis.store.folder import Folder
-    from analysis.store.schema import ResultsError
+    from cbmcore.base.errors import UserError
+    from cbmcore.store.folder import Folder
 
     try:
-        out = (
-            Folder(asked.out)
-            if asked.out
-            else Folder(asked.results[0] if len(asked.results) == 1 else "results").below("report")
-        )
-        notices = write_report(load_for_report(asked.results, asked.all_runs, asked.every_config), out)
-    except ResultsError as error:
+        only = asked.results[0] if len(asked.results) == 1 else "results"
+        out = Folder(asked.out) if asked.out else Folder(only).below("report")
+        results = load_for_report(asked.results, asked.all_runs, asked.every_config)
+        shared = for_sharing(results, [str(Folder(location)) for location in asked.results], asked.samples)
+        notices = results.problems + results.notices + write_report(shared, out, asked.overwrite)
+    except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
     for notice in notices:

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from analysis.store.record import read_records, write_record
-from analysis.store.runs import tables_of
 from benchmarks.harness import workloads
 from benchmarks.harness.measuring import CBMSWEEP, process
 from benchmarks.whole_sweep import STUDY
-from sweeps.engine.storage.store import Store
+from cbmcore.store.reading import read_records
+from cbmcore.store.record import write_record
+from cbmcore.store.runs import tables_of
+from cbmcore.store.writer import Store
+from cbmcore.training.config import all_section_types
 
 _KEYS = ("model.name=matryoshka", "eval.policies=prefix,random,confidence", "eval.every=5")
 
@@ -26,7 +28,9 @@ def _copy(one: Store, many: Store) -> None:
         for name, table in tables.items():
             ids = pa.repeat(f"{i}", len(table)).cast(table.schema.field(0).type)
             many.write_table(name, f"{i}", table.set_column(0, "run_id", ids))
-        many.write_row(row | {"run_id": f"{i}", "config_id": f"{i // 5}", "train.lr": (1 + i // 5) / 1e4})
+        many.write_row(
+            row | {"run_id": f"{i}", "config_id": f"{i // 5}", "train.lr": (1 + i // 5) / 1e4}, all_section_types()
+        )
         labels = replace(record.entries[0].labels, seed=i % 5)
         entries.append(replace(record.entries[0], run_id=f"{i}", config_id=f"{i // 5}", labels=labels))
     write_record(many, replace(record, entries=entries))

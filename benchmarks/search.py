@@ -9,13 +9,13 @@ from statistics import median
 import torch
 
 from benchmarks.harness import workloads
+from cbmcore.store.writer import Store
 from sweeps import Arm, LogUniform, Study, Uniform
 from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.store import Store
 
 SEARCH_SEEDS, EPOCHS = 8, 27
 # Random search gets three times the epochs, or the comparison couldn't show a ratio of three.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cbmcore.base.errors import UserError as UserError
+from cbmcore.base.privacy import unmarked
 from cbmcore.built_in import SOURCES
 from cbmcore.data import describe as describing
 from cbmcore.data.dataset import Dataset as Dataset
@@ -121,7 +122,11 @@ def rank(
     dataset = load_annotations(_source(name, options), _path(path))
     chosen = np.arange(len(dataset)) if split == "all" else dataset.rows("train")
     ranking = pd.DataFrame(rank_concepts(dataset, order, 0, chosen).table(dataset))
-    ranking.attrs = {"rows": len(chosen), "notes": dataset.notes, "warnings": describing.ranking_warnings(dataset)}
+    ranking.attrs = {
+        "rows": len(chosen),
+        "notes": tuple(map(unmarked, dataset.notes)),
+        "warnings": list(map(unmarked, describing.ranking_warnings(dataset))),
+    }
     return ranking
 
 
@@ -174,6 +179,7 @@ def export(
     *,
     run: str | None = None,
     target_accuracy: float = 0.9,
+    overwrite: bool = False,
 ) -> Path:
     """Cut a model to its first concepts, and write it as a folder that `Predictor` loads. Returns that folder.
 
@@ -184,6 +190,7 @@ def export(
         run: The id of a run in the results. Default: the first seed of the config that is best on validation at this
             budget.
         target_accuracy: What the stopping rule aims for.
+        overwrite: Replace files of an export's names even if cbmsweep didn't write them, or they have changed since.
 
     Example:
         >>> folder = cbmcore.export("results/example", "model", budget=4)
@@ -199,5 +206,5 @@ def export(
     else:
         stored, _ = choose_run(source, budget, run)
         weights, provenance = stored.weights(), stored.provenance()
-    cut_to_budget(weights, budget, target_accuracy, provenance).write(Path(out))
+    cut_to_budget(weights, budget, target_accuracy, provenance).write(Path(out), overwrite)
     return Path(out)

@@ -1,4 +1,4 @@
-"""Opening and exporting the runs that a sweep stored. This is the one module of `cbmcore` that reads results."""
+"""Opening the runs that a sweep stored."""
 
 import json
 import platform
@@ -8,12 +8,8 @@ from functools import cached_property, lru_cache
 from os import PathLike
 from pathlib import Path
 from types import NoneType
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
-import analysis
-from analysis.store.folder import Folder
-from analysis.store.runs import Row, read_row
-from analysis.store.schema import weights_file
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.registry import is_builtin
@@ -21,13 +17,19 @@ from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.policy import Policy
+from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.part import Context
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Prediction, Predictor, Sample
 from cbmcore.exporting.weights import Weights
+from cbmcore.store.folder import Folder
+from cbmcore.store.reading import read_row
+from cbmcore.store.schema import Row, weights_file
 from cbmcore.training.config import RunConfig, section_types
 from cbmcore.training.run import Run
+
+if TYPE_CHECKING:
+    from cbmcore.store.results import StoredResults
 
 Location = str | PathLike[str]
 _PROVENANCE = ("run_id", "study", "arm", "seed", "data_fingerprint", "data_notes", "versions", "finished")
@@ -46,7 +48,7 @@ class SweptRun(Run):
         """
         if self.model.no_concepts:
             raise UserError(f"{self.config.model.name} can't be corrected: {self.model.no_concepts}.")
-        curve = mean_curve(self.observe(split), Policy.parse(policy), Context(self.observe, repeats))
+        curve = mean_curve(self.observe(split), parse_policy(policy), Context(self.observe, repeats))
         return curve.score.nanmean(0).cpu().numpy()
 
     def predict(self, sample: Sample, corrections: Mapping[str, object] | None = None) -> Prediction:
@@ -75,16 +77,20 @@ class Stored:
     row: Row
 
     def config(self) -> dict[str, Any]:
-        """Its dotted keys. A key that is newer than the run is null in its row, and has its first default."""
+        """Its dotted keys."""
         try:
-            sections = section_types(self.row).values()
+            return self.config_for(self.row)
         except UserError as error:
             raise UserError(f"{error}\nIf it is your own, import its file first, or pass --study FILE.py.") from None
+
+    def config_for(self, names: Mapping[str, Any]) -> dict[str, Any]:
+        """Its values of the keys that the model and the dataset in `names` have. A key that is newer than the run is
+        null in its row, and has its first default."""
+        sections = section_types(names).values()
         config: dict[str, Any] = {}
         for section in sections:
             config |= {f"{section.prefix}.{name}": value for name, value in section.former_values().items()}
-            for name, info in section.model_fields.items():
-                key = f"{section.prefix}.{name}"
+            for key, info in section.dotted_fields().items():
                 if self.row.get(key) is not None or (key in self.row and NoneType in get_args(info.annotation)):
                     config[key] = self.row[key]
         return config
@@ -115,11 +121,19 @@ class Stored:
         return facts | {key: json.loads(self.row[key]) for key in ("data_notes", "versions")}
 
 
-def stored_in(results: "analysis.Results", run_id: str) -> Stored:
-    """With the study and the arm that the run has now."""
+def _results(location: Location, tables: list[str], run_ids: list[str] | None = None) -> "StoredResults":
+    from cbmcore.store.reader import Reader  # Not at the top, so that a worker doesn't wait for pandas.
+
+    return Reader(tables, run_ids).of([str(location)]).results()
+
+
+def _stored_in(results: "StoredResults", run_id: str) -> Stored:
+    """With the study, the arm and the paths that the run has now."""
     folder = results.files[run_id].folder
-    labels = results.runs.loc[results.runs.run_id == run_id, ["study", "arm"]].iloc[0].to_dict()
-    return Stored(folder, read_row(folder, run_id) | labels)
+    row = read_row(folder, run_id)
+    for entry in (entry for record in results.records.values() for entry in record.entries if entry.run_id == run_id):
+        return Stored(folder, row | {"study": entry.labels.study, "arm": entry.labels.arm} | entry.paths)
+    return Stored(folder, row)
 
 
 def find_run(location: Location, run_id: str) -> Stored:
@@ -130,15 +144,15 @@ def find_run(location: Location, run_id: str) -> Stored:
         raise UserError(f"{len(matches)} run ids start with '{run_id}'. Give more of the id.")
     if ids and not matches:
         raise unknown("run", run_id, ids)
-    return stored_in(analysis.load(str(location), tables=[], run_ids=matches), matches[0])
+    return _stored_in(_results(location, [], matches), matches[0])
 
 
 def choose_run(location: Location, budget: int | None, run_id: str | None) -> tuple[Stored, str]:
     """The run to export, and the rule that chose it unless the user did."""
-    from analysis.stats.summary import select_for_budget
+    from cbmcore.store.best_run import best_run
 
     if run_id is not None:
         return find_run(location, run_id), ""
-    results = analysis.load(str(location), tables=["metrics"])
-    run_id, rule = select_for_budget(results, budget)
-    return stored_in(results, run_id), rule
+    results = _results(location, ["metrics"])
+    run_id, rule = best_run(results, budget)
+    return _stored_in(results, run_id), rule

@@ -13,6 +13,7 @@ import torch
 import cbmcore.api  # noqa: F401  Creates the registries.
 from cbmcore.base.registry import REGISTRIES
 
+from edited_project import Project
 from support import blobs
 
 
@@ -68,6 +69,11 @@ def generated(tmp_path_factory):
         return root / name
 
     return folder
+
+
+@pytest.fixture
+def project(tmp_path):
+    return Project(tmp_path)
 
 
 @pytest.fixture

@@ -10,9 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 from typer.testing import CliRunner
 
 import analysis
+from cbmcore.store.lease import Lease
+from cbmcore.store.writer import Store
+from cbmcore.swept import planned_dataset
 from sweeps.engine.cli import app
 from sweeps.engine.execution.worker import execute, needs_training
 from sweeps.engine.planning.options import Options
@@ -20,8 +24,6 @@ from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile, find_study
 from sweeps.engine.scheduling.recorder import recording
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.lease import Lease
-from sweeps.engine.storage.store import Store
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = Path(__file__).parent / "samples"
@@ -54,6 +56,7 @@ def fresh_study(file):
     """As a new process would find it, also after an edit."""
     sys.modules.pop(Path(file).stem, None) if str(file).endswith(".py") else None
     importlib.invalidate_caches()
+    planned_dataset.cache_clear()
     return find_study(str(file))
 
 
@@ -159,3 +162,35 @@ def undisturbed(faulty, arm):
     )
     results = analysis.load(calm / "out")
     return figures_of(results, results.runs.run_id[0])
+
+
+def contents(folder):
+    """Every file's bytes, but for the two in which a writer announces itself."""
+    files = (file for file in folder.rglob("*") if file.is_file() and file.name not in ("status.json", ".lock"))
+    return {file: file.read_bytes() for file in files}
+
+
+def photo_table(folder, name="photo", comment=b""):
+    """`blobs` with a small JPEG for each row in place of its features."""
+    frame = blobs(96)
+    (folder / "images").mkdir(parents=True, exist_ok=True)
+    frame["image"] = [f"images/{name} {row}.jpg" for row in range(len(frame))]
+    for row, file in enumerate(frame.image):
+        pixels = np.random.default_rng(row).integers(256, size=(12, 12, 3), dtype=np.uint8)
+        Image.fromarray(pixels).save(folder / file, comment=comment)
+    frame.drop(columns=frame.filter(like="feature:")).to_csv(folder / "photos.csv", index=False)
+    return folder / "photos.csv"
+
+
+class Interrupted(BaseException):
+    """Stands for Ctrl-C, or a kill."""
+
+
+def interrupt_after(runs):
+    """For `sweep_here`'s `before_each`."""
+
+    def before_each(schedule):
+        if len(schedule.trained) >= runs:
+            raise Interrupted
+
+    return before_each

@@ -13,18 +13,15 @@ import torch
 
 import analysis
 from analysis.render.formats import to_csv
-from analysis.stats.comparison import comparisons
-from analysis.store.runs import StoredRun
-from analysis.store.schema import VERSION_KEY
-from analysis.store.version_1 import built_in_specs
 from cbmcore import Predictor
 from cbmcore.base.registry import is_builtin
 from cbmcore.evaluation.catalogue import find_metric
+from cbmcore.store.schema import VERSION_KEY
+from cbmcore.store.upgrades import built_in_specs, upgraded_row
 from cbmcore.training.config import all_section_types
 from cbmcore.training.loop import Trainer
 from sweeps import Arm, LogUniform, Study
 from sweeps.engine.commands.export import export_run
-from sweeps.engine.planning.parts import as_stored
 from sweeps.protocols import AS_PUBLISHED
 
 from support import SAMPLES, invoke, sweep_here
@@ -120,7 +117,7 @@ def test_a_checkpoint_in_a_newer_format_is_refused_and_left_alone(tmp_path):
 
 
 def test_the_built_in_specs_still_say_what_version_1_meant():
-    assert all(as_stored(find_metric(name)) == spec for name, spec in built_in_specs().items())
+    assert all(find_metric(name) == spec for name, spec in built_in_specs().items())
 
 
 def test_a_version_1_store_gains_predictions_and_its_corrected_metrics(tmp_path):
@@ -136,9 +133,8 @@ def test_a_version_1_store_gains_predictions_and_its_corrected_metrics(tmp_path)
     assert accuracy.to_dict() == dict(zip(stored.level, stored.value, strict=True))
     assert after.runs.finished.tolist() == before.runs.finished.tolist()
     # The other seed kept no weights, so its URR is of the version that was corrected.
-    (comparison,) = comparisons(after)
-    assert "different versions of urr" in " ".join(comparison.notices)
-    assert comparison.cell(comparison.variants[-1], "urr_task") == "missing"
+    assert "the stored values of urr are out of date" in " ".join(after.notices)
+    assert set(after.metrics.run_id[after.metrics.metric == "urr_task"]) == {weights.stem}
 
 
 def test_resuming_a_version_1_store_recomputes_urr_where_it_can_and_hides_it_elsewhere(tmp_path):
@@ -160,8 +156,8 @@ def test_resuming_a_version_1_store_recomputes_urr_where_it_can_and_hides_it_els
 def test_a_version_1_run_that_lost_its_activations_on_several_gpus_is_outdated(backbone, is_outdated):
     row = pq.read_table(next(V1.glob("results/runs/*"))).to_pylist()[0] | {"backbone.name": backbone}
     for changes in ({"workers": 2}, {"hardware": "NVIDIA A10G"}):
-        assert StoredRun.of(row | changes).training_version == 1
-    assert StoredRun.of(row | {"workers": 2, "hardware": "NVIDIA A10G"}).training_version == 1 - is_outdated
+        assert upgraded_row(row | changes, 1, [])["training_version"] == 1
+    assert upgraded_row(row | {"workers": 2, "hardware": "NVIDIA A10G"}, 1, [])["training_version"] == 1 - is_outdated
 
 
 @each_version

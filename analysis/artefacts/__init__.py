@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from dataclasses import dataclass
+from itertools import count
 
 import pandas as pd
 from matplotlib.figure import Figure
@@ -27,7 +28,7 @@ from analysis.artefacts.kinds import Artefact, Plot, Table
 from analysis.render.formats import numeric
 from analysis.stats.comparison import Comparison
 from analysis.stats.sections import Section, sections
-from analysis.store.results import Results
+from cbmcore.store.results import StoredResults
 
 _CHAPTERS = {
     "Accuracy": [levels],
@@ -84,7 +85,7 @@ def other_papers(section: Section) -> list[Paper]:
     return [paper for paper in PAPERS if not section.main.runs["model.name"].isin(paper.models).any()]
 
 
-def named(results: Results) -> dict[str, Section]:
+def named(results: StoredResults) -> dict[str, Section]:
     """By study name, followed by the data's fingerprint where a study has run on several datasets."""
     found = sections(results)
     counts = Counter(section.main.study for section in found)
@@ -92,20 +93,25 @@ def named(results: Results) -> dict[str, Section]:
     def name(c: Comparison) -> str:
         return re.sub(r"[^\w-]", "_", c.study) + (f"-{c.data_id[:6]}" if counts[c.study] > 1 else "")
 
-    return {name(section.main): section for section in found}
+    by_name: dict[str, Section] = {}
+    for section in found:  # Names that differ only in their punctuation or letter case would share a folder.
+        taken, wanted = set(map(str.casefold, by_name)), name(section.main)
+        candidates = (wanted if number == 1 else f"{wanted}-{number}" for number in count(1))
+        by_name[next(candidate for candidate in candidates if candidate.casefold() not in taken)] = section
+    return by_name
 
 
 def across_datasets(found: dict[str, Section]) -> list[Artefact]:
     return list(across.artefacts({name: section.main for name, section in found.items()}))
 
 
-def _all(results: Results) -> list[tuple[str, Artefact]]:
+def _all(results: StoredResults) -> list[tuple[str, Artefact]]:
     found = named(results)
     own = [(name, a) for name, section in found.items() for chapter in chapters(section).values() for a in chapter]
     return [(f"{name}/{a.key}", a) for name, a in [*own, *((across.NAME, a) for a in across_datasets(found))]]
 
 
-def tables(results: Results) -> dict[str, pd.DataFrame]:
+def tables(results: StoredResults) -> dict[str, pd.DataFrame]:
     """The report's tables by `STUDY/KEY`, with numbers as numbers.
 
     Args:
@@ -119,7 +125,7 @@ def tables(results: Results) -> dict[str, pd.DataFrame]:
     return {name: numeric(artefact.cells) for name, artefact in _all(results) if isinstance(artefact, Table)}
 
 
-def figures(results: Results) -> dict[str, Figure]:
+def figures(results: StoredResults) -> dict[str, Figure]:
     """The report's plots by `STUDY/KEY`, as matplotlib figures.
 
     Args:

@@ -21,8 +21,9 @@ from analysis.render.plotting import DASHES, correction_axis, look
 from analysis.stats.cells import Cell, mark_winner, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.sections import Placed, Section
-from analysis.store.results import Results
-from analysis.store.schema import ResultsError
+from cbmcore.base.errors import ResultsError
+from cbmcore.store.output import Output
+from cbmcore.store.results import StoredResults
 
 Names = str | Sequence[str] | Mapping[str, str]
 Metric = str | tuple[str, int]
@@ -41,12 +42,16 @@ class ChosenTable:
         """With numbers as numbers: each mean, its `sd`, its `n` and its `runs`."""
         return formats.numeric(self.cells)
 
-    def to_latex(self, file: File = None, *, caption: str = "Results", label: str = "results") -> str:
-        """A float that needs booktabs and graphicx, with the label `tab:LABEL`. It is also written to any `file`."""
-        return _saved(latex.to_latex(self.cells, caption.rstrip("."), self.notes, label), file)
+    def to_latex(
+        self, file: File = None, *, caption: str = "Results", label: str = "results", overwrite: bool = False
+    ) -> str:
+        """A float that needs booktabs and graphicx, with the label `tab:LABEL`. It is also written to any `file`,
+        which replaces one that cbmsweep didn't write, or that has changed since, only with `overwrite`."""
+        return _saved(latex.to_latex(self.cells, caption.rstrip("."), self.notes, label), file, overwrite)
 
-    def to_markdown(self, file: File = None, *, caption: str = "Results") -> str:
-        return _saved(formats.to_markdown(self.cells, caption.rstrip("."), self.notes), file)
+    def to_markdown(self, file: File = None, *, caption: str = "Results", overwrite: bool = False) -> str:
+        """The same as Markdown."""
+        return _saved(formats.to_markdown(self.cells, caption.rstrip("."), self.notes), file, overwrite)
 
     def __repr__(self) -> str:
         texts = self.cells.map(lambda value: formats.text_of(value) + "*" * formats.is_bold(value))
@@ -62,9 +67,9 @@ class ChosenTable:
         return f'<div class="tex2jax_ignore mathjax_ignore">{table}<p>{escape(self.notes)}</p></div>'
 
 
-def _saved(text: str, file: File) -> str:
+def _saved(text: str, file: File, overwrite: bool) -> str:
     if file is not None:
-        Path(file).write_text(text, "utf-8")
+        Output(overwrite).write_file(Path(file), text.encode())
     return text
 
 
@@ -90,7 +95,12 @@ class Choice:
 
     @classmethod
     def of(
-        cls, results: Results, study: str | None, arms: Names | None, where: Mapping[str, Any], free: str | None = None
+        cls,
+        results: StoredResults,
+        study: str | None,
+        arms: Names | None,
+        where: Mapping[str, Any],
+        free: str | None = None,
     ) -> "Choice":
         """`free` is a key that the labels leave out."""
         found = named(results)

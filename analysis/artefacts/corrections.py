@@ -13,7 +13,7 @@ from analysis.render.plotting import DASHES, GREY, correction_axis, keyed_line, 
 from analysis.stats.cells import Cell, Difference, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
-from analysis.store.metric_specs import StoredPolicy
+from cbmcore.store.specs import Policy
 
 _ERROR_FIGURES = {"confidence": ("5", "Least confident first"), "random": ("10", "In random order")}
 
@@ -79,7 +79,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         yield from _stopping_rule(c, [variant for variant in c.best_per_model if variant in usable])
 
 
-def policy_notes(policies: Collection[StoredPolicy]) -> str:
+def policy_notes(policies: Collection[Policy]) -> str:
     notes = ""
     if any(policy.marked != policy.label for policy in policies):
         notes += " A policy that is marked (oracle) sees the truth, which none can in use."
@@ -117,7 +117,7 @@ def _matched_line(axes: Axes, variant: Variant, curve: pd.Series, style: dict[st
     axes.plot(curve[levels], "o", color=style["color"])
 
 
-def _policies(c: Comparison, variants: list[Variant], policies: list[StoredPolicy], by_cost: bool = False) -> Figure:
+def _policies(c: Comparison, variants: list[Variant], policies: list[Policy], by_cost: bool = False) -> Figure:
     figure, all_axes = variant_panels(variants, "Mean cost", c.measure_name)
     for variant, axes in all_axes.items():
         for place, policy in enumerate(policies):
@@ -130,7 +130,7 @@ def _policies(c: Comparison, variants: list[Variant], policies: list[StoredPolic
     return legend(figure)
 
 
-def _errors(c: Comparison, variants: list[Variant], policies: list[StoredPolicy]) -> Figure:
+def _errors(c: Comparison, variants: list[Variant], policies: list[Policy]) -> Figure:
     figure, all_axes = panels(len(policies), sharey=True)
     for axes, policy in zip(all_axes, policies, strict=True):
         for variant in variants:

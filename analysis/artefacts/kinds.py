@@ -1,5 +1,6 @@
 """The kinds of artefact: a table, a plot, and a gallery of samples."""
 
+import io
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -33,6 +34,16 @@ class Plot:
     def figure(self) -> Figure:
         with mpl.rc_context(STYLE):
             return self.draw()
+
+    def files(self, dpi: int = 150) -> dict[str, bytes]:
+        """The plot as `png` and as `pdf`."""
+        figure, files = self.figure(), {}
+        with mpl.rc_context(STYLE):
+            for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
+                figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi, metadata=metadata)
+                figure.set_layout_engine("none")  # Laid out once.
+                files[kind] = buffer.getvalue()
+        return files
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,17 @@
 """Some of each arm's wrong test samples."""
 
+import io
 import json
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from PIL import Image
 
 from analysis.artefacts.kinds import Artefact, Gallery, Mistake
 from analysis.stats.comparison import Comparison
+from cbmcore.base.privacy import is_path
 
 _MOST_CONCEPTS = 6
 
@@ -17,28 +21,41 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     for variant in c.best_per_arm:
         rows = c.results.read("mistakes", c.runs_with(variant, "mistakes")[:1])
         if len(rows):
-            by_arm[variant.label] = [_mistake(row) for row in rows.astype(object).to_dict("records")]
+            with_input = c.results.shows_samples or variant.row["public_data"] is True
+            by_arm[variant.label] = [_mistake(row, with_input) for row in rows.astype(object).to_dict("records")]
     if by_arm:
         caption = (
-            "Wrong test samples of each arm's first seed, drawn at random. The mending corrections are chosen one by "
-            "one, with knowledge of the label."
+            "Wrong test samples of each arm's first seed, drawn at random. The corrections that fix one are chosen "
+            "one by one, with knowledge of the label. Your own images and texts are shown only with --samples."
         )
         yield Gallery("mistakes", "Some mistakes", caption, by_arm)
 
 
-def _mistake(row: dict[str, Any]) -> Mistake:
+def _mistake(row: dict[str, Any], with_input: bool) -> Mistake:
     wrong = mend = ""
     if not pd.isna(row["wrong"]):
-        concepts = [f"{own['concept']} is {own['truth']}, not {own['predicted']}" for own in json.loads(row["wrong"])]
+        concepts = [
+            f"{found['concept']}: predicted {found['predicted']}; the label says {found['truth']}"
+            for found in json.loads(row["wrong"])
+        ]
         more = [f"and {len(concepts) - _MOST_CONCEPTS} more"] if len(concepts) > _MOST_CONCEPTS else []
-        wrong = "; ".join(concepts[:_MOST_CONCEPTS] + more) or "none"
+        wrong = ". ".join(concepts[:_MOST_CONCEPTS] + more) or "none"
         match json.loads(row["mended_by"]):
             case None:
-                mend = "not even correcting every concept"
+                mend = "No correction fixes it"
             case "all":
-                mend = "correcting every concept"
+                mend = "Correcting every concept fixes it"
             case names:
-                mend = f"correcting {', '.join(names)}"
-    text = f"Sample {row['sample']}" if pd.isna(row["text"]) else row["text"]
-    image = row["image"] if isinstance(row["image"], bytes) else b""
+                mend = f"Correcting {', '.join(names)} fixes it"
+    text = row["text"] if with_input and not pd.isna(row["text"]) else f"Sample {row['sample']}"
+    image = _without_metadata(row["image"]) if with_input and isinstance(row["image"], bytes) else b""
+    if image and is_path(text):
+        text = Path(text).name
     return Mistake(text, image, row["target"], row["predicted"], wrong, mend)
+
+
+def _without_metadata(jpeg: bytes) -> bytes:
+    image = Image.open(io.BytesIO(jpeg))
+    image.info.clear()
+    image.save(buffer := io.BytesIO(), "JPEG", quality="keep")
+    return buffer.getvalue()

@@ -12,7 +12,7 @@ from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import DASHES, colour, legend, panels
 from analysis.stats.comparison import Comparison
 from analysis.stats.importance import MIN_TRIALS, importance
-from analysis.store.selection import Objective
+from cbmcore.store.selection import Objective
 
 _MOST_SEARCHES = 12
 Searches = dict[str, pd.DataFrame]

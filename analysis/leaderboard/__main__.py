@@ -3,16 +3,15 @@
 import argparse
 from pathlib import Path
 
-import matplotlib as mpl
-
 from analysis.artefacts.kinds import Plot, Table
 from analysis.leaderboard.board import boards
 from analysis.leaderboard.scores import SHIPPED, Scores, scores_of
 from analysis.leaderboard.views import artefacts
 from analysis.render.formats import to_markdown
-from analysis.render.plotting import STYLE
-from analysis.store.reader import load
+from analysis.results import load
+from cbmcore.store.output import Output
 
+_CHECKED_IN = Output(overwrite=True)  # These files come from git, and this command exists to replace them.
 _PICTURE = "images/front.png"
 _OPENING = """\
 # Leaderboard
@@ -36,8 +35,7 @@ def page(scores: Scores, docs: Path | None = None) -> str:
         elif isinstance(artefact, Plot):
             parts.append(f"## {artefact.title}\n\n{artefact.caption}\n\n![{artefact.title}]({_PICTURE})\n")
             if docs:
-                with mpl.rc_context(STYLE):
-                    artefact.figure().savefig(docs / _PICTURE, dpi=110)
+                _CHECKED_IN.write_file(docs / _PICTURE, artefact.files(dpi=110)["png"])
     return "\n".join(parts)
 
 
@@ -50,5 +48,5 @@ if __name__ == "__main__":
         new = scores_of(load(asked.ship))
         if new is None:
             parser.error(f"{asked.ship} holds no benchmark.")
-        new.write(SHIPPED)
-    (asked.docs / "leaderboard.md").write_text(page(Scores.read(), asked.docs), "utf-8")
+        _CHECKED_IN.write_file(SHIPPED, new.to_json().encode())
+    _CHECKED_IN.write_file(asked.docs / "leaderboard.md", page(Scores.read(), asked.docs).encode())

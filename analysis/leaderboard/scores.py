@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 
 from analysis.stats.cells import Cell
 from analysis.stats.sections import Placed, sections
-from analysis.store.record import StudyRecord
-from analysis.store.results import Results
-from analysis.store.schema import ResultsError
+from cbmcore.base.errors import ResultsError
+from cbmcore.store.record import StudyRecord
+from cbmcore.store.results import StoredResults
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "shipped.json"
@@ -81,10 +81,10 @@ class Scores:
     command: str
     versions: dict[str, str]
 
-    def write(self, file: Path) -> None:
+    def to_json(self) -> str:
         rows = ",\n".join(json.dumps(asdict(entrant)) for entrant in self.entrants)
         head = json.dumps({"format_version": FORMAT_VERSION, "command": self.command, "versions": self.versions})
-        file.write_text(f'{head[:-1]}, "entrants": [\n{rows}\n]}}\n', "utf-8")
+        return f'{head[:-1]}, "entrants": [\n{rows}\n]}}\n'
 
     @classmethod
     def read(cls, file: Path = SHIPPED) -> Self:
@@ -97,7 +97,7 @@ class Scores:
         return cls(entrants, stored["command"], stored["versions"])
 
 
-def scores_of(results: Results) -> Scores | None:
+def scores_of(results: StoredResults) -> Scores | None:
     """None if the results hold no benchmark."""
     records = [record for record in results.records.values() if record.protocol]
     if not records:

@@ -14,13 +14,13 @@ from analysis.leaderboard.board import Board, boards, mean_ranks
 from analysis.leaderboard.scores import AXES, SHIPPED, Entrant, Scores, scores_of
 from analysis.render.plotting import GREY, colour, legend, panels
 from analysis.stats.cells import NOT_APPLICABLE, Cell
-from analysis.store.results import Results
+from cbmcore.store.results import StoredResults
 
 NAME = "leaderboard"
 _MARKERS = "osD^vP"
 
 
-def leaderboard_of(results: Results) -> tuple[list[Artefact], list[str]]:
+def leaderboard_of(results: StoredResults) -> tuple[list[Artefact], list[str]]:
     """With the notices that go with it. Both are empty unless the results hold a benchmark."""
     own = scores_of(results)
     if own is None:

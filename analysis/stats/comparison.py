@@ -1,10 +1,8 @@
 """A comparison: the runs of one study on one dataset, and their values over seeds."""
 
-import json
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -14,13 +12,14 @@ from numpy.typing import NDArray
 from analysis.stats.cells import MISSING, NOT_APPLICABLE, Cell
 from analysis.stats.uncertainty import SampleScores
 from analysis.stats.variants import Variant, variants_of
-from analysis.store import version_1
-from analysis.store.metric_specs import StoredMetric, StoredPolicy, decode_specs
-from analysis.store.results import Results
-from analysis.store.runs import policy_part
-from analysis.store.schema import LARGE_TABLES
-from analysis.store.selection import Objective, front
-from analysis.store.standing import Standing
+from cbmcore.store.best_run import data_ids
+from cbmcore.store.results import StoredResults
+from cbmcore.store.runs import PartKey, decode_keys, policy_part
+from cbmcore.store.schema import LARGE_TABLES
+from cbmcore.store.selection import Objective, front, score
+from cbmcore.store.specs import MetricSpec, Policy, decode_specs
+from cbmcore.store.standing import Standing
+from cbmcore.store.upgrades import built_in_specs
 
 _MOST_PLOTTED = 16
 _NO_ROWS = np.empty(0, int)
@@ -35,7 +34,7 @@ class _StoredScores:
 
 
 class Comparison:
-    def __init__(self, results: Results, runs: pd.DataFrame) -> None:
+    def __init__(self, results: StoredResults, runs: pd.DataFrame) -> None:
         self.results, self.runs = results, runs
         self.first: dict[str, Any] = runs.iloc[0].to_dict()
         self.study, self.dataset = self.first["study"], self.first["data.name"]
@@ -51,30 +50,20 @@ class Comparison:
         self.notices: list[str] = []
         self._stored_scores = lru_cache(maxsize=64)(self._read_scores)
         self._specs = self._collect_specs()
-        self.variants = variants_of(self._reported_replicates())
+        self.variants = variants_of(runs[(runs.status == "done") & (runs.role == "replicate")])
         self._parts = self._parts_that_count()
         self._tables: dict[str, tuple[pd.DataFrame, dict[str, Any]]] = {}
 
-    def _collect_specs(self) -> dict[str, StoredMetric]:
+    def _collect_specs(self) -> dict[str, MetricSpec]:
         """Where runs disagree on a metric, those in the study decide, and of those the latest."""
         runs = self.runs.assign(counts=self.runs.standing != Standing.LEFT).sort_values(["counts", "finished"])
-        specs: dict[str, StoredMetric] = {}
+        specs: dict[str, MetricSpec] = {}
         for run in runs.drop_duplicates(["metric_specs", "evaluated"], keep="last").itertuples():
             parts = _keys(run.evaluated)
             for name, spec in decode_specs(run.metric_specs).items():
                 if spec.part in parts or name not in specs:
                     specs[name] = spec
         return specs
-
-    def _reported_replicates(self) -> pd.DataFrame:
-        """A version 1 store doesn't say which config won a search. Of those that it confirmed, the best still count."""
-        done = self.runs[self.runs.status == "done"]
-        replicates = done[done.role == "replicate"]
-        trials = done[(done.role == "search") & done.config_id.isin(replicates.config_id)]
-        winners = set(replicates.config_id[~replicates.search_id.isin(trials.search_id)])
-        for _, own in trials.sort_values("trial").groupby("search_id"):
-            winners |= set(self.unbeaten(own).config_id)
-        return replicates[(replicates.standing != Standing.UNRECORDED) | replicates.config_id.isin(winners)]
 
     def _parts_that_count(self) -> dict[str, set[str]]:
         """By run. Values of one part that were computed in different ways never share a cell."""
@@ -104,8 +93,8 @@ class Comparison:
         """The variants whose curves, histories and samples are at hand."""
         return [variant for variant in self.variants if self._is_detailed(variant.run_ids[0])]
 
-    def spec(self, metric: str) -> StoredMetric:
-        return self._specs.get(metric) or version_1.built_in_specs().get(metric) or StoredMetric(metric)
+    def spec(self, metric: str) -> MetricSpec:
+        return self._specs.get(metric) or built_in_specs().get(metric) or MetricSpec(metric)
 
     def runs_with(self, variant: Variant, part: str) -> list[str]:
         return [run_id for run_id in variant.run_ids if part in self._parts[run_id]]
@@ -148,7 +137,7 @@ class Comparison:
         return {metric for split, metric, _ in self._values if split == "val"}
 
     @cached_property
-    def policies(self) -> dict[StoredPolicy, str]:
+    def policies(self) -> dict[Policy, str]:
         """Those with curves on the test split, each with the name of its area."""
         return {policy: metric for metric in self.metrics if (policy := self.spec(metric).policy)}
 
@@ -174,9 +163,8 @@ class Comparison:
         if metric != "score" or not variant.score_levels or variant.is_pooled:
             return stored(metric, level)
         # Two arms that share a run may score it on different levels, so the stored `score` can't serve both.
-        names = [self.measure] if variant.no_concepts else [self.measure, f"corrected_{self.measure}"]
-        terms = [stored(name, at) for at in variant.score_levels for name in names]
-        return None if None in terms else fmean(term for term in terms if term is not None)
+        names = {False: self.measure, True: f"corrected_{self.measure}"}
+        return score(lambda at, corrected: stored(names[corrected], at), variant.score_levels, not variant.no_concepts)
 
     def sample_scores(self, part: str, metric: str, level: int | None, run_id: str) -> SampleScores | None:
         """A run's score on each test sample, by default at its top level. None if those weren't stored."""
@@ -315,23 +303,13 @@ class Comparison:
         return [list(group.values()) for group in groups.values() if len(group) > 1]
 
 
-def _keys(evaluated: Any) -> dict[str, str]:
-    return {} if pd.isna(evaluated) else json.loads(evaluated)
+def _keys(evaluated: Any) -> dict[str, PartKey]:
+    """A part's values are comparable across seeds whatever the files are called."""
+    keys = {} if pd.isna(evaluated) else decode_keys(evaluated)
+    return {name: replace(key, names="") for name, key in keys.items()}
 
 
-def comparisons(results: Results) -> list[Comparison]:
+def comparisons(results: StoredResults) -> list[Comparison]:
     """Runs on different data never share a table."""
-    current = results.runs[~from_earlier_code(results)]
-    data = current.pooled_data.fillna(current.data_fingerprint)
-    return [Comparison(results, runs) for _, runs in current.groupby([current.study, data])]
-
-
-def from_earlier_code(results: Results) -> pd.Series:
-    """Which runs of a version 1 store came from an earlier state of the user's own model, dataset or loss."""
-
-    def is_earlier(run: Any) -> bool:
-        latest = results.code.get((run.study, run.arm), [run.code])
-        return run.standing == Standing.UNRECORDED and bool(run.code) and run.code not in latest
-
-    columns = results.runs[["study", "arm", "code", "standing"]]
-    return pd.Series([is_earlier(run) for run in columns.itertuples()], results.runs.index, bool)
+    runs = results.runs
+    return [Comparison(results, group) for _, group in runs.groupby([runs.study, data_ids(runs)])]

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from analysis.stats.comparison import comparisons
-from analysis.store.folder import Folder
-from analysis.store.reader import SMALL_TABLES, Reader
-from analysis.store.results import Results, as_frame
-from analysis.store.schema import ResultsError
+from cbmcore.base.errors import Damaged
+from cbmcore.store.folder import Folder
+from cbmcore.store.reader import SMALL_TABLES, Reader
+from cbmcore.store.results import StoredResults, as_frame
 
 MOST_RUNS, MOST_CONFIGS = 1000, 32
 
 
-def load_for_report(locations: Sequence[str], all_runs: bool, every_config: bool) -> Results:
+def load_for_report(locations: Sequence[str], all_runs: bool, every_config: bool) -> StoredResults:
     """Over `MOST_RUNS`, every run gives its metrics, and only each comparison's foremost configs give the rest."""
     count = sum(len(folder.run_ids()) for location in locations for folder in Folder(location).stores())
     is_large = count > MOST_RUNS and not every_config
@@ -32,7 +32,7 @@ def load_for_report(locations: Sequence[str], all_runs: bool, every_config: bool
         for run_id in detailed:
             try:
                 pieces.append(results.files[run_id].read(name))
-            except ResultsError as error:
+            except Damaged as error:
                 results.problems.append(f"{error} That run's {name} are left out.")
         tables[name] = as_frame(name, pieces)
     if any(len(c.variants) > MOST_CONFIGS for c in found):

@@ -25,6 +25,7 @@ _MINIMAL: Keys = {
     "train.optimizer": "sgd", "train.momentum": 0.9, "train.weight_decay": 4e-5, "train.batch_size": 128,
     "train.schedule": "step", "train.step_factor": 0.1, "train.balance_concepts": True,
     "train.balance_scope": "positives", "train.mode": "joint", "model.dropout": 0, "model.categorical": "one_vs_rest",
+    "model.training_corrections": 0,
 }  # fmt: skip
 _RENDERED: Keys = _MINIMAL | {
     "train.lr": 6e-3, "train.epochs": 50, "train.step_epochs": 20, "train.augment": "none",
@@ -58,7 +59,7 @@ RECIPES = {
 _KOH: Keys = {
     "train.optimizer": "sgd", "train.momentum": 0.9, "train.batch_size": 64, "train.schedule": "constant",
     "train.augment": "crop", "train.balance_concepts": True, "train.balance_scope": "both", "backbone.aux_weight": 0.4,
-    "model.dropout": 0,
+    "model.dropout": 0, "model.training_corrections": 0,
 }  # fmt: skip
 _KOH_JOINT: Keys = {"train.lr": 1e-3 / 2.12, "train.weight_decay": 4e-4 * 2.12, "model.concept_weight": 0.01}
 _KOH_STAGES: Keys = {

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import pandas as pd
-
 from analysis.stats.comparison import Comparison, comparisons
 from analysis.stats.variants import Variant, describe
-from analysis.store.results import Results
-from analysis.store.standing import Standing
+from cbmcore.store.best_run import alteration, planned_order
+from cbmcore.store.results import StoredResults
+from cbmcore.store.standing import Standing
 
 
 @dataclass(frozen=True)
@@ -69,21 +68,19 @@ def _differing(variants: list[Variant]) -> list[str]:
     return [key for key in keys if len({str(variant.config.get(key)) for variant in variants}) > 1]
 
 
-def sections(results: Results) -> list[Section]:
-    """Runs that the study no longer has, or that no record lists, may be on any data, and stay apart."""
+def sections(results: StoredResults) -> list[Section]:
+    """Comparisons share a section if they are one study's, on one dataset, and differ in their `data.*` keys."""
     groups: dict[object, list[Comparison]] = defaultdict(list)
     for c in comparisons(results):
-        is_planned = not c.runs.standing.isin([Standing.LEFT, Standing.UNRECORDED]).all()
-        same = c.study, c.dataset, str(c.first["data_path"]), c.is_classification
-        groups[same if is_planned else c].append(c)
-    order = {e.run_id: i for record in results.records.values() for i, e in reversed(list(enumerate(record.entries)))}
+        is_planned = (c.runs.standing != Standing.LEFT).any()
+        groups[(c.study, c.dataset, str(c.first["data_path"]), c.is_classification) if is_planned else c].append(c)
+    order = planned_order(results)
 
-    def alteration(c: Comparison) -> tuple[float, ...]:
-        def value(key: str, default: float) -> float:
-            own = c.first.get(key)
-            return own if isinstance(own, float) and not pd.isna(own) else default
+    def rank(c: Comparison) -> tuple[float, ...]:
+        return not c.variants, alteration(c.first), min(order.get(run_id, len(order)) for run_id in c.runs.run_id)
 
-        spoilt = value("data.concept_noise", 0) + value("data.test_noise", 0) - value("data.train_fraction", 1)
-        return not c.variants, spoilt, min(order.get(run_id, len(order)) for run_id in c.runs.run_id)
-
-    return [Section(sorted(own, key=alteration)) for own in groups.values()]
+    found = []
+    for group in groups.values():
+        settings = {str([item for item in c.first.items() if item[0].startswith("data.")]) for c in group}
+        found += [Section(sorted(group, key=rank))] if len(settings) == len(group) else [Section([c]) for c in group]
+    return found

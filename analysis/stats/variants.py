@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.store.standing import Standing
+from cbmcore.store.standing import Standing
 
 _MODEL_ORDER = (
     "vanilla", "cbm", "hard", "cem", "ecbm", "arcbm", "scbm", "label_free", "sparse",

@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The exceptions that are shown to a user without a traceback."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -6,6 +6,18 @@ from difflib import get_close_matches
 
 class UserError(ValueError):
     """Bad input. The message names the cause and the fix, and is shown without a traceback."""
+
+
+class ResultsError(UserError):
+    """Results that can't be read or written. The message names the cause and the fix."""
+
+
+class Damaged(ResultsError):
+    """A stored file that is missing or can't be parsed. A read that fails is no damage."""
+
+
+class NewerFormat(ResultsError):
+    """A file that a later release wrote. It must be left alone."""
 
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> UserError:

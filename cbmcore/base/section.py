@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic.fields import FieldInfo
 
 from cbmcore.base.cache import file_digest
 from cbmcore.base.errors import UserError, unknown
@@ -47,8 +48,12 @@ class Section(BaseModel):
             raise UserError(where + first["msg"].removeprefix("Value error, ")) from None
 
     @classmethod
+    def dotted_fields(cls) -> dict[str, FieldInfo]:
+        return {f"{cls.prefix}.{name}": info for name, info in cls.model_fields.items()}
+
+    @classmethod
     def dotted_keys(cls) -> list[str]:
-        return [f"{cls.prefix}.{name}" for name in cls.model_fields]
+        return list(cls.dotted_fields())
 
     def dotted(self) -> dict[str, Any]:
         return {f"{self.prefix}.{name}": value for name, value in self.model_dump().items()}

@@ -10,7 +10,7 @@ import numpy as np
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
-from cbmcore.data.inputs import Inputs
+from cbmcore.data.inputs import ImageFiles, Inputs, names_of
 from cbmcore.data.words import canonical
 
 SPLITS = ("train", "val", "test")
@@ -171,6 +171,12 @@ class Dataset:
     def is_constant(self) -> Array:
         """[K] whether a concept has at most one known value."""
         return ~(np.fmin.reduce(self.concept_values) < np.fmax.reduce(self.concept_values))
+
+    @cached_property
+    def names_key(self) -> str:
+        """A key of the names that the fingerprint leaves out, since no number depends on them."""
+        files = list(map(str, self.inputs.names)) if isinstance(self.inputs, ImageFiles) else names_of(self.inputs)
+        return digest(files, [variable.values for variable in (*self.concepts, *self.nuisances, self.target)])
 
     @cached_property
     def fingerprint(self) -> str:

@@ -8,6 +8,7 @@ import numpy as np
 
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import some
+from cbmcore.base.privacy import unmarked
 from cbmcore.data.ceiling import concept_ceiling, true_concept_predictor
 from cbmcore.data.dataset import SPLITS, Dataset, group_ids
 from cbmcore.data.information import discretise
@@ -51,7 +52,13 @@ def describe(dataset: Dataset, origin: str = "") -> Description:
         if len(missing):
             facts["Missing"] = f"below {dataset.inputs.root}: {some(missing, 50)}"
     found = tuple(filter(None, [lack_of_inputs(dataset), *warnings(dataset)]))
-    return Description(facts, dataset.notes, found, column_facts(dataset), class_counts(dataset))
+    return Description(
+        facts,
+        tuple(map(unmarked, dataset.notes)),
+        tuple(map(unmarked, found)),
+        column_facts(dataset),
+        class_counts(dataset),
+    )
 
 
 def lack_of_inputs(dataset: Dataset) -> str | None:

@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.base.privacy import private
 from cbmcore.base.registry import Registry
 from cbmcore.base.section import Section
 from cbmcore.data.ablations import with_concept_noise, with_test_noise, with_train_fraction
@@ -28,6 +29,8 @@ class DataSource(Section):
 
     prefix = "data"
     needs_files: ClassVar[bool] = True
+    is_public: ClassVar[bool] = True
+    """Whether a report may show its samples unasked. That never holds for a dataset that you register."""
 
     name: str = ""
     """The dataset."""
@@ -193,7 +196,7 @@ def _present(dataset: Dataset) -> Dataset:
     if not present.any():
         raise UserError(f"None of the {len(dataset):,} images exists. The first should be at {example}.")
     note = f"Partial copy: {(~present).sum():,} of {len(dataset):,} rows have no image and were left out"
-    note += f": {some(np.asarray(dataset.inputs.names)[~present], 3)}."
+    note += f": {private(some(np.asarray(dataset.inputs.names)[~present], 3))}."
     return dataset.take(np.flatnonzero(present)).noting(note)
 
 

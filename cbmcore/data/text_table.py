@@ -21,6 +21,7 @@ import pyarrow.parquet
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.base.privacy import private
 from cbmcore.data import table_files
 from cbmcore.data.words import fold
 
@@ -147,7 +148,7 @@ def _workbook(path: Path, layout: Layout) -> TextTable:
             have = f"a column {_either(layout.landmarks)}" if layout.landmarks else "a table"
             raise UserError(f"{len(chosen)} sheets of {path} have {have}. Name one with `sheet:` in a description.")
         if len(sheets) > 1:
-            notes = (f"Of the {len(sheets)} sheets of {path.name}, '{chosen[0]}' was read. `sheet:` names another.",)
+            notes = (f"Of {len(sheets)} sheets, {private(repr(chosen[0]))} was read. `sheet:` names another.",)
     rows, text = sheets[chosen[0]], io.StringIO()
     width = max(map(len, rows), default=0)
     csv.writer(text, lineterminator="\n").writerows(row + [""] * (width - len(row)) for row in rows)
@@ -281,7 +282,9 @@ def _tidy(
         column = pc.utf8_trim_whitespace(columns.pop(0))  # Popped, so that only one column is held twice.
         used = pc.not_equal(column, "").to_numpy()
         if not named and _is_row_number(name, column):
-            notes = (f"The first column of {path.name} only numbers its rows, and was skipped. Name it to keep it.",)
+            notes = (
+                f"The first column of {private(path.name)} only numbers rows, and was skipped. Name it to keep it.",
+            )
         elif name.strip():
             named[" ".join(name.split())] = column
             filled |= used

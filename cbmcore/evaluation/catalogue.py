@@ -8,21 +8,22 @@ from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.registry import Registry
 from cbmcore.evaluation.concept_order import ORDERING
 from cbmcore.evaluation.correcting.corrections import AREA_PREFIX, PART_PREFIX, policy_part
-from cbmcore.evaluation.correcting.policy import PREFIX, Policy
+from cbmcore.evaluation.correcting.policy import PREFIX, parse_policy
+from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.anec import ANEC
 from cbmcore.evaluation.metrics.calibration import CALIBRATION
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.leakage import AUTHORS_URR, LEAKAGE
-from cbmcore.evaluation.metrics.needs import checked_needs
 from cbmcore.evaluation.metrics.niching import NIS
 from cbmcore.evaluation.metrics.shared_information import CTL, ICL
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Unit
 from cbmcore.evaluation.metrics.task import CORRECTION_SCORE, FULL_SCORE, LEVELS
 from cbmcore.evaluation.mistakes import MISTAKES
+from cbmcore.evaluation.needs import checked_needs
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.evaluation.pictures import PICTURES
 from cbmcore.evaluation.predictions import PREDICTIONS
 from cbmcore.evaluation.stopping_rule import STOPPING_RULE
+from cbmcore.store.specs import MetricSpec, Unit
 from cbmcore.training.observed import Observed
 
 _PARTS = (
@@ -133,7 +134,7 @@ def find_part(name: str) -> Part:
     if name in METRICS.entries:
         return METRICS[name].part()
     if name.startswith(PART_PREFIX):
-        return policy_part(Policy.parse(name.removeprefix(PART_PREFIX)))
+        return policy_part(parse_policy(name.removeprefix(PART_PREFIX)))
     if name not in BUILT_IN:
         raise unknown("metric", name, [*METRICS.entries, *BUILT_IN, *_SPECS, "leakage"])
     return BUILT_IN[name]
@@ -144,7 +145,7 @@ def find_metric(name: str) -> MetricSpec | None:
         if name == own.spec.name:
             return own.spec
     if name.startswith(AREA_PREFIX):
-        return policy_part(Policy.parse(name.removeprefix(AREA_PREFIX))).metrics[0]
+        return policy_part(parse_policy(name.removeprefix(AREA_PREFIX))).metrics[0]
     return _SPECS.get(name)
 
 

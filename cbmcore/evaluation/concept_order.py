@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from cbmcore.data.ordering import mrmr
-from cbmcore.evaluation.part import Context, Part, Rows
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.schema import Rows
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import Run
 

@@ -11,11 +11,13 @@ from cbmcore.base.progress import PULSE
 from cbmcore.base.section import Section
 from cbmcore.evaluation.catalogue import find_part, parts_for, spec_in
 from cbmcore.evaluation.correcting.corrections import policy_part
-from cbmcore.evaluation.correcting.costs import Costs
-from cbmcore.evaluation.correcting.policy import Policy
-from cbmcore.evaluation.metrics.needs import Need, unmet_needs
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec
-from cbmcore.evaluation.part import Context, Part, Rows
+from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.evaluation.costs import Costs
+from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.needs import unmet_needs
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.schema import Rows
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import CALIBRATION_ROWS, Run
 
@@ -58,7 +60,7 @@ class EvalConfig(Section):
         parts = [find_part("levels"), find_part("imbalance")]
         for metric in self.metrics:
             parts += parts_for(metric)
-        parts += [policy_part(Policy.parse(label)) for label in self.policies]
+        parts += [policy_part(parse_policy(label)) for label in self.policies]
         if self.predictions:
             parts += [find_part("predictions"), *([find_part("mistakes")] if self.mistakes else [])]
         return list({part.name: part for part in parts}.values())
@@ -104,7 +106,7 @@ class PartResult:
         return rows
 
 
-def unmet_by(seen: Observed) -> dict[Need, str]:
+def unmet_by(seen: Observed) -> dict[str, str]:
     model = seen.model
     return unmet_needs(seen.dataset, model.problem.concepts, type(model), model.config)
 

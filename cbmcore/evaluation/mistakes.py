@@ -13,8 +13,9 @@ from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Variable
 from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, open_image
 from cbmcore.evaluation.correcting.situation import Situation
-from cbmcore.evaluation.metrics.spec import Need
-from cbmcore.evaluation.part import Context, Part, Rows
+from cbmcore.evaluation.needs import Need
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.schema import Rows
 from cbmcore.training.observed import Observed
 
 _SHOWN, _MOST_CORRECTIONS, _SIDE, _LETTERS = 4, 5, 128, 400
@@ -93,8 +94,9 @@ def _inputs(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
 
 def _jpeg(image: Image.Image) -> bytes:
     image.thumbnail((_SIDE, _SIDE))
+    image.info.clear()  # A comment would be saved with it.
     image.save(buffer := io.BytesIO(), "JPEG", quality=80)
     return buffer.getvalue()
 
 
-MISTAKES = Part("mistakes", _mistakes, needs=(Need.CLASSES,))
+MISTAKES = Part("mistakes", _mistakes, needs=(Need.CLASSES,), stores_names=True)

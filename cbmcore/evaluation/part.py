@@ -5,22 +5,15 @@ Parts are independent, so one can be added to a finished run, or computed again,
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from cbmcore.evaluation.correcting.costs import Costs
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.costs import Costs
+from cbmcore.evaluation.measurement import Measurement
 from cbmcore.models.protocol import ConceptModel
+from cbmcore.store.schema import Rows
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
-
-
-class Rows(NamedTuple):
-    """Some rows of a result table."""
-
-    table: str
-    columns: dict[str, Any]
-    """A scalar stands for a constant column."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +41,7 @@ class Part:
     name: str
     compute: Callable[[Observed, Context], Output]
     metrics: tuple[MetricSpec, ...] = ()
-    needs: tuple[Need, ...] = ()
+    needs: tuple[str, ...] = ()
     """Without these it is skipped."""
     version: int = 1
     """Raise it when a value changes. Stored values of an earlier version are then computed again."""
@@ -59,6 +52,8 @@ class Part:
     """Whether it is computed on validation too, even if no objective asks for that."""
     has_scores: bool = False
     """Whether its measurements come with a score for each sample."""
+    stores_names: bool = False
+    """Whether it stores names that a run id leaves out, of files or of classes."""
     own_functions: tuple[object, ...] = ()
     """For a user's metric or policy, the functions that they registered."""
 

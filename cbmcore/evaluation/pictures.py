@@ -7,8 +7,9 @@ import torch
 
 from cbmcore.base.arrays import Array
 from cbmcore.data.inputs import Vectors
-from cbmcore.evaluation.metrics.spec import Need
-from cbmcore.evaluation.part import Context, Part, Rows
+from cbmcore.evaluation.needs import Need
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.schema import Rows
 from cbmcore.training.observed import Observed
 
 _GRID, _BINS = 64, 40

@@ -10,7 +10,8 @@ from torch import Tensor
 from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import TEST, VAL
 from cbmcore.data.inputs import ImageFiles
-from cbmcore.evaluation.part import Context, Part, Rows
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.schema import Rows
 from cbmcore.training.observed import Observed
 
 ALL_CLASSES_UP_TO, TOP_CLASSES = 20, 5
@@ -100,4 +101,4 @@ def _rounded(probabilities: Tensor) -> Tensor:
     return (((logits / _LOGIT_STEP).ceil() - 0.5) * _LOGIT_STEP).sigmoid().float()
 
 
-PREDICTIONS = Part("predictions", _predictions, on_validation=True)
+PREDICTIONS = Part("predictions", _predictions, on_validation=True, stores_names=True)

@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from cbmcore.evaluation.correcting.interventions import geometric_levels
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.models.protocol import ConceptModel
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 TARGETS = (0.8, 0.9, 0.95, 0.99)

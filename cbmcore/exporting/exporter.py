@@ -9,10 +9,12 @@ import safetensors.torch
 from torch import Tensor
 
 from cbmcore.base.errors import UserError
+from cbmcore.base.privacy import shareable
 from cbmcore.evaluation import stopping_rule
 from cbmcore.exporting.weights import Weights
 from cbmcore.models.cbm import NestedConfig
 from cbmcore.models.parts.hub_encoders import tokeniser_of
+from cbmcore.store.output import Output, committed_file
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.upgrades import FORMAT_VERSION, upgraded
 
@@ -21,6 +23,8 @@ TENSORS, DESCRIPTION, TOKENISER = "model.safetensors", "model.json", "tokenizer.
 
 @dataclass(frozen=True)
 class Export:
+    """The contents of an exported model's folder."""
+
     description: dict[str, Any]
     """What `model.json` holds."""
     tensors: dict[str, Tensor]
@@ -31,23 +35,23 @@ class Export:
     def budget(self) -> int:
         return len(self.description["concepts"])
 
-    def write(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
+    def write(self, folder: Path, overwrite: bool = False) -> None:
         tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in self.tensors.items()}
-        safetensors.torch.save_file(tensors, folder / TENSORS)
-        (folder / DESCRIPTION).write_text(json.dumps(self.description, indent=1, ensure_ascii=False), "utf-8")
+        files = {TENSORS: safetensors.torch.save(tensors)}
+        files[DESCRIPTION] = json.dumps(self.description, indent=1, ensure_ascii=False).encode()
         if self.tokeniser:
-            (folder / TOKENISER).write_text(self.tokeniser, "utf-8")
+            files[TOKENISER] = self.tokeniser.encode()
+        Output(overwrite).write_folder(folder, files, stale=[TOKENISER])
 
     @classmethod
     def read(cls, folder: Path) -> Self:
-        description = json.loads((folder / DESCRIPTION).read_text("utf-8-sig"))
+        description = json.loads(committed_file(folder, DESCRIPTION).read_text("utf-8-sig"))
         if description["format_version"] > FORMAT_VERSION:
             raise ValueError("it was written by a newer cbmsweep, so upgrade")
         description = upgraded(description, description["format_version"])
         reads_text = (description["encoder"] or {}).get("reads") == "text"
-        tokeniser = (folder / TOKENISER).read_text("utf-8") if reads_text else ""
-        return cls(description, safetensors.torch.load_file(folder / TENSORS), tokeniser)
+        tokeniser = committed_file(folder, TOKENISER).read_text("utf-8") if reads_text else ""
+        return cls(description, safetensors.torch.load_file(committed_file(folder, TENSORS)), tokeniser)
 
 
 def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, provenance: dict[str, Any]) -> Export:
@@ -78,6 +82,9 @@ def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, 
         "provenance": provenance,
         "stopping_rule": None,
     }
+    description |= {key: shareable(description[key]) for key in ("backbone", "model", "encoder", "provenance")}
+    if small.encoder:  # A prompt is part of the model, whatever it looks like.
+        description["encoder"]["prompt"] = small.encoder.prompt
     if model.is_classifier:
         plan = stopping_rule.stages(model, budget)
         thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)

@@ -30,14 +30,9 @@ def section_types(values: Mapping[str, Any]) -> dict[str, type[Section]]:
     return {"data": source, "backbone": BackboneConfig, "model": model.Config, "train": TrainConfig}
 
 
-def all_section_types() -> list[type[Section]]:
+def all_section_types() -> tuple[type[Section], ...]:
     """Those of every registered dataset and model."""
-    return [
-        *SOURCES.entries.values(),
-        BackboneConfig,
-        *(m.Config for m in MODELS.entries.values()),
-        TrainConfig,
-    ]
+    return *SOURCES.entries.values(), BackboneConfig, *(model.Config for model in MODELS.entries.values()), TrainConfig
 
 
 def within(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:

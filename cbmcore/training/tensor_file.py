@@ -7,16 +7,8 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import Damaged, NewerFormat
 from cbmcore.training.upgrades import FORMAT_VERSION
-
-
-class Damaged(UserError):
-    """The file can't be parsed. One in a newer format is not damaged, and must be left alone."""
-
-
-class TooNew(UserError):
-    """The file was written by a later release."""
 
 
 def pack(tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
@@ -33,5 +25,5 @@ def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any], i
     except (SafetensorError, KeyError, ValueError) as error:
         raise Damaged(f"{name} is damaged ({error}).") from None
     if version > FORMAT_VERSION:
-        raise TooNew(f"{name} has format version {version}. Upgrade cbmsweep to read it.")
+        raise NewerFormat(f"{name} has format version {version}. Upgrade cbmsweep to read it.")
     return tensors, header, version

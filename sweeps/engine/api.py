@@ -1,10 +1,7 @@
 """`Study`: a study's description, with the two ways to run it."""
 
 import sys
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sweeps.engine.planning.options import Options
@@ -45,42 +42,16 @@ class Study(StudyDescription):
 
         main(["run", sys.argv[0], *sys.argv[1:]])
 
-    def run(
-        self,
-        *,
-        data: str | PathLike[str] | None = None,
-        out: str | PathLike[str] | None = None,
-        preset: str | None = None,
-        seeds: int | None = None,
-        first_seed: int = 0,
-        samples: int | None = None,
-        set: Mapping[str, Any] | None = None,
-        grid: Mapping[str, Sequence[Any]] | None = None,
-        arm: str | Sequence[str] = (),
-        objective: str | Sequence[str] = (),
-        log: str | Sequence[str] = (),
-        callbacks: Sequence[Any] = (),
-        **flags: Any,
-    ) -> "Results":
+    def run(self, **options: Any) -> "Results":
         """Run the study, or resume it, and return its results. A failed run is a row of `runs`, not an exception.
 
-        The keywords are the flags of `cbmsweep run`. Afterwards the environment, logging, warnings and `sys.path` are
-        as they were.
+        Afterwards the environment, logging, warnings and `sys.path` are as they were.
 
         Args:
-            data: The dataset's folder, or your table.
-            out: A folder or URI. Default: `results/NAME`.
-            preset: `"smoke"`, `"quick"` or `"paper"`. Default: `"paper"` if there are GPUs, else `"quick"`.
-            seeds: Replicates of each reported config.
-            first_seed: The first replicate's seed.
-            samples: The search budget of each arm and grid point.
-            set: Keys to pin wherever they apply.
-            grid: Axes to add or replace.
-            arm: Run only this arm, or these.
-            objective: A validation metric, or two.
-            log: `"mlflow"`, `"wandb"` or both.
-            callbacks: Ray Tune callbacks. A trial's config has the dotted keys, and each of its results is an epoch.
-            flags: The other flags, with `_` for `-`, such as `workers=2`, `max_hours=8` or `prune=False`.
+            options: The flags of `cbmsweep run`, with `_` for `-`, such as `data="table.csv"`, `workers=2` or
+                `prune=False`. `set` and `grid` take mappings, and `arm`, `objective` and `log` take one name or
+                several. `callbacks` takes Ray Tune callbacks: a trial's config has the dotted keys, and each of its
+                results is an epoch.
 
         Example:
             >>> study = Study("?", [Arm("cbm")], {"data.name": "table", "model.name": "cbm"}, name="first")
@@ -89,35 +60,9 @@ class Study(StudyDescription):
             >>> results.runs.status.tolist()
             ['done', 'done']
         """
-        options = Options(
-            data=None if data is None else Path(data).expanduser(),
-            out=None if out is None else str(out),
-            preset=preset,
-            seeds=seeds,
-            first_seed=first_seed,
-            samples=samples,
-            pinned={key: _plain(value) for key, value in (set or {}).items()},
-            grid={key: _plain(axis) for key, axis in (grid or {}).items()},
-            arms=_names(arm),
-            objective=_names(objective),
-            log=_names(log),
-            callbacks=tuple(callbacks),
-            **flags,
-        )
+        checked = Options.from_keywords(options)
         with process_state_kept():
+            from analysis.results import Results
             from sweeps.engine.commands.run import sweep
 
-            return sweep(origin_of(self), options).results()
-
-
-def _names(given: str | Sequence[str]) -> tuple[str, ...]:
-    return (given,) if isinstance(given, str) else tuple(given)
-
-
-def _plain(value: Any) -> Any:
-    """Paths, ranges and NumPy's values as the text, lists and numbers that a config holds."""
-    if isinstance(value, PathLike):
-        return str(value)
-    if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
-    return value.tolist() if hasattr(value, "tolist") else value
+            return Results(**vars(sweep(origin_of(self), checked).results()))

@@ -1,26 +1,25 @@
 """The `cbmsweep` command. Each subcommand imports what it needs, so that the light ones start at once."""
 
 import gc
+import inspect
 import io
 import sys
+from collections.abc import Callable
+from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, get_origin
 
 import typer
 from typer import Argument, Option
 
 from cbmcore.base.errors import UserError
 from cbmcore.base.ranges import Value
-from sweeps.engine.planning.options import LIST_KEYS, Options, as_value, assignments
+from sweeps.engine.planning.options import FLAGS, LIST_KEYS, Options, as_value, assignments, keyword_of
 from sweeps.engine.planning.study_files import find_study, shipped_studies
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Preset = StrEnum("Preset", ["smoke", "quick", "paper"])
-Keep = StrEnum("Keep", ["replicates", "all", "none"])
-Sampler = StrEnum("Sampler", ["tpe", "random"])
-Logger = StrEnum("Logger", ["mlflow", "wandb"])
 Split = StrEnum("Split", ["train", "all"])
 
 Data = Annotated[
@@ -31,6 +30,9 @@ Pinned = Annotated[
     list[str] | None, Option("--set", metavar="KEY=VALUE", help="Set a config key in every arm that has it.")
 ]
 Results = Annotated[str, Argument(metavar="DIR", help="A results folder or URI.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace a file that cbmsweep didn't write, or that has changed since.")
+]
 OwnCode = Annotated[
     str | None,
     Option("--study", metavar="FILE.py", help="The file that defines your own model, data or metric."),
@@ -65,102 +67,34 @@ def _root(
     """Sweeps of concept bottleneck models, on a laptop or a Ray cluster."""
 
 
+def _with_the_flags_of_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command a flag for each field of `Options`, in place of its `**flags`."""
+    parameters = [inspect.signature(command).parameters["study"]]
+    for info in (info for info in fields(Options) if info.name in FLAGS):
+        flag, keyword = FLAGS[info.name], keyword_of(info.name)
+        names = [] if info.default is True else [f"--{keyword.replace('_', '-')}"]
+        is_list = info.name == "data" or get_origin(info.type) in (dict, tuple)
+        kind: Any = Annotated[
+            list[str] | None if is_list else info.type, Option(*names, help=flag.help, metavar=flag.metavar)
+        ]
+        default = None if is_list else info.default
+        parameters.append(inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind))
+    command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return command
+
+
 @app.command()
+@_with_the_flags_of_options
 def run(
-    study: Annotated[str, Argument(help="A name from `cbmsweep list`, or your own FILE.py.")],
-    data: Data = None,
-    out: Annotated[str | None, Option(help="A folder, or an S3 or GCS URI. [default: results/STUDY]")] = None,
-    preset: Annotated[
-        Preset | None, Option(help="The study's size: smoke, quick or paper. [default: paper with GPUs, else quick]")
-    ] = None,
-    seeds: Annotated[
-        int | None, Option(min=1, max=10_000, help="How many seeds each reported config is trained with.")
-    ] = None,
-    first_seed: Annotated[int, Option(min=0, help="The first replicate's seed.")] = 0,
-    samples: Annotated[int | None, Option(min=1, help="How many configs each search tries.")] = None,
-    pinned: Pinned = None,
-    grid: Annotated[
-        list[str] | None, Option(metavar="KEY=A,B,C", help="Train and report each of these values of a key.")
-    ] = None,
-    arm: Annotated[
-        list[str] | None, Option(help="Run only this arm of the study; in the benchmark, also a task or a model.")
-    ] = None,
-    objective: Annotated[
-        list[str] | None, Option(help="A validation metric to search on; twice for a Pareto front.")
-    ] = None,
-    sampler: Annotated[Sampler, Option(help="How a search proposes configs: tpe or random.")] = Sampler.tpe,
-    prune: Annotated[bool, Option(help="Stop poor search trials early.")] = True,
-    workers: Annotated[
-        int, Option(min=0, help="Share each run between this many Ray Train workers.", show_default=False)
-    ] = 0,
-    cpus: Annotated[int, Option(min=1, help="CPUs per run, or per Ray Train worker.")] = 1,
-    runs_per_gpu: Annotated[int, Option(min=1, max=100, help="How many small runs share a GPU.")] = 4,
-    address: Annotated[str | None, Option(help="HOST:PORT of a Ray head, or `local` to ignore a running one.")] = None,
-    dashboard: Annotated[
-        bool, Option("--dashboard", help="Start Ray's dashboard and write TensorBoard's files.")
-    ] = False,
-    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan and stop.")] = False,
-    rehearse: Annotated[
-        bool, Option("--rehearse", help="Try every shape of config for a few steps, up to the report. Store nothing.")
-    ] = False,
-    retry: Annotated[bool, Option("--retry", help="Run failed runs again.")] = False,
-    redo_outdated: Annotated[
-        bool, Option("--redo-outdated", help="Train again the runs that a correction to cbmsweep has outdated.")
-    ] = False,
-    keep: Annotated[Keep, Option(help="Whose final weights to keep: replicates, all or none.")] = Keep.replicates,
-    checkpoint_seconds: Annotated[
-        float | None, Option(min=0, help="Seconds between a run's checkpoints. [default: 60 or more, by their size]")
-    ] = None,
-    max_hours: Annotated[float | None, Option(help="Stop after this long. The sweep can be resumed.")] = None,
-    max_failures: Annotated[int, Option(min=0, help="Stop after this many failed runs in a row; 0 never stops.")] = 5,
-    run_timeout: Annotated[
-        float | None, Option(metavar="SECONDS", help="Fail a run that makes no progress for this long.")
-    ] = None,
-    node_timeout: Annotated[
-        float, Option(metavar="SECONDS", help="Give up if the cluster has no node for any run for this long.")
-    ] = 1200,
-    cluster_gpus: Annotated[
-        int | None, Option(min=0, help="The GPUs that an autoscaling cluster can reach, as on Kubernetes.")
-    ] = None,
-    cluster_cpus: Annotated[
-        int | None, Option(min=1, help="The CPUs that such a cluster can reach. [default: enough for its GPUs]")
-    ] = None,
-    log: Annotated[list[Logger] | None, Option(help="Also log every run to mlflow or wandb.")] = None,
+    study: Annotated[str, Argument(help="A name from `cbmsweep list`, or your own FILE.py.")], **flags: Any
 ) -> None:
     """Run a study, or resume it."""
-    axes = assignments(grid or [], "--grid", joined=[text.partition("=")[0].strip() for text in grid or []])
-    options = Options(
-        data=_one(data),
-        out=out,
-        preset=preset.value if preset else None,
-        seeds=seeds,
-        first_seed=first_seed,
-        samples=samples,
-        pinned=_pinned(pinned),
-        grid={key: [as_value(text) for text in axis.split(",")] for key, axis in axes.items()},
-        arms=tuple(arm or ()),
-        objective=tuple(objective or ()),
-        sampler=sampler.value,
-        prune=prune,
-        workers=workers,
-        cpus=cpus,
-        runs_per_gpu=runs_per_gpu,
-        address=address,
-        dashboard=dashboard,
-        dry_run=dry_run,
-        rehearse=rehearse,
-        retry=retry,
-        redo_outdated=redo_outdated,
-        keep=keep.value,
-        checkpoint_seconds=checkpoint_seconds,
-        max_hours=max_hours,
-        max_failures=max_failures,
-        run_timeout=run_timeout,
-        node_timeout=node_timeout,
-        cluster_gpus=cluster_gpus,
-        cluster_cpus=cluster_cpus,
-        log=tuple(dict.fromkeys(logger.value for logger in log or ())),
-    )
+    texts = flags["grid"] or []
+    axes = assignments(texts, "--grid", joined=[text.partition("=")[0].strip() for text in texts])
+    flags["grid"] = {key: [as_value(text) for text in axis.split(",")] for key, axis in axes.items()}
+    flags |= {"data": _one([Path(text) for text in flags["data"] or ()]), "set": _pinned(flags["set"])}
+    options = Options.from_keywords(flags)
     file = find_study(study)
     gc.disable()  # Torch's import makes many lasting objects. Scanning them, also at exit, takes over a second.
     from sweeps.engine.commands.run import sweep
@@ -194,6 +128,7 @@ def describe(
     pinned: Pinned = None,
     study: OwnCode = None,
     write: Annotated[Path | None, Option(metavar="FILE.yaml", help="Draft a description of your table.")] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Show a dataset's columns, splits, classes and baselines."""
     from sweeps.engine.commands.inspection import describe_dataset, write_description
@@ -201,7 +136,7 @@ def describe(
     if study:
         find_study(study)
     if write:
-        write_description(dataset, _one(data), _pinned(pinned), write)
+        write_description(dataset, _one(data), _pinned(pinned), write, overwrite)
     else:
         describe_dataset(dataset, _one(data), _pinned(pinned))
 
@@ -214,13 +149,17 @@ def rank(
     split: Annotated[Split, Option(help="The rows to rank on.")] = Split.train,
     pinned: Pinned = None,
     study: OwnCode = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Rank a dataset's concepts by mRMR, from its annotations alone."""
+    from cbmcore.store.output import Output
     from sweeps.engine.commands.inspection import rank_dataset
 
     if study:
         find_study(study)
-    rank_dataset(dataset, _one(data), _pinned(pinned), split.value, out)
+    rank_dataset(
+        dataset, _one(data), _pinned(pinned), split.value, out, Output(overwrite, [Path(study)] if study else [])
+    )
 
 
 @app.command()
@@ -273,13 +212,14 @@ def export(
         float, Option(min=0, max=1, help="The accuracy at which `predict` stops asking for checks.")
     ] = 0.9,
     study: OwnCode = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Cut a run to a concept budget and write it as safetensors and JSON."""
     from sweeps.engine.commands.export import export_run
 
     if study:
         find_study(study)
-    export_run(results, run_id, budget, target_accuracy, out)
+    export_run(results, run_id, budget, target_accuracy, out, overwrite)
 
 
 @app.command()
@@ -299,13 +239,14 @@ def predict(
     all_concepts: Annotated[bool, Option("--all", help="Give every concept, not only the most influential.")] = False,
     as_json: Annotated[bool, Option("--json", help="One JSON object a line.")] = False,
     study: OwnCode = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Classify samples with an exported model, and say which concepts to check next."""
     from sweeps.engine.commands import prediction
 
     if study:
         find_study(study)
-    wanted = prediction.Wanted(assignments(correct or [], "--correct"), column, out, as_json, all_concepts)
+    wanted = prediction.Wanted(assignments(correct or [], "--correct"), column, out, as_json, all_concepts, overwrite)
     raise typer.Exit(prediction.predict(model, inputs, wanted))
 
 
@@ -314,10 +255,6 @@ def main(arguments: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(arguments, prog_name="cbmsweep")
-    except (ValueError, OSError) as error:
-        from analysis.store.schema import ResultsError
-
-        if not isinstance(error, UserError | ResultsError | OSError):
-            raise
+    except (UserError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

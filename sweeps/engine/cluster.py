@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -78,6 +78,15 @@ def live_capacity() -> Capacity:
     from sweeps.engine.ray_backend import nodes  # Imports Ray, which must wait for its settings.
 
     return nodes.live_capacity()
+
+
+def require_local_raylet() -> None:
+    """No autoscaler replaces the one node of a Ray that this process started."""
+    for process in psutil.Process().children():
+        with suppress(psutil.Error):
+            if process.name() == "raylet" and process.status() != psutil.STATUS_ZOMBIE:
+                return
+    raise UserError("Ray's raylet on this machine has died. Something killed it, perhaps for want of memory.")
 
 
 def job_environment() -> dict[str, Any]:

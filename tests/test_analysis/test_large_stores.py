@@ -7,7 +7,7 @@ import pytest
 
 import analysis
 from analysis.stats import large_studies
-from analysis.store import index
+from cbmcore.store import index
 from sweeps import Arm, Study
 
 from support import invoke, sweep_here

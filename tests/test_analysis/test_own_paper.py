@@ -16,7 +16,7 @@ import analysis
 import cbmcore
 from analysis.artefacts import named, verdicts
 from analysis.page import write_report
-from analysis.store.folder import Folder
+from cbmcore.store.folder import Folder
 from sweeps import Arm, LogUniform, Study
 
 from support import ROOT, blobs, invoke, sweep_here

@@ -11,7 +11,7 @@ from cbmcore.data.images import Noise
 from cbmcore.data.inputs import open_image
 from cbmcore.evaluation.correcting import interventions, situation
 from cbmcore.evaluation.correcting.judging import judge_classes
-from cbmcore.evaluation.correcting.policy import Policy
+from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.models.baselines import ecbm
 from cbmcore.models.baselines.scbm import OffDiagonalPrecision
 from cbmcore.models.parts.backbones import BackboneConfig
@@ -43,7 +43,7 @@ def test_running_sums_give_the_curves_of_predicting_afresh(name, extra, mixed_ta
     labels = ("prefix", "random:group", "confidence:error=0.2", "oracle", "oracle:group", "ectp")
 
     def curves():
-        return [next(interventions.curves(seen, Policy.parse(label), 1)) for label in labels]
+        return [next(interventions.curves(seen, parse_policy(label), 1)) for label in labels]
 
     assert summing(seen.model)
     fast = curves()

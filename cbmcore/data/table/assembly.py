@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.base.privacy import private
 from cbmcore.data import table_files
 from cbmcore.data.dataset import SPLITS, TRAIN
 from cbmcore.data.files import read_text
@@ -90,10 +91,7 @@ def assemble(description: Description, root: Path, findings: Findings) -> Sample
 
 
 def _require_files(description: Description, root: Path) -> None:
-    lists = description.split.rows if description.split and description.split.rows else {}
-    names = [*description.table.values(), *(join.table for join in description.join), *lists.values()]
-    names += [description.second_labelling.table] if description.second_labelling else []
-    missing = [name for name in names if not table_files.exists(root / name)]
+    missing = [name for name in description.files() if not table_files.exists(root / name)]
     if description.image_folders is not None and not (root / description.image_folders).is_dir():
         missing.append(description.image_folders)
     if missing:
@@ -170,7 +168,9 @@ def _row_numbers(path: Path, findings: Findings) -> Array:
             f"{path}: the line that starts with {numbers[0]} may be a title or a row number. Delete it, or its words."
         )
     if len(above) > 1:
-        findings.warn(f"{len(above)} lines of {path.name} were taken for a title and header: {some(above)}.")
+        findings.warn(
+            f"{len(above)} lines were taken for a title and header: {private(f'{some(above)} in {path.name}')}."
+        )
     return np.array(numbers)
 
 
@@ -226,7 +226,9 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
                 f"Joining {join.table} would lose {lost:,} of {len(rows):,} rows, whose '{key}' isn't in it, "
                 f"{example}. To drop them, put `unmatched: drop` in the join."
             )
-        findings.notes.append(f"{lost:,} rows have no match in {join.table}, {example}, and were dropped.")
+        findings.notes.append(
+            f"{lost:,} rows have no match in {private(f'{join.table}, {example}')}, and were dropped."
+        )
         samples.keep(rows >= 0, f"joining {join.table}")
     added = table.take(rows[rows >= 0])
     samples.keys += [*keys, *(samples.name(name, "join") for name in columns_in(pattern))]
@@ -236,7 +238,9 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
         elif name not in keys and not cells.equals(samples.table.columns[same]):
             own = f"{Path(join.table).name}:{name}"
             samples.table.columns[own], samples.table.places[own] = cells, added.places[name]
-            findings.warn(f"Both tables of a join have a column '{name}', and they differ. The joined one is '{own}'.")
+            findings.warn(
+                f"The tables of a join differ in the column '{name}'. The joined one is {private(repr(own))}."
+            )
     findings.notes += added.notes
     check_size("The joined table", 0, len(samples.table.columns))
 
@@ -279,6 +283,8 @@ def _one_row_an_image(samples: Samples, description: Description, root: Path, fi
     if empty:
         findings.warn(f"{len(empty)} class(es) have no images in `image_folders`: {some(empty, 50)}.")
     if strangers := [name for name in folders if name not in used]:
-        findings.warn(f"{len(strangers)} folder(s) have no row in the table, and were left out: {some(strangers, 50)}.")
+        findings.warn(
+            f"{len(strangers)} folder(s) have no row in the table, and were left out: {private(some(strangers, 50))}."
+        )
     samples.take(np.array(rows))
     samples.images = np.array(paths, object)

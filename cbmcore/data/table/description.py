@@ -179,6 +179,12 @@ class Description(File):
             raise ValueError("It has a table for each split, and `split` too. Give one of them.")
         return self
 
+    def files(self) -> list[str]:
+        """Every table and list that it names."""
+        lists = self.split.rows if self.split and self.split.rows else {}
+        second = [self.second_labelling.table] if self.second_labelling else []
+        return [*self.table.values(), *(join.table for join in self.join), *lists.values(), *second]
+
 
 class _TextLoader(yaml.BaseLoader):
     """Gives only text, lists and mappings, and refuses what it would otherwise pass over."""

@@ -12,6 +12,10 @@ from cbmcore.data.words import listed
 
 @register_dataset("table")
 class Table(DataSource):
+    """The user's own table, or its description."""
+
+    is_public = False
+
     target: str = "label"
     """The attribute or column to predict."""
     image: str = "image"

@@ -14,12 +14,15 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.base.registry import is_builtin
 from cbmcore.data.ceiling import concept_ceiling
-from cbmcore.evaluation.correcting.costs import cost_of_each
 from cbmcore.evaluation.correcting.interventions import Curve, Simulation, Tuning, geometric_levels, shift_penalty
-from cbmcore.evaluation.correcting.policy import PREFIX, VERSIONS, Policy
+from cbmcore.evaluation.correcting.policy import PREFIX, VERSIONS, is_random, rule_of
 from cbmcore.evaluation.correcting.realignment import fit_realigner
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
-from cbmcore.evaluation.part import Context, Output, Part, Rows
+from cbmcore.evaluation.costs import cost_of_each
+from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.needs import Need
+from cbmcore.evaluation.part import Context, Output, Part
+from cbmcore.store.schema import Rows
+from cbmcore.store.specs import MetricSpec, Policy
 from cbmcore.training.observed import Observed
 
 PART_PREFIX, AREA_PREFIX = "policy:", "correction_auc@"
@@ -29,7 +32,7 @@ _EARLY_CORRECTIONS, _REALIGNMENT_ROWS = 32, 4096
 def policy_part(policy: Policy) -> Part:
     name = PART_PREFIX + policy.label
     area = "correction_auc" if policy == PREFIX else AREA_PREFIX + policy.label
-    rule = policy.rule
+    rule = rule_of(policy)
     needs = (Need.CONCEPTS, *map(Need, rule.needs), *([Need.SECOND_LABELS] if policy.second else []))
     return Part(
         name,
@@ -37,7 +40,7 @@ def policy_part(policy: Policy) -> Part:
         (MetricSpec(area, name, "fraction", needs=needs, policy=policy),),
         needs=needs,
         version=VERSIONS.get(policy.name, 1),
-        is_random=policy.is_random,
+        is_random=is_random(policy),
         has_scores=True,
         own_functions=() if is_builtin(rule.choose) else tuple(filter(None, (rule.choose, rule.fit))),
     )
@@ -49,7 +52,7 @@ def mean_curve(seen: Observed, policy: Policy, context: Context, matched: bool =
     mean = None
     for rows, tuning in _tunings(seen, policy, context):
         simulation = Simulation(seen if len(rows) == len(seen) else seen.take(rows), policy, tuning)
-        simulated = [simulation.curve(matched) for _ in range(context.repeats if policy.is_random else 1)]
+        simulated = [simulation.curve(matched) for _ in range(context.repeats if is_random(policy) else 1)]
         if mean is None:
             mean = seen.state.new_full((3, len(seen), simulation.count + 1), torch.nan, dtype=torch.double)
         total = sum(torch.stack([curve.score, curve.bits, curve.cost]).double() for curve in simulated)
@@ -61,7 +64,7 @@ def mean_curve(seen: Observed, policy: Policy, context: Context, matched: bool =
 
 def _tunings(seen: Observed, policy: Policy, context: Context) -> Iterator[tuple[Tensor, Tuning]]:
     """The rows to score, and a tuning of the policy that has seen none of them."""
-    rows, rule = torch.arange(len(seen), device=seen.state.device), policy.rule
+    rows, rule = torch.arange(len(seen), device=seen.state.device), rule_of(policy)
     is_scored = torch.ones_like(rows, dtype=torch.bool)
     if policy.second and seen.dataset.second_labels is not None:
         is_scored = torch.from_numpy(~np.isnan(seen.dataset.second_labels[seen.rows]).all(1)).to(rows.device)
@@ -77,7 +80,8 @@ def _tunings(seen: Observed, policy: Policy, context: Context) -> Iterator[tuple
 
 
 def _tuned(val: Observed, policy: Policy, context: Context) -> Tuning:
-    rule, tuning = policy.rule, Tuning(policy.rule.fit and policy.rule.fit(val))
+    rule = rule_of(policy)
+    tuning = Tuning(rule.fit and rule.fit(val))
     policy = replace(policy, second=False)
     if context.costs:
         costs = cost_of_each(context.costs, val.model.problem.concepts)

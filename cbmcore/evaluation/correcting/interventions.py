@@ -12,12 +12,13 @@ from torch import Tensor
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import group_ids
 from cbmcore.evaluation.correcting.judging import judge
-from cbmcore.evaluation.correcting.policy import Policy
+from cbmcore.evaluation.correcting.policy import is_random, rule_of
 from cbmcore.evaluation.correcting.realignment import Rollouts
 from cbmcore.evaluation.correcting.running_sum import outputs_along
 from cbmcore.evaluation.correcting.situation import PolicyError, Realign, Situation
 from cbmcore.models.parts.summed import summing
 from cbmcore.models.protocol import Correction
+from cbmcore.store.specs import Policy
 from cbmcore.training.observed import Observed
 
 _NEVER = 2**30
@@ -47,7 +48,7 @@ class Tuning:
 def curves(seen: Observed, policy: Policy, repeats: int, matched: bool = False, **tuning: Any) -> Iterator[Curve]:
     """One curve, or `repeats` of them if the policy or the expert is random."""
     simulation = Simulation(seen, policy, Tuning(**tuning))
-    for _ in range(repeats if policy.is_random else 1):
+    for _ in range(repeats if is_random(policy) else 1):
         yield simulation.curve(matched)
 
 
@@ -98,7 +99,7 @@ class Simulation:
     def _scores(self, rows: Tensor | slice, answers: Tensor, corrected: Tensor) -> Tensor:
         """[n, units]"""
         try:
-            given = self._policy.rule.choose(self._situation(rows, answers, corrected), corrected.clone())
+            given = rule_of(self._policy).choose(self._situation(rows, answers, corrected), corrected.clone())
             scores = _checked(given, corrected)
         except PolicyError as error:
             raise PolicyError(f"The policy '{self._policy.name}' can't be used: {error}.") from None
@@ -109,7 +110,7 @@ class Simulation:
     def _turns(self, answers: Tensor) -> Tensor:
         """[N, units]"""
         turn = torch.full((len(answers), self.count), _NEVER, device=answers.device)
-        if self._policy.rule.once and not self._tuning.realign:
+        if rule_of(self._policy).once and not self._tuning.realign:
             scores = self._scores(slice(None), answers, torch.zeros_like(answers, dtype=torch.bool))
             places = torch.arange(self.count, device=answers.device).expand_as(turn)
             turn.scatter_(1, scores.argsort(dim=1, descending=True, stable=True), places)

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import torch
 from torch import Tensor
@@ -12,7 +11,8 @@ from cbmcore.base.errors import UserError
 from cbmcore.base.registry import Registry, is_builtin
 from cbmcore.evaluation.correcting.judging import judge_classes
 from cbmcore.evaluation.correcting.situation import Situation
-from cbmcore.evaluation.metrics.needs import checked_needs
+from cbmcore.evaluation.needs import checked_needs
+from cbmcore.store.specs import Policy
 from cbmcore.training.observed import Observed
 
 Choose = Callable[[Situation, Tensor], Tensor]
@@ -120,40 +120,20 @@ def _oracle(seen: Situation, corrected: Tensor) -> Tensor:
     return merits[:, seen.units]
 
 
-@dataclass(frozen=True)
-class Policy:
-    label: str
-    """`NAME[:group][:realign][:error=P or :second]`, such as `random:group` or `prefix:error=0.1`."""
-    name: str
-    by_group: bool = False
-    error: float = 0.0
-    """The chance that the expert gives a wrong value."""
-    second: bool = False
-    """Whether the expert is the dataset's second annotator."""
-    is_oracle: bool = False
-    realign: bool = False
-    """Whether a network updates the other concepts after each correction."""
-
-    @classmethod
-    def parse(cls, label: str) -> Self:
-        parts = re.fullmatch(r"(\w+)(:group)?(:realign)?(?::error=(0?\.\d+|[01])|(:second))?", label)
-        if not parts:
-            raise UserError(f"The policy '{label}' is not of the form NAME[:group][:realign][:error=0.1 or :second].")
-        name, group, realign, error, second = parts.groups()
-        return cls(label, name, bool(group), float(error or 0), bool(second), POLICIES[name].oracle, bool(realign))
-
-    @property
-    def rule(self) -> Rule:
-        return POLICIES[self.name]
-
-    @property
-    def is_random(self) -> bool:
-        return self.rule.random or self.error > 0
-
-    @property
-    def follows_prefixes(self) -> bool:
-        """Whether k corrections are the model's first k concepts, which a matched head can read."""
-        return self.name == "prefix" and not self.by_group and not self.realign
+def parse_policy(label: str) -> Policy:
+    parts = re.fullmatch(r"(\w+)(:group)?(:realign)?(?::error=(0?\.\d+|[01])|(:second))?", label)
+    if not parts:
+        raise UserError(f"The policy '{label}' is not of the form NAME[:group][:realign][:error=0.1 or :second].")
+    name, group, realign, error, second = parts.groups()
+    return Policy(label, name, bool(group), float(error or 0), bool(second), POLICIES[name].oracle, bool(realign))
 
 
-PREFIX = Policy.parse("prefix")
+def rule_of(policy: Policy) -> Rule:
+    return POLICIES[policy.name]
+
+
+def is_random(policy: Policy) -> bool:
+    return rule_of(policy).random or policy.error > 0
+
+
+PREFIX = parse_policy("prefix")

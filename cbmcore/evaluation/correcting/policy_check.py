@@ -7,11 +7,11 @@ import torch
 
 from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.policy import Policy
 from cbmcore.evaluation.correcting.situation import PolicyError
 from cbmcore.evaluation.part import Context
 from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.protocol import Batch
+from cbmcore.store.specs import Policy
 from cbmcore.training.config import RunConfig
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.observed import Observed

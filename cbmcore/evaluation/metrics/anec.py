@@ -13,9 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from cbmcore.base.progress import PULSE
+from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.probes import standardiser
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 TARGETS = (5, 10, 15, 20, 25, 30)

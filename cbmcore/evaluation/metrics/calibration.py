@@ -7,9 +7,11 @@ from statistics import fmean
 
 from torch import Tensor
 
+from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.ranking import auroc
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 

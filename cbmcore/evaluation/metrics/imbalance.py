@@ -12,10 +12,13 @@ from torch import Tensor
 from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Variable
 from cbmcore.data.information import discretise
+from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.calibration import calibration_error
 from cbmcore.evaluation.metrics.ranking import Ranked
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
-from cbmcore.evaluation.part import Context, Output, Part, Rows
+from cbmcore.evaluation.needs import Need
+from cbmcore.evaluation.part import Context, Output, Part
+from cbmcore.store.schema import Rows
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 _CELLS_AT_ONCE = 2**21
@@ -162,4 +165,5 @@ IMBALANCE = Part(
         _spec("concept_macro_f1", unit="fraction", needs=(Need.CONCEPTS, Need.DISCRETE_CONCEPTS)),
     ),
     has_scores=True,
+    stores_names=True,
 )

@@ -12,12 +12,14 @@ from cbmcore.base.arrays import Array
 from cbmcore.data.ceiling import true_concept_predictor
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.information import discretise
+from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.alignment import disentanglement, linear_cka
 from cbmcore.evaluation.metrics.authors_urr import authors_urr
 from cbmcore.evaluation.metrics.ois import ois
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
 from cbmcore.evaluation.metrics.urr import ProbeData, Urr, urr
+from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 MOST_ROWS = 10_000

@@ -10,11 +10,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.leakage import filled, sample_of
 from cbmcore.evaluation.metrics.probes import Probes, standardiser
 from cbmcore.evaluation.metrics.ranking import auroc
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 _HIDDEN, _BATCH, _STEPS, _THRESHOLD_STEP = 20, 256, 1000, 0.05

@@ -17,8 +17,10 @@ import numpy as np
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.progress import PULSE
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 _NEIGHBOURS, _ROWS, _PAIRS = 3, 1000, 100

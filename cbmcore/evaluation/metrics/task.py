@@ -9,8 +9,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.metrics.spec import Measurement, MetricSpec, Need
+from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.specs import MetricSpec
 from cbmcore.training.loop import Diverged
 from cbmcore.training.observed import Observed
 

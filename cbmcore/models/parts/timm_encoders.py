@@ -15,6 +15,7 @@ from cbmcore.models.parts.own_backbones import BACKBONES
 from cbmcore.models.parts.small_networks import BUILT_IN
 
 _FACTS = ("input_size", "fixed_input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
+_CLASSIFIERS = ("fc", "AuxLogits.fc")  # Of Inception-v3.
 _FIT_OF_CROP_MODE: dict[str, Fit] = {"center": "crop", "squash": "stretch", "border": "pad"}
 
 
@@ -68,10 +69,14 @@ def timm_model(
     options: dict[str, Any] = {}
     if timm_facts(name)["fixed_input_size"]:
         options["img_size"] = shape[0] if shape[0] == shape[1] else shape
-    # The published auxiliary classifier loads only into one of its own size, so it is replaced after loading.
-    options |= {"aux_logits": True} if with_auxiliary else {"num_classes": 0}
+    # timm's published Inception-v3 has no auxiliary layers, so those start at random unless a user's file has them.
+    # With a number of classes that isn't the file's, timm leaves out its classifiers and allows missing layers.
+    options |= {"aux_logits": True, "num_classes": 1} if with_auxiliary else {"num_classes": 0}
     if weights:
         options["pretrained_cfg_overlay"] = {"file": weights, "custom_load": False}
+        options["pretrained_cfg_overlay"] |= {"classifier": _CLASSIFIERS} if with_auxiliary else {}
+    elif name.startswith("vit_") and name.endswith(".openai"):  # timm's own file of these weights is a pickle.
+        options["pretrained_cfg_overlay"] = {"hf_hub_filename": "open_clip_model.safetensors"}
     model = _created(name, pretrained, weights, options)
     if weights:
         with torch.random.fork_rng(devices=[]):
@@ -104,5 +109,6 @@ def _created(name: str, pretrained: bool, weights: str, options: dict[str, Any])
 def _require_loaded(name: str, weights: str, model: nn.Module, second: nn.Module) -> None:
     """Without a classifier, timm leaves the layers that a file lacks at random. Two such models then differ."""
     tensors = second.state_dict()
-    if missing := [key for key, tensor in model.state_dict().items() if not torch.equal(tensor, tensors[key])]:
+    differing = [key for key, tensor in model.state_dict().items() if not torch.equal(tensor, tensors[key])]
+    if missing := [key for key in differing if not key.startswith(("fc.", "AuxLogits."))]:
         raise UserError(f"backbone.weights={weights} doesn't fit {name}: it lacks {some(missing, 3)}.")

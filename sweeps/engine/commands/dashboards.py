@@ -10,10 +10,11 @@ from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 
 from cbmcore.base.errors import UserError
+from cbmcore.store.lease import JOURNAL_FILE
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 
-_JOURNAL, _EVENTS = "optuna.log", "tensorboard"
+_EVENTS = "tensorboard"
 _MLFLOW_DEFAULTS = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     # While a logger waits for its server, so do the runs.
@@ -24,9 +25,9 @@ _MLFLOW_DEFAULTS = {
 
 def fresh_journal(folder: Path) -> JournalStorage:
     """Searches rebuild their studies from the store, so whatever a killed driver left here can go."""
-    for name in (_JOURNAL, f"{_JOURNAL}.lock"):
+    for name in (JOURNAL_FILE, f"{JOURNAL_FILE}.lock"):
         (folder / name).unlink(missing_ok=True)
-    return JournalStorage(JournalFileBackend(str(folder / _JOURNAL)))
+    return JournalStorage(JournalFileBackend(str(folder / JOURNAL_FILE)))
 
 
 def require_loggers(options: Options) -> None:
@@ -40,7 +41,7 @@ def commands(options: Options, folder: Path) -> list[str]:
     lines = []
     if options.dashboard:
         lines.append(f"TensorBoard:   {shlex.join(['tensorboard', '--logdir', str(folder / _EVENTS)])}")
-        lines.append(f"Optuna:        {shlex.join(['optuna-dashboard', str(folder / _JOURNAL)])}")
+        lines.append(f"Optuna:        {shlex.join(['optuna-dashboard', str(folder / JOURNAL_FILE)])}")
     if "mlflow" in options.log and "MLFLOW_TRACKING_URI" not in os.environ:
         lines.append(f"MLflow:        {shlex.join(['mlflow', 'ui', '--backend-store-uri', _mlflow_store(folder)])}")
     return lines

@@ -7,7 +7,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from analysis.store.record import WAITING
+from cbmcore.base.privacy import unmarked
+from cbmcore.store.record import WAITING
 
 
 def _console(width: int | None = None) -> Console:
@@ -22,7 +23,7 @@ console = _console()
 
 
 def say(text: str) -> None:
-    console.print(text, soft_wrap=True)
+    console.print(unmarked(text), soft_wrap=True)
 
 
 def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

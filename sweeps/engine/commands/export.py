@@ -8,10 +8,12 @@ from cbmcore.swept import choose_run
 from sweeps.engine.commands.display import say
 
 
-def export_run(location: str, run_id: str | None, budget: int | None, target: float, out: Path) -> None:
+def export_run(
+    location: str, run_id: str | None, budget: int | None, target: float, out: Path, overwrite: bool = False
+) -> None:
     stored, rule = choose_run(location, budget, run_id)
     if rule:
         say(f"Selected run {stored.row['run_id']}: {rule}")
     export = cut_to_budget(stored.weights(), budget, target, stored.provenance())
-    export.write(out)
+    export.write(out, overwrite)
     say(f"Wrote {out} with {export.budget} concepts. Next: cbmsweep predict {shlex.quote(str(out))} IMAGE")

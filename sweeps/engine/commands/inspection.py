@@ -1,12 +1,17 @@
 """The commands that look at a dataset without training."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from analysis.render.formats import to_csv
 from cbmcore import api
 from cbmcore.base.errors import UserError
+from cbmcore.data.table.description import SUFFIXES, read_description
+from cbmcore.store.output import Output
 from sweeps.engine.commands.display import say, show_table
 
 
@@ -21,25 +26,39 @@ def describe_dataset(name: str, path: Path | None, values: dict[str, Any]) -> No
     say(str(api.describe(name, path, **values)))
 
 
-def write_description(name: str, path: Path | None, values: dict[str, Any], file: Path) -> None:
-    from cbmcore.data.table.description import SUFFIXES
+def write_description(name: str, path: Path | None, values: dict[str, Any], file: Path, overwrite: bool) -> None:
     from cbmcore.data.table.draft import draft
 
     if name not in ("table", "custom") or path is None or not path.is_file() or path.suffix.lower() in SUFFIXES:
         raise UserError("--write drafts a description from your own table. Give that with --data.")
-    if file.suffix.lower() not in SUFFIXES or file.exists():
-        raise UserError(f"--write {file} must name a new .yaml file.")
+    if file.suffix.lower() not in SUFFIXES:
+        raise UserError(f"--write {file} must name a .yaml file.")
     if strangers := values.keys() - {"data.target", "data.encoding", "data.decimal"}:
         raise UserError(f"--set {min(strangers)} has no effect on a draft. Edit the draft instead.")
     encoding, decimal = values.get("data.encoding", "utf-8-sig"), values.get("data.decimal", "auto")
     text = draft(path, file.parent, values.get("data.target"), encoding, decimal)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(text, "utf-8")
+    Output(overwrite, [path]).write_file(file, text.encode())
     say(f"{text}\nWrote {file}. Next: cbmsweep describe --data {shlex.quote(str(file))}")
 
 
-def rank_dataset(name: str, path: Path | None, values: dict[str, Any], split: str, out: Path | None) -> None:
+def _files_behind(path: Path | None, values: dict[str, Any]) -> list[Path]:
+    """The data, the tables and archives that a description names, and any file that a key names."""
+    files = [path] if path else []
+    if path and path.suffix.lower() in SUFFIXES and path.is_file():
+        named = [path.parent / name for name in read_description(path).files()]
+        files += [file for table in named for file in (table, *table.parents) if file.is_file()]
+    return files + [Path(value) for value in values.values() if isinstance(value, str) and Path(value).is_file()]
+
+
+def rank_dataset(
+    name: str, path: Path | None, values: dict[str, Any], split: str, out: Path | None, output: Output
+) -> None:
     _check_keys(values, "model.order")
+    output = replace(output, inputs=[*output.inputs, *_files_behind(path, values)])
+    if out:
+        if out.suffix.lower() in Image.registered_extensions():  # It could be one of the data's images.
+            raise UserError(f"--out {out} must name a .csv file.")
+        output.check(out)
     options = {key: value for key, value in values.items() if key != "model.order"}
     table = api.rank(name, path, split=split, order=str(values.get("model.order", "mrmr")), **options)
     for note in table.attrs["notes"]:
@@ -50,6 +69,5 @@ def rank_dataset(name: str, path: Path | None, values: dict[str, Any], split: st
         rows = [(rank, concept, *(f"{v:.4f}" for v in nats)) for rank, concept, *nats in table.itertuples(index=False)]
         show_table(list(table.columns), rows)
         return
-    out.parent.mkdir(parents=True, exist_ok=True)
-    out.write_text(to_csv(table.round(8)), "utf-8")
+    output.write_file(out, to_csv(table.round(8)).encode())
     say(f"Wrote {out}: {len(table)} concepts ranked on {table.attrs['rows']:,} rows, in nats.")

@@ -1,6 +1,7 @@
 """The `predict` command's input and output."""
 
 import json
+import os
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from PIL import Image
 
 from cbmcore.base.errors import UserError
 from cbmcore.exporting.predictor import ConceptReading, Prediction, Predictor, Sample
+from cbmcore.store.output import Output
 from sweeps.engine.commands.display import say, show_table
 
 _TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".gz")
@@ -22,17 +24,23 @@ Answer = tuple[Row, Prediction | UserError]
 
 @dataclass(frozen=True)
 class Wanted:
+    """The flags of `predict`."""
+
     corrections: dict[str, str]
     column: str | None = None
     out: Path | None = None
     as_json: bool = False
     all_concepts: bool = False
+    overwrite: bool = False
 
 
 def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
     """Returns the exit status: 1 if a sample couldn't be read."""
-    if wanted.out and (wanted.out.suffix.lower() not in (".csv", ".parquet") or str(wanted.out) in inputs):
-        raise UserError(f"--out {wanted.out} must be a .csv or .parquet file, and none of the inputs.")
+    output = Output(wanted.overwrite, [Path(given) for given in inputs if os.path.isfile(given)])
+    if wanted.out:
+        if wanted.out.suffix.lower() not in (".csv", ".parquet"):
+            raise UserError(f"--out {wanted.out} must be a .csv or .parquet file.")
+        output.check(wanted.out)
     model = Predictor(folder)
     model.predict_many([], wanted.corrections)
     rows, errors, seen = [], 0, 0
@@ -48,7 +56,7 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
     if not seen:
         raise UserError(f"There are no images in {', '.join(inputs)}.")
     if wanted.out:
-        _write(rows, wanted.out)
+        output.write_file(wanted.out, _as_table(rows, wanted.out.suffix.lower()))
         say(f"Wrote {wanted.out}: {seen:,} rows." + (f" {errors:,} have an `error` and no answer." if errors else ""))
     return int(errors > 0)
 
@@ -90,17 +98,13 @@ def _row(names: Row, result: Prediction | UserError, all_concepts: bool) -> Row:
     return {f"input:{name}" if name in answer else name: value for name, value in names.items()} | answer
 
 
-def _write(rows: list[Row], out: Path) -> None:
+def _as_table(rows: list[Row], suffix: str) -> bytes:
     import pandas as pd
 
     from analysis.render.formats import to_csv
 
     frame = pd.DataFrame(rows).astype({"level": "Int64"})
-    out.parent.mkdir(parents=True, exist_ok=True)
-    if out.suffix.lower() == ".parquet":
-        frame.to_parquet(out, index=False)
-    else:
-        out.write_text(to_csv(frame), "utf-8")
+    return frame.to_parquet(index=False) if suffix == ".parquet" else to_csv(frame).encode()
 
 
 def _show(names: Row, prediction: Prediction | UserError, all_concepts: bool) -> None:

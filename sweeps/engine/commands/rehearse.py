@@ -11,12 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from analysis.store.schema import weights_file
 from cbmcore.base.ranges import Choice
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.inputs import ImageArray, ImageFiles
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.store.lease import Lease
+from cbmcore.store.schema import weights_file
+from cbmcore.store.writer import Store
 from cbmcore.swept import Stored
 from sweeps.engine.commands.display import say
 from sweeps.engine.execution.messages import EpochReport, Failure, Outcome
@@ -26,10 +28,8 @@ from sweeps.engine.planning.options import Options, as_text
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study import Arm
 from sweeps.engine.scheduling.recorder import recording
-from sweeps.engine.scheduling.rehearsals import shape_of
+from sweeps.engine.scheduling.rehearsals import WITHOUT_EFFECT, shape_of
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.lease import Lease
-from sweeps.engine.storage.store import Store
 
 _CLASSES, _SAMPLES_A_CLASS, _EPOCHS = 3, 3, 2
 
@@ -60,7 +60,9 @@ def _small_plan(plan: Plan, store: Store) -> Plan:
         for corner in point.corners():
             job = plan.job(point, corner, 0)
             shape = shape_of(job), *job.parts, job.facts.data_path, job.trained_as is None
-            choices = [key for key, span in point.space.items() if isinstance(span, Choice)]
+            choices = [
+                key for key, span in point.space.items() if isinstance(span, Choice) and key not in WITHOUT_EFFECT
+            ]
             label = ", ".join(f"{key}={as_text(corner[key])}" for key in (*point.place, *choices))
             name = f"{point.arm.name} ({label})" if label else point.arm.name
             if all(arm.name != name for arm in arms.values()):
@@ -68,7 +70,7 @@ def _small_plan(plan: Plan, store: Store) -> Plan:
     objective = tuple(objective.label for objective in plan.objectives)
     study = replace(plan.study, base={}, arms=list(arms.values()), seeds=1, objective=objective)
     options = Options(data=plan.options.data, checkpoint_seconds=0)
-    return Plan(replace(plan.file, study=study, from_python=False), plan.preset, options, store.location)
+    return Plan(replace(plan.file, study=study, from_python=False), str(plan.options.preset), options, store.location)
 
 
 def _shrunk(job: Job) -> dict[str, Any]:
@@ -124,7 +126,7 @@ class _Rehearsal:
         assert row is not None
         if not job.facts.not_applicable:
             stored, folder = Stored(store, row), self._scratch / "export"
-            cut_to_budget(stored.weights(), None, 0.9, stored.provenance()).write(folder)
+            cut_to_budget(stored.weights(), None, 0.9, stored.provenance()).write(folder, overwrite=True)
             Predictor(folder).predict(self._first_sample(self._schedule.plan.opened(job)[1]))
         if all(other.trained_as != job.run_id for other in self._schedule.wanted.values()):
             store.delete(weights_file(job.run_id))  # Those of a large backbone would soon fill a disk.
@@ -142,10 +144,11 @@ class _Rehearsal:
 
 def _report_failures(store: Store) -> list[str]:
     from analysis.page import write_report
-    from analysis.store.reader import load
+    from analysis.results import load
+    from analysis.sharing import for_sharing
 
     try:
-        write_report(load(store.location), store.below("report"))
+        write_report(for_sharing(load(store.location), [], with_samples=False), store.below("report"))
     except Exception as error:
         return [_failed_at("the report", error)]
     return []

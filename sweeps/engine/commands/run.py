@@ -7,10 +7,12 @@ from functools import cache, partial
 
 import torch
 
-from analysis.store.schema import ResultsError
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import Damaged, UserError
 from cbmcore.base.registry import is_builtin
 from cbmcore.data.describe import warnings
+from cbmcore.store.lease import Lease, work_folder
+from cbmcore.store.reading import read_records
+from cbmcore.store.writer import Store
 from cbmcore.training.config import unused_head_rate
 from cbmcore.training.network import sketch_model
 from cbmcore.training.run import prepare_caches
@@ -21,16 +23,16 @@ from sweeps.engine.commands.progress import Progress, show_plan
 from sweeps.engine.commands.rehearse import rehearse_study
 from sweeps.engine.commands.summary import Swept, summarise
 from sweeps.engine.planning.capacity import Capacity
+from sweeps.engine.planning.commands import sweep_command
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
 from sweeps.engine.process_state import ending_like_ctrl_c
 from sweeps.engine.ray_backend import preflight, shipping
+from sweeps.engine.scheduling.departures import departure_notes
 from sweeps.engine.scheduling.limits import Limits
 from sweeps.engine.scheduling.recorder import Recorder, counts_of, recording
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.lease import Lease, work_folder
-from sweeps.engine.storage.store import Store
 
 _SECONDS_BETWEEN_COUNTS = 1  # Of the cluster's nodes. Each count is a call to the head.
 
@@ -69,21 +71,29 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> Swept:
     full_size = _full_size(options, on_cluster=address is not None)
     capacity = full_size or (cluster.live_capacity() if address else cluster.local_capacity())
 
-    plan = Plan(file, _choose_preset(file, options, capacity), options, store.location)
+    preset = _choose_preset(file, options, capacity)
+    if preset == "smoke" and _holds_real_results(store):
+        store = Store(out := store.below("smoke").location)
+        say(f"Note: A smoke test never takes the place of real results, so this one goes to {store}.")
+    plan = Plan(file, preset, options, store.location)
     _show_notes(plan)
     show_plan(plan)
     backbones = {setup.config.backbone for setup in plan.setups()}
     at_once = max(capacity.concurrency(capacity.request(b.name, b.frozen, options)) for b in backbones)
     if options.dry_run:
-        has_data = all(setup.dataset is not None for setup in plan.setups())
-        so_far = f"So far: {counts_line(counts_of(Schedule(plan, store)))}." if has_data else None
-        say(so_far or "Pass --data to check it against the data.")
+        if all(setup.dataset is not None for setup in plan.setups()):
+            schedule = Schedule(plan, store)
+            say("\n".join([*departure_notes(schedule), f"So far: {counts_line(counts_of(schedule))}."]))
+        else:
+            say("Pass --data to check it against the data.")
         return Swept(store, file.name, exit_status=0)
 
-    lease = stack.enter_context(Lease(store).held())
+    lease = stack.enter_context(Lease(store, options.overwrite).held())
     schedule = Schedule(plan, store, dashboards.fresh_journal(work_folder(store)))
     for note in schedule.notes:
         say(f"Note: {note}")
+    for line in departure_notes(schedule):
+        say(line)
     has_work, stop_reason = schedule.peek() is not None, None
     if has_work:  # Before the record is replaced, so that a refusal leaves the report as it was.
         _prepare(schedule, at_once, capacity, on_cluster=address is not None)
@@ -94,12 +104,19 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> Swept:
                 say(line)
             # Ray may count fewer CPUs than this process sees, as under a container's limit.
             warm = 1 if address else at_once  # A cluster starts no further node before a rehearsal has passed.
-            stop_reason = _run(schedule, recorder, _largest_seen(full_size), limits, warm)
+            stop_reason = _run(schedule, recorder, _largest_seen(full_size, is_local=not address), limits, warm)
     return summarise(schedule, out, stop_reason)
 
 
+def _holds_real_results(store: Store) -> bool:
+    with suppress(Damaged):  # The plan reports it.
+        entries = (entry for record in read_records(store) for entry in record.entries)
+        return any(entry.labels.preset != "smoke" and store.has_run(entry.run_id) for entry in entries)
+    return True
+
+
 def _full_size(options: Options, on_cluster: bool) -> Capacity | None:
-    """Of a cluster that starts nodes when they are asked for."""
+    """Return an autoscaling cluster's largest capacity, or None for a fixed cluster."""
     stated = Capacity.stated(options)
     if stated and not on_cluster and not options.dry_run:
         raise UserError("--cluster-gpus and --cluster-cpus describe a Ray cluster, and none was found. Give --address.")
@@ -131,13 +148,15 @@ def _show_notes(plan: Plan) -> None:
         say(f"Warning: {warning}")
 
 
-def _largest_seen(fixed: Capacity | None) -> Callable[[], Capacity]:
+def _largest_seen(fixed: Capacity | None, is_local: bool) -> Callable[[], Capacity]:
     """A fixed cluster may gain nodes. One that it loses may come back, so runs wait for it instead of being refused."""
     seen, counted = fixed or cluster.live_capacity(), time.monotonic()
 
     def current() -> Capacity:
         nonlocal seen, counted
         if not fixed and time.monotonic() - counted > _SECONDS_BETWEEN_COUNTS:
+            if is_local:
+                cluster.require_local_raylet()
             seen = max(seen, cluster.live_capacity(), key=lambda capacity: len(capacity.nodes))
             counted = time.monotonic()
         return seen
@@ -173,8 +192,10 @@ def _run(
     try:
         with progress.shown():
             run_on_tune(driver, dashboards.callbacks(schedule.plan, work_folder(schedule.store)))
-    except (ResultsError, UserError) as error:
+    except UserError as error:
+        plan = schedule.plan
         raise type(error)(
-            f"{error}\nThe sweep has stopped. Finished runs are safe: mend that, and the same command resumes."
+            f"{error}\nThe sweep has stopped, and its finished runs are safe. Once that is mended, this resumes it:\n"
+            f"{sweep_command(plan.file, plan.options, plan.out)}"
         ) from None
     return driver.stop_reason

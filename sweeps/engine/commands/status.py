@@ -4,12 +4,12 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from analysis.store import version_1
-from analysis.store.folder import Folder
-from analysis.store.record import WAITING, StudyRecord, read_records
-from analysis.store.schema import ResultsError
+from cbmcore.base.errors import Damaged, ResultsError
+from cbmcore.store.folder import Folder
+from cbmcore.store.lease import Activity, is_live
+from cbmcore.store.reading import pending_records, read_records, read_row, read_status
+from cbmcore.store.record import WAITING, StudyRecord
 from sweeps.engine.commands.display import counts_line, say
-from sweeps.engine.storage.lease import Activity, is_live
 
 
 def show_status(location: str) -> None:
@@ -21,18 +21,10 @@ def show_status(location: str) -> None:
 
 def _show_store(folder: Folder) -> int:
     """Returns how many studies it showed."""
-    status, records = folder.status() or {}, read_records(folder)
-    for record in records:
-        _show_study(folder, record, status)
-    old = version_1.last_status(folder)
-    if "counts" not in old or old["study"] in {record.name for record in records}:
-        return len(records)
-    counts = old["counts"] | {"running": 0, WAITING: old["counts"]["left"] + old["counts"]["running"]}
-    say(f"{old['study']}: {'stopped' if counts[WAITING] else 'finished'}, last seen {time.ctime(old['updated'])}")
-    say(counts_line(counts))
-    for run in old["problems"]:
-        say(f"  {run['status']}: {run['arm']} {run['run_id']}: {run['error']}")
-    return len(records) + 1
+    records = {record.name: record for record in (*read_records(folder), *pending_records(folder))}
+    for record in records.values():
+        _show_study(folder, record, read_status(folder))
+    return len(records)
 
 
 def _show_study(folder: Folder, record: StudyRecord, status: dict[str, Any]) -> None:
@@ -76,8 +68,8 @@ def _ended_runs(folder: Folder, record: StudyRecord) -> tuple[dict[str, str], li
         if entry.status in ("done", "pruned"):
             statuses[entry.run_id] = entry.status
             continue
-        with suppress(ResultsError):  # A damaged run is left to do.
-            (row,) = folder.read_table("runs", entry.run_id).select(["status", "error"]).to_pylist()
+        with suppress(Damaged):  # A damaged run is left to do.
+            row = read_row(folder, entry.run_id)
             statuses[entry.run_id] = row["status"]
             if row["error"]:
                 errors.append(f"{row['status']}: {entry.labels.arm} {entry.run_id}: {row['error'].splitlines()[0]}")

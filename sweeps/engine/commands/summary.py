@@ -5,15 +5,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from analysis.store.folder import without_credentials
 from cbmcore.base.errors import some
+from cbmcore.store.folder import without_credentials
+from cbmcore.store.writer import Store
 from sweeps.engine.commands.display import counts_line, say, show_table
 from sweeps.engine.scheduling.recorder import counts_of
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.store import Store
 
 if TYPE_CHECKING:
-    from analysis import Results
+    from cbmcore.store.results import StoredResults
 
 
 @dataclass(frozen=True)
@@ -23,9 +23,9 @@ class Swept:
     exit_status: int
     """1 if a run failed or the sweep has ended and an arm has no result. Else 0."""
 
-    def results(self, tables: Iterable[str] | None = None) -> "Results":
+    def results(self, tables: Iterable[str] | None = None) -> "StoredResults":
         """The study's own, as the report reads them. They are empty if nothing has been run."""
-        from analysis.store.reader import Reader  # Not at the top, so that a dry run doesn't wait for pandas.
+        from cbmcore.store.reader import Reader  # Not at the top, so that a dry run doesn't wait for pandas.
 
         reader = Reader(tables, study=self.study)
         reader.add(self.store)

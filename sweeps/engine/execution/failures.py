@@ -5,9 +5,8 @@ import traceback
 
 import torch
 
-from analysis.store.schema import ResultsError
 from cbmcore.base.device import unusable_gpu
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import ResultsError, UserError
 from sweeps.engine.execution.messages import Ended, Failure, Paused, StoreProblem
 from sweeps.engine.planning.job import RESTARTS, Job
 

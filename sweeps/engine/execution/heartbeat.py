@@ -5,10 +5,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from analysis.store.schema import ResultsError
+from cbmcore.base.errors import ResultsError
 from cbmcore.base.progress import PULSE
+from cbmcore.store.writer import Store, heartbeat_file
 from sweeps.engine.planning.job import Job
-from sweeps.engine.storage.store import Store, heartbeat_file
 
 
 @contextmanager

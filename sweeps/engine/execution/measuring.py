@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from analysis.store.metric_specs import StoredMetric, encode_specs
-from analysis.store.runs import PartState, Row, StoredRun, part_columns
-from analysis.store.selection import Objective
 from cbmcore.evaluation.catalogue import find_part
 from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
-from cbmcore.evaluation.part import Rows
+from cbmcore.store.runs import PartState, StoredRun, part_columns
+from cbmcore.store.schema import Row, Rows
+from cbmcore.store.selection import Objective
+from cbmcore.store.specs import MetricSpec, encode_specs
+from cbmcore.store.writer import Store
+from cbmcore.training.config import all_section_types
 from cbmcore.training.run import Run
-from sweeps.engine.planning.parts import PartRequest, as_stored
-from sweeps.engine.storage.store import Store
+from sweeps.engine.planning.parts import PartRequest
 
 
 def splits_of(role: str) -> tuple[str, ...]:
@@ -31,8 +32,8 @@ class Measured:
     results: list[PartResult]
     states: dict[str, PartState]
 
-    def specs(self) -> dict[str, StoredMetric]:
-        return {spec.name: as_stored(spec) for result in self.results for spec in result.specs()}
+    def specs(self) -> dict[str, MetricSpec]:
+        return {spec.name: spec for result in self.results for spec in result.specs()}
 
     def rows(self) -> list[Rows]:
         """Only test samples are resampled, so only they keep their scores."""
@@ -49,7 +50,7 @@ def measure(
     splits, results = splits_of(role), []
     for name, request in requests.items():
         for split in splits if request.state.on_validation else splits[-1:]:
-            results.append(evaluation.measure(find_part(name), split, request.repeats, request.costs))
+            results.append(evaluation.measure(find_part(name), split, request.state.key.repeats or 1, request.costs))
     return Measured(without_hidden(results, owners), {name: request.state for name, request in requests.items()})
 
 
@@ -69,13 +70,13 @@ def add_parts(
     evaluation = Evaluation(run, splits_of(row["role"]), tuple(score_levels))
     measured = measure(evaluation, row["role"], requests, owners)
 
-    row = store.replace_parts(row, list(requests), measured.rows())
+    row = store.replace_parts(row, all_section_types(), list(requests), measured.rows())
     row |= part_columns(stored.parts | measured.states)
     row["metric_specs"] = encode_specs({o.metric.name: o.metric for o in objectives} | other_specs | measured.specs())
     if objectives:
         row["objective_name"] = ",".join(objective.label for objective in objectives)
         row |= store.objective_values(row["run_id"], objectives)
-    store.write_row(row)
+    store.write_row(row, all_section_types())
     return row
 
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from analysis.store.runs import StoredRun
+from cbmcore.store.runs import StoredRun
 
 IDLE_SECONDS = 5
 """How long Ray Train's workers wait for a further job."""

@@ -5,19 +5,18 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
-from analysis.store.folder import NewerFormat
-from analysis.store.schema import checkpoint_file
+from cbmcore.base.errors import Damaged
 from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
-from cbmcore.evaluation.part import Rows
+from cbmcore.store.schema import Rows, checkpoint_file
+from cbmcore.store.writer import Store
 from cbmcore.training.loop import Diverged, Epoch, Trainer
 from cbmcore.training.run import Run
-from cbmcore.training.tensor_file import Damaged, TooNew, pack, unpack
+from cbmcore.training.tensor_file import pack, unpack
 from sweeps.engine.execution.measuring import value_of
 from sweeps.engine.execution.messages import Ended, EpochReport, Paused, Report, Rung
 from sweeps.engine.execution.spacing import LEAST_SECONDS, checkpoint_interval
 from sweeps.engine.planning.job import Job
-from sweeps.engine.storage.store import Store
 
 # The shares of the last phase after which ASHA compares a trial with the others, by their step in Optuna. An
 # earlier rung falls in the warm-up, where the ranking says little of the final one and the best configs get pruned.
@@ -79,9 +78,9 @@ class Training:
             return
         try:
             tensors, header, _ = unpack(self.store.read(name), f"{self.store}/{name}")
-        except TooNew as error:
-            raise NewerFormat(str(error)) from None
         except Damaged:  # That costs time, not correctness: start again.
+            if self.run.parallel.rank == 0:
+                self.store.set_aside(name)
             return
         log = Log.from_json(header)
         if log.training_version == self.log.training_version:

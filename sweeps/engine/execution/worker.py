@@ -6,23 +6,24 @@ import math
 import platform
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 
 import torch
 
-from analysis.store.metric_specs import encode_specs
-from analysis.store.runs import Row, StoredRun, part_columns
-from analysis.store.schema import ResultsError, checkpoint_file, weights_file
+from cbmcore.base.errors import ResultsError
 from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation.concept_order import ranking_rows
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
-from cbmcore.evaluation.part import Rows
 from cbmcore.exporting.weights import Weights
+from cbmcore.store.runs import StoredRun, part_columns
+from cbmcore.store.schema import Row, Rows, checkpoint_file, weights_file
+from cbmcore.store.specs import encode_specs
+from cbmcore.store.writer import Store, prune_flag
 from cbmcore.swept import Stored, planned_dataset
-from cbmcore.training.config import RunConfig
+from cbmcore.training.config import RunConfig, all_section_types
 from cbmcore.training.loop import Diverged
 from cbmcore.training.parallel import SingleProcess
 from cbmcore.training.run import Run
@@ -30,7 +31,6 @@ from sweeps.engine.execution.measuring import add_parts, measure, splits_of, val
 from sweeps.engine.execution.messages import Failure, Outcome, Report
 from sweeps.engine.execution.training import Training
 from sweeps.engine.planning.job import Job, split_config
-from sweeps.engine.storage.store import Store, prune_flag
 
 
 def open_job(job: Job) -> tuple[RunConfig, EvalConfig, Dataset]:
@@ -54,7 +54,10 @@ def execute(job: Job, report: Report) -> Outcome:
         row = _evaluate_twin(job, store) or train_and_commit(job, report, SingleProcess())
     elif missing := job.missing_parts(StoredRun.of(row)):
         config, _, dataset = open_job(job)
-        run = Stored(store, row).weights().restore(config, dataset, job.labels.seed, Run)
+        weights = Stored(store, row).weights()
+        run = weights.restore(config, dataset, job.labels.seed, Run)
+        if run.network.blueprint != weights.blueprint:  # A column or a class was renamed, and an export must follow.
+            store.write(weights_file(job.run_id), replace(weights, blueprint=run.network.blueprint).to_bytes())
         row = add_parts(store, row, run, {name: job.parts[name] for name in missing}, job.score_levels, job.objectives)
     return Outcome(StoredRun.of(row))
 
@@ -74,7 +77,7 @@ def record_failure(job: Job, failure: Failure) -> Outcome:
         return Outcome(StoredRun.of(earlier), failure=failure.text)
     blame = "config" if failure.cause in ("memory", "config") else "other"
     row = _first_row(job) | {"status": "failed", "error": failure.text, "blame": blame}
-    store.commit(row)
+    store.commit(row, all_section_types())
     return Outcome(StoredRun.of(row))
 
 
@@ -100,7 +103,7 @@ def _commit(job: Job, store: Store, row: Row, ending: "_Ending", history: list[R
         store.delete(weights_file(job.run_id))
     if ending.weights:
         store.write(weights_file(job.run_id), ending.weights.to_bytes())
-    store.commit(row, [*ending.rows, *history])
+    store.commit(row, all_section_types(), [*ending.rows, *history])
     store.delete(checkpoint_file(job.run_id))
     store.delete(prune_flag(job.run_id))
 

@@ -9,19 +9,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from analysis.store.record import ArmRecord, StudyRecord
-from analysis.store.selection import Objective
 from cbmcore.base.errors import UserError, unknown
+from cbmcore.store.record import ArmRecord
+from cbmcore.store.selection import Objective
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.parts import parse_objectives
 from sweeps.engine.planning.study import Arm
 
-_REMEMBERED = ("seeds", "first_seed", "samples", "pinned", "grid", "objective", "sampler", "prune")
-
 
 @dataclass(frozen=True, eq=False)
 class ArmPlan:
-    arm: Arm
+    """One arm, with the options and the seeds that it is planned with."""
+
+    arm: Any
+    """An `Arm` whose preset is picked."""
+    base: dict[str, Any]
+    """The study's, at that preset."""
     options: Options
     selected: bool
     """Whether it is run now."""
@@ -42,12 +45,7 @@ class ArmPlan:
     def data_path(self) -> str | None:
         if self.options.data is None:
             return None
-        arm: Any = self.arm  # Its preset is picked.
-        return str(self.options.data.absolute() / (arm.config["data.name"] if arm.task else ""))
-
-    def flags(self) -> dict[str, Any]:
-        data = self.options.data and str(self.options.data.absolute())
-        return {name: getattr(self.options, name) for name in _REMEMBERED} | {"data": data}
+        return str(self.options.data.absolute() / (self.arm.config["data.name"] if self.arm.task else ""))
 
 
 def check_arms(study: Any, options: Options) -> None:
@@ -69,14 +67,12 @@ def is_selected(arm: Arm, options: Options) -> bool:
     return not options.arms or not set(options.arms).isdisjoint(_names_of(arm))
 
 
-def options_to_try(arm: Arm, options: Options, record: StudyRecord | None) -> list[Options]:
-    """An arm that is left out takes today's `--data`, or else its own, in case the arms read different datasets."""
-    earlier = record.arms.get(arm.name) if record else None
-    if is_selected(arm, options) or earlier is None:
-        return [options]
-    remembered = replace(options, **{name: earlier.flags[name] for name in _REMEMBERED})
-    own_data = Path(earlier.flags["data"]) if earlier.flags["data"] else None
-    return [remembered, replace(remembered, data=own_data)]
+def options_to_try(options: Options, earlier: ArmRecord | None) -> list[Options]:
+    """For an arm that is left out. It takes today's `--data`, or else the data that it had, in case those differ."""
+    flags = dict(earlier.flags if earlier else {})
+    if data := flags.pop("data", None):
+        return [replace(options, **flags), replace(options, **flags, data=Path(data))]
+    return [replace(options, **flags), replace(options, **flags, data=None)] if flags else [options]
 
 
 def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None) -> ArmPlan:
@@ -92,6 +88,7 @@ def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None) 
         seeds, others = (), {*seeds, *others}
     return ArmPlan(
         arm=arm,
+        base=study.base,
         options=options,
         selected=selected,
         is_optional=is_optional,

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from cbmcore.base.cache import digest
-from sweeps.engine.planning.source_text import OUR_PACKAGES, meaning
+from sweeps.engine.planning.source_text import OUR_PACKAGES, LocalModules
 
 
 def _is_library(module_name: str) -> bool:
@@ -28,8 +28,8 @@ def _is_library(module_name: str) -> bool:
 class Closure:
     """Describes a definition and all that it refers to as plain data, which holds no address and no line number."""
 
-    def __init__(self, root: object) -> None:
-        self._root_module = root.__module__
+    def __init__(self, root: object, modules: LocalModules) -> None:
+        self._root_module, self._modules = root.__module__, modules
         self._seen: dict[int, object] = {}
 
     def describe(self, value: Any) -> object:
@@ -40,7 +40,7 @@ class Closure:
         if isinstance(value, np.ndarray):
             return self.describe(value.tolist()) if value.dtype == object else digest(value)
         if isinstance(value, ModuleType):
-            return value.__name__ if _is_library(value.__name__) else meaning(Path(value.__file__ or ""))
+            return value.__name__ if _is_library(value.__name__) else self._meaning(Path(value.__file__ or ""))
         if isinstance(value, CodeType):
             return [value.co_code.hex(), value.co_names, [self.describe(constant) for constant in value.co_consts]]
         if isinstance(value, set | frozenset):
@@ -51,6 +51,9 @@ class Closure:
             return "as above"
         self._seen[id(value)] = value
         return self._describe_object(value)
+
+    def _meaning(self, file: Path) -> str:
+        return "\n".join(self._modules.meanings(file.resolve()))
 
     def _describe_object(self, value: Any) -> object:
         if isinstance(value, Mapping):
@@ -77,9 +80,13 @@ class Closure:
         return self.describe(steps)
 
     def _function(self, function: FunctionType) -> object:
-        names = sorted(_globals_read(function.__code__) & function.__globals__.keys())
+        names = sorted(_names_in(function.__code__, "LOAD_GLOBAL", "LOAD_NAME") & function.__globals__.keys())
         cells = [cell.cell_contents for cell in function.__closure__ or ()]
         used = [function.__globals__[name] for name in names]
+        imported = {
+            file for name in _names_in(function.__code__, "IMPORT_NAME") for file in self._modules.files_of(name)
+        }
+        used += sorted(map(self._meaning, imported))
         return self.describe([function.__code__, function.__defaults__, function.__kwdefaults__, cells, used])
 
     def _class(self, kind: type) -> object:
@@ -97,6 +104,6 @@ class Closure:
         return self.describe([kind.__bases__, attributes, keys])
 
 
-def _globals_read(code: CodeType) -> set[str]:
-    names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    return names.union(*(_globals_read(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+def _names_in(code: CodeType, *operations: str) -> set[str]:
+    names = {step.argval for step in dis.get_instructions(code) if step.opname in operations}
+    return names.union(*(_names_in(inner, *operations) for inner in code.co_consts if isinstance(inner, CodeType)))

@@ -1,46 +1,33 @@
-"""The commands that results quote: one that repeats a run, and one that retrains a study's outdated runs."""
+"""The commands that results quote: one that repeats a run, and one that does a sweep again."""
 
 import shlex
 from pathlib import Path
 from typing import Any
 
-from analysis.store.folder import without_credentials
-from sweeps.engine.planning.options import Options, as_text
+from cbmcore.store.folder import without_credentials
+from sweeps.engine.planning.options import FLAGS, Options, as_text, keyword_of
 from sweeps.engine.planning.study_files import StudyFile
 
-_REPEATED = (
-    "arms",
-    "seeds",
-    "first_seed",
-    "samples",
-    "objective",
-    "sampler",
-    "prune",
-    "pinned",
-    "grid",
-    "workers",
-    "keep",
-)
-_RENAMED = {"arms": "arm", "pinned": "set"}
 
-
-def repeat_command(file: StudyFile, preset: str, arm: str, data: str | None, seed: int, values: dict[str, Any]) -> str:
+def repeat_command(file: StudyFile, options: Options, arm: str, seed: int, values: dict[str, Any]) -> str:
     """Pinning every key leaves no grid and no search, so this gives the one run again."""
-    keywords = {"preset": preset, "arm": arm, "data": data, "first_seed": seed, "seeds": 1}
+    keywords = {
+        "preset": options.preset,
+        "arm": arm,
+        "data": options.arm_flags()["data"],
+        "first_seed": seed,
+        "seeds": 1,
+    }
     return _command(file, keywords | {"out": str(Path("results") / "repeat"), "set": dict(sorted(values.items()))})
 
 
-def redo_command(file: StudyFile, preset: str, options: Options, out: str) -> str:
-    """The sweep's own command, with `--redo-outdated`."""
-    keywords = {
-        "preset": preset,
-        "data": options.data and str(options.data.absolute()),
-        "out": without_credentials(out),
-    }
-    for name in _REPEATED:
-        if getattr(options, name) != getattr(Options(), name):
-            keywords[_RENAMED.get(name, name)] = getattr(options, name)
-    return _command(file, keywords | {"redo_outdated": True})
+def sweep_command(file: StudyFile, options: Options, out: str, **more: Any) -> str:
+    """The command that runs this sweep again, with any further options."""
+    keywords, defaults = {}, Options()
+    for name, flag in FLAGS.items():
+        if (flag.defines_arm or flag.is_repeated) and getattr(options, name) != getattr(defaults, name):
+            keywords[keyword_of(name)] = getattr(options, name)
+    return _command(file, keywords | {"data": options.arm_flags()["data"], "out": without_credentials(out)} | more)
 
 
 def _command(file: StudyFile, keywords: dict[str, Any]) -> str:

@@ -4,17 +4,17 @@ from collections import defaultdict
 
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset
-from cbmcore.evaluation.correcting.costs import check_costs, read_costs
 from cbmcore.evaluation.correcting.policy_check import check_policy
+from cbmcore.evaluation.costs import check_costs, read_costs
 from cbmcore.evaluation.evaluator import EvalConfig
-from cbmcore.evaluation.metrics.needs import Need, unmet_needs
+from cbmcore.evaluation.needs import Need, unmet_needs
 from cbmcore.evaluation.part import Part
 from cbmcore.training.config import RunConfig
 from sweeps.engine.planning.arms import ArmPlan
 from sweeps.engine.planning.parts import trial_parts
 
 
-def unmet_by(config: RunConfig, dataset: Dataset) -> dict[Need, str]:
+def unmet_by(config: RunConfig, dataset: Dataset) -> dict[str, str]:
     return unmet_needs(dataset, dataset.concepts, config.model_type, config.model)
 
 

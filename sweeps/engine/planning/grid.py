@@ -64,8 +64,8 @@ def check_flags(options: Options, points: list[GridPoint]) -> None:
         raise unknown("key", key, usable)
 
 
-def lacks_needs(arm: ArmPlan, base: dict[str, Any]) -> bool:
-    given = {*base, *arm.options.pinned, *arm.options.grid}
+def lacks_needs(arm: ArmPlan) -> bool:
+    given = {*arm.base, *arm.options.pinned, *arm.options.grid}
     return bool(arm.arm.needs) and given.isdisjoint(arm.arm.needs)
 
 
@@ -73,10 +73,10 @@ def _keys_of(sections: Iterable[type[Section]]) -> set[str]:
     return {key for section in sections for key in section.dotted_keys()} | set(EvalConfig.dotted_keys())
 
 
-def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
+def expand(plan: ArmPlan) -> list[GridPoint]:
     """The arm's points. An axis that its model has no key for gives it no further ones."""
-    arm: Any = plan.arm  # Its preset is picked.
-    pinned = _implied_by_data(plan, base) | plan.options.pinned
+    arm = plan.arm
+    pinned = _implied_by_data(plan) | plan.options.pinned
     grid = arm.grid | plan.options.grid
     for key, axis in grid.items():
         if not isinstance(axis, list | tuple) or not axis:
@@ -95,7 +95,7 @@ def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
     points: dict[str, GridPoint] = {}
     for combination in itertools.product(*axes.values()):
         place = dict(zip(axes, combination, strict=True))
-        values = base | arm.config | place | pinned
+        values = plan.base | arm.config | place | pinned
         keys = _keys_of(section_types(values).values())
         strangers = {*arm.config, *arm.grid, *arm.search} - keys
         if strangers and not is_redirected:
@@ -114,10 +114,9 @@ def expand(plan: ArmPlan, base: dict[str, Any]) -> list[GridPoint]:
     return [share for point in points.values() for share in _by_draw(point)]
 
 
-def _implied_by_data(plan: ArmPlan, base: dict[str, Any]) -> dict[str, Any]:
+def _implied_by_data(plan: ArmPlan) -> dict[str, Any]:
     """A description given with `--data` takes the place of a study's built-in dataset."""
-    arm: Any = plan.arm
-    data, source = plan.options.data, SOURCES.entries.get((base | arm.config).get("data.name", ""))
+    data, source = plan.options.data, SOURCES.entries.get((plan.base | plan.arm.config).get("data.name", ""))
     is_description = data is not None and data.suffix.lower() in SUFFIXES
     is_replaced = is_description and source not in (None, SOURCES["table"]) and is_builtin(source)
     return {"data.name": "table"} if is_replaced else {}

@@ -7,10 +7,11 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from analysis.store.record import Entry, Labels
-from analysis.store.runs import Row, StoredRun
-from analysis.store.selection import Objective
 from cbmcore.evaluation.evaluator import EvalConfig
+from cbmcore.store.record import Entry, Labels
+from cbmcore.store.runs import StoredRun
+from cbmcore.store.schema import Row
+from cbmcore.store.selection import Objective
 from cbmcore.training.config import RunConfig, within
 from sweeps.engine.planning.parts import PartRequest
 
@@ -50,6 +51,7 @@ class RunFacts:
     geometric_levels: str
     not_applicable: str
     unmet_needs: str
+    public_data: bool
     cites: str
     """The sources of its data, model, policies and metrics."""
 
@@ -79,6 +81,8 @@ class Job:
     config: dict[str, Any]
     """Every key that decides its training, with the defaults filled in."""
     point: dict[str, Any]
+    files: dict[str, str]
+    """The absolute path of each file that its config names."""
     parts: dict[str, PartRequest]
     objectives: list[Objective]
     score_levels: list[int]
@@ -131,6 +135,7 @@ class Job:
             training_version=self.facts.training_version,
             parts={name: request.state.key for name, request in self.parts.items()},
             score_levels=self.score_levels,
+            paths=self.files | ({"data_path": self.facts.data_path} if self.facts.data_path else {}),
         )
 
     def with_parts(self, more: dict[str, PartRequest]) -> Self:
@@ -148,7 +153,7 @@ class Job:
     def old_parts(self, stored: StoredRun) -> list[str]:
         """Those that are stored, but with another key."""
         both = [name for name in self.parts if name in stored.parts]
-        return [name for name in both if stored.parts[name].key != self.parts[name].state.key]
+        return [name for name in both if not stored.parts[name].key.agrees_with(self.parts[name].state.key)]
 
     def needs_training(self, stored: StoredRun | None) -> bool:
         return stored is None or (self.redo and (self.has_old_training(stored) or bool(self.old_parts(stored))))

@@ -1,7 +1,7 @@
 """Keys of the user's own code, so that results go out of date when it changes.
 
-With a study file, a key covers that file and the modules that it imports from its folder. A notebook or a script has
-no such boundary, so there a key covers the definition and all that it refers to.
+With a study file, a key covers that file and the modules of its folder that the definition may use. A notebook
+or a script has no such boundary, so there a key covers the definition and all that it refers to.
 """
 
 import sys
@@ -14,19 +14,22 @@ from cbmcore.models.parts.own_backbones import BACKBONES
 from cbmcore.models.protocol import LOSSES
 from cbmcore.training.config import RunConfig
 from sweeps.engine.planning.closure import Closure
-from sweeps.engine.planning.source_text import OUR_PACKAGES, meaning
+from sweeps.engine.planning.source_text import OUR_PACKAGES, LocalModules
 
 
 class OwnCode:
+    """The user's files, and a key of the code behind each of their definitions."""
+
     def __init__(self, study_file: Path | None) -> None:
         self._study_file = study_file
         self._keys: dict[object, str] = {}
         script = getattr(sys.modules["__main__"], "__file__", None)
         self.folder = Path(study_file or script or "notebook").resolve().parent
+        self._modules = LocalModules(self.folder)
 
     @cached_property
     def files(self) -> list[Path]:
-        """The study file, and every module that was imported from its folder."""
+        """The study file, and every module of its folder that was imported or may yet be."""
         found = {self._study_file} if self._study_file else set()
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__dict__", {}).get("__file__")
@@ -34,7 +37,7 @@ class OwnCode:
                 place = self.folder.joinpath(*name.split("."))
                 if Path(file).resolve() in (place.with_suffix(".py"), place / "__init__.py"):
                     found.add(Path(file).resolve())
-        return sorted(found)
+        return sorted(self._modules.reached_from(found))
 
     def key_of(self, definition: object) -> str:
         """Of a model, backbone, dataset, loss, metric or policy. Empty for a built-in one."""
@@ -53,8 +56,8 @@ class OwnCode:
     def _content(self, definition: object) -> object:
         file = _file_of(definition)
         if self._study_file and file:
-            return sorted(meaning(file) for file in {*self.files, file})
-        return Closure(definition).describe(definition)
+            return self._modules.meanings(file, self._study_file)
+        return Closure(definition, self._modules).describe(definition)
 
 
 def _file_of(definition: object) -> Path | None:

@@ -2,24 +2,25 @@
 
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-from analysis.store.folder import Folder, NewerFormat
-from analysis.store.record import Labels, StudyRecord, record_of
-from analysis.store.runs import StoredRun
-from analysis.store.schema import ResultsError
 from cbmcore.base.cache import digest
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import Damaged, UserError
+from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.catalogue import find_part, objective_spec
-from cbmcore.evaluation.correcting.costs import read_costs
 from cbmcore.evaluation.correcting.interventions import geometric_levels
+from cbmcore.evaluation.costs import read_costs
 from cbmcore.models.parts.pipeline import input_notes
+from cbmcore.store.folder import Folder
+from cbmcore.store.reading import record_of
+from cbmcore.store.record import ArmRecord, Labels, StudyRecord
+from cbmcore.store.runs import StoredRun
 from cbmcore.training.config import RunConfig, Unsuited
 from cbmcore.training.revisions import revision_tags, training_version
 from sweeps.engine.planning import arms, grid
@@ -29,17 +30,9 @@ from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.job import Job, RunFacts, evaluation_of, split_config
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.own_code import OwnCode
-from sweeps.engine.planning.parts import (
-    PartRequest,
-    parse_objectives,
-    repeats_in,
-    request_for,
-    requests_for,
-    settings_key,
-    trial_parts,
-)
+from sweeps.engine.planning.parts import PartRequest, Requester, parse_objectives, search_settings, trial_parts
 from sweeps.engine.planning.sources import sources_of
-from sweeps.engine.planning.study import pick
+from sweeps.engine.planning.study import PRESETS, pick
 from sweeps.engine.planning.study_files import StudyFile
 
 # Replicates take seeds from 0 and searches take them from here, so a winner is confirmed on fresh seeds.
@@ -59,15 +52,15 @@ class Setup:
 
     @property
     def notes(self) -> list[str]:
-        return (
-            []
-            if self.dataset is None
-            else [*self.dataset.notes, *input_notes(self.config.backbone, self.dataset.inputs)]
-        )
+        if self.dataset is None:
+            return []
+        return [*self.dataset.notes, *input_notes(self.config.backbone, self.dataset.inputs)]
 
 
 @dataclass(frozen=True)
 class _Checked:
+    """What checking one grid point found."""
+
     search_id: str
     score_levels: list[int]
     corners: list[Setup]
@@ -76,10 +69,10 @@ class _Checked:
 
 
 class Plan:
-    """Building one checks everything that can be checked without training."""
+    """A study's grid points under some options. Building one checks all that can be checked without training."""
 
     def __init__(self, file: StudyFile, preset: str, options: Options, out: str) -> None:
-        self.file, self.preset, self.options, self.out = file, preset, options, out
+        self.file, self.options, self.out = file, replace(options, preset=preset), out
         self.study = pick(file.study, preset)
         self.code = OwnCode(file.path)
         self.notes: list[str] = []
@@ -96,33 +89,30 @@ class Plan:
         arms.check_arms(self.study, options)
         grid.check_base(self.study.base)
         self._plan_selected_arms()
-        for arm in self.study.arms:
-            if not arms.is_selected(arm, options):
-                self._plan_other_arm(arm)
+        if options.arms:
+            self._plan_other_arms()
         self.points.sort(key=lambda point: not point.arm.selected)
 
     def _earlier_record(self) -> StudyRecord | None:
         try:
             return record_of(Folder(self.out), self.file.name) if self.out else None
-        except NewerFormat:
-            raise
-        except ResultsError as error:
-            self.notes.append(f"{error} It will be written anew.")
+        except Damaged as error:
+            self.notes.append(f"{error} It will be set aside, and written anew.")
             return None
 
-    def _arm_plan(self, arm: Any, options: Options) -> arms.ArmPlan:
-        return arms.plan_arm(self.study, arm, options, self.earlier.arms.get(arm.name) if self.earlier else None)
+    def _earlier_arm(self, name: str) -> ArmRecord | None:
+        return self.earlier.arms.get(name) if self.earlier else None
 
     def _plan_selected_arms(self) -> None:
         for arm in self.study.arms:
             if not arms.is_selected(arm, self.options):
                 continue
-            planned = self._arm_plan(arm, self.options)
-            if grid.lacks_needs(planned, self.study.base):
+            planned = arms.plan_arm(self.study, arm, self.options, self._earlier_arm(arm.name))
+            if grid.lacks_needs(planned):
                 self._leave_out(arm.name, f"it needs --set {' or '.join(arm.needs)}.")
             else:
                 self.arms.append(planned)
-                self.points += grid.expand(planned, self.study.base)
+                self.points += grid.expand(planned)
         if not self.points:
             raise UserError(" ".join(self.notes))
         grid.check_flags(self.options, self.points)
@@ -159,16 +149,27 @@ class Plan:
         if not self.points:
             raise UserError(" ".join(self.notes))
 
-    def _plan_other_arm(self, arm: Any) -> None:
-        problem, has_run = None, self.earlier is not None and arm.name in self.earlier.arms
+    def _plan_other_arms(self) -> None:
+        """Each arm that isn't run now is planned at the preset, and with the options, that it was last run with."""
+        names = [*(arm.name for arm in self.study.arms), *(self.earlier.arms if self.earlier else ())]
+        selected = {arm.name for arm in self.study.arms if arms.is_selected(arm, self.options)}
+        studies = {preset: pick(self.file.study, preset) for preset in PRESETS}
+        for name in (name for name in dict.fromkeys(names) if name not in selected):
+            choices = arms.options_to_try(self.options, self._earlier_arm(name))
+            study = studies[str(choices[0].preset)]
+            if arm := next((arm for arm in study.arms if arm.name == name), None):
+                self._plan_other_arm(study, arm, choices)
+
+    def _plan_other_arm(self, study: Any, arm: Any, choices: list[Options]) -> None:
+        problem, has_run = None, self._earlier_arm(arm.name) is not None
         if arm.task and not has_run:  # Another task's data may not be here, and mustn't be downloaded unasked.
             if self.earlier and arm.name in self.earlier.places:
                 self.left_out[arm.name] = self.earlier.places[arm.name].left_out
             return
-        for options in arms.options_to_try(arm, self.options, self.earlier):
+        for options in choices:
             try:
-                planned = self._arm_plan(arm, options)
-                points = [] if grid.lacks_needs(planned, self.study.base) else grid.expand(planned, self.study.base)
+                planned = arms.plan_arm(study, arm, options, self._earlier_arm(arm.name))
+                points = [] if grid.lacks_needs(planned) else grid.expand(planned)
                 for point in points:
                     split_config(point.values)[1].parts()
                     self._check(point)
@@ -223,8 +224,9 @@ class Plan:
         score_levels = sorted(set.intersection(*levels)) if levels else []
 
         evaluation = evaluation_of(point.values)
-        repeats, costs = evaluation.repeats, read_costs(evaluation.costs)
-        parts = {own.name: settings_key(own, repeats, self.code.key_of, costs) for own in trial_parts(arm.objectives)}
+        requester = Requester(corners[0].config.model_type, self.code, read_costs(evaluation.costs))
+        keys = {part.name: requester.key(part, evaluation.repeats) for part in trial_parts(arm.objectives)}
+        parts = {name: search_settings(key) for name, key in keys.items()}
         method = (arm.options.sampler, arm.options.prune, [objective.label for objective in arm.objectives], parts)
         space = {key: repr(span) for key, span in point.space.items()}
         pooled_config = pooled_data = None
@@ -265,11 +267,11 @@ class Plan:
         trained = {key: value for key, value in values.items() if not key.startswith("eval.")}
         labels = Labels(
             study=self.file.name,
-            preset=self.preset,
+            preset=str(arm.options.preset),
             arm=arm.name,
             role="search" if is_trial else "replicate",
             seed=seed,
-            command=repeat_command(self.file, self.preset, arm.name, arm.flags()["data"], seed, trained),
+            command=repeat_command(self.file, arm.options, arm.name, seed, trained),
             objective_name=",".join(objective.label for objective in arm.objectives),
             search_id=self.search_id(point) if point.space else None,
             searched=json.dumps(list(point.space)),
@@ -279,7 +281,9 @@ class Plan:
         )
         can_prune = len(arm.objectives) == 1 and objective_spec(arm.objectives[0].metric.name).each_epoch
         evaluation = evaluation_of(values)
-        parts = requests_for(evaluation, arm.objectives, is_trial, config.model_type, self.code.key_of)
+        names = setup.dataset.names_key if setup.dataset else ""
+        requester = Requester(config.model_type, self.code, read_costs(evaluation.costs), names)
+        parts = requester.requests(evaluation, arm.objectives, is_trial)
         has_twins = grid.TEST_NOISE in values and clean is None
         return Job(
             run_id=setup.run_id(seed),
@@ -288,6 +292,7 @@ class Plan:
             values=values,
             config=config.dotted() | files,
             point=point.place,
+            files=files,
             parts=parts,
             objectives=arm.objectives,
             score_levels=self._checked[point].score_levels,
@@ -319,6 +324,7 @@ class Plan:
             geometric_levels="-".join(map(str, geometric_levels(count))),
             not_applicable=config.model_type.no_concepts,
             unmet_needs=json.dumps(list(unmet_by(config, dataset))),
+            public_data=config.data.is_public and is_builtin(type(config.data)),
             cites=json.dumps(sources_of(config, parts)),
         )
 
@@ -326,14 +332,12 @@ class Plan:
         """What `cbmsweep evaluate` gave this run. A sweep keeps those parts up to date, and adds them to no other."""
         requests = {}
         added = self.earlier.added_parts if self.earlier else {}
+        requester = Requester(MODELS[job.config["model.name"]], self.code, read_costs(job.values.get("eval.costs", "")))
         for name in added.keys() & stored.parts.keys() - job.parts.keys():
-            state, repeats = stored.parts[name], repeats_in(added[name])
+            state = stored.parts[name]
             try:
-                model = MODELS[job.config["model.name"]]
-                costs = read_costs(job.values.get("eval.costs", ""))
-                part = find_part(name)
-                requests[name] = request_for(part, model, repeats, self.code.key_of, state.with_scores, costs=costs)
+                requests[name] = requester.request(find_part(name), added[name].repeats or 1, state.with_scores)
             except UserError:  # A metric from another of the user's files.
                 if state.key == added[name]:
-                    requests[name] = PartRequest(state, repeats)
+                    requests[name] = PartRequest(state)
         return requests

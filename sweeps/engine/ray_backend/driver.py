@@ -9,7 +9,8 @@ from typing import Any, Protocol
 import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from analysis.store.schema import ResultsError
+from cbmcore.base.errors import ResultsError
+from cbmcore.store.writer import prune_flag
 from sweeps.engine.execution.failures import death
 from sweeps.engine.execution.messages import (
     IDLE_SECONDS,
@@ -32,7 +33,6 @@ from sweeps.engine.scheduling.limits import Limits
 from sweeps.engine.scheduling.liveness import Liveness
 from sweeps.engine.scheduling.rehearsals import Forecast, Rehearsals, verdict_on
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.store import prune_flag
 
 _SECONDS_TO_PAUSE = 600
 
@@ -231,6 +231,7 @@ class Driver:
 
     def look_around(self) -> None:
         """Call this about once a second."""
+        self.capacity()  # It raises if the cluster is gone for good.
         self._check_limits()
         self._free_idle_workers(due_by=time.monotonic())
         if self.stop_reason:

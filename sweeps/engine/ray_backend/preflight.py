@@ -8,21 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from analysis.store.schema import ResultsError
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import digest, require_disk
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset
 from cbmcore.models.parts.pipeline import trained_parameters
+from cbmcore.store.writer import Store
 from cbmcore.training.config import RunConfig
 from cbmcore.training.features import Extraction
 from cbmcore.training.network import sketch_model
 from cbmcore.training.run import extractions, prepare_caches
 from sweeps.engine.execution.worker import open_job
 from sweeps.engine.planning.job import Job
-from sweeps.engine.storage.store import Store
 
-_PROBLEMS = (UserError, ResultsError, ImportError, OSError)
+_PROBLEMS = (UserError, ImportError, OSError)
 
 
 def sharing_caches(jobs: Iterable[Job]) -> list[Job]:

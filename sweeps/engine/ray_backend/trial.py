@@ -5,13 +5,13 @@ from typing import Any
 from ray import tune
 from ray.experimental import internal_kv
 
+from cbmcore.store.writer import Store, prune_flag
 from sweeps.engine.execution.failures import message_for, require_gpu
 from sweeps.engine.execution.heartbeat import heartbeat
 from sweeps.engine.execution.messages import EpochReport, Failure, Message, Outcome, encode
 from sweeps.engine.execution.rehearsal import rehearse
 from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.job import Job
-from sweeps.engine.storage.store import Store, prune_flag
 
 MESSAGE = "message"
 _NAMESPACE = "cbmsweep"

@@ -3,8 +3,8 @@
 import time
 from contextlib import suppress
 
+from cbmcore.store.writer import Store, heartbeat_file
 from sweeps.engine.planning.job import Job
-from sweeps.engine.storage.store import Store, heartbeat_file
 
 SILENT_AFTER_SECONDS = 300
 

@@ -6,24 +6,30 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from analysis.store.record import (
+from cbmcore.base.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.base.ranges import Choice, LogUniform, Range
+from cbmcore.evaluation.mistakes import MISTAKES
+from cbmcore.store.lease import Activity, Lease, RunNote
+from cbmcore.store.reading import read_record, read_row
+from cbmcore.store.record import (
+    PENDING,
+    PLAN,
     WAITING,
     ArmRecord,
     Entry,
     Place,
     SearchRange,
     StudyRecord,
-    read_record,
-    record_stems,
+    record_stem,
     write_record,
 )
-from analysis.store.schema import ResultsError
-from cbmcore.base.ranges import Choice, LogUniform, Range
+from cbmcore.store.runs import StoredRun
+from cbmcore.store.schema import table_file
+from cbmcore.training.config import all_section_types
 from sweeps.engine.execution.messages import Outcome
-from sweeps.engine.planning.commands import redo_command
-from sweeps.engine.planning.job import Job
+from sweeps.engine.planning.commands import sweep_command
+from sweeps.engine.planning.job import Job, evaluation_of
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.lease import Activity, Lease, RunNote
 
 _SECONDS_BETWEEN_WRITES = 10
 
@@ -34,7 +40,7 @@ def record_of_schedule(schedule: Schedule) -> StudyRecord:
     unproposed = schedule.unproposed()
     listed = {entry.labels.arm for entry in entries}
     arms = {
-        arm.name: ArmRecord(arm.flags(), arm.seeds_to_record, unproposed=unproposed[arm.name])
+        arm.name: ArmRecord(arm.options.arm_flags(), arm.seeds_to_record, unproposed=unproposed[arm.name])
         for arm in plan.arms
         if arm.name in listed or not arm.is_optional
     }
@@ -47,7 +53,7 @@ def record_of_schedule(schedule: Schedule) -> StudyRecord:
         name=plan.file.name,
         question=plan.study.question,
         objectives=[objective.label for objective in plan.objectives],
-        redo_command=redo_command(plan.file, plan.preset, plan.options, plan.out),
+        redo_command=sweep_command(plan.file, plan.options, plan.out, redo_outdated=True),
         arms=arms,
         arms_not_run=[arm.name for arm in plan.arms if arm.name not in arms],
         added_parts=plan.earlier.added_parts if plan.earlier else {},
@@ -97,18 +103,54 @@ def counts_of(schedule: Schedule) -> Counter[str]:
     return counts
 
 
+def _finished_replicates(entries: list[Entry], schedule: Schedule) -> set[str]:
+    ids = {entry.run_id for entry in entries if entry.labels.role == "replicate"} & schedule.stored.keys()
+    return {run_id for run_id in ids if schedule.stored[run_id].status == "done"}
+
+
+def _remove_unwanted_samples(schedule: Schedule) -> None:
+    """Once a sweep turns `eval.mistakes` off, the images and texts that no study asks for are deleted."""
+    store, part = schedule.store, MISTAKES.name
+    if all(part in {p.name for p in evaluation_of(point.values).parts()} for point in schedule.plan.selected_points):
+        return
+    wanted = {run_id for run_id, uses in schedule.uses.items() if any(part in job.parts for job in uses.values())}
+    for record in _other_records(schedule):
+        wanted |= {entry.run_id for entry in record.entries if part in entry.parts}
+    for run_id in set(store.run_ids(part)) & schedule.stored.keys() - wanted:
+        row = store.remove_table(read_row(store, run_id), all_section_types(), part)
+        schedule.stored[run_id] = StoredRun.of(row)
+
+
+def _other_records(schedule: Schedule) -> Iterator[StudyRecord]:
+    for stem in set(schedule.store.run_ids(PLAN)) - {record_stem(schedule.plan.file.name)}:
+        with suppress(Damaged, NewerFormat):  # Such a record is its own study's to write anew.
+            yield read_record(schedule.store, stem)
+
+
 class Recorder:
+    """Writes the study's record and the status file as a sweep goes on.
+
+    A record that would take finished runs out of the study is only pending until the sweep has a result of its own.
+    """
+
     def __init__(self, schedule: Schedule, lease: Lease) -> None:
         self._schedule, self._lease = schedule, lease
         self._revision, self._next_write = -1, 0.0
         self._before = dict(schedule.stored)
         self._failures: dict[str, RunNote] = {}
         self.concerns: tuple[str, ...] = ()
+        earlier = schedule.plan.earlier
+        self._earlier_results = _finished_replicates(earlier.entries if earlier else [], schedule)
+        if earlier is None:  # Any file in its place is damaged.
+            schedule.store.set_aside(table_file(PLAN, record_stem(schedule.plan.file.name)))
 
     def update(self, ended: Outcome | None = None) -> None:
         """Call it after each start, before the job runs: a run that no record lists would seem to have left."""
         schedule = self._schedule
-        if schedule.revision != self._revision or time.monotonic() >= self._next_write:
+        may_end_the_wait = (
+            ended is not None and self._earlier_results and not schedule.wanted[ended.run.run_id].is_trial
+        )
+        if schedule.revision != self._revision or may_end_the_wait or time.monotonic() >= self._next_write:
             self._write()
         if ended and ended.failure:
             job = schedule.wanted[ended.run.run_id]
@@ -119,9 +161,21 @@ class Recorder:
 
     def _write(self) -> None:
         started = time.monotonic()
-        write_record(self._schedule.store, record_of_schedule(self._schedule))
+        store, record = self._schedule.store, record_of_schedule(self._schedule)
+        if self._is_pending(record):
+            write_record(store, record, PENDING)
+        else:
+            write_record(store, record)
+            store.delete(table_file(PENDING, record_stem(record.name)))
+            self._earlier_results = set()
         self._revision = self._schedule.revision
         self._next_write = started + max(_SECONDS_BETWEEN_WRITES, 100 * (time.monotonic() - started))
+
+    def _is_pending(self, record: StudyRecord) -> bool:
+        schedule, results = self._schedule, _finished_replicates(record.entries, self._schedule)
+        if self._earlier_results <= results or results - self._earlier_results:
+            return False
+        return not schedule.finished or any(outcome.error for outcome in schedule.outcomes.values())
 
     def close(self) -> None:
         """Also bring up to date the records of other studies whose runs this sweep changed."""
@@ -130,17 +184,16 @@ class Recorder:
         changed = {run_id for run_id, run in stored.items() if self._before.get(run_id) != run}
         if not changed:
             return
-        for stem in record_stems(store):
-            with suppress(ResultsError):  # Another study's damaged record is that study's to write anew.
-                record = read_record(store, stem)
-                if record.name != self._schedule.plan.file.name and changed & {e.run_id for e in record.entries}:
-                    entries = [entry.with_progress(stored.get(entry.run_id)) for entry in record.entries]
-                    write_record(store, replace(record, entries=entries))
+        for record in _other_records(self._schedule):
+            if changed & {entry.run_id for entry in record.entries}:
+                entries = [entry.with_progress(stored.get(entry.run_id)) for entry in record.entries]
+                write_record(store, replace(record, entries=entries))
 
 
 @contextmanager
 def recording(schedule: Schedule, lease: Lease) -> Iterator[Recorder]:
     recorder = Recorder(schedule, lease)
+    _remove_unwanted_samples(schedule)
     recorder.update()
     try:
         yield recorder

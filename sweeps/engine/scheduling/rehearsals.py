@@ -14,7 +14,7 @@ from sweeps.engine.planning.job import Job
 from sweeps.engine.scheduling.schedule import Schedule
 
 _MOST_SHAPES = 100
-_WITHOUT_EFFECT = {
+WITHOUT_EFFECT = {
     "train.epochs", "train.schedule", "train.step_epochs", "train.balance_concepts", "train.balance_classes",
     "model.order", "model.correction", "model.level_weights", "data.draw", "data.split_seed", "data.subset_seed",
     "train.patience", "train.plateau_epochs",
@@ -24,7 +24,7 @@ _WITHOUT_EFFECT = {
 def shape_of(job: Job) -> str:
     """Configs of one shape need the same memory and time for a step. Rates and loss weights don't change either."""
     config = job.config
-    return digest({k: v for k, v in config.items() if k not in _WITHOUT_EFFECT and not isinstance(v, float)})
+    return digest({k: v for k, v in config.items() if k not in WITHOUT_EFFECT and not isinstance(v, float)})
 
 
 @dataclass(frozen=True)

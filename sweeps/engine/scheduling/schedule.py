@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 
 import optuna
 
-from analysis.store.runs import StoredRun
+from cbmcore.store.runs import StoredRun
+from cbmcore.store.writer import Store
 from sweeps.engine.execution.messages import EpochReport, Outcome
 from sweeps.engine.planning.grid import GridPoint, replicate_count
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.scheduling.search import Params, Search
-from sweeps.engine.storage.store import Store
 
 
 @dataclass(frozen=True)
@@ -29,13 +29,15 @@ class Upcoming:
 
 
 class Schedule:
-    """A run has one use for each arm that it serves, and is carried out once for all of them."""
+    """The queue of runs still to do. A run that several arms share is trained once."""
 
     def __init__(self, plan: Plan, store: Store, storage: optuna.storages.BaseStorage | None = None) -> None:
         self.plan, self.store = plan, store
         self.stored, damaged = store.stored_runs()
         """What the store holds of each run, whether or not it is in the study."""
-        self.notes = [f"{why} That run will be redone if this sweep needs it." for why in damaged.values()]
+        self.notes = [
+            f"{why} If this sweep needs that run, its files are set aside and it is redone." for why in damaged.values()
+        ]
         self._damaged = set(damaged)
         self.uses: dict[str, dict[str, Job]] = {}
         """By run and arm."""
@@ -139,10 +141,12 @@ class Schedule:
         assert job is not None
         run_id = job.run_id
         del self._ready[run_id]
-        if run_id in self._damaged or self._is_retried(run_id):
+        if run_id in self._damaged:
+            self.store.set_run_aside(run_id)
+            self._damaged.remove(run_id)
+        elif self._is_retried(run_id):
             self.store.forget(run_id)
-            self.stored.pop(run_id, None)
-            self._damaged.discard(run_id)
+            del self.stored[run_id]
         self._attempted.add(run_id)
         self.running[run_id] = self.wanted[run_id]
         return self.running[run_id]

@@ -14,14 +14,14 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from analysis.store.runs import StoredRun
-from analysis.store.schema import ResultsError
-from analysis.store.selection import front
+from cbmcore.base.errors import ResultsError
 from cbmcore.base.ranges import Choice, LogUniform, Range
+from cbmcore.store.runs import StoredRun
+from cbmcore.store.selection import front
+from cbmcore.store.writer import Store
 from sweeps.engine.execution.messages import Rung
 from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.plan import FIRST_SEARCH_SEED, Plan
-from sweeps.engine.storage.store import Store
 
 FORMAT_VERSION = 1
 _RANDOM_START = 4
@@ -81,7 +81,7 @@ class Search:
             version, proposals = stored["format_version"], stored["proposals"]
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError):
             raise ResultsError(
-                f"{self._store}/{name} is damaged. Delete it to search anew; finished runs stay."
+                f"{self._store}/{name} is damaged. Move it away to search anew; finished runs stay."
             ) from None
         if version > FORMAT_VERSION:
             raise ResultsError(f"{self._store}/{name} was written by a newer cbmsweep. Upgrade to continue it.")

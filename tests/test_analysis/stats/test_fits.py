@@ -11,8 +11,8 @@ from analysis.stats.decay import fit_decay, hellman_raviv
 from analysis.stats.efficiency import pooled_efficiency
 from analysis.stats.importance import importance
 from analysis.stats.uncertainty import SampleScores
-from analysis.store.selection import Objective, front
-from analysis.store.version_1 import built_in_specs
+from cbmcore.store.selection import Objective, front
+from cbmcore.store.upgrades import built_in_specs
 
 LEVELS = [7, 14, 28, 56, 112]
 

@@ -10,7 +10,7 @@ from cbmcore import Correction, UserError
 from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.catalogue import find_part
 from cbmcore.evaluation.correcting.interventions import curves, geometric_levels, shift_penalty
-from cbmcore.evaluation.correcting.policy import Policy
+from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.evaluator import Evaluation
 
 from support import blobs, model_config
@@ -22,7 +22,7 @@ def run(table):
 
 
 def mean_curve(seen, label, matched=False):
-    return torch.stack([curve.score for curve in curves(seen, Policy.parse(label), 5, matched)]).mean((0, 1))
+    return torch.stack([curve.score for curve in curves(seen, parse_policy(label), 5, matched)]).mean((0, 1))
 
 
 def test_all_policies_share_their_ends_and_the_oracle_is_on_top(run):
@@ -46,7 +46,7 @@ def test_lowest_confidence_is_chosen_per_image(run):
     with torch.no_grad():
         output = run.model.predict(seen.state, Correction(seen.truth.concepts, torch.arange(8) == least[:, None]))
     assert torch.equal(
-        next(curves(seen, Policy.parse("confidence"), 1)).score[:, 1].bool(), output.argmax(1) == seen.truth.target
+        next(curves(seen, parse_policy("confidence"), 1)).score[:, 1].bool(), output.argmax(1) == seen.truth.target
     )
 
 
@@ -55,7 +55,7 @@ def test_a_fallible_expert_does_worse_the_more_often_they_err(run):
     assert ends == sorted(ends, reverse=True) and len(set(map(float, ends))) == 4 and ends[-1] < 0.1
     assert ends[0] == pytest.approx(cbmcore.evaluate(run)["corrected_accuracy", 8])
     with pytest.raises(UserError, match="Did you mean 'oracle'"):
-        Policy.parse("orakle")
+        parse_policy("orakle")
 
 
 def test_samples_that_no_correction_fixes_are_kept_as_censored(table):
@@ -89,7 +89,7 @@ def test_only_the_oracle_lets_the_test_labels_choose_its_corrections(label, run)
     total = 0
     for target in range(8):
         relabelled = replace(seen, truth=seen.truth._replace(target=torch.full((40,), target)))
-        total += 2 ** -next(curves(relabelled, Policy.parse(label), 1)).bits
+        total += 2 ** -next(curves(relabelled, parse_policy(label), 1)).bits
     assert torch.allclose(total, torch.ones_like(total), atol=1e-4) == (label != "oracle")
 
 

@@ -9,7 +9,7 @@ import torch
 import cbmcore
 from cbmcore import Correction, UserError
 from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.policy import Policy
+from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.part import Context
 from cbmcore.models.protocol import Batch
 
@@ -22,7 +22,7 @@ def run(table):
 
 
 def curve(run, label, seen=None):
-    return mean_curve(seen or run.observe("test"), Policy.parse(label), Context(run.observe, repeats=2)).score
+    return mean_curve(seen or run.observe("test"), parse_policy(label), Context(run.observe, repeats=2)).score
 
 
 @pytest.mark.parametrize("suffix", ["", ":group", ":error=0.3", ":group:error=0.3"])

@@ -9,10 +9,10 @@ from scipy.stats import entropy
 import cbmcore
 from cbmcore import Situation, UserError
 from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.costs import check_costs, cost_of_each, read_costs
 from cbmcore.evaluation.correcting.interventions import Simulation, Tuning
-from cbmcore.evaluation.correcting.policy import POLICIES, Policy
+from cbmcore.evaluation.correcting.policy import POLICIES, parse_policy
 from cbmcore.evaluation.correcting.published_policies import CoopWeights
+from cbmcore.evaluation.costs import check_costs, cost_of_each, read_costs
 from cbmcore.evaluation.part import Context
 
 from support import blobs, model_config
@@ -30,7 +30,7 @@ def run_on(folder, bits, label, noise, **keys):
 
 
 def curve(run, label, costs=()):
-    return mean_curve(run.observe("test"), Policy.parse(label), Context(run.observe, repeats=2, costs=costs))
+    return mean_curve(run.observe("test"), parse_policy(label), Context(run.observe, repeats=2, costs=costs))
 
 
 def test_the_scores_are_the_formulas_also_for_a_categorical_concept(tmp_path):
@@ -116,5 +116,5 @@ def test_intcems_own_policy_beats_a_random_one(tmp_path):
     keys = {"model.name": "intcem", "train.mode": "joint", "model.embedding_size": 4, "model.concept_weight": 0.3}
     run = run_on(tmp_path, bits, bits[:, 0], 2, **keys, **{"train.lr": 0.005})
     assert curve(run, "learned").score[:, 1].mean() > curve(run, "random").score[:, 1].mean() + 0.1
-    turn = Simulation(run.observe("test"), Policy.parse("learned"), Tuning()).rollouts().turn
+    turn = Simulation(run.observe("test"), parse_policy("learned"), Tuning()).rollouts().turn
     assert torch.equal(turn.sort(1).values, torch.arange(6).expand_as(turn))

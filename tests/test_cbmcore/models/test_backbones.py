@@ -55,7 +55,7 @@ def test_features_are_keyed_by_weights_and_transform(generated, tmp_path):
 @pytest.mark.parametrize(
     ("spoil", "cause"),
     [
-        (lambda tensors: {f"module.{name}": tensor for name, tensor in tensors.items()}, "it lacks conv1.0.weight"),
+        (lambda tensors: {f"encoder.{name}": tensor for name, tensor in tensors.items()}, "it lacks conv1.0.weight"),
         (lambda tensors: {name: t for name, t in tensors.items() if "layer4" not in name}, "it lacks layer4"),
         (lambda tensors: tensors | {"conv1.3.weight": torch.zeros(2)}, "size mismatch for conv1.3.weight"),
     ],
@@ -78,6 +78,13 @@ def test_shapes(name, size, parameters):
     backbone = Backbone(BackboneConfig(name=name, pretrained=False), (size, size))
     assert backbone(torch.zeros(2, 3, size, size))[0].shape == (2, backbone.width)
     assert parameters in (None, sum(parameter.numel() for parameter in backbone.parameters()))
+
+
+def test_inception_takes_its_auxiliary_layers_from_a_file_that_has_them(tmp_path):
+    tensors = timm.create_model("inception_v3", aux_logits=True).state_dict()
+    safetensors.torch.save_file(tensors, file := str(tmp_path / "i.safetensors"))
+    backbone = Backbone(BackboneConfig(name="inception_v3", frozen=False, weights=file, aux_weight=0.4), (299, 299))
+    assert torch.equal(backbone.body.AuxLogits.conv0.conv.weight, tensors["AuxLogits.conv0.conv.weight"])
 
 
 def test_bad_backbones_are_named():

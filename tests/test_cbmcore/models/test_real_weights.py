@@ -20,6 +20,7 @@ from support import ROOT
 pytestmark = pytest.mark.usefixtures("hub")
 STUDIES = "".join(file.read_text() for file in sorted(ROOT.glob("sweeps/*.py")))
 TIMM_NAMES = sorted(set(re.findall(r'"(\w+\.\w+)"', STUDIES)) & set(timm.list_pretrained()))
+TIMM_CLIP = "vit_base_patch32_clip_quickgelu_224.openai"
 DINO, MINILM = "facebook/dinov2-small", "sentence-transformers/all-MiniLM-L6-v2"
 
 
@@ -41,7 +42,7 @@ def test_the_list_of_backbones_is_complete():
     assert len(TIMM_NAMES) == 6 and set(re.findall(r'"hf:([^"]+)"', STUDIES)) == {DINO, MINILM}
 
 
-@pytest.mark.parametrize("name", TIMM_NAMES)
+@pytest.mark.parametrize("name", [name for name in TIMM_NAMES if name != TIMM_CLIP])
 def test_timm_features(name, photos):
     model = timm.create_model(name, pretrained=True).eval()
     photos = photos.take([0])
@@ -52,13 +53,14 @@ def test_timm_features(name, photos):
     np.testing.assert_allclose(features_of(name, photos), expected, atol=1e-3)
 
 
-def test_inception_is_fine_tuned_with_its_published_auxiliary_layers(generated):
+def test_inception_is_fine_tuned_from_its_published_weights_with_an_auxiliary_output(generated):
     data = {"data.name": "cub", "data.max_classes": 2, "data.max_per_class": 1, "model.name": "cbm"}
     backbone = {"backbone.name": "inception_v3.tv_in1k", "backbone.frozen": False, "backbone.aux_weight": 0.4}
     training = {"train.epochs": 1, "train.precision": "fp32", "train.weight_decay": 0, "train.backbone_lr": 1e-5}
     run = cbmcore.train(data | backbone | training, generated("cub"))
-    published = timm.create_model("inception_v3.tv_in1k", pretrained=True, aux_logits=True).AuxLogits.conv0.conv.weight
-    assert 0 < (run.network.backbone.body.AuxLogits.conv0.conv.weight - published).abs().max() < 2e-5
+    body, published = run.network.backbone.body, timm.create_model("inception_v3.tv_in1k", pretrained=True)
+    assert 0 < (body.Mixed_6e.branch1x1.conv.weight - published.Mixed_6e.branch1x1.conv.weight).abs().max() < 2e-5
+    assert body.AuxLogits.conv0.bn.bias.abs().max() > 0
 
 
 def test_dinov2_features(photos):
@@ -85,3 +87,13 @@ def test_openais_clip_has_quick_gelu_under_either_name(photos):
     cosines = similarities(photos, phrases, "ViT-B-32-quickgelu/openai")
     assert cosines.argmax(1).tolist() == [0, 1]
     np.testing.assert_allclose(similarities(photos, phrases, "ViT-B-32/openai"), cosines, atol=1e-6)
+
+
+def test_timms_clip_is_open_clips_image_tower_before_its_projection(photos):
+    import open_clip
+
+    model, preprocess = open_clip.create_model_from_pretrained("ViT-B-32-quickgelu", "openai")
+    model.visual.proj = None
+    inputs = torch.stack([preprocess(Image.open(path)) for path in photos.paths()])
+    found = Pipeline.of(BackboneConfig(name=TIMM_CLIP).resolve(photos), photos).build().eval()(inputs)[0]
+    torch.testing.assert_close(found, model.eval().visual(inputs), atol=1e-3, rtol=0)

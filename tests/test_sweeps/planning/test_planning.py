@@ -14,6 +14,7 @@ import yaml
 import analysis
 from analysis.stats.comparison import comparisons
 from cbmcore import UserError
+from cbmcore.store.writer import Store
 from sweeps import Arm, Choice, LogUniform, Study
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.job import Request
@@ -22,7 +23,6 @@ from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
 from sweeps.engine.ray_backend import preflight
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.store import Store
 
 from support import ROOT, cli, invoke, sweep_here
 

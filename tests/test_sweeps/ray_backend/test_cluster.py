@@ -14,7 +14,7 @@ from moto.server import ThreadedMotoServer
 
 import analysis
 from analysis import report
-from analysis.store.folder import Folder
+from cbmcore.store.folder import Folder
 
 from support import cli, figures_of, undisturbed, wait_for
 

@@ -7,12 +7,13 @@ import subprocess
 import sys
 
 import pandas as pd
+import psutil
 import pytest
 
 import analysis
-from analysis.store.folder import Folder
-from analysis.store.schema import ResultsError
-from sweeps.engine.storage.lease import Lease
+from cbmcore.base.errors import ResultsError
+from cbmcore.store.folder import Folder
+from cbmcore.store.lease import Lease
 
 from support import cli, figures_of, processes_of, undisturbed, wait_for
 
@@ -100,3 +101,14 @@ def test_a_sweep_on_another_machine_keeps_the_store_until_its_heartbeat_stops(tm
     (tmp_path / "status.json").write_text(json.dumps(status | {"updated": status["updated"] - 61}))
     with Lease(Folder(tmp_path)).held():
         assert Folder(tmp_path).status()["host"] != "elsewhere"
+
+
+def test_a_dead_raylet_stops_a_local_sweep_at_once(faulty):
+    faulty.arm("hang")
+    driver = faulty.start(["hang"])
+    wait_for(faulty.hanging)
+    (raylet,) = (process for process in psutil.Process(driver.pid).children() if process.name() == "raylet")
+    raylet.kill()
+    output, _ = driver.communicate(timeout=120)
+    assert driver.returncode == 2 and "raylet on this machine has died" in output
+    assert f"this resumes it:\ncbmsweep run {faulty.study} --data {faulty.table} --preset quick --arm hang" in output

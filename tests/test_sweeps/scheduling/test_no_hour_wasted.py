@@ -10,6 +10,7 @@ import yaml
 
 import analysis
 from cbmcore import UserError
+from cbmcore.store.writer import Store
 from cbmcore.training.loop import Trainer
 from sweeps import Arm, LogUniform, Study
 from sweeps.engine.execution import training
@@ -24,7 +25,6 @@ from sweeps.engine.planning.study_files import StudyFile
 from sweeps.engine.scheduling.limits import Limits
 from sweeps.engine.scheduling.rehearsals import Rehearsals
 from sweeps.engine.scheduling.schedule import Schedule
-from sweeps.engine.storage.store import Store
 
 import support
 from support import ROOT, invoke, sweep_here

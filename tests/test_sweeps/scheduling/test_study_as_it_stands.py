@@ -2,91 +2,27 @@
 
 import re
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import analysis
 import cbmcore
 from analysis import report
-from analysis.store.folder import Folder
-from analysis.store.record import record_of
 from cbmcore.evaluation import catalogue
-from cbmcore.evaluation.metrics.spec import Measurement
+from cbmcore.evaluation.measurement import Measurement
 from cbmcore.models.cbm import Cbm
+from cbmcore.store.folder import Folder
+from cbmcore.store.reading import record_of
 from sweeps.engine.commands.summary import summarise
+from sweeps.engine.execution.worker import needs_training
 
-from support import ROOT, blobs, fresh_study, invoke, sweep_here
-
-STUDY = """
-from cbmcore import register_loss, register_metric
-from sweeps import Arm, Choice, LogUniform, Study
-
-
-@register_metric("mine")
-def mine(seen, observe):
-    return {"mine": 0.1}
-
-
-@register_loss("penalty")
-def penalty(model, state, batch):
-    return 0.0 * state.square().mean()
-
-
-STUDY = Study(
-    question="Does dropout help?",
-    arms=[Arm("a"), Arm("b", {"model.dropout": 0.1})],
-    base={"data.name": "table", "model.name": "cbm", "train.epochs": 3, "train.lr": 0.03, "eval.metrics": "mine"},
-    seeds=3,
-)
-"""
-SEARCHED = 'Arm("a", search={"train.lr": LogUniform(1e-3, 0.3), "model.concept_weight": Choice(0.01, 3)})'
-
-
-class Project:
-    """A study file, its table and its store."""
-
-    def __init__(self, folder):
-        self.file, self.table, self.out = folder / "edited_study.py", folder / "t.csv", folder / "o"
-        self.file.write_text(STUDY)
-        blobs(240).to_csv(self.table, index=False)
-
-    def edit(self, old, new):
-        assert old in self.file.read_text()
-        self.file.write_text(self.file.read_text().replace(old, new))
-
-    def run(self, **options):
-        return sweep_here(self.file, self.out, data=self.table, **options)
-
-    def command(self, *arguments):
-        fresh_study(self.file)
-        return invoke(*arguments, "--study", self.file)
-
-    def results(self, **options):
-        return analysis.load(self.out, **options)
-
-    def table_of(self, key, study="edited_study", **options):
-        return analysis.tables(self.results(**options))[f"{study}/{key}"].set_index("Model")
-
-    def recipe(self):
-        """What the pandas recipe in the docs gives."""
-        (code,) = re.findall(
-            r"```python\n(import pandas as pd\n.*?)```", (ROOT / "docs/reference/store.md").read_text(), re.S
-        )
-        exec(code.replace("results/demo", str(self.out)), variables := {})
-        return variables["values"]
-
-    def exported_run(self):
-        return cbmcore.Predictor(cbmcore.export(self.out, self.out.with_name("model"))).description["provenance"][
-            "run_id"
-        ]
-
-
-@pytest.fixture
-def project(tmp_path):
-    return Project(tmp_path)
+from edited_project import SEARCHED, STUDY
+from support import Interrupted, blobs, interrupt_after, invoke, photo_table, sweep_here
 
 
 def test_two_versions_of_a_metric_are_never_mixed(project):
@@ -135,7 +71,7 @@ def test_an_outdated_training_is_marked_kept_apart_and_redone_only_when_asked(pr
     assert counts == {"a": 1, "a [outdated training]": 2, "b": 1, "b [outdated training]": 2}
     (notice,) = project.results().notices
     assert "4 run(s) of a, b were trained by a version" in notice
-    assert notice.endswith(f"--data {project.table} --out {project.out} --redo-outdated")
+    assert notice.endswith(f"--data {project.table} --preset smoke --out {project.out} --redo-outdated")
     assert project.recipe().seed.unique().tolist() == [2]
     assert len(project.run(redo_outdated=True).trained) == 4
     assert project.table_of("matryoshka_table_1")["Accuracy (%) n"].to_dict() == {"a": 3, "b": 3}
@@ -287,6 +223,7 @@ def test_a_damaged_record_is_not_guessed_at_and_is_written_anew(project):
         project.results()
     assert len(project.results(all_runs=True).runs) == 2
     assert project.run(seeds=1).trained == [] and len(project.results().runs) == 2
+    assert [file.read_text() for file in project.out.glob("damaged/plan/*")] == ["damaged"]
 
 
 def test_lost_predictions_come_back_from_the_weights(project):
@@ -298,11 +235,15 @@ def test_lost_predictions_come_back_from_the_weights(project):
     assert (again.trained, again.evaluated) == ([], [first, second])
     assert project.results().predictions.predicted.tolist() == before.predicted.tolist()
     assert project.results().read("sample_scores").run_id.nunique() == 2
+    assert [file.read_text() for file in project.out.glob("damaged/*/*")] == ["cut short"]
 
 
-def edit_at_random(study, rng, table):
-    arms = study["arms"]
-    name, kind = rng.choice(list(arms)), rng.choice(["add", "drop", "rename", "rate", "metric", "table", "seeds"])
+def edit_at_random(study, rng, project):
+    arms, kinds = (
+        study["arms"],
+        ["add", "drop", "rename", "rate", "metric", "table", "seeds", "names", "images", "preset"],
+    )
+    name, kind = rng.choice(list(arms)), rng.choice(kinds)
     unused = rng.choice(sorted(set("pqrstuvwxyz") - set(arms)))
     if kind == "add":
         arms[unused] = float(rng.choice([0.01, 0.03, 0]))
@@ -315,9 +256,21 @@ def edit_at_random(study, rng, table):
     elif kind == "metric":
         study["metric"] = float(rng.choice([0.2, 0.5, 0.9]))
     elif kind == "table":
-        blobs(160, seed=rng.integers(2)).to_csv(table, index=False)
+        blobs(160, seed=rng.integers(2)).to_csv(project.table, index=False)
     elif kind == "seeds":
         study["seeds"] = int(rng.integers(1, 4))
+    elif kind == "names":
+        text = project.table.read_text()
+        project.table.write_text(
+            re.sub("(?i)class", rng.choice(["Class", "CLASS"]), text).replace("feature:", "feature:x")
+        )
+    elif kind == "images":
+        photo_table(project.table.parent, rng.choice(["first", "second"])).replace(project.table)
+        Image.new("RGB", (12, 12), rng.choice(["red", "blue"])).save(
+            pd.read_csv(project.table).image.map(project.table.parent.joinpath)[0]
+        )
+    elif kind == "preset":
+        study["preset"] = rng.choice(["smoke", "quick", "paper"])
 
 
 def source_of(study):
@@ -327,21 +280,34 @@ def source_of(study):
         for name, rate in study["arms"].items()
     ]
     text = re.sub(r"arms=\[.*\],", f"arms=[{', '.join(arms)}], samples=2,", STUDY)
+    text = text.replace("Arm, ", "Arm, ByPreset, ").replace('epochs": 3', 'epochs": ByPreset(1, 2, 3), **SMALL')
+    text = text.replace("STUDY = ", "SMALL = {'backbone.for_images': 'small_cnn', 'backbone.image_size': 8}\nSTUDY = ")
     return text.replace("0.1}\n", f"{study['metric']}}}\n").replace("seeds=3", f"seeds={study['seeds']}")
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_after_any_edits_the_tables_are_those_of_a_fresh_folder(seed, project):
     rng, trained = np.random.default_rng(seed), []
-    study = {"arms": {"p": 0.03, "q": 0.01}, "metric": 0.1, "seeds": 2}
+    study = {"arms": {"p": 0.03, "q": 0.01}, "metric": 0.1, "seeds": 2, "preset": "quick"}
     for edits in range(9, -1, -1):
-        edit_at_random(study, rng, project.table)
+        edit_at_random(study, rng, project)
         project.file.write_text(source_of(study))
         narrowed = {"arms": (rng.choice(list(study["arms"])),), "seeds": 1} if edits and rng.random() < 0.3 else {}
-        trained += project.run(**narrowed).trained
+        stop = interrupt_after(rng.integers(3) if edits and rng.random() < 0.3 else 100)
+
+        def before_each(schedule, stop=stop):
+            stop(schedule)
+            trained.extend(job.run_id for job in schedule.running.values() if needs_training(job))
+
+        with suppress(Interrupted):
+            project.run(preset=study["preset"], before_each=before_each, **narrowed)
     assert len(trained) == len(set(trained))
 
-    sweep_here(project.file, fresh := project.out.with_name("fresh"), data=project.table)
+    sweep_here(project.file, fresh := project.out.with_name("fresh"), study["preset"], data=project.table)
+    names = [cbmcore.Predictor(cbmcore.export(out, out / "model")).description for out in (project.out, fresh)]
+    assert [names[0][key] for key in ("input_names", "target")] == [names[1][key] for key in ("input_names", "target")]
+    shown = [analysis.load(out).predictions[["path", "target"]].astype(str) for out in (project.out, fresh)]
+    assert shown[0].value_counts(dropna=False).to_dict() == shown[1].value_counts(dropna=False).to_dict()
     edited, expected = analysis.tables(project.results()), analysis.tables(analysis.load(fresh))
     assert edited.keys() == expected.keys()
     for key, table in expected.items():

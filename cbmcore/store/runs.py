@@ -2,19 +2,14 @@
 
 import json
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from analysis.store import version_1
-from analysis.store.folder import Folder
-from analysis.store.metric_specs import Specs, decode_specs
-from analysis.store.schema import TABLES
-
-Row = dict[str, Any]
-"""A run's columns in `runs`."""
+from cbmcore.store.schema import Row
+from cbmcore.store.specs import Specs, changed_fields, decode_specs
 
 PART_OF_TABLE = {
     "stopping": "policy:prefix",
@@ -33,17 +28,46 @@ _COLUMN_THAT_NAMES_THE_PART = {
 
 
 @dataclass(frozen=True)
+class PartKey:
+    """What the values of one part of an evaluation depend on, beside the run."""
+
+    version: int = 1
+    code: str = ""
+    """A key of the user's metric or policy."""
+    repeats: int = 0
+    """How often it is simulated, if it is random."""
+    costs: str = ""
+    """A key of the concepts' costs."""
+    names: str = ""
+    """A key of the names that it stores, which a run id leaves out: of files, feature columns and classes."""
+
+    def agrees_with(self, other: "PartKey") -> bool:
+        """Names count only where both keys have them."""
+        if self.names and other.names:
+            return self == other
+        return replace(self, names="") == replace(other, names="")
+
+
+def encode_keys(keys: Mapping[str, PartKey]) -> str:
+    return json.dumps({name: changed_fields(key) for name, key in keys.items()})
+
+
+def decode_keys(text: str) -> dict[str, PartKey]:
+    return {name: PartKey(**fields) for name, fields in json.loads(text).items()}
+
+
+@dataclass(frozen=True)
 class PartState:
     """How a part of an evaluation was computed, or is to be."""
 
-    key: str
-    """Names the version, the settings and the user's code that its values depend on."""
+    key: PartKey
     on_validation: bool = False
     with_scores: bool = False
 
     def covers(self, wanted: "PartState") -> bool:
         has_enough = self.on_validation >= wanted.on_validation and self.with_scores >= wanted.with_scores
-        return self.key == wanted.key and has_enough
+        has_names = wanted.key.names in ("", self.key.names)
+        return self.key.agrees_with(wanted.key) and has_enough and has_names
 
 
 @dataclass(frozen=True)
@@ -67,7 +91,7 @@ class StoredRun:
     @classmethod
     def of(cls, row: Row) -> Self:
         validated, scored = json.loads(row.get("validated") or "[]"), json.loads(row.get("scored") or "[]")
-        keys = json.loads(row.get("evaluated") or "{}")
+        keys = decode_keys(row.get("evaluated") or "{}")
         return cls(
             run_id=row["run_id"],
             status=row["status"],
@@ -76,7 +100,7 @@ class StoredRun:
             objective_name=row["objective_name"],
             objectives=(row.get("objective"), row.get("objective_2")),
             rungs={int(step): value for step, value in json.loads(row.get("rungs") or "{}").items()},
-            training_version=row.get("training_version") or version_1.training_version(row),
+            training_version=row["training_version"],
             parts={name: PartState(key, name in validated, name in scored) for name, key in keys.items()},
             metric_specs=row.get("metric_specs") or "[]",
             is_blameless=row.get("blame") == "other",
@@ -86,9 +110,9 @@ class StoredRun:
     def specs(self) -> Specs:
         return decode_specs(self.metric_specs)
 
-    def current_parts(self, keys: Mapping[str, str]) -> list[str]:
+    def current_parts(self, keys: Mapping[str, PartKey]) -> list[str]:
         """Of the parts that a study wants with these keys, those that are stored with the same."""
-        return [name for name, key in keys.items() if name in self.parts and self.parts[name].key == key]
+        return [name for name, key in keys.items() if name in self.parts and self.parts[name].key.agrees_with(key)]
 
     def metrics_of(self, parts: Collection[str]) -> list[str]:
         return [name for name, spec in self.specs.items() if spec.part in parts]
@@ -96,27 +120,10 @@ class StoredRun:
 
 def part_columns(parts: Mapping[str, PartState]) -> Row:
     return {
-        "evaluated": json.dumps({name: state.key for name, state in parts.items()}),
+        "evaluated": encode_keys({name: state.key for name, state in parts.items()}),
         "validated": json.dumps([name for name, state in parts.items() if state.on_validation]),
         "scored": json.dumps([name for name, state in parts.items() if state.with_scores]),
     }
-
-
-def read_row(folder: Folder, run_id: str) -> Row:
-    """A run's row, with the columns of the latest format."""
-    (row,) = folder.read_table("runs", run_id).to_pylist()
-    if row.get("metric_specs") is None:
-        names = folder.read_table("metrics", run_id)["metric"].to_pylist() if "metrics" in tables_of(row) else []
-        row |= version_1.added_columns(row, names)
-    return row
-
-
-def read_rows(folder: Folder, table: str, run_id: str) -> pa.Table:
-    """A run's table, with nulls in any column that is newer than its file."""
-    rows, schema = folder.read_table(table, run_id), TABLES[table]
-    if rows.column_names == schema.names:
-        return rows
-    return pa.concat_tables([schema.empty_table(), rows], promote_options="default")
 
 
 def tables_of(row: Row) -> list[str]:

@@ -4,49 +4,43 @@ import json
 from collections import Counter, defaultdict
 from enum import StrEnum
 
-from analysis.store.folder import Folder
-from analysis.store.record import Entry, StudyRecord
-from analysis.store.runs import Row, StoredRun, part_columns
+from cbmcore.store.folder import Folder
+from cbmcore.store.record import Entry, StudyRecord
+from cbmcore.store.runs import StoredRun, part_columns
+from cbmcore.store.schema import Row
 
 
 class Standing(StrEnum):
+    """Whether a stored run counts."""
+
     CURRENT = "current"
     """In its study as that now stands."""
     OUTDATED = "outdated"
     """In its study, but trained by a version of cbmsweep that has since been corrected."""
     LEFT = "left"
     """No longer in its study."""
-    UNRECORDED = "unrecorded"
-    """Of a study that was last swept before stores kept a record."""
 
 
 class Roster:
     """A store's records, by run."""
 
     def __init__(self, records: list[StudyRecord]) -> None:
-        self._studies = {record.name for record in records}
         self._entries: dict[str, list[Entry]] = defaultdict(list)
         for record in records:
             for entry in record.entries:
                 self._entries[entry.run_id].append(entry)
         self.notices = _Notices(records)
 
-    def has_left(self, row: Row) -> bool:
-        return row["run_id"] not in self._entries and not self._is_unrecorded(row)
-
-    def _is_unrecorded(self, row: Row) -> bool:
-        from_version_1 = row.get("training_version") is None
-        return row["study"] not in self._studies and (from_version_1 or not self._studies)
+    def has_left(self, run_id: str) -> bool:
+        return run_id not in self._entries
 
     def uses(self, row: Row, all_runs: bool) -> list[Row]:
         """The run's row once for each arm that it serves, with that arm's labels and only the parts that count."""
         stored = StoredRun.of(row)
         entries = self._entries.get(row["run_id"], [])
-        common = row | {"training_version": stored.training_version, "score_levels": None}
+        common = row | {"score_levels": None}
         rows = [common | self._columns_for(entry, stored) for entry in entries]
-        if self._is_unrecorded(row):
-            rows.append(common | {"standing": Standing.UNRECORDED.value})
-        elif all_runs and all(entry.labels.study != row["study"] for entry in entries):
+        if all_runs and all(entry.labels.study != row["study"] for entry in entries):
             rows.append(common | {"standing": Standing.LEFT.value})
         return rows
 
@@ -57,6 +51,7 @@ class Roster:
         entry = entry.with_progress(stored)
         return (
             vars(entry.labels)
+            | entry.paths
             | part_columns({name: stored.parts[name] for name in current})
             | {
                 "objective": entry.objective,

@@ -3,9 +3,11 @@
 A run's row in `runs` is written last and commits it. Readers ignore the other files of an uncommitted run.
 """
 
+from typing import Any, NamedTuple
+
 import pyarrow as pa
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 VERSION_KEY = b"cbmsweep_format_version"
 STATUS_FILE = "status.json"
 
@@ -29,6 +31,7 @@ TABLES = {
         versions=_TEXT, hardware=_TEXT, workers=_INT,
         training_version=_INT, validated=_TEXT, scored=_TEXT, metric_specs=_TEXT, unmet_needs=_TEXT,
         pooled_config=_TEXT, pooled_data=_TEXT, blame=_TEXT, test_set=_TEXT, best_epoch=_INT, cites=_TEXT,
+        public_data=pa.bool_(),
     ),
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
@@ -63,13 +66,28 @@ LARGE_TABLES = ("breakdowns", "predictions", "concept_predictions", "mistakes", 
 """These are read only when they are asked for."""
 
 
+RUN_FOLDERS = (*TABLES, "weights", "checkpoints")
+"""Those with a file for each run. `runs` is first, so that a run is uncommitted before its other files go."""
+
+Row = dict[str, Any]
+"""A run's columns in `runs`."""
+
+
+class Rows(NamedTuple):
+    """Some rows of a result table."""
+
+    table: str
+    columns: dict[str, Any]
+    """A scalar stands for a constant column."""
+
+
+def table_file(table: str, stem: str) -> str:
+    return f"{table}/{stem}.parquet"
+
+
 def weights_file(run_id: str) -> str:
     return f"weights/{run_id}.safetensors"
 
 
 def checkpoint_file(run_id: str) -> str:
     return f"checkpoints/{run_id}.safetensors"
-
-
-class ResultsError(ValueError):
-    """Results that can't be read or written. The message names the cause and the fix."""

@@ -12,46 +12,24 @@ from typing import Self
 import pandas as pd
 import pyarrow as pa
 
-from analysis.store import version_1
-from analysis.store.folder import Folder
-from analysis.store.index import Index
-from analysis.store.record import StudyRecord, read_record, record_stems
-from analysis.store.results import Results, RunFiles, as_frame, compact
-from analysis.store.runs import Row, StoredRun, tables_of
-from analysis.store.schema import LARGE_TABLES, TABLES, ResultsError
-from analysis.store.standing import Roster, left_notice
+from cbmcore.base.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.store.folder import Folder
+from cbmcore.store.index import Index
+from cbmcore.store.reading import pending_records, read_record, unwritten_records
+from cbmcore.store.record import PLAN, StudyRecord
+from cbmcore.store.results import RunFiles, StoredResults, as_frame, compact
+from cbmcore.store.runs import StoredRun, decode_keys, encode_keys, tables_of
+from cbmcore.store.schema import LARGE_TABLES, TABLES, Row
+from cbmcore.store.standing import Roster, left_notice
 
 SMALL_TABLES = [name for name in TABLES if name != "runs" and name not in LARGE_TABLES]
 _RUNS_AT_ONCE = 50
 
 
-def load(
-    *locations: str | Path,
-    tables: Iterable[str] | None = None,
-    run_ids: Iterable[str] | None = None,
-    all_runs: bool = False,
-) -> Results:
-    """Read each study as it now stands. A run with a damaged file is left out and listed in `problems`.
-
-    Args:
-        locations: Results folders or URIs, or folders that hold them. Default: `results`.
-        tables: Read only these tables beside `runs`.
-        run_ids: Read only these runs, whether or not they are still in their study.
-        all_runs: Also read the runs that have left their study. Their `standing` in `runs` is `"left"`.
-
-    Example:
-        >>> results = analysis.load("results/example")
-        >>> sorted(set(results.runs.arm))
-        ['cbm', 'matryoshka']
-        >>> test = results.predictions.query("split == 'test' and level == 8")
-        >>> bool((test.predicted == test.target).mean() > 0.5)
-        True
-    """
-    return Reader(tables, run_ids, all_runs).of(locations).results()
-
-
 @dataclass(frozen=True)
 class _ReadRun:
+    """One run's row, its uses in studies, and those of its tables that were asked for."""
+
     row: Row
     uses: list[Row]
     files: RunFiles
@@ -79,7 +57,6 @@ class Reader:
         self._files: dict[str, RunFiles] = {}
         self._records: dict[str, StudyRecord] = {}
         self._left: dict[str, dict[str, int]] = {}
-        self._code: dict[tuple[str, str], list[str]] = {}
 
     def of(self, locations: Sequence[str | Path]) -> Self:
         for top in map(Folder, locations or ["results"]):
@@ -111,13 +88,14 @@ class Reader:
                     elif run.uses:
                         runs.append(run)
                     else:
-                        left += roster.has_left(run.row)
+                        left += roster.has_left(run.row["run_id"])
                 self._keep(runs)
 
         for record in records:
-            self._note_study(record, statuses)
-        self._note_version_1(folder)
+            self._records[record.name], self._left[record.name] = record, record.left_by_arm(statuses)
         self.notices += roster.notices.texts(statuses, self._study)
+        for record in pending_records(folder):
+            self.notices.append(f"{record.name}: its latest sweep has no result yet, so the earlier runs are shown.")
         if left:
             self.notices.append(left_notice(folder, left))
 
@@ -127,16 +105,16 @@ class Reader:
 
     def _read_records(self, folder: Folder) -> list[StudyRecord]:
         records = []
-        for stem in record_stems(folder):
+        for stem in folder.run_ids(PLAN):
             try:
                 records.append(read_record(folder, stem))
-            except ResultsError as error:
+            except (Damaged, NewerFormat) as error:
                 # Without it nothing says which runs count, and a guess could be wrong without anyone seeing it.
                 if not self._all_runs:
                     fix = "Running the study again writes it anew. The report's --all-runs does without it."
                     raise ResultsError(f"{error} {fix}") from None
                 self.problems.append(str(error))
-        return records
+        return records + unwritten_records(folder)
 
     def _read_run(self, folder: Folder, roster: Roster, index: Index, run_id: str) -> _ReadRun | str:
         try:
@@ -152,7 +130,7 @@ class Reader:
                 files,
                 {name: files.shown(name, metrics) if name == "metrics" else files.read(name) for name in wanted},
             )
-        except ResultsError as error:
+        except (Damaged, NewerFormat) as error:
             return f"{error} That run is left out."
 
     def _keep(self, runs: list[_ReadRun]) -> None:
@@ -175,25 +153,17 @@ class Reader:
             if pieces := [run.tables[name] for run in fresh if name in run.tables]:
                 self._pieces[name].append(compact(pieces))
 
-    def _note_study(self, record: StudyRecord, statuses: dict[str, str]) -> None:
-        self._records[record.name] = record
-        self._left[record.name] = record.left_by_arm(statuses)
-        for arm, code in {(entry.labels.arm, entry.code) for entry in record.entries}:
-            self._code.setdefault((record.name, arm), []).append(code)
-
-    def _note_version_1(self, folder: Folder) -> None:
-        status = version_1.last_status(folder)
-        if status and status["study"] not in self._records:
-            self._left[status["study"]] = status["left"]
-            self._code |= {(status["study"], arm): keys for arm, keys in status.get("code", {}).items()}
-
-    def results(self) -> Results:
-        return Results(
+    def results(self) -> StoredResults:
+        code: dict[tuple[str, str], list[str]] = {}
+        for record in self._records.values():
+            for arm, key in {(entry.labels.arm, entry.code) for entry in record.entries}:
+                code.setdefault((record.name, arm), []).append(key)
+        return StoredResults(
             runs=_runs_frame(list(self.rows.values())),
             **{name: as_frame(name, self._pieces[name]) for name in SMALL_TABLES},
             problems=self.problems,
             left=self._left,
-            code=self._code,
+            code=code,
             notices=self.notices,
             records=self._records,
             files=self._files,
@@ -202,9 +172,9 @@ class Reader:
 
 def _limited_to(use: Row, files: RunFiles) -> Row:
     """A use of a run whose values were read from another folder. It may show only the parts that are the same there."""
-    keys = json.loads(use["evaluated"] or "{}")
+    keys = decode_keys(use["evaluated"] or "{}")
     same = [part for part in files.stored.current_parts(keys) if part not in files.hidden_parts]
-    return use | {"evaluated": json.dumps({part: keys[part] for part in same})}
+    return use | {"evaluated": encode_keys({part: keys[part] for part in same})}
 
 
 def _runs_frame(rows: list[Row]) -> pd.DataFrame:

@@ -7,11 +7,12 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import numpy as np
 import pyarrow as pa
 
-from analysis.store.runs import Row
-from analysis.store.schema import TABLES
 from cbmcore.base.section import Section
-from cbmcore.training.config import all_section_types
+from cbmcore.store.schema import TABLES, Row
 
+KeyTypes = tuple[type[Section], ...]
+"""The config sections of every model and dataset. Each row has all their keys, since a reader of the folder takes its
+first file's columns."""
 _ARROW_TYPES = {bool: pa.bool_(), int: pa.int64(), float: pa.float64()}
 _COLUMN_TYPES = (list, np.ndarray, pa.Array)
 
@@ -40,8 +41,8 @@ def _column(values: Any, kind: pa.DataType, length: int) -> pa.Array:
     return values if values.type == kind else values.cast(kind)
 
 
-def row_as_table(row: Row) -> pa.Table:
-    schema = _runs_schema(tuple(all_section_types()))
+def row_as_table(row: Row, key_types: KeyTypes) -> pa.Table:
+    schema = _runs_schema(key_types)
     for key in sorted(row.keys() - set(schema.names)):  # Of a user's model that this process hasn't imported.
         if row[key] is not None:
             schema = schema.append(pa.field(key, pa.scalar(row[key]).type))
@@ -51,13 +52,8 @@ def row_as_table(row: Row) -> pa.Table:
 
 
 @cache
-def _runs_schema(sections: tuple[type[Section], ...]) -> pa.Schema:
-    """Every file has the keys of every model and dataset, since a reader of the folder takes its first file's
-    columns."""
-    keys = {}
-    for section in sections:
-        for name, info in section.model_fields.items():
-            keys[f"{section.prefix}.{name}"] = _arrow_type(info.annotation)
+def _runs_schema(key_types: KeyTypes) -> pa.Schema:
+    keys = {key: _arrow_type(info.annotation) for section in key_types for key, info in section.dotted_fields().items()}
     return pa.schema([*TABLES["runs"], *sorted(keys.items())], TABLES["runs"].metadata)
 
 

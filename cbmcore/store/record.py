@@ -14,12 +14,14 @@ from urllib.parse import quote
 
 import pyarrow as pa
 
-from analysis.store.folder import Folder
-from analysis.store.runs import StoredRun
-from analysis.store.schema import FORMAT_VERSION, VERSION_KEY
+from cbmcore.store.folder import Folder
+from cbmcore.store.runs import PartKey, StoredRun, decode_keys, encode_keys
+from cbmcore.store.schema import FORMAT_VERSION, VERSION_KEY, Row
 
 WAITING = "waiting"
-_FOLDER, _STUDY_KEY = "plan", b"cbmsweep_study"
+PLAN, PENDING = "plan", "pending"
+"""The folders of the records that count, and of those that will once their sweep has a result."""
+STUDY_KEY = b"cbmsweep_study"
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class Labels:
     pooled_config: str | None = None
     """Where each replicate has its own data: the same for all that are averaged."""
     pooled_data: str | None = None
-    """There, the same for all that may share a table."""
+    """Where each replicate has its own data: the same for all that may share a table."""
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,11 @@ class Entry:
     code: str
     """A key of the user's own model, dataset and loss."""
     training_version: int
-    parts: dict[str, str]
+    parts: dict[str, PartKey]
     """The parts of its evaluation, each with the key that its stored values must have."""
     score_levels: list[int]
+    paths: dict[str, str] = field(default_factory=dict)
+    """Where its data and the files of its config were last found, by their column in `runs`."""
     status: str = WAITING
     objective: float | None = None
     objective_2: float | None = None
@@ -81,6 +85,8 @@ class Entry:
 
 
 class SearchRange(NamedTuple):
+    """The ends of a searched key's range."""
+
     low: float
     high: float
     is_log: bool = False
@@ -93,6 +99,8 @@ class SearchRange(NamedTuple):
 
 @dataclass(frozen=True)
 class ArmRecord:
+    """What a study's record keeps of one arm."""
+
     flags: dict[str, Any]
     """The flags with which it was last run. They keep its place in the study while other arms are run."""
     seeds: list[int]
@@ -116,6 +124,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class StudyRecord:
+    """A study as it now stands: its arms, and an entry for each run that counts."""
+
     name: str
     question: str
     objectives: list[str]
@@ -123,13 +133,13 @@ class StudyRecord:
     """What retrains its outdated runs."""
     arms: dict[str, ArmRecord]
     arms_not_run: list[str]
-    added_parts: dict[str, str]
+    added_parts: dict[str, PartKey]
     """What `cbmsweep evaluate` added to the study's own evaluation, with the keys that it had."""
     entries: list[Entry]
     protocol: str = ""
     """For a benchmark, its name and version."""
     places: dict[str, Place] = field(default_factory=dict)
-    """There, by arm."""
+    """For a benchmark: each arm's task and model."""
 
     def left_by_arm(self, statuses: Mapping[str, str]) -> dict[str, int]:
         """How many runs each arm still lacks, given the status of each run that has ended."""
@@ -145,54 +155,43 @@ class StudyRecord:
 
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
-_JSON_COLUMNS = ("config", "point", "parts")
+_JSON_COLUMNS = ("config", "point", "paths")
 _SCHEMA = pa.schema({
     "run_id": _TEXT, "study": _TEXT, "preset": _TEXT, "arm": _TEXT, "role": _TEXT, "seed": _INT, "command": _TEXT,
     "objective_name": _TEXT, "search_id": _TEXT, "searched": _TEXT, "trial": _INT,
     "pooled_config": _TEXT, "pooled_data": _TEXT,
     "config_id": _TEXT, "config": _TEXT, "point": _TEXT, "data_fingerprint": _TEXT, "code": _TEXT,
-    "training_version": _INT, "parts": _TEXT, "score_levels": pa.list_(_INT),
+    "training_version": _INT, "parts": _TEXT, "score_levels": pa.list_(_INT), "paths": _TEXT,
     "status": _TEXT, "objective": _REAL, "objective_2": _REAL, "metric": pa.list_(_TEXT),
 })  # fmt: skip
 
 
-def write_record(folder: Folder, record: StudyRecord) -> None:
+def write_record(folder: Folder, record: StudyRecord, place: str = PLAN) -> None:
     rows = []
     for entry in record.entries:
         encoded = {name: json.dumps(getattr(entry, name), default=str) for name in _JSON_COLUMNS}
-        rows.append(vars(entry) | vars(entry.labels) | encoded)
+        rows.append(vars(entry) | vars(entry.labels) | encoded | {"parts": encode_keys(entry.parts)})
     study = json.dumps(asdict(replace(record, entries=[])), default=str)
-    schema = _SCHEMA.with_metadata({VERSION_KEY: str(FORMAT_VERSION), _STUDY_KEY: study})
-    folder.write_table(_FOLDER, _stem(record.name), pa.Table.from_pylist(rows, schema))
+    schema = _SCHEMA.with_metadata({VERSION_KEY: str(FORMAT_VERSION), STUDY_KEY: study})
+    folder.write_table(place, record_stem(record.name), pa.Table.from_pylist(rows, schema))
 
 
-def _stem(study: str) -> str:
-    """Readers of a folder of Parquet files skip those that start with a dot or an underscore."""
+def record_stem(study: str) -> str:
+    """The name of a study's file. Readers of a folder of Parquet files skip those that start with `.` or `_`."""
     stem = quote(study, safe="")
     return f"%{ord(stem[0]):02X}{stem[1:]}" if stem[0] in "._" else stem
 
 
-def record_stems(folder: Folder) -> list[str]:
-    return folder.run_ids(_FOLDER)
-
-
-def read_record(folder: Folder, stem: str) -> StudyRecord:
-    table = folder.read_table(_FOLDER, stem)
-    study = json.loads(table.schema.metadata[_STUDY_KEY])
+def decode_record(study: dict[str, Any], rows: list[Row]) -> StudyRecord:
+    """From a file's metadata and rows."""
     for arm in study["arms"].values():
-        arm["ranges"] = {key: SearchRange(*ends) for key, ends in arm.get("ranges", {}).items()}
+        arm["ranges"] = {key: SearchRange(*ends) for key, ends in arm["ranges"].items()}
     study["arms"] = {name: ArmRecord(**arm) for name, arm in study["arms"].items()}
-    study["places"] = {name: Place(*place) for name, place in study.get("places", {}).items()}
-    for row in table.to_pylist():
+    study["places"] = {name: Place(*place) for name, place in study["places"].items()}
+    study["added_parts"] = {name: PartKey(**key) for name, key in study["added_parts"].items()}
+    for row in rows:
         labels = Labels(**{name: row.pop(name) for name in Labels.__dataclass_fields__})
         decoded = {name: json.loads(row[name]) for name in _JSON_COLUMNS}
+        decoded["parts"] = decode_keys(row["parts"])
         study["entries"].append(Entry(labels=labels, **row | decoded))
     return StudyRecord(**study)
-
-
-def record_of(folder: Folder, study: str) -> StudyRecord | None:
-    return read_record(folder, _stem(study)) if _stem(study) in record_stems(folder) else None
-
-
-def read_records(folder: Folder) -> list[StudyRecord]:
-    return [read_record(folder, stem) for stem in record_stems(folder)]

@@ -10,35 +10,47 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from analysis.store.folder import Folder
-from analysis.store.runs import Row, read_row, read_rows, tables_of
-from analysis.store.schema import FORMAT_VERSION, TABLES, VERSION_KEY, ResultsError
+from cbmcore.base.errors import ResultsError
+from cbmcore.store.folder import Folder, version_of
+from cbmcore.store.reading import read_row, read_rows
+from cbmcore.store.runs import tables_of
+from cbmcore.store.schema import FORMAT_VERSION, TABLES, VERSION_KEY, Row
 
 LEAST_RUNS = 300
 _FOLDER, _STEM = "index", "runs"
 _METRICS = TABLES["metrics"]
 
 
+def _stamps(folder: Folder, table: str) -> dict[str, str]:
+    return {info.base_name: f"{info.size} {info.mtime_ns}" for info in folder.listing(table) if info.is_file}
+
+
 class Indexed(NamedTuple):
+    """One run's entry: the size and time of its two files, and what they hold."""
+
     stamp: str
     row: Row
     metrics: pa.Table
 
 
 class Index:
+    """A store's rows and metrics, from the index where that is up to date and else from the runs' own files."""
+
     def __init__(self, folder: Folder, run_count: int) -> None:
         self._folder, self._is_large, self._has_changed = folder, run_count >= LEAST_RUNS, False
         self._stamps: dict[str, str] = {}
         self._entries: dict[str, Indexed] = {}
         if self._is_large:
             # Listed before any file is read, so that one which changes meanwhile gets an outdated stamp.
-            rows, metrics = folder.stamps("runs"), folder.stamps("metrics")
+            rows, metrics = _stamps(folder, "runs"), _stamps(folder, "metrics")
             self._stamps = {name.removesuffix(".parquet"): f"{rows[name]} {metrics.get(name)}" for name in rows}
             with suppress(ResultsError):
                 self._entries = self._stored()
 
     def _stored(self) -> dict[str, Indexed]:
         table = self._folder.read_table(_FOLDER, _STEM)
+        if version_of(table) != FORMAT_VERSION:
+            return {}
         columns = [table[f"metrics.{name}"].combine_chunks() for name in _METRICS.names]
         metrics, ends = pa.table([column.values for column in columns], _METRICS), columns[0].offsets.to_pylist()
         entries = {}

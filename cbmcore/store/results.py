@@ -1,22 +1,17 @@
 """A study's results, as DataFrames."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import pyarrow as pa
 
-from analysis.store.folder import Folder
-from analysis.store.record import StudyRecord
-from analysis.store.runs import StoredRun, read_rows, without_parts
-from analysis.store.schema import TABLES
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-    from analysis.artefacts.chosen import ChosenTable, Metrics, Names
+from cbmcore.store.folder import Folder
+from cbmcore.store.reading import read_rows
+from cbmcore.store.record import StudyRecord
+from cbmcore.store.runs import StoredRun, without_parts
+from cbmcore.store.schema import TABLES
 
 
 @dataclass(frozen=True)
@@ -39,11 +34,8 @@ class RunFiles:
 
 
 @dataclass(frozen=True)
-class Results:
-    """The tables of the runs that count. Text columns other than those of `runs` are categorical.
-
-    `runs` has a row for each arm that a run serves. The other tables have each run once.
-    """
+class StoredResults:
+    """The tables of the runs that count, as DataFrames, with what is known of their studies."""
 
     runs: pd.DataFrame
     metrics: pd.DataFrame
@@ -63,6 +55,8 @@ class Results:
     """What was left out, and why."""
     records: dict[str, StudyRecord] = field(default_factory=dict, repr=False)
     files: dict[str, RunFiles] = field(default_factory=dict, repr=False)
+    shows_samples: bool = field(default=False, repr=False)
+    """For a report: whether it may show the user's own images, texts and file names."""
     detailed: frozenset[str] | None = field(default=None, repr=False)
     """For the report of a very large study: the only runs whose curves, histories and samples are read."""
 
@@ -89,74 +83,6 @@ class Results:
     def breakdowns(self) -> pd.DataFrame:
         """Test results by class, concept and nuisance, and the confusion matrix. It is read when first asked for."""
         return self.read("breakdowns")
-
-    def table(
-        self,
-        arms: "Names | None" = None,
-        metrics: "Metrics | None" = None,
-        *,
-        level: int | None = None,
-        split: str = "test",
-        policy: str | None = None,
-        where: Mapping[str, Any] | None = None,
-        study: str | None = None,
-    ) -> "ChosenTable":
-        """A table of your choosing, with the report's statistics. It has `to_latex`, `to_markdown` and `to_frame`.
-
-        Args:
-            arms: The rows, in order. A mapping renames them. An arm with a grid has a row for each point. Default: all.
-            metrics: The columns, likewise. `("accuracy", 16)` is a metric at one level. Default: accuracy, without and
-                with corrections.
-            level: For every other column. Default: all of a model's concepts.
-            split: `"test"` or `"val"`.
-            policy: With this, `correction_auc` is that policy's area, and accuracy at a level is its curve's value
-                after so many corrections.
-            where: Keep only the configs with these values, as in `{"data.train_fraction": 1}`.
-            study: Which one, if the results hold several.
-
-        Example:
-            >>> results = analysis.load("results/example")
-            >>> table = results.table({"matryoshka": "Ours", "cbm": "CBM"}, ["accuracy", "auroc"])
-            >>> table.to_frame()["Model"].tolist(), "AUROC" in table.to_latex()
-            (['Ours', 'CBM'], True)
-        """
-        from analysis.artefacts import chosen
-
-        return chosen.table(chosen.Choice.of(self, study, arms, where or {}), metrics, level, split, policy)
-
-    def curves(
-        self,
-        policy: "Names" = "prefix",
-        arms: "Names | None" = None,
-        *,
-        head: str = "full",
-        against: str | None = None,
-        metric: str | None = None,
-        where: Mapping[str, Any] | None = None,
-        study: str | None = None,
-    ) -> "Figure":
-        """Test curves as a matplotlib figure for one column of a paper. A band is one standard deviation over seeds.
-
-        Args:
-            policy: Whose correction curves to draw. It may be several, and a mapping renames them.
-            arms: As in `table`.
-            head: `"full"`, or `"matched"` for the prefix policy.
-            against: What to put on the x axis in the place of corrections: `"cost"`, from `eval.costs`, or a config
-                key such as `"data.train_fraction"`.
-            metric: What to plot against that key. Default: accuracy, or R².
-            where: As in `table`.
-            study: As in `table`.
-
-        Example:
-            >>> figure = analysis.load("results/example").curves("random", {"cbm": "CBM", "matryoshka": "Ours"})
-            >>> figure.savefig("curves.pdf")
-        """
-        from analysis.artefacts import chosen
-
-        choice = chosen.Choice.of(self, study, arms, where or {}, against)
-        if against in (None, "cost"):
-            return chosen.correction_curves(choice, policy, head, by_cost=against == "cost")
-        return chosen.curves_against(choice, str(against), metric)
 
     def read(self, table: str, run_ids: Iterable[str] | None = None) -> pd.DataFrame:
         """A table of some of the runs, as it is stored."""

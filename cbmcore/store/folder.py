@@ -1,21 +1,23 @@
 """A results folder, on a disk or in an S3 or GCS bucket."""
 
-import json
 import re
 import secrets
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from analysis.store.schema import FORMAT_VERSION, STATUS_FILE, VERSION_KEY, ResultsError
+from cbmcore.base.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.store.schema import FORMAT_VERSION, VERSION_KEY, table_file
 
-
-class NewerFormat(ResultsError):
-    """Not damage, so the file must not be replaced."""
+T = TypeVar("T")
+_SECONDS_BEFORE_RETRIES = (0.2, 1, 3)
+_DAMAGED_FOLDER = "damaged"
 
 
 def without_credentials(text: str) -> str:
@@ -23,7 +25,13 @@ def without_credentials(text: str) -> str:
     return re.sub(r"://[^?\s]*@", "://", text)
 
 
+def version_of(table: pa.Table) -> int:
+    return int((table.schema.metadata or {})[VERSION_KEY])
+
+
 class Folder:
+    """Files by name below a path or URI. A read that fails is tried again, and a write is whole or absent."""
+
     root: str
 
     def __init__(self, location: str | Path) -> None:
@@ -44,23 +52,32 @@ class Folder:
     def _path(self, name: str) -> str:
         return f"{self.root.rstrip('/')}/{name}"
 
+    def _patiently(self, name: str, read: Callable[[str], T]) -> T:
+        """A network may fail for a moment, and that must never be taken for a damaged file."""
+        for seconds in (*_SECONDS_BEFORE_RETRIES, 0):
+            try:
+                return read(self._path(name))
+            except FileNotFoundError:
+                raise Damaged(f"{self}/{name} is missing.") from None
+            except OSError as error:
+                problem = without_credentials(str(error))
+                time.sleep(seconds)
+        raise ResultsError(f"{self}/{name} can't be read: {problem}. It was left as it is: try again.")
+
+    def info(self, name: str) -> fs.FileInfo:
+        return self._patiently(name, self.files.get_file_info)
+
     def exists(self, name: str) -> bool:
-        return self.files.get_file_info(self._path(name)).type != fs.FileType.NotFound
+        return self.info(name).type != fs.FileType.NotFound
 
     def below(self, name: str) -> "Folder":
         path, mark, query = self.location.partition("?") if "://" in self.location else (self.location, "", "")
         return Folder(f"{path.rstrip('/')}/{name}{mark}{query}")
 
-    def _listing(self, folder: str) -> list[fs.FileInfo]:
-        try:
-            found = self.files.get_file_info(fs.FileSelector(self._path(folder), allow_not_found=True))
-        except OSError as error:
-            raise ResultsError(f"{self} can't be read: {error}") from None
+    def listing(self, folder: str) -> list[fs.FileInfo]:
+        """What a subfolder holds, less hidden files."""
+        found = self._patiently(folder, lambda path: self.files.get_file_info(fs.FileSelector(path, True)))
         return [info for info in found if not info.base_name.startswith(".")]
-
-    def names(self, folder: str, folders: bool = False) -> list[str]:
-        """The files in a subfolder, or the folders in it."""
-        return sorted(info.base_name for info in self._listing(folder) if info.is_file != folders)
 
     def stores(self) -> list["Folder"]:
         """This folder if it holds runs, and otherwise the folders in it that do."""
@@ -68,42 +85,48 @@ class Folder:
             return []
         if self.run_ids():
             return [self]
-        return [folder for folder in map(self.below, self.names("", folders=True)) if folder.run_ids()]
+        names = sorted(info.base_name for info in self.listing("") if not info.is_file)
+        return [folder for folder in map(self.below, names) if folder.run_ids()]
+
+    def required_stores(self) -> list["Folder"]:
+        if not (stores := self.stores()):
+            raise ResultsError(f"{self} holds no finished runs. Give the folder that a sweep's --out named.")
+        return stores
 
     def run_ids(self, table: str = "runs") -> list[str]:
-        return [name.removesuffix(".parquet") for name in self.names(table) if name.endswith(".parquet")]
+        names = sorted(info.base_name for info in self.listing(table) if info.is_file)
+        return [name.removesuffix(".parquet") for name in names if name.endswith(".parquet")]
 
     def read(self, name: str) -> bytes:
-        with self.files.open_input_stream(self._path(name)) as stream:
-            return stream.read()
+        def whole(path: str) -> bytes:
+            with self.files.open_input_stream(path, compression=None) as stream:
+                return stream.read()
+
+        return self._patiently(name, whole)
 
     def read_table(self, table: str, stem: str) -> pa.Table:
-        name = f"{table}/{stem}.parquet"
+        """A Parquet file as it is stored, in whatever format version."""
+        data = self.read(name := table_file(table, stem))
         try:
-            file = pq.ParquetFile(pa.BufferReader(self.read(name)), pre_buffer=False, page_checksum_verification=True)
-            found = file.read(use_threads=False)
-            version = int((found.schema.metadata or {})[VERSION_KEY])
+            file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, page_checksum_verification=True)
+            version = version_of(found := file.read(use_threads=False))
         except (pa.ArrowException, OSError, KeyError) as error:
-            raise ResultsError(f"{self}/{name} is missing or damaged ({str(error)[:90]}).") from None
+            raise Damaged(f"{self}/{name} is damaged ({str(error)[:90]}).") from None
         if version > FORMAT_VERSION:
             raise NewerFormat(f"{self}/{name} has format version {version}. Upgrade cbmsweep to read it.")
         return found
 
-    def has_footer(self, table: str, stem: str) -> bool:
+    def is_complete(self, table: str, stem: str) -> bool:
         """Whether a Parquet file exists and ends as one should. It costs far less than reading a large one."""
-        try:
-            with self.files.open_input_file(self._path(f"{table}/{stem}.parquet")) as file:
-                pq.read_metadata(file)
-        except (pa.ArrowException, OSError):
-            return False
-        return True
 
-    def status(self) -> dict[str, Any] | None:
-        """What the last sweep here said of its progress."""
+        def ending(path: str) -> bytes:
+            with self.files.open_input_file(path) as file:
+                return file.read_at(4, max(file.size() - 4, 0))
+
         try:
-            return json.loads(self.read(STATUS_FILE))
-        except (OSError, ValueError):
-            return None
+            return self._patiently(table_file(table, stem), ending) == b"PAR1"
+        except Damaged:
+            return False
 
     def write(self, name: str, data: bytes) -> None:
         """The file appears whole or not at all. A bucket guarantees that by itself."""
@@ -112,7 +135,7 @@ class Folder:
         target = f"{parent}/.{base}.{secrets.token_hex(4)}.tmp" if self.is_local else path
         try:
             if self.is_local:
-                self.files.create_dir(parent)
+                self.files.create_dir(parent or "/")
             with self.files.open_output_stream(target, compression=None) as stream:
                 stream.write(data)
             if self.is_local:
@@ -137,16 +160,14 @@ class Folder:
             write_statistics=False,
             write_page_checksum=True,
         )
-        self.write(f"{table}/{stem}.parquet", sink.getvalue().to_pybytes())
-
-    def sizes(self, folder: str) -> dict[str, int]:
-        """The bytes of each file in a subfolder."""
-        return {info.base_name: info.size for info in self._listing(folder) if info.is_file}
-
-    def stamps(self, folder: str) -> dict[str, str]:
-        """The size and time of each file in a subfolder."""
-        return {info.base_name: f"{info.size} {info.mtime_ns}" for info in self._listing(folder) if info.is_file}
+        self.write(table_file(table, stem), sink.getvalue().to_pybytes())
 
     def delete(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self.files.delete_file(self._path(name))
+
+    def set_aside(self, name: str) -> None:
+        """Move a file, if it exists, to where nothing reads or replaces it."""
+        if self.exists(name):
+            self.write(f"{_DAMAGED_FOLDER}/{name}.{secrets.token_hex(4)}", self.read(name))
+            self.delete(name)

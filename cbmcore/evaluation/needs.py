@@ -36,7 +36,7 @@ def checked_needs(names: Iterable[str]) -> tuple[Need, ...]:
 
 def unmet_needs(
     dataset: Dataset, concepts: Iterable[Variable], model: type[ConceptModel], config: ModelConfig
-) -> dict[Need, str]:
+) -> dict[str, str]:
     """The needs that a model with these concepts can't meet on this data, each with the reason."""
     continuous = {concept.kind == "continuous" for concept in concepts}
     related = {nuisance.task_related for nuisance in dataset.nuisances}

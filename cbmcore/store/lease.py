@@ -14,11 +14,14 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from analysis.store import version_1
-from analysis.store.folder import Folder
-from analysis.store.schema import STATUS_FILE, ResultsError
+from cbmcore.base.cache import cache_root
+from cbmcore.base.errors import ResultsError
+from cbmcore.store.folder import Folder
+from cbmcore.store.reading import read_status, unwritten_records
+from cbmcore.store.record import write_record
+from cbmcore.store.schema import FORMAT_VERSION, STATUS_FILE
 
-FORMAT_VERSION = 2
+JOURNAL_FILE = "optuna.log"
 _SECONDS_BETWEEN_WRITES, _BEAT_SECONDS, _STALE_SECONDS = 0.5, 5, 60
 
 
@@ -26,13 +29,13 @@ def work_folder(store: Folder) -> Path:
     """Where the files go that need a real disk: the lock, Optuna's journal and TensorBoard's events."""
     if store.is_local:
         return Path(store.root)
-    from cbmcore.base.cache import cache_root
-
     return cache_root() / "stores" / hashlib.sha256(str(store).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)
 class RunNote:
+    """A few words on one run."""
+
     run_id: str
     arm: str
     text: str
@@ -73,10 +76,10 @@ def is_live(status: dict[str, Any]) -> bool:
 class Lease:
     """A file lock keeps out this machine's other processes. A heartbeat in the status file keeps out other machines."""
 
-    def __init__(self, store: Folder) -> None:
+    def __init__(self, store: Folder, overwrite: bool = False) -> None:
+        self._overwrite = overwrite
         self._store, self._guard, self._written = store, threading.Lock(), 0.0
         self._activity = self._activity_written = Activity()
-        self._version_1: dict[str, Any] = {}
 
     def update(self, activity: Activity) -> None:
         self._activity = activity
@@ -97,20 +100,20 @@ class Lease:
                 "updated": time.time(),
                 "active": active,
                 "activity": asdict(self._activity_written),
-                version_1.STATUS_KEY: self._version_1,
             }
             self._store.write(STATUS_FILE, json.dumps(status).encode())
             self._written = time.monotonic()
 
     @contextmanager
     def held(self) -> Iterator["Lease"]:
+        self._refuse_others_files()
         try:
             folder = work_folder(self._store)
             folder.mkdir(parents=True, exist_ok=True)
             lock = FileLock(folder / ".lock", timeout=0)
             lock.acquire()
         except Timeout:
-            raise self._refusal(self._store.status() or {}) from None
+            raise self._refusal(read_status(self._store)) from None
         except OSError as error:
             raise ResultsError(f"Could not write in {self._store}: {error.strerror}. Choose another --out.") from None
         stop = threading.Event()
@@ -121,10 +124,13 @@ class Lease:
                     self._write_if_due()
 
         try:
-            status = self._store.status() or {}
+            status = read_status(self._store)
             if is_live(status) and status["host"] != platform.node():
                 raise self._refusal(status)
-            self._version_1 = version_1.last_status(self._store)
+            for record in unwritten_records(self._store):  # They depend on the status file, which is replaced now.
+                write_record(self._store, record)
+            if not status:
+                self._store.set_aside(STATUS_FILE)
             self._write(active=True)
             heart = threading.Thread(target=beat, daemon=True)
             heart.start()
@@ -137,6 +143,18 @@ class Lease:
                     self._write(active=False)
         finally:
             lock.release()
+
+    def _refuse_others_files(self) -> None:
+        """A folder without our status file or any run is someone else's, and so are these files in it."""
+        store = self._store
+        if self._overwrite or read_status(store) or store.run_ids():
+            return
+        for name in (STATUS_FILE, JOURNAL_FILE):
+            if store.exists(name):
+                raise ResultsError(
+                    f"{store}/{name} wasn't written by cbmsweep, and a sweep would replace it. Choose another --out, "
+                    "or add --overwrite."
+                )
 
     def _refusal(self, status: dict[str, Any]) -> ResultsError:
         who = f" (process {status['pid']} on {status['host']})" if "pid" in status else ""

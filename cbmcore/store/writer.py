@@ -8,21 +8,13 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from analysis.store.folder import Folder, NewerFormat
-from analysis.store.runs import (
-    PART_OF_TABLE,
-    Row,
-    StoredRun,
-    part_columns,
-    read_row,
-    read_rows,
-    tables_of,
-    without_parts,
-)
-from analysis.store.schema import LARGE_TABLES, TABLES, ResultsError, weights_file
-from analysis.store.selection import Objective
-from cbmcore.evaluation.part import Rows
-from sweeps.engine.storage.arrow_tables import as_table, row_as_table
+from cbmcore.base.errors import Damaged
+from cbmcore.store.arrow_tables import KeyTypes, as_table, row_as_table
+from cbmcore.store.folder import Folder
+from cbmcore.store.reading import read_row, read_rows
+from cbmcore.store.runs import PART_OF_TABLE, StoredRun, part_columns, tables_of, without_parts
+from cbmcore.store.schema import LARGE_TABLES, TABLES, Row, Rows, table_file, weights_file
+from cbmcore.store.selection import Objective
 
 
 def prune_flag(run_id: str) -> str:
@@ -34,6 +26,8 @@ def heartbeat_file(run_id: str) -> str:
 
 
 class Store(Folder):
+    """A results folder that runs are committed to."""
+
     def has_run(self, run_id: str) -> bool:
         return self.exists(f"runs/{run_id}.parquet")
 
@@ -53,9 +47,7 @@ class Store(Folder):
                     if table not in LARGE_TABLES:
                         self.read_table(table, run_id)
                 return StoredRun.of(row)
-            except NewerFormat:
-                raise
-            except ResultsError as error:
+            except Damaged as error:
                 return str(error)
 
         ids = self.run_ids()
@@ -67,22 +59,22 @@ class Store(Folder):
     def _usable(self, row: Row) -> Row:
         """The row, less the parts whose large tables are missing or cut short. Those come back from the weights."""
         large = [table for table in tables_of(row) if table in LARGE_TABLES]
-        return _without_tables(row, [table for table in large if not self.has_footer(table, row["run_id"])])
+        return _without_tables(row, [table for table in large if not self.is_complete(table, row["run_id"])])
 
     def objective_values(self, run_id: str, objectives: Sequence[Objective]) -> Row:
         """The columns `objective` and `objective_2`, from the run's stored validation metrics."""
         return objective_columns(self.read_table("metrics", run_id), objectives)
 
-    def commit(self, row: Row, rows: Iterable[Rows] = ()) -> None:
+    def commit(self, row: Row, key_types: KeyTypes, rows: Iterable[Rows] = ()) -> None:
         """Write a new run's tables, and then its row."""
         run_id, tables = row["run_id"], _joined(row["run_id"], rows)
         for name, table in tables.items():
             self.write_table(name, run_id, table)
         for name in TABLES.keys() - tables.keys() - {"runs"}:  # Left by an earlier attempt.
-            self.delete(f"{name}/{run_id}.parquet")
-        self.write_row(row | {"tables": json.dumps(sorted(tables))})
+            self.delete(table_file(name, run_id))
+        self.write_row(row | {"tables": json.dumps(sorted(tables))}, key_types)
 
-    def replace_parts(self, row: Row, parts: Sequence[str], rows: Iterable[Rows]) -> Row:
+    def replace_parts(self, row: Row, key_types: KeyTypes, parts: Sequence[str], rows: Iterable[Rows]) -> Row:
         """Put new rows in the place of what these parts gave before. Returns the row, which doesn't list the parts yet.
 
         They are struck from the stored row first, so that no crash leaves new values under an old key.
@@ -91,11 +83,13 @@ class Store(Folder):
         kept = {name: state for name, state in stored.parts.items() if name not in parts}
         row = row | part_columns(kept)
         if len(kept) < len(stored.parts):
-            self.write_row(row)
+            self.write_row(row, key_types)
         present, added = tables_of(row), _joined(run_id, rows)
         for name in {*present, *added}:
             pieces = [added[name]] if name in added else []
-            if name in present:
+            if name not in present:  # Any file of that name was cut short.
+                self.set_aside(table_file(name, run_id))
+            else:
                 old = read_rows(self, name, run_id)
                 rest = without_parts(name, old, parts, stored.specs)
                 if not pieces and len(rest) == len(old):
@@ -105,12 +99,23 @@ class Store(Folder):
             self.write_table(name, run_id, pa.concat_tables(pieces).replace_schema_metadata(metadata))
         return row | {"tables": json.dumps(sorted({*present, *added}))}
 
-    def write_row(self, row: Row) -> None:
-        self.write_table("runs", row["run_id"], row_as_table(row))
+    def write_row(self, row: Row, key_types: KeyTypes) -> None:
+        self.write_table("runs", row["run_id"], row_as_table(row, key_types))
 
     def forget(self, run_id: str) -> None:
         """Uncommit a run, so that it is done again. Its checkpoint stays."""
-        self.delete(f"runs/{run_id}.parquet")
+        self.delete(table_file("runs", run_id))
+
+    def set_run_aside(self, run_id: str) -> None:
+        """Uncommit a run that has a damaged file, and keep all its files where doing it again won't replace them."""
+        for name in (*(table_file(table, run_id) for table in TABLES), weights_file(run_id)):
+            self.set_aside(name)
+
+    def remove_table(self, row: Row, key_types: KeyTypes, table: str) -> Row:
+        """Delete a large table of a run, with the part that gave it. Returns the new row."""
+        self.write_row(row := _without_tables(row, [table]), key_types)
+        self.delete(table_file(table, row["run_id"]))
+        return row
 
 
 def _without_tables(row: Row, lost: list[str]) -> Row:

@@ -1,22 +1,25 @@
 """Objectives, and the rule that picks a search's winners. The sweep and the report share it, so they can't disagree."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
-from analysis.store.metric_specs import StoredMetric
+from cbmcore.store.specs import MetricSpec
 
 
 @dataclass(frozen=True)
 class Objective:
+    """A validation metric to select by, with its direction."""
+
     label: str
     """A metric's name, after `min:` or `max:` if the direction was given outright."""
-    metric: StoredMetric
+    metric: MetricSpec
     sign: int
     """+1 if higher is better, and −1 if lower is."""
 
     @classmethod
-    def parse(cls, label: str, spec_of: Callable[[str], StoredMetric]) -> Self:
+    def parse(cls, label: str, spec_of: Callable[[str], MetricSpec]) -> Self:
         direction, _, name = label.partition(":")
         if direction in ("min", "max"):
             metric = spec_of(name)
@@ -36,3 +39,12 @@ def front(values: Sequence[Sequence[float]], objectives: Sequence[Objective]) ->
         if not kept or (len(objectives) > 1 and gains[i][1] > gains[kept[-1]][1]):
             kept.append(i)
     return kept
+
+
+def score(headline: Callable[[int, bool], float | None], levels: Iterable[int], has_concepts: bool) -> float | None:
+    """The metric `score`: the mean over these levels of the headline, without and with that level corrected.
+
+    `headline(level, corrected)` gives the accuracy, or R². The score is None if any of those is.
+    """
+    terms = [headline(level, corrected) for level in levels for corrected in (False, True)[: 1 + has_concepts]]
+    return None if None in terms else fmean(term for term in terms if term is not None)

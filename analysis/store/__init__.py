@@ -1,1 +1,0 @@
-"""The results format, and reading it."""

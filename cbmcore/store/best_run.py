@@ -1,0 +1,85 @@
+"""Finding a study's main data, and the run on it that is best on validation."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from cbmcore.base.errors import ResultsError
+from cbmcore.store.results import StoredResults
+from cbmcore.store.schema import Row
+from cbmcore.store.selection import score
+from cbmcore.store.standing import Standing
+
+
+def data_ids(runs: pd.DataFrame) -> pd.Series:
+    """The same for all runs that may share a table."""
+    return runs.pooled_data.fillna(runs.data_fingerprint)
+
+
+def alteration(row: Mapping[str, Any]) -> float:
+    """How far a run's data is from the dataset as it is. A study's main results are those with the least."""
+
+    def value(key: str, default: float) -> float:
+        return row[key] if isinstance(row.get(key), float) and not math.isnan(row[key]) else default
+
+    return value("data.concept_noise", 0) + value("data.test_noise", 0) + 1 - value("data.train_fraction", 1)
+
+
+def planned_order(results: StoredResults) -> dict[str, int]:
+    """Each run's first place in its study's record."""
+    return {e.run_id: i for record in results.records.values() for i, e in reversed(list(enumerate(record.entries)))}
+
+
+def best_run(results: StoredResults, budget: int | None) -> tuple[str, str]:
+    """The run to export, and the rule that chose it. Only validation values are looked at."""
+    done = results.runs.query("status == 'done' and role == 'replicate'")
+    if done.empty:
+        raise ResultsError("No replicate has finished yet, so there is nothing to select.")
+    runs = _on_the_main_data(done, planned_order(results))
+    runs = runs[runs.not_applicable == ""].sort_values("seed")
+    validation = results.metrics.query("split == 'val'").set_index(["run_id", "metric", "level"]).value.to_dict()
+
+    candidates = []
+    for _, seeds in runs.groupby([runs.arm, runs.pooled_config.fillna(runs.config_id), runs.training_version]):
+        rows: list[Any] = seeds.to_dict("records")
+        if _level_for(rows[0], budget):
+            merits = pd.Series([_merit(row, budget, validation) for row in rows], dtype=float)
+            candidates.append((rows[0]["standing"] == Standing.CURRENT, merits.fillna(-math.inf).mean(), rows[0]))
+    if not candidates:
+        offered = ", ".join(map(str, sorted({int(level) for text in runs.levels for level in text.split("-")})))
+        raise ResultsError(f"No run has a head for a budget of {budget}. The budgets here are: {offered or 'none'}.")
+    best = max(candidates, key=lambda candidate: candidate[:2])[2]
+    rule = f"the first seed of the config of {best['arm']} that has the best mean validation score at this budget."
+    if done.groupby(["study", "data.name"]).ngroups > 1:
+        rule += f" Of the studies and datasets here, the latest was used: {best['study']} on {best['data.name']}."
+    return best["run_id"], rule
+
+
+def _on_the_main_data(runs: pd.DataFrame, order: Mapping[str, int]) -> pd.DataFrame:
+    """Of the study and dataset that finished last."""
+    latest = runs.sort_values("finished").iloc[-1]
+    runs = runs[(runs.study == latest.study) & (runs["data.name"] == latest["data.name"])]
+    rows: list[Any] = runs.assign(data_id=data_ids(runs)).to_dict("records")
+    main = min(rows, key=lambda row: (alteration(row), order.get(row["run_id"], len(order))))
+    return runs[data_ids(runs) == main["data_id"]]
+
+
+def _level_for(row: Row, budget: int | None) -> int | None:
+    """The level whose validation values stand for the budget. A shared head can be cut between its levels."""
+    levels = [int(level) for level in row["levels"].split("-")]
+    if budget is None:
+        return levels[-1]
+    if budget in levels or (row.get("model.shared_head") is True and 0 < budget <= levels[-1]):
+        return max((level for level in levels if level <= budget), default=levels[0])
+    return None
+
+
+def _merit(row: Row, budget: int | None, validation: Mapping[Any, float]) -> float | None:
+    measure = "accuracy" if row["task"] == "classification" else "r2"
+
+    def headline(level: int, corrected: bool) -> float | None:
+        return validation.get((row["run_id"], f"corrected_{measure}" if corrected else measure, level))
+
+    return score(headline, [_level_for(row, budget) or 0], has_concepts=True)

@@ -1,0 +1,85 @@
+"""What is known of a metric or a correction policy beside its values. A run's row holds this for each metric."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
+from functools import lru_cache
+from typing import Any, Literal, Self
+
+Unit = Literal["fraction", "number"]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """A way of choosing corrections, and the expert who makes them."""
+
+    label: str
+    """`NAME[:group][:realign][:error=P or :second]`, such as `random:group` or `prefix:error=0.1`."""
+    name: str
+    by_group: bool = False
+    error: float = 0.0
+    """The chance that the expert gives a wrong value."""
+    second: bool = False
+    """Whether the expert is the dataset's second annotator."""
+    is_oracle: bool = False
+    realign: bool = False
+    """Whether a network updates the other concepts after each correction."""
+
+    @property
+    def marked(self) -> str:
+        """Its label, with a warning if it knows the truth."""
+        return f"{self.label} (oracle)" if self.is_oracle and self.name != "oracle" else self.label
+
+    @property
+    def follows_prefixes(self) -> bool:
+        """Whether k corrections are the model's first k concepts, which a matched head can read."""
+        return self.name == "prefix" and not self.by_group and not self.realign
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    """A metric's unit, direction and needs. Nothing reads a meaning out of a metric's name."""
+
+    name: str
+    part: str = ""
+    """The part of the evaluation that computes it."""
+    unit: Unit = "number"
+    """A fraction is shown in percent."""
+    higher_is_better: bool = True
+    needs: tuple[str, ...] = ()
+    built_in: bool = True
+    policy: Policy | None = None
+    """For the area under a correction curve: that curve's policy."""
+    target: float | None = None
+    """For a result of the stopping rule: the accuracy that the rule aims for."""
+    each_epoch: bool = field(default=False, compare=False)
+    """Whether it is cheap enough to measure during training, so that a search on it can prune. It isn't stored."""
+    is_objective: bool = field(default=True, compare=False)
+    """Whether a search may optimise it. It isn't stored."""
+
+    @property
+    def in_percent(self) -> bool:
+        return self.unit == "fraction"
+
+    @classmethod
+    def from_json(cls, facts: dict[str, Any]) -> Self:
+        policy = Policy(**facts["policy"]) if facts.get("policy") else None
+        return replace(cls(**facts), needs=tuple(facts.get("needs", ())), policy=policy)
+
+
+Specs = Mapping[str, MetricSpec]
+
+
+def changed_fields(record: Any) -> dict[str, Any]:
+    """A dataclass's stored fields, less those at their default."""
+    stored = [info for info in fields(record) if info.compare]
+    return {info.name: getattr(record, info.name) for info in stored if getattr(record, info.name) != info.default}
+
+
+@lru_cache(maxsize=256)
+def decode_specs(text: str) -> Specs:
+    return {facts["name"]: MetricSpec.from_json(facts) for facts in json.loads(text)}
+
+
+def encode_specs(specs: Specs) -> str:
+    return json.dumps([changed_fields(specs[name]) for name in sorted(specs)], default=vars, separators=(",", ":"))

@@ -1,0 +1,69 @@
+"""Which finished runs a sweep takes out of its study, and why."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from cbmcore.base.errors import some
+from cbmcore.store.reading import read_row
+from cbmcore.store.record import Entry
+from cbmcore.swept import Stored
+from cbmcore.training.revisions import REVISIONS
+from sweeps.engine.planning.options import as_text
+from sweeps.engine.scheduling.schedule import Schedule
+
+
+def departure_notes(schedule: Schedule) -> list[str]:
+    """What to say at the start. A search that is only continued may keep its winner, so its runs aren't counted."""
+    earlier = schedule.plan.earlier
+    continued = {search.id for search in schedule.searches if not search.finished}
+    leaving = {
+        entry.run_id: entry
+        for entry in (earlier.entries if earlier else ())
+        if entry.run_id in schedule.stored and schedule.stored[entry.run_id].status in ("done", "pruned")
+        if entry.run_id not in schedule.uses and entry.labels.search_id not in continued
+    }
+    if not leaving:
+        return []
+    alike: dict[object, list[Entry]] = {}
+    for entry in leaving.values():
+        alike.setdefault((entry.labels.arm, entry.labels.search_id or entry.config_id), []).append(entry)
+    reasons: Counter[str] = Counter()
+    for entries in alike.values():
+        reasons[_reason(schedule, entries[0])] += len(entries)
+    return [
+        f"{len(leaving)} finished run(s) will leave the study once this sweep has a result. They stay in the store, "
+        "and count again if you undo the change.",
+        *(f"  {count}: {reason}" for reason, count in reasons.most_common(10)),
+    ]
+
+
+def _reason(schedule: Schedule, entry: Entry) -> str:
+    plan, arm = schedule.plan, entry.labels.arm
+    points = [point for point in plan.points if point.arm.name == arm]
+    if not points:
+        return f"the arm {arm} is no longer in the study"
+    if (preset := points[0].arm.options.preset) != entry.labels.preset:
+        return f"the preset is {preset}, not {entry.labels.preset}"
+    point = min(points, key=lambda point: len(_changed_keys(entry.point, point.place)))
+    job = plan.job(point, next(point.corners()), entry.labels.seed)
+    before = Stored(schedule.store, read_row(schedule.store, entry.run_id)).config_for(job.config)
+    searched = {*point.space, *json.loads(entry.labels.searched), *job.files}
+    if changed := [key for key in _changed_keys(before, job.config) if key not in searched]:
+        return some((f"{key} is {as_text(job.config[key])}, not {as_text(before[key])}" for key in changed), 3)
+    if job.facts.data_fingerprint != entry.data_fingerprint:
+        return "the data, or its split, has changed"
+    if job.facts.code != entry.code:
+        return "your own code has changed"
+    if job.facts.config_id == entry.config_id and not point.space:
+        return "the study has other seeds"
+    config, dataset = plan.opened(job)
+    causes = ["the search has changed"] * bool(searched - job.files.keys()) + [
+        f"{key} has changed" for key in job.files
+    ]
+    causes += [f"cbmsweep was corrected: {r.reason}" for r in REVISIONS if r.tag and r.applies(config, dataset)]
+    return ", or ".join(causes) or "the backbone's weights have changed"
+
+
+def _changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    return [key for key in now if key in before and as_text(before[key]) != as_text(now[key])]

@@ -1,1 +1,0 @@
-"""Writing to a results folder, one process at a time."""
