@@ -9,7 +9,7 @@ demo: .venv/ready
 
 # The pages that are written from the code are checked in, so the site needs neither torch nor Ray.
 docs: | $(BIN)/python
-	$(BIN)/pip install -q -c constraints.txt latex2mathml mkdocs mkdocs-material
+	$(BIN)/pip install -q -c constraints.txt latex2mathml mkdocs mkdocs-material 'mkdocstrings[python]'
 	$(BIN)/mkdocs build
 
 test: .venv/ready-dev

@@ -5,7 +5,25 @@ theme:
   name: material
   font: false
   features: [navigation.sections, content.code.copy]
-plugins: [search]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            preload_modules: [cbmcore, analysis]
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_labels: false
+            show_if_no_docstring: true
+            inherited_members: true
+            members: false
+            members_order: source
+            docstring_section_style: list
+            docstring_options: {warn_missing_types: false, warn_unknown_params: false}
 hooks: [docs/formulas.py]
 exclude_docs: "*.py"
 validation: {anchors: warn, omitted_files: warn, unrecognized_links: warn}

@@ -64,7 +64,9 @@ def write_report(results: StoredResults, out: Folder, overwrite: bool = False) -
 
 def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, Any]:
     c, others = section.main, other_papers(section)
-    runs = pd.concat([own.runs for own in section.comparisons]).sort_values(["arm", "role", "seed", "trial"])
+    runs = pd.concat([comparison.runs for comparison in section.comparisons]).sort_values(
+        ["arm", "role", "seed", "trial"]
+    )
     record = c.results.records.get(c.study)
     shown: dict[str, list[dict[str, Any]]] = defaultdict(list)
     folded: dict[str, list[dict[str, Any]]] = defaultdict(list)
@@ -98,9 +100,9 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
         "folded": folded,
         "runs_of": {variant.label: " ".join(variant.run_ids) for variant in c.variants},
         "commands": [
-            (section.label(own.variant) if section.data_keys else own.variant.label, run_id, by_id[run_id])
-            for own in section.placed
-            for run_id in own.variant.run_ids
+            (section.label(placed.variant) if section.data_keys else placed.variant.label, run_id, by_id[run_id])
+            for placed in section.placed
+            for run_id in placed.variant.run_ids
         ],
     }
 

@@ -3,10 +3,15 @@
 import argparse
 import io
 import sys
+from functools import partial
 
 
-def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m analysis.report", description="Write the report of one or more sweeps.")
+def parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "python -m analysis.report",
+        description="Write the report of one or more sweeps.",
+        formatter_class=partial(argparse.HelpFormatter, width=100),
+    )
     parser.add_argument(
         "results",
         nargs="*",
@@ -27,7 +32,11 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument(
         "--overwrite", action="store_true", help="replace files that aren't this study's report, or that have changed"
     )
-    asked = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: list[str] | None = None) -> int:
+    asked = parser().parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may have letters that the output's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -45,7 +45,7 @@ class Results(StoredResults):
             where: Keep only the configs with these values, as in `{"data.train_fraction": 1}`.
             study: Which one, if the results hold several.
 
-        Example:
+        Examples:
             >>> results = analysis.load("results/example")
             >>> table = results.table({"matryoshka": "Ours", "cbm": "CBM"}, ["accuracy", "auroc"])
             >>> table.to_frame()["Model"].tolist(), "AUROC" in table.to_latex()
@@ -78,7 +78,7 @@ class Results(StoredResults):
             where: As in `table`.
             study: As in `table`.
 
-        Example:
+        Examples:
             >>> figure = analysis.load("results/example").curves("random", {"cbm": "CBM", "matryoshka": "Ours"})
             >>> figure.savefig("curves.pdf")
         """
@@ -104,7 +104,7 @@ def load(
         run_ids: Read only these runs, whether or not they are still in their study.
         all_runs: Also read the runs that have left their study. Their `standing` in `runs` is `"left"`.
 
-    Example:
+    Examples:
         >>> results = analysis.load("results/example")
         >>> sorted(set(results.runs.arm))
         ['cbm', 'matryoshka']

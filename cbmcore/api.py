@@ -67,7 +67,7 @@ def load(name: str, path: Location | None = None, **options: Any) -> Dataset:
         path: The dataset's folder, your table, or its description.
         options: Other `data.*` keys, without the prefix.
 
-    Example:
+    Examples:
         >>> dataset = cbmcore.load("table", "table.csv", test_fraction=0.4)
         >>> len(dataset), len(dataset.rows("test")), len(dataset.concepts)
         (600, 240, 8)
@@ -83,7 +83,7 @@ def describe(name: str, path: Location | None = None, **options: Any) -> describ
         path: As in `load`.
         options: As in `load`.
 
-    Example:
+    Examples:
         >>> description = cbmcore.describe("table", "table.csv")
         >>> description.facts["Concepts"], description.warnings
         ('8 in 2 groups', ())
@@ -110,7 +110,7 @@ def rank(
         order: A value of `model.order`.
         options: As in `load`. A table's `data.split` key is given with its prefix: `**{"data.split": COLUMN}`.
 
-    Example:
+    Examples:
         >>> ranking = cbmcore.rank("table", "table.csv", split="all")
         >>> ranking.concept[0], round(float(ranking.relevance[0]), 3)
         ('a::c0', 0.693)
@@ -138,7 +138,7 @@ def train(config: Mapping[str, Any], path: Location | None = None, seed: int = 0
         path: The dataset's folder, or your table.
         seed: Of the initial weights, the batches and, with `data.resample`, the data.
 
-    Example:
+    Examples:
         >>> run = cbmcore.train({"data.name": "table", "model.name": "matryoshka", "train.epochs": 5}, "table.csv")
         >>> run.model.levels
         (2, 4, 8)
@@ -161,7 +161,7 @@ def open_run(results: Location, run_id: str, data: Location | None = None) -> Sw
         run_id: The run's id, or the start of it.
         data: Where the data is now, if it has moved.
 
-    Example:
+    Examples:
         >>> run_id = analysis.load("results/example").runs.run_id[0]
         >>> run = cbmcore.open_run("results/example", run_id)
         >>> bool(np.isclose(run.curve("random")[0], cbmcore.evaluate(run)["accuracy", 8]))
@@ -192,7 +192,7 @@ def export(
         target_accuracy: What the stopping rule aims for.
         overwrite: Replace files of an export's names even if cbmsweep didn't write them, or they have changed since.
 
-    Example:
+    Examples:
         >>> folder = cbmcore.export("results/example", "model", budget=4)
         >>> sorted(file.name for file in folder.iterdir())
         ['model.json', 'model.safetensors']

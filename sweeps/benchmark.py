@@ -127,7 +127,7 @@ def benchmark_of(model: str, config: Mapping[str, Any] | None = None) -> Study:
         model: The name that you registered it under.
         config: Its own `model.*` keys, where their defaults aren't what you want.
 
-    Example:
+    Examples:
         >>> study = benchmark_of("mine", {"model.width": 32})
     """
     return _study({model: config or {}}, {})

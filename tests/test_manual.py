@@ -9,6 +9,7 @@ import shlex
 import shutil
 import sys
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 from typer.testing import CliRunner
@@ -21,6 +22,7 @@ from cbmcore.evaluation.correcting.policy import POLICIES
 from sweeps.engine import reference
 from sweeps.engine.cli import app
 from sweeps.engine.commands import run
+from sweeps.engine.planning.source_text import OUR_PACKAGES
 
 from support import ROOT, sweep_here
 
@@ -98,3 +100,9 @@ def test_every_model_and_policy_has_its_formula():
 def test_no_table_cell_is_a_paragraph():
     lines = [line for page in (ROOT / "README.md", *DOCS.rglob("*.md")) for line in page.read_text("utf-8").split("\n")]
     assert [cell for line in lines if line.startswith("| ") for cell in line.split("|") if len(cell) > 302] == []
+
+
+def test_the_python_reference_lists_every_public_name():
+    listed = re.findall(r"^::: (.*)", (DOCS / "reference/python.md").read_text(), re.MULTILINE)
+    public = {f"{package}.{name}" for package in OUR_PACKAGES for name in import_module(package).__all__}
+    assert public <= set(listed)

@@ -46,6 +46,8 @@ _CHAPTERS = {
 
 @dataclass(frozen=True)
 class Paper:
+    """One of the two papers, and the tables and plots that belong to it."""
+
     name: str
     models: tuple[str, ...]
     """A study concerns the paper if it has one of these."""
@@ -107,8 +109,8 @@ def across_datasets(found: dict[str, Section]) -> list[Artefact]:
 
 def _all(results: StoredResults) -> list[tuple[str, Artefact]]:
     found = named(results)
-    own = [(name, a) for name, section in found.items() for chapter in chapters(section).values() for a in chapter]
-    return [(f"{name}/{a.key}", a) for name, a in [*own, *((across.NAME, a) for a in across_datasets(found))]]
+    by_study = [(name, a) for name, section in found.items() for chapter in chapters(section).values() for a in chapter]
+    return [(f"{name}/{a.key}", a) for name, a in [*by_study, *((across.NAME, a) for a in across_datasets(found))]]
 
 
 def tables(results: StoredResults) -> dict[str, pd.DataFrame]:
@@ -117,7 +119,7 @@ def tables(results: StoredResults) -> dict[str, pd.DataFrame]:
     Args:
         results: From `load` or `Study.run`.
 
-    Example:
+    Examples:
         >>> best = analysis.tables(analysis.load("results/example"))["example/best"]
         >>> best["Model"].tolist(), best["Accuracy (%) n"].tolist()
         (['cbm', 'matryoshka'], [2, 2])
@@ -131,7 +133,7 @@ def figures(results: StoredResults) -> dict[str, Figure]:
     Args:
         results: From `load` or `Study.run`.
 
-    Example:
+    Examples:
         >>> figure = analysis.figures(analysis.load("results/example"))["example/budget"]
         >>> figure.savefig("budget.pdf")
     """

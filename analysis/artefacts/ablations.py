@@ -75,8 +75,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
         columns = {f"Less {parent.label}": column(parent) for parent in parents}
         rows = [
-            {"Figure": figure} | {name: own.get(figure, "") for name, own in columns.items()}
-            for figure in dict.fromkeys(figure for own in columns.values() for figure in own)
+            {"Figure": figure} | {name: figures.get(figure, "") for name, figures in columns.items()}
+            for figure in dict.fromkeys(figure for figures in columns.values() for figure in figures)
         ]
         caption = (
             f"Does the bottleneck make early corrections work better, and what does it cost? The test figures of "

@@ -76,7 +76,8 @@ def _per_model(columns: dict[str, Comparison], metric: str) -> pd.DataFrame:
     labels = dict.fromkeys(label for column in cells.values() for label in column)
     return pd.DataFrame(
         [
-            {"Model": label} | {name: own.get(label, MISSING if name in columns else "") for name, own in cells.items()}
+            {"Model": label}
+            | {name: column.get(label, MISSING if name in columns else "") for name, column in cells.items()}
             for label in labels
         ],
         dtype=object,

@@ -14,10 +14,10 @@ from analysis.stats.variants import Variant
 def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:
     """The smallest level within a point of the variant's best, on validation, and its test figure."""
     if variant.no_concepts:
-        return {"Fewest concepts": "n/a", "With those": "n/a"}
+        return {"Fewest concepts": "n/a", "Accuracy with that many": "n/a"}
     scores = {level: c.mean(variant, c.measure, level, "val") for level in variant.levels}
     level = next((level for level, score in scores.items() if score >= max(scores.values()) - 1), variant.levels[-1])
-    return {"Fewest concepts": level, "With those": c.cell(variant, c.measure, level)}
+    return {"Fewest concepts": level, "Accuracy with that many": c.cell(variant, c.measure, level)}
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
@@ -35,7 +35,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     ]
     nested = any(len(variant.levels) > 1 for variant in c.best_per_model)
     unused = [] if any(variant.chosen for variant in c.best_per_model) else ["Searched keys"]
-    unused += [] if nested else ["Fewest concepts", "With those"]
+    unused += [] if nested else ["Fewest concepts", "Accuracy with that many"]
     rows = [{name: value for name, value in row.items() if name not in unused} for row in rows]
     rule = (
         f"Chosen by the mean validation {c.objective.label}; "

@@ -128,8 +128,8 @@ def _by_nuisance(c: Comparison, stored: Breakdowns, crossed: Breakdowns) -> Iter
         for name, item, samples in rows.drop_duplicates(["name", "item"])[["name", "item", "samples"]].to_numpy():
             where = {"Model": variant.label, "Nuisance": name, "Value": item}
             values.append(where | {"Samples": samples, "Accuracy (%)": cells[name, item]})
-        for name, own in rows.groupby("name", sort=False):
-            line = {"Model": variant.label, "Nuisance": name} | _worst(own, "value")
+        for name, of_nuisance in rows.groupby("name", sort=False):
+            line = {"Model": variant.label, "Nuisance": name} | _worst(of_nuisance, "value")
             if variant in crossed:
                 line |= _worst(crossed[variant][crossed[variant].name == name], "value and class")
             worst.append(line)

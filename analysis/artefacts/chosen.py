@@ -34,6 +34,8 @@ _AREA = "correction_auc"
 
 @dataclass(frozen=True, repr=False)
 class ChosenTable:
+    """A table that `Results.table` gives, ready to print or to save."""
+
     cells: pd.DataFrame
     notes: str
     """What its cells mean."""
@@ -87,7 +89,7 @@ def _renamed(given: Any) -> dict[Any, str | None]:
 
 @dataclass(frozen=True)
 class Choice:
-    """Which configs to show."""
+    """The configs that a user has chosen to show, as the rows of a table or the lines of a plot."""
 
     section: Section
     rows: dict[Placed, str]
@@ -109,34 +111,34 @@ class Choice:
         if study is not None and study not in found:
             raise _unknown("study", study, list(found))
         section = found[study or next(iter(found))]
-        placed = [own for own in section.placed if own.variant.is_current]
+        placed = [row for row in section.placed if row.variant.is_current]
         for key, value in where.items():
-            if not any(key in own.variant.config for own in placed):
-                raise _unknown("key", key, sorted({name for own in placed for name in own.variant.config}))
-            values = sorted({str(own.variant.config[key]) for own in placed if key in own.variant.config})
-            placed = [own for own in placed if own.variant.row.get(key) == value or key not in own.variant.config]
-            if not any(key in own.variant.config for own in placed):
+            if not any(key in row.variant.config for row in placed):
+                raise _unknown("key", key, sorted({name for row in placed for name in row.variant.config}))
+            values = sorted({str(row.variant.config[key]) for row in placed if key in row.variant.config})
+            placed = [row for row in placed if row.variant.row.get(key) == value or key not in row.variant.config]
+            if not any(key in row.variant.config for row in placed):
                 raise _unknown(f"value of {key}:", str(value), values)
-        present = list(dict.fromkeys(own.variant.arm for own in placed))
+        present = list(dict.fromkeys(row.variant.arm for row in placed))
         rows = {}
         for arm, name in _renamed(present if arms is None else arms).items():
             if arm not in present:
                 raise _unknown("finished arm", arm, present)
-            own_rows = [own for own in placed if own.variant.arm == arm]
-            labels = [section.label(own.variant, (*where, *filter(None, [free])), name) for own in own_rows]
-            for own, label in zip(own_rows, labels, strict=True):  # A search on two objectives has several winners.
-                rows[own] = f"{label} ({own.variant.chosen})" if labels.count(label) > 1 and not free else label
+            own_rows = [row for row in placed if row.variant.arm == arm]
+            labels = [section.label(row.variant, (*where, *filter(None, [free])), name) for row in own_rows]
+            for row, label in zip(own_rows, labels, strict=True):  # A search on two objectives has several winners.
+                rows[row] = f"{label} ({row.variant.chosen})" if labels.count(label) > 1 and not free else label
         return cls(section, rows)
 
     def policy(self, label: str) -> Any:
-        policies = {policy.label: policy for own in self.rows for policy in own.comparison.policies}
+        policies = {policy.label: policy for row in self.rows for policy in row.comparison.policies}
         if label not in policies:
             raise _unknown("policy", label, list(policies))
         return policies[label]
 
     def check_metric(self, name: str) -> None:
         stored = list(
-            {metric for own in self.rows for metric in (*own.comparison.metrics, *own.comparison.own_metrics)}
+            {metric for row in self.rows for metric in (*row.comparison.metrics, *row.comparison.own_metrics)}
         )
         if name not in stored:
             raise _unknown("metric", name, sorted(stored))
@@ -169,21 +171,21 @@ def table(choice: Choice, metrics: Metrics | None, level: int | None, split: str
         if policy and metric == _AREA:
             metric, at = (
                 next(
-                    own.comparison.policies[policies[0]]
-                    for own in choice.rows
-                    if policies[0] in own.comparison.policies
+                    row.comparison.policies[policies[0]]
+                    for row in choice.rows
+                    if policies[0] in row.comparison.policies
                 ),
                 None,
             )
         choice.check_metric(metric)
-        if split == "val" and not any(metric in own.comparison.validation_metrics for own in choice.rows):
+        if split == "val" and not any(metric in row.comparison.validation_metrics for row in choice.rows):
             raise ResultsError(f"{metric} is stored for validation only where it is the study's --objective.")
         title = _title(main, metric)
         if policy and metric == main.measure and at is not None and split == "test":
-            cells = [own.comparison.point_of_curve(own.variant, policy, at) for own in choice.rows]
+            cells = [row.comparison.point_of_curve(row.variant, policy, at) for row in choice.rows]
             title += f", {at} corrected"
         else:
-            cells = [own.comparison.cell(own.variant, metric, at, split) for own in choice.rows]
+            cells = [row.comparison.cell(row.variant, metric, at, split) for row in choice.rows]
             title += "" if at is None else f", {at} concepts"
         policies += filter(None, [main.spec(metric).policy])
         columns[name or title] = _with_winners(cells, list(choice.rows), main.spec(metric).higher_is_better)
@@ -195,14 +197,14 @@ def table(choice: Choice, metrics: Metrics | None, level: int | None, split: str
         f"On the {'test' if split == 'test' else 'validation'} split.",
         *cell_notes(frame, [r.variant for r in choice.rows]),
     ]
-    if len({own.comparison for own in choice.rows}) > 1:
+    if len({row.comparison for row in choice.rows}) > 1:
         notes.append("A row is compared only with those on the same data.")
     return ChosenTable(frame, " ".join(notes) + policy_notes(policies))
 
 
 def _with_winners(cells: list[Any], rows: list[Placed], higher_is_better: bool) -> list[Any]:
-    for c in {own.comparison for own in rows}:
-        places = [i for i, own in enumerate(rows) if own.comparison is c]
+    for c in {row.comparison for row in rows}:
+        places = [i for i, row in enumerate(rows) if row.comparison is c]
         for i, cell in zip(places, mark_winner([cells[i] for i in places], higher_is_better), strict=True):
             cells[i] = cell
     return cells
@@ -211,19 +213,19 @@ def _with_winners(cells: list[Any], rows: list[Placed], higher_is_better: bool) 
 def correction_curves(choice: Choice, policies: Names, head: str, by_cost: bool) -> Figure:
     """One arm keeps its colour, and one policy its dashes."""
     chosen = {choice.policy(label): name for label, name in _renamed(policies).items()}
-    rows = {own: label for own, label in choice.rows.items() if not own.variant.no_concepts}
+    rows = {row: label for row, label in choice.rows.items() if not row.variant.no_concepts}
     with mpl.rc_context(COLUMN_STYLE):
         figure = ColumnFigure()
         axes, most = figure.subplots(), 0
-        for own, label in rows.items():
+        for row, label in rows.items():
             for place, (policy, name) in enumerate(chosen.items()):
-                curves = 100 * own.comparison.curves(own.variant, policy.label, head)
-                style = look(own.variant, [row.variant for row in rows]) | {"label": label}
+                curves = 100 * row.comparison.curves(row.variant, policy.label, head)
+                style = look(row.variant, [row.variant for row in rows]) | {"label": label}
                 if len(chosen) > 1:
                     words = [label] * (len(rows) > 1) + [name or policy.marked]
                     style |= {"linestyle": DASHES[place % len(DASHES)], "label": ", ".join(words)}
                 if len(curves):
-                    x = _costs(own, policy.label, head) if by_cost else curves.index
+                    x = _costs(row, policy.label, head) if by_cost else curves.index
                     banded_line(axes, x, curves.mean(axis=1), curves.std(axis=1), style)
                     most = max(most, len(curves) - 1)
         if not most:
@@ -238,11 +240,11 @@ def correction_curves(choice: Choice, policies: Names, head: str, by_cost: bool)
     return figure
 
 
-def _costs(own: Placed, policy: str, head: str) -> pd.Series:
-    costs = own.comparison.curves(own.variant, policy, head, "cost").mean(axis=1)
+def _costs(row: Placed, policy: str, head: str) -> pd.Series:
+    costs = row.comparison.curves(row.variant, policy, head, "cost").mean(axis=1)
     if costs.isna().any():
         raise ResultsError(
-            f"{own.variant.label} has no costs. Run the study again with eval.costs: nothing is retrained."
+            f"{row.variant.label} has no costs. Run the study again with eval.costs: nothing is retrained."
         )
     return costs
 
@@ -251,15 +253,15 @@ def curves_against(choice: Choice, key: str, metric: str | None) -> Figure:
     main = choice.section.main
     choice.check_metric(metric := metric or main.measure)
     series: dict[str, dict[Any, Placed]] = {}
-    for own, label in choice.rows.items():
-        if key in own.variant.config:
-            series.setdefault(label, {}).setdefault(own.variant.config[key], own)
+    for row, label in choice.rows.items():
+        if key in row.variant.config:
+            series.setdefault(label, {}).setdefault(row.variant.config[key], row)
     if not series:
-        raise _unknown("key", key, sorted({name for own in choice.rows for name in own.variant.config}))
+        raise _unknown("key", key, sorted({name for row in choice.rows for name in row.variant.config}))
     firsts = [next(iter(points.values())).variant for points in series.values()]
     lines = []
     for (label, points), first in zip(series.items(), firsts, strict=True):
-        cells = {value: own.comparison.cell(own.variant, metric) for value, own in points.items()}
+        cells = {value: row.comparison.cell(row.variant, metric) for value, row in points.items()}
         lines.append((cells, look(first, firsts, markers=True) | {"label": label}))
     with mpl.rc_context(COLUMN_STYLE):
         figure = ColumnFigure()

@@ -37,7 +37,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             caption += " From its first correction on, ecbm classifies from the concepts alone, as its authors' does."
         yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
     if len(policies := [policy for policy in c.policies if not policy.by_group]) > 1:
-        shown = [variant for variant in c.best_per_arm if variant in usable]
+        shown = [variant for variant in c.plotted_arms if variant in usable]
         caption = (
             "Each arm's best config, through the full head. prefix is the model's own order, random a new order per "
             "image and confidence the least confident concept first."
@@ -51,7 +51,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             caption,
             partial(_policies, c, shown, policies),
         )
-    if priced := [variant for variant in c.best_per_arm if c.rows("interventions", variant).cost.notna().any()]:
+    if priced := [variant for variant in c.plotted_arms if c.rows("interventions", variant).cost.notna().any()]:
         caption = "Each arm's best config, against the mean cost of the corrections so far." + policy_notes(c.policies)
         yield Plot("costs", "Policies by cost", caption, partial(_policies, c, priced, list(c.policies), by_cost=True))
     for name, (number, title) in _ERROR_FIGURES.items():

@@ -30,7 +30,7 @@ def artefacts(section: Section) -> Iterator[Artefact]:
             for label, points in series.items()
             for value in sorted_values(list(points))
         ]
-        if len({own.test_sets for points in series.values() for own in points.values()}) > 1:
+        if len({placed.test_sets for points in series.values() for placed in points.values()}) > 1:
             caveat = (
                 f"The test samples differ between the values of {key}, so a difference may come from them, and none "
                 "is computed across test sets."
@@ -45,12 +45,12 @@ def artefacts(section: Section) -> Iterator[Artefact]:
         yield Plot(f"against_{name}", f"Each arm against {key}", caption, partial(_plot, key, series, metrics))
 
 
-def _row(label: str, key: str, own: Placed, reference: Placed | None, metrics: dict[str, str]) -> dict[str, Any]:
-    c, variant = own.comparison, own.variant
+def _row(label: str, key: str, placed: Placed, reference: Placed | None, metrics: dict[str, str]) -> dict[str, Any]:
+    c, variant = placed.comparison, placed.variant
     row = {"Model": label, key: describe(variant.row, [key]).partition("=")[2]}
     row_of_cells = {name: c.cell(variant, metric) for metric, name in metrics.items()}
     change: Difference | str = ""
-    if reference is not None and reference != own and reference.test_sets == own.test_sets:
+    if reference is not None and reference != placed and reference.test_sets == placed.test_sets:
         change = Difference.paired(c.cell(variant, c.measure), reference.comparison.cell(reference.variant, c.measure))
     return row | row_of_cells | {"Change": change}
 
@@ -61,7 +61,7 @@ def _plot(key: str, series: dict[str, dict[Any, Placed]], metrics: dict[str, str
     for axes, (metric, name) in zip(all_axes, metrics.items(), strict=True):
         lines = []
         for label, first in firsts.items():
-            cells = {value: own.comparison.cell(own.variant, metric) for value, own in series[label].items()}
+            cells = {value: placed.comparison.cell(placed.variant, metric) for value, placed in series[label].items()}
             lines.append((cells, look(first, list(firsts.values()), markers=True) | {"label": wrapped(label)}))
         against_values(axes, lines)
         axes.set(xlabel=key, ylabel=name)

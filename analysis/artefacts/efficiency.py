@@ -70,7 +70,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     rows = [_decay_row(c, variant, errors[variant], fits[variant]) for variant in variants]
     yield table(c, "decay_per_concept", "Decay per concept (Matryoshka D.6)", caption, rows, "matryoshka")
 
-    if shown := [variant for variant in c.best_per_arm if len(errors.get(variant, ()))]:
+    if shown := [variant for variant in c.plotted_arms if len(errors.get(variant, ()))]:
         caption = (
             "Among initially wrong test samples: the share fixed by k corrections, the accuracy that the k-th adds, "
             "and the share first fixed at k (dots) with its geometric fit."
@@ -92,7 +92,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
 def _per_run(c: Comparison, wrong: pd.DataFrame, column: str) -> list[SampleScores]:
     runs = wrong.groupby("run_id", observed=True)
-    return [SampleScores(own[column].to_numpy(float), c.groups_of(i, own["sample"].to_numpy())) for i, own in runs]
+    return [
+        SampleScores(errors[column].to_numpy(float), c.groups_of(i, errors["sample"].to_numpy())) for i, errors in runs
+    ]
 
 
 def _head(variant: Variant, wrong: pd.DataFrame) -> str:
@@ -111,9 +113,12 @@ def _cost_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, found: Effic
         "Never fixed (%)": Rounded(100 * found.never_fixed, 1),
     }
     if len(variant.levels) > 1 and len(wrong) and wrong.own_cost.notna().all():
-        own = pooled_efficiency(_per_run(c, wrong, "own_cost"), variant.levels)
+        on_its_levels = pooled_efficiency(_per_run(c, wrong, "own_cost"), variant.levels)
         row["Own levels"] = variant.row["levels"]
-        row |= {"Cost on those": Rounded(own.expected_cost, 1), "Its 95% interval": interval_text(own.cost_interval, 1)}
+        row |= {
+            "Cost on those": Rounded(on_its_levels.expected_cost, 1),
+            "Its 95% interval": interval_text(on_its_levels.cost_interval, 1),
+        }
     return row
 
 

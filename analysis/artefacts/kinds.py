@@ -18,6 +18,8 @@ from analysis.stats.variants import Variant
 
 @dataclass(frozen=True)
 class Table:
+    """A table of the report. `key` names its files."""
+
     key: str
     title: str
     caption: str
@@ -26,6 +28,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Plot:
+    """A plot of the report, which is drawn only when it is asked for. `key` names its files."""
+
     key: str
     title: str
     caption: str
@@ -48,6 +52,8 @@ class Plot:
 
 @dataclass(frozen=True)
 class Mistake:
+    """One wrong test sample, as the report shows it."""
+
     text: str
     """The input itself, or its path."""
     jpeg: bytes
@@ -59,6 +65,8 @@ class Mistake:
 
 @dataclass(frozen=True)
 class Gallery:
+    """Some wrong test samples of each arm."""
+
     key: str
     title: str
     caption: str

@@ -198,13 +198,13 @@ def _against_gamma(c: Comparison, families: list[list[Variant]]) -> Figure:
         for family in families:
             found = {variant.config[_GAMMA]: c.cell(variant, metric) for variant in family}
             cells = {gamma: cell for gamma, cell in sorted(found.items()) if isinstance(cell, Cell)}
-            means, bars = [cell.mean for cell in cells.values()], [cell.reach() or 0 for cell in cells.values()]
+            means, bars = [cell.mean for cell in cells.values()], [cell.half_width() or 0 for cell in cells.values()]
             axes.errorbar(
                 list(cells), means, bars, fmt="o-", capsize=2, color=colour(family[0].model), label=family[0].arm
             )
             gammas |= cells.keys()
         if plain and isinstance(cell := c.cell(plain, metric), Cell):
-            half_width = cell.reach() or 0
+            half_width = cell.half_width() or 0
             axes.axhline(cell.mean, color=colour("cbm"), label=plain.label)
             axes.axhspan(cell.mean - half_width, cell.mean + half_width, color=colour("cbm"), alpha=0.15, linewidth=0)
         axes.set_xscale("symlog", linthresh=min(filter(None, gammas), default=1))

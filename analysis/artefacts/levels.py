@@ -90,7 +90,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     yield table(c, "matryoshka_table_6", "Matched against full head (Matryoshka Table 6)", caption, rows, "matryoshka")
 
     yield from _level_sampling(c)
-    shown = [variant for variant in c.best_per_arm if variant in nested and len(c.rows("history", variant))]
+    shown = [variant for variant in c.plotted_arms if variant in nested and len(c.rows("history", variant))]
     if shown:
         caption = "Each head's validation figure during training, for each arm's best config, averaged over seeds."
         yield Plot(

@@ -18,7 +18,7 @@ _MOST_CONCEPTS = 6
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     by_arm = {}
-    for variant in c.best_per_arm:
+    for variant in c.plotted_arms:
         rows = c.results.read("mistakes", c.runs_with(variant, "mistakes")[:1])
         if len(rows):
             with_input = c.results.shows_samples or variant.row["public_data"] is True

@@ -37,7 +37,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     if len(set(c.runs.data_fingerprint)) > 1:  # Each seed has its own rows and concepts.
         resampled = resampled[resampled.run_id == resampled.run_id.iloc[0]]
     orders = [group.concept.tolist() for _, group in resampled.groupby(["run_id", "resample"], observed=True)]
-    seeds = [own.concept.tolist() for _, own in c.rows("ranking", by_mrmr[0]).groupby("run_id", observed=True)]
+    seeds = [run.concept.tolist() for _, run in c.rows("ranking", by_mrmr[0]).groupby("run_id", observed=True)]
     rows = [
         {
             "Prefix": size,

@@ -74,8 +74,8 @@ def _densities(densities: dict[Variant, pd.DataFrame]) -> Figure:
     figure, all_axes = panels(len(densities), height=2.4)
     for axes, (variant, rows) in zip(all_axes, densities.items(), strict=True):
         for series, dashes in (("absent", "--"), ("present", "-")):
-            own = rows[rows.series == series]
-            keyed_line(axes, variant, f"concept {series}", own.x, own.value, linestyle=dashes)
+            density = rows[rows.series == series]
+            keyed_line(axes, variant, f"concept {series}", density.x, density.value, linestyle=dashes)
         for x in rows.x[rows.series == "percentile"]:
             axes.axvline(x, color=GREY, linestyle=":", label="percentiles")
         axes.set(title=wrapped(variant.label), xlabel="z", ylabel="Density")

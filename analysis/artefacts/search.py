@@ -19,11 +19,13 @@ Searches = dict[str, pd.DataFrame]
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    groups = [own.sort_values("trial") for _, own in c.runs[c.runs.role == "search"].groupby(["arm", "search_id"])]
-    arms = [own.arm.iloc[0] for own in groups]
+    groups = [
+        trials.sort_values("trial") for _, trials in c.runs[c.runs.role == "search"].groupby(["arm", "search_id"])
+    ]
+    arms = [trials.arm.iloc[0] for trials in groups]
     searches = {
-        arm if arms.count(arm) == 1 else f"{arm} {own.search_id.iloc[0][:6]}": own
-        for arm, own in zip(arms, groups, strict=True)
+        arm if arms.count(arm) == 1 else f"{arm} {trials.search_id.iloc[0][:6]}": trials
+        for arm, trials in zip(arms, groups, strict=True)
     }
     if not searches:
         return

@@ -13,7 +13,7 @@ from analysis.stats.variants import Variant
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    if variants := [variant for variant in c.best_per_arm if len(c.rows("history", variant))]:
+    if variants := [variant for variant in c.plotted_arms if len(c.rows("history", variant))]:
         caption = (
             "Each arm's best config, through its full head. Bands are one standard deviation over seeds. Models have "
             "different losses, so only a loss curve's shape compares."

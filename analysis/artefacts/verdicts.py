@@ -16,7 +16,7 @@ _MOST_NAMED = 4
 def answer(section: Section) -> list[str]:
     """Of each arm's best config on validation."""
     c = section.main
-    arms = [variant for variant in c.best_of_each_arm if variant.is_current]
+    arms = [variant for variant in c.best_per_arm if variant.is_current]
     plain = "accuracy" if c.is_classification else "R²"
     topics = {c.measure: f"test {plain}", f"corrected_{c.measure}": f"{plain} with all concepts corrected"}
     if c.objective.metric.name not in ("score", "correction_score"):
@@ -99,8 +99,8 @@ def _still_improving(c: Comparison, variants: list[Variant]) -> Iterator[str]:
     history = c.results.history
     rows = history[history.run_id.isin(c.seed_of) & (history.split == "val") & (history.metric == "score")]
     improving = set()
-    for run_id, own in rows.sort_values("epoch").groupby("run_id", observed=True):
-        if len(own) > 1 and own.value.iloc[-1] > own.value.iloc[:-1].max():
+    for run_id, epochs in rows.sort_values("epoch").groupby("run_id", observed=True):
+        if len(epochs) > 1 and epochs.value.iloc[-1] > epochs.value.iloc[:-1].max():
             improving.add(run_id)
     counts = {variant: len(improving.intersection(variant.run_ids)) for variant in variants}
     if names := [f"{v.label} ({count} of {len(v.run_ids)} seeds)" for v, count in counts.items() if count]:

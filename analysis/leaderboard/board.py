@@ -38,10 +38,10 @@ class Board:
         return [entrant for entrant in self.having("random_area") if not is_beaten(points[entrant.model])]
 
 
-def boards(own: Scores, shipped: Scores | None) -> tuple[list[Board], list[str]]:
+def boards(scores: Scores, shipped: Scores | None) -> tuple[list[Board], list[str]]:
     """The boards, and what a reader must be told. A model that the user ran takes the place of its shipped row."""
     by_setting: dict[tuple[str, Setting], list[Entrant]] = defaultdict(list)
-    for entrant in own.entrants:
+    for entrant in scores.entrants:
         if entrant.setting:
             by_setting[entrant.task, entrant.setting].append(entrant)
     found, notices = [], []
@@ -55,7 +55,7 @@ def boards(own: Scores, shipped: Scores | None) -> tuple[list[Board], list[str]]
         ran = {entrant.model for entrant in entrants}
         added = [] if differences[0] else [entrant for entrant in theirs if entrant.model not in ran]
         shown = ran | {entrant.model for entrant in added if entrant.setting}
-        absent = [e for e in [*added, *own.entrants] if e.task == task and not e.setting and e.model not in shown]
+        absent = [e for e in [*added, *scores.entrants] if e.task == task and not e.setting and e.model not in shown]
         rows = [*entrants, *(e for e in added if e.setting), *{entrant.model: entrant for entrant in absent}.values()]
         found.append(Board(task, setting, rows, frozenset(entrant.model for entrant in added)))
         if few := [entrant.model for entrant in entrants if len(entrant.scores["accuracy"]) < LEAST_SEEDS]:
@@ -66,6 +66,8 @@ def boards(own: Scores, shipped: Scores | None) -> tuple[list[Board], list[str]]
 
 
 class Rank(NamedTuple):
+    """A model's mean rank over tasks, with its 95% interval."""
+
     mean: float
     low: float
     high: float

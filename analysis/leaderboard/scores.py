@@ -17,6 +17,8 @@ SHIPPED = Path(__file__).parent / "shipped.json"
 
 
 class Axis(NamedTuple):
+    """One column of the leaderboard."""
+
     title: str
     higher_is_better: bool = True
     scale: float = 100
@@ -50,7 +52,8 @@ class Setting:
 
     def differences(self, shipped: Self) -> list[str]:
         pairs = {
-            own.name.replace("_", " "): (getattr(self, own.name), getattr(shipped, own.name)) for own in fields(self)
+            info.name.replace("_", " "): (getattr(self, info.name), getattr(shipped, info.name))
+            for info in fields(self)
         }
         return [f"{name} is {ours}, not {theirs}" for name, (ours, theirs) in pairs.items() if ours != theirs]
 
@@ -77,6 +80,8 @@ class Entrant:
 
 @dataclass(frozen=True)
 class Scores:
+    """All entrants of one benchmark sweep, with the command and the library versions that gave them."""
+
     entrants: list[Entrant]
     command: str
     versions: dict[str, str]
@@ -102,7 +107,7 @@ def scores_of(results: StoredResults) -> Scores | None:
     records = [record for record in results.records.values() if record.protocol]
     if not records:
         return None
-    placed = [own for section in sections(results) for own in section.placed if own.variant.is_current]
+    placed = [row for section in sections(results) for row in section.placed if row.variant.is_current]
     entrants = [entrant for record in records for entrant in _entrants(record, placed)]
     runs = results.runs[results.runs.study == records[0].name]
     command = f"cbmsweep run {records[0].name} --preset {runs.preset.iloc[0]} --data FOLDER" if len(runs) else ""
@@ -111,12 +116,12 @@ def scores_of(results: StoredResults) -> Scores | None:
 
 def _entrants(record: StudyRecord, placed: list[Placed]) -> Iterator[Entrant]:
     for arm, place in record.places.items():
-        own = [p for p in placed if p.comparison.study == record.name and p.variant.arm == arm]
-        clean = [p for p in own if not p.variant.config.get("data.test_noise")]
+        of_arm = [p for p in placed if p.comparison.study == record.name and p.variant.arm == arm]
+        clean = [p for p in of_arm if not p.variant.config.get("data.test_noise")]
         if place.left_out:
             yield Entrant(place.task, place.model, absent=place.left_out.rstrip("."))
         elif len(clean) == 1:
-            yield _entrant(record, place.task, clean[0], next((p for p in own if p not in clean), None))
+            yield _entrant(record, place.task, clean[0], next((p for p in of_arm if p not in clean), None))
         elif arm in record.arms:
             why = "a grid or a second objective gave it several configs" if clean else "none of its runs has finished"
             yield Entrant(place.task, place.model, absent=why)

@@ -22,10 +22,10 @@ _MARKERS = "osD^vP"
 
 def leaderboard_of(results: StoredResults) -> tuple[list[Artefact], list[str]]:
     """With the notices that go with it. Both are empty unless the results hold a benchmark."""
-    own = scores_of(results)
-    if own is None:
+    scores = scores_of(results)
+    if scores is None:
         return [], []
-    found, notices = boards(own, Scores.read(SHIPPED))
+    found, notices = boards(scores, Scores.read(SHIPPED))
     return list(artefacts(found)), notices
 
 
@@ -94,7 +94,11 @@ def _ranks(all_boards: list[Board]) -> Table:
     ranks = {name: mean_ranks(all_boards, name) for name in AXES}
     rows = []
     for model in sorted(ranks["accuracy"], key=lambda model: ranks["random_area"].get(model, (math.inf,))[0]):
-        shown = {name: "{:.1f} [{:.1f}, {:.1f}]".format(*own[model]) for name, own in ranks.items() if model in own}
+        shown = {
+            name: "{:.1f} [{:.1f}, {:.1f}]".format(*by_model[model])
+            for name, by_model in ranks.items()
+            if model in by_model
+        }
         rows.append({"Model": model} | {axis.title: shown.get(name, NOT_APPLICABLE) for name, axis in AXES.items()})
     caption = (
         f"1 is best. Each is a mean over {', '.join(board.task for board in all_boards)}, as far as they have that "

@@ -15,7 +15,10 @@ COLUMN_STYLE: Any = STYLE | {"font.size": 8, "axes.titlesize": 8, "legend.fontsi
 
 
 class ColumnFigure(Figure):
-    """3.3 inches wide. Whenever it is saved, its text stays text, in the fonts that publishers accept."""
+    """A figure as wide as one column of a paper, 3.3 inches.
+
+    Whenever it is saved, its text stays text, in the fonts that publishers accept.
+    """
 
     def __init__(self) -> None:
         super().__init__((3.3, 2.4), layout="constrained")
@@ -47,9 +50,11 @@ def against_values(axes: Axes, lines: Sequence[tuple[Mapping[Any, Cell | str], M
     is_numeric = _are_numbers(values)
     place = {value: value if is_numeric else i for i, value in enumerate(values)}
     for cells, style in lines:
-        own = {place[value]: cell for value in values if isinstance(cell := cells.get(value), Cell)}
-        if own:
-            banded_line(axes, list(own), [c.mean for c in own.values()], [c.sd or 0 for c in own.values()], style)
+        points = {place[value]: cell for value in values if isinstance(cell := cells.get(value), Cell)}
+        if points:
+            banded_line(
+                axes, list(points), [c.mean for c in points.values()], [c.sd or 0 for c in points.values()], style
+            )
     if is_numeric and values[0] > 0 and values[-1] / values[0] >= 8:
         axes.set_xscale("log")
         axes.minorticks_off()

@@ -10,29 +10,9 @@ from matplotlib.figure import Figure
 
 from analysis.stats.cells import Cell
 from analysis.stats.comparison import Comparison
+from analysis.stats.models import MODEL_COLOURS
 from analysis.stats.variants import Variant
 
-# Okabe and Ito's palette, extended from Paul Tol's muted one. Both are made for colour-blind readers.
-_COLOURS = {
-    "vanilla": "#000000",
-    "cbm": "#E69F00",
-    "matryoshka": "#0072B2",
-    "minimal": "#009E73",
-    "minimal_matryoshka": "#D55E00",
-    "hard": "#999933",
-    "cem": "#CC79A7",
-    "ecbm": "#56B4E9",
-    "arcbm": "#332288",
-    "scbm": "#882255",
-    "label_free": "#44AA99",
-    "sparse": "#DDCC77",
-    "hybrid": "#8C564B",
-    "pcbm": "#7F7F7F",
-    "pcbm_h": "#B0B0B0",
-    "probcbm": "#17BECF",
-    "intcem": "#9467BD",
-    "mixcem": "#EE3377",
-}
 _SPARE_COLOURS = ("#AA4499", "#117733", "#CC6677", "#661100")
 DASHES = ("-", "--", ":", "-.")
 _MARKERS = "osD^vP"
@@ -57,7 +37,7 @@ STYLE: Any = {
 
 
 def colour(model: str) -> str:
-    return _COLOURS.get(model) or _SPARE_COLOURS[zlib.crc32(model.encode()) % len(_SPARE_COLOURS)]
+    return MODEL_COLOURS.get(model) or _SPARE_COLOURS[zlib.crc32(model.encode()) % len(_SPARE_COLOURS)]
 
 
 def wrapped(label: str) -> str:

@@ -17,6 +17,8 @@ _ROUNDING = 1e-5  # Two float32 percentages can differ by this much and mean the
 
 @dataclass(frozen=True)
 class Cell:
+    """One metric of one config over its seeds: a cell of a table."""
+
     values: dict[str, float]
     """By run id. The runs differ only in their seed."""
     scale: float = 100
@@ -31,14 +33,16 @@ class Cell:
     bold: bool = False
     shows_count: bool = True
 
-    def reach(self) -> float | None:
+    def half_width(self) -> float | None:
         """Half the width of the mean's 95% interval. None without the samples' scores."""
         scores = [found for found in map(self.scores_of, self.values) if found is not None]
-        return over_seeds_and_samples(scores).reach * self.scale if len(scores) == len(self.values) else None
+        return over_seeds_and_samples(scores).half_width * self.scale if len(scores) == len(self.values) else None
 
     def interval(self) -> str:
-        reach = self.reach()
-        return "" if reach is None else interval_text((self.mean - reach, self.mean + reach), self.digits)
+        half_width = self.half_width()
+        return (
+            "" if half_width is None else interval_text((self.mean - half_width, self.mean + half_width), self.digits)
+        )
 
     @cached_property
     def mean(self) -> float:
@@ -59,7 +63,7 @@ class Cell:
 
 
 class Rounded(float):
-    """Shown with all its digits, so that a column lines up: 0.60 under 0.64."""
+    """A number that is printed with a fixed count of decimals, so that 0.60 lines up under 0.64."""
 
     digits: int
 
@@ -107,8 +111,8 @@ class Difference:
         if len(pairs) < 2:
             return cls(mean, None, None, ids)
         complete = _with_samples(first, second, pairs) if first.is_of_samples else by_seeds
-        reach = first.scale * (complete or by_seeds).reach
-        return cls(mean, mean - reach, mean + reach, ids, complete.p_value if complete else None)
+        half_width = first.scale * (complete or by_seeds).half_width
+        return cls(mean, mean - half_width, mean + half_width, ids, complete.p_value if complete else None)
 
     @property
     def is_of_seeds_alone(self) -> bool:

@@ -1,241 +1,24 @@
-"""A comparison: the runs of one study on one dataset, and their values over seeds."""
+"""Choosing among the configs of one study on one dataset. Every choice is made on validation."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from analysis.stats.cells import MISSING, NOT_APPLICABLE, Cell
-from analysis.stats.uncertainty import SampleScores
-from analysis.stats.variants import Variant, variants_of
+from analysis.stats.cells import Cell
+from analysis.stats.values import Values
+from analysis.stats.variants import Variant
 from cbmcore.store.best_run import data_ids
 from cbmcore.store.results import StoredResults
-from cbmcore.store.runs import PartKey, decode_keys, policy_part
-from cbmcore.store.schema import LARGE_TABLES
-from cbmcore.store.selection import Objective, front, score
-from cbmcore.store.specs import MetricSpec, Policy, decode_specs
+from cbmcore.store.selection import Objective, front
 from cbmcore.store.standing import Standing
-from cbmcore.store.upgrades import built_in_specs
 
 _MOST_PLOTTED = 16
-_NO_ROWS = np.empty(0, int)
 
 
-@dataclass
-class _StoredScores:
-    scores: dict[tuple[str, str, int], NDArray[np.floating]] = field(default_factory=dict)
-    """By part, metric and level."""
-    samples: NDArray[np.integer] | None = None
-    groups: NDArray[np.integer] | None = None
-
-
-class Comparison:
-    def __init__(self, results: StoredResults, runs: pd.DataFrame) -> None:
-        self.results, self.runs = results, runs
-        self.first: dict[str, Any] = runs.iloc[0].to_dict()
-        self.study, self.dataset = self.first["study"], self.first["data.name"]
-        self.data_id = (
-            self.first["data_fingerprint"] if pd.isna(self.first["pooled_data"]) else self.first["pooled_data"]
-        )
-        self.is_classification = self.first["task"] == "classification"
-        self.measure = "accuracy" if self.is_classification else "r2"
-        self.measure_name = "Accuracy (%)" if self.is_classification else "R² (%)"
-        self.seed_of = dict(zip(runs.run_id, runs.seed, strict=True))
-        self.top_of = dict(zip(runs.run_id, runs.concepts, strict=True))
-        """Each run's number of concepts. Seeds that draw their own subset differ in it."""
-        self.notices: list[str] = []
-        self._stored_scores = lru_cache(maxsize=64)(self._read_scores)
-        self._specs = self._collect_specs()
-        self.variants = variants_of(runs[(runs.status == "done") & (runs.role == "replicate")])
-        self._parts = self._parts_that_count()
-        self._tables: dict[str, tuple[pd.DataFrame, dict[str, Any]]] = {}
-
-    def _collect_specs(self) -> dict[str, MetricSpec]:
-        """Where runs disagree on a metric, those in the study decide, and of those the latest."""
-        runs = self.runs.assign(counts=self.runs.standing != Standing.LEFT).sort_values(["counts", "finished"])
-        specs: dict[str, MetricSpec] = {}
-        for run in runs.drop_duplicates(["metric_specs", "evaluated"], keep="last").itertuples():
-            parts = _keys(run.evaluated)
-            for name, spec in decode_specs(run.metric_specs).items():
-                if spec.part in parts or name not in specs:
-                    specs[name] = spec
-        return specs
-
-    def _parts_that_count(self) -> dict[str, set[str]]:
-        """By run. Values of one part that were computed in different ways never share a cell."""
-        keys = {run_id: _keys(text) for run_id, text in zip(self.runs.run_id, self.runs.evaluated, strict=True)}
-        in_study = set(self.runs.run_id[self.runs.standing != Standing.LEFT])
-        counted = {run_id: set(keys[run_id]) for variant in self.variants for run_id in variant.run_ids}
-        for variant in self.variants:
-            for part in sorted(set().union(*(keys[run_id] for run_id in variant.run_ids))):
-                key_of = {run_id: keys[run_id][part] for run_id in variant.run_ids if part in keys[run_id]}
-                if len(set(key_of.values())) == 1:
-                    continue
-                wanted = {key for run_id, key in key_of.items() if run_id in in_study}
-                dropped = [run_id for run_id, key in key_of.items() if wanted != {key}]
-                for run_id in dropped:
-                    counted[run_id].discard(part)
-                self.notices.append(
-                    f"{self.study}: the seeds of {variant.label} hold different versions of {part}, so {len(dropped)} "
-                    "of them are left out of it. Running the study again recomputes it."
-                )
-        return counted
-
-    def _is_detailed(self, run_id: str) -> bool:
-        return self.results.detailed is None or run_id in self.results.detailed
-
-    @cached_property
-    def detailed(self) -> list[Variant]:
-        """The variants whose curves, histories and samples are at hand."""
-        return [variant for variant in self.variants if self._is_detailed(variant.run_ids[0])]
-
-    def spec(self, metric: str) -> MetricSpec:
-        return self._specs.get(metric) or built_in_specs().get(metric) or MetricSpec(metric)
-
-    def runs_with(self, variant: Variant, part: str) -> list[str]:
-        return [run_id for run_id in variant.run_ids if part in self._parts[run_id]]
-
-    @cached_property
-    def absent_arms(self) -> list[str]:
-        """Arms that were planned or tried, and have no finished replicate."""
-        planned = {arm for arm, left in self.results.left.get(self.study, {}).items() if left}
-        elsewhere = self.results.runs.query("study == @self.study and status == 'done' and role == 'replicate'").arm
-        return sorted({*self.runs.arm, *(planned - set(elsewhere))} - {variant.arm for variant in self.variants})
-
-    @cached_property
-    def _values(self) -> dict[tuple[str, str, int], dict[str, float]]:
-        """By split, metric and level, then by run."""
-        rows = self.results.metrics[self.results.metrics.run_id.isin(self._parts)]
-        part_of = {metric: self.spec(metric).part for metric in rows.metric.unique()}
-        columns = (rows[name].tolist() for name in ("run_id", "split", "metric", "level", "value"))
-        found: dict[tuple[str, str, int], dict[str, float]] = defaultdict(dict)
-        for run_id, split, metric, level, value in zip(*columns, strict=True):
-            if part_of[metric] in self._parts[run_id]:
-                found[split, metric, level][run_id] = value
-        return dict(found)
-
-    @cached_property
-    def metrics(self) -> list[str]:
-        """The names of the built-in metrics on the test split."""
-        return [metric for metric in self._test_metrics if self.spec(metric).built_in]
-
-    @cached_property
-    def own_metrics(self) -> list[str]:
-        """The same of the user's own."""
-        return [metric for metric in self._test_metrics if not self.spec(metric).built_in]
-
-    @cached_property
-    def _test_metrics(self) -> list[str]:
-        return sorted({metric for split, metric, _ in self._values if split == "test"})
-
-    @cached_property
-    def validation_metrics(self) -> set[str]:
-        return {metric for split, metric, _ in self._values if split == "val"}
-
-    @cached_property
-    def policies(self) -> dict[Policy, str]:
-        """Those with curves on the test split, each with the name of its area."""
-        return {policy: metric for metric in self.metrics if (policy := self.spec(metric).policy)}
-
-    def cell(
-        self, variant: Variant, metric: str, level: int | None = None, split: str = "test", **style: Any
-    ) -> Cell | str:
-        """Over the variant's seeds, at its top level by default, and in the metric's own unit."""
-        spec = self.spec(metric)
-        level = None if level == variant.levels[-1] else level
-        found = {run_id: self._value(variant, run_id, split, metric, level) for run_id in variant.run_ids}
-        values = {run_id: value for run_id, value in found.items() if value is not None}
-        if not values:
-            return NOT_APPLICABLE if variant.unmet_needs.intersection(spec.needs) else MISSING
-        unit: dict[str, Any] = {} if spec.in_percent else {"scale": 1, "digits": 3}
-        if split == "test":
-            unit["scores_of"] = partial(self.sample_scores, spec.part, metric, level)
-        return Cell(values, seed_of=self.seed_of, **unit | style)
-
-    def _value(self, variant: Variant, run_id: str, split: str, metric: str, level: int | None) -> float | None:
-        def stored(name: str, at: int | None) -> float | None:
-            return self._values.get((split, name, self.top_of[run_id] if at is None else at), {}).get(run_id)
-
-        if metric != "score" or not variant.score_levels or variant.is_pooled:
-            return stored(metric, level)
-        # Two arms that share a run may score it on different levels, so the stored `score` can't serve both.
-        names = {False: self.measure, True: f"corrected_{self.measure}"}
-        return score(lambda at, corrected: stored(names[corrected], at), variant.score_levels, not variant.no_concepts)
-
-    def sample_scores(self, part: str, metric: str, level: int | None, run_id: str) -> SampleScores | None:
-        """A run's score on each test sample, by default at its top level. None if those weren't stored."""
-        if not self._is_detailed(run_id):  # Asked first, so that such runs push no other out of the cache.
-            return None
-        stored = self._stored_scores(run_id)
-        scores = stored.scores.get((part, metric, self.top_of[run_id] if level is None else level))
-        return None if scores is None or stored.groups is None else SampleScores(scores, stored.groups)
-
-    def groups_of(self, run_id: str, samples: NDArray[np.integer]) -> NDArray[np.integer]:
-        """Of some of a run's test samples."""
-        stored = self._stored_scores(run_id)
-        if stored.samples is None or stored.groups is None:
-            return samples
-        return stored.groups[np.searchsorted(stored.samples, samples)]
-
-    def _read_scores(self, run_id: str) -> _StoredScores:
-        stored = _StoredScores()
-        if run_id not in self.results.files or not self._is_detailed(run_id):
-            return stored
-        rows = self.results.files[run_id].read("sample_scores")
-        keys = zip(*(rows[name].to_pylist() for name in ("part", "metric", "level")), strict=True)
-        for key, scores, samples, groups in zip(keys, rows["scores"], rows["samples"], rows["groups"], strict=True):
-            if scores.is_valid:
-                stored.scores[key] = scores.values.to_numpy()
-            else:
-                stored.samples, stored.groups = samples.values.to_numpy(), groups.values.to_numpy()
-        return stored
-
-    def mean(self, variant: Variant, metric: str, level: int | None = None, split: str = "test") -> float:
-        """As tables show it; NaN if there is no such value."""
-        cell = self.cell(variant, metric, level, split)
-        return cell.mean if isinstance(cell, Cell) else float("nan")
-
-    def rows(self, table: str, variant: Variant, part: str | None = None) -> pd.DataFrame:
-        """The variant's rows of a result table, from the runs whose `part` counts."""
-        run_ids = variant.run_ids if part is None else self.runs_with(variant, part)
-        if table in LARGE_TABLES:
-            return self.results.read(table, run_ids)
-        if table not in self._tables:
-            frame = getattr(self.results, table)
-            self._tables[table] = frame, frame.groupby("run_id", observed=True).indices
-        frame, places = self._tables[table]
-        return frame.take(np.concatenate([_NO_ROWS, *(places.get(run_id, _NO_ROWS) for run_id in run_ids)]))
-
-    def curves(self, variant: Variant, policy: str, head: str = "full", column: str | None = None) -> pd.DataFrame:
-        """Test curves with k as the index and a column per run. Empty if there are none.
-
-        Where seeds have different numbers of concepts, each curve is stretched to the length of the first seed's.
-        """
-        rows = self.rows("interventions", variant, policy_part(policy))
-        rows = rows[(rows.split == "test") & (rows.policy == policy) & (rows["head"] == head)]
-        curves = rows.astype({"run_id": str}).pivot(index="k", columns="run_id", values=column or self.measure)
-        lengths = rows.groupby("run_id", observed=True, sort=False).size()
-        if lengths.nunique() <= 1:
-            return curves
-        shares = np.linspace(0, 1, lengths.iloc[0])
-        stretched = {run_id: np.interp(shares * (n - 1), range(n), curves[run_id][:n]) for run_id, n in lengths.items()}
-        return pd.DataFrame(stretched).rename_axis("k")
-
-    def point_of_curve(self, variant: Variant, policy: str, k: int) -> Cell | str:
-        """The test score through the full head after k corrections."""
-        curves = self.curves(variant, policy)
-        if k not in curves.index or not self.has_one_size(variant):
-            return NOT_APPLICABLE if variant.no_concepts else MISSING
-        scores_of = partial(self.sample_scores, policy_part(policy), "prefix_curve", k)
-        return Cell(curves.loc[k].to_dict(), seed_of=self.seed_of, scores_of=scores_of)
-
-    def has_one_size(self, variant: Variant) -> bool:
-        """Whether all its seeds have the same number of concepts."""
-        return len({self.top_of[run_id] for run_id in variant.run_ids}) == 1
+class Comparison(Values):
+    """The runs of one study on one dataset: their values, and which of their configs are best."""
 
     def objectives_of(self, runs: pd.DataFrame) -> list[Objective]:
         """What the first of these runs was selected by."""
@@ -275,13 +58,13 @@ class Comparison:
         return self._best_per("model.name")
 
     @cached_property
-    def best_of_each_arm(self) -> list[Variant]:
+    def best_per_arm(self) -> list[Variant]:
         return self._best_per("arm")
 
     @cached_property
-    def best_per_arm(self) -> list[Variant]:
-        """Those that a plot can hold."""
-        return [variant for variant in self.best_of_each_arm if variant in self.plotted]
+    def plotted_arms(self) -> list[Variant]:
+        """Each arm's best config, as far as a plot can hold them."""
+        return [variant for variant in self.best_per_arm if variant in self.plotted]
 
     @cached_property
     def plotted(self) -> list[Variant]:
@@ -289,7 +72,7 @@ class Comparison:
         return self.foremost(_MOST_PLOTTED)
 
     def foremost(self, count: int) -> list[Variant]:
-        wanted = dict.fromkeys([*self.best_per_model, *self.best_of_each_arm, *self.ranked])
+        wanted = dict.fromkeys([*self.best_per_model, *self.best_per_arm, *self.ranked])
         kept = set(list(wanted)[: max(count, len(self.best_per_model))])
         return [variant for variant in self.variants if variant in kept]
 
@@ -301,12 +84,6 @@ class Comparison:
                 others = [item for item in variant.config.items() if item[0] != key]
                 groups[variant.row["code"], *others].setdefault(variant.config[key], variant)
         return [list(group.values()) for group in groups.values() if len(group) > 1]
-
-
-def _keys(evaluated: Any) -> dict[str, PartKey]:
-    """A part's values are comparable across seeds whatever the files are called."""
-    keys = {} if pd.isna(evaluated) else decode_keys(evaluated)
-    return {name: replace(key, names="") for name, key in keys.items()}
 
 
 def comparisons(results: StoredResults) -> list[Comparison]:

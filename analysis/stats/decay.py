@@ -43,7 +43,7 @@ def fit_decay(first_fix: ArrayLike, steps: int, runs: int = 1) -> DecayFit | Non
         runs: How many runs on one test set were pooled. Those are no independent samples, so the bootstrap draws as
             many as one run has.
 
-    Example:
+    Examples:
         >>> first_fix = [1] * 80 + [2] * 40 + [3] * 20 + [np.nan] * 20
         >>> analysis.fit_decay(first_fix, steps=3).decay_rate
         0.5

@@ -67,7 +67,7 @@ def fit_efficiency(first_fix: ArrayLike, levels: Sequence[int]) -> Efficiency:
         levels: The ascending numbers of concepts after which an expert may stop. γ and ρ need three or more, of which
             those after the first grow by one ratio. A regime needs four.
 
-    Example:
+    Examples:
         >>> first_fix = np.repeat([5, 12, 20, 50, 100], [300, 90, 30, 10, 3])
         >>> found = analysis.fit_efficiency(first_fix, [7, 14, 28, 56, 112])
         >>> found.regime, round(found.spectral_ratio, 2), round(found.expected_cost, 1)
@@ -90,7 +90,7 @@ def pooled_efficiency(runs: Sequence[SampleScores], levels: Sequence[int]) -> Ef
     cost = over_seeds_and_samples([SampleScores(cost_of_step[run.scores], run.groups) for run in steps])
     counts = np.bincount(np.concatenate([run.scores for run in steps]), minlength=len(sizes) + 1)
     found = Efficiency(
-        cost.mean, (cost.mean - cost.reach, cost.mean + cost.reach), counts[-1] / counts.sum(), "undecided"
+        cost.mean, (cost.mean - cost.half_width, cost.mean + cost.half_width), counts[-1] / counts.sum(), "undecided"
     )
 
     if len(sizes) < 3:
@@ -124,7 +124,7 @@ def _design_effect(steps: list[SampleScores], levels: int) -> float:
     is_independent = len(steps) == 1 and len(np.unique(steps[0].groups)) == len(steps[0].groups)
     if is_independent or pooled.var() == 0:
         return float(len(steps))
-    return max((over_seeds_and_samples(tails).reach / 1.96) ** 2 / (pooled.var() / len(pooled)), 1.0)
+    return max((over_seeds_and_samples(tails).half_width / 1.96) ** 2 / (pooled.var() / len(pooled)), 1.0)
 
 
 def _geometric_shares(decay_rate: float, levels: int) -> NDArray[np.float64]:

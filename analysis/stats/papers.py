@@ -59,7 +59,7 @@ def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> s
             "to expect."
         )
     recipe, dataset = RECIPES[paper, comparison.dataset], comparison.dataset
-    names = {name for own, data, name, _, _ in _figures() if (own, data) == (paper, dataset)}
+    names = {name for source, data, name, _, _ in _figures() if (source, data) == (paper, dataset)}
     variants = [variant for variant in comparison.variants if _papers_name(variant) in names] or comparison.variants
     avoidable, departures = False, {}
     for variant in variants:
@@ -79,8 +79,8 @@ def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> s
     by_labels: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for departure, labels in labels_of.items():
         by_labels[tuple(labels)].append(departure)
-    for own, listed in sorted(by_labels.items(), key=lambda item: -len(item[0]))[:_MOST_SENTENCES]:
-        who = "We used" if len(own) == len(departures) else f"For {', '.join(own)} we used"
+    for sharing, listed in sorted(by_labels.items(), key=lambda item: -len(item[0]))[:_MOST_SENTENCES]:
+        who = "We used" if len(sharing) == len(departures) else f"For {', '.join(sharing)} we used"
         sentences.append(f"{who} {'; '.join(listed)}.")
     if len(by_labels) > _MOST_SENTENCES:
         sentences.append("Further rows have departures of their own: runs.csv has each run's command.")

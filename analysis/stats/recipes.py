@@ -13,6 +13,8 @@ Keys = dict[str, Any]
 
 @dataclass(frozen=True)
 class Recipe:
+    """The data and the settings with which a paper made its results on one dataset."""
+
     classes: int
     concepts: int | None
     """None where they vary with the seed."""

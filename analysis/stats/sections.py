@@ -28,6 +28,8 @@ class Placed:
 
 @dataclass(frozen=True)
 class Section:
+    """One study's part of the report: its comparisons on versions of one dataset."""
+
     comparisons: list[Comparison]
     """The first is on the least altered data. Most tables show only that."""
 
@@ -42,13 +44,13 @@ class Section:
     @cached_property
     def data_keys(self) -> list[str]:
         """Those that differ between its comparisons."""
-        keys = _differing([own.variant for own in self.placed]) if len(self.comparisons) > 1 else []
+        keys = _differing([placed.variant for placed in self.placed]) if len(self.comparisons) > 1 else []
         return [key for key in keys if key.startswith("data.")]
 
     def label(self, variant: Variant, without: tuple[str, ...] = (), name: str | None = None) -> str:
         """Its arm or `name`, and the keys that tell it from the arm's other configs in the whole section."""
-        siblings = [own.variant for own in self.placed if own.variant.arm == variant.arm]
-        searched = {key for own in siblings for key in json.loads(own.row["searched"])}
+        siblings = [placed.variant for placed in self.placed if placed.variant.arm == variant.arm]
+        searched = {key for sibling in siblings for key in json.loads(sibling.row["searched"])}
         keys = [key for key in _differing(siblings) if key not in (*searched, *without)]
         return (name or variant.arm) + (f" ({describe(variant.row, keys)})" if keys else "")
 
@@ -59,7 +61,7 @@ class Section:
             for variant in c.ranked:
                 if variant.is_current:
                     found[self.label(variant, (key,))].setdefault(variant.config.get(key), Placed(c, variant))
-        order = dict.fromkeys(self.label(own.variant, (key,)) for own in self.placed)
+        order = dict.fromkeys(self.label(placed.variant, (key,)) for placed in self.placed)
         return {label: found[label] for label in order if label in found}
 
 

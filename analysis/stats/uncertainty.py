@@ -38,6 +38,8 @@ class SampleScores(NamedTuple):
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean over seeds and test samples, with the variances that its interval needs."""
+
     mean: float
     seeds: int
     spread: float
@@ -63,7 +65,7 @@ class Estimate:
         return scales
 
     @property
-    def reach(self) -> float:
+    def half_width(self) -> float:
         """Half the width of the 95% interval."""
         from scipy.special import stdtrit
 

@@ -9,12 +9,9 @@ from typing import Any
 
 import pandas as pd
 
+from analysis.stats.models import MODEL_COLOURS
 from cbmcore.store.standing import Standing
 
-_MODEL_ORDER = (
-    "vanilla", "cbm", "hard", "cem", "ecbm", "arcbm", "scbm", "label_free", "sparse",
-    "hybrid", "pcbm", "pcbm_h", "probcbm", "intcem", "mixcem", "minimal", "matryoshka", "minimal_matryoshka",
-)  # fmt: skip
 _MARKS = {Standing.OUTDATED: " [outdated training]", Standing.LEFT: " [left the study]"}
 
 
@@ -122,7 +119,7 @@ def variants_of(replicates: pd.DataFrame) -> list[Variant]:
 
 def _keys_that_tell_apart(sets: list[list[dict[str, Any]]]) -> list[str]:
     """The shortest of some natural lists of keys that gives each row of a set a label of its own."""
-    rows = [row for own in sets for row in own]
+    rows = [row for alike in sets for row in alike]
     differing = [key for key in rows[0] if _is_config_key(key) and len({str(row[key]) for row in rows}) > 1]
     searched = {key for row in rows for key in json.loads(row["searched"])}
     options = [
@@ -135,7 +132,7 @@ def _keys_that_tell_apart(sets: list[list[dict[str, Any]]]) -> list[str]:
         options = [["preset"], *(["preset", *keys] for keys in options)]
 
     def is_enough(keys: list[str]) -> bool:
-        return all(max(Counter(describe(row, keys) for row in own).values()) == 1 for own in sets)
+        return all(max(Counter(describe(row, keys) for row in alike).values()) == 1 for alike in sets)
 
     return next(filter(is_enough, options))
 
@@ -144,5 +141,5 @@ def _place(variant: Variant) -> tuple[Any, ...]:
     """By model, then the arm that is named after the model, then by label with numbers in their own order."""
     pieces = re.split(r"(\d+\.?\d*)", variant.label)
     words = [float(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
-    model = _MODEL_ORDER.index(variant.model) if variant.model in _MODEL_ORDER else len(_MODEL_ORDER)
+    model = [*MODEL_COLOURS, variant.model].index(variant.model)
     return model, variant.model, variant.arm != variant.model, words

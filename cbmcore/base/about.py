@@ -6,6 +6,8 @@ from inspect import cleandoc
 
 @dataclass(frozen=True)
 class About:
+    """The description, formula and source of a model, a policy or a metric."""
+
     what: str
     """Markdown, like `departures`."""
     formula: str

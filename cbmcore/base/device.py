@@ -1,4 +1,4 @@
-"""Choosing the device and the precision."""
+"""Choosing the device and the precision. This file has the one private name of torch that we use."""
 
 from contextlib import AbstractContextManager
 

@@ -13,6 +13,8 @@ from torch.optim.adamw import adamw
 
 
 class DirectAdam:
+    """Adam or AdamW, through torch's fused kernel and without the `Optimizer` class around it."""
+
     def __init__(self, groups: list[dict[str, Any]], weight_decay: float, is_decoupled: bool) -> None:
         self.param_groups = groups
         self.state: dict[Tensor, dict[str, Tensor]] = {}
@@ -32,10 +34,10 @@ class DirectAdam:
             self._update(
                 parameters,
                 [parameter.grad for parameter in parameters],
-                [own["exp_avg"] for own in moments],
-                [own["exp_avg_sq"] for own in moments],
+                [moment["exp_avg"] for moment in moments],
+                [moment["exp_avg_sq"] for moment in moments],
                 [],
-                [own["step"] for own in moments],
+                [moment["step"] for moment in moments],
                 fused=True,
                 amsgrad=False,
                 beta1=0.9,

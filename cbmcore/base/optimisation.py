@@ -2,22 +2,24 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, PositiveInt
 from torch import nn
 
 from cbmcore.base.direct_adam import DirectAdam
-from cbmcore.base.section import Section
+from cbmcore.base.section import Mark, Section
 
 
 class TrainConfig(Section):
+    """The `train.*` keys."""
+
     prefix = "train"
 
     mode: Literal["joint", "sequential", "independent"] = "joint"
     """Train all at once, or the concepts first and then the head on predicted or on true concepts."""
-    epochs: PositiveInt = 60
+    epochs: Annotated[PositiveInt, Mark.SAME_STEP] = 60
     """Passes over the training set."""
     head_epochs: PositiveInt | None = None
     """Passes for the head, when it is trained second. Default: `train.epochs`."""
@@ -37,27 +39,27 @@ class TrainConfig(Section):
     """Momentum of SGD."""
     weight_decay: float = Field(0.01, ge=0)
     """Weight decay of all parameters."""
-    schedule: Literal["one_cycle", "cosine", "step", "plateau", "constant"] = "one_cycle"
+    schedule: Annotated[Literal["one_cycle", "cosine", "step", "plateau", "constant"], Mark.SAME_STEP] = "one_cycle"
     """How the rates change within each phase. `one_cycle` rises for 30% of the steps and then falls."""
-    step_epochs: PositiveInt = 20
+    step_epochs: Annotated[PositiveInt, Mark.SAME_STEP] = 20
     """The `step` schedule lowers the rates after every so many epochs."""
     step_factor: float = Field(0.1, gt=0)
     """Decay factor of the `step` and `plateau` schedules."""
-    plateau_epochs: PositiveInt = 10
+    plateau_epochs: Annotated[PositiveInt, Mark.SAME_STEP] = 10
     """The `plateau` schedule lowers the rates after so many epochs without a better `train.monitor`."""
     clip_norm: float | None = Field(None, gt=0)
     """Scale down a gradient whose norm is larger than this."""
     keep: Literal["last", "best"] = "last"
     """Report the weights of the last epoch, or of the one with the best `train.monitor`."""
-    patience: PositiveInt | None = None
+    patience: Annotated[PositiveInt | None, Mark.SAME_STEP] = None
     """End a phase after so many epochs without a better `train.monitor`."""
     monitor: Literal["score", "accuracy", "loss"] = "score"
     """The validation value that `keep`, `patience` and `plateau` watch. While only concepts train, it is their loss."""
-    balance_concepts: bool = False
+    balance_concepts: Annotated[bool, Mark.SAME_STEP] = False
     """Weight each concept's loss by negatives / positives on train. Its probabilities stay calibrated."""
     balance_scope: Literal["positives", "both"] = "positives"
     """Whether `balance_concepts` weights only the `positives`, or `both` values as Koh et al. do."""
-    balance_classes: bool = False
+    balance_classes: Annotated[bool, Mark.SAME_STEP] = False
     """Weight each class inversely to its frequency on train."""
     augment: Literal["none", "flip", "crop"] = "none"
     """Augmentation while a backbone trains. `flip`: colour jitter and flips. `crop`: also random resized crops."""

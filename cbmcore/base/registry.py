@@ -13,8 +13,11 @@ def is_builtin(entry: object) -> bool:
 
 
 class Registry(Generic[T]):
-    """A user's entry hides a built-in one of its name, so that a name which a later release takes breaks no study.
-    The `reserved` names are the exceptions, since the report knows them."""
+    """The models, datasets or other things of one kind, by name.
+
+    A user's entry hides a built-in one of its name, so that a name which a later release takes breaks no study. The
+    `reserved` names are the exceptions, since the report knows them.
+    """
 
     def __init__(
         self, what: str, reserved: Iterable[str] = (), is_own: Callable[[T], bool] = lambda entry: not is_builtin(entry)

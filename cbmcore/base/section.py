@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,6 +18,15 @@ class Formerly:
     """Annotates a key whose default differs from what released runs had when they didn't set it."""
 
     value: Any
+
+
+class Mark(Enum):
+    """Annotates a key with a fact that the sweep needs."""
+
+    SAME_STEP = auto()
+    """Its value doesn't change the memory or the time that a training step takes."""
+    LIST = auto()
+    """It lists names, separated by commas, so `--set` may give it several times."""
 
 
 class Section(BaseModel):

@@ -21,6 +21,8 @@ _NEARLY_ALL = 0.99
 
 @dataclass(frozen=True)
 class ConceptPredictor:
+    """A classifier or regressor that reads the true concepts."""
+
     name: str
     dataset: Dataset
     answer: Callable[[Array], Array]

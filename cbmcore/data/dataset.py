@@ -183,9 +183,9 @@ class Dataset:
         """A key of everything that a result can depend on, and of no path."""
         variables = [*self.concepts, *self.nuisances, self.target]
         if self.is_from_text:
-            variables = [replace(own, values=tuple(map(canonical, own.values))) for own in variables]
+            variables = [replace(variable, values=tuple(map(canonical, variable.values))) for variable in variables]
         arrays = (self.concept_values, self.nuisance_values, self.labels, self.split)
-        optional = [own for own in (self.groups, self.second_labels, self.test_noise or None) if own is not None]
+        optional = [extra for extra in (self.groups, self.second_labels, self.test_noise or None) if extra is not None]
         return digest(self.inputs.fingerprint, list(map(astuple, variables)), *arrays, *optional)
 
 

@@ -21,6 +21,8 @@ _SPARSE, _MOST_LISTED = 0.1, 200
 
 @dataclass(frozen=True, repr=False)
 class Description:
+    """What `describe` found in a dataset. It prints as the command's output."""
+
     facts: dict[str, str]
     """By heading."""
     notes: tuple[str, ...]

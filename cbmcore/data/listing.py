@@ -12,6 +12,8 @@ from cbmcore.data.inputs import Vectors
 
 
 class ColumnFacts(NamedTuple):
+    """One row of `describe`'s table of columns."""
+
     column: str
     role: str
     kind: str = ""
@@ -20,6 +22,8 @@ class ColumnFacts(NamedTuple):
 
 
 class ClassCounts(NamedTuple):
+    """How many samples of one class each split has."""
+
     name: str
     train: int
     val: int
@@ -28,8 +32,10 @@ class ClassCounts(NamedTuple):
 
 def column_facts(dataset: Dataset) -> tuple[ColumnFacts, ...]:
     rows = [_facts_of(dataset.target, dataset.labels, "target")]
-    rows += [_facts_of(own, dataset.concept_values[:, j], "concept") for j, own in enumerate(dataset.concepts)]
-    rows += [_facts_of(own, dataset.nuisance_values[:, j], "nuisance") for j, own in enumerate(dataset.nuisances)]
+    rows += [_facts_of(concept, dataset.concept_values[:, j], "concept") for j, concept in enumerate(dataset.concepts)]
+    rows += [
+        _facts_of(nuisance, dataset.nuisance_values[:, j], "nuisance") for j, nuisance in enumerate(dataset.nuisances)
+    ]
     if isinstance(dataset.inputs, Vectors) and dataset.inputs.values.size:
         rows.append(ColumnFacts(f"({dataset.inputs.values.shape[1]:,} features)", "input", "continuous"))
     return (*rows, *(ColumnFacts(name, role) for name, role in dataset.other_columns.items()))

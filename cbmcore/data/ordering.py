@@ -21,7 +21,10 @@ _ENOUGH_KNOWN = 0.5
 
 @dataclass(frozen=True)
 class Ranking:
-    """All arrays are [K], by rank, in nats. Redundancy is the mean I(c; c') over the concepts ranked earlier."""
+    """An order of the concepts, with the scores behind it.
+
+    All arrays are [K], by rank, in nats. Redundancy is the mean I(c; c') over the concepts ranked earlier.
+    """
 
     order: Array
     relevance: Array
@@ -39,6 +42,8 @@ class Ranking:
 
 @dataclass(frozen=True)
 class _Information:
+    """The mutual information of each concept with the target, and with each other concept."""
+
     relevance: Array
     """[K]"""
     shared: Array

@@ -13,14 +13,16 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.base.privacy import private
 from cbmcore.base.registry import Registry
-from cbmcore.base.section import Section
+from cbmcore.base.section import Mark, Section
 from cbmcore.data.ablations import with_concept_noise, with_test_noise, with_train_fraction
 from cbmcore.data.dataset import SPLITS, TEST, VAL, Dataset, group_ids
 from cbmcore.data.inputs import ImageFiles
 from cbmcore.data.splits import cut, places, strata, with_broken_groups_noted, with_fold
 from cbmcore.data.words import fold, listed
 
-Names = Annotated[str, BeforeValidator(lambda given: ",".join(given) if isinstance(given, list | tuple) else given)]
+Names = Annotated[
+    str, BeforeValidator(lambda given: ",".join(given) if isinstance(given, list | tuple) else given), Mark.LIST
+]
 """Separated by commas."""
 
 
@@ -38,7 +40,7 @@ class DataSource(Section):
     """Share of train cut off for validation, where the data has no validation split."""
     test_fraction: float = Field(0.25, gt=0, lt=1)
     """Share cut off for testing, where the data has no test split."""
-    split_seed: NonNegativeInt = 0
+    split_seed: Annotated[NonNegativeInt, Mark.SAME_STEP] = 0
     """Seed of the validation and test cuts, and of the data ablations."""
     concepts: Names = ""
     """Use only these concepts, or groups of concepts, separated by commas."""
@@ -46,7 +48,7 @@ class DataSource(Section):
     """Keep this many concept groups and turn the rest into task-related nuisances."""
     subset: Literal["random", "first"] = "random"
     """Which groups `keep_groups` keeps."""
-    subset_seed: NonNegativeInt = 0
+    subset_seed: Annotated[NonNegativeInt, Mark.SAME_STEP] = 0
     """Seed of the random groups, and of the label table of the 3D sets."""
     max_classes: int | None = Field(None, ge=2)
     """Use only this many classes, the first ones."""
@@ -62,7 +64,7 @@ class DataSource(Section):
     """Each replicate draws its own split and concept subset, the same for every model, and has its own search."""
     folds: int | None = Field(None, ge=2, le=100)
     """Cross-validation: the replicates are this many folds of all rows, and each has its own search."""
-    draw: NonNegativeInt | None = None
+    draw: Annotated[NonNegativeInt | None, Mark.SAME_STEP] = None
     """Which fold, or which draw of `resample`, to use. A sweep sets it to each replicate's seed."""
 
     def common(self, key: str) -> Any:
@@ -105,7 +107,7 @@ def register_dataset(name: str) -> Callable[[type[DataSource]], type[DataSource]
     Args:
         name: What configs call it.
 
-    Example:
+    Examples:
         >>> from cbmcore import Dataset, Variable, Vectors
         >>> @cbmcore.register_dataset("corner")
         ... class Corner(cbmcore.DataSource):

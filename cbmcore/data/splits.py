@@ -48,13 +48,13 @@ def subjects(groups: Array, labels: Array) -> tuple[Array, Array, Array]:
 
 
 def _whole_subjects(groups: Array, labels: Array, fraction: float, seed: list[int]) -> Array:
-    """[N] a mask of about this share of each stratum's rows. What one stratum is short of, the next makes up."""
+    """[N] a mask of whole subjects, to about `fraction` of each class. The rounding error goes to the next class."""
     subject, sizes, stratum = subjects(groups, labels)
     order = np.lexsort((np.random.default_rng(seed).random(len(sizes)), stratum))
     chosen, owed = np.zeros(len(sizes), bool), 0.0
-    for own in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
-        owed += fraction * sizes[own].sum()
-        candidates = own[:-1]
+    for members in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
+        owed += fraction * sizes[members].sum()
+        candidates = members[:-1]
         taken = candidates[sizes[candidates].cumsum() - sizes[candidates] / 2 <= owed]
         chosen[taken] = True
         owed -= sizes[taken].sum()

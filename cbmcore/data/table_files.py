@@ -22,7 +22,7 @@ def format_of(path: Path) -> str:
 
 def _archive_of(path: Path) -> Path | None:
     """A path may lead into a zip file, as `data.zip/train.csv` does."""
-    return next((own for own in (path, *path.parents) if own.suffix.lower() == ".zip" and own.is_file()), None)
+    return next((place for place in (path, *path.parents) if place.suffix.lower() == ".zip" and place.is_file()), None)
 
 
 def exists(path: Path) -> bool:

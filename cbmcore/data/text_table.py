@@ -47,6 +47,8 @@ class Places:
 
 @dataclass(frozen=True)
 class TextTable:
+    """A table whose cells are text, with the file and row that each came from."""
+
     columns: dict[str, pa.ChunkedArray]
     """Stripped text, empty where a cell is empty."""
     places: dict[str, Places]
@@ -57,9 +59,11 @@ class TextTable:
 
     def take(self, rows: Array) -> Self:
         """The columns move to the new table one by one, so that only one is held twice. This table is spent."""
-        moved = {own: Places(own.files, own.file[rows], own.lines[rows]) for own in set(self.places.values())}
+        moved = {
+            places: Places(places.files, places.file[rows], places.lines[rows]) for places in set(self.places.values())
+        }
         columns = {name: self.columns.pop(name).take(rows) for name in list(self.columns)}
-        return type(self)(columns, {name: moved[own] for name, own in self.places.items()}, self.notes)
+        return type(self)(columns, {name: moved[places] for name, places in self.places.items()}, self.notes)
 
 
 @dataclass(frozen=True)
@@ -192,6 +196,8 @@ def _header_row(rows: list[list[str]], layout: Layout) -> int | None:
 
 @dataclass(frozen=True)
 class _Header:
+    """A CSV file's header, and where its data starts."""
+
     cells: list[str]
     separator: str
     rows_above_data: int

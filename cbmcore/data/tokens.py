@@ -42,8 +42,8 @@ class Tokeniser:
         """int32 [N, L], padded to the longest or to `width`."""
         rows = [encoding.ids for encoding in self._encode(texts)]
         ids = np.full((len(rows), max(width, *map(len, rows), 1)), PADDING, np.int32)
-        for own, row in zip(ids, rows, strict=True):
-            own[: len(row)] = row
+        for padded, row in zip(ids, rows, strict=True):
+            padded[: len(row)] = row
         return ids
 
     def _chunks(self, texts: Texts, task: str) -> Iterator[list[str]]:

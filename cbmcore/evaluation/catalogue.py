@@ -99,7 +99,7 @@ def register_metric(
             `"concepts"`, `"concept_codes"`, `"discrete_concepts"`, `"continuous_concepts"`, `"task_nuisances"`,
             `"unrelated_nuisances"`, `"second_labels"`, `"linear_head"`, `"learned_policy"`, `"scalar_codes"`.
 
-    Example:
+    Examples:
         >>> @cbmcore.register_metric("accuracy_top2", unit="fraction", needs=["classes"])
         ... def accuracy_top2(seen, observe):
         ...     best_two = seen.output().topk(2).indices
@@ -141,9 +141,9 @@ def find_part(name: str) -> Part:
 
 
 def find_metric(name: str) -> MetricSpec | None:
-    for own in METRICS.entries.values():
-        if name == own.spec.name:
-            return own.spec
+    for metric in METRICS.entries.values():
+        if name == metric.spec.name:
+            return metric.spec
     if name.startswith(AREA_PREFIX):
         return policy_part(parse_policy(name.removeprefix(AREA_PREFIX))).metrics[0]
     return _SPECS.get(name)

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 import numpy as np
 from pydantic import PositiveInt, field_validator
 
 from cbmcore.base.progress import PULSE
-from cbmcore.base.section import Section
+from cbmcore.base.section import Mark, Section
 from cbmcore.evaluation.catalogue import find_part, parts_for, spec_in
 from cbmcore.evaluation.correcting.corrections import policy_part
 from cbmcore.evaluation.correcting.policy import parse_policy
@@ -23,17 +24,17 @@ from cbmcore.training.run import CALIBRATION_ROWS, Run
 
 
 class EvalConfig(Section):
-    """These keys don't change what is trained, so they are no part of a run id."""
+    """The `eval.*` keys. They don't change what is trained, so they are no part of a run id."""
 
     prefix = "eval"
 
-    metrics: tuple[str, ...] = ("calibration", "stopping_rule")
+    metrics: Annotated[tuple[str, ...], Mark.LIST] = ("calibration", "stopping_rule")
     """What to compute beside the metrics that every run gets: `calibration`, `urr`, `cka`, `disentanglement`, `ois`
     (or `leakage` for those four), `urr_authors`, `nis`, `ctl`, `icl`, `anec`, `stopping_rule`, `ordering`,
     `decision_map`, `latent_density`, or your own."""
-    policies: tuple[str, ...] = ("prefix", "random", "confidence")
+    policies: Annotated[tuple[str, ...], Mark.LIST] = ("prefix", "random", "confidence")
     """The policies whose correction curves are measured, each as `NAME[:group][:realign][:error=P or :second]`."""
-    under_noise: tuple[str, ...] = ()
+    under_noise: Annotated[tuple[str, ...], Mark.LIST] = ()
     """If set, a run with `data.test_noise` gets only these policies, and none of `eval.metrics`."""
     validate_policies: bool = False
     """Measure those curves on validation too, so that a policy can be chosen there."""
@@ -112,7 +113,10 @@ def unmet_by(seen: Observed) -> dict[str, str]:
 
 
 class Evaluation:
-    """Observing needs all of a run's workers. Everything after that needs only one."""
+    """A trained run's view of its splits, on which parts are measured.
+
+    Building it needs all of a run's workers, and measuring only one.
+    """
 
     def __init__(
         self,
@@ -165,7 +169,7 @@ def evaluate(run: Run, split: str = "test", metrics: Iterable[str] = ()) -> dict
         metrics: What to compute beside the metrics that every run gets: values of `eval.metrics`, or names such as
             `"correction_auc@random"`.
 
-    Example:
+    Examples:
         >>> run = cbmcore.train({"data.name": "table", "model.name": "matryoshka", "train.lr": 0.02}, "table.csv")
         >>> values = cbmcore.evaluate(run, "test", metrics=["cka"])
         >>> values["corrected_accuracy", 8] > values["accuracy", 8] > values["accuracy", 2]

@@ -23,6 +23,8 @@ _SHOWN, _MOST_CORRECTIONS, _SIDE, _LETTERS = 4, 5, 128, 400
 
 @dataclass(frozen=True)
 class WrongConcept:
+    """A concept that the model got wrong on one sample."""
+
     concept: str
     predicted: str
     truth: str
@@ -54,10 +56,10 @@ def _mistakes(seen: Observed, _: Context) -> Iterator[Rows]:
 
 def _wrong_concepts(concepts: tuple[Variable, ...], said: Array, truth: Array) -> str:
     wrong = []
-    for concept, own, true in zip(concepts, said, truth, strict=True):
-        if concept.kind != "continuous" and not np.isnan(true) and own != true:
+    for concept, predicted, true in zip(concepts, said, truth, strict=True):
+        if concept.kind != "continuous" and not np.isnan(true) and predicted != true:
             words = concept.values or ("no", "yes")
-            wrong.append(asdict(WrongConcept(concept.name, words[int(own)], words[int(true)])))
+            wrong.append(asdict(WrongConcept(concept.name, words[int(predicted)], words[int(true)])))
     return json.dumps(wrong)
 
 
@@ -84,11 +86,11 @@ def _inputs(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
     if isinstance(inputs, Texts):
         return {"text": [text[:_LETTERS] + "…" * (len(text) > _LETTERS) for text in inputs.values[rows]]}
     if isinstance(inputs, ImageFiles):
-        own = inputs.take(rows)
-        return {"text": list(map(str, own.names)), "image": [_jpeg(open_image(path)) for path in own.paths()]}
+        files = inputs.take(rows)
+        return {"text": list(map(str, files.names)), "image": [_jpeg(open_image(path)) for path in files.paths()]}
     if isinstance(inputs, ImageArray):
         pixels = [next(iter(inputs.read(inputs.rows[[row]])))[0] for row in rows]
-        return {"image": [_jpeg(Image.fromarray(own)) for own in pixels]}
+        return {"image": [_jpeg(Image.fromarray(array)) for array in pixels]}
     return {}
 
 

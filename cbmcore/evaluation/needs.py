@@ -10,6 +10,8 @@ from cbmcore.models.protocol import ConceptModel, ModelConfig
 
 
 class Need(StrEnum):
+    """Something that a metric or a policy requires of the data or the model."""
+
     CLASSES = "classes"
     CONTINUOUS_TARGET = "continuous_target"
     CONCEPTS = "concepts"

@@ -38,6 +38,8 @@ Output = Iterable[Measurement | Rows]
 
 @dataclass(frozen=True)
 class Part:
+    """One independent piece of an evaluation, which gives some metrics or rows."""
+
     name: str
     compute: Callable[[Observed, Context], Output]
     metrics: tuple[MetricSpec, ...] = ()

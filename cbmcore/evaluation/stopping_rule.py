@@ -26,7 +26,7 @@ TARGETS = (0.8, 0.9, 0.95, 0.99)
 
 
 class Outcomes(NamedTuple):
-    """Both are [stages, N]."""
+    """The head's confidence at each stage, and whether it is right. Both are [stages, N]."""
 
     confidence: Tensor
     right: Tensor

@@ -20,6 +20,8 @@ _USUAL_COLUMNS = {"images": ["image", "path"], "text": ["text"], "features": []}
 
 @dataclass(frozen=True)
 class Cases:
+    """The rows of a table to predict."""
+
     samples: list[Sample]
     corrections: dict[str, list[str]]
     """By concept, a cell a sample. An empty one is no correction."""
@@ -68,10 +70,10 @@ def _features(path: Path, table: TextTable, names: dict[str, str], wanted: list[
     values = np.empty((len(table), len(wanted)), np.float32)
     for source in dict.fromkeys(sources):
         column = Column.of(table, names.pop(fold(source)))
-        own = [j for j, name in enumerate(sources) if name == source]
-        if wanted[own[0]] == source:
-            values[:, own[0]] = column.numbers[column.codes]
+        features = [j for j, name in enumerate(sources) if name == source]
+        if wanted[features[0]] == source:
+            values[:, features[0]] = column.numbers[column.codes]
         else:
-            hot = np.array(column.keys)[:, None] == [canonical(wanted[j].rpartition("=")[2]) for j in own]
-            values[:, own] = np.where(hot.any(1, keepdims=True), hot, np.nan)[column.codes]
+            hot = np.array(column.keys)[:, None] == [canonical(wanted[j].rpartition("=")[2]) for j in features]
+            values[:, features] = np.where(hot.any(1, keepdims=True), hot, np.nan)[column.codes]
     return values

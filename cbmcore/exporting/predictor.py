@@ -31,6 +31,8 @@ _BATCH = 16
 
 @dataclass(frozen=True)
 class ConceptReading:
+    """What a prediction says of one concept."""
+
     name: str
     value: bool | str | float
     confidence: float | None
@@ -84,7 +86,7 @@ class Predictor:
     Args:
         folder: What `export` wrote.
 
-    Example:
+    Examples:
         >>> model = cbmcore.Predictor(cbmcore.export("results/example", "model", budget=4))
         >>> sample = cbmcore.load("table", "table.csv").inputs.values[0]
         >>> len(model.predict(sample).concepts)
@@ -151,9 +153,9 @@ class Predictor:
             loaded, given, errors = [], [], {}
             for position, (sample, corrections) in enumerate(batch):
                 try:
-                    own = self._given(corrections)
+                    values = self._given(corrections)
                     loaded.append(self._load(sample))
-                    given.append(own)
+                    given.append(values)
                 except UserError as error:
                     errors[position] = error
             predictions = iter(self._predict(loaded, given) if loaded else [])
@@ -217,7 +219,7 @@ class Predictor:
         masks = [tuple(mask) for mask in (~values.isnan()).tolist()]
         predictions: dict[int, Prediction] = {}
         for mask in set(masks):  # Which concepts are corrected decides which head answers.
-            rows = [row for row, own in enumerate(masks) if own == mask]
+            rows = [row for row, other in enumerate(masks) if other == mask]
             predictions |= dict(zip(rows, self._answers(state[rows], values[rows], list(mask)), strict=True))
         return [predictions[row] for row in range(len(masks))]
 

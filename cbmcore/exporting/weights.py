@@ -21,6 +21,8 @@ R = TypeVar("R", bound=Run)
 
 @dataclass(frozen=True)
 class Weights:
+    """The contents of a run's weights file."""
+
     blueprint: Blueprint
     network: dict[str, Tensor]
     validation: dict[str, Tensor]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cbmcore.base.about import KOH, MATRYOSHKA, MINIMAL, About
 from cbmcore.base.ranges import Choice, LogUniform, Range, Uniform, Value
-from cbmcore.base.section import Formerly
+from cbmcore.base.section import Formerly, Mark
 from cbmcore.models.parts.bottlenecks import Bottleneck, LogitCorrection, Logits, Minimal, Probabilities
 from cbmcore.models.parts.columns import Columns
 from cbmcore.models.parts.heads import SeparateHeads, SharedHead, attribute, linear_weights, perceptron
@@ -21,6 +21,8 @@ from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig
 
 
 class EncoderConfig(ModelConfig):
+    """The keys of a model with layers between the features and its concepts."""
+
     encoder_hidden: NonNegativeInt = 0
     """Width of a ReLU layer between the features and the bottleneck; 0 for none."""
 
@@ -34,6 +36,8 @@ class EncoderConfig(ModelConfig):
 
 
 class LayersConfig(EncoderConfig):
+    """The keys of a model whose encoder and head may each have a hidden layer."""
+
     head_hidden: NonNegativeInt = 0
     """Width of a ReLU layer in each task head; 0 for a linear head."""
 
@@ -52,13 +56,15 @@ class BottleneckConfig(LayersConfig):
 
 
 class SoftConfig(BottleneckConfig):
+    """The keys of `cbm`, whose head reads logits or probabilities."""
+
     concept_weight: float = Field(1.0, ge=0)
     """Weight of the concept loss, which is summed over concepts (Matryoshka α, Minimal β)."""
     categorical: Literal["one_vs_rest", "softmax"] = "one_vs_rest"
     """How a categorical concept is predicted."""
     head_input: Literal["logits", "probabilities"] = "logits"
     """What the head reads. Independent training always uses probabilities."""
-    correction: Annotated[LogitCorrection, Formerly("mean")] = "fixed"
+    correction: Annotated[LogitCorrection, Formerly("mean"), Mark.SAME_STEP] = "fixed"
     """What a correction writes to a logit: a `fixed` ±5, its training `mean` given the true value, or its 5th or 95th
     `percentile`. Corrections in training always write ±5."""
 
@@ -74,6 +80,8 @@ class SoftConfig(BottleneckConfig):
 
 
 class MinimalConfig(BottleneckConfig):
+    """The keys of `minimal`, whose codes are noisy and are pulled to prototypes."""
+
     concept_weight: float = Field(1.0, ge=0)
     categorical: Literal["one_vs_rest", "softmax"] = "softmax"
     ib_weight: float = Field(0.5, ge=0)
@@ -86,10 +94,12 @@ class MinimalConfig(BottleneckConfig):
 
 
 class NestedConfig(ModelConfig):
+    """The keys of a model with a head for each of several prefixes."""
+
     nesting: str = "auto"
     """How many concepts each head reads, of K in all: `8-16-32-112`, `8-16-K`, `geometric:FIRST:RATIO`, or `auto`,
     which doubles up to K."""
-    level_weights: str = "uniform"
+    level_weights: Annotated[str, Mark.SAME_STEP] = "uniform"
     """Weights of the heads' losses: `uniform`, `power:P` for size^P scaled to a mean of 1, or a list, as `2-1-1`."""
     shared_head: bool = False
     """Use one head for all levels, which can then read any number of concepts: the paper's efficient form."""
@@ -111,6 +121,8 @@ class MinimalMatryoshkaConfig(NestedConfig, MinimalConfig):
 
 
 class BottleneckModel(ConceptModel, SummingModel):
+    """An encoder, a bottleneck and one or more heads. Its config chooses among the papers' models."""
+
     modes = ("joint", "sequential", "independent")
     takes_continuous = frozenset({"concepts", "target"})
 
@@ -136,10 +148,10 @@ class BottleneckModel(ConceptModel, SummingModel):
         return self.columns.probabilities(self.bottleneck.logits(state), self.softmax)
 
     def _head_input(self, state: Tensor, correction: Correction | None) -> Tensor:
-        own = self.bottleneck.read(state, self.columns)
+        codes = self.bottleneck.read(state, self.columns)
         if correction is None:
-            return own
-        return torch.where(correction.mask, self.bottleneck.write(correction.values, self.columns), own)
+            return codes
+        return torch.where(correction.mask, self.bottleneck.write(correction.values, self.columns), codes)
 
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
         return self.head(self._head_input(state, correction), self.columns.offsets[level or -1])
@@ -215,7 +227,10 @@ _KOH_TWO_STAGES: dict[str, Value] = {
 
 @register_model("cbm")
 class Cbm(BottleneckModel):
-    """Koh et al. (2020). They divide the joint loss by 1 + 112 · 0.01, which the rate and the decay absorb here."""
+    """The CBM of Koh et al. (2020).
+
+    They divide the joint loss by 1 + 112 · 0.01, which the rate and the decay absorb here.
+    """
 
     Config = SoftConfig
     about = About(
@@ -246,7 +261,7 @@ class Cbm(BottleneckModel):
 
 @register_model("matryoshka")
 class Matryoshka(BottleneckModel):
-    """Chen et al. The paper gives no training settings, so it gets Koh's."""
+    """The Matryoshka CBM of Chen et al. The paper gives no training settings, so it gets Koh's."""
 
     Config = MatryoshkaConfig
     about = About(
@@ -267,6 +282,8 @@ class Matryoshka(BottleneckModel):
 
 @register_model("minimal")
 class MinimalCbm(BottleneckModel):
+    """The Minimal CBM of Almudévar et al."""
+
     Config = MinimalConfig
     about = About(
         """A CBM whose codes are noisy in training, and are pulled to a prototype of the true value. That leaves
@@ -288,6 +305,8 @@ class MinimalCbm(BottleneckModel):
 
 @register_model("minimal_matryoshka")
 class MinimalMatryoshka(BottleneckModel):
+    """The Minimal CBM's bottleneck, with the Matryoshka CBM's heads."""
+
     Config = MinimalMatryoshkaConfig
     about = About(
         "Ours: the Minimal bottleneck, read by nested heads.",

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +19,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.optimisation import TrainConfig
 from cbmcore.base.ranges import Range, Value
 from cbmcore.base.registry import Registry
-from cbmcore.base.section import Section
+from cbmcore.base.section import Mark, Section
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.ordering import METHODS
 from cbmcore.models.parts.batch import Batch as Batch
@@ -35,7 +35,7 @@ class ModelConfig(Section):
 
     name: str = ""
     """The model."""
-    order: str = "mrmr"
+    order: Annotated[str, Mark.SAME_STEP] = "mrmr"
     """How the concepts are ordered: `mrmr`, `relevance`, `random`, `weight`, or a file that lists them."""
     top_k: PositiveInt | None = None
     """Use only the first k concepts of the order."""
@@ -78,6 +78,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class Phase:
+    """One stage of a model's training, such as the concepts or the head."""
+
     name: str
     epochs: int
     starts_at: Literal["inputs", "features", "state"] = "inputs"
@@ -208,9 +210,9 @@ class ConceptModel(nn.Module, ABC):
         return max(k, self.levels[0]) if self.any_level else next(level for level in self.levels if level >= k)
 
 
-def corrected(own: Tensor, correction: Correction | None) -> Tensor:
+def corrected(predicted: Tensor, correction: Correction | None) -> Tensor:
     """`own` [B, D] with the corrected columns replaced by the expert's values."""
-    return own if correction is None else torch.where(correction.mask, correction.values, own)
+    return predicted if correction is None else torch.where(correction.mask, correction.values, predicted)
 
 
 LossTerm = Callable[[ConceptModel, Tensor, Batch], Tensor]
@@ -228,7 +230,7 @@ def register_model(name: str) -> Callable[[type[ConceptModel]], type[ConceptMode
     Args:
         name: What configs call it.
 
-    Example:
+    Examples:
         >>> @cbmcore.register_model("linear")
         ... class Linear(cbmcore.ConceptModel):
         ...     def __init__(self, config, problem):
@@ -263,7 +265,7 @@ def register_loss(name: str) -> Callable[[LossTerm], LossTerm]:
     Args:
         name: What configs call it.
 
-    Example:
+    Examples:
         >>> @cbmcore.register_loss("small_logits")
         ... def small_logits(model, state, batch):
         ...     return state.square().mean()

@@ -76,10 +76,10 @@ def _level_for(row: Row, budget: int | None) -> int | None:
     return None
 
 
-def _merit(row: Row, budget: int | None, validation: Mapping[Any, float]) -> float | None:
+def _merit(row: Row, budget: int | None, validation: Mapping[Any, float]) -> float:
     measure = "accuracy" if row["task"] == "classification" else "r2"
 
-    def headline(level: int, corrected: bool) -> float | None:
-        return validation.get((row["run_id"], f"corrected_{measure}" if corrected else measure, level))
+    def headline(level: int, corrected: bool) -> float:
+        return validation.get((row["run_id"], f"corrected_{measure}" if corrected else measure, level), math.nan)
 
     return score(headline, [_level_for(row, budget) or 0], has_concepts=True)

@@ -74,7 +74,10 @@ def is_live(status: dict[str, Any]) -> bool:
 
 
 class Lease:
-    """A file lock keeps out this machine's other processes. A heartbeat in the status file keeps out other machines."""
+    """The right to write to a store.
+
+    A file lock keeps out this machine's other processes. A heartbeat in the status file keeps out other machines.
+    """
 
     def __init__(self, store: Folder, overwrite: bool = False) -> None:
         self._overwrite = overwrite

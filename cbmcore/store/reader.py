@@ -20,7 +20,7 @@ from cbmcore.store.record import PLAN, StudyRecord
 from cbmcore.store.results import RunFiles, StoredResults, as_frame, compact
 from cbmcore.store.runs import StoredRun, decode_keys, encode_keys, tables_of
 from cbmcore.store.schema import LARGE_TABLES, TABLES, Row
-from cbmcore.store.standing import Roster, left_notice
+from cbmcore.store.standing import Roster, retired_notice
 
 SMALL_TABLES = [name for name in TABLES if name != "runs" and name not in LARGE_TABLES]
 _RUNS_AT_ONCE = 50
@@ -56,7 +56,7 @@ class Reader:
         self._indexes: list[Index] = []
         self._files: dict[str, RunFiles] = {}
         self._records: dict[str, StudyRecord] = {}
-        self._left: dict[str, dict[str, int]] = {}
+        self._pending: dict[str, dict[str, int]] = {}
 
     def of(self, locations: Sequence[str | Path]) -> Self:
         for top in map(Folder, locations or ["results"]):
@@ -74,7 +74,7 @@ class Reader:
         roster = Roster(records)
         statuses = dict.fromkeys(folder.run_ids(), "done")
         ids = [run_id for run_id in statuses if self._only is None or run_id in self._only]
-        left, index = 0, Index(folder, len(ids))
+        retired, index = 0, Index(folder, len(ids))
         self._indexes.append(index)
         with ThreadPoolExecutor(2 if folder.is_local else 16) as pool:
             for start in range(0, len(ids), _RUNS_AT_ONCE):
@@ -88,16 +88,16 @@ class Reader:
                     elif run.uses:
                         runs.append(run)
                     else:
-                        left += roster.has_left(run.row["run_id"])
+                        retired += roster.is_retired(run.row["run_id"])
                 self._keep(runs)
 
         for record in records:
-            self._records[record.name], self._left[record.name] = record, record.left_by_arm(statuses)
+            self._records[record.name], self._pending[record.name] = record, record.pending_by_arm(statuses)
         self.notices += roster.notices.texts(statuses, self._study)
         for record in pending_records(folder):
             self.notices.append(f"{record.name}: its latest sweep has no result yet, so the earlier runs are shown.")
-        if left:
-            self.notices.append(left_notice(folder, left))
+        if retired:
+            self.notices.append(retired_notice(folder, retired))
 
     def save_indexes(self) -> None:
         for index in self._indexes:
@@ -162,7 +162,7 @@ class Reader:
             runs=_runs_frame(list(self.rows.values())),
             **{name: as_frame(name, self._pieces[name]) for name in SMALL_TABLES},
             problems=self.problems,
-            left=self._left,
+            left=self._pending,
             code=code,
             notices=self.notices,
             records=self._records,

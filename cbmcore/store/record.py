@@ -141,11 +141,11 @@ class StudyRecord:
     places: dict[str, Place] = field(default_factory=dict)
     """For a benchmark: each arm's task and model."""
 
-    def left_by_arm(self, statuses: Mapping[str, str]) -> dict[str, int]:
+    def pending_by_arm(self, statuses: Mapping[str, str]) -> dict[str, int]:
         """How many runs each arm still lacks, given the status of each run that has ended."""
-        left = Counter(entry.labels.arm for entry in self.entries if entry.run_id not in statuses)
-        left.update({name: arm.unproposed for name, arm in self.arms.items()})
-        return dict(+left)
+        pending = Counter(entry.labels.arm for entry in self.entries if entry.run_id not in statuses)
+        pending.update({name: arm.unproposed for name, arm in self.arms.items()})
+        return dict(+pending)
 
     def counts(self, statuses: Mapping[str, str]) -> Counter[str]:
         """Its runs by status. A run that serves several arms counts once."""

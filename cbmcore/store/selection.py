@@ -1,6 +1,7 @@
 """Objectives, and the rule that picks a search's winners. The sweep and the report share it, so they can't disagree."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Self
@@ -41,10 +42,12 @@ def front(values: Sequence[Sequence[float]], objectives: Sequence[Objective]) ->
     return kept
 
 
-def score(headline: Callable[[int, bool], float | None], levels: Iterable[int], has_concepts: bool) -> float | None:
+def score(headline: Callable[[int, bool], float], levels: Sequence[int], has_concepts: bool) -> float:
     """The metric `score`: the mean over these levels of the headline, without and with that level corrected.
 
-    `headline(level, corrected)` gives the accuracy, or R². The score is None if any of those is.
+    `headline(level, corrected)` gives the accuracy, or R². It is NaN with corrections if no concept is known, and the
+    score is then that without them.
     """
-    terms = [headline(level, corrected) for level in levels for corrected in (False, True)[: 1 + has_concepts]]
-    return None if None in terms else fmean(term for term in terms if term is not None)
+    plain = fmean(headline(level, False) for level in levels)
+    corrected = fmean(headline(level, True) for level in levels) if has_concepts else math.nan
+    return plain if math.isnan(corrected) else (plain + corrected) / 2

@@ -31,7 +31,7 @@ class Roster:
                 self._entries[entry.run_id].append(entry)
         self.notices = _Notices(records)
 
-    def has_left(self, run_id: str) -> bool:
+    def is_retired(self, run_id: str) -> bool:
         return run_id not in self._entries
 
     def uses(self, row: Row, all_runs: bool) -> list[Row]:
@@ -86,10 +86,10 @@ class _Notices:
                 continue
             if record.arms_not_run:
                 texts.append(f"{record.name}: not run yet: {', '.join(record.arms_not_run)}.")
-            if left := Counter(record.left_by_arm(statuses)):
+            if pending := Counter(record.pending_by_arm(statuses)):
                 texts.append(
-                    f"{record.name}: {_runs_of(left)} are not done for the study as it now stands, and are left out. "
-                    "Running it again does them."
+                    f"{record.name}: {_runs_of(pending)} are not done for the study as it now stands, and are left "
+                    "out. Running it again does them."
                 )
             if outdated := Counter(self.outdated_runs[record.name]):
                 texts.append(
@@ -108,7 +108,7 @@ def _runs_of(arms: Counter[str]) -> str:
     return f"{arms.total()} run(s) of {', '.join(sorted(arms))}"
 
 
-def left_notice(folder: Folder, count: int) -> str:
+def retired_notice(folder: Folder, count: int) -> str:
     return (
         f"{count} run(s) in {folder} have left their study, and aren't shown. The report's --all-runs shows them, and "
         "`cbmsweep clean` lists them."

@@ -141,7 +141,7 @@ def _joined(run_id: str, rows: Iterable[Rows]) -> dict[str, pa.Table]:
     pieces = defaultdict(list)
     for table, columns in rows:
         pieces[table].append(as_table(table, {"run_id": run_id} | columns))
-    return {table: pa.concat_tables(own).unify_dictionaries().combine_chunks() for table, own in pieces.items()}
+    return {table: pa.concat_tables(parts).unify_dictionaries().combine_chunks() for table, parts in pieces.items()}
 
 
 def _without_metrics(rows: pa.Table, new: pa.Table) -> pa.Table:

@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Self
 
 from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.base.optimisation import TrainConfig
-from cbmcore.base.section import Section
+from cbmcore.base.section import Mark, Section
 from cbmcore.built_in import MODELS, SOURCES
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.describe import lack_of_inputs
@@ -35,12 +36,19 @@ def all_section_types() -> tuple[type[Section], ...]:
     return *SOURCES.entries.values(), BackboneConfig, *(model.Config for model in MODELS.entries.values()), TrainConfig
 
 
+@cache
+def keys_marked(mark: Mark, sections: tuple[type[Section], ...]) -> set[str]:
+    return {key for section in sections for key, info in section.dotted_fields().items() if mark in info.metadata}
+
+
 def within(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     return {key.removeprefix(f"{prefix}."): value for key, value in values.items() if key.startswith(f"{prefix}.")}
 
 
 @dataclass(frozen=True)
 class RunConfig:
+    """All the keys that decide how one run is trained."""
+
     data: DataSource
     backbone: BackboneConfig
     model: ModelConfig

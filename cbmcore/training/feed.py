@@ -29,6 +29,8 @@ class MappedRows:
 
 @dataclass(frozen=True)
 class Feed:
+    """One split's inputs and true values, from which batches are taken."""
+
     inputs: Tensor | MappedRows
     truth: Batch
 

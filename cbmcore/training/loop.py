@@ -16,9 +16,9 @@ from cbmcore.base.device import seed_device
 from cbmcore.base.progress import PULSE
 from cbmcore.models.protocol import Phase, Step
 from cbmcore.training.config import unused_head_rate, within
+from cbmcore.training.early_stopping import EarlyStopping
 from cbmcore.training.feed import Feed
 from cbmcore.training.run import Run
-from cbmcore.training.watch import Watch
 
 
 class Diverged(ArithmeticError):
@@ -27,6 +27,8 @@ class Diverged(ArithmeticError):
 
 @dataclass(frozen=True)
 class Epoch:
+    """The mean losses and the duration of one epoch."""
+
     number: int
     """From 1, across phases. A phase that stops early leaves a gap."""
     losses: dict[str, float]
@@ -34,10 +36,11 @@ class Epoch:
 
 
 class Trainer:
-    """All randomness of an epoch derives from the seed and the epoch's number, and the schedule from the step.
+    """Trains a run epoch by epoch, and saves and restores its progress.
 
-    So the weights, the optimiser's moments, the loss scale, the watch on validation and the count of epochs are a
-    complete checkpoint, and a resumed run is the same run.
+    An epoch's randomness derives from the seed and its number, and the schedule from the step. So the weights, the
+    optimiser's moments, the loss scale, early stopping and the count of epochs are a complete checkpoint, and a resumed
+    run is the same run.
     """
 
     def __init__(self, run: Run) -> None:
@@ -51,7 +54,7 @@ class Trainer:
         self.trained = 0
         self.kept_epoch: int | None = None
         """Under `train.keep=best`, whose weights the network has once it is trained."""
-        self._watch = Watch()
+        self._stopping = EarlyStopping()
         if run.network.preprocessing and run.device.type == "cuda":
             torch.backends.cudnn.benchmark = True  # Every image has one size, so the fastest kernels are found once.
         if self.config.compile and run.network.backbone:
@@ -82,7 +85,7 @@ class Trainer:
             feed = Feed(self.run.infer(phase.split, phase.starts_at), feed.truth)
         if self.done == first:
             self._optimiser.state.clear()
-            self._watch = Watch()
+            self._stopping = EarlyStopping()
         while self.done < first + phase.epochs:
             started = time.perf_counter()
             losses = self._epoch(phase, self.done - first, feed)
@@ -91,16 +94,16 @@ class Trainer:
                 raise Diverged(f"The loss was {losses['loss']} in epoch {self.done}.")
             epoch = Epoch(self.done, losses, time.perf_counter() - started)
             if self.config.watches_validation:
-                self._watch.after_epoch(self.run, phase, self.done, has_head=phase is self.head_phase)
-                if self.config.patience and self._watch.since_best >= self.config.patience:
+                self._stopping.after_epoch(self.run, phase, self.done, has_head=phase is self.head_phase)
+                if self.config.patience and self._stopping.since_best >= self.config.patience:
                     self.done = first + phase.epochs
             yield epoch
 
     def _keep_the_best(self, phase: Phase) -> None:
-        if self._watch.best_weights:
-            self.run.network.load_state_dict(self._watch.best_weights)
+        if self._stopping.best_weights:
+            self.run.network.load_state_dict(self._stopping.best_weights)
             if phase.split == "train":
-                self.kept_epoch = self._watch.best_epoch
+                self.kept_epoch = self._stopping.best_epoch
 
     def seconds_per_step(self, phase: Phase) -> float:
         """Take a step to warm up, and time two more. That changes the weights, so the run is of no use afterwards."""
@@ -128,7 +131,7 @@ class Trainer:
         for number, index in enumerate(batches[:most_steps], epoch * len(batches)):
             PULSE.beat()
             steps = phase.epochs * len(batches)
-            rate = config.rate(number, steps, epoch) * config.step_factor**self._watch.drops
+            rate = config.rate(number, steps, epoch) * config.step_factor**self._stopping.drops
             for group in self._optimiser.param_groups:
                 group["lr"] = group["peak"] * rate
             step = Step(phase.name, number / steps, shared.random())
@@ -175,7 +178,7 @@ class Trainer:
         for name, value in self._scaler.state_dict().items():
             tensors[f"scaler.{name}"] = torch.tensor(value)
         if self.config.watches_validation:
-            tensors |= {f"watch.{name}": tensor for name, tensor in self._watch.state().items()}
+            tensors |= {f"watch.{name}": tensor for name, tensor in self._stopping.state().items()}
         if self.kept_epoch is not None:
             tensors["kept_epoch"] = torch.tensor(self.kept_epoch)
         return tensors | {"epochs_done": torch.tensor(self.done), "epochs_trained": torch.tensor(self.trained)}
@@ -202,7 +205,7 @@ class Trainer:
         self.trained = int(tensors.get("epochs_trained", self.done))
         self.kept_epoch = int(tensors["kept_epoch"]) if "kept_epoch" in tensors else None
         if self.config.watches_validation:
-            self._watch = Watch.restored(within(tensors, "watch"))
+            self._stopping = EarlyStopping.restored(within(tensors, "watch"))
 
 
 def fit(run: Run) -> list[Epoch]:

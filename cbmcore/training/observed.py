@@ -1,5 +1,6 @@
 """What a trained model makes of one split: the argument of every metric."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -66,6 +67,13 @@ class Observed:
         if corrected not in self._full_outputs:
             self._full_outputs[corrected] = self._output(level, corrected)
         return self._full_outputs[corrected].clone()
+
+    def headline(self, level: int, corrected: bool = False) -> float:
+        """The accuracy of the head at `level`, or its R², without or with that level's concepts corrected."""
+        output, target = self.output(level, level * corrected), self.truth.target
+        if not self.model.is_classifier:
+            return 1 - ((output[:, 0] - target).double().square().mean() / target.var(correction=0)).item()
+        return (output.argmax(1) == target).sum().item() / len(target) if output.isfinite().all() else math.nan
 
     @cached_property
     def _full_outputs(self) -> dict[int, Tensor]:

@@ -32,7 +32,7 @@ class SingleProcess:
     def follow_leader(self, tensors: list[Tensor]) -> None:
         """Overwrite the tensors with those of rank 0."""
 
-    def leader_says(self, answer: T) -> T:
+    def broadcast(self, answer: T) -> T:
         """Rank 0's answer."""
         return answer
 
@@ -85,7 +85,7 @@ class DataParallel(SingleProcess):
             if tensor.numel():
                 dist.broadcast(tensor, 0)
 
-    def leader_says(self, answer: T) -> T:
+    def broadcast(self, answer: T) -> T:
         answers = [answer]
         dist.broadcast_object_list(answers, 0)
         return answers[0]

@@ -28,7 +28,7 @@ class Study(StudyDescription):
         name: What results call it. Default: its file's name, or `notebook`.
         protocol: Set by `benchmark_of`.
 
-    Example:
+    Examples:
         >>> study = Study(
         ...     "Does dropout help?",
         ...     [Arm("cbm", grid={"model.dropout": [0, 0.3]})],
@@ -53,7 +53,7 @@ class Study(StudyDescription):
                 several. `callbacks` takes Ray Tune callbacks: a trial's config has the dotted keys, and each of its
                 results is an epoch.
 
-        Example:
+        Examples:
             >>> study = Study("?", [Arm("cbm")], {"data.name": "table", "model.name": "cbm"}, name="first")
             >>> results = study.run(data="table.csv", preset="quick", seeds=2, set={"train.epochs": 5})
             first: preset quick...

@@ -15,7 +15,7 @@ from typer import Argument, Option
 
 from cbmcore.base.errors import UserError
 from cbmcore.base.ranges import Value
-from sweeps.engine.planning.options import FLAGS, LIST_KEYS, Options, as_value, assignments, keyword_of
+from sweeps.engine.planning.options import FLAGS, Options, as_value, assignments, keyword_of
 from sweeps.engine.planning.study_files import find_study, shipped_studies
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -39,8 +39,16 @@ OwnCode = Annotated[
 ]
 
 
+def _is_list(key: str) -> bool:
+    from cbmcore.base.section import Mark
+    from cbmcore.evaluation.evaluator import EvalConfig
+    from cbmcore.training.config import all_section_types, keys_marked
+
+    return key in keys_marked(Mark.LIST, (*all_section_types(), EvalConfig))
+
+
 def _pinned(texts: list[str] | None) -> dict[str, Value]:
-    return {key: as_value(text) for key, text in assignments(texts or [], "--set", joined=LIST_KEYS).items()}
+    return {key: as_value(text) for key, text in assignments(texts or [], "--set", _is_list).items()}
 
 
 def _one(data: list[Path] | None) -> Path | None:
@@ -90,8 +98,7 @@ def run(
     study: Annotated[str, Argument(help="A name from `cbmsweep list`, or your own FILE.py.")], **flags: Any
 ) -> None:
     """Run a study, or resume it."""
-    texts = flags["grid"] or []
-    axes = assignments(texts, "--grid", joined=[text.partition("=")[0].strip() for text in texts])
+    axes = assignments(flags["grid"] or [], "--grid", is_list=lambda key: True)
     flags["grid"] = {key: [as_value(text) for text in axis.split(",")] for key, axis in axes.items()}
     flags |= {"data": _one([Path(text) for text in flags["data"] or ()]), "set": _pinned(flags["set"])}
     options = Options.from_keywords(flags)

@@ -18,6 +18,7 @@ from typing import Any
 import psutil
 
 from cbmcore.base.errors import UserError
+from sweeps.engine import ray_internals
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.source_text import OUR_PACKAGES
 from sweeps.engine.ray_backend import watchdog
@@ -156,13 +157,8 @@ def _join(address: str, code: Path) -> list[str]:
 def confined_to_this_machine() -> Iterator[None]:
     """Ray reads this setting when it is first imported, which a user's callback may have done already."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    from ray._private import ray_constants
-
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
+    with ray_internals.clusters_disabled():
         yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
 
 
 @cache

@@ -25,8 +25,8 @@ def ending_like_ctrl_c() -> Iterator[None]:
     """SIGTERM, as from Slurm or Kubernetes, and SIGHUP, as from a closed terminal, raise KeyboardInterrupt."""
 
     def interrupt(number: int, frame: object) -> None:
-        for own in caught:  # A second signal mustn't cut the clean-up short.
-            signal.signal(own, signal.SIG_IGN)
+        for ending in caught:  # A second signal mustn't cut the clean-up short.
+            signal.signal(ending, signal.SIG_IGN)
         raise KeyboardInterrupt
 
     is_main = threading.current_thread() is threading.main_thread()

@@ -18,6 +18,7 @@ from sweeps.benchmark import PROTOCOL, TASKS, benchmark_of
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile, find_study
+from sweeps.engine.scheduling.schedule import State
 
 from support import ROOT, blobs, sweep_here
 
@@ -69,7 +70,7 @@ def test_a_new_model_stands_beside_the_shipped_ones_only_under_their_setting(
     monkeypatch.setattr(views, "SHIPPED", shipped)
     cbmcore.register_model("mine")(Mine)
     schedule = sweep_here(benchmark_of("mine"), tmp_path / "out", **flags)
-    assert {job.config["model.name"] for job in schedule.wanted.values()} == {"mine"}
+    assert {run.job.config["model.name"] for run in schedule.runs_in(State.SETTLED)} == {"mine"}
     artefacts, notices = views.leaderboard_of(analysis.load(tmp_path / "out"))
     models = {name.removesuffix(" †") for name in artefacts[-1].cells.Model}
     assert models == ({"mine"} if reason else {"mine", *BUILT_IN})

@@ -42,7 +42,7 @@ def marked(generated, tmp_path_factory):
     )
     sweep_here(study, folder / "photos", data=table, pinned={"train.lr": 0.1})
     schedule = sweep_here(study, folder / "photos", data=table)
-    (job,) = (job for job in schedule.wanted.values() if job.labels.arm == "broken")
+    (job,) = (run.job for run in schedule.runs.values() if "broken" in run.uses)
     schedule.store.forget(job.run_id)
     record_failure(job, message_for(ValueError(f"the text {MARKER}"), job))
 

@@ -92,7 +92,7 @@ def test_ecbms_gradient_is_autograds(corrected, table):
     with torch.no_grad():
         inference = ecbm._Inference(seen.model, seen.state)
     point = ecbm.Solution(*(torch.randn(len(seen), 8).requires_grad_() for _ in range(2)))
-    expected = torch.autograd.grad(inference.energy(point, corrected), point)
+    expected = torch.autograd.grad(ecbm_energy(inference, point, corrected), point)
     with torch.no_grad():
         torch.testing.assert_close(tuple(inference.gradient(point, corrected)), expected, atol=1e-5, rtol=1e-3)
 
@@ -134,3 +134,17 @@ def test_a_network_whose_trace_would_be_wrong_stays_as_it_is():
 
     network = ByBatchSize(nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2)).eval()
     assert frozen_trace(network, torch.rand(2, 3, 4, 4)) is network
+
+
+def ecbm_energy(inference, point, corrected):
+    model, p, weights = inference.model, (2 * point.concept_logits).sigmoid(), point.class_logits.softmax(1)
+
+    def class_energy(scores):
+        return ((weights * scores).sum(1) / (weights @ model.classes).norm(dim=1)).sum()
+
+    squared_length = inference.constant + p * (inference.linear + p * inference.quadratic)
+    image_to_concepts = ((inference.absent + inference.gap * p) * squared_length.rsqrt()).sum()
+    concepts_to_class = class_energy(model.class_scores(inference.base + p @ inference.shift, 1))
+    if corrected:
+        return image_to_concepts + model.config.correction_weight * concepts_to_class
+    return image_to_concepts + class_energy(inference.image_scores) + 0.01 * concepts_to_class

@@ -15,6 +15,8 @@ URL = "https://cvml.ista.ac.at/AwA2/AwA2-data.zip"
 
 @register_dataset("awa2")
 class Awa2(DataSource):
+    """The dataset `awa2`: 50 kinds of animal, with 85 attributes a class."""
+
     def origin(self) -> str:
         return "Animals with Attributes 2 (Xian, Lampert, Schiele and Akata)."
 

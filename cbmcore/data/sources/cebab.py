@@ -15,6 +15,8 @@ _DESCRIPTION = Path(__file__).parent / "descriptions" / "cebab.yaml"
 
 @register_dataset("cebab")
 class Cebab(DataSource):
+    """The dataset `cebab`: reviews with one to five stars, and four concepts."""
+
     def origin(self) -> str:
         return "CEBaB 1.1 (Abraham et al., 2022; CC BY 4.0), with its inclusive training set."
 

@@ -16,6 +16,8 @@ SOURCE = "the CelebA project page or its Kaggle copy, which allow no automatic d
 
 @register_dataset("celeba")
 class CelebA(DataSource):
+    """The dataset `celeba`: faces with 40 attributes, one of which is the target."""
+
     target: str = "Attractive"
     """The attribute or column to predict."""
     target_as_concept: bool = False

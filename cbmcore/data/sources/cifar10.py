@@ -20,6 +20,8 @@ _RECORD = 1 + 3 * 32 * 32
 
 @register_dataset("cifar10")
 class Cifar10(DataSource):
+    """The dataset `cifar10`: ten classes of small photos, with a concept for each phrase."""
+
     file_fields = ("phrases", "clip")
 
     phrases: str = ""

@@ -33,6 +33,8 @@ KOH = (
 
 @register_dataset("cub")
 class Cub(DataSource):
+    """The dataset `cub`: photos of 200 bird species, with their attributes."""
+
     attributes: Literal["koh", "all"] = "koh"
     """Koh's 112 concepts, or all 312."""
     votes: Literal["class", "image", "koh"] = "class"

@@ -15,6 +15,8 @@ Role = Literal["concept", "task nuisance", "unrelated nuisance", "target"]
 
 @dataclass(frozen=True)
 class Factor:
+    """One property that a rendered image varies in, such as its floor's hue."""
+
     name: str
     size: int
     role: Role

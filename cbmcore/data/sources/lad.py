@@ -18,6 +18,8 @@ SOURCE = "the LAD authors' release, which allows no automatic download"
 
 @register_dataset("lad")
 class Lad(DataSource):
+    """The dataset `lad`: 230 classes of objects, with 359 attributes a class."""
+
     top_concepts: PositiveInt | None = None
     """Keep only this many attributes, the best by mRMR on the class matrix (256 in the Matryoshka paper)."""
 

@@ -32,6 +32,8 @@ _IMAGE = (64, 64, 3)
 
 @register_dataset("mpi3d")
 class Mpi3D(DataSource):
+    """The dataset `mpi3d`: photos of a robot arm that holds an object."""
+
     positions: int = 40
     """Positions along each axis in the file: 40 in the real one, fewer in a thinned copy."""
 

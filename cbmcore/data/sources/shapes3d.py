@@ -26,6 +26,8 @@ FACTORS = (
 
 @register_dataset("shapes3d")
 class Shapes3D(DataSource):
+    """The dataset `shapes3d`: rendered shapes in a coloured room."""
+
     def origin(self) -> str:
         return "3D Shapes (Burgess and Kim, 2018)."
 

@@ -14,7 +14,7 @@ SIZES = (400, 160, 20, 20)
 
 @register_dataset("spiral")
 class Spiral(DataSource):
-    """The one concept is the arm j, and the task is to regress j + 2."""
+    """The dataset `spiral`: points on four arms. The one concept is the arm j, and the task is to regress j + 2."""
 
     needs_files = False
 

@@ -31,6 +31,8 @@ HABITATS = {"forest": (40, 110, 50), "coast": (70, 130, 170), "desert": (180, 15
 
 @register_dataset("toy_birds")
 class ToyBirds(DataSource):
+    """The dataset `toy_birds`: 48 species of drawn birds, with 32 concepts."""
+
     needs_files = False
 
     samples: int = Field(3840, ge=SPECIES * 4, le=1_000_000)

@@ -26,6 +26,8 @@ FACTORS = (
 
 @register_dataset("toy_shapes")
 class ToyShapes(DataSource):
+    """The dataset `toy_shapes`: four drawn shapes in a coloured room."""
+
     needs_files = False
 
     samples: int = Field(8000, ge=100, le=1_000_000)

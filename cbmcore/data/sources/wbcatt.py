@@ -15,6 +15,8 @@ _DESCRIPTION = Path(__file__).parent / "descriptions" / "wbcatt.yaml"
 
 @register_dataset("wbcatt")
 class Wbcatt(DataSource):
+    """The dataset `wbcatt`: five kinds of white blood cell."""
+
     def origin(self) -> str:
         return "WBCAtt (Tsutsui, Pang and Wen, 2023; MIT), on the images of Acevedo et al. (2020; CC BY 4.0)."
 

@@ -30,6 +30,8 @@ def columns_in(pattern: str) -> list[str]:
 
 @dataclass
 class Samples:
+    """A table with one row a sample, while it is being stacked, joined and filtered."""
+
     table: TextTable
     split: Array | None = None
     """[N] if the files, and not a column, say it."""
@@ -52,7 +54,11 @@ class Samples:
 
     def find(self, name: str) -> str | None:
         """A column's name as the table spells it."""
-        return name if name in self.table.columns else {fold(own): own for own in self.table.columns}.get(fold(name))
+        return (
+            name
+            if name in self.table.columns
+            else {fold(header): header for header in self.table.columns}.get(fold(name))
+        )
 
     def name(self, name: str, key: str) -> str:
         """The same, for a column that a key of the description requires."""
@@ -112,11 +118,11 @@ def _stacked(description: Description, root: Path) -> Samples:
         return Samples(tables[0])
     check_size("All splits together", sum(map(len, tables)), 0)
     by_key = [{fold(name): cells for name, cells in table.columns.items()} for table in tables]
-    shared = [name for name in tables[0].columns if all(fold(name) in own for own in by_key)]
+    shared = [name for name in tables[0].columns if all(fold(name) in table for table in by_key)]
     notes = [note for table in tables for note in table.notes]
-    if lacking := sorted({key for own in by_key for key in own} - set(map(fold, shared))):
+    if lacking := sorted({key for table in by_key for key in table} - set(map(fold, shared))):
         notes.append(f"{len(lacking)} column(s) aren't in every split's table, and were left out: {some(lacking)}.")
-    columns = {name: pa.chunked_array([c for own in by_key for c in own[fold(name)].chunks]) for name in shared}
+    columns = {name: pa.chunked_array([c for table in by_key for c in table[fold(name)].chunks]) for name in shared}
     file = np.repeat(np.arange(len(tables), dtype=np.int8), list(map(len, tables)))
     lines = np.concatenate([next(iter(table.places.values())).lines for table in tables])
     table = TextTable(columns, dict.fromkeys(columns, Places(tuple(files.values()), file, lines)), tuple(notes))
@@ -236,10 +242,10 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
         if (same := samples.find(name)) is None:
             samples.table.columns[name], samples.table.places[name] = cells, added.places[name]
         elif name not in keys and not cells.equals(samples.table.columns[same]):
-            own = f"{Path(join.table).name}:{name}"
-            samples.table.columns[own], samples.table.places[own] = cells, added.places[name]
+            qualified = f"{Path(join.table).name}:{name}"
+            samples.table.columns[qualified], samples.table.places[qualified] = cells, added.places[name]
             findings.warn(
-                f"The tables of a join differ in the column '{name}'. The joined one is {private(repr(own))}."
+                f"The tables of a join differ in the column '{name}'. The joined one is {private(repr(qualified))}."
             )
     findings.notes += added.notes
     check_size("The joined table", 0, len(samples.table.columns))
@@ -250,7 +256,7 @@ def second_labelling(samples: Samples, description: Description, root: Path) -> 
     second = description.second_labelling
     assert second is not None
     other = Samples(read_table(root / second.table, _layout(description, second, columns_in(second.key))))
-    ours, theirs = (_as_keys(own.filled_in(second.key, "second_labelling")) for own in (samples, other))
+    ours, theirs = (_as_keys(side.filled_in(second.key, "second_labelling")) for side in (samples, other))
     if repeats := len(theirs) - len(pc.unique(theirs)):
         raise UserError(
             f"{second.table} has {repeats:,} row(s) whose key is another's too. It may label a sample once."

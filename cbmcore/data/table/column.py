@@ -26,7 +26,10 @@ _ID_NAME = (
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """Everything is worked out once for each of its V distinct spellings, and not for each of its N cells."""
+    """One column of a table, as text.
+
+    Everything is worked out once for each of its V distinct spellings, and not for each of its N cells.
+    """
 
     name: str
     spellings: pa.Array

@@ -45,7 +45,7 @@ def _by_name(given: Any) -> Any:
         return given
     items = [{item: ""} if isinstance(item, str) else item for item in _as_list(given)]
     return (
-        {name: own for item in items for name, own in item.items()}
+        {name: settings for item in items for name, settings in item.items()}
         if all(isinstance(i, dict) for i in items)
         else given
     )
@@ -65,6 +65,8 @@ Pattern = Annotated[str, BeforeValidator(_as_pattern)]
 
 
 class _Keys(BaseModel):
+    """A mapping in a description. It refuses a key that it doesn't have."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     @model_validator(mode="before")
@@ -104,12 +106,16 @@ class Cells(_Keys):
 
 
 class File(_Keys):
+    """The keys that say how to read one table file."""
+
     sheet: str | None = None
     columns: Names = ()
     encoding: str | None = None
 
 
 class Join(File):
+    """A further table, whose columns are added to the main one's."""
+
     table: str
     key: Pattern
     """In the joined table."""
@@ -126,6 +132,8 @@ class SecondLabelling(File):
 
 
 class Splits(_Keys):
+    """Where each row's split is given: in a column, or in files that list rows."""
+
     column: str | None = None
     values: dict[str, Split] | None = None
     rows: dict[Split, str] | None = None
@@ -138,12 +146,16 @@ class Splits(_Keys):
 
 
 class Group(_Keys):
+    """Where each row's subject is given."""
+
     column: str
     pattern: str | None = None
     """A regular expression for the part of a cell that names the subject."""
 
 
 class Description(File):
+    """The contents of a `dataset.yaml`."""
+
     table: Annotated[
         dict[Split, str], BeforeValidator(lambda given: {"train": given} if isinstance(given, str) else given)
     ]
@@ -217,7 +229,7 @@ def read_description(path: Path) -> Description:
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} isn't YAML: {error}") from None
     except ValidationError as error:
-        raise UserError("\n".join(f"{path}: {_mistake(own)}" for own in error.errors()[:20])) from None
+        raise UserError("\n".join(f"{path}: {_mistake(mistake)}" for mistake in error.errors()[:20])) from None
 
 
 def _mistake(error: Any) -> str:

@@ -42,7 +42,7 @@ def _sample(column: Column) -> str:
 def draft(table_path: Path, folder: Path, target: str | None, encoding: str, decimal: str) -> str:
     """For a description in `folder`."""
     table = read_table(table_path, Layout([target] if target else [], encoding))
-    left = {name: Column.of(table, name, decimal) for name in table.columns}
+    unassigned = {name: Column.of(table, name, decimal) for name in table.columns}
     relative = Path(os.path.relpath(table_path, folder))
     lines = ["# A draft. Each comment marks a guess: check it, then run `cbmsweep describe --data THIS_FILE`."]
     lines.append(f"table: {_text(relative.as_posix())}")
@@ -51,30 +51,30 @@ def draft(table_path: Path, folder: Path, target: str | None, encoding: str, dec
         for key, v in (("encoding", encoding), ("decimal", decimal))
         if v not in ("utf-8-sig", "auto")
     ]
-    lines += _target(left, target) + _split(left)
-    lines += _inputs(left, relative.parent) or ["# It has no inputs yet. Add `image`, `text` or `features`."]
-    if subjects := next((column for column in left.values() if column.may_name_subjects), None):
+    lines += _target(unassigned, target) + _split(unassigned)
+    lines += _inputs(unassigned, relative.parent) or ["# It has no inputs yet. Add `image`, `text` or `features`."]
+    if subjects := next((column for column in unassigned.values() if column.may_name_subjects), None):
         lines.append(
             _line(f"group: {_text(subjects.name)}", f"{len(subjects.texts):,} ids that repeat, as subjects do")
         )
-        del left[subjects.name]
-    nuisances = [left.pop(name) for name in list(left) if fold(name).startswith(NUISANCE)]
-    lines += ["concepts:", *map(_concept, left.values())]
+        del unassigned[subjects.name]
+    nuisances = [unassigned.pop(name) for name in list(unassigned) if fold(name).startswith(NUISANCE)]
+    lines += ["concepts:", *map(_concept, unassigned.values())]
     lines += ["nuisances:", *map(_concept, nuisances)] if nuisances else []
     return "\n".join(lines) + "\n"
 
 
-def _named(left: dict[str, Column], names: tuple[str, ...]) -> Column | None:
-    by_key = {fold(name): name for name in left}
-    return next((left.pop(by_key[name]) for name in names if name in by_key), None)
+def _named(unassigned: dict[str, Column], names: tuple[str, ...]) -> Column | None:
+    by_key = {fold(name): name for name in unassigned}
+    return next((unassigned.pop(by_key[name]) for name in names if name in by_key), None)
 
 
-def _target(left: dict[str, Column], given: str | None) -> list[str]:
-    column = _named(left, (fold(given),) if given else _TARGET_NAMES)
+def _target(unassigned: dict[str, Column], given: str | None) -> list[str]:
+    column = _named(unassigned, (fold(given),) if given else _TARGET_NAMES)
     if given and column is None:
-        raise unknown("column in data.target:", given, left)
+        raise unknown("column in data.target:", given, unassigned)
     guess = "by its name" if column else "only because it is the last column"
-    column = column or left.pop(list(left)[-1])
+    column = column or unassigned.pop(list(unassigned)[-1])
     if unlabelled := column.counts[column.missing].sum():
         words = some(repr(column.texts[i]) for i in np.flatnonzero(column.missing))
         entry = f"target: {{column: {_text(column.name)}, other: drop}}"
@@ -82,11 +82,15 @@ def _target(left: dict[str, Column], given: str | None) -> list[str]:
     return [_line(f"target: {_text(column.name)}", f"{guess}: {_sample(column)}")]
 
 
-def _split(left: dict[str, Column]) -> list[str]:
-    worded = [name for name, own in left.items() if len(own.spellings) < 9 and set(own.keys) <= SPLIT_WORDS.keys()]
+def _split(unassigned: dict[str, Column]) -> list[str]:
+    worded = [
+        name
+        for name, candidate in unassigned.items()
+        if len(candidate.spellings) < 9 and set(candidate.keys) <= SPLIT_WORDS.keys()
+    ]
     if worded:
-        return [_line(f"split: {_text(left.pop(worded[0]).name)}", "by its values")]
-    column = _named(left, _SPLIT_NAMES)
+        return [_line(f"split: {_text(unassigned.pop(worded[0]).name)}", "by its values")]
+    column = _named(unassigned, _SPLIT_NAMES)
     if column is None or not 2 <= len(column.texts) <= 3:
         return []
     splits = ("train", "val", "test") if len(column.texts) == 3 else ("train", "test")
@@ -94,20 +98,24 @@ def _split(left: dict[str, Column]) -> list[str]:
     return [_line(f"split: {{column: {_text(column.name)}, values: {{{values}}}}}", "the usual order of such codes")]
 
 
-def _inputs(left: dict[str, Column], folder: Path) -> list[str]:
-    if features := [left.pop(name).name for name in list(left) if fold(name).startswith(FEATURE)]:
+def _inputs(unassigned: dict[str, Column], folder: Path) -> list[str]:
+    if features := [unassigned.pop(name).name for name in list(unassigned) if fold(name).startswith(FEATURE)]:
         return [_line('features: ["feature:*"]', f"{len(features):,} columns, by their names")]
-    images = [own for own in left.values() if own.spellings[0].as_py().lower().endswith(IMAGE_SUFFIXES)]
-    if images or ((named := _named(dict(left), ("image",))) and (images := [named])):
-        column = left.pop(max(images, key=lambda own: len(own.spellings[0].as_py())).name)
+    images = [
+        candidate
+        for candidate in unassigned.values()
+        if candidate.spellings[0].as_py().lower().endswith(IMAGE_SUFFIXES)
+    ]
+    if images or ((named := _named(dict(unassigned), ("image",))) and (images := [named])):
+        column = unassigned.pop(max(images, key=lambda candidate: len(candidate.spellings[0].as_py())).name)
         pattern = (folder / f"{{{column.name}}}").as_posix()
         return [_line(f"image: {_text(pattern)}", f"paths from this file's folder, such as {column.texts[0][:60]}")]
-    for column in left.values():
+    for column in unassigned.values():
         if np.mean([len(text.split()) for text in column.spellings[:100].to_pylist()]) >= 6:
-            return [_line(f"text: {_text(left.pop(column.name).name)}", "it holds sentences")]
-    measured = [name for name, own in left.items() if _holds_measurements(own)]
+            return [_line(f"text: {_text(unassigned.pop(column.name).name)}", "it holds sentences")]
+    measured = [name for name, candidate in unassigned.items() if _holds_measurements(candidate)]
     for name in measured:
-        del left[name]
+        del unassigned[name]
     return [_line(f"features: {_list(measured)}", "they hold fractions, and nothing else could be an input")] * bool(
         measured
     )

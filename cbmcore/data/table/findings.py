@@ -9,7 +9,7 @@ _IN_A_DESCRIPTION = "under the column in a description, which `cbmsweep describe
 
 
 class Guess(Enum):
-    """What was done, and the way to say otherwise."""
+    """A kind of guess that the reader makes: what it did, and how to tell it otherwise."""
 
     MERGED = "Spellings were merged", "To keep them apart, put `exact: true`"
     SAME_NUMBER = "Spellings were read as one number", "If they are codes, put `kind: categorical`"
@@ -23,6 +23,8 @@ class Guess(Enum):
 
 
 class Findings:
+    """The notes and warnings that are gathered while a table is read."""
+
     def __init__(self) -> None:
         self.notes: list[str] = []
         """Of what the user asked for."""

@@ -30,6 +30,8 @@ def read_dataset(description: Description, root: Path, overrides: Overrides | No
 
 
 class _Reader:
+    """Turns the columns of one table into a dataset's inputs, variables, split and subjects."""
+
     def __init__(self, description: Description, root: Path, samples: Samples, roles: Roles, findings: Findings):
         self._description, self._root, self._samples = description, root, samples
         self._roles, self._findings = roles, findings
@@ -98,9 +100,9 @@ class _Reader:
             first = concepts[place[fold(use.name)]] if fold(use.name) in place else None
             cells = use.cells.model_copy(update={"kind": first.kind}) if first else use.cells
             column = Column.of(other.table, name, self._description.decimal)
-            for variable, own in read_variables(use.name, column, cells, Findings()):
+            for variable, second in read_variables(use.name, column, cells, Findings()):
                 if (j := place.get(fold(variable.name))) is not None:
-                    values[:-1, j] = _recoded(own, variable, concepts[j], column)
+                    values[:-1, j] = _recoded(second, variable, concepts[j], column)
         self._findings.notes.append(f"{(rows >= 0).sum():,} samples have a second labelling.")
         return values[rows]
 
@@ -168,7 +170,7 @@ class _Reader:
             if column.may_name_subjects and len(column.spellings) != classes:
                 found.append(column)
         if found:
-            columns = some(f"'{own.name}' ({len(own.spellings):,} of them)" for own in found)
+            columns = some(f"'{column.name}' ({len(column.spellings):,} of them)" for column in found)
             self._findings.warn(
                 f"Ids repeat in {columns}. If they name subjects, rows of one subject may be in train and in test, "
                 f"which inflates every score. Keep each in one split: --set 'data.group={found[0].name}'."

@@ -34,7 +34,7 @@ class Use:
 
 
 class Roles:
-    """Every column here is named as the table spells it."""
+    """The role of each column of a table. Columns are named as the table spells them."""
 
     def __init__(self, description: Description, overrides: Overrides, samples: Samples) -> None:
         self._samples, self._ordinary = samples, overrides.ordinary
@@ -65,14 +65,18 @@ class Roles:
         """A name may hold `*`, and a nuisance or a feature may be named without its prefix."""
         found = []
         for name in names:
-            keys = [own for own in (fold(name), NUISANCE + fold(name), FEATURE + fold(name)) if own in self._by_key]
+            keys = [
+                spelling
+                for spelling in (fold(name), NUISANCE + fold(name), FEATURE + fold(name))
+                if spelling in self._by_key
+            ]
             if not keys and "*" in name:
-                keys = [own for own in self._by_key if first_match(own, [name])]
+                keys = [spelling for spelling in self._by_key if first_match(spelling, [name])]
             elif keys:
                 keys = keys[:1]
             if not keys:
                 self._mistakes.append(str(unknown(f"column in {key}:", name, self._by_key.values())))
-            found += [self._by_key[own] for own in keys]
+            found += [self._by_key[spelling] for spelling in keys]
         return found
 
     def _one(self, name: str | None, key: str) -> str | None:
@@ -104,7 +108,9 @@ class Roles:
         for name, cells in entries.items():
             columns = self._all([cells.column or name], key)
             if "*" in name and not self._samples.find(name):
-                columns = [own for own in columns if own not in (*self.other, *self.features, self.target.column)]
+                columns = [
+                    column for column in columns if column not in (*self.other, *self.features, self.target.column)
+                ]
             uses += [self._use(column, cells, name if cells.column else None) for column in columns]
         return [use for use in {use.name: use for use in uses}.values() if use.column not in self.ignored]
 

@@ -106,7 +106,7 @@ def _note_unknown(column: Column, cells: Cells, findings: Findings) -> None:
         case = f"{column.counts[i]:,} times '{text}' in '{column.name}'"
         if text and cells.unknown is not None:
             findings.notes.append(f"By its `unknown`, a value is unknown: {case}.")
-        elif text and first_match(text, [own for own in cells.values or () if "*" not in own]) is None:
+        elif text and first_match(text, [value for value in cells.values or () if "*" not in value]) is None:
             findings.guessed(Guess.UNKNOWN, case)
 
 
@@ -116,7 +116,7 @@ def _note_merges(column: Column, kind: str, findings: Findings) -> None:
     same = defaultdict(list)
     for i in np.flatnonzero(~column.missing):
         same[column.numbers[i] if kind == "continuous" else column.keys[i]].append(i)
-    for merged in (own for own in same.values() if len(own) > 1):
+    for merged in (spellings for spellings in same.values() if len(spellings) > 1):
         names = " = ".join(f"'{column.texts[i]}' ({column.counts[i]:,})" for i in merged)
         findings.guessed(Guess.SAME_NUMBER if kind == "continuous" else Guess.MERGED, f"{names} in '{column.name}'")
 
@@ -184,14 +184,14 @@ def _is_whole(word: str) -> bool:
 
 def _listed_values(name: str, column: Column, mark: str) -> list[tuple[Variable, Array]]:
     lists = [[piece.strip() for piece in text.split(mark) if piece.strip()] for text in column.texts]
-    known = [own for own, missing in zip(lists, column.missing, strict=True) if not missing]
-    spellings = {column.key(piece): piece for own in reversed(known) for piece in own}
+    known = [pieces for pieces, missing in zip(lists, column.missing, strict=True) if not missing]
+    spellings = {column.key(piece): piece for pieces in reversed(known) for piece in pieces}
     if len(spellings) > MAX_CATEGORIES:
         raise UserError(f"Column '{column.name}' lists {len(spellings):,} values; the limit is {MAX_CATEGORIES}.")
-    keys = [set(map(column.key, own)) for own in lists]
+    keys = [set(map(column.key, pieces)) for pieces in lists]
     variables = []
     for key in sorted(spellings):
-        present = np.where(column.missing, np.nan, [key in own for own in keys]).astype(np.float32)
+        present = np.where(column.missing, np.nan, [key in listed for listed in keys]).astype(np.float32)
         variables.append((Variable(f"{name}::{spellings[key]}", group=name), present[column.codes]))
     return variables
 

@@ -88,7 +88,7 @@ def _tuned(val: Observed, policy: Policy, context: Context) -> Tuning:
         tuning = replace(tuning, costs=torch.from_numpy(costs).to(val.state.device))
     if rule.settings:
         candidates = [replace(tuning, fitted=setting) for setting in rule.settings(bool(context.costs))]
-        tuning = max(candidates, key=lambda own: _early_merit(Simulation(val, policy, own).curve()))
+        tuning = max(candidates, key=lambda candidate: _early_merit(Simulation(val, policy, candidate).curve()))
     if policy.realign:
         train = context.observe("train")
         rows = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:_REALIGNMENT_ROWS]

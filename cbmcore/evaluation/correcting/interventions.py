@@ -1,9 +1,7 @@
 """Correction curves: the task's score after an expert has corrected k concepts or groups, for every k."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +10,7 @@ from torch import Tensor
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import group_ids
 from cbmcore.evaluation.correcting.judging import judge
-from cbmcore.evaluation.correcting.policy import is_random, rule_of
+from cbmcore.evaluation.correcting.policy import rule_of
 from cbmcore.evaluation.correcting.realignment import Rollouts
 from cbmcore.evaluation.correcting.running_sum import outputs_along
 from cbmcore.evaluation.correcting.situation import PolicyError, Realign, Situation
@@ -26,7 +24,7 @@ _NEVER = 2**30
 
 @dataclass(frozen=True)
 class Curve:
-    """Per sample and k, [N, k + 1]."""
+    """A correction curve for each sample. Every tensor is [N, number of corrections + 1]."""
 
     score: Tensor
     """1 for a right class and 0 for a wrong one. For a continuous target, 1 − squared error / variance."""
@@ -45,15 +43,11 @@ class Tuning:
     realign: Realign | None = None
 
 
-def curves(seen: Observed, policy: Policy, repeats: int, matched: bool = False, **tuning: Any) -> Iterator[Curve]:
-    """One curve, or `repeats` of them if the policy or the expert is random."""
-    simulation = Simulation(seen, policy, Tuning(**tuning))
-    for _ in range(repeats if is_random(policy) else 1):
-        yield simulation.curve(matched)
-
-
 class Simulation:
-    """A unit is what one correction sets: a concept, or a group. Its turn is how many corrections come before it."""
+    """An expert who corrects some samples by one policy.
+
+    A unit is what one correction sets: a concept, or a group. Its turn is how many corrections come before it.
+    """
 
     def __init__(self, seen: Observed, policy: Policy, tuning: Tuning) -> None:
         self._seen, self._policy, self._tuning = seen, policy, tuning
@@ -150,7 +144,7 @@ class Simulation:
         if summed := summing(model):
             chunks = outputs_along(summed, state, values, turn, steps)
         else:
-            pieces = zip(*(own.split(model.rows_at_once) for own in (state, values, turn)), strict=True)
+            pieces = zip(*(tensor.split(model.rows_at_once) for tensor in (state, values, turn)), strict=True)
             chunks = (torch.stack(list(model.predict_along(s, v, t, steps)), 1) for s, v, t in pieces)
         results, start = [], 0
         for outputs in chunks:
@@ -164,7 +158,9 @@ class Simulation:
 
     def _realigned(self, answers: Tensor, turn: Tensor) -> Tensor:
         situations = (self._situation(slice(None), answers, turn[:, self._units] < k) for k in range(self.count + 1))
-        return torch.cat([self._judged(own.output()[:, None], self._seen.truth.target) for own in situations], 1)
+        return torch.cat(
+            [self._judged(situation.output()[:, None], self._seen.truth.target) for situation in situations], 1
+        )
 
     def _cost(self, turn: Tensor) -> Tensor:
         paid = torch.zeros(len(turn), self.count + 2, device=turn.device)

@@ -13,12 +13,12 @@ def judge_classes(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """
     index = target[:, None, None].expand(-1, output.shape[1], 1)
     shifted = (output - output.amax(2, keepdim=True)).div_(math.log(2))
-    own = shifted.gather(2, index)[..., 0]
-    is_right = own == 0
+    of_target = shifted.gather(2, index)[..., 0]
+    is_right = of_target == 0
     total = shifted.exp2_().sum(2)
     if (is_tied := is_right & (shifted.floor_().sum(2) > 1)).any():
         is_right[is_tied] = output[is_tied].argmax(1) == index[..., 0][is_tied]
-    return is_right, total.log2() - own
+    return is_right, total.log2() - of_target
 
 
 def judge(output: Tensor, target: Tensor, variance: Tensor | None) -> Tensor:

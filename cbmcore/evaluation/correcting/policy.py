@@ -64,7 +64,7 @@ def register_policy(
         once: Its order doesn't depend on the corrections, so it is asked only once. That is faster.
         needs: It is left out for a model or dataset that lacks one of these, as in `register_metric`.
 
-    Example:
+    Examples:
         >>> @cbmcore.register_policy("swing")
         ... def swing(seen, corrected):
         ...     swings = [seen.output_if(j, 1).softmax(1) - seen.output_if(j, 0).softmax(1) for j in range(8)]
@@ -110,13 +110,13 @@ def _oracle(seen: Situation, corrected: Tensor) -> Tensor:
     rows = torch.arange(len(seen), device=corrected.device)
     if is_classifier:
         rows = rows[seen.output().argmax(1) != target]
-    for own in rows.split(max(1, 2**21 // (merits.shape[1] * seen.model.outputs))) if len(rows) else ():
-        outputs = seen._take(own).outputs_if_each(seen.answers[own], by_unit=True)
+    for chunk in rows.split(max(1, 2**21 // (merits.shape[1] * seen.model.outputs))) if len(rows) else ():
+        outputs = seen._take(chunk).outputs_if_each(seen.answers[chunk], by_unit=True)
         if is_classifier:
-            is_right, bits = judge_classes(outputs, target[own])
-            merits[own] = 1e3 * is_right - bits.nan_to_num().clamp(max=500)
+            is_right, bits = judge_classes(outputs, target[chunk])
+            merits[chunk] = 1e3 * is_right - bits.nan_to_num().clamp(max=500)
         else:
-            merits[own] = -(outputs[..., 0] - target[own, None]).square()
+            merits[chunk] = -(outputs[..., 0] - target[chunk, None]).square()
     return merits[:, seen.units]
 
 

@@ -21,13 +21,13 @@ _NUMBERS_AT_ONCE = 2**21
 
 def _chances(seen: Situation) -> Tensor:
     """[V, N, K] the probability of each value of each concept."""
-    columns, own = seen.model.columns, seen.probabilities
-    chances = own.new_zeros(max(2, *(concept.width for concept in columns.concepts)), *seen.values.shape)
-    firsts = own[:, columns.offsets[:-1]]
+    columns, predicted = seen.model.columns, seen.probabilities
+    chances = predicted.new_zeros(max(2, *(concept.width for concept in columns.concepts)), *seen.values.shape)
+    firsts = predicted[:, columns.offsets[:-1]]
     chances[0], chances[1] = 1 - firsts, firsts
     for j, concept in enumerate(columns.concepts):
         if concept.kind == "categorical":
-            shares = own[:, columns.offsets[j] : columns.offsets[j + 1]].clamp(min=1e-12)
+            shares = predicted[:, columns.offsets[j] : columns.offsets[j + 1]].clamp(min=1e-12)
             chances[: concept.width, :, j] = (shares / shares.sum(1, keepdim=True)).T
     return chances * ~_is_continuous(seen)
 
@@ -76,6 +76,8 @@ def _cctp(seen: Situation, corrected: Tensor) -> Tensor:
 
 
 class CoopWeights(NamedTuple):
+    """The weights β and γ in CooP's score."""
+
     importance: float
     cost: float
 

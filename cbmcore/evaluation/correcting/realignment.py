@@ -20,7 +20,7 @@ _BATCH, _MOST_CHECKS, _STEPS_A_CHECK, _PATIENCE = 256, 40, 25, 4
 
 
 class Rollouts(NamedTuple):
-    """Of N samples, each [N, D]."""
+    """The corrections that a policy made on N samples, as the realigner's data. Each tensor is [N, D]."""
 
     probabilities: Tensor
     truth: Tensor
@@ -30,6 +30,8 @@ class Rollouts(NamedTuple):
 
 
 class Realigner(nn.Module):
+    """The network that updates the uncorrected concepts' probabilities."""
+
     def __init__(self, columns: Columns) -> None:
         super().__init__()
         self.columns, width = columns, max(64, columns.width)

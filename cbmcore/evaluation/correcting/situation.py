@@ -56,10 +56,12 @@ class Situation:
     @cached_property
     def probabilities(self) -> Tensor:
         """[N, D] the model's own, before any correction. Under `:realign` they follow the corrections."""
-        own = self._predicted
-        if own is None:
-            own = torch.cat([self.model.concept_probabilities(s) for s in self.state.split(self.model.rows_at_once)])
-        return self._realign(own, self.correction) if self._realign else own
+        predicted = self._predicted
+        if predicted is None:
+            predicted = torch.cat(
+                [self.model.concept_probabilities(s) for s in self.state.split(self.model.rows_at_once)]
+            )
+        return self._realign(predicted, self.correction) if self._realign else predicted
 
     @cached_property
     def confidence(self) -> Tensor:
@@ -88,7 +90,7 @@ class Situation:
         values, mask = self.correction
         if self._realign:
             values, mask = self.probabilities, mask.any(1, keepdim=True).expand_as(mask)
-        chunks = zip(*(own.split(self.model.rows_at_once) for own in (self.state, values, mask)), strict=True)
+        chunks = zip(*(tensor.split(self.model.rows_at_once) for tensor in (self.state, values, mask)), strict=True)
         return torch.cat([self.model.predict(state, Correction(*correction)) for state, *correction in chunks])
 
     def output_if(self, concept: int, value: float) -> Tensor:
@@ -109,7 +111,7 @@ class Situation:
         units = self.units if by_unit else torch.arange(len(self.units), device=self.units.device)
         count = int(units.max()) + 1
         if (model := summing(self.model)) and not self._realign:
-            now, then = (model.summed(self.state, own.correction) for own in (self, self._with(trying)))
+            now, then = (model.summed(self.state, situation.correction) for situation in (self, self._with(trying)))
             effects = now.effects(then, units[None, self.model.columns.owner], count)
             return now.rest(effects.add_(now.total()[:, None]))
         return self._outputs_one_by_one(trying, units, count)

@@ -52,7 +52,9 @@ def lasso_importance(codes: Array, factors: Array) -> Array:
         gram = np.ascontiguousarray(x.T @ x)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             options = {"alphas": np.array(PENALTIES), "precompute": gram, "check_input": False, "copy_X": False}
-            weights = np.stack([lasso_path(x, own, Xy=xy, **options)[1] for own, xy in zip(y, y @ x, strict=True)], 1)
+            weights = np.stack(
+                [lasso_path(x, factor, Xy=xy, **options)[1] for factor, xy in zip(y, y @ x, strict=True)], 1
+            )
         return weights, y_mean[:, None] - np.tensordot(x_mean, weights, 1)
 
     everything = np.arange(len(codes))

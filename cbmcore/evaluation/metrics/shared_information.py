@@ -75,6 +75,8 @@ def kraskov(a: Array, b: Array) -> float:
 
 
 class _Concept(NamedTuple):
+    """One concept's code and true value on each sample."""
+
     code: Array
     """[N, E]"""
     truth: Array
@@ -125,8 +127,8 @@ def _part(name: str, leakage: Callable[[list[_Concept], Array], Iterator[float]]
     def compute(seen: Observed, _: Context) -> Iterator[Measurement]:
         rng = np.random.default_rng(seen.seed)
         concepts, labels = _concepts(seen, rng)
-        for metric, own in ((name, concepts), (f"{name}_floor", [concept.shuffled(rng) for concept in concepts])):
-            if values := list(leakage(own, labels)):
+        for metric, measured in ((name, concepts), (f"{name}_floor", [concept.shuffled(rng) for concept in concepts])):
+            if values := list(leakage(measured, labels)):
                 yield Measurement(metric, len(seen.order), fmean(values))
 
     needs = (Need.CONCEPTS, Need.DISCRETE_CONCEPTS, *more_needs)

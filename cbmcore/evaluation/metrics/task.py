@@ -12,6 +12,7 @@ from torch import Tensor
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.selection import score
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.loop import Diverged
 from cbmcore.training.observed import Observed
@@ -70,24 +71,22 @@ def _renamed(measurements: list[Measurement], pattern: str) -> list[Measurement]
 
 
 def _levels(seen: Observed, context: Context) -> Iterator[Measurement]:
-    """`score` is the mean of the headline without and with the prefix corrected, over the context's levels."""
     model, top = seen.model, seen.model.levels[-1]
-    headlines = []
+    headlines = {}
     for level in model.levels:
         plain = _task_measurements(seen, seen.output(level), level)
         yield from plain
-        own_headlines = [plain[0].value]
+        headlines[level, False] = plain[0].value
         if not model.no_concepts:
             matched = _task_measurements(seen, seen.output(level, level), level)
             yield from _renamed(matched, "corrected_{}")
-            own_headlines.append(matched[0].value)
+            headlines[level, True] = matched[0].value
             if not context.in_training:
                 yield from _renamed(_task_measurements(seen, seen.output(top, level), level), "corrected_{}_full")
         if not context.in_training and (math.isnan(plain[0].value) or not seen.state.isfinite().all()):
             _refuse_diverged(seen)
-        if level in (context.score_levels or model.levels):
-            headlines += own_headlines
-    yield Measurement("score", top, fmean(headlines))
+    levels = context.score_levels or model.levels
+    yield Measurement("score", top, score(lambda *place: headlines[place], levels, not model.no_concepts))
     if not model.no_concepts:
         yield from _concept_measurements(seen)
     if not context.in_training:
@@ -140,8 +139,7 @@ LEVELS = Part("levels", _levels, tuple(_specs()), on_validation=True, has_scores
 def _full_score(seen: Observed, _: Context) -> Iterator[Measurement]:
     """`score` through the full head alone, so that it means the same for flat and nested models."""
     top = seen.model.levels[-1]
-    outputs = [seen.output(top, corrected) for corrected in ((0,) if seen.model.no_concepts else (0, top))]
-    yield Measurement("full_score", top, fmean(_task_measurements(seen, output, top)[0].value for output in outputs))
+    yield Measurement("full_score", top, score(seen.headline, [top], not seen.model.no_concepts))
 
 
 FULL_SCORE = Part("full_score", _full_score, (MetricSpec("full_score", "full_score", "fraction", each_epoch=True),))
@@ -150,12 +148,8 @@ FULL_SCORE = Part("full_score", _full_score, (MetricSpec("full_score", "full_sco
 def _correction_score(seen: Observed, context: Context) -> Iterator[Measurement]:
     """Half the full head's uncorrected headline, and half the mean over the context's levels of the corrected one."""
     top, levels = seen.model.levels[-1], context.score_levels or seen.model.levels
-
-    def headline(level: int, corrected: int) -> float:
-        return _task_measurements(seen, seen.output(level, corrected), level)[0].value
-
-    plain = headline(top, 0)
-    corrected = plain if seen.model.no_concepts else fmean(headline(level, level) for level in levels)
+    plain = seen.headline(top)
+    corrected = plain if seen.model.no_concepts else fmean(seen.headline(level, True) for level in levels)
     yield Measurement("correction_score", top, (plain + corrected) / 2)
 
 

@@ -27,6 +27,8 @@ _MOST_DEVIATIONS = 10  # An entry that is nearly constant on train can be hundre
 
 
 class ProbeData(NamedTuple):
+    """What the probes read and predict on one split."""
+
     variants: Tensor
     """[V, N, Z] versions of the representation."""
     concepts: Tensor
@@ -36,7 +38,7 @@ class ProbeData(NamedTuple):
 
 
 class Urr(NamedTuple):
-    """Nothing is clipped. A nuisance that is constant on train is NaN."""
+    """The URR of each variant and nuisance. Nothing is clipped. A nuisance that is constant on train is NaN."""
 
     scores: Tensor
     """[V, N, M] each scored sample's share of the URR, by the probes' held-out cross-entropy."""
@@ -122,6 +124,8 @@ def _lookup_losses(fit: ProbeData, score: ProbeData, probe_losses: Tensor) -> Te
 
 
 class _Examples(NamedTuple):
+    """The probes' inputs and targets."""
+
     inputs: Tensor
     """[P, N, Z + D]"""
     nuisances: Tensor
@@ -139,6 +143,8 @@ class _Best(NamedTuple):
 
 
 class _NuisanceProbes:
+    """The probes that predict the nuisances, with their training."""
+
     def __init__(self, fit: ProbeData, count: int, sizes: Tensor, seed: int) -> None:
         self._generator = torch.Generator().manual_seed(seed)
         # Every nuisance gets as many outputs as the largest. Those beyond its own values are pushed out of its softmax.

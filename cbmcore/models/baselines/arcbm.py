@@ -20,6 +20,8 @@ from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, reg
 
 
 class ArcbmConfig(SampledConfig):
+    """The keys of `arcbm`."""
+
     concept_hidden: PositiveInt = 50
     """Width of each concept's MLP."""
     warm_up: float = Field(0.25, ge=0)
@@ -39,7 +41,7 @@ class Particles(NamedTuple):
 
 @register_model("arcbm")
 class Arcbm(SampledModel):
-    """The state is the features themselves. It is always trained as its authors do: concepts, then the head."""
+    """The autoregressive CBM, whose concepts are trained before its head. Its state is the features."""
 
     Config = ArcbmConfig
     about = About(

@@ -34,6 +34,8 @@ CEM_2025_TRAINING: dict[str, Value] = {
 
 
 class CemConfig(EncoderConfig):
+    """The keys of `cem`."""
+
     concept_weight: float = Field(5 / 112, ge=0)
     head_hidden: NonNegativeInt = 0
     embedding_size: PositiveInt = 16
@@ -44,7 +46,10 @@ class CemConfig(EncoderConfig):
 
 @register_model("cem")
 class Cem(ConceptModel, SummingModel):
-    """The state is [B, 1 + 2E, D], flattened: logits, then e⁺, then e⁻. Concepts come last, which vectorises best."""
+    """The Concept Embedding Model.
+
+    The state is [B, 1 + 2E, D], flattened: logits, then e⁺, then e⁻. Concepts come last, which vectorises best.
+    """
 
     Config = CemConfig
     about = About(

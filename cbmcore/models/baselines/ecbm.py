@@ -25,6 +25,8 @@ _IMAGE_TO_CLASS, _CONCEPTS_TO_CLASS, _CONCEPTS = range(3)  # The rows of `head` 
 
 
 class Solution(NamedTuple):
+    """The class and the concepts that inference arrives at."""
+
     class_logits: Tensor
     """[B, C]"""
     concept_logits: Tensor
@@ -32,6 +34,8 @@ class Solution(NamedTuple):
 
 
 class EcbmConfig(EncoderConfig):
+    """The keys of `ecbm`."""
+
     concept_weight: float = Field(1.0, ge=0)
     energy_width: PositiveInt = 512
     """Length of the embeddings and activations that the energies compare."""
@@ -45,7 +49,7 @@ class EcbmConfig(EncoderConfig):
 
 @register_model("ecbm")
 class Ecbm(ConceptModel):
-    """The state is the two image activations [B, 2 hidden]."""
+    """The Energy-based CBM. The state is the two image activations [B, 2 hidden]."""
 
     Config = EcbmConfig
     about = About(
@@ -186,7 +190,11 @@ class _Inference:
         return Solution(*descend(start, gradient, [_RATE] * self.model.config.inference_steps))
 
     def gradient(self, point: Solution, corrected: bool) -> Solution:
-        """That of `energy`, by hand, which is over twice as fast as autograd."""
+        """That of the summed energies, by hand, which is over twice as fast as autograd.
+
+        The part of a class energy that doesn't depend on the class is left out: it cancels in every training loss, so
+        it is never learnt, and its gradient would be noise.
+        """
         p, weights = (2 * point.concept_logits).sigmoid_(), point.class_logits.softmax(1)
         share = self.model.config.correction_weight if corrected else 0.01
 
@@ -208,23 +216,3 @@ class _Inference:
         )
         to_p.addmm_((weights @ self.class_readout).mul_(hidden.sign_()), self.shift.T, alpha=share)
         return Solution(to_classes, to_p.mul_(p).mul_(p.mul_(-2).add_(2)))
-
-    def energy(self, point: Solution, corrected: bool) -> Tensor:
-        """Summed over the batch."""
-        p = (2 * point.concept_logits).sigmoid()
-        squared_length = self.constant + p * (self.linear + p * self.quadratic)
-        image_to_concepts = (torch.addcmul(self.absent, self.gap, p) * squared_length.rsqrt()).sum()
-        concept_scores = self.model.class_scores(self.base + p @ self.shift, _CONCEPTS_TO_CLASS)
-        concepts_to_class = self._class_energy(concept_scores, point.class_logits)
-        if corrected:
-            return image_to_concepts + self.model.config.correction_weight * concepts_to_class
-        image_to_class = self._class_energy(self.image_scores, point.class_logits)
-        return image_to_concepts + image_to_class + 0.01 * concepts_to_class
-
-    def _class_energy(self, scores: Tensor, class_logits: Tensor) -> Tensor:
-        """The part of a class energy that depends on the mixed class embedding.
-
-        The rest cancels in every training loss, so it is never learnt, and its gradient would be noise.
-        """
-        weights = class_logits.softmax(1)
-        return ((weights * scores).sum(1) / (weights @ self.model.classes).norm(dim=1)).sum()

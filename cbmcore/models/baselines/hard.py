@@ -12,6 +12,8 @@ from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_m
 
 @register_model("hard")
 class Hard(SampledModel):
+    """The hard CBM. Its state is the concepts' logits [B, D]."""
+
     Config = SampledConfig
     about = About(
         "The head reads sampled bits, so it can't read anything from their probabilities.",

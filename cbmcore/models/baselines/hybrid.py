@@ -16,6 +16,8 @@ from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, St
 
 
 class HybridConfig(EncoderConfig):
+    """The keys of `hybrid`."""
+
     concept_weight: float = Field(5 / 112, ge=0)
     extra_units: PositiveInt = 50
     """Number of unsupervised units beside the concepts."""
@@ -23,7 +25,7 @@ class HybridConfig(EncoderConfig):
 
 @register_model("hybrid")
 class Hybrid(ConceptModel, SummingModel):
-    """The state is [B, D + extra units] logits."""
+    """A CBM with unsupervised units beside its concepts. The state is [B, D + extra units] logits."""
 
     Config = HybridConfig
     about = About(

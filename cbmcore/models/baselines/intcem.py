@@ -18,6 +18,8 @@ _POLICY_WIDTHS, _LONGEST_ROLLOUT, _GROWTH = (128, 128, 64, 64), 6, 0.1
 
 
 class IntCemConfig(CemConfig):
+    """The keys of `intcem`."""
+
     concept_weight: float = Field(1 / 112, ge=0)
     discount: float = Field(1.5, ge=1)
     """γ: after T corrections the task loss counts γ^T times as much as before them."""
@@ -37,6 +39,8 @@ class _Plan(NamedTuple):
 
 @register_model("intcem")
 class IntCem(GroupedCem):
+    """A CEM that is trained under corrections, together with a policy that chooses them."""
+
     Config = IntCemConfig
     about = About(
         """A CEM that is trained on runs of T corrections. A policy network ψ chooses them, and learns to imitate
@@ -85,11 +89,11 @@ class IntCem(GroupedCem):
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         plan = self._plan(step)
-        logits, own = self._mix(state, None)
-        change = self._mix(state, Correction(batch.concepts, batch.known))[1] - own
+        logits, uncorrected = self._mix(state, None)
+        change = self._mix(state, Correction(batch.concepts, batch.known))[1] - uncorrected
 
         def mixed(mask: Tensor) -> Tensor:
-            return torch.addcmul(own, change, mask[:, None, self.group_of_column])
+            return torch.addcmul(uncorrected, change, mask[:, None, self.group_of_column])
 
         mask = torch.tensor(plan.groups, dtype=state.dtype).to(state.device, non_blocking=True).expand(len(state), -1)
         before = self.task_loss(self.head(mixed(mask)), batch.target)

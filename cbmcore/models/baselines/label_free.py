@@ -19,6 +19,8 @@ _PROJECTION_ROWS = 50_000
 
 
 class LabelFreeConfig(PhrasesConfig):
+    """The keys of `label_free`."""
+
     clip_cutoff: float = 0.25
     """Drop a phrase whose five best training images have a mean cosine of at most this."""
     projection_cutoff: float = 0.45
@@ -31,7 +33,10 @@ class LabelFreeConfig(PhrasesConfig):
 
 @register_model("label_free")
 class LabelFree(ConceptModel):
-    """The head minimises CE + sparsity · (0.99 ‖W‖₁ + 0.005 ‖W‖²) by proximal SGD, where the authors use SAGA."""
+    """The Label-free CBM.
+
+    The head minimises CE + sparsity · (0.99 ‖W‖₁ + 0.005 ‖W‖²) by proximal SGD, where the authors use SAGA.
+    """
 
     Config = LabelFreeConfig
     about = About(

@@ -16,6 +16,8 @@ from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, cor
 
 
 class MixCemConfig(CemConfig):
+    """The keys of `mixcem`."""
+
     concept_weight: float = Field(1 / 112, ge=0)
     prior_weight: float = Field(1.0, ge=0)
     """Weight of the task loss on the true concepts' global vectors alone."""
@@ -27,7 +29,10 @@ class MixCemConfig(CemConfig):
 
 @register_model("mixcem")
 class MixCem(GroupedCem):
-    """The state is a CEM's, with uncalibrated logits and with the residuals as its embeddings."""
+    """A CEM whose embeddings are global vectors plus gated residuals.
+
+    The state is a CEM's, with uncalibrated logits and with the residuals as its embeddings.
+    """
 
     Config = MixCemConfig
     about = About(

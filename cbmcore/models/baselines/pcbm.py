@@ -1,7 +1,7 @@
 """The post-hoc CBM: a linear SVM a concept on frozen features, and a sparse linear head."""
 
 from collections.abc import Callable
-from typing import ClassVar, Literal
+from typing import Annotated, ClassVar, Literal
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from cbmcore.base.about import About
 from cbmcore.base.progress import PULSE
 from cbmcore.base.ranges import Choice, LogUniform
+from cbmcore.base.section import Mark
 from cbmcore.models.parts.bottlenecks import Logits
 from cbmcore.models.parts.heads import attribute
 from cbmcore.models.parts.summed import Summed, SummingModel
@@ -20,13 +21,15 @@ _SVM_STEPS, _SVMS_AT_ONCE, _NEWTON_STEPS = 300, 8, 25
 
 
 class PcbmConfig(ModelConfig):
+    """The keys of `pcbm`."""
+
     svm_samples: PositiveInt = 100
     """Each concept's SVM is fitted to at most this many positive samples, and as many negative ones."""
     svm_c: float = Field(0.1, gt=0)
     """The SVMs' C. A smaller one gives a wider margin."""
     elastic_net: float = Field(2e-4, ge=0)
     """Weight of the head's penalty, 0.99 ‖W‖₁ + 0.005 ‖W‖²."""
-    correction: Literal["mean", "percentile"] = "percentile"
+    correction: Annotated[Literal["mean", "percentile"], Mark.SAME_STEP] = "percentile"
 
 
 def linear_svms(points: Tensor, signs: Tensor, c: float) -> tuple[Tensor, Tensor]:
@@ -64,7 +67,7 @@ def platt_scaling(scores: Tensor, truth: Tensor, known: Tensor) -> Tensor:
 
 @register_model("pcbm")
 class Pcbm(ConceptModel, SummingModel):
-    """The state starts with the scores [B, D]."""
+    """The post-hoc CBM. Its state starts with the distances [B, D] to the concepts' planes."""
 
     Config = PcbmConfig
     about = About(
@@ -107,21 +110,21 @@ class Pcbm(ConceptModel, SummingModel):
         chosen = shuffled[torch.cat(firsts, 1)]
         for start in range(0, len(chosen), _SVMS_AT_ONCE):
             PULSE.beat()
-            own = slice(start, start + _SVMS_AT_ONCE)
-            weights, biases = linear_svms(points[chosen[own]], chosen_signs[own], self.config.svm_c)
-            has_both = (chosen_signs[own].amax(1) > 0) & (chosen_signs[own].amin(1) < 0)
+            block = slice(start, start + _SVMS_AT_ONCE)
+            weights, biases = linear_svms(points[chosen[block]], chosen_signs[block], self.config.svm_c)
+            has_both = (chosen_signs[block].amax(1) > 0) & (chosen_signs[block].amin(1) < 0)
             scale = has_both / weights.norm(dim=1).clamp(min=1e-9)
-            self.normals[own], self.offsets[own] = weights * scale[:, None], biases * scale
+            self.normals[block], self.offsets[block] = weights * scale[:, None], biases * scale
         self.platt = platt_scaling(F.linear(points, self.normals, self.offsets), train.concepts, train.known)
 
     def encode(self, features: Tensor) -> Tensor:
         return F.linear(features, self.normals, self.offsets)
 
     def scores(self, state: Tensor, correction: Correction | None = None) -> Tensor:
-        own = state[:, : self.columns.width]
+        predicted = state[:, : self.columns.width]
         if correction is None:
-            return own
-        return torch.where(correction.mask, self.bottleneck.write(correction.values, self.columns), own)
+            return predicted
+        return torch.where(correction.mask, self.bottleneck.write(correction.values, self.columns), predicted)
 
     def representation(self, state: Tensor) -> Tensor:
         return self.scores(state)[..., None]

@@ -14,13 +14,15 @@ from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, reg
 
 
 class PcbmHConfig(PcbmConfig):
+    """The keys of `pcbm_h`."""
+
     residual_decay: float = Field(1e-3, ge=0)
     """Weight of the mean squared weight of the residual."""
 
 
 @register_model("pcbm_h")
 class PcbmH(Pcbm):
-    """The state is the scores [B, D], and then the residual's logits [B, C]."""
+    """A post-hoc CBM plus a linear residual. The state is the scores [B, D], and then the residual's logits [B, C]."""
 
     Config = PcbmHConfig
     about = About(

@@ -14,6 +14,8 @@ NO_CONCEPTS = "its concepts are CLIP phrases, which have no ground truth"
 
 
 class PhrasesConfig(ModelConfig):
+    """The keys of a model whose concepts are phrases that CLIP scores."""
+
     file_fields = ("order", "phrases", "clip", "similarities")
 
     phrases: str = ""

@@ -21,6 +21,8 @@ _FIRST_LOG_VARIANCE, _MOST_LOG_VARIANCE, _FIRST_SCALE = -4.0, 10.0, 5.0
 
 
 class ProbCbmConfig(EncoderConfig):
+    """The keys of `probcbm`."""
+
     embedding_size: PositiveInt = 16
     class_embedding_size: PositiveInt = 128
     """Length of each class's anchor."""
@@ -33,7 +35,7 @@ class ProbCbmConfig(EncoderConfig):
 
 @register_model("probcbm")
 class ProbCbm(ConceptModel, SummingModel):
-    """The state is [B, 2, D, E], flattened: μ, then ln σ²."""
+    """The probabilistic CBM. The state is [B, 2, D, E], flattened: μ, then ln σ²."""
 
     Config = ProbCbmConfig
     about = About(
@@ -121,7 +123,7 @@ class ProbCbm(ConceptModel, SummingModel):
 
     def sampled_probabilities(self, state: Tensor, noise: Tensor) -> Tensor:
         """[B, D]. Expanding ‖μ − anchor + σ ε‖² gives matrix products, and no tensor of all samples."""
-        mean, log_variance = (own.transpose(0, 1) for own in self._gaussian(state))  # [D, B, E]
+        mean, log_variance = (moment.transpose(0, 1) for moment in self._gaussian(state))  # [D, B, E]
         noise, deviation = noise.permute(1, 2, 0), (log_variance / 2).exp()
         gaps = mean - F.normalize(self.anchors, dim=2)[:, :, None]
         squares = gaps.square().sum(3, keepdim=True) + 2 * (gaps * deviation) @ noise
@@ -129,7 +131,7 @@ class ProbCbm(ConceptModel, SummingModel):
         return (self.concept_scale * (to_absent - to_present)).sigmoid().mean(2).T
 
     def _task_loss(self, state: Tensor, batch: Batch, noise: Tensor) -> Tensor:
-        mean, log_variance = (own.flatten(1)[:, None] for own in self._gaussian(state))
+        mean, log_variance = (moment.flatten(1)[:, None] for moment in self._gaussian(state))
         sampled = self.head(mean + (log_variance / 2).exp() * noise.flatten(1))  # [B, M, class embedding]
         true = self.head(self._codes(state, Correction(batch.concepts, batch.known)).flatten(1))
         is_replaced = torch.rand(*sampled.shape[:2], 1, device=state.device) < self.config.anchor_rate
@@ -138,4 +140,4 @@ class ProbCbm(ConceptModel, SummingModel):
 
     def contributions(self, state: Tensor, correction: Correction, level: int) -> Tensor:
         codes = self._codes(state, correction)
-        return attribute(lambda own: self._classify(self.head(own.flatten(1))), codes).sum(2)
+        return attribute(lambda values: self._classify(self.head(values.flatten(1))), codes).sum(2)

@@ -20,6 +20,8 @@ SCBM_TRAINING: dict[str, Value] = {
 
 
 class SampledConfig(EncoderConfig):
+    """The keys of a model that samples its concepts."""
+
     concept_weight: float = Field(1.0, ge=0)
     head_hidden: NonNegativeInt = 0
     samples: PositiveInt = 100
@@ -27,6 +29,8 @@ class SampledConfig(EncoderConfig):
 
 
 class SampledModel(ConceptModel):
+    """A model whose head reads sampled concept bits, and averages its answers."""
+
     thresholds: Tensor
     """[M, D] logistic noise: a bit is set where its logit exceeds it. Evaluation reuses one stored draw, so a
     prediction is repeatable and doesn't depend on the rest of its batch."""

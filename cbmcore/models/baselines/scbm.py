@@ -25,6 +25,8 @@ _STEPS_AT_ONCE = 16
 
 
 class Conditionals(NamedTuple):
+    """The Gaussian of the concepts' logits after each of several numbers of corrections."""
+
     means: Tensor
     """[B, ks, D]"""
     factor: Tensor
@@ -34,6 +36,8 @@ class Conditionals(NamedTuple):
 
 
 class ScbmConfig(SampledConfig):
+    """The keys of `scbm`."""
+
     covariance: Literal["amortised", "global"] = "amortised"
     """Whether Σ depends on the image."""
     precision_weight: float | None = Field(None, ge=0)
@@ -45,7 +49,7 @@ class ScbmConfig(SampledConfig):
 
 @register_model("scbm")
 class Scbm(SampledModel):
-    """The state is μ [B, D], followed by the features if Σ is amortised."""
+    """The Stochastic CBM. The state is μ [B, D], followed by the features if Σ is amortised."""
 
     Config = ScbmConfig
     about = About(
@@ -158,9 +162,12 @@ class Scbm(SampledModel):
         inverse, white = _inverse(sorted_factor).float(), torch.zeros_like(fixed, dtype=mean.dtype)
         for start in range(0, len(ks), _STEPS_AT_ONCE):  # Early steps fix few columns, and need only those.
             steps = slice(start, start + _STEPS_AT_ONCE)
-            own = slice(max(int(fixed[:, steps].sum(2).max()), 1))
-            white[:, steps, own] = self._boundary(
-                sorted_mean[..., own], inverse[:, own, own].contiguous(), sorted_sign[..., own], fixed[:, steps, own]
+            leading = slice(max(int(fixed[:, steps].sum(2).max()), 1))
+            white[:, steps, leading] = self._boundary(
+                sorted_mean[..., leading],
+                inverse[:, leading, leading].contiguous(),
+                sorted_sign[..., leading],
+                fixed[:, steps, leading],
             )
 
         # The rows go back to the model's order. The columns stay sorted, like the white noise.
@@ -210,8 +217,8 @@ class Scbm(SampledModel):
         pushes = torch.where(turn[:, None] < torch.tensor(ks, device=turn.device)[:, None], 2 * values[:, None] - 1, 0)
         means.add_(pushes, alpha=CLAMP)
         for i in range(len(ks)):
-            own = slice(fewest[i - 1] if i else 0, most[i])
-            noise.baddbmm_(self.normal[:, own] * newly[:, i, None, own], columns[:, own], alpha=-1)
+            block = slice(fewest[i - 1] if i else 0, most[i])
+            noise.baddbmm_(self.normal[:, block] * newly[:, i, None, block], columns[:, block], alpha=-1)
             yield self.average((noise + means[:, i, None]).gt_(0))
 
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:

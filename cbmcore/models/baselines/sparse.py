@@ -15,6 +15,8 @@ _CLIP_LOGIT_SCALE = 100.0
 
 
 class SparseConfig(PhrasesConfig):
+    """The keys of `sparse`."""
+
     clip: str = "ViT-L-14-quickgelu/openai"
     variant: Literal["gumbel", "l1"] = "gumbel"
     """The loss on the concept layer: Gumbel-softmax over both axes of h, or an L1 penalty on A."""
@@ -25,6 +27,8 @@ class SparseConfig(PhrasesConfig):
 
 @register_model("sparse")
 class Sparse(ConceptModel):
+    """The Sparse CBM. Its state is the concept layer's output."""
+
     Config = SparseConfig
     about = About(
         "A concept layer A on CLIP's image-phrase logits u. It needs what `label_free` needs, and can't be corrected.",

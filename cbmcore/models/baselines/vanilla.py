@@ -13,6 +13,8 @@ from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, St
 
 @register_model("vanilla")
 class Vanilla(ConceptModel):
+    """A plain network of a CBM's shape, without a concept loss."""
+
     Config = LayersConfig
     about = About(
         "The plain network: a CBM's shape without its concept loss. It can't be corrected.",

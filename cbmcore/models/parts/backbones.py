@@ -25,6 +25,8 @@ _CHOICES = {
 
 
 class BackboneConfig(Section):
+    """The `backbone.*` keys."""
+
     prefix = "backbone"
     file_fields = ("weights",)
 

@@ -16,6 +16,8 @@ LogitCorrection = Literal["fixed", "mean", "percentile"]
 
 
 class Bottleneck(nn.Module, ABC):
+    """The step from an encoder's output to what the concept loss and the task head read."""
+
     noise = 0.0
 
     def logits(self, z: Tensor) -> Tensor:

@@ -14,6 +14,8 @@ from cbmcore.data.dataset import Variable
 
 
 class Columns(nn.Module):
+    """Converts between concept values [N, K] and a model's columns [N, D], and gives the concept loss."""
+
     owner: Tensor
     """[D] the concept of each column."""
     continuous: Tensor

@@ -15,6 +15,8 @@ def perceptron(inputs: int, hidden: int, outputs: int, bias: bool = True) -> nn.
 
 
 class SeparateHeads(nn.Module):
+    """One head for each prefix, with weights of its own."""
+
     def __init__(self, widths: list[int], hidden: int, outputs: int) -> None:
         super().__init__()
         self.at = nn.ModuleDict({str(width): perceptron(width, hidden, outputs) for width in widths})
@@ -29,7 +31,7 @@ class SeparateHeads(nn.Module):
 
 
 class SharedHead(nn.Module):
-    """Slicing the matrix equals masking it, for less work. It has no bias, as in the paper."""
+    """One head for all prefixes, which uses the leading columns of its matrix. As in the paper, it has no bias."""
 
     def __init__(self, widths: list[int], hidden: int, outputs: int) -> None:
         super().__init__()

@@ -23,6 +23,8 @@ Maker = TypeVar("Maker", bound=Callable[..., nn.Module])
 
 @dataclass(frozen=True)
 class OwnBackbone:
+    """A backbone that the user registered, with the inputs that it expects."""
+
     make: Callable[..., nn.Module]
     reads: str
     image_size: int
@@ -47,6 +49,8 @@ BACKBONES = Registry[OwnBackbone]("backbone", is_own=lambda entry: True)
 
 
 class FrozenKeys(NamedTuple):
+    """The hashes that identify a user's frozen backbone."""
+
     weights: str
     """Of those that it starts with, wherever it loads them from."""
     answer: str
@@ -54,10 +58,10 @@ class FrozenKeys(NamedTuple):
 
 
 @cache
-def frozen_keys(own: OwnBackbone, size: int) -> FrozenKeys:
+def frozen_keys(backbone: OwnBackbone, size: int) -> FrozenKeys:
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.default_generator.manual_seed(0)
-        network = own.build(size, "").eval()
+        network = backbone.build(size, "").eval()
         answer = None
         with suppress(RuntimeError, AttributeError):  # Building the backbone says what is wrong with it.
             answer = network(torch.rand(1, 3, size, size)).numpy()
@@ -86,7 +90,7 @@ def register_backbone(
         mean: Of each colour channel, on a scale from 0 to 1. It is taken off each image.
         std: Each channel is then divided by this.
 
-    Example:
+    Examples:
         >>> @cbmcore.register_backbone("wide", reads="features")
         ... def wide(size):
         ...     return torch.nn.Sequential(torch.nn.Linear(size, 256), torch.nn.GELU())

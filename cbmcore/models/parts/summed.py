@@ -53,6 +53,8 @@ class Summed(NamedTuple):
 
 
 class SummingModel(ABC):
+    """A model whose corrections add up in its head's first layer, so that a curve is a running sum."""
+
     @abstractmethod
     def summed(self, state: Tensor, correction: Correction | None) -> Summed:
         """The same as `predict` at the top level."""

@@ -73,7 +73,7 @@ def _retired_runs(folder: Folder) -> _Retired:
 
 def _refusal(records: list[StudyRecord], pending: list[StudyRecord], committed: set[str]) -> str:
     ended = dict.fromkeys(committed, "done")
-    if unfinished := [*pending, *(record for record in records if record.left_by_arm(ended))]:
+    if unfinished := [*pending, *(record for record in records if record.pending_by_arm(ended))]:
         return f"The study {unfinished[0].name} is unfinished. Run it to its end, and then clean."
     for record in records:
         if not any(entry.labels.role == "replicate" and entry.status == "done" for entry in record.entries):

@@ -16,7 +16,7 @@ from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.scheduling.recorder import Recorder, counts_of
 from sweeps.engine.scheduling.rehearsals import Forecast
-from sweeps.engine.scheduling.schedule import Schedule
+from sweeps.engine.scheduling.schedule import Schedule, State
 
 
 def _run_counts(plan: Plan, points: list[GridPoint]) -> tuple[int, int]:
@@ -48,7 +48,7 @@ class Progress:
 
     def __init__(self, schedule: Schedule, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._schedule, self._started, self._already = schedule, time.monotonic(), len(schedule.outcomes)
+        self._schedule, self._started, self._already = schedule, time.monotonic(), schedule.settled
         self._shares: dict[str, float] = {}
         self._next_drawing = 0.0
         self._live = Live(console=console, transient=True, refresh_per_second=2)
@@ -57,7 +57,7 @@ class Progress:
         return self._live if console.is_terminal else nullcontext()
 
     def _eta(self) -> str:
-        ended = len(self._schedule.outcomes) + sum(self._shares.values())
+        ended = self._schedule.settled + sum(self._shares.values())
         if ended - self._already < 0.01:
             return "ETA unknown"
         pace = (time.monotonic() - self._started) / (ended - self._already)
@@ -100,8 +100,8 @@ class Progress:
         if outcome.error or not console.is_terminal:
             objective = "" if run.objectives[0] is None else f"{run.objectives[0]:.4f}"
             detail = outcome.error.partition("\n")[0] if outcome.error else objective
-            place = f"[{len(schedule.outcomes)}/{schedule.total}, {self._eta()}]"
-            say(f"{place} {schedule.wanted[run.run_id].labels.arm} {run.run_id} {outcome.status} {detail}")
+            place = f"[{schedule.settled}/{schedule.total}, {self._eta()}]"
+            say(f"{place} {schedule.runs[run.run_id].job.labels.arm} {run.run_id} {outcome.status} {detail}")
 
     def _draw(self) -> None:
         if not console.is_terminal or time.monotonic() < self._next_drawing:
@@ -109,11 +109,10 @@ class Progress:
         self._next_drawing = time.monotonic() + 0.2
         schedule = self._schedule
         running = [
-            f"  {job.labels.arm} ({job.labels.role}) {self._shares.get(run_id, 0):.0%}"
-            for run_id, job in schedule.running.items()
-            if run_id not in schedule.unplaced
+            f"  {job.labels.arm} ({job.labels.role}) {self._shares.get(job.run_id, 0):.0%}"
+            for job in (run.job for run in schedule.runs_in(State.RUNNING) if not run.is_unplaced)
         ]
-        bar = ProgressBar(schedule.total, len(schedule.outcomes), width=50)
+        bar = ProgressBar(schedule.total, schedule.settled, width=50)
         self._live.update(Group(bar, "", f"{counts_line(counts_of(schedule))}. {self._eta()}", *running[:8]))
 
 

@@ -28,7 +28,7 @@ from sweeps.engine.planning.options import Options, as_text
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study import Arm
 from sweeps.engine.scheduling.recorder import recording
-from sweeps.engine.scheduling.rehearsals import WITHOUT_EFFECT, shape_of
+from sweeps.engine.scheduling.rehearsals import shape_keys, shape_of
 from sweeps.engine.scheduling.schedule import Schedule
 
 _CLASSES, _SAMPLES_A_CLASS, _EPOCHS = 3, 3, 2
@@ -44,9 +44,9 @@ def rehearse_study(plan: Plan) -> int:
             while schedule.peek():
                 started, job = time.monotonic(), schedule.start()
                 schedule.finish(outcome := _Rehearsal(schedule, job, Path(scratch)).outcome())
-                place = f"[{len(schedule.outcomes)}/{schedule.total}, {time.monotonic() - started:.0f} s]"
+                place = f"[{schedule.settled}/{schedule.total}, {time.monotonic() - started:.0f} s]"
                 say(f"{place} {job.labels.arm}: {outcome.error or 'passed'}")
-        failures = [f"{schedule.wanted[i].labels.arm}: {o.error}" for i, o in schedule.outcomes.items() if o.error]
+        failures = [f"{schedule.runs[o.run.run_id].job.labels.arm}: {o.error}" for o in schedule.outcomes if o.error]
         if len(failures) < schedule.total:
             failures += _report_failures(store)
     say("\n".join(["\nThe rehearsal failed.", *failures]) if failures else "\nThe rehearsal passed, with the report.")
@@ -60,9 +60,7 @@ def _small_plan(plan: Plan, store: Store) -> Plan:
         for corner in point.corners():
             job = plan.job(point, corner, 0)
             shape = shape_of(job), *job.parts, job.facts.data_path, job.trained_as is None
-            choices = [
-                key for key, span in point.space.items() if isinstance(span, Choice) and key not in WITHOUT_EFFECT
-            ]
+            choices = [key for key, span in point.space.items() if isinstance(span, Choice) and key in shape_keys(job)]
             label = ", ".join(f"{key}={as_text(corner[key])}" for key in (*point.place, *choices))
             name = f"{point.arm.name} ({label})" if label else point.arm.name
             if all(arm.name != name for arm in arms.values()):
@@ -90,7 +88,7 @@ class _Rehearsal:
     """One job's way through its steps. `step` is the one that is under way."""
 
     def __init__(self, schedule: Schedule, job: Job, scratch: Path) -> None:
-        self._schedule, self._job, self._scratch = schedule, replace(job, report_seconds=0), scratch
+        self._schedule, self._job, self._scratch = schedule, job.dispatched(report_seconds=0), scratch
         self.step = "evaluation" if job.trained_as else "the first steps and their checkpoint"
 
     def outcome(self) -> Outcome:
@@ -128,7 +126,7 @@ class _Rehearsal:
             stored, folder = Stored(store, row), self._scratch / "export"
             cut_to_budget(stored.weights(), None, 0.9, stored.provenance()).write(folder, overwrite=True)
             Predictor(folder).predict(self._first_sample(self._schedule.plan.opened(job)[1]))
-        if all(other.trained_as != job.run_id for other in self._schedule.wanted.values()):
+        if all(run.job.trained_as != job.run_id for run in self._schedule.runs.values()):
             store.delete(weights_file(job.run_id))  # Those of a large backbone would soon fill a disk.
 
     def _first_sample(self, dataset: Dataset) -> Sample:

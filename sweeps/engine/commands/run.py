@@ -21,7 +21,7 @@ from sweeps.engine.commands import dashboards
 from sweeps.engine.commands.display import counts_line, say
 from sweeps.engine.commands.progress import Progress, show_plan
 from sweeps.engine.commands.rehearse import rehearse_study
-from sweeps.engine.commands.summary import Swept, summarise
+from sweeps.engine.commands.summary import SweepResult, summarise
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.commands import sweep_command
 from sweeps.engine.planning.options import Options
@@ -37,7 +37,7 @@ from sweeps.engine.scheduling.schedule import Schedule
 _SECONDS_BETWEEN_COUNTS = 1  # Of the cluster's nodes. Each count is a call to the head.
 
 
-def sweep(file: StudyFile, options: Options) -> Swept:
+def sweep(file: StudyFile, options: Options) -> SweepResult:
     """What both `cbmsweep run` and `Study.run` do."""
     dashboards.require_loggers(options)
     with ending_like_ctrl_c(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
@@ -49,13 +49,13 @@ def sweep(file: StudyFile, options: Options) -> Swept:
             raise
 
 
-def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> Swept:
+def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
     limits, out = Limits(options), cluster.lasting_location(options.out or f"results/{file.name}")
     store = Store(out)
     if options.rehearse and not options.dry_run:
         plan = Plan(file, _choose_preset(file, options, cluster.local_capacity()), options, "")
         _show_notes(plan)
-        return Swept(store, file.name, exit_status=1 if rehearse_study(plan) else 0)
+        return SweepResult(store, file.name, exit_status=1 if rehearse_study(plan) else 0)
     address = cluster.existing_address(options.address)
 
     @cache
@@ -86,7 +86,7 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> Swept:
             say("\n".join([*departure_notes(schedule), f"So far: {counts_line(counts_of(schedule))}."]))
         else:
             say("Pass --data to check it against the data.")
-        return Swept(store, file.name, exit_status=0)
+        return SweepResult(store, file.name, exit_status=0)
 
     lease = stack.enter_context(Lease(store, options.overwrite).held())
     schedule = Schedule(plan, store, dashboards.fresh_journal(work_folder(store)))
@@ -167,7 +167,7 @@ def _largest_seen(fixed: Capacity | None, is_local: bool) -> Callable[[], Capaci
 def _prepare(schedule: Schedule, at_once: int, capacity: Capacity, on_cluster: bool) -> None:
     plan, store = schedule.plan, schedule.store
     jobs = [upcoming.job for upcoming in schedule.upcoming()]
-    trials, replicates = schedule.most_runs_left()
+    trials, replicates = schedule.most_pending_runs()
     kept = {"all": replicates + trials, "replicates": replicates, "none": 0}[plan.options.keep]
     sizes = {(job.labels.arm, job.config["backbone.name"]): job for job in jobs}
     preflight.check_disk(store, [plan.opened(job) for job in sizes.values()], kept, min(at_once, trials + replicates))

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Swept:
+class SweepResult:
+    """Where a finished sweep's results are, and how it ended."""
+
     store: Store
     study: str
     exit_status: int
@@ -33,13 +35,13 @@ class Swept:
         return reader.results()
 
 
-def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> Swept:
+def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> SweepResult:
     from analysis.stats.summary import winners
 
-    failed = sum(outcome.status == "failed" for outcome in schedule.outcomes.values())
+    failed = sum(outcome.status == "failed" for outcome in schedule.outcomes)
     empty = [] if stop_reason else _arms_without_result(schedule)
-    swept = Swept(schedule.store, schedule.plan.file.name, exit_status=1 if failed or empty else 0)
-    results, shown = swept.results(["metrics"]), shlex.quote(without_credentials(out))
+    result = SweepResult(schedule.store, schedule.plan.file.name, exit_status=1 if failed or empty else 0)
+    results, shown = result.results(["metrics"]), shlex.quote(without_credentials(out))
 
     say(f"\n{counts_line(counts_of(schedule))}.")
     table = winners(results)
@@ -47,8 +49,8 @@ def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> S
         show_table(list(table.columns), table.itertuples(index=False))
     for notice in results.notices:
         say(f"Note: {notice}")
-    if lacking := schedule.lacking_weights:
-        parts = dict.fromkeys(part for missing in lacking.values() for part in missing)
+    if lacking := [run.lacking_parts for run in schedule.runs.values() if run.lacking_parts]:
+        parts = dict.fromkeys(part for missing in lacking for part in missing)
         say(
             f"Note: {len(lacking)} run(s) kept no weights, so they can't be given or brought up to date: {some(parts)}."
         )
@@ -59,15 +61,15 @@ def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> S
     if stop_reason:
         say(f"The sweep stopped early. {stop_reason}\nThe same command resumes it.")
     say(f"Next: python -m analysis.report {shown}")
-    return swept
+    return result
 
 
 def _arms_without_result(schedule: Schedule) -> list[str]:
     """Also those of which one search has no finished replicate."""
     finished = set()
-    for run_id, uses in schedule.uses.items():
+    for run_id, run in schedule.runs.items():
         if run_id in schedule.stored and schedule.stored[run_id].status == "done":
-            finished |= {(arm, job.labels.search_id) for arm, job in uses.items() if not job.is_trial}
+            finished |= {(arm, job.labels.search_id) for arm, job in run.uses.items() if not job.is_trial}
     plan = schedule.plan
     planned = {(point.arm.name, plan.search_id(point) if point.space else None) for point in plan.selected_points}
     return sorted({arm for arm, _ in planned - finished})

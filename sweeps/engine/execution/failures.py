@@ -16,7 +16,7 @@ _LOST_PEER = ("gloo", "NCCL", "Connection closed by peer", "Connection reset by 
 
 def require_gpu(job: Job) -> None:
     """Otherwise a run would train on the CPU of a machine that is billed for its GPU."""
-    if job.request.gpus and (problem := unusable_gpu()):
+    if job.dispatch.request.gpus and (problem := unusable_gpu()):
         text = (
             f"Ray gave this worker a GPU that torch can't use. {problem.rstrip('.')}. Update the node's NVIDIA driver, "
             "or install a torch built for the CUDA version that nvidia-smi shows."
@@ -40,7 +40,7 @@ def message_for(error: Exception, job: Job) -> Failure | Paused | StoreProblem:
 
 def death(error: BaseException | None, job: Job) -> Failure:
     """Of a process that couldn't report its own end. Ray kills workers when a node runs low on memory."""
-    times = "" if job.is_rehearsal else f" {RESTARTS + 1} times"
+    times = "" if job.dispatch.is_rehearsal else f" {RESTARTS + 1} times"
     if error is not None and _is_out_of_memory(error):
         return Failure(f"Its worker ran out of memory and died{times}. {memory_advice(job)}\n\n{error}", "memory")
     return Failure(f"Its worker died{times}: {error}")
@@ -66,6 +66,6 @@ def memory_advice(job: Job) -> str:
     if not config["backbone.frozen"]:
         keys += ["lower backbone.image_size", "set backbone.frozen=true", "add --workers"]
     keys += [f"lower {key} (now {config[key]})" for key in ("model.samples", "model.embedding_size") if key in config]
-    if 0 < job.request.gpus < 1:
+    if 0 < job.dispatch.request.gpus < 1:
         keys.append("lower --runs-per-gpu")
     return f"To need less memory: {'; '.join(keys)}."

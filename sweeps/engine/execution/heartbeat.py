@@ -19,7 +19,7 @@ def heartbeat(job: Job) -> Iterator[None]:
     def beat() -> None:
         seen = PULSE.count
         with suppress(ResultsError, OSError):  # The run's own next write reports it.
-            while not stop.wait(job.heartbeat_seconds):
+            while not stop.wait(job.dispatch.heartbeat_seconds):
                 if seen < PULSE.count:
                     seen = PULSE.count
                     store.write(name, str(time.time()).encode())

@@ -23,12 +23,14 @@ def splits_of(role: str) -> tuple[str, ...]:
 def value_of(objective: Objective, results: Sequence[PartResult]) -> float | None:
     """The objective's validation value at the highest level."""
     validation = [result for result in results if result.seen.split == "val"]
-    own = [m for result in validation for m in result.measurements if m.metric == objective.metric.name]
-    return max(own, key=lambda measurement: measurement.level).value if own else None
+    measured = [m for result in validation for m in result.measurements if m.metric == objective.metric.name]
+    return max(measured, key=lambda measurement: measurement.level).value if measured else None
 
 
 @dataclass(frozen=True)
 class Measured:
+    """The parts of an evaluation that were just computed, and how."""
+
     results: list[PartResult]
     states: dict[str, PartState]
 

@@ -24,6 +24,8 @@ class Rung:
 
 @dataclass(frozen=True)
 class EpochReport:
+    """One epoch's losses and validation values, as a worker sends them."""
+
     epoch: int
     epochs: int
     losses: dict[str, float]

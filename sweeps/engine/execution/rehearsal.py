@@ -19,7 +19,7 @@ _BYTES_A_LEVEL, _BYTES_A_CONCEPT = 35, 2  # Of one sample's stored predictions, 
 def rehearse(job: Job) -> Rehearsed:
     """One worker takes its own share of each batch."""
     config, settings, dataset = open_job(job)
-    workers, whole_batch = job.request.processes, config.train.batch_size
+    workers, whole_batch = job.dispatch.request.processes, config.train.batch_size
     share = max(math.ceil(whole_batch / workers), 2)
     run = Run(replace(config, train=config.train.model_copy(update={"batch_size": share})), dataset, job.labels.seed)
     trainer = Trainer(run)

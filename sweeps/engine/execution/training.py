@@ -26,6 +26,8 @@ _SECONDS_BETWEEN_PAUSE_CHECKS = 5
 
 
 class HistoryPoint(NamedTuple):
+    """One row of the table `history`."""
+
     epoch: int
     split: str
     metric: str
@@ -56,6 +58,8 @@ class Log:
 
 
 class Training:
+    """One job's training, with its validation, checkpoints and reports."""
+
     def __init__(self, job: Job, store: Store, run: Run, validate_every: int, started: float) -> None:
         self.job, self.store, self.run = job, store, run
         self.trainer = Trainer(run)
@@ -102,8 +106,8 @@ class Training:
 
     def _is_checkpoint_due(self) -> bool:
         waited = time.monotonic() - self._saved
-        if self.job.checkpoint_seconds is not None:
-            return waited >= self.job.checkpoint_seconds
+        if self.job.dispatch.checkpoint_seconds is not None:
+            return waited >= self.job.dispatch.checkpoint_seconds
         if waited < LEAST_SECONDS:
             return False
         size = sum(tensor.nbytes for tensor in self.trainer.state().values())
@@ -111,10 +115,10 @@ class Training:
 
     def _is_told_to_pause(self) -> bool:
         is_told = False
-        if self.job.pause_flag and time.monotonic() - self._asked >= _SECONDS_BETWEEN_PAUSE_CHECKS:
+        if self.job.dispatch.pause_flag and time.monotonic() - self._asked >= _SECONDS_BETWEEN_PAUSE_CHECKS:
             self._asked = time.monotonic()
-            is_told = self.store.exists(self.job.pause_flag)
-        return self.run.parallel.leader_says(is_told)
+            is_told = self.store.exists(self.job.dispatch.pause_flag)
+        return self.run.parallel.broadcast(is_told)
 
     def to_the_end(self, report: Report) -> bool:
         """Returns False if the run was pruned."""
@@ -123,8 +127,10 @@ class Training:
             is_last = self.trainer.done == self.trainer.total
             if self._is_checkpoint_due():
                 self.save()
-            is_due = time.monotonic() - self._reported >= self.job.report_seconds
-            if is_due or message.rung or self.job.request.workers:  # Workers must all report in the same epochs.
+            is_due = time.monotonic() - self._reported >= self.job.dispatch.report_seconds
+            if (
+                is_due or message.rung or self.job.dispatch.request.workers
+            ):  # Workers must all report in the same epochs.
                 self._reported = time.monotonic()
                 if report(message):
                     return False

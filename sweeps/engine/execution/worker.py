@@ -125,6 +125,8 @@ def _evaluate_twin(job: Job, store: Store) -> Row | None:
 
 @dataclass(frozen=True)
 class _Ending:
+    """What a run has to store once it has ended."""
+
     columns: Row
     rows: list[Rows] = field(default_factory=list)
     weights: Weights | None = None

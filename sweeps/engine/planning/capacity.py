@@ -15,6 +15,8 @@ from sweeps.engine.planning.options import Options
 
 @dataclass(frozen=True)
 class Capacity:
+    """The CPUs and GPUs that a cluster has, or can start."""
+
     nodes: tuple[tuple[float, float], ...]
     """The CPUs and GPUs of each node."""
     is_stated: bool = False

@@ -29,6 +29,8 @@ def check_objectives(arm: ArmPlan, config: RunConfig, dataset: Dataset) -> None:
 
 
 class EvaluationChecks:
+    """Finds the policies and metrics that don't suit an arm, and tries the user's own policies."""
+
     def __init__(self) -> None:
         self._checked: set[object] = set()
         self._warnings: list[str] = []

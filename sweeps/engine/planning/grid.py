@@ -24,6 +24,8 @@ MOST_POINTS, _MOST_CORNERS = 100_000, 2000
 
 @dataclass(frozen=True, eq=False)
 class GridPoint:
+    """One combination of an arm's grid values. It has one config, or one search."""
+
     arm: ArmPlan
     values: dict[str, Any]
     """Dotted keys, `eval.*` among them. For a searched key this is the value to try first, if any."""
@@ -109,8 +111,8 @@ def expand(plan: ArmPlan) -> list[GridPoint]:
         if TEST_NOISE in values and as_text(values[TEST_NOISE]) in ("0", "0.0"):  # One spelling, as its twins have.
             values[TEST_NOISE] = 0
         point = GridPoint(plan, _among(values, keys), _among(declared | arm.search, open_keys), _among(place, keys))
-        for own in (*_clean_twin(point), point):
-            points.setdefault(repr(sorted(own.values.items())), own)
+        for twin in (*_clean_twin(point), point):
+            points.setdefault(repr(sorted(twin.values.items())), twin)
     return [share for point in points.values() for share in _by_draw(point)]
 
 
@@ -160,8 +162,8 @@ def _by_draw(point: GridPoint) -> list[GridPoint]:
     for seed in arm.other_seeds:
         shares[seed] = replace(arm, seeds=(), other_seeds=(seed,), selected=False, is_optional=True)
     return [
-        GridPoint(own, point.values | {"data.draw": seed}, point.space, point.place, True)
-        for seed, own in shares.items()
+        GridPoint(share, point.values | {"data.draw": seed}, point.space, point.place, True)
+        for seed, share in shares.items()
     ]
 
 

@@ -71,8 +71,26 @@ class Request:
         return max(self.workers, 1)
 
 
+@dataclass(frozen=True)
+class Dispatch:
+    """How a job is placed and watched. None of it changes a result."""
+
+    checkpoint_seconds: float | None = None
+    """None spaces checkpoints by what they cost."""
+    report_seconds: float = 2
+    """Epochs faster than this reach Tune in bunches, except at a pruning rung."""
+    request: Request = Request()
+    heartbeat_seconds: float = 30
+    pause_flag: str | None = None
+    """When the store has this file, the run saves a checkpoint and stops."""
+    is_rehearsal: bool = False
+    """Take a few steps, time them, and store nothing."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """Everything that a worker needs to carry out one run."""
+
     run_id: str
     labels: Labels
     facts: RunFacts
@@ -95,16 +113,7 @@ class Job:
     keep_weights: bool = True
     redo: bool = False
     """Train it again if what the store has is outdated."""
-    checkpoint_seconds: float | None = None
-    """None spaces checkpoints by what they cost."""
-    report_seconds: float = 2
-    """Epochs faster than this reach Tune in bunches, except at a pruning rung."""
-    request: Request = Request()
-    heartbeat_seconds: float = 30
-    pause_flag: str | None = None
-    """When the store has this file, the run saves a checkpoint and stops."""
-    is_rehearsal: bool = False
-    """Take a few steps, time them, and store nothing."""
+    dispatch: Dispatch = Dispatch()
 
     @property
     def is_trial(self) -> bool:
@@ -112,12 +121,12 @@ class Job:
 
     @property
     def is_on_train(self) -> bool:
-        return self.request.workers > 0
+        return self.dispatch.request.workers > 0
 
     @property
     def name(self) -> str:
         """What dashboards and loggers call it."""
-        return f"{self.labels.arm}-{'rehearsal' if self.is_rehearsal else self.run_id}"
+        return f"{self.labels.arm}-{'rehearsal' if self.dispatch.is_rehearsal else self.run_id}"
 
     def row(self) -> Row:
         """What is known of its row in `runs` before it starts."""
@@ -137,6 +146,9 @@ class Job:
             score_levels=self.score_levels,
             paths=self.files | ({"data_path": self.facts.data_path} if self.facts.data_path else {}),
         )
+
+    def dispatched(self, **settings: Any) -> Self:
+        return replace(self, dispatch=replace(self.dispatch, **settings))
 
     def with_parts(self, more: dict[str, PartRequest]) -> Self:
         parts = dict(self.parts)

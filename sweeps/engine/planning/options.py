@@ -1,7 +1,7 @@
 """The options of `run`. The flags, the keywords of `Study.run` and what a store remembers all follow from them."""
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from os import PathLike
@@ -12,10 +12,6 @@ from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.ranges import Value
 from sweeps.engine.planning.study import PRESETS
 
-LIST_KEYS = (
-    "data.ignore", "data.binary", "data.categorical", "data.continuous", "data.nuisances", "data.unrelated",
-    "data.concepts", "eval.metrics", "eval.policies",
-)  # fmt: skip
 _NO_LIMIT = 2**31
 
 
@@ -174,14 +170,14 @@ def _plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def assignments(texts: list[str], flag: str, joined: Collection[str] = ()) -> dict[str, str]:
-    """`KEY=VALUE` arguments. If a key is repeated, its values are joined by commas or else the last one counts."""
+def assignments(texts: list[str], flag: str, is_list: Callable[[str], bool] = lambda key: False) -> dict[str, str]:
+    """`KEY=VALUE` arguments. The values of a repeated key are joined if it is a list. Otherwise the last counts."""
     found: dict[str, str] = {}
     for text in texts:
         if "=" not in text:
             raise UserError(f"{flag} {text} must have the form KEY=VALUE.")
         key, value = (part.strip() for part in text.split("=", 1))
-        if key in joined and found.get(key) and value:
+        if found.get(key) and value and is_list(key):
             value = f"{found[key]},{value}"
         elif found.get(key, value) != value:
             print(f"Note: {flag} {key}={value} takes the place of {key}={found[key]}.", file=sys.stderr)

@@ -27,7 +27,7 @@ from sweeps.engine.planning import arms, grid
 from sweeps.engine.planning.commands import repeat_command
 from sweeps.engine.planning.evaluation_checks import EvaluationChecks, check_objectives, unmet_by
 from sweeps.engine.planning.grid import GridPoint
-from sweeps.engine.planning.job import Job, RunFacts, evaluation_of, split_config
+from sweeps.engine.planning.job import Dispatch, Job, RunFacts, evaluation_of, split_config
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.own_code import OwnCode
 from sweeps.engine.planning.parts import PartRequest, Requester, parse_objectives, search_settings, trial_parts
@@ -285,6 +285,7 @@ class Plan:
         requester = Requester(config.model_type, self.code, read_costs(evaluation.costs), names)
         parts = requester.requests(evaluation, arm.objectives, is_trial)
         has_twins = grid.TEST_NOISE in values and clean is None
+        is_watched = options.dashboard or options.log or options.callbacks
         return Job(
             run_id=setup.run_id(seed),
             labels=labels,
@@ -301,8 +302,7 @@ class Plan:
             prunable=is_trial and arm.options.prune and can_prune,
             trained_as=self.setup(clean, arm.data_path).run_id(seed) if clean else None,
             keep_weights=options.keep == "all" or (not is_trial and (options.keep == "replicates" or has_twins)),
-            checkpoint_seconds=options.checkpoint_seconds,
-            report_seconds=0 if options.dashboard or options.log or options.callbacks else Job.report_seconds,
+            dispatch=Dispatch(options.checkpoint_seconds, 0 if is_watched else Dispatch.report_seconds),
         )
 
     def _facts(self, setup: Setup, data_path: str | None, parts: Iterable[str]) -> RunFacts:

@@ -13,7 +13,7 @@ PRESETS = ("smoke", "quick", "paper")
 class ByPreset:
     """Stands for any value of a study that depends on `--preset`.
 
-    Example:
+    Examples:
         >>> base = {"train.epochs": ByPreset(smoke=1, quick=10, paper=100)}
     """
 
@@ -29,7 +29,7 @@ Keys = Mapping[str, Any] | ByPreset
 class Arm:
     """A config with grid axes, searched axes, or both. Each grid point is searched on its own.
 
-    Example:
+    Examples:
         >>> arm = Arm(
         ...     "minimal",
         ...     {"model.name": "minimal"},
@@ -90,5 +90,7 @@ def pick(value: Any, preset: str) -> Any:
     if isinstance(value, Choice):
         return Choice(*pick(value.options, preset))
     if is_dataclass(value) and not isinstance(value, type):
-        return replace(value, **{own.name: pick(getattr(value, own.name), preset) for own in fields(value) if own.init})
+        return replace(
+            value, **{info.name: pick(getattr(value, info.name), preset) for info in fields(value) if info.init}
+        )
     return value

@@ -17,6 +17,8 @@ DEFINITIONS_MODULE = "_cbmsweep_definitions"
 
 @dataclass(frozen=True)
 class StudyFile:
+    """A study, with the file that it came from."""
+
     name: str
     study: StudyDescription
     path: Path | None = None

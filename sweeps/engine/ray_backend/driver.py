@@ -11,6 +11,7 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from cbmcore.base.errors import ResultsError
 from cbmcore.store.writer import prune_flag
+from sweeps.engine import ray_internals
 from sweeps.engine.execution.failures import death
 from sweeps.engine.execution.messages import (
     IDLE_SECONDS,
@@ -25,19 +26,21 @@ from sweeps.engine.execution.messages import (
 )
 from sweeps.engine.execution.worker import record_failure
 from sweeps.engine.planning.capacity import Capacity
-from sweeps.engine.planning.job import Job, Request
+from sweeps.engine.planning.job import Dispatch, Job, Request
 from sweeps.engine.ray_backend.nodes import NodeWatch
-from sweeps.engine.ray_backend.trial import MESSAGE, drop_job, leave_job
+from sweeps.engine.ray_backend.trial import MESSAGE
 from sweeps.engine.scheduling import liveness
 from sweeps.engine.scheduling.limits import Limits
 from sweeps.engine.scheduling.liveness import Liveness
 from sweeps.engine.scheduling.rehearsals import Forecast, Rehearsals, verdict_on
-from sweeps.engine.scheduling.schedule import Schedule
+from sweeps.engine.scheduling.schedule import Schedule, State
 
 _SECONDS_TO_PAUSE = 600
 
 
 class Listener(Protocol):
+    """What the driver tells of a sweep's progress."""
+
     def epoch(self, job: Job, epoch: EpochReport) -> None: ...
 
     def changed(self, outcome: Outcome | None) -> None:
@@ -53,6 +56,8 @@ class Listener(Protocol):
 
 @dataclass
 class _Live:
+    """A job that has been given to a Tune trial."""
+
     job: Job
     share: float
     """Of the cluster."""
@@ -75,7 +80,10 @@ def _free(placement_group: str) -> None:
 
 
 class Driver:
-    """Rehearsals come first. Then as many jobs run as fit on the cluster, until none is left or a limit is reached."""
+    """Feeds a schedule's jobs to Tune, and their outcomes back.
+
+    Rehearsals come first. Then as many jobs run as fit on the cluster, until none is left or a limit is reached.
+    """
 
     def __init__(
         self, schedule: Schedule, capacity: Callable[[], Capacity], limits: Limits, listener: Listener, warm: int = 1
@@ -108,14 +116,14 @@ class Driver:
         else:
             job = self.schedule.start()
             self.listener.changed(None)
-        heartbeat = min(Job.heartbeat_seconds, (self._options.run_timeout or float("inf")) / 5)
-        job = replace(job, request=self._request(job), heartbeat_seconds=heartbeat, pause_flag=self._pause_flag)
+        heartbeat = min(Dispatch.heartbeat_seconds, (self._options.run_timeout or float("inf")) / 5)
+        job = job.dispatched(request=self._request(job), heartbeat_seconds=heartbeat, pause_flag=self._pause_flag)
         if not job.is_on_train:
             self._free_idle_workers()
         if job.prunable:
             self.schedule.store.delete(prune_flag(job.run_id))
         self.live[trial_id] = _Live(job, share)
-        leave_job(trial_id, job)
+        ray_internals.put_value(trial_id, job.to_json())  # Not in the trial's config, all of which Tune's tools show.
         return job
 
     def _peek(self) -> Job | None:
@@ -132,7 +140,7 @@ class Driver:
     def _request(self, job: Job) -> Request:
         """A stored run that only lacks a metric needs one process, whatever trained it."""
         request = self.capacity().request(job.config["backbone.name"], job.config["backbone.frozen"], self._options)
-        return request if job.is_rehearsal or self.schedule.trains(job) else replace(request, workers=0)
+        return request if job.dispatch.is_rehearsal or self.schedule.trains(job) else replace(request, workers=0)
 
     def _at_once(self, job: Job) -> int:
         return self.capacity().concurrency(self._request(job))
@@ -141,8 +149,8 @@ class Driver:
         if live := self.live.get(trial.trial_id):
             live.trial = trial
             live.life = None if live.job.is_on_train else Liveness(live.job, self.schedule.store)
-            if live.job.is_rehearsal:
-                trial.max_failures = 0
+            if live.job.dispatch.is_rehearsal:
+                ray_internals.forbid_restart(trial)
 
     def on_restart(self, trial: Any) -> None:
         if live := self.live.get(trial.trial_id):
@@ -190,11 +198,10 @@ class Driver:
     def _release(self, trial_id: str) -> Job:
         live = self.live.pop(trial_id)
         if live.trial:
-            live.trial.max_failures = 0  # Tune mustn't restart it.
+            ray_internals.forbid_restart(live.trial)
         if live.placement_group:
             self._idle_until[live.placement_group] = time.monotonic() + 2 * IDLE_SECONDS
-        self.schedule.unplaced.discard(live.job.run_id)
-        drop_job(trial_id)
+        ray_internals.delete_value(trial_id)
         return live.job
 
     def _free_idle_workers(self, due_by: float = float("inf")) -> None:
@@ -204,7 +211,7 @@ class Driver:
 
     def _fail(self, trial_id: str, failure: Failure) -> None:
         job = self._release(trial_id)
-        if not job.is_rehearsal:
+        if not job.dispatch.is_rehearsal:
             self._finish(record_failure(job, failure))
         elif self._rehearsals and self._rehearsals.awaits(job):
             self._rehearsals.add(job, None)
@@ -218,15 +225,15 @@ class Driver:
 
     def _put_back(self, trial_id: str) -> None:
         job = self._release(trial_id)
-        if not job.is_rehearsal:
+        if not job.dispatch.is_rehearsal:
             self.schedule.put_back(job.run_id)
             self.listener.changed(None)
 
     def _kill(self, trial_id: str) -> None:
         """Tune's own stop waits for a trial's next report."""
         trial = self.live[trial_id].trial
-        if trial and trial.temporary_state.ray_actor:
-            ray.kill(trial.temporary_state.ray_actor)
+        if actor := trial and ray_internals.actor_of(trial):
+            ray.kill(actor)
         self.live[trial_id].free_workers()
 
     def look_around(self) -> None:
@@ -251,7 +258,7 @@ class Driver:
     def _wind_down(self) -> None:
         is_overdue = time.monotonic() > self._pause_until
         for trial_id, live in list(self.live.items()):
-            if is_overdue or live.life is None or live.is_silent or live.job.is_rehearsal:
+            if is_overdue or live.life is None or live.is_silent or live.job.dispatch.is_rehearsal:
                 self._kill(trial_id)
                 self._put_back(trial_id)
 
@@ -273,15 +280,19 @@ class Driver:
     def _shortage(self) -> list[str]:
         waiting = [live.job for live in self.live.values() if live.life is None]
         placed = [live.job for live in self.live.values() if live.life is not None]
-        shortage = self._nodes.shortage([job.request for job in waiting], [job.request for job in placed])
-        self.schedule.unplaced = {job.run_id for job in waiting} if shortage else set()
+        shortage = self._nodes.shortage(
+            [job.dispatch.request for job in waiting], [job.dispatch.request for job in placed]
+        )
+        unplaced = {job.run_id for job in waiting if shortage}
+        for run in self.schedule.runs_in(State.RUNNING):
+            run.is_unplaced = run.job.run_id in unplaced
         return [shortage] if shortage else []
 
     def close(self) -> None:
         """After a stop, nothing of this sweep may go on holding the cluster."""
         for trial_id in list(self.live):
             self._kill(trial_id)
-            drop_job(trial_id)
+            ray_internals.delete_value(trial_id)
         self._free_idle_workers()
         if self.stop_reason:
             self.schedule.store.delete(self._pause_flag)

@@ -5,9 +5,9 @@ import time
 from collections.abc import Sequence
 
 import ray
-from ray.autoscaler.v2.sdk import get_cluster_status
 
 from cbmcore.base.errors import UserError
+from sweeps.engine import ray_internals
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.job import Request
 
@@ -20,6 +20,8 @@ def live_capacity() -> Capacity:
 
 
 class NodeWatch:
+    """Says what the cluster lacks while runs wait for it, and gives up after a timeout."""
+
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._stalled_since: float | None = None
@@ -57,7 +59,7 @@ def _missing(requests: Sequence[Request], present: Capacity) -> str | None:
 
 def _autoscalers_reason() -> str:
     try:
-        status = get_cluster_status(ray.get_runtime_context().gcs_address, timeout=5)
+        status = ray_internals.autoscaler_status()
     except ray.exceptions.RpcError:
         return "The autoscaler doesn't answer."
     if status.failed_launches:

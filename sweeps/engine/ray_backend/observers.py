@@ -23,7 +23,10 @@ class NeverCopied:
 
 
 class Observer(NeverCopied, tune.Callback):
-    """After a few errors the callback is dropped, since one that waits for a dead server holds up every run."""
+    """A wrapper that passes Tune's events on to a user's callback.
+
+    After a few errors the callback is dropped, since one that waits for a dead server holds up every run.
+    """
 
     def __init__(self, callback: tune.Callback, warn: Callable[[str], None]) -> None:
         self._callback, self._warn = callback, warn

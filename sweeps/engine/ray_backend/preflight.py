@@ -52,8 +52,8 @@ def check_disk(store: Store, runs: list[tuple[RunConfig, Dataset]], kept: int, a
 
 
 def _parameters(config: RunConfig, dataset: Dataset) -> int:
-    own = sum(parameter.numel() for parameter in sketch_model(config, dataset).parameters())
-    return own + trained_parameters(config.backbone, dataset.inputs)
+    in_model = sum(parameter.numel() for parameter in sketch_model(config, dataset).parameters())
+    return in_model + trained_parameters(config.backbone, dataset.inputs)
 
 
 def check_nodes(jobs: list[Job], store: Store, use_gpus: bool) -> None:
@@ -76,8 +76,12 @@ def check_nodes(jobs: list[Job], store: Store, use_gpus: bool) -> None:
                     f"Node {name}: what it writes to {store} doesn't arrive here. --out must be shared storage or a "
                     "bucket."
                 )
-        for key, cache in {key: cache for own in caches.values() for key, cache in own.items()}.items():
-            share_out(key, cache.starts, {actors[name]: own[key].missing for name, own in caches.items() if key in own})
+        for key, cache in {key: cache for of_node in caches.values() for key, cache in of_node.items()}.items():
+            share_out(
+                key,
+                cache.starts,
+                {actors[name]: of_node[key].missing for name, of_node in caches.items() if key in of_node},
+            )
         _answers({name: actors[name].prepare.remote() for name in caches})
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, _PROBLEMS):
@@ -130,12 +134,14 @@ def _answers(asked: dict[str, Any]) -> dict[str, Any]:
 
 
 class _FeatureCache(NamedTuple):
+    """The shards of one feature cache, and those that a node lacks."""
+
     starts: range
     missing: set[int]
 
 
 class _OnNode:
-    """`threads` is 0 on a node where no run will train."""
+    """An actor that checks and prepares one node. `threads` is 0 on a node where no run will train."""
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
@@ -150,8 +156,11 @@ class _OnNode:
             if self._threads:
                 torch.set_num_threads(self._threads)
                 self._runs.append((config, dataset))
-                self._extractions |= {own.key: own for own in extractions(config, dataset)}
-        return {key: _FeatureCache(own.starts, set(own.missing_shards())) for key, own in self._extractions.items()}
+                self._extractions |= {extraction.key: extraction for extraction in extractions(config, dataset)}
+        return {
+            key: _FeatureCache(extraction.starts, set(extraction.missing_shards()))
+            for key, extraction in self._extractions.items()
+        }
 
     def shard(self, key: str, start: int) -> Array:
         return np.array(self._extractions[key].shard(start))

@@ -17,7 +17,7 @@ def share_out(key: str, starts: Iterable[int], missing: Mapping[Any, set[int]]) 
 
     A finished shard goes to every node at once, so a lost node costs only the shard that it was working on.
     """
-    waiting = deque(start for start in starts if any(start in own for own in missing.values()))
+    waiting = deque(start for start in starts if any(start in shards for shards in missing.values()))
     alive, deliveries = list(missing), []
     working: dict[Any, tuple[Any, int]] = {}
     for _ in progress(range(len(waiting)), "Extracting features on every node", len(waiting)):

@@ -33,16 +33,16 @@ _crews: dict[Request, "_Crew"] = {}
 def execute_with_train(job: Job, report: Report, tell: Callable[[Workers], None]) -> Message:
     """Ray Train would restart the workers after any error, also one that must recur. Here only a death does that."""
     deaths = 0
-    while job.is_rehearsal or needs_training(job):  # A worker may have died just after the commit.
+    while job.dispatch.is_rehearsal or needs_training(job):  # A worker may have died just after the commit.
         tell(Workers())
-        if job.request not in _crews or _crews[job.request].ended.done():
-            _crews[job.request] = _Crew(job.request)
+        if job.dispatch.request not in _crews or _crews[job.dispatch.request].ended.done():
+            _crews[job.dispatch.request] = _Crew(job.dispatch.request)
         try:
-            if message := _crews[job.request].carry_out(job, report, tell):
+            if message := _crews[job.dispatch.request].carry_out(job, report, tell):
                 return message
         except ray.train.TrainingFailedError as error:
             deaths += 1
-            if job.is_rehearsal or deaths > RESTARTS:
+            if job.dispatch.is_rehearsal or deaths > RESTARTS:
                 return death(error, job)
     return committed_outcome(job)
 
@@ -109,7 +109,7 @@ def _worker(config: dict[str, Any]) -> None:
         if parallel.rank == 0:
             with suppress(Empty):
                 order = orders.get(timeout=IDLE_SECONDS)
-        if (order := parallel.leader_says(order)) is None:
+        if (order := parallel.broadcast(order)) is None:
             return
         job = Job.from_json(order)
         try:
@@ -133,13 +133,13 @@ def _carry_out(job: Job, parallel: SingleProcess, orders: Queue, messages: Queue
         return epoch.rung is not None and orders.get()
 
     def report(epoch: EpochReport) -> bool:
-        return parallel.leader_says(parallel.rank == 0 and ask_the_driver(epoch))
+        return parallel.broadcast(parallel.rank == 0 and ask_the_driver(epoch))
 
     require_gpu(job)
     if parallel.rank == 0:
         messages.put((Workers(ray.util.get_current_placement_group().id.hex()), False))
     with heartbeat(job):  # When one worker hangs, the others soon wait for it, and all fall silent.
-        if job.is_rehearsal:
+        if job.dispatch.is_rehearsal:
             found = rehearse(job)
             parallel.wait_for_all()
             return found

@@ -3,9 +3,9 @@
 from typing import Any
 
 from ray import tune
-from ray.experimental import internal_kv
 
 from cbmcore.store.writer import Store, prune_flag
+from sweeps.engine import ray_internals
 from sweeps.engine.execution.failures import message_for, require_gpu
 from sweeps.engine.execution.heartbeat import heartbeat
 from sweeps.engine.execution.messages import EpochReport, Failure, Message, Outcome, encode
@@ -14,25 +14,11 @@ from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.job import Job
 
 MESSAGE = "message"
-_NAMESPACE = "cbmsweep"
-
-
-def leave_job(trial_id: str, job: Job) -> None:
-    """A job travels beside its trial, through Ray's key-value store. Tune's tools show all that is in a config."""
-    internal_kv._internal_kv_put(trial_id, job.to_json(), namespace=_NAMESPACE)
-
-
-def job_of(trial_id: str) -> Job:
-    return Job.from_json(internal_kv._internal_kv_get(trial_id, namespace=_NAMESPACE))
-
-
-def drop_job(trial_id: str) -> None:
-    internal_kv._internal_kv_del(trial_id, namespace=_NAMESPACE)
 
 
 def run_trial(config: dict[str, Any]) -> None:
     """A run's own errors are reported as messages. A dead process reaches Tune, which then restarts the trial."""
-    job = job_of(tune.get_context().get_trial_id())
+    job = Job.from_json(ray_internals.get_value(tune.get_context().get_trial_id()))
     try:
         message = _carry_out(job)
     except Exception as error:
@@ -68,4 +54,4 @@ def _carry_out(job: Job) -> Message:
         return execute_with_train(job, report, _send)
     require_gpu(job)
     with heartbeat(job):
-        return rehearse(job) if job.is_rehearsal else execute(job, report)
+        return rehearse(job) if job.dispatch.is_rehearsal else execute(job, report)

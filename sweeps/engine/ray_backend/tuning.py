@@ -14,6 +14,7 @@ from ray import tune
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
+from sweeps.engine import ray_internals
 from sweeps.engine.planning.job import RESTARTS, Job
 from sweeps.engine.ray_backend.driver import Driver
 from sweeps.engine.ray_backend.entry import start_trial
@@ -54,12 +55,14 @@ class _Session(NeverCopied):
 def trial_config(job: Job) -> dict[str, Any]:
     """What Tune's tools show as a trial's hyperparameters."""
     labels = job.labels
-    role = REHEARSAL if job.is_rehearsal else labels.role
-    own = {"study": labels.study, "arm": labels.arm, "role": role, "seed": labels.seed, "run_id": job.run_id}
-    return own | job.config | asdict(job.request)
+    role = REHEARSAL if job.dispatch.is_rehearsal else labels.role
+    place = {"study": labels.study, "arm": labels.arm, "role": role, "seed": labels.seed, "run_id": job.run_id}
+    return place | job.config | asdict(job.dispatch.request)
 
 
 class _Suggestions(Searcher):
+    """A Tune searcher that proposes the driver's next job."""
+
     def __init__(self, session: _Session) -> None:
         super().__init__()
         self.session = session
@@ -79,13 +82,18 @@ class _Suggestions(Searcher):
 
 
 class _LiveOnly(FIFOScheduler):
-    """Tune's default looks through every past trial on each step, which makes a sweep's cost quadratic."""
+    """A first-in, first-out scheduler that looks at live trials only.
+
+    Tune's default looks through every past trial on each step, which makes a sweep's cost quadratic.
+    """
 
     def choose_trial_to_run(self, tune_controller: Any) -> Any:
-        return next((trial for trial in tune_controller.get_live_trials() if trial.status == trial.PENDING), None)
+        return ray_internals.first_pending_trial(tune_controller)
 
 
 class _Events(tune.Callback):
+    """A Tune callback that tells the driver what its trials do."""
+
     def __init__(self, session: _Session) -> None:
         self.session, self._next_look = session, 0.0
 
@@ -110,6 +118,8 @@ class _Events(tune.Callback):
 
 
 class _Stop(tune.Stopper):
+    """A Tune stopper that ends the experiment when the driver stops."""
+
     def __init__(self, session: _Session) -> None:
         self.session = session
 
@@ -125,7 +135,7 @@ def _resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
     """A trial that holds a Train run only relays messages. It sits on the head, which is no spot node, and takes no CPU
     from its own workers."""
     if config["workers"]:
-        return tune.PlacementGroupFactory([{"node:__internal_head__": 0.001}])
+        return tune.PlacementGroupFactory([{ray_internals.HEAD_RESOURCE: 0.001}])
     return tune.PlacementGroupFactory([{"CPU": config["cpus"], "GPU": config["gpus"]}])
 
 

@@ -67,6 +67,8 @@ class NamedTasks(LoggerCallback):
 
 
 class _Trials:
+    """An actor that holds one open task for each running trial."""
+
     def __init__(self) -> None:
         self._ends: dict[str, asyncio.Queue[bool]] = defaultdict(asyncio.Queue)
 

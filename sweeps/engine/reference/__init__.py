@@ -1,6 +1,6 @@
 """The manual's reference pages, written from the code: `python -m sweeps.engine.reference docs`."""
 
-from sweeps.engine.reference import interface, keys, methods
+from sweeps.engine.reference import commands, keys, methods
 
 _NOTE = "<!-- Written by `python -m sweeps.engine.reference docs`. Edit the code, not this page. -->"
 
@@ -8,8 +8,7 @@ _NOTE = "<!-- Written by `python -m sweeps.engine.reference docs`. Edit the code
 def pages() -> dict[str, str]:
     """By their path in the manual."""
     written = {
-        "python": interface.python_page(),
-        "commands": interface.commands_page(),
+        "commands": commands.commands_page(),
         "keys": keys.page(),
         "models": methods.models_page(),
         "policies": methods.policies_page(),

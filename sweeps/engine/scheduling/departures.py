@@ -21,7 +21,7 @@ def departure_notes(schedule: Schedule) -> list[str]:
         entry.run_id: entry
         for entry in (earlier.entries if earlier else ())
         if entry.run_id in schedule.stored and schedule.stored[entry.run_id].status in ("done", "pruned")
-        if entry.run_id not in schedule.uses and entry.labels.search_id not in continued
+        if entry.run_id not in schedule.runs and entry.labels.search_id not in continued
     }
     if not leaving:
         return []

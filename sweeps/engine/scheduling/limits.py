@@ -9,6 +9,8 @@ from sweeps.engine.planning.options import Options
 
 
 class Limits:
+    """Counts a sweep's hours and its failures in a row."""
+
     def __init__(self, options: Options) -> None:
         self._options, self._started = options, time.monotonic()
         self._failures: list[str] = []

@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 
+from cbmcore.base.errors import ResultsError
 from cbmcore.store.writer import Store, heartbeat_file
 from sweeps.engine.planning.job import Job
 
@@ -10,7 +11,10 @@ SILENT_AFTER_SECONDS = 300
 
 
 class Liveness:
-    """Only this machine's clock is read, so the nodes' clocks needn't agree."""
+    """The time since one run's last sign of life.
+
+    Only this machine's clock is read, so the nodes' clocks needn't agree.
+    """
 
     def __init__(self, job: Job, store: Store) -> None:
         self._job, self._store = job, store
@@ -21,9 +25,9 @@ class Liveness:
         self._last_sign = self._last_look = time.monotonic()
 
     def silent_seconds(self) -> float:
-        if time.monotonic() - self._last_look >= self._job.heartbeat_seconds:
+        if time.monotonic() - self._last_look >= self._job.dispatch.heartbeat_seconds:
             self._last_look = time.monotonic()
-            with suppress(OSError):  # There is no file before the first beat.
+            with suppress(ResultsError):  # There is no file before the first beat.
                 heartbeat = self._store.read(heartbeat_file(self._job.run_id))
                 if heartbeat != self._heartbeat:
                     self._heartbeat = heartbeat

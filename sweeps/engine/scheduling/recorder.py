@@ -29,14 +29,14 @@ from cbmcore.training.config import all_section_types
 from sweeps.engine.execution.messages import Outcome
 from sweeps.engine.planning.commands import sweep_command
 from sweeps.engine.planning.job import Job, evaluation_of
-from sweeps.engine.scheduling.schedule import Schedule
+from sweeps.engine.scheduling.schedule import Schedule, State
 
 _SECONDS_BETWEEN_WRITES = 10
 
 
 def record_of_schedule(schedule: Schedule) -> StudyRecord:
     plan = schedule.plan
-    entries = [_entry(schedule, job) for uses in schedule.uses.values() for job in uses.values()]
+    entries = [_entry(schedule, job) for run in schedule.runs.values() for job in run.uses.values()]
     unproposed = schedule.unproposed()
     listed = {entry.labels.arm for entry in entries}
     arms = {
@@ -79,8 +79,8 @@ def _ranges(space: dict[str, Range]) -> Iterator[tuple[str, SearchRange]]:
 
 def _entry(schedule: Schedule, job: Job) -> Entry:
     stored = schedule.stored.get(job.run_id)
-    if wanted := schedule.wanted.get(job.run_id):  # Where two arms want one part in two ways, that job decides.
-        job = replace(job, parts={name: wanted.parts.get(name, request) for name, request in job.parts.items()})
+    if (run := schedule.runs[job.run_id]).state != State.LISTED:  # Two arms may want one part in two ways.
+        job = replace(job, parts={name: run.job.parts.get(name, request) for name, request in job.parts.items()})
     entry = job.entry()
     if stored is not None and stored.status == "done" and stored.objective_name != job.labels.objective_name:
         with suppress(ResultsError):
@@ -91,12 +91,12 @@ def _entry(schedule: Schedule, job: Job) -> Entry:
 def counts_of(schedule: Schedule) -> Counter[str]:
     """The whole study's runs by status. One that is queued, even for a further metric, is waiting."""
     counts: Counter[str] = Counter({WAITING: schedule.unproposed().total()})
-    for run_id in schedule.uses:
-        if run_id in schedule.running:
-            counts[WAITING if run_id in schedule.unplaced else "running"] += 1
-        elif run_id in schedule.outcomes:
-            counts[schedule.outcomes[run_id].status] += 1
-        elif run_id in schedule.stored and run_id not in schedule.wanted:
+    for run_id, run in schedule.runs.items():
+        if run.state == State.RUNNING and not run.is_unplaced:
+            counts["running"] += 1
+        elif run.state == State.SETTLED and run.outcome:
+            counts[run.outcome.status] += 1
+        elif run.state == State.LISTED and run_id in schedule.stored:
             counts[schedule.stored[run_id].status] += 1
         else:
             counts[WAITING] += 1
@@ -113,7 +113,7 @@ def _remove_unwanted_samples(schedule: Schedule) -> None:
     store, part = schedule.store, MISTAKES.name
     if all(part in {p.name for p in evaluation_of(point.values).parts()} for point in schedule.plan.selected_points):
         return
-    wanted = {run_id for run_id, uses in schedule.uses.items() if any(part in job.parts for job in uses.values())}
+    wanted = {run_id for run_id, run in schedule.runs.items() if any(part in job.parts for job in run.uses.values())}
     for record in _other_records(schedule):
         wanted |= {entry.run_id for entry in record.entries if part in entry.parts}
     for run_id in set(store.run_ids(part)) & schedule.stored.keys() - wanted:
@@ -148,14 +148,14 @@ class Recorder:
         """Call it after each start, before the job runs: a run that no record lists would seem to have left."""
         schedule = self._schedule
         may_end_the_wait = (
-            ended is not None and self._earlier_results and not schedule.wanted[ended.run.run_id].is_trial
+            ended is not None and self._earlier_results and not schedule.runs[ended.run.run_id].job.is_trial
         )
         if schedule.revision != self._revision or may_end_the_wait or time.monotonic() >= self._next_write:
             self._write()
         if ended and ended.failure:
-            job = schedule.wanted[ended.run.run_id]
+            job = schedule.runs[ended.run.run_id].job
             self._failures[job.run_id] = RunNote(job.run_id, job.labels.arm, ended.failure.partition("\n")[0])
-        placed = [job for job in schedule.running.values() if job.run_id not in schedule.unplaced]
+        placed = [run.job for run in schedule.runs_in(State.RUNNING) if not run.is_unplaced]
         running = tuple(RunNote(job.run_id, job.labels.arm, job.labels.role) for job in placed)
         self._lease.update(Activity(schedule.plan.file.name, running, tuple(self._failures.values()), self.concerns))
 
@@ -175,7 +175,7 @@ class Recorder:
         schedule, results = self._schedule, _finished_replicates(record.entries, self._schedule)
         if self._earlier_results <= results or results - self._earlier_results:
             return False
-        return not schedule.finished or any(outcome.error for outcome in schedule.outcomes.values())
+        return not schedule.finished or any(outcome.error for outcome in schedule.outcomes)
 
     def close(self) -> None:
         """Also bring up to date the records of other studies whose runs this sweep changed."""
@@ -201,7 +201,7 @@ def recording(schedule: Schedule, lease: Lease) -> Iterator[Recorder]:
         with suppress(ResultsError):
             recorder.close()
         raise
-    vanished = (schedule.uses.keys() & schedule.stored.keys()) - set(schedule.store.run_ids())
+    vanished = (schedule.runs.keys() & schedule.stored.keys()) - set(schedule.store.run_ids())
     for run_id in vanished:
         del schedule.stored[run_id]
     recorder.close()

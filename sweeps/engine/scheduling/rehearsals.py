@@ -2,33 +2,36 @@
 
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle, islice
 from statistics import mean
 
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
+from cbmcore.base.section import Mark
+from cbmcore.training.config import all_section_types, keys_marked
 from sweeps.engine.execution.messages import Failure, Rehearsed
 from sweeps.engine.execution.spacing import checkpoint_interval
 from sweeps.engine.planning.job import Job
 from sweeps.engine.scheduling.schedule import Schedule
 
 _MOST_SHAPES = 100
-WITHOUT_EFFECT = {
-    "train.epochs", "train.schedule", "train.step_epochs", "train.balance_concepts", "train.balance_classes",
-    "model.order", "model.correction", "model.level_weights", "data.draw", "data.split_seed", "data.subset_seed",
-    "train.patience", "train.plateau_epochs",
-}  # fmt: skip
+
+
+def shape_keys(job: Job) -> list[str]:
+    """The keys that can change the memory and the time of a step. Rates and loss weights don't."""
+    harmless = keys_marked(Mark.SAME_STEP, all_section_types())
+    return [key for key, value in job.config.items() if key not in harmless and not isinstance(value, float)]
 
 
 def shape_of(job: Job) -> str:
-    """Configs of one shape need the same memory and time for a step. Rates and loss weights don't change either."""
-    config = job.config
-    return digest({k: v for k, v in config.items() if k not in WITHOUT_EFFECT and not isinstance(v, float)})
+    return digest({key: job.config[key] for key in shape_keys(job)})
 
 
 @dataclass(frozen=True)
 class Forecast:
+    """The time and storage that a sweep is expected to take."""
+
     run_seconds: float
     """Summed over runs."""
     sweep_seconds: float
@@ -40,12 +43,14 @@ class Forecast:
 
 
 class Rehearsals:
+    """The trial steps that come before a sweep, one for each shape of config."""
+
     def __init__(self, schedule: Schedule, at_once: int = 1) -> None:
         """Some are repeated to make up `at_once`, so that all workers start together. Nothing waits for the repeats."""
         self._options = schedule.plan.options
         self._upcoming = [upcoming for upcoming in schedule.upcoming() if upcoming.runs]
         shapes = {shape_of(upcoming.job): upcoming.job for upcoming in reversed(self._upcoming)}
-        self.waiting = deque(replace(job, is_rehearsal=True) for job in list(shapes.values())[-_MOST_SHAPES:])
+        self.waiting = deque(job.dispatched(is_rehearsal=True) for job in list(shapes.values())[-_MOST_SHAPES:])
         self._open = {shape_of(job) for job in self.waiting}
         runs = sum(upcoming.runs for upcoming in self._upcoming)
         self.waiting.extend(islice(cycle(list(self.waiting)), max(int(min(at_once, runs)) - len(self.waiting), 0)))

@@ -1,8 +1,9 @@
 """What to run next, given the plan and what the store already holds. It knows nothing of Ray."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 
 import optuna
 
@@ -28,6 +29,36 @@ class Upcoming:
         return self.trials + self.replicates
 
 
+class State(Enum):
+    """Where a run of the study stands in this sweep."""
+
+    LISTED = auto()
+    """It belongs to an arm or a seed that isn't run now."""
+    READY = auto()
+    RUNNING = auto()
+    SETTLED = auto()
+    """It has nothing left to do."""
+
+
+@dataclass
+class PlannedRun:
+    """One run of the study, and what this sweep has done about it."""
+
+    job: Job
+    """One job that serves all the arms that are run now."""
+    uses: dict[str, Job] = field(default_factory=dict)
+    """By arm."""
+    state: State = State.LISTED
+    started_as: Job | None = None
+    is_unplaced: bool = False
+    """Whether it has started, and waits for a node."""
+    outcome: Outcome | None = None
+    lacking_parts: list[str] = field(default_factory=list)
+    """Those that it can't be given, since it kept no weights."""
+    trials: list[tuple[Search, int]] = field(default_factory=list)
+    """The open search trials that it answers."""
+
+
 class Schedule:
     """The queue of runs still to do. A run that several arms share is trained once."""
 
@@ -39,23 +70,10 @@ class Schedule:
             f"{why} If this sweep needs that run, its files are set aside and it is redone." for why in damaged.values()
         ]
         self._damaged = set(damaged)
-        self.uses: dict[str, dict[str, Job]] = {}
-        """By run and arm."""
+        self.runs: dict[str, PlannedRun] = {}
         self.revision = 0
-        """Rises whenever `uses` changes."""
-        self.wanted: dict[str, Job] = {}
-        """For each run that this sweep is to complete, one job that serves all its uses."""
-        self.outcomes: dict[str, Outcome] = {}
-        """Of the wanted runs that have nothing left to do."""
-        self.running: dict[str, Job] = {}
-        self.unplaced: set[str] = set()
-        """Those of the running that wait for a node."""
-        self.lacking_weights: dict[str, list[str]] = {}
-        """The parts that finished runs can't be given."""
-        self._ready: dict[str, None] = {}
-        self._attempted: set[str] = set()
-        self._trials: dict[str, list[tuple[Search, int]]] = defaultdict(list)
-        """The open trials that each run answers; several if a search proposed one config twice."""
+        """Rises whenever a run gains a use."""
+        self._by_state: dict[State, dict[str, PlannedRun]] = {state: {} for state in State}
 
         self.searches = self._searches(storage)
         for point in plan.points:
@@ -79,9 +97,26 @@ class Schedule:
     def _open_searches(self) -> list[Search]:
         return [search for search in self.searches if search.is_selected and not search.finished]
 
+    def runs_in(self, state: State) -> Collection[PlannedRun]:
+        """In the order in which they came into that state."""
+        return self._by_state[state].values()
+
+    def _move(self, run: PlannedRun, state: State) -> None:
+        if run.state != state:
+            del self._by_state[run.state][run.job.run_id]
+        run.state, self._by_state[state][run.job.run_id] = state, run
+
+    @property
+    def settled(self) -> int:
+        return len(self.runs_in(State.SETTLED))
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [run.outcome for run in self.runs_in(State.SETTLED) if run.outcome]
+
     @property
     def finished(self) -> bool:
-        return not self._ready and not self.running and not self._open_searches()
+        return not self.runs_in(State.READY) and not self.runs_in(State.RUNNING) and not self._open_searches()
 
     def unproposed(self, selected_only: bool = False) -> Counter[str]:
         """By arm, how many runs the unfinished searches will add if each has one winner."""
@@ -94,12 +129,12 @@ class Schedule:
     @property
     def total(self) -> int:
         """How many runs this sweep is to complete."""
-        return len(self.wanted) + self.unproposed(selected_only=True).total()
+        return len(self.runs) - len(self.runs_in(State.LISTED)) + self.unproposed(selected_only=True).total()
 
-    def most_runs_left(self) -> tuple[int, int]:
+    def most_pending_runs(self) -> tuple[int, int]:
         """Trials and replicates. Every trial of a search on two objectives may end up on its front."""
-        trials = sum(self.wanted[run_id].is_trial for run_id in self._ready)
-        replicates = len(self._ready) - trials
+        trials = sum(run.job.is_trial for run in self.runs_in(State.READY))
+        replicates = len(self.runs_in(State.READY)) - trials
         for search in self._open_searches():
             arm = search.point.arm
             trials += search.budget - search.asked
@@ -113,8 +148,7 @@ class Schedule:
 
     def upcoming(self) -> Iterator[Upcoming]:
         """Every kind of job that may still start. A search's remaining runs are spread evenly over its corners."""
-        for run_id in self._ready:
-            job = self.wanted[run_id]
+        for job in (run.job for run in self.runs_in(State.READY)):
             trains = self.trains(job)
             yield Upcoming(job, trials=int(trains and job.is_trial), replicates=int(trains and not job.is_trial))
         for search in self._open_searches():
@@ -131,55 +165,50 @@ class Schedule:
 
     def _next(self) -> Job | None:
         """A job that uses another run's weights waits for that run."""
-        jobs = (self.wanted[run_id] for run_id in self._ready)
-        return next(
-            (job for job in jobs if job.trained_as not in self._ready and job.trained_as not in self.running), None
-        )
+        ready, running = self._by_state[State.READY], self._by_state[State.RUNNING]
+        jobs = (run.job for run in ready.values())
+        return next((job for job in jobs if job.trained_as not in ready and job.trained_as not in running), None)
 
     def start(self) -> Job:
         job = self._next()
         assert job is not None
-        run_id = job.run_id
-        del self._ready[run_id]
-        if run_id in self._damaged:
-            self.store.set_run_aside(run_id)
-            self._damaged.remove(run_id)
-        elif self._is_retried(run_id):
-            self.store.forget(run_id)
-            del self.stored[run_id]
-        self._attempted.add(run_id)
-        self.running[run_id] = self.wanted[run_id]
-        return self.running[run_id]
+        if job.run_id in self._damaged:
+            self.store.set_run_aside(job.run_id)
+            self._damaged.remove(job.run_id)
+        elif self._is_retried(job.run_id):
+            self.store.forget(job.run_id)
+            del self.stored[job.run_id]
+        run = self.runs[job.run_id]
+        run.started_as, run.is_unplaced = job, False
+        self._move(run, State.RUNNING)
+        return job
 
     def put_back(self, run_id: str) -> None:
         """The run has stopped before its end, and a later sweep resumes it."""
-        del self.running[run_id]
-        self._ready[run_id] = None
+        self._move(self.runs[run_id], State.READY)
 
     def is_pruned(self, run_id: str, epoch: EpochReport) -> bool:
         if epoch.rung is None:
             return False
-        search, number = self._trials[run_id][0]
+        search, number = self.runs[run_id].trials[0]
         return search.should_prune(number, epoch.rung)
 
     def finish(self, outcome: Outcome) -> None:
-        run_id = outcome.run.run_id
-        job = self.running.pop(run_id)
-        self.stored[run_id] = outcome.run
-        if outcome.failure or self.wanted[run_id] is job:
-            self._settle(outcome)
+        run = self.runs[outcome.run.run_id]
+        self.stored[outcome.run.run_id] = outcome.run
+        if outcome.failure or run.job is run.started_as:
+            self._settle(run, outcome)
         else:  # While it ran, another arm came to want it, perhaps with further parts.
-            self._review(run_id)
+            self._review(run)
 
     def _ask(self, search: Search) -> None:
         number, params = search.ask()
         for point in search.points:
-            job = self.plan.job(point, params, search.seed, number)
-            self._use(job, point.arm.selected)
-        if job.run_id in self.outcomes or (job.run_id in self.stored and job.run_id not in self.wanted):
-            self._tell(search, number, self.stored[job.run_id])
+            run = self._use(self.plan.job(point, params, search.seed, number), point.arm.selected)
+        if run.state in (State.LISTED, State.SETTLED) and run.job.run_id in self.stored:
+            self._tell(search, number, self.stored[run.job.run_id])
         else:
-            self._trials[job.run_id].append((search, number))
+            run.trials.append((search, number))
 
     def _tell(self, search: Search, number: int, run: StoredRun) -> None:
         search.tell(number, run)
@@ -195,46 +224,48 @@ class Schedule:
             if self.plan.replicate_id(point, params, seed) in self.stored:
                 self._use(self.plan.job(point, params, seed), is_wanted=False)
 
-    def _use(self, job: Job, is_wanted: bool) -> None:
+    def _use(self, job: Job, is_wanted: bool) -> PlannedRun:
         run_id, arm = job.run_id, job.labels.arm
         if run_id in self.stored:
             job = job.with_parts(self.plan.added_parts(job, self.stored[run_id]))
-        uses = self.uses.setdefault(run_id, {})
-        uses[arm] = uses[arm].with_parts(job.parts) if arm in uses else job
+        if run_id not in self.runs:
+            self.runs[run_id] = self._by_state[State.LISTED][run_id] = PlannedRun(job)
+        run = self.runs[run_id]
+        run.uses[arm] = run.uses[arm].with_parts(job.parts) if arm in run.uses else job
         self.revision += 1
         if is_wanted:
-            self.wanted[run_id] = self.wanted[run_id].with_parts(job.parts) if run_id in self.wanted else job
-            if run_id not in self.running:
-                self._review(run_id)
+            run.job = job if run.state == State.LISTED else run.job.with_parts(job.parts)
+            if run.state != State.RUNNING:
+                self._review(run)
+        return run
 
     def _is_retried(self, run_id: str) -> bool:
         has_failed = run_id in self.stored and self.stored[run_id].status == "failed"
-        return has_failed and self.plan.options.retry and run_id not in self._attempted
+        return has_failed and self.plan.options.retry and not (run_id in self.runs and self.runs[run_id].started_as)
 
-    def _review(self, run_id: str) -> None:
+    def _review(self, run: PlannedRun) -> None:
         """Queue a wanted run, unless the store has all that its job would give."""
-        if run_id in self.outcomes and self.outcomes[run_id].failure:
+        if run.outcome and run.outcome.failure:
             return
-        stored = self.stored.get(run_id)
-        if stored is None or self._is_retried(run_id) or self._can_be_improved(stored):
-            self.outcomes.pop(run_id, None)
-            self._ready[run_id] = None
+        stored = self.stored.get(run.job.run_id)
+        if stored is None or self._is_retried(stored.run_id) or self._can_be_improved(run, stored):
+            self._move(run, State.READY)
         else:
-            self._settle(Outcome(stored))
+            self._settle(run, Outcome(stored))
 
-    def _can_be_improved(self, stored: StoredRun) -> bool:
-        job = self.wanted[stored.run_id]
+    def _can_be_improved(self, run: PlannedRun, stored: StoredRun) -> bool:
+        job = run.job
         missing = job.missing_parts(stored)
         has_weights = bool(missing) and self.store.has_weights(job.run_id)
         only_training_helps = job.has_old_training(stored) or (bool(job.old_parts(stored)) and not has_weights)
         if only_training_helps and self.plan.options.redo_outdated:
-            self.wanted[job.run_id] = replace(job, redo=True)
+            run.job = replace(job, redo=True)
             return True
-        if missing and not has_weights:
-            self.lacking_weights[job.run_id] = missing
+        run.lacking_parts = [] if has_weights else missing
         return has_weights
 
-    def _settle(self, outcome: Outcome) -> None:
-        self.outcomes[outcome.run.run_id] = outcome
-        for search, number in self._trials.pop(outcome.run.run_id, []):
+    def _settle(self, run: PlannedRun, outcome: Outcome) -> None:
+        run.outcome, trials, run.trials = outcome, run.trials, []
+        self._move(run, State.SETTLED)
+        for search, number in trials:
             self._tell(search, number, outcome.run)

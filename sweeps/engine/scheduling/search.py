@@ -46,6 +46,8 @@ def _quietly() -> Iterator[None]:
 
 
 class Search:
+    """One search: its proposals, their results, and the Optuna study that makes the next."""
+
     @_quietly()
     def __init__(self, plan: Plan, point: GridPoint, store: Store, storage: optuna.storages.BaseStorage | None) -> None:
         self.point, self._store, self._is_dry = point, store, plan.options.dry_run

@@ -48,7 +48,7 @@ def test_95_percent_intervals_cover_the_truth(regime, seeds):
         difference = Difference.paired(first, second)
         differences.append(difference.low < 2 < difference.high)
         estimate = over_seeds_and_samples(list(map(first.scores_of, first.values)))
-        means.append(abs(estimate.mean - 0.72) < estimate.reach)
+        means.append(abs(estimate.mean - 0.72) < estimate.half_width)
     assert 0.93 <= np.mean(differences) <= 0.97 and 0.93 <= np.mean(means) <= 0.97
 
 
@@ -79,7 +79,7 @@ def test_samples_of_one_subject_count_as_one_draw():
         runs = list(map(cell.scores_of, cell.values))
         for covered, groups in ((by_group, runs[0].groups), (by_sample, np.arange(600))):
             estimate = over_seeds_and_samples([SampleScores(run.scores, groups) for run in runs])
-            covered.append(abs(estimate.mean - 0.7) < estimate.reach)
+            covered.append(abs(estimate.mean - 0.7) < estimate.half_width)
     assert 0.93 <= np.mean(by_group) <= 0.97 and np.mean(by_sample) < 0.6
 
 
@@ -89,7 +89,7 @@ def test_the_closed_form_is_what_resampling_seeds_and_samples_gives():
     runs = list(map(cell.scores_of, cell.values))
     right = np.stack([run.scores for run in runs])
     resampled = [right[rng.integers(40, size=40)][:, rng.integers(200, size=200)].mean() for _ in range(4000)]
-    assert over_seeds_and_samples(runs).reach == pytest.approx(1.96 * np.std(resampled), rel=0.05)
+    assert over_seeds_and_samples(runs).half_width == pytest.approx(1.96 * np.std(resampled), rel=0.05)
 
 
 def test_folds_have_the_interval_of_all_their_samples():

@@ -9,7 +9,7 @@ import cbmcore
 from cbmcore import Correction, UserError
 from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.catalogue import find_part
-from cbmcore.evaluation.correcting.interventions import curves, geometric_levels, shift_penalty
+from cbmcore.evaluation.correcting.interventions import Simulation, Tuning, geometric_levels, shift_penalty
 from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.evaluator import Evaluation
 
@@ -140,3 +140,8 @@ def test_the_rule_beats_a_fixed_budget_of_its_cost_only_if_confidence_means_some
     # The middle stage costs as much but is a poor choice. Checking all of a random half gives 75%.
     assert (checked.mean(), fixed.mean()) == pytest.approx((4, 0.75), rel=0.02)
     assert hits.mean() - fixed.mean() == pytest.approx(0.125 if knows_its_errors else 0, abs=0.01)
+
+
+def curves(seen, policy, repeats, matched=False):
+    simulation = Simulation(seen, policy, Tuning())
+    return (simulation.curve(matched) for _ in range(repeats))

@@ -126,7 +126,7 @@ def test_a_search_prunes_confirms_on_fresh_seeds_and_grows(table, tmp_path):
 @pytest.mark.parametrize(("objective", "most"), [(("accuracy",), 2), (("accuracy", "ois"), 6 * 2)])
 def test_the_disk_check_counts_every_winner_that_a_search_could_have(objective, most, table, tmp_path):
     plan = Plan(StudyFile("test", SEARCH), "smoke", Options(data=table, objective=objective), str(tmp_path))
-    assert Schedule(plan, Store(tmp_path)).most_runs_left() == (6, most)
+    assert Schedule(plan, Store(tmp_path)).most_pending_runs() == (6, most)
 
 
 def test_two_objectives_confirm_the_pareto_front(table, tmp_path):

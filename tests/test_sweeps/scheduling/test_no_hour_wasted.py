@@ -128,7 +128,7 @@ def test_a_run_spaces_its_checkpoints_by_how_long_they_take(table, tmp_path, mon
     monkeypatch.setattr("sweeps.engine.execution.worker.time", clock)
     monkeypatch.setattr(Store, "write", slowly)
     job = schedule_of(Study("?", [Arm("a")], KEYS | {"train.epochs": 18}, seeds=1), table, tmp_path).peek()
-    execute(replace(job, report_seconds=0), half_a_minute)
+    execute(job.dispatched(report_seconds=0), half_a_minute)
     assert saved == [60, 60 + 4 + 210, 60 + 2 * (4 + 210)]
 
 

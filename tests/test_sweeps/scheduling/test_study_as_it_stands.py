@@ -20,6 +20,7 @@ from cbmcore.store.folder import Folder
 from cbmcore.store.reading import record_of
 from sweeps.engine.commands.summary import summarise
 from sweeps.engine.execution.worker import needs_training
+from sweeps.engine.scheduling.schedule import State
 
 from edited_project import SEARCHED, STUDY
 from support import Interrupted, blobs, interrupt_after, invoke, photo_table, sweep_here
@@ -297,7 +298,7 @@ def test_after_any_edits_the_tables_are_those_of_a_fresh_folder(seed, project):
 
         def before_each(schedule, stop=stop):
             stop(schedule)
-            trained.extend(job.run_id for job in schedule.running.values() if needs_training(job))
+            trained.extend(run.job.run_id for run in schedule.runs_in(State.RUNNING) if needs_training(run.job))
 
         with suppress(Interrupted):
             project.run(preset=study["preset"], before_each=before_each, **narrowed)

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from statistics import fmean
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from cbmcore.models.protocol import Batch, Phase, Step
+from cbmcore.store.selection import score
 from cbmcore.training.config import within
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import CALIBRATION_ROWS, Run
@@ -17,7 +17,9 @@ _COUNTS = ("best_value", "best_epoch", "since_best", "since_change", "drops")
 
 
 @dataclass
-class Watch:
+class EarlyStopping:
+    """The best validation value of a phase so far, and how long ago it came."""
+
     best_value: float = -math.inf
     best_epoch: int = 0
     since_best: int = 0
@@ -30,7 +32,7 @@ class Watch:
     def after_epoch(self, run: Run, phase: Phase, number: int, has_head: bool) -> None:
         config = run.config.train
         value = monitored(run, phase, config.monitor if has_head else "loss")
-        if run.parallel.leader_says(value > self.best_value):
+        if run.parallel.broadcast(value > self.best_value):
             self.best_value, self.best_epoch, self.since_best, self.since_change = value, number, 0, 0
             if config.keep == "best":
                 self.best_weights = {name: tensor.clone() for name, tensor in run.network.state_dict().items()}
@@ -59,17 +61,8 @@ def monitored(run: Run, phase: Phase, monitor: str) -> float:
     if monitor == "loss":
         return -_loss(seen, phase, run.config.train.batch_size)
     if monitor == "accuracy":
-        return _headline(seen, seen.output())
-    outputs = [seen.output(level) for level in model.levels]
-    outputs += [] if model.no_concepts else [seen.output(level, level) for level in model.levels]
-    return fmean(_headline(seen, output) for output in outputs)
-
-
-def _headline(seen: Observed, output: Tensor) -> float:
-    target = seen.truth.target
-    if seen.model.is_classifier:
-        return (output.argmax(1) == target).sum().item() / len(target)
-    return 1 - ((output[:, 0] - target).square().mean() / target.var(correction=0)).item()
+        return seen.headline(model.levels[-1])
+    return score(seen.headline, model.levels, not model.no_concepts)
 
 
 def _loss(seen: Observed, phase: Phase, batch_size: int) -> float:

@@ -1,0 +1,23 @@
+"""The built-in models, in the order of a table's rows, each with its colour. Their classes would need torch."""
+
+# Okabe and Ito's palette, extended from Paul Tol's muted one. Both are made for colour-blind readers.
+MODEL_COLOURS = {
+    "vanilla": "#000000",
+    "cbm": "#E69F00",
+    "matryoshka": "#0072B2",
+    "minimal": "#009E73",
+    "minimal_matryoshka": "#D55E00",
+    "hard": "#999933",
+    "cem": "#CC79A7",
+    "ecbm": "#56B4E9",
+    "arcbm": "#332288",
+    "scbm": "#882255",
+    "label_free": "#44AA99",
+    "sparse": "#DDCC77",
+    "hybrid": "#8C564B",
+    "pcbm": "#7F7F7F",
+    "pcbm_h": "#B0B0B0",
+    "probcbm": "#17BECF",
+    "intcem": "#9467BD",
+    "mixcem": "#EE3377",
+}
