@@ -25,6 +25,8 @@ class Mark(Enum):
 
     SAME_STEP = auto()
     """Its value doesn't change the memory or the time that a training step takes."""
+    NOT_IN_ID = auto()
+    """A run id leaves it out, since it changes only how a run is scored, or counts through the data's fingerprint."""
     LIST = auto()
     """It lists names, separated by commas, so `--set` may give it several times."""
 
@@ -83,7 +85,12 @@ class Section(BaseModel):
         """The values that differ from the first default of their key."""
         former = self.former_values()
         changed = {name: getattr(self, name) for name, value in former.items() if getattr(self, name) != value}
-        return self.model_dump(exclude_defaults=True, exclude=set(former)) | changed
+        values = self.model_dump(exclude_defaults=True, exclude=set(former)) | changed
+        return {
+            name: value
+            for name, value in values.items()
+            if Mark.NOT_IN_ID not in type(self).model_fields[name].metadata
+        }
 
     def identity(self) -> dict[str, Any]:
         """What a run id hashes: the values off their default, and files by content, not by path.

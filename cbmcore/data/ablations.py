@@ -25,6 +25,20 @@ def with_train_fraction(dataset: Dataset, fraction: float, seed: int) -> Dataset
     return replace(dataset, split=split).noting(f"{is_kept.sum():,} of the {len(rows):,} training samples are used.")
 
 
+def with_concept_fraction(dataset: Dataset, fraction: float, seed: int) -> Dataset:
+    """Forget the concepts of all but that share of the training rows. A smaller share is part of a larger one.
+
+    The classes take turns, so that a rare one has labels as soon as a common one does.
+    """
+    rows, rng = dataset.rows("train"), np.random.default_rng([seed, len(dataset)])
+    place, _ = places(strata(dataset)[rows], [seed, UNUSED + 1])
+    count = max(round(fraction * len(rows)), 1)
+    values = dataset.concept_values.copy()
+    values[rows[np.lexsort((rng.random(len(rows)), place))[count:]]] = np.nan
+    note = f"{count:,} of the {len(rows):,} training samples keep their concept labels."
+    return replace(dataset, concept_values=values).noting(note)
+
+
 def with_concept_noise(dataset: Dataset, chance: float, seed: int) -> Dataset:
     """A wrong value is another category, or another sample's number. A larger chance spoils the same cells and more."""
     rows, values = dataset.rows("train"), dataset.concept_values.copy()

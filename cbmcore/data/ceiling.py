@@ -42,11 +42,12 @@ def true_concept_predictor(dataset: Dataset, order: tuple[int, ...]) -> ConceptP
     lookup = ConceptPredictor(
         "a lookup table", dataset, lambda rows: lookup_answers(dataset, np.array(order), rows)[-1]
     )
-    train, validation = dataset.rows("train"), _some(dataset.rows("val"))
+    train, validation = dataset.labelled(dataset.rows("train")), _some(dataset.rows("val"))
     varying = [j for j in order if not dataset.is_constant[j]]
     if (
         len(validation) == 0
         or not varying
+        or len(np.unique(dataset.labels[train])) < 2
         or _share_seen(dataset, list(order), _some(train), validation) >= _NEARLY_ALL
     ):
         return lookup

@@ -13,6 +13,10 @@ from cbmcore.base.errors import UserError
 from cbmcore.data.inputs import ImageFiles, Inputs, names_of
 from cbmcore.data.words import canonical
 
+INDEPENDENT = "none"
+"""The value of `data.group` which says that no two rows share a subject."""
+ENOUGH_KNOWN = 0.5
+"""A concept that is known in a smaller share of the rows counts as having few labels."""
 SPLITS = ("train", "val", "test")
 TRAIN, VAL, TEST, UNUSED = range(4)
 
@@ -76,6 +80,15 @@ class Dataset:
     """The share of each test image's pixels that salt-and-pepper noise replaces."""
     is_from_text: bool = False
     """If so, how a class or category is spelt is no part of the fingerprint."""
+    has_independent_rows: bool = False
+    """If so, identical inputs may be in different splits."""
+    has_copies: bool = False
+    """Whether identical inputs have changed its split or its subjects."""
+    positive_class: str = ""
+    """Of two classes, the one that matters. Empty: the rarer."""
+    wanted_sensitivity: float | None = None
+    subgroups: tuple[tuple[Variable, Array], ...] = ()
+    """Variables with their values [N], by which the scores are also given."""
 
     def __post_init__(self) -> None:
         self._convert()
@@ -127,6 +140,11 @@ class Dataset:
     def rows(self, split: str) -> Array:
         return np.flatnonzero(self.split == SPLITS.index(split))
 
+    def labelled(self, rows: Array) -> Array:
+        """Those of these rows that have any known concept, or all if none has."""
+        has_labels = ~np.isnan(self.concept_values[rows]).all(1)
+        return rows[has_labels] if has_labels.any() else rows
+
     def take(self, rows: Array) -> Self:
         return replace(
             self,
@@ -137,6 +155,7 @@ class Dataset:
             nuisance_values=self.nuisance_values[rows],
             groups=None if self.groups is None else self.groups[rows],
             second_labels=None if self.second_labels is None else self.second_labels[rows],
+            subgroups=tuple((variable, values[rows]) for variable, values in self.subgroups),
         )
 
     def noting(self, *notes: str) -> Self:
@@ -168,15 +187,44 @@ class Dataset:
         return digest(len(self), self.rows("test"), self.labels[self.rows("test")])
 
     @cached_property
+    def _train_counts(self) -> Array:
+        return np.bincount(self.labels[self.rows("train")], minlength=len(self.target.values))
+
+    @property
+    def is_unbalanced(self) -> bool:
+        """Whether plain accuracy would hide a class: on train, the commonest has three times the rarest's samples."""
+        counts = self._train_counts[self._train_counts > 0] if self.is_classification else np.ones(1)
+        return bool(counts.max() >= 3 * counts.min())
+
+    @property
+    def positive(self) -> int:
+        """The index of the class that matters, of two."""
+        if self.positive_class:
+            return self.target.values.index(self.positive_class)
+        return int(np.bincount(self.labels, minlength=2)[1] <= len(self) / 2)
+
+    @cached_property
+    def known_on_test(self) -> float:
+        """The share of the test split's concept values that are known."""
+        return float(1 - np.isnan(self.concept_values[self.rows("test")]).mean())
+
+    @cached_property
+    def least_known_on_train(self) -> float:
+        """The share of training rows that have a label for the concept with the fewest."""
+        return float(1 - np.isnan(self.concept_values[self.rows("train")]).mean(0).max())
+
+    @cached_property
     def is_constant(self) -> Array:
         """[K] whether a concept has at most one known value."""
         return ~(np.fmin.reduce(self.concept_values) < np.fmax.reduce(self.concept_values))
 
     @cached_property
     def names_key(self) -> str:
-        """A key of the names that the fingerprint leaves out, since no number depends on them."""
+        """A key of what the fingerprint leaves out since no training depends on it: names, and how runs are scored."""
         files = list(map(str, self.inputs.names)) if isinstance(self.inputs, ImageFiles) else names_of(self.inputs)
-        return digest(files, [variable.values for variable in (*self.concepts, *self.nuisances, self.target)])
+        values = [variable.values for variable in (*self.concepts, *self.nuisances, self.target)]
+        scoring = [self.positive_class, self.wanted_sensitivity, getattr(self.inputs, "decimal", "")]
+        return digest(files, values, scoring, *(part for subgroup in self.subgroups for part in subgroup))
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,6 +1,5 @@
 """Looking at a dataset before training on it: its shape, its baselines, and what would spoil a study."""
 
-import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
@@ -11,8 +10,8 @@ from cbmcore.base.errors import some
 from cbmcore.base.privacy import unmarked
 from cbmcore.data.ceiling import concept_ceiling, true_concept_predictor
 from cbmcore.data.dataset import SPLITS, Dataset, group_ids
-from cbmcore.data.information import discretise
 from cbmcore.data.inputs import ImageFiles, Vectors
+from cbmcore.data.leaks import void_reasons
 from cbmcore.data.listing import ClassCounts, ColumnFacts, aligned, class_counts, column_facts
 from cbmcore.data.ordering import mrmr
 
@@ -121,7 +120,7 @@ def ranking_warnings(dataset: Dataset) -> list[str]:
     """Those that need no images."""
     found = list(dataset.cautions)
     known = (~np.isnan(dataset.concept_values)).sum(0)
-    if len(sparse := np.flatnonzero(known < _SPARSE * len(dataset))):
+    if len(sparse := np.flatnonzero(known < _SPARSE * known.max())):
         listed = some(f"'{dataset.concepts[j].name}' ({known[j]:,})" for j in sparse)
         found.append(
             f"{len(sparse)} concept(s) are known in few of the {len(dataset):,} rows, and rank lower for that: "
@@ -132,39 +131,9 @@ def ranking_warnings(dataset: Dataset) -> list[str]:
 
 def warnings(dataset: Dataset) -> list[str]:
     """What would make the results misleading."""
-    found = ranking_warnings(dataset)
-    train = dataset.rows("train")
-    target = np.unique(dataset.labels, return_inverse=True)[1]
-    for concept, column in zip(dataset.concepts, dataset.concept_values.T, strict=True):
-        known = ~np.isnan(column)
-        column = column[known]
-        if concept.kind == "continuous" and not dataset.is_classification:
-            copies = column.std() > 0 and abs(np.corrcoef(column, dataset.labels[known])[0, 1]) > 0.9999
-        else:
-            codes, count = discretise(column, concept, bins=None)
-            seen = np.count_nonzero(np.bincount(codes))
-            classes = np.count_nonzero(np.bincount(target[known]))
-            copies = 1 < seen == classes < len(column) and len(np.unique(target[known] * count + codes)) == seen
-        if copies:
-            found.append(f"The concept '{concept.name}' equals the target, so correcting it gives the answer away.")
-        whole = concept.kind != "binary" and len(column) >= 10 and (column % 1 == 0).all()
-        # The table's reader has a better warning for ids that repeat.
-        is_named = re.search(r"(^|[\W_])(id|index)$", concept.name, re.I) and concept.name not in str(dataset.cautions)
-        if whole and (is_named or len(np.unique(column)) == len(column)):
-            found.append(
-                f"The concept '{concept.name}' looks like an id. If it is: --set 'data.ignore={concept.name}'."
-            )
-    if dataset.is_classification and len(absent := np.setdiff1d(dataset.labels, dataset.labels[train])):
+    found = [*void_reasons(dataset), *ranking_warnings(dataset)]
+    trained = dataset.labels[dataset.rows("train")]
+    if dataset.is_classification and len(absent := np.setdiff1d(dataset.labels, trained)):
         listed = some(dataset.target.values[label] for label in absent)
         found.append(f"{len(absent)} class(es) have no training sample and can never be predicted: {listed}.")
-    if isinstance(dataset.inputs, ImageFiles) and len(present := np.flatnonzero(dataset.inputs.present())):
-        files = dataset.inputs.take(present)
-        first: dict[str, int] = {}
-        shared = [
-            name
-            for name, content, split in zip(files.names, files.contents, dataset.split[present], strict=True)
-            if first.setdefault(content, split) != split
-        ]
-        if shared:
-            found.append(f"{len(shared)} image(s) are also in another split, which inflates scores: {some(shared)}.")
     return found

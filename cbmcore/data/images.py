@@ -3,10 +3,10 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -18,12 +18,12 @@ from torch import Tensor
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import cached_rows, digest
 from cbmcore.base.progress import progress
-from cbmcore.data.inputs import ImageArray, ImageFiles, open_unchanged
+from cbmcore.data.decoding import Decoding
+from cbmcore.data.inputs import Fit, ImageArray, ImageFiles, open_unchanged
 
 T = TypeVar("T")
 Shape = tuple[int, int]
 """Height and width, in pixels."""
-Fit = Literal["crop", "stretch", "pad"]
 _CHUNK = 64
 
 
@@ -40,10 +40,17 @@ class Preprocessing:
     std: tuple[float, ...]
     fit: Fit = "crop"
     """How an image of another shape fills `resized`: its ends are cut off, it is stretched, or it gets borders."""
+    decoding: Decoding = field(default_factory=Decoding)
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         return TypeAdapter(cls).validate_python(fields)
+
+    def key(self) -> dict[str, Any]:
+        """What the caches hash."""
+        return {
+            name: value for name, value in asdict(self).items() if name != "decoding" or self.decoding != Decoding()
+        }
 
     @property
     def stored(self) -> Shape:
@@ -126,12 +133,12 @@ def _jitter_and_flip(images: Tensor, draws: Tensor) -> Tensor:
     return torch.where(flip < 0.5, images.flip(3), images)
 
 
-def _file_chunks(inputs: ImageFiles, convert: Callable[[Image.Image], T]) -> Iterator[list[T]]:
+def _file_chunks(inputs: ImageFiles, decoding: Decoding, convert: Callable[[Image.Image], T]) -> Iterator[list[T]]:
     """The next chunk is decoded while the caller works on this one."""
     files = list(zip(inputs.paths(), inputs.contents, strict=True))
 
     def load(file: tuple[Path, str]) -> T:
-        return convert(open_unchanged(*file))
+        return convert(open_unchanged(*file, decoding))
 
     with ThreadPoolExecutor() as pool:
         ahead = pool.map(load, files[:_CHUNK])
@@ -147,14 +154,14 @@ def _array_chunks(inputs: ImageArray) -> Iterator[Array]:
 def pixel_chunks(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing) -> Iterator[Array]:
     """All images as they are stored, a few at a time."""
     if isinstance(inputs, ImageFiles):
-        return map(np.stack, _file_chunks(inputs, preprocessing.decode))
+        return map(np.stack, _file_chunks(inputs, preprocessing.decoding, preprocessing.decode))
     return _array_chunks(inputs)
 
 
 def pil_chunks(inputs: ImageArray | ImageFiles, task: str) -> Iterable[list[Image.Image]]:
     """All images at their own size, a few at a time."""
     if isinstance(inputs, ImageFiles):
-        chunks = _file_chunks(inputs, lambda image: image)
+        chunks = _file_chunks(inputs, inputs.decoding, lambda image: image)
     else:
         chunks = ([Image.fromarray(image) for image in chunk] for chunk in _array_chunks(inputs))
     return progress(chunks, task, math.ceil(len(inputs) / _CHUNK))
@@ -181,7 +188,7 @@ CLEAN = Noise()
 
 def cached_pixels(inputs: ImageArray | ImageFiles, preprocessing: Preprocessing, noise: Noise = CLEAN) -> Array:
     """uint8 [N, *stored, 3], decoded once per node and memory-mapped."""
-    key = digest(inputs.fingerprint, asdict(preprocessing) if isinstance(inputs, ImageFiles) else None, noise.share)
+    key = digest(inputs.fingerprint, preprocessing.key() if isinstance(inputs, ImageFiles) else None, noise.share)
 
     def chunks() -> Iterator[Array]:
         decoded = progress(pixel_chunks(inputs, preprocessing), "Decoding images", math.ceil(len(inputs) / _CHUNK))

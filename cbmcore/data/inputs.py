@@ -1,24 +1,23 @@
 """What a model looks at: vectors, texts, image files or an array of images. Pixels are read only when needed."""
 
 import hashlib
-import io
-import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import cached_json, digest, file_stamp
 from cbmcore.base.errors import UserError, some
 from cbmcore.base.progress import progress
+from cbmcore.data.decoding import Decoding, Depth, decode, depth_of
 
-MAX_PIXELS = 80_000_000
+Fit = Literal["crop", "stretch", "pad"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,15 +25,22 @@ class Vectors:
     """A dataset's inputs, as rows of numbers."""
 
     values: Array
-    """[N, F]"""
+    """[N, F], with NaN where a value is missing."""
     names: tuple[str, ...] = ()
     """The table's column for each, or `COLUMN=VALUE` for one that is 1 where a column has that value."""
+    decimal: str = "auto"
+    """The decimal mark of that table, as `data.decimal`."""
 
     def __len__(self) -> int:
         return len(self.values)
 
     def take(self, rows: Array) -> Self:
         return replace(self, values=self.values[rows])
+
+    @cached_property
+    def gaps(self) -> tuple[int, ...]:
+        """The columns with a missing value."""
+        return tuple(np.flatnonzero(np.isnan(self.values).any(0)).tolist())
 
     @cached_property
     def fingerprint(self) -> str:
@@ -66,7 +72,7 @@ class ImageArray:
     @cached_property
     def contents(self) -> list[str]:
         """A key of each image."""
-        return [_key_of(f"{self.key} {row}".encode()) for row in self.rows]
+        return [key_of(f"{self.key} {row}".encode()) for row in self.rows]
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,15 +82,24 @@ class ImageFiles:
     root: Path
     names: Array
     """[N] paths below `root`."""
+    _: KW_ONLY
+    decoding: Decoding = field(default_factory=Decoding)
+    fit: Fit | None = None
+    """How each whole image is made to fit the network. None takes the backbone's own crop."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def take(self, rows: Array) -> Self:
         taken = replace(self, names=np.asarray(self.names)[rows])
-        if "contents" in vars(self):  # The files are known by the bytes that they had when they were first read.
-            vars(taken)["contents"] = [self.contents[row] for row in np.arange(len(self))[rows]]
+        if "_scan" in vars(self):  # The files are known by the bytes that they had when they were first read.
+            vars(taken)["_scan"] = [self._scan[row] for row in np.arange(len(self))[rows]]
         return taken
+
+    def read_with(self, decoding: Decoding, fit: Fit | None) -> Self:
+        changed = replace(self, decoding=decoding, fit=fit)
+        vars(changed)["_scan"] = self._scan
+        return changed
 
     def paths(self) -> list[Path]:
         return [self.root / name for name in self.names]
@@ -93,15 +108,27 @@ class ImageFiles:
         return np.array([path.is_file() for path in self.paths()], bool)
 
     @cached_property
-    def contents(self) -> list[str]:
-        """A key of each file's bytes. Every image is decoded once, and again only if a file changes."""
+    def _scan(self) -> list[tuple[str, Depth]]:
+        """Every image is decoded once, and again only if a file changes."""
         paths = self.paths()
         stamp = digest([file_stamp(path) for path in paths])
-        return cached_json(f"scans/{stamp}.json", lambda: _scan(paths))
+        stored = cached_json(f"checked/{stamp}.json", lambda: _check(paths))
+        return [(key, Depth(extent and tuple(extent), has_pages)) for key, (extent, has_pages) in stored]
+
+    @cached_property
+    def contents(self) -> list[str]:
+        """A key of each file's bytes."""
+        return [key for key, _ in self._scan]
+
+    @property
+    def depths(self) -> list[Depth]:
+        return [depth for _, depth in self._scan]
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest(self.contents)
+        settings = {"fit": self.fit, "window": self.decoding.window, "given": self.decoding.is_window_given}
+        settings |= {"pages": any(depth.has_pages for depth in self.depths)}
+        return digest(self.contents, *filter(None, [{name: value for name, value in settings.items() if value}]))
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +152,7 @@ class Texts:
     @cached_property
     def contents(self) -> list[str]:
         """A key of each text."""
-        return [_key_of(text.encode()) for text in self.values]
+        return [key_of(text.encode()) for text in self.values]
 
 
 Inputs = Vectors | ImageArray | ImageFiles | Texts
@@ -140,7 +167,7 @@ def names_of(inputs: Inputs) -> tuple[str, ...]:
     return inputs.names if isinstance(inputs, Vectors) else (inputs.column,) if isinstance(inputs, Texts) else ()
 
 
-def _key_of(data: bytes) -> str:
+def key_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
@@ -151,55 +178,29 @@ def _read(path: Path) -> bytes:
         raise UserError(f"{path}: {error.strerror}") from None
 
 
-def open_image(path: Path) -> Image.Image:
-    return _decoded(path, _read(path))
+def open_image(path: Path, decoding: Decoding) -> Image.Image:
+    return decode(path, _read(path), decoding)
 
 
-def open_unchanged(path: Path, key: str) -> Image.Image:
+def open_unchanged(path: Path, key: str, decoding: Decoding) -> Image.Image:
     """Open an image whose bytes must still have this key, since what is computed from it is cached under the key."""
-    if _key_of(data := _read(path)) != key:
+    if key_of(data := _read(path)) != key:
         raise UserError(f"{path} has changed since the data was loaded. Run the command again.")
-    return _decoded(path, data)
+    return decode(path, data, decoding)
 
 
-def _decoded(path: Path, data: bytes, roughly: bool = False) -> Image.Image:
-    """An upright RGB image. Transparent parts are shown on white, and 16-bit grey is scaled, not clipped.
-
-    `roughly` decodes a JPEG at an eighth of its size, which still reads every byte.
-    """
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as file:
-            if file.width * file.height > MAX_PIXELS:
-                raise OSError(f"{file.width} x {file.height} is over the limit of {MAX_PIXELS:,} pixels")
-            if file.mode in ("I", "F"):
-                raise OSError("32-bit pixels have no fixed range; save it with 8 or 16 bits")
-            if roughly:
-                file.draft(None, (1, 1))
-            image = ImageOps.exif_transpose(file)
-    except Image.UnidentifiedImageError:
-        raise UserError(f"{path}: it is no image of a known format") from None
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
-        raise UserError(f"{path}: {error}") from None
-    if image.mode.startswith("I;16"):
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
-def _scan(paths: list[Path]) -> list[str]:
+def _check(paths: list[Path]) -> list[tuple[str, Depth]]:
     problems: list[str] = []
 
-    def check(path: Path) -> str:
+    def check(path: Path) -> tuple[str, Depth]:
         try:
-            _decoded(path, data := _read(path), roughly=True)
+            return key_of(data := _read(path)), depth_of(path, data)
         except UserError as error:
             problems.append(str(error))
-            return ""
-        return _key_of(data)
+            return "", Depth()
 
     with ThreadPoolExecutor() as pool:
-        keys = list(progress(pool.map(check, paths), "Checking images", len(paths)))
+        found = list(progress(pool.map(check, paths), "Checking images", len(paths)))
     if problems:
-        raise UserError(f"Replace or remove {len(problems)} unreadable image(s): {some(sorted(problems), 20)}")
-    return keys
+        raise UserError(f"{len(problems)} image(s) can't be read: {some(sorted(problems), 20)}")
+    return found

@@ -9,14 +9,13 @@ import numpy as np
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some, unknown
-from cbmcore.data.dataset import Dataset, numeric_concepts
+from cbmcore.data.dataset import ENOUGH_KNOWN, Dataset, numeric_concepts
 from cbmcore.data.files import read_lines
 from cbmcore.data.information import mutual_information
 from cbmcore.data.words import fold
 
 METHODS = ("mrmr", "relevance", "random", "weight")
 _TIE = 1e-12
-_ENOUGH_KNOWN = 0.5
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ class _Information:
 
     def discounted(self) -> Self:
         """A few rows can show any amount of information, which then helps for only those few."""
-        trust = np.minimum(self.known / _ENOUGH_KNOWN, 1)
+        trust = np.minimum(self.known / ENOUGH_KNOWN, 1)
         return replace(self, relevance=self.relevance * trust, shared=self.shared * np.minimum.outer(trust, trust))
 
     def order(self, method: str) -> Array:
@@ -104,7 +103,7 @@ def _train_information(dataset: Dataset) -> _Information:
 def is_reordered_by_gaps(dataset: Dataset, method: str) -> bool:
     """Whether discounting sparse concepts and putting constants last changes the order."""
     information = _train_information(dataset)
-    if information.known.min() >= _ENOUGH_KNOWN and not information.is_constant.any():
+    if information.known.min() >= ENOUGH_KNOWN and not information.is_constant.any():
         return False
     plain = replace(information, is_constant=np.zeros_like(information.is_constant))
     return not np.array_equal(plain.order(method), information.discounted().order(method))
@@ -119,7 +118,7 @@ def head_weights(dataset: Dataset, rows: Array | None = None) -> Array:
     """[K] Σ_class |W| of a linear head fitted to the true concepts, as an independent CBM's is (Matryoshka D.4)."""
     from sklearn.linear_model import LogisticRegression, Ridge
 
-    rows = dataset.rows("train") if rows is None else rows
+    rows = dataset.labelled(dataset.rows("train") if rows is None else rows)
     inputs = numeric_concepts(dataset, rows, range(len(dataset.concepts)), like=rows)
     head = LogisticRegression(max_iter=500) if dataset.is_classification else Ridge()
     weights = np.abs(np.atleast_2d(head.fit(inputs, dataset.labels[rows]).coef_)).sum(0)
@@ -135,7 +134,8 @@ def read_order(dataset: Dataset, file: str) -> Array:
     if path.suffix.lower() == ".txt":
         names = read_lines(path, str)
     else:
-        from cbmcore.data.text_table import Layout, read_table
+        from cbmcore.data.table_formats import read_table
+        from cbmcore.data.text_table import Layout
 
         columns = {
             fold(name): cells.to_pylist() for name, cells in read_table(path, Layout(["concept"])).columns.items()

@@ -1,5 +1,6 @@
 """From a registered source to a dataset that is ready to train on."""
 
+import re
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,22 +9,32 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
-from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.base.privacy import private
-from cbmcore.base.registry import Registry
-from cbmcore.base.section import Mark, Section
-from cbmcore.data.ablations import with_concept_noise, with_test_noise, with_train_fraction
-from cbmcore.data.dataset import SPLITS, TEST, VAL, Dataset, group_ids
-from cbmcore.data.inputs import ImageFiles
-from cbmcore.data.splits import cut, places, strata, with_broken_groups_noted, with_fold
-from cbmcore.data.words import fold, listed
+from cbmcore.base.registry import Registry, is_builtin
+from cbmcore.base.section import Formerly, Mark, Section
+from cbmcore.data.ablations import with_concept_fraction, with_concept_noise, with_test_noise, with_train_fraction
+from cbmcore.data.copies import with_copies_together
+from cbmcore.data.dataset import INDEPENDENT, SPLITS, TEST, VAL, Dataset, group_ids
+from cbmcore.data.decoding import Decoding, window_of
+from cbmcore.data.inputs import Fit, ImageFiles
+from cbmcore.data.sizes import check_width
+from cbmcore.data.splits import cut, places, refuse_broken_groups, strata, with_fold
+from cbmcore.data.words import NUMBER, first_match, fold, listed
 
 Names = Annotated[
     str, BeforeValidator(lambda given: ",".join(given) if isinstance(given, list | tuple) else given), Mark.LIST
 ]
 """Separated by commas."""
+
+
+def _checked_window(text: str) -> str:
+    ends = listed(text)
+    if text and not (len(ends) == 2 and all(re.match(NUMBER, end) for end in ends) and float(ends[0]) < float(ends[1])):
+        raise ValueError("It must be two rising numbers, such as -160,240.")
+    return text
 
 
 class DataSource(Section):
@@ -42,6 +53,22 @@ class DataSource(Section):
     """Share cut off for testing, where the data has no test split."""
     split_seed: Annotated[NonNegativeInt, Mark.SAME_STEP] = 0
     """Seed of the validation and test cuts, and of the data ablations."""
+    group: str = ""
+    """A table's column that names each row's subject, such as a patient. A subject's rows stay in one split, and so do
+    identical inputs. `none` says that the rows are independent, whatever they look like."""
+    fit: Annotated[Fit | None, Formerly("crop"), Mark.NOT_IN_ID] = None
+    """How an image gets the network's shape: `stretch` or `pad` the whole of it, or `crop` it as the backbone's makers
+    do. Default: `crop` for a built-in dataset, and `stretch` for your own."""
+    window: Annotated[str, AfterValidator(_checked_window)] = ""
+    """`LOW,HIGH`: the values of 16-bit, float and DICOM pixels that become black and white. Default: a DICOM file's own
+    window, or else the range of the training images."""
+    positive: Annotated[str, Mark.NOT_IN_ID] = ""
+    """Of two classes, the one that matters, such as the disease. Default: the rarer one."""
+    sensitivity: Annotated[float | None, Mark.NOT_IN_ID] = Field(None, gt=0, le=1)
+    """The share of that class which the operating point must find on validation. Default: it is set for the best
+    balanced accuracy."""
+    subgroups: Annotated[Names, Mark.NOT_IN_ID] = ""
+    """Columns, concepts or nuisances by whose values the report also gives the scores, such as `site,sex`."""
     concepts: Names = ""
     """Use only these concepts, or groups of concepts, separated by commas."""
     keep_groups: PositiveInt | None = None
@@ -56,6 +83,8 @@ class DataSource(Section):
     """Use at most this many samples per class and split."""
     train_fraction: float = Field(1.0, gt=0, le=1)
     """Train on this share of each class. A smaller share is part of a larger one."""
+    concept_fraction: float = Field(1.0, gt=0, le=1)
+    """Keep the concept labels of only this share of the training rows, spread over the classes."""
     concept_noise: float = Field(0.0, ge=0, le=1)
     """The chance that a concept's label is wrong, in the training split only."""
     test_noise: float = Field(0.0, ge=0, le=1)
@@ -72,6 +101,11 @@ class DataSource(Section):
         subclasses = [kind for kind in type(self).__mro__ if issubclass(kind, DataSource) and kind is not DataSource]
         is_redefined = any(key in get_annotations(kind) for kind in subclasses)
         return DataSource.model_fields[key].default if is_redefined else getattr(self, key)
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it is one of our public datasets, and not the user's own."""
+        return self.is_public and is_builtin(type(self))
 
     @property
     def has_draws(self) -> bool:
@@ -130,6 +164,8 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
         raise UserError(f"--data {path} does not exist. Point it at your copy of {source.name}.")
     source = source.drawn()
     dataset = source.read(path)
+    if names := listed(source.common("subgroups")):
+        dataset = _with_subgroups(dataset, names)
     if names := listed(source.common("concepts")):
         dataset = _with_only(dataset, names)
     if source.keep_groups is not None:
@@ -140,12 +176,28 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
         shuffled = np.random.default_rng(source.subset_seed).permutation(count)
         order = shuffled if source.subset == "random" else np.arange(count)
         dataset = dataset.keep_concepts(np.isin(groups, order[: source.keep_groups]))
-    if folds := source.common("folds"):
+    check_width(dataset)
+    folds = source.common("folds")
+    if _has_independent_rows(source, dataset):
+        dataset = replace(dataset, groups=None)
+    else:
+        if not folds:
+            refuse_broken_groups(dataset)
+        dataset = with_copies_together(dataset, keeps_its_split=not folds)
+    if folds:
         return with_fold(dataset, folds, (source.draw or 0) % folds, source.split_seed)
-    dataset = with_broken_groups_noted(dataset)
     if not (dataset.split == TEST).any():
         dataset = cut(dataset, TEST, source.test_fraction, source.split_seed)
     return dataset
+
+
+def _has_independent_rows(source: DataSource, dataset: Dataset) -> bool:
+    group = source.common("group")
+    if fold(group) not in ("", INDEPENDENT) and dataset.groups is None:
+        raise UserError(
+            f"data.group={group} names a column, which only a table has. For {source.name}, it may be none."
+        )
+    return dataset.has_independent_rows or fold(group) == INDEPENDENT or (source.is_built_in and not source.needs_files)
 
 
 def _with_only(dataset: Dataset, names: list[str]) -> Dataset:
@@ -177,7 +229,46 @@ def load_dataset(source: DataSource, path: Path | None) -> Dataset:
     for split in SPLITS:
         if len(dataset.rows(split)) < 2:
             raise UserError(f"The {split} split has fewer than 2 of the {len(dataset)} samples. Add rows, or subjects.")
-    return ablated(source, dataset)
+    return ablated(source, with_positive_class(source, _with_decoding(source, dataset)))
+
+
+def with_positive_class(source: DataSource, dataset: Dataset) -> Dataset:
+    name, sensitivity, classes = source.common("positive"), source.common("sensitivity"), dataset.target.values
+    if not name and sensitivity is None:
+        return dataset
+    if len(classes) != 2:
+        has = f"has {len(classes)} classes: {some(classes, 20)}" if classes else "is continuous"
+        raise UserError(f"data.positive and data.sensitivity are for two classes, and the target {has}.")
+    if name and (name := first_match(name, list(classes))) is None:
+        raise UserError(f"data.positive={source.common('positive')} is no class. The classes are: {some(classes)}.")
+    return replace(dataset, positive_class=name, wanted_sensitivity=sensitivity)
+
+
+def _with_subgroups(dataset: Dataset, names: list[str]) -> Dataset:
+    """A table's reader has added its own columns already."""
+    variables = zip(
+        dataset.concepts + dataset.nuisances, [*dataset.concept_values.T, *dataset.nuisance_values.T], strict=True
+    )
+    known = {fold(variable.name): (variable, values) for variable, values in (*variables, *dataset.subgroups)}
+    for name in names:
+        if fold(name) not in known:
+            raise unknown("name in data.subgroups:", name, [variable.name for variable, _ in known.values()])
+    return replace(dataset, subgroups=tuple(known[fold(name)] for name in names))
+
+
+def _with_decoding(source: DataSource, dataset: Dataset) -> Dataset:
+    if not isinstance(inputs := dataset.inputs, ImageFiles):
+        return dataset
+    depths, given = inputs.depths, [float(end) for end in listed(source.common("window"))]
+    window = (given[0], given[1]) if given else window_of([depths[row] for row in dataset.rows("train")])
+    fit: Fit = source.common("fit") or ("crop" if source.is_built_in else "stretch")
+    inputs = inputs.read_with(Decoding(window, is_window_given=bool(given)), None if fit == "crop" else fit)
+    if window is None and (deep := sum(depth.extent is not None for depth in depths)):
+        raise UserError(
+            f"{deep:,} image(s) have deep pixels, and no training image has. Give --set data.window=LOW,HIGH."
+        )
+    notes = [f"Deep pixels run from black at {window[0]:g} to white at {window[1]:g}."] if window else []
+    return replace(dataset, inputs=inputs).noting(*notes)
 
 
 def ablated(source: DataSource, dataset: Dataset) -> Dataset:
@@ -186,6 +277,8 @@ def ablated(source: DataSource, dataset: Dataset) -> Dataset:
         dataset = with_concept_noise(dataset, chance, seed)
     if (fraction := source.common("train_fraction")) < 1:
         dataset = with_train_fraction(dataset, fraction, seed)
+    if (fraction := source.common("concept_fraction")) < 1:
+        dataset = with_concept_fraction(dataset, fraction, seed)
     if share := source.common("test_noise"):
         dataset = with_test_noise(dataset, share)
     return dataset
@@ -202,13 +295,18 @@ def _present(dataset: Dataset) -> Dataset:
     return dataset.take(np.flatnonzero(present)).noting(note)
 
 
+def require_two_classes(dataset: Dataset) -> None:
+    if dataset.is_classification and (dataset.labels == dataset.labels[0]).all():
+        only = dataset.target.values[dataset.labels[0]]
+        raise UserError(f"All samples have the class '{only}'. At least two classes are needed.")
+
+
 def _without_empty_classes(dataset: Dataset) -> Dataset:
     if not dataset.is_classification:
         return dataset
+    require_two_classes(dataset)
     used, labels = np.unique(dataset.labels, return_inverse=True)
     names = dataset.target.values
-    if len(used) < 2:
-        raise UserError(f"All samples have the class '{names[used[0]]}'. At least two classes are needed.")
     if len(used) == len(names):
         return dataset
     target = replace(dataset.target, values=tuple(names[i] for i in used))

@@ -76,15 +76,15 @@ def with_fold(dataset: Dataset, folds: int, fold: int, seed: int) -> Dataset:
     return replace(dataset, split=np.where(is_tested, TEST, TRAIN)).noting(note)
 
 
-def with_broken_groups_noted(dataset: Dataset) -> Dataset:
+def refuse_broken_groups(dataset: Dataset) -> None:
     if dataset.groups is None:
-        return dataset
+        return
     present = np.zeros((dataset.groups.max() + 1, len(SPLITS)), bool)
     present[dataset.groups, dataset.split] = True
-    if not (broken := present.sum(1) > 1).any():
-        return dataset
-    return dataset.cautioning(
-        f"The given split breaks the groups: {broken.sum():,} of {len(present):,} subjects, with "
-        f"{broken[dataset.groups].sum():,} rows, are in more than one split. That inflates scores. To split by "
-        "subject, leave the given split out, or use data.folds."
-    )
+    if (broken := present.sum(1) > 1).any():
+        column = next((f" of '{name}'" for name, role in dataset.other_columns.items() if role == "group"), "")
+        raise UserError(
+            f"The given split has {broken.sum():,} of the {len(present):,} subjects{column}, with "
+            f"{broken[dataset.groups].sum():,} rows, in more than one split. That would inflate every score. To split "
+            "by subject in its place, add --set data.folds=5. If the rows are independent, add --set data.group=none."
+        )

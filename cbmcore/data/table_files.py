@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import pyarrow as pa
 
@@ -65,8 +65,8 @@ def chunks(path: Path) -> Iterator[bytes]:
             yield chunk
 
 
-def sheets(path: Path) -> dict[str, list[list[str]]]:
-    """A workbook's cells as text."""
+def sheets(path: Path) -> dict[str, list[tuple[Any, ...]]]:
+    """A workbook's rows, by sheet."""
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -75,6 +75,5 @@ def sheets(path: Path) -> dict[str, list[list[str]]]:
     with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as workbook:
         for sheet in workbook.worksheets:
             sheet.reset_dimensions()
-            rows = sheet.iter_rows(values_only=True)
-            found[sheet.title] = [["" if cell is None else str(cell) for cell in row] for row in rows]
+            found[sheet.title] = list(sheet.iter_rows(values_only=True))
     return found

@@ -1,34 +1,25 @@
-"""Reading a CSV, TSV, xlsx, Parquet or JSON file into named columns of text."""
+"""A table as named columns of text, whichever format it came in, and finding its header."""
 
-import csv
-import io
-import json
 import re
-import zipfile
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
-import pyarrow.parquet
 
 from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.base.errors import UserError, some
 from cbmcore.base.privacy import private
-from cbmcore.data import table_files
-from cbmcore.data.words import fold
+from cbmcore.data.words import MISSING, NUMBER, fold, truth_value
 
 MAX_ROWS = 5_000_000
 MAX_COLUMNS = 20_000
-_SEPARATORS = ",;\t|"
-_TITLE_ROWS = 30
+TITLE_ROWS = 30
+_ROWS_BELOW_UNITS = 200
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +41,7 @@ class TextTable:
     """A table whose cells are text, with the file and row that each came from."""
 
     columns: dict[str, pa.ChunkedArray]
-    """Stripped text, empty where a cell is empty."""
+    """Stripped text, empty where a cell is empty. A Parquet column of lists, records or bytes keeps its type."""
     places: dict[str, Places]
     notes: tuple[str, ...] = ()
 
@@ -77,21 +68,12 @@ class Layout:
     columns: Sequence[str] = ()
     """The names, for a file without a header."""
     least_columns: int = 2
-
-
-def read_table(path: Path, layout: Layout) -> TextTable:
-    """Rows above the header, and empty rows, are skipped."""
-    try:
-        match table_files.format_of(path):
-            case ".parquet":
-                return _parquet(path)
-            case ".xlsx":
-                return _workbook(path, layout)
-            case ".json" | ".jsonl":
-                return _records(path, _text(path, layout.encoding))
-        return _delimited(path, _text(path, layout.encoding).encode(), layout)
-    except (pa.ArrowException, OSError, zipfile.BadZipFile, csv.Error, KeyError, json.JSONDecodeError) as error:
-        raise UserError(f"{path} can't be read as a table: {error}") from None
+    decimal: str = "auto"
+    """With `comma`, a number that the file holds as a number is written with one, as the text around it is."""
+    encoding_flag: str = ""
+    """How the command at hand names an encoding, if it can, such as `--encoding `."""
+    header_advice: str = ""
+    """What to do in that command if no header is found."""
 
 
 def check_size(what: object, rows: int, columns: int) -> None:
@@ -100,76 +82,7 @@ def check_size(what: object, rows: int, columns: int) -> None:
         raise UserError(f"{what} has {size}. The limits are {MAX_ROWS:,} rows and {MAX_COLUMNS:,} columns.")
 
 
-def _text(path: Path, encoding: str) -> str:
-    lines = 0
-    for chunk in table_files.chunks(path):  # A first pass keeps nothing, so that a refusal costs no memory.
-        check_size(f"The start of {path}", (lines := lines + chunk.count(b"\n")) - _TITLE_ROWS, 0)
-    try:
-        return io.TextIOWrapper(io.BytesIO(b"".join(table_files.chunks(path))), encoding).read()
-    except (UnicodeError, LookupError) as error:
-        fix = "Save it as 'CSV UTF-8', or name its encoding with --set data.encoding=cp1252."
-        raise UserError(f"{path} can't be read as text ({error}). {fix}") from None
-
-
-def _parquet(path: Path) -> TextTable:
-    facts = pyarrow.parquet.read_metadata(path)
-    check_size(path, facts.num_rows, facts.num_columns)
-    table_files.check_bytes(path, sum(facts.row_group(i).total_byte_size for i in range(facts.num_row_groups)))
-    table = pyarrow.parquet.read_table(path)
-    kept = [i for i, name in enumerate(table.column_names) if not name.startswith("__index_level_")]
-    columns = [pc.fill_null(table.column(i).cast(pa.string()), "") for i in kept]
-    return _tidy(path, [table.column_names[i] for i in kept], columns, 1)
-
-
-def _records(path: Path, text: str) -> TextTable:
-    """A list of objects, or one object a line. Numbers keep their spelling, and nested values become JSON text."""
-
-    def as_cell(value: Any) -> str:
-        return value if isinstance(value, str) else "" if value is None else json.dumps(value)
-
-    if not text.lstrip().startswith("["):
-        text = f"[{','.join(filter(str.strip, text.split(chr(10))))}]"
-    records = json.loads(text, parse_int=str, parse_float=str)
-    if not records or not all(isinstance(record, dict) for record in records):
-        raise UserError(f"{path} must hold one object for each row.")
-    names = list(dict.fromkeys(name for record in records for name in record))
-    columns = [pa.chunked_array([[as_cell(record.get(name)) for record in records]]) for name in names]
-    return _tidy(path, names, columns, 1)
-
-
-def _workbook(path: Path, layout: Layout) -> TextTable:
-    sheets = table_files.sheets(path)
-    notes: tuple[str, ...] = ()
-    if layout.sheet is not None:
-        chosen = [name for name in sheets if fold(name) == fold(layout.sheet)]
-        if not chosen:
-            raise unknown(f"sheet of {path}:", layout.sheet, sheets)
-    else:
-        places = {name: _header_row(rows[:_TITLE_ROWS], layout) for name, rows in sheets.items()}
-        headers = {name: sheets[name][place] for name, place in places.items() if place is not None}
-        chosen = [name for name in headers if not _is_key(sheets[name], [h for n, h in headers.items() if n != name])]
-        if len(chosen) != 1:
-            have = f"a column {_either(layout.landmarks)}" if layout.landmarks else "a table"
-            raise UserError(f"{len(chosen)} sheets of {path} have {have}. Name one with `sheet:` in a description.")
-        if len(sheets) > 1:
-            notes = (f"Of {len(sheets)} sheets, {private(repr(chosen[0]))} was read. `sheet:` names another.",)
-    rows, text = sheets[chosen[0]], io.StringIO()
-    width = max(map(len, rows), default=0)
-    csv.writer(text, lineterminator="\n").writerows(row + [""] * (width - len(row)) for row in rows)
-    table = _delimited(path, text.getvalue().encode(), layout)
-    return TextTable(table.columns, table.places, notes + table.notes)
-
-
-def _is_key(rows: list[list[str]], other_headers: list[list[str]]) -> bool:
-    """Whether a sheet lists another sheet's columns, one below the other."""
-    for place in range(max(map(len, rows[:_TITLE_ROWS]))):
-        cells = {fold(row[place]) for row in rows[:MAX_COLUMNS] if place < len(row)} - {""}
-        if any(len(cells & set(map(fold, header))) > 1 for header in other_headers):
-            return True
-    return False
-
-
-def _either(names: Sequence[str]) -> str:
+def either(names: Sequence[str]) -> str:
     return " or ".join(f"'{name}'" for name in names)
 
 
@@ -177,7 +90,7 @@ def _filled(row: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in row)
 
 
-def _header_row(rows: list[list[str]], layout: Layout) -> int | None:
+def header_row(rows: list[list[str]], layout: Layout) -> int | None:
     """In a file without a header, the first row of data."""
     landmarks = set(map(fold, layout.landmarks))
     # A header may have one empty cell more than a row, above an index.
@@ -194,78 +107,27 @@ def _header_row(rows: list[list[str]], layout: Layout) -> int | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Header:
-    """A CSV file's header, and where its data starts."""
-
-    cells: list[str]
-    separator: str
-    rows_above_data: int
-    bytes_above_data: int
+def header_of(rows: list[list[str]], layout: Layout) -> tuple[list[str], int] | None:
+    """The columns' names, and how many of these rows are above the data."""
+    if (place := header_row(rows, layout)) is None:
+        return None
+    names = [*layout.columns, *rows[place][len(layout.columns) :]]
+    return names, place + (list(map(fold, names)) == list(map(fold, rows[place])))
 
 
-def _header(path: Path, data: bytes, layout: Layout) -> _Header:
-    lines = list(islice(io.BytesIO(data), 10 * _TITLE_ROWS))  # A cell may hold line breaks.
-    ends = np.cumsum([0, *map(len, lines)])
-    found = []
-    for separator in _SEPARATORS:
-        reader = csv.reader(map(bytes.decode, lines), delimiter=separator, skipinitialspace=True)
-        rows, lines_read = [], [0]
-        with suppress(csv.Error):  # Under the wrong separator, a quote may never close.
-            for row in islice(reader, _TITLE_ROWS):
-                rows.append(row)
-                lines_read.append(reader.line_num)
-        if (place := _header_row(rows, layout)) is None:
-            continue
-        cells = [*layout.columns, *rows[place][len(layout.columns) :]]
-        above = place + (list(map(fold, cells)) == list(map(fold, rows[place])))
-        found.append(_Header(cells, separator, above, int(ends[lines_read[above]])))
-    if found:
-        return max(found, key=lambda header: (-header.rows_above_data if layout.landmarks else 0, len(header.cells)))
+def missing_header(path: Path, layout: Layout) -> UserError:
     if layout.columns:
-        raise UserError(
+        return UserError(
             f"`columns` has {len(layout.columns)} names, but no row at the top of {path} has as many cells."
         )
-    raise UserError(
-        f"{path} has no header with a column {_either(layout.landmarks or ['name'])} beside others in its first "
-        f"{_TITLE_ROWS} rows. --set data.target=NAME names the column to predict, and `columns:` in a description "
-        "names the columns of a file without a header."
+    return UserError(
+        f"{path} has no header with a column {either(layout.landmarks or ['name'])} beside others in its first "
+        f"{TITLE_ROWS} rows. {layout.header_advice}".strip()
     )
 
 
-def _delimited(path: Path, data: bytes, layout: Layout) -> TextTable:
-    if layout.columns and not re.search(f"[{_SEPARATORS}]".encode(), data[:100_000]):
-        data = b"\n".join(b",".join(line.split()) for line in data.splitlines())  # Columns set apart by spaces.
-    header = _header(path, data, layout)
-    number, offset, separator = header.rows_above_data, header.bytes_above_data, header.separator
-    check_size(path, data.count(b"\n") - number, len(header.cells))
-    if not data[offset : offset + 10_000].strip():
-        raise UserError(f"{path} has a header and no rows.")
-    names = [str(i) for i in range(len(header.cells))]
-    ragged: list[pyarrow.csv.InvalidRow] = []
-    blank: list[pyarrow.csv.InvalidRow] = []
-
-    def odd_row(row: pyarrow.csv.InvalidRow) -> str:
-        (ragged if row.text.strip(f' "{separator}') else blank).append(row)
-        return "skip"
-
-    table = pyarrow.csv.read_csv(
-        pa.BufferReader(pa.py_buffer(data)[offset:]),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=1 << 24),
-        pyarrow.csv.ParseOptions(
-            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=odd_row
-        ),
-        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    )
-    if ragged:
-        row = ragged[0]
-        raise UserError(
-            f"{path}, row {number + row.number}: {row.actual_columns} cells under a header of {len(names)} "
-            f"('{row.text[:60]}'). Complete or remove the row, and quote values that contain {separator!r}."
-        )
-    columns = table.columns
-    del table
-    return _tidy(path, header.cells, columns, number + 1, [number + row.number for row in blank])
+def is_text(column: pa.ChunkedArray) -> bool:
+    return column.type == pa.string()
 
 
 def _is_row_number(name: str, column: pa.ChunkedArray) -> bool:
@@ -276,18 +138,22 @@ def _is_row_number(name: str, column: pa.ChunkedArray) -> bool:
     return bool(pc.all(pc.utf8_is_digit(cells)).as_py())
 
 
-def _tidy(
+def tidy(
     path: Path, header: list[str], columns: list[pa.ChunkedArray], first: int, skipped: Sequence[int] = ()
 ) -> TextTable:
+    """Name the columns, and leave out what is no sample. `first` is the first row's number, and `skipped` has the
+    numbers of the rows that aren't in `columns`."""
     check_size(path, len(columns[0]), len(header))
     lines = np.setdiff1d(first + np.arange(len(columns[0]) + len(skipped)), skipped)
     filled = np.zeros(len(lines), bool)
     named: dict[str, pa.ChunkedArray] = {}
     notes: tuple[str, ...] = ()
     for place, name in enumerate(header, 1):
-        column = pc.utf8_trim_whitespace(columns.pop(0))  # Popped, so that only one column is held twice.
-        used = pc.not_equal(column, "").to_numpy()
-        if not named and _is_row_number(name, column):
+        column = columns.pop(0)  # Popped, so that only one column is held twice.
+        if is_text(column):
+            column = pc.utf8_trim_whitespace(column)
+        used = (pc.not_equal(column, "") if is_text(column) else column.is_valid()).to_numpy()
+        if not named and is_text(column) and _is_row_number(name, column):
             notes = (
                 f"The first column of {private(path.name)} only numbers rows, and was skipped. Name it to keep it.",
             )
@@ -302,5 +168,22 @@ def _tidy(
         raise UserError(f"{path} has {which}. Rename or delete one.")
     if not filled.any():
         raise UserError(f"{path} has a header and no rows.")
+    if _starts_with_units(list(named.values()), np.flatnonzero(filled)[:_ROWS_BELOW_UNITS]):
+        notes += (f"Row {lines[filled.argmax()]} of {private(path.name)} holds units, and was skipped.",)
+        filled[filled.argmax()] = False
     table = TextTable(named, dict.fromkeys(named, Places((path.name,), np.zeros(len(lines), np.int8), lines)), notes)
     return table if filled.all() else table.take(np.flatnonzero(filled))
+
+
+def _starts_with_units(columns: list[pa.ChunkedArray], rows: Array) -> bool:
+    """Whether the first row has a word above some column of numbers, and no cell like those below it."""
+    has_unit = False
+    for column in filter(is_text, columns if len(rows) > 2 else ()):
+        first, *below = map(fold, column.slice(0, rows[-1] + 1).take(rows).to_pylist())
+        if first in MISSING:
+            continue
+        if first in below or re.match(r"[-+.,]?\d[\d\s.,]*$", first) or truth_value(first) is not None:
+            return False
+        known = [cell.replace(",", ".") for cell in below if cell not in MISSING]
+        has_unit |= len(known) > 1 and all(re.match(NUMBER, cell) for cell in known) and not re.match(r"\W?\d", first)
+    return has_unit

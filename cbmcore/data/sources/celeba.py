@@ -40,7 +40,6 @@ class CelebA(DataSource):
             raise unknown("data.target", self.target, names)
         target = lowered.index(self.target.lower())
         kept = [j for j in range(len(names)) if self.target_as_concept or j != target]
-        warning = f"The target {names[target]} is also a concept: correcting it gives the answer away."
         nested = root / "img_align_celeba" / "img_align_celeba"
         return Dataset(
             inputs=ImageFiles(nested if nested.is_dir() else nested.parent, np.array(files)),
@@ -49,7 +48,6 @@ class CelebA(DataSource):
             target=Variable(names[target], "categorical", (f"not {names[target]}", names[target])),
             labels=values[:, target],
             split=np.array([split[file] for file in files]),
-            notes=(warning,) if self.target_as_concept else (),
         )
 
 

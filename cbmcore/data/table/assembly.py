@@ -13,14 +13,19 @@ from cbmcore.base.errors import UserError, some, unknown
 from cbmcore.base.privacy import private
 from cbmcore.data import table_files
 from cbmcore.data.dataset import SPLITS, TRAIN
-from cbmcore.data.files import read_text
-from cbmcore.data.table.column import Column
-from cbmcore.data.table.description import Description, File, Join
+from cbmcore.data.table.column import Column, text_cells
+from cbmcore.data.table.description import ONE_CLASS_A_SAMPLE, Description, File, Join
 from cbmcore.data.table.findings import Findings
-from cbmcore.data.text_table import Layout, Places, TextTable, check_size, read_table
-from cbmcore.data.words import NUMBER, canonical, first_match, fold
+from cbmcore.data.table.folders import images_by_class
+from cbmcore.data.table.split_lists import row_numbers
+from cbmcore.data.table_formats import read_table
+from cbmcore.data.text_table import Layout, Places, TextTable, check_size
+from cbmcore.data.words import first_match, fold
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif")
+HEADER_ADVICE = (
+    "--set data.target=NAME names the column to predict, and `columns:` in a description names the columns of a file "
+    "without a header."
+)
 _FIELD = r"\{([^{}]+)\}"
 
 
@@ -72,7 +77,7 @@ class Samples:
         pieces = re.split(_FIELD, pattern)
         for i in range(1, len(pieces), 2):
             name = self.name(pieces[i], key)
-            pieces[i] = self.table.columns[name]
+            pieces[i] = text_cells(self.table, name)
             if (row := pc.index(pieces[i], "").as_py()) >= 0:
                 raise UserError(f"{self.table.places[name][row]}, column '{name}' is empty, and `{key}` needs it.")
         return pc.binary_join_element_wise(*pieces, "")
@@ -82,7 +87,10 @@ def assemble(description: Description, root: Path, findings: Findings) -> Sample
     _require_files(description, root)
     samples = _stacked(description, root)
     if description.split and description.split.rows:
+        _refuse_a_first_row_without_target(samples, description.target.column or "")
         _split_by_lists(samples, description.split.rows, root, findings)
+    if description.class_columns:
+        _join_class_columns(samples, description.class_columns)
     filters = dict(description.where)
     for join in description.join:
         for name in [name for name in filters if samples.find(name)]:  # A row that is left out needs no match.
@@ -91,7 +99,10 @@ def assemble(description: Description, root: Path, findings: Findings) -> Sample
     for name, values in filters.items():
         _filter(samples, name, values, findings)
     if description.image_folders is not None:
-        _one_row_an_image(samples, description, root, findings)
+        classes = Column.of(samples.table, samples.name(description.target.column or "", "target"))
+        rows, paths, split = images_by_class(root, description.image_folders, classes, findings)
+        samples.take(rows)
+        samples.images, samples.split = paths, samples.split if split is None else split
     findings.notes += samples.table.notes
     return samples
 
@@ -105,11 +116,19 @@ def _require_files(description: Description, root: Path) -> None:
 
 
 def _layout(description: Description, file: File, landmarks: list[str]) -> Layout:
-    return Layout(landmarks, file.encoding or description.encoding or "utf-8-sig", file.sheet, file.columns)
+    return Layout(
+        landmarks,
+        file.encoding or description.encoding or "utf-8-sig",
+        file.sheet,
+        file.columns,
+        decimal=description.decimal,
+        encoding_flag="" if file is not description and file.encoding else "--set data.encoding=",
+        header_advice=HEADER_ADVICE,
+    )
 
 
 def _stacked(description: Description, root: Path) -> Samples:
-    landmarks = [description.target.column or ""]
+    landmarks = list(description.class_columns) or [description.target.column or ""]
     for join in description.join:  # The target may be in a joined table.
         landmarks += columns_in(join.matches or join.key)
     files = description.table
@@ -129,11 +148,33 @@ def _stacked(description: Description, root: Path) -> Samples:
     return Samples(table, np.array([SPLITS.index(split) for split in files])[file])
 
 
+def _refuse_a_first_row_without_target(samples: Samples, target: str) -> None:
+    if name := samples.find(target):
+        column = Column.of(samples.table, name)
+        if column.missing[column.codes[0]] and column.counts[column.missing].sum() == 1:
+            problem = (
+                "may be a row of units, which would shift the numbers in `split`. Delete the row, or give it a class."
+            )
+            raise column.error(column.missing, problem)
+
+
+def _join_class_columns(samples: Samples, names: tuple[str, ...]) -> None:
+    """Replace the columns of ticks by one column `class`."""
+    table, found = samples.table, [samples.name(name, "target") for name in names]
+    ticks = np.stack([Column.of(table, name).read(name, "binary")[1] == 1 for name in found], 1)
+    places = table.places[found[0]]
+    if (odd := np.flatnonzero(ticks.sum(1) != 1)).size:
+        raise UserError(f"{places[odd[0]]} ticks {ticks[odd[0]].sum()} of the target's columns. {ONE_CLASS_A_SAMPLE}")
+    for name in found:
+        del table.columns[name], table.places[name]
+    table.columns["class"], table.places["class"] = pa.chunked_array([pa.array(found).take(ticks.argmax(1))]), places
+
+
 def _split_by_lists(samples: Samples, files: dict[str, str], root: Path, findings: Findings) -> None:
     rows = len(samples.table)
     split, times = np.full(rows, -1 if "train" in files else TRAIN), np.zeros(rows, int)
     for name, file in files.items():
-        listed = _row_numbers(root / file, findings)
+        listed = row_numbers(root / file, findings)
         if (outside := listed[(listed < 0) | (listed >= rows)]).size:
             raise UserError(
                 f"{file} lists {outside.size:,} row(s) out of range, such as {outside[0]}. The table's rows are "
@@ -146,50 +187,9 @@ def _split_by_lists(samples: Samples, files: dict[str, str], root: Path, finding
     samples.split = split
     if (unlisted := np.flatnonzero(split < 0)).size:
         findings.warn(
-            f"{unlisted.size:,} rows are in no list of `split`, and were left out, such as row {unlisted[0]}. If the "
-            "table has a row that is no sample, such as one of units, delete it: it shifts the numbers below it."
+            f"{unlisted.size:,} rows are in no list of `split`, and were left out, such as row {unlisted[0]}."
         )
     samples.keep(split >= 0, "`split`")
-
-
-def _row_numbers(path: Path, findings: Findings) -> Array:
-    """One a line, below any header. Words may follow it in other columns."""
-    numbers: list[int] = []
-    above, with_words = [], []
-    for place, line in enumerate(read_text(path).splitlines(), 1):
-        if not (text := line.strip(' ,;\t|"')):
-            continue
-        if (number := _row_number(text)) is not None:
-            numbers.append(number)
-            if re.search(r"[,;|\t].*[^\W\d]", text):
-                with_words.append(number)
-        elif numbers or re.fullmatch(r"[-\d\s.,;]+", text):
-            raise UserError(f"{path}, line {place}: '{line[:40]}' is not one row number.")
-        else:
-            above.append(f"'{text[:40]}'")
-    if not numbers:
-        raise UserError(f"{path} lists no row numbers.")
-    if len(numbers) > 1 and with_words == numbers[:1]:
-        raise UserError(
-            f"{path}: the line that starts with {numbers[0]} may be a title or a row number. Delete it, or its words."
-        )
-    if len(above) > 1:
-        findings.warn(
-            f"{len(above)} lines were taken for a title and header: {private(f'{some(above)} in {path.name}')}."
-        )
-    return np.array(numbers)
-
-
-def _row_number(line: str) -> int | None:
-    """From `7`, `7,0`, `7,checked`, or `7.0e+00` as NumPy writes it. Beside a second number, it could be either."""
-    cells = re.split(r"[,;|]", canonical(line.replace("\t", ";")))
-    first, *others = (cell.strip(' "') for cell in cells)
-    if not re.match(NUMBER, first) or any(re.match(NUMBER, cell) for cell in others):
-        return None
-    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", first):  # The point may be a thousands mark.
-        return None
-    number = float(first)
-    return int(number) if number.is_integer() and abs(number) < 1e15 else None
 
 
 def _filter(samples: Samples, name: str, wanted: tuple[str, ...], findings: Findings) -> None:
@@ -265,32 +265,3 @@ def second_labelling(samples: Samples, description: Description, root: Path) -> 
     if (rows < 0).all():
         raise UserError(f"No row of {second.table} has the key of a sample, such as '{ours[0].as_py()}'.")
     return other, rows
-
-
-def _one_row_an_image(samples: Samples, description: Description, root: Path, findings: Findings) -> None:
-    """The table has a row a class, and each class a folder."""
-    top = root / (description.image_folders or "")
-    column = Column.of(samples.table, samples.name(description.target.column or "", "target"))
-    if (column.counts > 1).any():
-        raise column.error(column.counts > 1, "has several rows. With `image_folders`, the table has one a class.")
-    folders = [folder.name for folder in sorted(top.iterdir()) if folder.is_dir() and folder.name[0] not in "._"]
-    by_key = {fold(name): name for name in folders} | {name: name for name in folders}
-    rows, paths, empty, used = [], [], [], set()
-    for row, name in enumerate(column.texts[code] for code in column.codes):
-        folder = by_key.get(name) or by_key.get(fold(name))
-        files = sorted((top / folder).rglob("[!.]*")) if folder else []
-        images = [file.relative_to(top).as_posix() for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
-        rows += [row] * len(images)
-        paths += [f"{description.image_folders}/{image}" for image in images]
-        empty += [] if images else [name]
-        used.add(folder)
-    if not rows:
-        raise UserError(f"{top} has no folder of images for any class. It should have: {some(column.texts, 20)}.")
-    if empty:
-        findings.warn(f"{len(empty)} class(es) have no images in `image_folders`: {some(empty, 50)}.")
-    if strangers := [name for name in folders if name not in used]:
-        findings.warn(
-            f"{len(strangers)} folder(s) have no row in the table, and were left out: {private(some(strangers, 50))}."
-        )
-    samples.take(np.array(rows))
-    samples.images = np.array(paths, object)

@@ -1,5 +1,6 @@
 """Deciding what a column of text holds, and refusing to guess when that is unclear."""
 
+import json
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,16 +13,26 @@ import pyarrow.compute as pc
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Variable
-from cbmcore.data.text_table import Places, TextTable
+from cbmcore.data.text_table import Places, TextTable, is_text
 from cbmcore.data.words import FALSE, MISSING, NUMBER, TRUE, canonical, truth_value
 
 MAX_CATEGORIES = 200
 MAX_CLASSES = 20_000
 FEW = 64
 """A column with at most so many different values may hold codes."""
-_ID_NAME = (
-    r"(?i:(^|[\W_])(id|subject|patient|participant|person|case|lesion|user)([\W_]?(id|no|num|number))?$)|[a-z]I[Dd]$"
-)
+
+
+def text_cells(table: TextTable, name: str) -> pa.ChunkedArray:
+    """A column as text. A list or a record becomes JSON."""
+    if is_text(cells := table.columns[name]):
+        return cells
+    try:
+        return pa.chunked_array([["" if cell is None else json.dumps(cell) for cell in cells.to_pylist()]], pa.string())
+    except TypeError:
+        raise UserError(
+            f"Column '{name}' holds {cells.type}. If those are the images, add --set 'data.image={name}'. Otherwise "
+            f"leave it out: --set 'data.ignore={name}'."
+        ) from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +54,7 @@ class Column:
 
     @classmethod
     def of(cls, table: TextTable, name: str, decimal: str = "auto") -> Self:
-        encoded = pc.dictionary_encode(table.columns[name].combine_chunks())
+        encoded = pc.dictionary_encode(text_cells(table, name).combine_chunks())
         return cls(name, encoded.dictionary, encoded.indices.to_numpy(), table.places[name], decimal)
 
     def respelt(self, texts: list[str]) -> Self:
@@ -118,18 +129,11 @@ class Column:
         return words, np.array([position.get(key, -1) for key in self.keys])
 
     @property
-    def may_name_subjects(self) -> bool:
-        """Whether it holds ids that repeat: by its name, or as `S01`, `S02` and so on do."""
-        if not 10 <= len(self.spellings) <= 0.9 * len(self.codes):
-            return False
-        is_numbered = self._matches(r"^\D+\d+$").all() and len({re.sub(r"\d", "", text) for text in self.texts}) == 1
-        return bool(re.search(_ID_NAME, self.name) or (is_numbered and len(self.spellings) >= 20))
-
-    @property
     def _leave_out(self) -> str:
-        if self.may_name_subjects:
-            return f"If it names each row's subject, keep subjects in one split: --set 'data.group={self.name}'."
-        return f"If it is an id or free text, leave it out: --set 'data.ignore={self.name}'."
+        return (
+            f"If it is an id or free text, leave it out: --set 'data.ignore={self.name}'. If it names each row's "
+            f"subject: --set 'data.group={self.name}'."
+        )
 
     @property
     def _retype(self) -> str:
@@ -141,7 +145,7 @@ class Column:
     def kind(self, target: bool = False) -> str:
         """Binary, categorical or continuous, judging by the values."""
         if self.missing.all():
-            raise UserError(f"Column '{self.name}' is empty. {self._leave_out}")
+            raise UserError(f"Column '{self.name}' is empty. Leave it out: --set 'data.ignore={self.name}'.")
         if len(self.spellings) <= FEW and not target and (kind := self._kind_of_few()):
             return kind
         text = np.isnan(self.numbers) & ~self.missing

@@ -17,6 +17,10 @@ SPLIT_WORDS = {
     "val": "val", "valid": "val", "validation": "val", "dev": "val",
 }  # fmt: skip
 KINDS = ("binary", "categorical", "continuous")
+ONE_CLASS_A_SAMPLE = (
+    "cbmsweep predicts one class a sample, so a multi-label target needs one study a label. In a description, name one "
+    "column as `target`, or map the cells to classes with its `values`."
+)
 _MOST_BYTES = 2_000_000
 
 
@@ -175,6 +179,15 @@ class Description(File):
     unrelated: Names = ()
     ignore: Names = ()
     second_labelling: SecondLabelling | None = None
+    class_columns: Names = ()
+    """A list under `target`: one column a class, of which each row ticks one."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_class_columns(cls, given: Any) -> Any:
+        if isinstance(given, dict) and isinstance(given.get("target"), list):
+            return given | {"target": "class", "class_columns": given["target"]}
+        return given
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -184,7 +197,7 @@ class Description(File):
         if not self.target.column:
             raise ValueError("target: It needs a `column`.")
         if self.target.separator:
-            raise ValueError("target: A sample has one class, so it takes no `separator`. Map its `values` instead.")
+            raise ValueError(f"target: It takes no `separator`. {ONE_CLASS_A_SAMPLE}")
         if "train" not in self.table:
             raise ValueError("table: It needs a `train` file.")
         if len(self.table) > 1 and self.split:

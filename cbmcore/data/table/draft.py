@@ -9,15 +9,21 @@ from pathlib import Path
 import numpy as np
 
 from cbmcore.base.errors import UserError, some, unknown
-from cbmcore.data.table.assembly import IMAGE_SUFFIXES
+from cbmcore.data.dataset import Variable
+from cbmcore.data.decoding import IMAGE_SUFFIXES
 from cbmcore.data.table.column import MAX_CATEGORIES, Column
 from cbmcore.data.table.description import SPLIT_WORDS
 from cbmcore.data.table.roles import FEATURE, NUISANCE
+from cbmcore.data.table.structured import structures
+from cbmcore.data.table.subjects import subject_columns
 from cbmcore.data.table.variables import is_tick, list_mark, odd_code
-from cbmcore.data.text_table import Layout, read_table
+from cbmcore.data.table_formats import read_table
+from cbmcore.data.text_table import Layout, TextTable, is_text
 from cbmcore.data.words import fold, truth_value
 
 _TARGET_NAMES = ("label", "target", "class", "diagnosis", "y")
+_MASK_NAMES = r"(?i)mask|segm|(?<![a-z])(seg|gt|roi)(?![a-z])|ground.?truth|contour|overlay|thumb|tumou?r"
+_SUBJECT_NAMES = r"(?i)^(patient|subject)$|(patient|subject|lesion|case|person|user)[ _-]?(id|no|number)$"
 _SPLIT_NAMES = ("split", "partition", "set", "subset")
 
 
@@ -41,8 +47,10 @@ def _sample(column: Column) -> str:
 
 def draft(table_path: Path, folder: Path, target: str | None, encoding: str, decimal: str) -> str:
     """For a description in `folder`."""
-    table = read_table(table_path, Layout([target] if target else [], encoding))
-    unassigned = {name: Column.of(table, name, decimal) for name in table.columns}
+    layout = Layout([target] if target else [], encoding, encoding_flag="--set data.encoding=", decimal=decimal)
+    table = read_table(table_path, layout)
+    typed = [name for name, cells in table.columns.items() if not is_text(cells)]
+    unassigned = {name: Column.of(table, name, decimal) for name in table.columns if name not in typed}
     relative = Path(os.path.relpath(table_path, folder))
     lines = ["# A draft. Each comment marks a guess: check it, then run `cbmsweep describe --data THIS_FILE`."]
     lines.append(f"table: {_text(relative.as_posix())}")
@@ -51,13 +59,11 @@ def draft(table_path: Path, folder: Path, target: str | None, encoding: str, dec
         for key, v in (("encoding", encoding), ("decimal", decimal))
         if v not in ("utf-8-sig", "auto")
     ]
-    lines += _target(unassigned, target) + _split(unassigned)
-    lines += _inputs(unassigned, relative.parent) or ["# It has no inputs yet. Add `image`, `text` or `features`."]
-    if subjects := next((column for column in unassigned.values() if column.may_name_subjects), None):
-        lines.append(
-            _line(f"group: {_text(subjects.name)}", f"{len(subjects.texts):,} ids that repeat, as subjects do")
-        )
-        del unassigned[subjects.name]
+    target_column, target_line = _target(unassigned, target)
+    lines += [target_line, *_split(unassigned)]
+    inputs = _typed_inputs(table, typed) or _inputs(unassigned, relative.parent)
+    lines += inputs or ["# It has no inputs yet. Add `image`, `text` or `features`."]
+    lines += _group(table, unassigned, target_column)
     nuisances = [unassigned.pop(name) for name in list(unassigned) if fold(name).startswith(NUISANCE)]
     lines += ["concepts:", *map(_concept, unassigned.values())]
     lines += ["nuisances:", *map(_concept, nuisances)] if nuisances else []
@@ -69,17 +75,45 @@ def _named(unassigned: dict[str, Column], names: tuple[str, ...]) -> Column | No
     return next((unassigned.pop(by_key[name]) for name in names if name in by_key), None)
 
 
-def _target(unassigned: dict[str, Column], given: str | None) -> list[str]:
+def _target(unassigned: dict[str, Column], given: str | None) -> tuple[Column, str]:
     column = _named(unassigned, (fold(given),) if given else _TARGET_NAMES)
     if given and column is None:
         raise unknown("column in data.target:", given, unassigned)
     guess = "by its name" if column else "only because it is the last column"
     column = column or unassigned.pop(list(unassigned)[-1])
+    if is_tick(column):
+        return column, _line(f"target: {{column: {_text(column.name)}, blank: 0}}", f"{guess}. A blank is taken for no")
+    if list_mark(column):
+        entry = f"target: {{column: {_text(column.name)}, kind: categorical}}"
+        return column, _line(entry, f"{guess}. Its cells list several labels, so each combination is taken for a class")
     if unlabelled := column.counts[column.missing].sum():
         words = some(repr(column.texts[i]) for i in np.flatnonzero(column.missing))
         entry = f"target: {{column: {_text(column.name)}, other: drop}}"
-        return [_line(entry, f"{guess}. This drops {unlabelled:,} rows with {words}; `unknown: []` keeps a word")]
-    return [_line(f"target: {_text(column.name)}", f"{guess}: {_sample(column)}")]
+        return column, _line(entry, f"{guess}. This drops {unlabelled:,} rows with {words}; `unknown: []` keeps a word")
+    return column, _line(f"target: {_text(column.name)}", f"{guess}: {_sample(column)}")
+
+
+def _group(table: TextTable, unassigned: dict[str, Column], target: Column) -> list[str]:
+    classes = Variable("", "categorical", tuple(target.texts[:MAX_CATEGORIES]))
+    found = subject_columns(table, list(unassigned), classes, target.codes, None)
+    guesses = [(candidate.column.name, str(candidate)) for candidate in found]
+    for name, column in unassigned.items():
+        if (
+            re.search(_SUBJECT_NAMES, name)
+            and len(column.spellings) >= 10
+            and (column.counts[~column.missing] > 1).any()
+        ):
+            guesses.append((name, "by its name, and because its values repeat"))
+    return [_line(f"group: {_text(unassigned.pop(name).name)}", guess) for name, guess in guesses[:1]]
+
+
+def _typed_inputs(table: TextTable, names: list[str]) -> list[str]:
+    for name in names:
+        if "binary" in str(table.columns[name].type):
+            return [_line(f"image: {_text(name)}", "it holds files")]
+        if "float" in str(table.columns[name].type) or "double" in str(table.columns[name].type):
+            return [_line(f"features: {_list([name])}", "it holds vectors")]
+    return []
 
 
 def _split(unassigned: dict[str, Column]) -> list[str]:
@@ -107,9 +141,14 @@ def _inputs(unassigned: dict[str, Column], folder: Path) -> list[str]:
         if candidate.spellings[0].as_py().lower().endswith(IMAGE_SUFFIXES)
     ]
     if images or ((named := _named(dict(unassigned), ("image",))) and (images := [named])):
-        column = unassigned.pop(max(images, key=lambda candidate: len(candidate.spellings[0].as_py())).name)
-        pattern = (folder / f"{{{column.name}}}").as_posix()
-        return [_line(f"image: {_text(pattern)}", f"paths from this file's folder, such as {column.texts[0][:60]}")]
+        column = max(
+            images,
+            key=lambda found: (not re.search(_MASK_NAMES, f"{found.name} {found.texts[0]}"), len(found.texts[0])),
+        )
+        others = [unassigned.pop(found.name).name for found in images if found is not column]
+        guess = f"paths from this file's folder, such as {unassigned.pop(column.name).texts[0][:60]}"
+        guess += f". Other candidates: {', '.join(others)}" if others else ""
+        return [_line(f"image: {_text((folder / f'{{{column.name}}}').as_posix())}", guess)]
     for column in unassigned.values():
         if np.mean([len(text.split()) for text in column.spellings[:100].to_pylist()]) >= 6:
             return [_line(f"text: {_text(unassigned.pop(column.name).name)}", "it holds sentences")]
@@ -138,6 +177,8 @@ def _concept(column: Column) -> str:
 
 
 def _settings(column: Column) -> tuple[str, str]:
+    if structures(column) is not None:
+        return "", f"lists or records, each value of which becomes a concept: {column.texts[0][:60]}"
     if is_tick(column):
         return "blank: 0", "one value or a blank, so a blank is taken for no"
     if mark := list_mark(column):

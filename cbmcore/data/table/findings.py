@@ -19,7 +19,7 @@ class Guess(Enum):
     SIGNS = "+ and - were read as yes and no", "If - means unknown, put `unknown: ['-']`"
     BLANK = "Blank cells were taken for unknown, which leaves a constant", "If a blank means no, put `blank: 0`"
     LISTS = "Lists were split into one binary concept a value", "To keep them whole, put `kind: categorical`"
-    COMBINATIONS = "The target lists several values, and each combination is a class", "To merge them, put `values`"
+    TICKED_TARGET = "Blank cells of the target were taken for the class 0", "To drop those rows, put `other: drop`"
 
 
 class Findings:

@@ -1,6 +1,8 @@
 """A described table as a dataset."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,15 +13,21 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
 from cbmcore.data.dataset import SPLITS, TRAIN, Dataset, Variable
 from cbmcore.data.inputs import ImageFiles, Inputs, Texts, Vectors
-from cbmcore.data.table.assembly import Samples, assemble, second_labelling
+from cbmcore.data.leaks import equals_target
+from cbmcore.data.table.assembly import Samples, assemble, columns_in, second_labelling
 from cbmcore.data.table.column import Column
-from cbmcore.data.table.description import SPLIT_WORDS, Description
+from cbmcore.data.table.description import SPLIT_WORDS, Cells, Description
+from cbmcore.data.table.features import number_features, word_features
 from cbmcore.data.table.findings import Findings
+from cbmcore.data.table.folders import beside_their_tables
 from cbmcore.data.table.roles import Overrides, Roles, Use
+from cbmcore.data.table.structured import embedded_images
+from cbmcore.data.table.subjects import numbers_rows, subject_columns
 from cbmcore.data.table.variables import drops_rows, kept_rows, read_target, read_variables
+from cbmcore.data.text_table import is_text
 from cbmcore.data.words import first_match, fold
 
-MAX_CONCEPTS = 2000
+MAX_CONCEPTS, _MOST_CODES = 2000, 12
 
 
 def read_dataset(description: Description, root: Path, overrides: Overrides | None = None) -> Dataset:
@@ -52,15 +60,17 @@ class _Reader:
                 kept = kept_rows(self._column(use.column), use.cells, use is roles.target, findings)
                 self._samples.keep(kept, f"the drops in '{use.column}'")
         target, labels = read_target(self._column(roles.target.column), roles.target.cells, findings)
-        inputs, split, groups = self._inputs(), self._split(), self._groups()
-        if groups is None:
-            self._suggest_groups(len(target.values))
-        concepts, nuisances = self._variables(roles.concepts), self._variables(roles.nuisances)
+        inputs, split = self._inputs(), self._split()
+        if roles.finds_subjects and not self._mistakes:
+            self._find_subjects(target, labels, inputs)
+        groups = self._groups()
+        concepts = self._variables(roles.concepts, partial(self._is_no_concept, target, labels))
+        nuisances = self._variables(roles.nuisances)
         if self._mistakes:
             more = [f"... and {len(self._mistakes) - 50} more columns."] if len(self._mistakes) > 50 else []
             raise UserError("\n".join(self._mistakes[:50] + more))
-        if len(concepts[0]) > MAX_CONCEPTS:
-            raise UserError(f"The table's lists make {len(concepts[0]):,} concepts; the limit is {MAX_CONCEPTS:,}.")
+        if not 0 < len(concepts[0]) <= MAX_CONCEPTS:
+            raise UserError(f"The table's columns make {len(concepts[0]):,} concepts; it needs 1 to {MAX_CONCEPTS:,}.")
         second = self._second_labels(concepts[0]) if self._description.second_labelling else None
         return Dataset(
             inputs,
@@ -75,19 +85,41 @@ class _Reader:
             other_columns=roles.other,
             second_labels=second,
             is_from_text=True,
+            subgroups=tuple(map(self._subgroup, roles.subgroups)),
+            has_independent_rows=roles.has_independent_rows,
         )
 
-    def _variables(self, uses: list[Use]) -> tuple[tuple[Variable, ...], Array]:
+    def _variables(
+        self, uses: list[Use], is_left_out: Callable[[Use, Variable, Array], bool] = lambda *read: False
+    ) -> tuple[tuple[Variable, ...], Array]:
         """The columns as variables, and their values. Mistakes are kept, so that one message names them all."""
         variables, columns = [], []
         for use in uses:
             try:
                 for variable, values in read_variables(use.name, self._column(use.column), use.cells, self._findings):
-                    variables.append(replace(variable, task_related=use.task_related))
-                    columns.append(values.astype(np.float32, copy=False))
+                    if not is_left_out(use, variable, values):
+                        variables.append(replace(variable, task_related=use.task_related))
+                        columns.append(values.astype(np.float32, copy=False))
             except UserError as error:
                 self._mistakes.append(str(error))
         return tuple(variables), _side_by_side(columns, len(self._samples.table), "F")
+
+    def _is_no_concept(self, target: Variable, labels: Array, use: Use, variable: Variable, values: Array) -> bool:
+        if use.column == self._roles.target.column and equals_target(variable, values, target, labels):
+            self._findings.notes.append(f"'{variable.name}' is the target itself, so it is no concept.")
+            return True
+        if use.cells.kind is None and numbers_rows(variable, values):
+            self._roles.other[use.column] = "row number"
+            keep = f"--set 'data.continuous={use.column}' keeps it"
+            self._findings.notes.append(f"'{use.column}' only numbers the rows, so it is no concept. {keep}.")
+            return True
+        return False
+
+    def _subgroup(self, name: str) -> tuple[Variable, Array]:
+        """Many numbers, such as ages, are continuous. Anything else is a set of categories."""
+        column = self._column(name)
+        is_amount = len(column.spellings) > _MOST_CODES and not np.isnan(column.numbers[~column.missing]).any()
+        return column.read(name, "continuous" if is_amount else "categorical")
 
     def _second_labels(self, concepts: tuple[Variable, ...]) -> Array:
         """Each column is read as the first labelling's was. A concept that it lacks stays unknown."""
@@ -111,27 +143,44 @@ class _Reader:
         if samples.images is not None:
             return ImageFiles(self._root, samples.images)
         if roles.image:
-            paths = pc.replace_substring(samples.filled_in(roles.image, "image"), "\\", "/")
-            return ImageFiles(self._root, np.array(paths.to_pylist(), object))
+            names = [samples.name(name, "image") for name in columns_in(roles.image)]
+            if len(names) == 1 and not is_text(samples.table.columns[names[0]]):
+                return embedded_images(samples.table, names[0])
+            paths = pc.replace_substring(samples.filled_in(roles.image, "image"), "\\", "/").to_numpy()
+            return ImageFiles(
+                self._root, beside_their_tables(paths, samples.split, self._description.table, self._root)
+            )
         if roles.text:
             return Texts(np.array(samples.filled_in(f"{{{roles.text}}}", "text").to_pylist(), object), roles.text)
         columns: dict[str, Array] = {}
         for name in roles.features:
             try:
-                columns |= self._feature(self._column(name))
+                columns |= self._features(name)
             except UserError as error:
                 self._mistakes.append(str(error))
-        names = tuple(columns)
-        return Vectors(_side_by_side([columns.pop(name) for name in names], len(samples.table), "C"), names)
+        if gaps := {name: count for name, values in columns.items() if (count := np.isnan(values).sum())}:
+            self._findings.notes.append(
+                f"{sum(gaps.values()):,} empty cell(s) of {some(map(repr, gaps))} are filled with the training mean. "
+                "The model is also told which cells were empty."
+            )
+        features = tuple(columns)
+        values = _side_by_side([columns.pop(name) for name in features], len(samples.table), "C")
+        return Vectors(values, features, self._description.decimal)
 
-    def _feature(self, column: Column) -> dict[str, Array]:
+    def _features(self, name: str) -> dict[str, Array]:
         """A column of words that `features` names gives one input a category."""
-        if self._roles.has_named_features and np.isnan(column.numbers).all():
-            variable, values = replace(column, unknown=()).read(column.name, "categorical")
-            return {f"{column.name}={word}": values == code for code, word in enumerate(variable.values)}
-        if column.missing.any():
-            raise column.error(column.missing, "is empty, which an input may not be. Fill it or delete the row.")
-        return {column.name: column.read(column.name, "continuous")[1].astype(np.float32)}
+        features = number_features(self._samples.table, name, self._description.decimal)
+        for feature, values in features.items():
+            if np.isfinite(values).any() and not np.isinf(values).any():
+                continue
+            column = self._column(name)
+            if column.missing.all() or np.isnan(values).all():
+                raise UserError(f"The input '{feature}' is empty. Leave it out: --set 'data.ignore={name}'.")
+            if feature == name and self._roles.has_named_features and not np.isfinite(values).any():
+                return word_features(column)
+            is_bad = np.isin(np.arange(len(column.counts)), column.codes[np.isinf(values)])
+            raise column.error(is_bad, "is not a number. Correct the cell.")
+        return features
 
     def _split(self) -> Array:
         if self._samples.split is not None or self._roles.split is None:
@@ -146,35 +195,50 @@ class _Reader:
 
     def _groups(self) -> Array | None:
         """Numbered in the order of their names, so that the order of the rows doesn't decide the split."""
-        if self._roles.group is None or self._description.group is None:
+        if self._roles.group is None:
             return None
-        column, pattern = self._column(self._roles.group), self._description.group.pattern
+        column, given = self._column(self._roles.group), self._description.group
         subjects = pc.utf8_lower(column.spellings)
-        if pattern:
+        if given and given.pattern:
             try:
-                subjects = pc.struct_field(pc.extract_regex(column.spellings, f"(?P<subject>{pattern})"), "subject")
+                subjects = pc.struct_field(
+                    pc.extract_regex(column.spellings, f"(?P<subject>{given.pattern})"), "subject"
+                )
             except pa.ArrowInvalid as error:
                 raise UserError(f"group.pattern: {error}. Write any brackets as (?:...).") from None
-        is_unnamed = pc.fill_null(pc.equal(subjects, ""), True).to_numpy(zero_copy_only=False) | column.missing
+        is_unnamed = pc.fill_null(pc.equal(subjects, ""), True).to_numpy(zero_copy_only=False) & ~column.missing
         if is_unnamed.any():
-            raise column.error(is_unnamed, "names no subject, and `group` needs one for every row.")
+            raise column.error(is_unnamed, "names no subject by the `pattern` of `group`.")
         subjects = pc.replace_substring_regex(subjects, r"^(\d+)\.0$", r"\1")
-        return pc.rank(subjects, tiebreaker="dense").to_numpy()[column.codes]
+        groups = pc.rank(subjects, tiebreaker="dense").to_numpy().astype(np.int64)[column.codes]
+        if (blanks := np.flatnonzero(column.missing[column.codes])).size:
+            self._findings.notes.append(f"{blanks.size:,} rows have no '{column.name}'. Each is a subject of its own.")
+            groups[blanks] = groups.max() + 1 + np.arange(blanks.size)
+        return groups
 
-    def _suggest_groups(self, classes: int) -> None:
-        """Also for a column that is left out: its subjects would still be in train and in test."""
-        unused = [name for name, role in self._roles.other.items() if role in ("ignored", "unused", "join key")]
-        found = []
-        for name in [*unused, *(use.column for use in (*self._roles.concepts, *self._roles.nuisances))]:
-            column = self._column(name)
-            if column.may_name_subjects and len(column.spellings) != classes:
-                found.append(column)
-        if found:
-            columns = some(f"'{column.name}' ({len(column.spellings):,} of them)" for column in found)
-            self._findings.warn(
-                f"Ids repeat in {columns}. If they name subjects, rows of one subject may be in train and in test, "
-                f"which inflates every score. Keep each in one split: --set 'data.group={found[0].name}'."
+    def _find_subjects(self, target: Variable, labels: Array, inputs: Inputs) -> None:
+        """Group by a column that plainly names subjects, and refuse if one may."""
+        roles = self._roles
+        names = [name for name, role in roles.other.items() if role in ("ignored", "unused", "join key")]
+        names += [
+            use.column for use in (*roles.concepts, *roles.nuisances) if use.cells == Cells(column=use.cells.column)
+        ]
+        if not (found := subject_columns(self._samples.table, names, target, labels, inputs)):
+            return
+        name = found[0].column.name
+        if len(found) == 1 and found[0].is_plain:
+            roles.group, roles.other[name] = name, "group"
+            roles.concepts = [use for use in roles.concepts if use.column != name]
+            self._findings.notes.append(
+                f"{found[0]}. So it is taken to name subjects, and each stays in one split. If the rows are "
+                "independent, add --set data.group=none."
             )
+            return
+        raise UserError(
+            f"The column {'. The column '.join(map(str, found))}. If it names subjects, such as patients, one subject "
+            f"in train and in test would inflate every score: add --set 'data.group={name}'. If the rows are "
+            "independent, add --set data.group=none."
+        )
 
 
 def _recoded(values: Array, variable: Variable, like: Variable, column: Column) -> Array:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from cbmcore.base.errors import UserError, unknown
+from cbmcore.data.dataset import INDEPENDENT
 from cbmcore.data.table.assembly import Samples, columns_in
 from cbmcore.data.table.description import Cells, Description
 from cbmcore.data.words import first_match, fold
@@ -21,6 +22,9 @@ class Overrides:
     concepts: list[str] = field(default_factory=list)
     ordinary: list[str] = field(default_factory=list)
     """`image` or `split`, if a column of that name has no special role."""
+    subgroups: list[str] = field(default_factory=list)
+    finds_subjects: bool = False
+    """Whether to look for a column of subjects, where none is given."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +42,17 @@ class Roles:
 
     def __init__(self, description: Description, overrides: Overrides, samples: Samples) -> None:
         self._samples, self._ordinary = samples, overrides.ordinary
+        # With class folders, the table has a row a class.
+        self.finds_subjects = overrides.finds_subjects and not description.group and not description.image_folders
         self._by_key = {fold(name): name for name in samples.table.columns}
         self._mistakes: list[str] = []
         self._kinds = {n: kind for kind, names in overrides.kinds.items() for n in self._all(names, f"data.{kind}")}
         self.ignored = self._all(description.ignore, "ignore") + self._all(overrides.ignore, "data.ignore")
         self.target = self._use(samples.name(description.target.column or "", "target"), description.target)
         self._choose_inputs(description)
-        self.group = self._one(description.group.column if description.group else None, "group")
+        group = description.group.column if description.group else None
+        self.has_independent_rows = fold(group or "") == INDEPENDENT
+        self.group = None if self.has_independent_rows else self._one(group, "group")
         self.split = self._one(description.split.column if description.split else None, "split")
         if self.split is None and samples.split is None:
             self.split = self._one("split", "split") if description.split else self._by_default("split")
@@ -56,6 +64,8 @@ class Roles:
         self.other |= {name: role for role in ("text", "split", "group") if (name := getattr(self, role))}
         self.nuisances = self._nuisances(description, overrides)
         self.concepts = self._concepts(description, overrides)
+        self.subgroups = [name for name in map(samples.find, overrides.subgroups) if name]
+        """Whatever other role they have."""
         if self._mistakes:
             raise UserError("\n".join(dict.fromkeys(self._mistakes)))
         used = {use.column for use in (self.target, *self.concepts, *self.nuisances)} | set(self.features)
@@ -98,7 +108,8 @@ class Roles:
         self.has_named_features = bool(self.features)
         if not (self.image or self.text or self.features or description.image_folders):
             self.features = [name for key, name in self._by_key.items() if key.startswith(FEATURE)]
-            self.image = (column := self._by_default("image")) and f"{{{column}}}"
+            usual = ["image"] if self.features or "image" in self._ordinary else ["image", "file_name", "filename"]
+            self.image = (column := next(filter(None, map(self._by_default, usual)), None)) and f"{{{column}}}"
         self.features = [name for name in self.features if name not in (*self.ignored, self.target.column)]
         if self.image and self.features:
             raise UserError("The table has both images and feature: columns. Choose: --set data.ignore=image.")
@@ -133,9 +144,11 @@ class Roles:
             uses = [self._use(column, Cells()) for column in self._by_key.values() if column not in taken]
         else:
             uses = self._described(description.concepts, "concepts")
-            if any(use.column == self.target.column for use in uses):
-                self._mistakes.append(f"concepts: '{self.target.column}' is the target.")
-            uses = [use for use in uses if use.column not in taken]
+            of_target = [use for use in uses if use.column == self.target.column]
+            if not all(use.cells.separator or use.cells.values for use in of_target):
+                fix = "To make concepts of what its cells list, give it a `separator` or `values`."
+                self._mistakes.append(f"concepts: '{self.target.column}' is the target. {fix}")
+            uses = [use for use in uses if use.column not in taken or use in of_target]
         if not overrides.concepts:
             return uses
         # The exact choice is made once the concepts are known. This only spares the other columns from being read.

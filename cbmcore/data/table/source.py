@@ -22,8 +22,6 @@ class Table(DataSource):
     """The column of image paths, which are relative to the table."""
     text: str = ""
     """A column of text to use as the input."""
-    group: str = ""
-    """The column that names each row's subject, such as a patient. A subject's rows stay in one split."""
     split: str = "split"
     """The optional column that says train, val or test."""
     ignore: Names = ""
@@ -48,8 +46,7 @@ class Table(DataSource):
         from cbmcore.data.table.reader import read_dataset
         from cbmcore.data.table.roles import Overrides
 
-        if path is None or not path.is_file():
-            raise UserError("Pass your table with --data FILE (.csv, .tsv, .xlsx, .parquet or .json), or its .yaml.")
+        description, root = self._description(path)
         overrides = Overrides(
             kinds={kind: listed(getattr(self, kind)) for kind in KINDS},
             ignore=listed(self.ignore),
@@ -57,19 +54,29 @@ class Table(DataSource):
             unrelated=listed(self.unrelated),
             concepts=listed(self.concepts),
             ordinary=[key for key in ("image", "split") if not getattr(self, key)],
+            subgroups=listed(self.subgroups),
+            finds_subjects=True,
         )
-        return read_dataset(self._description(path), path.parent, overrides)
+        return read_dataset(description, root, overrides)
 
-    def _description(self, path: Path) -> Description:
-        """A bare table has the shortest one. A key that is given takes the place of what a description says."""
+    def _description(self, path: Path | None) -> tuple[Description, Path]:
+        """With the folder that its paths start from. A key that is given takes the place of what it says."""
+        from cbmcore.data.table.folders import split_tables
+
+        tables = {} if path is None else split_tables(path) if path.is_dir() else {"train": path.name}
+        if path is None or not tables:
+            raise UserError(
+                "Pass your table with --data FILE (.csv, .tsv, .xlsx, .parquet or .json), or its .yaml, or a folder "
+                "whose train, valid and test each hold one table."
+            )
         if path.suffix.lower() in SUFFIXES:
             description = read_description(path)
         else:
-            description = Description(table={"train": path.name}, target=Cells(column=self.target))
+            description = Description(table=tables, target=Cells(column=self.target))
         given = self.identity()
         changes: dict[str, Any] = {key: given[key] for key in ("decimal", "encoding") if key in given}
         if "target" in given and self.target != description.target.column:
-            changes["target"] = Cells(column=self.target)
+            changes |= {"target": Cells(column=self.target), "class_columns": ()}
         if "image" in given or self.text:
             changes |= {"image": None, "text": None, "features": (), "image_folders": None}
             changes |= {"text": self.text} if self.text else {"image": f"{{{self.image}}}" if self.image else None}
@@ -77,4 +84,4 @@ class Table(DataSource):
             changes["split"] = Splits(column=self.split)
         if self.group:
             changes["group"] = Group(column=self.group)
-        return description.model_copy(update=changes)
+        return description.model_copy(update=changes), path if path.is_dir() else path.parent

@@ -10,8 +10,9 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
 from cbmcore.data.dataset import Variable
 from cbmcore.data.table.column import FEW, MAX_CATEGORIES, MAX_CLASSES, Column
-from cbmcore.data.table.description import Cells
+from cbmcore.data.table.description import ONE_CLASS_A_SAMPLE, Cells
 from cbmcore.data.table.findings import Findings, Guess
+from cbmcore.data.table.structured import fields_in, labels_in, structures
 from cbmcore.data.words import MISSING, canonical, first_match, fold, truth_value
 
 _DROP, _NULL = "drop", ("", "null", "~")
@@ -157,16 +158,23 @@ def is_tick(column: Column) -> bool:
 
 
 def read_variables(name: str, column: Column, cells: Cells, findings: Findings) -> list[tuple[Variable, Array]]:
-    """One variable with its values [N], or one for each value if the cells are lists."""
+    """One variable with its values [N], or several if the cells are lists, vectors or records."""
     mark = cells.separator
     if mark and cells.blank is not None and truth_value(cells.blank) == 0:  # An empty list.
         cells = cells.model_copy(update={"blank": mark})
     column = _as_described(column, cells, False, findings)
+    if (mark or cells.kind != "categorical") and (parsed := structures(column)) is not None:
+        if (lists := labels_in(parsed)) is not None:
+            return _listed_values(name, column, lists)
+        inner = Cells(kind=cells.kind)
+        fields = fields_in(name, column, parsed).items()
+        return [read for field, part in fields for read in read_variables(field, part, inner, findings)]
     if not mark and cells.kind is None and cells.values is None and (mark := list_mark(column)):
         count = sum(count for text, count in zip(column.texts, column.counts, strict=True) if mark in text)
         findings.guessed(Guess.LISTS, f"{count:,} cells of '{column.name}' at '{mark}'")
     if mark:
-        return _listed_values(name, column, mark)
+        lists = [[piece.strip() for piece in text.split(mark) if piece.strip()] for text in column.texts]
+        return _listed_values(name, column, lists)
     kind = cells.kind or column.kind()
     _note_merges(column, kind, findings)
     if is_tick(column) and cells.blank is None:
@@ -182,8 +190,8 @@ def _is_whole(word: str) -> bool:
     return word.removeprefix("-").isdecimal()
 
 
-def _listed_values(name: str, column: Column, mark: str) -> list[tuple[Variable, Array]]:
-    lists = [[piece.strip() for piece in text.split(mark) if piece.strip()] for text in column.texts]
+def _listed_values(name: str, column: Column, lists: list[list[str]]) -> list[tuple[Variable, Array]]:
+    """One binary concept for each value that the spellings list."""
     known = [pieces for pieces, missing in zip(lists, column.missing, strict=True) if not missing]
     spellings = {column.key(piece): piece for pieces in reversed(known) for piece in pieces}
     if len(spellings) > MAX_CATEGORIES:
@@ -197,6 +205,9 @@ def _listed_values(name: str, column: Column, mark: str) -> list[tuple[Variable,
 
 
 def read_target(column: Column, cells: Cells, findings: Findings) -> tuple[Variable, Array]:
+    if cells.blank is None and cells.other is None and is_tick(column) and column.counts[column.missing].sum() > 1:
+        findings.guessed(Guess.TICKED_TARGET, f"{column.counts[column.missing].sum():,} in '{column.name}'")
+        cells = cells.model_copy(update={"blank": "0"})
     column = _as_described(column, cells, True, findings)
     if column.missing.any():
         fix = "To drop such rows, put `other: drop` under `target` in a description; if it is a class, `unknown: []`."
@@ -213,8 +224,13 @@ def read_target(column: Column, cells: Cells, findings: Findings) -> tuple[Varia
         )
     if kind == "continuous" and len(column.spellings) <= min(10, len(labels) / 10):
         findings.guessed(Guess.FEW_NUMBERS, f"'{column.name}' has only the values {some(sorted(column.texts), 10)}")
-    if kind == "categorical" and cells.values is None and (mark := list_mark(column)):
-        lists = [i for i, text in enumerate(column.texts) if mark in text]
-        case = f"{column.counts[lists].sum():,} rows of '{column.name}', such as '{column.texts[lists[0]]}'"
-        findings.guessed(Guess.COMBINATIONS, case)
+    if kind == "categorical" and cells.values is None:
+        _refuse_lists(column)
     return variable, labels
+
+
+def _refuse_lists(target: Column) -> None:
+    if (mark := list_mark(target)) or structures(target) is not None:
+        is_list = np.array([(mark or "[") in text for text in target.texts])
+        whole = f"To make each combination a class: --set 'data.categorical={target.name}'."
+        raise target.error(is_list, f"lists several classes. {ONE_CLASS_A_SAMPLE} {whole}")

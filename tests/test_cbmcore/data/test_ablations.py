@@ -43,8 +43,8 @@ def test_concept_noise_spoils_that_share_of_known_training_labels(tmp_path):
 
 def test_salt_and_pepper_covers_its_share_however_the_images_are_chunked():
     images = np.full((6, 50, 50, 3), 100, np.uint8)
-    (noisy,) = Noise(0.3).on([images])
-    assert np.array_equal(noisy, np.concatenate(list(Noise(0.3).on([images[:1], images[1:]]))))
+    (noisy,) = Noise(0.3).on([images], range(6))
+    assert np.array_equal(noisy, np.concatenate(list(Noise(0.3).on([images[:1], images[1:]], range(6)))))
     assert [(noisy == value).mean() for value in (0, 100, 255)] == pytest.approx([0.15, 0.7, 0.15], abs=0.01)
     assert noisy.dtype == np.uint8 and not np.array_equal(noisy[0], noisy[1])
 

@@ -14,6 +14,7 @@ from PIL import Image
 
 import cbmcore
 from cbmcore import UserError
+from cbmcore.base.privacy import unmarked
 from cbmcore.data import table_files, text_table
 from cbmcore.data.source import load_annotations
 from cbmcore.data.sources import cebab, wbcatt
@@ -80,7 +81,7 @@ def test_an_ambiguous_line_of_a_split_list_is_refused(text, message, tmp_path):
 
 def test_a_spoilt_first_row_number_does_not_pass_for_a_header_unnoticed(tmp_path):
     data = read(tmp_path, JOINED + "split: {rows: {test: b.csv}}", b="indexes\n#REF!\n22\n23")
-    assert "2 lines of b.csv were taken for a title and header: 'indexes', '#REF!'" in data.cautions[0]
+    assert "2 lines were taken for a title and header: 'indexes', '#REF!' in b.csv" in unmarked(data.cautions[0])
 
 
 @pytest.mark.parametrize(
@@ -213,8 +214,6 @@ def test_a_drafts_guesses_and_a_users_text_in_it(tmp_path):
     assert [(concept.name, concept.kind) for concept in data.concepts] == [(odd, "binary"), ("grade", "continuous")]
     assert data.other_columns == {"Patient ID": "group", "file": "image", "serial": "unused", "set": "split"}
     assert (len(data), np.isnan(data.concept_values).sum()) == (18, 6)
-    with pytest.raises(UserError, match="must name a new"):
-        invoke("describe", "--data", tmp_path / "t.csv", "--write", draft)
 
 
 def example(name, folder, **tables):
@@ -292,12 +291,14 @@ def test_wbcatt_from_its_published_tables(real_data, tmp_path):
     (tmp_path / "wbcatt.yaml").write_text(description)
     assert len(description.splitlines()) < 15
     for data in (cbmcore.load("wbcatt", real_data / "wbcatt"), cbmcore.load("table", tmp_path / "wbcatt.yaml")):
-        assert np.bincount(data.split).tolist() == [6169, 1030, 3099] and not data.cautions
+        assert np.bincount(data.split).tolist() == [6169, 1030, 3099 - 6] and not data.cautions
+        assert "6 of 3,099 test rows have the same input as a row of an earlier split" in " ".join(data.notes)
         assert (len(data.concepts), len(data.target.values), data.target.values[0]) == (11, 5, "Basophil")
 
 
 def test_cebab_from_its_published_archive(real_data):
-    data = cbmcore.load("cebab", real_data / "cebab")
+    assert np.bincount(cbmcore.load("cebab", real_data / "cebab").split).tolist() == [9848, 1673 - 7, 1689 - 7]
+    data = cbmcore.load("cebab", real_data / "cebab", group="none")
     assert np.bincount(data.split).tolist() == [11_728 - 1880, 1673, 1689] and not data.cautions
     assert {(c.name, c.values) for c in data.concepts} >= {("noise", ("Negative", "Positive", "unknown"))}
     with zipfile.ZipFile(real_data / "cebab/CEBaB-v1.1.zip") as archive:
@@ -328,4 +329,4 @@ def test_both_download(server, tmp_path, monkeypatch):
     monkeypatch.setattr(wbcatt, "IMAGES_URL", f"{server.url}/file_downloaded")
     monkeypatch.setattr(cebab, "URL", f"{server.url}/c.zip")
     monkeypatch.setattr(cebab, "MD5", None)
-    assert len(cbmcore.load("wbcatt")) == len(cbmcore.load("cebab")) == 6
+    assert len(cbmcore.load("wbcatt", group="none")) == len(cbmcore.load("cebab", group="none")) == 6

@@ -12,6 +12,7 @@ from analysis import report
 from cbmcore import UserError
 from cbmcore.data.describe import warnings
 from sweeps import Arm, Study
+from sweeps.protocols import AS_PUBLISHED
 
 from support import SAMPLES, cli, invoke, sweep_here
 
@@ -49,11 +50,11 @@ def measured(file, metric, seeds=(0,), **keys):
 def test_subject_in_train_and_test():
     file = "subject_in_train_and_test/t.csv"
     for keys in ({}, {"ignore": "subject"}):
-        assert "--set 'data.group=subject'" in said(plain(file, **keys)) and "ignore" not in said(plain(file, **keys))
+        assert plain(file, **keys).groups.tolist() == plain(file, group="subject").groups.tolist()
     assert said(plain(file, group="subject")) == ""
-    assert measured(file, "concept_accuracy", **{"data.ignore": "subject"}) > 0.9
-    assert measured(file, "concept_accuracy", range(4), **{"data.group": "subject", "data.folds": 4}) < 0.65
-    assert "breaks the groups" not in said(plain("subject_in_train_and_test/by_subject.csv", group="subject"))
+    assert measured(file, "concept_accuracy", **{"data.ignore": "subject", "data.group": "none"}) > 0.9
+    assert measured(file, "concept_accuracy", range(4), **{"data.folds": 4}) < 0.65
+    assert plain("subject_in_train_and_test/by_subject.csv", group="subject").groups is not None
 
 
 def test_feature_scale():
@@ -89,9 +90,12 @@ def test_repeated_set():
 
 
 def test_split_files(described):
-    data = described("split_files", "table: {train: train.csv, valid: val.csv, test: test.csv}\ntarget: label")
+    tables = "table: {train: train.csv, valid: val.csv, test: test.csv}\ntarget: label"
+    data = described("split_files", tables, group="none")
     assert np.bincount(data.split).tolist() == [40, 12, 20]
-    data = described("split_files", "table: coded.csv\ntarget: label\nsplit: {values: {0: train, 1: val, 2: test}}")
+    data = described(
+        "split_files", "table: coded.csv\ntarget: label\nsplit: {values: {0: train, 1: val, 2: test}}", group="none"
+    )
     assert data.split.tolist() == cells("split_files/coded.csv", "split").astype(int).tolist()
     files = [word for name in ("train", "val", "test") for word in ("--data", TABLES / f"split_files/{name}.csv")]
     assert "--data is given 3 times" in cli("run", "custom", *files, expect=2)
@@ -154,14 +158,14 @@ def test_merged_values_in_concepts(described):
 
 def test_joined_values(described):
     edge = cells("joined_values/t.csv", "edge")
-    declared = described("joined_values", "table: t.csv\ntarget: label\nconcepts: {edge: {separator: '&'}}")
-    for data in (plain("joined_values/t.csv"), declared):
+    description = "table: t.csv\ntarget: label\nconcepts: {edge: {separator: '&'}}"
+    declared = described("joined_values", description, categorical="label")
+    for data in (plain("joined_values/t.csv", categorical="label"), declared):
         assert [(c.name, c.group) for c in data.concepts] == [
             (f"edge::{v}", "edge") for v in ("faint", "jagged", "lobed")
         ]
         np.testing.assert_equal(data.concept_values, edge.str.get_dummies("&"))
-        assert "each combination is a class: 37 rows of 'label'" in said(data)
-    with pytest.raises(UserError, match="A sample has one class"):
+    with pytest.raises(UserError, match="one class a sample"):
         described("joined_values", "table: t.csv\ntarget: {column: label, separator: '|'}")
 
 
@@ -204,14 +208,14 @@ def test_class_matrix(described):
         ("wrapped_header/t.csv", ["round (0/1)", "rough"], ""),
         ("wrapped_header/t.xlsx", ["round (0/1)", "rough (0/1)"], ""),
         ("wrapped_header/last.xlsx", ["round", "rough (0/1)"], ""),
-        ("xlsx_key_sheet/t.xlsx", ["round", "rough"], "Of the 2 sheets"),
-        ("pandas_index_column/t.csv", ["round"], "only numbers its rows"),
+        ("xlsx_key_sheet/t.xlsx", ["round", "rough"], "Of 2 sheets"),
+        ("pandas_index_column/t.csv", ["round"], "only numbers rows"),
         ("gzip/t.csv.gz", ["round"], ""),
         ("letter_codes/t.csv", ["colour"], ""),
     ],
 )
 def test_a_file_that_is_only_laid_out_differently(file, concepts, note):
-    data = plain(file)
+    data = plain(file, group="none")
     assert (len(data), [concept.name for concept in data.concepts]) == (20, concepts)
     assert note in said(data) if note else said(data) == ""
     assert concepts != ["colour"] or data.concepts[0].values == ("g", "n", "w", "y")
@@ -238,7 +242,7 @@ RELEASED_IDS = {
 
 @pytest.mark.parametrize("file", RELEASED_IDS)
 def test_only_a_table_whose_results_change_gets_new_ids(file, tmp_path):
-    study = Study("?", [Arm("a")], {"data.name": "table", "model.name": "cbm", "train.epochs": 1}, seeds=1)
+    study = Study("?", [Arm("a")], {"data.name": "table", "model.name": "cbm", "train.epochs": 1} | AS_PUBLISHED, 1)
     sweep_here(study, tmp_path, data=TABLES / file)
     released, was_right = RELEASED_IDS[file]
     assert (analysis.load(tmp_path).runs.run_id.item() == released) == was_right

@@ -17,7 +17,9 @@ from cbmcore.built_in import SOURCES
 from cbmcore.data.ceiling import concept_ceiling
 from cbmcore.data.clip import read_phrases
 from cbmcore.data.dataset import group_ids
+from cbmcore.data.decoding import Decoding
 from cbmcore.data.inputs import open_image
+from cbmcore.data.leaks import void_reasons
 from cbmcore.data.source import load_annotations
 from cbmcore.data.sources import cub, mpi3d, shapes3d
 from cbmcore.data.sources.factors import lookup_dataset
@@ -101,7 +103,7 @@ def test_a_partial_copy_and_an_unreadable_image(cub_copy):
     assert "12 of 72 rows have no image" in " ".join(data.notes)
     image = cub_copy / "CUB_200_2011/images/001.Bird/3.jpg"
     image.write_bytes(image.read_bytes()[:-300])
-    with pytest.raises(UserError, match=r"1 unreadable image.*3\.jpg"):
+    with pytest.raises(UserError, match=r"1 image\(s\) can't be read.*3\.jpg"):
         assert cbmcore.load("cub", cub_copy).fingerprint
 
 
@@ -130,7 +132,7 @@ def test_celeba_reads_the_same_from_both_formats(generated, tmp_path):
     assert np.array_equal(official.concept_values, np.delete(values, 2, 1) > 0)
     leaky = cbmcore.load("celeba", tmp_path, target="arched_eyebrows", target_as_concept=True)
     assert np.array_equal(leaky.concept_values[:, 1], leaky.labels)
-    assert "gives the answer away" in leaky.notes[0]
+    assert "gives the answer away" in void_reasons(leaky)[0]
 
 
 def test_lad_and_awa2_with_images(generated):
@@ -194,7 +196,8 @@ def test_unusual_images_load_upright_in_rgb(tmp_path):
     }
     for name, (image, options, colour, size) in cases.items():
         image.save(tmp_path / name, **options)
-        assert (open_image(tmp_path / name).getpixel((0, 0)), open_image(tmp_path / name).size) == (colour, size)
+        opened = open_image(tmp_path / name, Decoding((0, 2**16)))
+        assert (opened.getpixel((0, 0)), opened.size) == (colour, size)
 
 
 def test_a_cache_entry_is_built_once_and_never_half():

@@ -9,7 +9,7 @@ import analysis
 import cbmcore
 from cbmcore import Dataset, Variable, Vectors
 from cbmcore.data.dataset import TEST
-from cbmcore.data.splits import cut, with_broken_groups_noted, with_fold
+from cbmcore.data.splits import cut, with_fold
 from sweeps import Arm, Choice, Study
 
 from support import blobs, sweep_here
@@ -22,14 +22,18 @@ def random_subjects(seed):
     groups = rng.permutation(np.repeat(np.arange(count), rng.integers(1, 13, count)))
     labels = rng.choice(3, count, p=[0.6, 0.28, 0.12])[groups]
     labels[rng.random(len(labels)) < 0.03] = 0
-    values = np.zeros((len(labels), 1))
-    return Dataset(Vectors(values), (Variable("c"),), values, Variable("y"), labels, 0 * labels, groups=groups)
+    values, inputs = np.zeros((len(labels), 1)), Vectors(rng.normal(size=(len(labels), 3)))
+    return Dataset(inputs, (Variable("c"),), values, Variable("y"), labels, 0 * labels, groups=groups)
+
+
+def keeps_subjects_whole(data):
+    return len(set(zip(data.groups, data.split, strict=True))) == len(set(data.groups))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_cut_keeps_subjects_whole_and_classes_in_proportion(seed):
     data = cut(random_subjects(seed), TEST, 0.25, seed)
-    assert with_broken_groups_noted(data).cautions == ()
+    assert keeps_subjects_whole(data)
     assert abs(len(data.rows("test")) - 0.25 * len(data)) <= 6
     for label in range(3):
         own = data.split[data.labels == label] == TEST
@@ -43,18 +47,18 @@ def test_folds_test_each_row_once(seed, grouped):
     data = data if grouped else replace(data, groups=None)
     folds = [with_fold(data, count, fold, seed) for fold in range(count)]
     assert (sum(fold.split == TEST for fold in folds) == 1).all()
-    assert all(with_broken_groups_noted(fold).cautions == () for fold in folds)
+    assert not grouped or all(keeps_subjects_whole(fold) for fold in folds)
     per_class = np.array([np.bincount(fold.labels[fold.rows("test")], minlength=3) for fold in folds])
     assert (
         per_class.min() > 0 and (np.ptp(per_class, axis=0) <= (0.15 * per_class.mean(0) + 20 if grouped else 2)).all()
     )
 
 
-def test_a_given_split_that_breaks_the_groups_is_warned_of(tmp_path):
+def test_a_given_split_that_breaks_the_groups_is_refused(tmp_path):
     frame = blobs(80).assign(patient=np.arange(80) // 4, split=["train"] * 62 + ["test"] * 18)
     frame.to_csv(tmp_path / "t.csv", index=False)
-    (caution,) = cbmcore.load("table", tmp_path / "t.csv", group="patient").cautions
-    assert "1 of 20 subjects, with 4 rows" in caution
+    with pytest.raises(cbmcore.UserError, match="1 of the 20 subjects of 'patient', with 4 rows"):
+        cbmcore.load("table", tmp_path / "t.csv", group="patient")
 
 
 def test_folds_are_one_comparison_and_no_search_sees_the_rows_that_its_winner_is_tested_on(tmp_path):
@@ -63,7 +67,7 @@ def test_folds_are_one_comparison_and_no_search_sees_the_rows_that_its_winner_is
     study = Study("?", [Arm("a", search={"train.lr": Choice(0.01, 0.03)}), Arm("b")], keys, seeds=1, samples=2)
     sweep_here(study, tmp_path / "out", data=file, keep="all")
     results = analysis.load(tmp_path / "out")
-    assert analysis.tables(results)["test/matryoshka_table_1"]["Accuracy (%) n"].tolist() == [3, 3]
+    assert analysis.tables(results)["test/matryoshka_table_1"]["Accuracy (%) n"].tolist() == [3, 3, 3]
     tested = results.predictions.merge(results.runs[["run_id", "arm"]]).query("split == 'test' and arm == 'a'")
     assert sorted(tested["sample"]) == list(range(600))
     for _, search in results.runs[results.runs.arm == "a"].groupby("search_id"):

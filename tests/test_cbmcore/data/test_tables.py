@@ -126,11 +126,8 @@ def test_what_spoils_a_study_is_pointed_out(tmp_path):
     ]
     data = load(tmp_path, "\n".join(["image,label,split,serial,copy,always,one,two", *rows]))
     found = "\n".join(warnings(data))
-    assert len(warnings(data)) == 4
-    assert all(
-        text in found
-        for text in ("'copy' equals the target", "'serial' looks like an id", "photos/23.png", "no training sample")
-    )
+    assert len(warnings(data)) == 2 and "'copy' equals the target" in found and "no training sample" in found
+    assert data.other_columns["serial"] == "row number" and "photos/23.png" not in data.inputs.names
     assert (describe(data).facts["Constant"], describe(data).facts["Duplicates"]) == ("1: always", "1: one = two")
 
 
