@@ -179,6 +179,30 @@ class ConceptModel(nn.Module, ABC):
         """[B, K] for the policy `learned`, if the model has learnt which concept to ask for. The highest goes next."""
         raise NotImplementedError
 
+    def answer_chances(self, state: Tensor) -> Tensor:
+        """[B, K, V, C] for the policy `information`: the chance that the expert names each value, given each class.
+
+        A model may offer it if its concepts are independent given the class, so that each answer multiplies the
+        classes' probabilities by these chances.
+        """
+        raise NotImplementedError
+
+    def answer_indices(self, columns: Tensor) -> Tensor:
+        """[B, K] for concepts [B, D], which of those V values each is."""
+        raise NotImplementedError
+
+    def probabilities_after(self, state: Tensor, correction: Correction | None) -> Tensor:
+        """[B, D] the concepts' probabilities under a correction. By default only the corrected ones change."""
+        return corrected(self.concept_probabilities(state), correction)
+
+    def class_table(self) -> Tensor | None:
+        """[C, D] what the model believes of each class's concepts, if it holds such a table."""
+        return None
+
+    def side_channel_output(self, state: Tensor, correction: Correction | None, is_open: bool) -> Tensor:
+        """The full head's output with the path around the concepts open or shut, if one set of weights serves both."""
+        raise NotImplementedError
+
     def head_parameters(self) -> Iterable[nn.Parameter]:
         """The parameters that `train.head_lr` applies to. By default, those of the submodule `head`."""
         head = getattr(self, "head", None)
@@ -204,6 +228,11 @@ class ConceptModel(nn.Module, ABC):
         if self.class_weight is None:
             return F.cross_entropy(output, target)
         return F.cross_entropy(output, target, self.class_weight, reduction="sum") / len(target)
+
+    @classmethod
+    def offers(cls, method: str) -> bool:
+        """Whether the model defines this optional method."""
+        return getattr(cls, method) is not getattr(ConceptModel, method)
 
     def head_for(self, k: int) -> int:
         """The matched head for k corrected concepts: the smallest that reads them all."""

@@ -12,6 +12,7 @@ from cbmcore.built_in import MODELS, SOURCES
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.describe import lack_of_inputs
 from cbmcore.data.ordering import METHODS, read_order
+from cbmcore.data.sizes import check_cells
 from cbmcore.data.source import DataSource
 from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.parts.backbones import BackboneConfig
@@ -100,6 +101,7 @@ class RunConfig:
         model, name, count = self.model_type, self.model.name, len(dataset.concepts)
         if problem := lack_of_inputs(dataset):
             raise UserError(problem)
+        check_cells(dataset)
         if self.concept_count(dataset) > count:
             raise UserError(f"model.top_k={self.model.top_k}, but the data has {count} concepts.")
         if dataset.test_noise and isinstance(self.model, PhrasesConfig):

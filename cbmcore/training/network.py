@@ -36,6 +36,10 @@ class Blueprint:
     encoder: HubEncoder | None = None
     input_names: tuple[str, ...] = ()
     """The columns that the features or the text came from, if they came from a table."""
+    decimal: str = "auto"
+    """That table's decimal mark."""
+    gaps: tuple[int, ...] = ()
+    """The features that were sometimes empty. Each gets a further input, which is 1 where it is."""
 
     @property
     def reads(self) -> str:
@@ -43,7 +47,7 @@ class Blueprint:
 
     @property
     def pipeline(self) -> Pipeline:
-        columns = self.vector_size if self.reads == "features" else 0
+        columns = self.vector_size + len(self.gaps) if self.reads == "features" else 0
         return Pipeline(self.backbone, self.precision, self.preprocessing, self.encoder, columns)
 
     def to_json(self) -> dict[str, Any]:
@@ -64,6 +68,8 @@ class Blueprint:
             fields["precision"],
             fields["encoder"] and HubEncoder(**fields["encoder"]),
             tuple(fields["input_names"]),
+            fields["decimal"],
+            tuple(fields["gaps"]),
         )
 
 
@@ -81,7 +87,7 @@ class Network(nn.Module):
         self.blueprint = blueprint
         self.preprocessing = None if blueprint.vector_size else blueprint.preprocessing
         self.backbone = None if blueprint.backbone.frozen else blueprint.pipeline.build(load_weights)
-        features = self.backbone.width if self.backbone else blueprint.vector_size
+        features = self.backbone.width if self.backbone else blueprint.vector_size + len(blueprint.gaps)
         problem = Problem(blueprint.concepts, blueprint.target, features, blueprint.side_inputs)
         self.model = MODELS[blueprint.model.name](blueprint.model, problem)
         self.register_buffer("vector_mean", torch.zeros(blueprint.vector_size))
@@ -89,7 +95,11 @@ class Network(nn.Module):
         self.register_buffer("target_scale", torch.tensor([0.0, 1.0]))
 
     def standardise(self, vectors: Tensor) -> Tensor:
-        return (vectors - self.vector_mean) / self.vector_std
+        """An empty feature gets the training mean."""
+        values = (vectors - self.vector_mean) / self.vector_std
+        if not self.blueprint.gaps:
+            return values
+        return torch.cat([values.nan_to_num(), vectors[:, list(self.blueprint.gaps)].isnan().float()], 1)
 
     def features(self, inputs: Tensor, augment: str = "none", draws: Tensor | None = None) -> tuple[Tensor, ...]:
         """uint8 pixels, tokens or standardised vectors to features, followed by any auxiliary ones."""

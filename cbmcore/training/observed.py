@@ -42,6 +42,16 @@ class Observed:
         truth = Batch(*(values[index] for values in self.truth))
         return replace(self, rows=self.rows[index.cpu().numpy()], state=self.state[index], truth=truth)
 
+    @cached_property
+    def is_correctable(self) -> bool:
+        """Whether the model predicts concepts, and an expert would know any of them."""
+        return not self.model.no_concepts and bool(self.truth.known.any())
+
+    def labelled(self) -> Self:
+        """The samples that have any known concept, or all if none has."""
+        has_labels = self.truth.known.any(1)
+        return self if has_labels.all() or not has_labels.any() else self.take(has_labels.nonzero()[:, 0])
+
     @torch.no_grad()
     def map(self, function: Callable[..., Tensor], *per_sample: Tensor) -> Tensor:
         """`function(state, *per_sample)` over as many samples at a time as the model can take."""

@@ -7,9 +7,11 @@ from functools import lru_cache
 import numpy as np
 
 from cbmcore.data.clip import lacks_quick_gelu
-from cbmcore.data.dataset import Dataset
+from cbmcore.data.dataset import ENOUGH_KNOWN, Dataset
+from cbmcore.data.decoding import Depth
 from cbmcore.data.inputs import ImageFiles, Texts, Vectors
 from cbmcore.data.ordering import is_reordered_by_gaps
+from cbmcore.models.baselines.hard import Hard
 from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.cbm import BottleneckConfig
 from cbmcore.models.parts import hub_encoders
@@ -24,8 +26,10 @@ class Revision:
     reason: str
     applies: Callable[[RunConfig, Dataset], bool]
     tag: str = ""
-    """It is hashed into the run id, so that earlier runs leave the study and are trained again. A revision without a
-    tag raises the training version instead: earlier runs stay, marked as outdated."""
+    """It is hashed into the run id, so that earlier runs leave the study and are trained again."""
+    changes_data: bool = False
+    """Whether the data's fingerprint changes, which has the same effect. A revision with neither raises the training
+    version: earlier runs stay, marked as outdated."""
 
 
 def _has_other_preprocessing(config: RunConfig, dataset: Dataset) -> bool:
@@ -62,6 +66,14 @@ def _has_features_on_other_scales(dataset: Dataset) -> bool:
     return bool(((std > 1e-6 * std.mean()) != (std > 1e-7 * np.abs(mean))).any())
 
 
+def _has_few_labels(config: RunConfig, dataset: Dataset) -> bool:
+    return dataset.least_known_on_train < ENOUGH_KNOWN and not config.model_type.no_concepts
+
+
+def _has_deep_or_paged_images(config: RunConfig, dataset: Dataset) -> bool:
+    return isinstance(dataset.inputs, ImageFiles) and any(depth != Depth() for depth in dataset.inputs.depths)
+
+
 # Entries are never removed or reordered. A change that every config of a model feels raises that model's
 # `training_version` instead.
 REVISIONS = (
@@ -93,12 +105,25 @@ REVISIONS = (
         lambda config, _: isinstance(config.model, BottleneckConfig) and config.model.training_corrections > 0,
         "whole corrections",
     ),
+    Revision(
+        "the hard CBM's head is trained on true concepts",
+        lambda config, _: issubclass(config.model_type, Hard),
+        "true bits",
+    ),
+    Revision("concepts with few labels keep their weight in the loss", _has_few_labels, "few labels"),
+    Revision("identical inputs stay in one split", lambda _, dataset: dataset.has_copies, changes_data=True),
+    Revision(
+        "a column of subjects is found by its structure",
+        lambda config, dataset: "group" in dataset.other_columns.values() and not config.data.common("group"),
+        changes_data=True,
+    ),
+    Revision("deep pixels and all pages of an image are read", _has_deep_or_paged_images, changes_data=True),
 )
 
 
 def training_version(config: RunConfig, dataset: Dataset) -> int:
     """Runs of different training versions are never averaged."""
-    untagged = [revision for revision in REVISIONS if not revision.tag]
+    untagged = [revision for revision in REVISIONS if not revision.tag and not revision.changes_data]
     return config.model_type.training_version + sum(revision.applies(config, dataset) for revision in untagged)
 
 

@@ -115,6 +115,8 @@ class Run:
             pipeline.precision,
             pipeline.encoder,
             names_of(inputs),
+            inputs.decimal if isinstance(inputs, Vectors) else "auto",
+            inputs.gaps if isinstance(inputs, Vectors) else (),
         )
         self.network = Network(blueprint, load_weights=trained is None).to(self.device)
         self.model = self.network.model
@@ -130,7 +132,10 @@ class Run:
         concepts = self._tensor(self.dataset.concept_values[rows][:, self.order])
         self.model.columns.fit(concepts, train.balance_concepts, train.balance_scope)
         if self._has_vectors:
-            std, mean = torch.std_mean(self._tensor(self._inputs[rows]), 0)
+            vectors = self._tensor(self._inputs[rows])
+            if self.network.blueprint.gaps:
+                vectors = torch.where(vectors.isnan(), vectors.nanmean(0).nan_to_num(), vectors)
+            std, mean = torch.std_mean(vectors, 0)
             self.network.vector_mean = mean
             # A backbone's features share one scale. A table's columns each have their own unit.
             noise = 1e-7 * mean.abs() if isinstance(self.dataset.inputs, Vectors) else 1e-6 * std.mean()
@@ -190,15 +195,16 @@ class Run:
         return alone.infer(split, "features")
 
     def observe(self, split: str, most: int | None = None) -> Observed:
-        """The model's states on a split, or on a seeded sample of at most so many of its rows."""
-        feed = self.feed(split)
+        """The model's states on a split, or on a seeded sample of at most so many rows, those with concepts first."""
+        feed, rows = self.feed(split), self.dataset.rows(split)
         index = torch.arange(len(feed))
         if most is not None and len(feed) > most:
-            index = torch.randperm(len(feed), generator=torch.Generator().manual_seed(0))[:most]
+            index = torch.randperm(len(feed), generator=torch.Generator().manual_seed(0))
+            is_unlabelled = ~np.isin(rows, self.dataset.labelled(rows))
+            index = index[torch.from_numpy(is_unlabelled)[index].argsort(stable=True)[:most]]
         truth = Batch(*(values[index.to(self.device)] for values in feed.truth))
-        rows = self.dataset.rows(split)[index.numpy()]
         state = self.infer(split, index=index)
-        return Observed(self.network, self.dataset, self.order, self.seed, split, rows, state, truth)
+        return Observed(self.network, self.dataset, self.order, self.seed, split, rows[index.numpy()], state, truth)
 
     def calibrate(self, most: int | None = None) -> Observed:
         """Set the values that corrections write, from the training set, whose observation is returned."""

@@ -15,16 +15,25 @@ def _from_version_1(blueprint: Json) -> Json:
 
 
 def _from_version_2(blueprint: Json) -> Json:
-    """Version 3 has images that aren't square, and pools text with the modules of sentence-transformers."""
+    """Version 3 has images that aren't square, a window for deep pixels, the pages of a TIFF file, a table's decimal
+    mark, and empty features. It pools text with the modules of sentence-transformers."""
     preprocessing, encoder = blueprint["preprocessing"], blueprint["encoder"]
     if preprocessing:
         kept = {name: preprocessing[name] for name in ("crop", "interpolation", "mean", "std")}
         shapes = {"size": [preprocessing["size"]] * 2, "resized": [preprocessing["stored"]] * 2}
         preprocessing = kept | shapes | {"fit": "stretch" if preprocessing.get("squash") else "crop"}
+        preprocessing["decoding"] = {"window": [0, 2**16], "reads_pages": False}
     if encoder and encoder["reads"] == "text" and encoder["pooling"] != "tower":
         mode = {"first": "cls", "last": "lasttoken"}.get(encoder["pooling"], encoder["pooling"])
         encoder = encoder | {"pooling": "modules", "modules": [pooling_spec(mode)]}
-    return blueprint | {"preprocessing": preprocessing, "encoder": encoder}
+    decimal = blueprint.get("provenance", {}).get("config", {}).get("data.decimal", "auto")
+    return blueprint | {
+        "preprocessing": preprocessing,
+        "encoder": encoder,
+        "decimal": decimal,
+        "gaps": [],
+        "operating_point": None,
+    }
 
 
 _UPGRADES: dict[int, Callable[[Json], Json]] = {1: _from_version_1, 2: _from_version_2}

@@ -2,12 +2,14 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from cbmcore.base.about import About
-from cbmcore.base.ranges import LogUniform
+from cbmcore.base.optimisation import TrainConfig
+from cbmcore.base.ranges import Uniform
 from cbmcore.models.baselines.sampled import SCBM_TRAINING, SampledConfig, SampledModel
-from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_model
+from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, register_model
 
 
 @register_model("hard")
@@ -16,17 +18,23 @@ class Hard(SampledModel):
 
     Config = SampledConfig
     about = About(
-        "The head reads sampled bits, so it can't read anything from their probabilities.",
+        """The concepts are trained first, and the head then on the true concepts. So no task gradient reaches the
+        encoder. In use the head reads sampled bits, and can't read anything from their probabilities.""",
         r"q = \frac{1}{M} \sum_m \mathrm{softmax}(h(b^m)), \quad b_j^m \sim \mathrm{Bernoulli}(p_j)",
         "Havasi et al. (2022), Addressing Leakage in Concept Bottleneck Models",
-        "Training is straight-through. Evaluation reuses one stored draw of the noise, as in `arcbm` and `scbm`.",
+        """Where a concept is unknown, the head is trained on a sample of it. Evaluation reuses one stored draw of the
+        noise, as in `arcbm` and `scbm`.""",
     )
-    authors: ClassVar = SCBM_TRAINING
-    search: ClassVar = {"model.concept_weight": LogUniform(0.02, 3)}
+    authors: ClassVar = SCBM_TRAINING | {"train.epochs": 200, "train.head_epochs": 100}
+    search: ClassVar = {"model.dropout": Uniform(0, 0.6)}
+    training_version = 2
 
     def __init__(self, config: SampledConfig, problem: Problem) -> None:
         super().__init__(config, problem)
         self.encoder = config.encoder(problem.features, self.columns.width)
+
+    def phases(self, train: TrainConfig) -> list[Phase]:
+        return [Phase("concepts", train.epochs), Phase("independent", train.head_epochs or train.epochs, "state")]
 
     def prepare(self, train: Batch, features: object) -> None:
         self.encoder[-1].get_parameter("bias").data.copy_(self.columns.prior_logits(train.concepts, train.known))
@@ -38,8 +46,7 @@ class Hard(SampledModel):
         return self.average(self.clamped_bits(state[:, None], correction))
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
-        bits = self.relaxed_bits(state[:, None].expand(-1, self.config.samples, -1), step.progress)
-        return {
-            "task": self.task_loss(self.average(bits), batch.target),
-            "concept": self.config.concept_weight * self.columns.loss(state, batch.concepts, batch.known),
-        }
+        if step.phase == "concepts":
+            return {"concept": self.config.concept_weight * self.columns.loss(state, batch.concepts, batch.known)}
+        sampled = (torch.rand_like(state) < state.sigmoid()).float()
+        return {"task": self.task_loss(self.head(torch.where(batch.known, batch.concepts, sampled)), batch.target)}

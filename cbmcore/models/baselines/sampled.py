@@ -41,11 +41,6 @@ class SampledModel(ConceptModel):
         self.register_buffer("thresholds", torch.rand(config.samples, self.columns.width).logit(1e-6))
         self.rows_at_once = max(8, 2**20 // self.thresholds.numel())
 
-    def relaxed_bits(self, logits: Tensor, progress: float) -> Tensor:
-        """Straight-through relaxed Bernoulli samples of logits [B, M, D], cooled from 1 to 0.5."""
-        soft = ((logits - torch.rand_like(logits).logit_(1e-6)) / 0.5**progress).sigmoid()
-        return soft + (soft.round() - soft).detach()
-
     def average(self, bits: Tensor) -> Tensor:
         """ln mean_m softmax(head(bits_m)): [B, M, D] to [B, C]."""
         if self.training:

@@ -131,9 +131,9 @@ class Scbm(SampledModel):
         logits = mean[:, None] + white @ factor.mT  # [B, M, D]
 
         cells = self.columns.binary_losses(logits, batch.concepts[:, None].expand_as(logits))
-        log_likelihood = -(cells * batch.known[:, None]).sum(2)  # [B, M]
+        log_likelihood = -(cells * (batch.known * self.columns.label_weight)[:, None]).sum(2)  # [B, M]
         concept_loss = math.log(samples) - log_likelihood.logsumexp(1).mean()
-        bits = self.relaxed_bits(logits, step.progress)
+        bits = _relaxed_bits(logits, step.progress)
         terms = {
             "task": self.task_loss(self.average(bits), batch.target),
             "concept": self.config.concept_weight * concept_loss,
@@ -231,6 +231,12 @@ class Scbm(SampledModel):
     def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
         yield self.predict(state)
         yield from self._outputs(state, values, turn, range(1, count + 1))
+
+
+def _relaxed_bits(logits: Tensor, progress: float) -> Tensor:
+    """Straight-through relaxed Bernoulli samples of logits [B, M, D], cooled from 1 to 0.5."""
+    soft = ((logits - torch.rand_like(logits).logit_(1e-6)) / 0.5**progress).sigmoid()
+    return soft + (soft.round() - soft).detach()
 
 
 def _inverse(factor: Tensor) -> Tensor:

@@ -120,5 +120,5 @@ class Minimal(Bottleneck):
         return (self.write(train.concepts, columns) * train.known).sum(0) / train.known.sum(0).clamp(min=1)
 
     def penalties(self, mean: Tensor, batch: Batch, columns: Columns) -> dict[str, Tensor]:
-        error = (mean - self.write(batch.concepts, columns)).square() * batch.known
+        error = (mean - self.write(batch.concepts, columns)).square() * batch.known * columns.label_weight
         return {"bottleneck": self.weight * IB_SCALE / len(mean) * error.sum()}

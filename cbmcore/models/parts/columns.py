@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cbmcore.data.dataset import Variable
+from cbmcore.data.dataset import ENOUGH_KNOWN, Variable
 
 
 class Columns(nn.Module):
@@ -24,6 +24,8 @@ class Columns(nn.Module):
     std: Tensor
     positive_weight: Tensor
     """[D] r = negatives / positives on train, or 1 without imbalance weights."""
+    label_weight: Tensor
+    """[D] above 1 for a concept with few labels, whose loss would otherwise vanish beside the task's."""
 
     def __init__(self, concepts: tuple[Variable, ...]) -> None:
         super().__init__()
@@ -44,6 +46,7 @@ class Columns(nn.Module):
         self.register_buffer("mean", torch.zeros(self.width))
         self.register_buffer("std", torch.ones(self.width))
         self.register_buffer("positive_weight", torch.ones(self.width), persistent=False)
+        self.register_buffer("label_weight", torch.ones(self.width), persistent=False)
 
     def fit(self, values: Tensor, balance: bool, weighted: str = "positives") -> None:
         """Take the statistics of the training values [N, K]. `weighted` is `train.balance_scope`."""
@@ -51,6 +54,8 @@ class Columns(nn.Module):
         std = (values - mean).square().nanmean(0).sqrt().nan_to_num()
         self.mean = torch.where(self.continuous, mean[self.owner], 0)
         self.std = torch.where(self.continuous & (std[self.owner] > 0), std[self.owner], 1)
+        known_share = (~values.isnan()).sum(0).clamp(min=1) / len(values)
+        self.label_weight = (ENOUGH_KNOWN / known_share).clamp(min=1)[self.owner]
         self.weighted = weighted if balance else "none"
         if balance:
             columns, known = self.encode(values)
@@ -112,4 +117,4 @@ class Columns(nn.Module):
             cells = torch.where(self.continuous, (logits - truth).square(), cells)
             for span in self.categorical if softmax else ():
                 cells[:, span] = -truth[:, span] * logits[:, span].log_softmax(1)
-        return (cells * known).sum() / len(logits)
+        return (cells * known * self.label_weight).sum() / len(logits)

@@ -21,7 +21,8 @@ from torch import Tensor, nn
 
 from cbmcore.base.cache import cached_json, digest, file_digest, file_stamp
 from cbmcore.base.errors import UserError
-from cbmcore.data.images import Fit, Preprocessing
+from cbmcore.data.images import Preprocessing
+from cbmcore.data.inputs import Fit
 from cbmcore.models.parts.sentence_modules import WEIGHTS_FILE, ModuleSpec, build_modules, read_specs
 
 PREFIX = "hf:"

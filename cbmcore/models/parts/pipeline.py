@@ -1,7 +1,7 @@
 """The way from a dataset's inputs to a backbone's features: preprocessing or tokens, the network, and its precision."""
 
 from dataclasses import asdict, dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 from cbmcore.base.cache import digest
 from cbmcore.data.images import Preprocessing
@@ -37,7 +37,8 @@ class Pipeline:
 
     def key(self) -> str:
         """A key of what a frozen backbone makes of any sample."""
-        steps = [asdict(step) for step in (self.preprocessing, self.encoder) if step]
+        steps = [self.preprocessing.key()] if self.preprocessing else []
+        steps += [asdict(self.encoder)] if self.encoder else []
         return digest(self.backbone.identity(), self.backbone.frozen_keys(), self.precision, steps)
 
     def build(self, load_weights: bool = True) -> Backbone:
@@ -75,6 +76,9 @@ def preprocessing_for(backbone: BackboneConfig, inputs: ImageArray | ImageFiles)
     preprocessing = _usual_preprocessing(backbone, rendered_side)
     if rendered_side:  # Rendered images are resized whole.
         preprocessing = replace(preprocessing, resized=(rendered_side, rendered_side), crop=False)
+    if isinstance(inputs, ImageFiles):
+        whole: dict[str, Any] = {"resized": preprocessing.size, "fit": inputs.fit} if inputs.fit else {}
+        preprocessing = replace(preprocessing, decoding=inputs.decoding, **whole)
     return preprocessing if backbone.normalise else replace(preprocessing, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
 
 

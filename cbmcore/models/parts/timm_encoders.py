@@ -10,7 +10,8 @@ from torch import nn
 
 from cbmcore.base.cache import cached_json, digest
 from cbmcore.base.errors import UserError, some, unknown
-from cbmcore.data.images import Fit, Preprocessing
+from cbmcore.data.images import Preprocessing
+from cbmcore.data.inputs import Fit
 from cbmcore.models.parts.own_backbones import BACKBONES
 from cbmcore.models.parts.small_networks import BUILT_IN
 

@@ -29,7 +29,9 @@ def build(name, concepts=4, **options):
 
 
 def test_matryoshka_loss_is_equation_4():
-    model, logits, batch = build("matryoshka", nesting="1-2-4", level_weights="3-2-0.5", concept_weight=0.7)
+    model, logits, batch = build(
+        "matryoshka", nesting="1-2-4", level_weights="3-2-0.5", concept_weight=0.7, training_corrections=0
+    )
     terms = model.loss_terms(logits, batch, STEP)
     heads = [model.head.at[str(d)][0] for d in (1, 2, 4)]
     task = sum(
@@ -73,7 +75,7 @@ def test_the_minimal_concept_head_learns_again_from_the_worst_start():
 
 
 def test_a_correction_writes_the_training_mean_and_imbalance_weights_the_positives():
-    model, _, _ = build("cbm", 2)
+    model, _, _ = build("cbm", 2, correction="mean")
     values = torch.tensor([[1, 0], [0, 0], [0, 0], [np.nan, 0]])
     model.columns.fit(values, balance=True)
     assert model.columns.positive_weight.tolist() == [2, 1]
@@ -96,11 +98,17 @@ def test_nesting_labels():
         parse_nesting("8-16-64", 32)
 
 
-def test_hard_bits_are_binary_with_a_gradient_and_average_to_the_exact_sum():
+def test_no_task_gradient_reaches_the_hard_cbms_encoder(table):
+    config = model_config("hard", table) | {"train.epochs": 2}
+    first, second = (cbmcore.train(config | {"train.head_epochs": n}, table).model for n in (1, 3))
+    assert torch.equal(first.encoder[1].weight, second.encoder[1].weight)
+    model, logits, batch = build("hard")
+    loss = model.loss_terms(logits, batch, Step("independent", 0, 0))["task"]
+    torch.testing.assert_close(loss, F.cross_entropy(model.head(batch.concepts), batch.target))
+
+
+def test_hard_bits_average_to_the_exact_sum():
     model, logits, _ = build("hard", samples=20_000)
-    bits = model.relaxed_bits(logits.requires_grad_()[:, None], 0.5)
-    assert set(bits.flatten().tolist()) == {0, 1}
-    assert (torch.autograd.grad(bits.sum(), logits)[0] > 0).all()
     every = torch.tensor(list(itertools.product([0.0, 1], repeat=4)))
     chances = torch.where(every.bool(), logits[:, None].sigmoid(), 1 - logits[:, None].sigmoid()).prod(2)
     torch.testing.assert_close(model.predict(logits).exp(), chances @ model.head(every).softmax(1), atol=0.005, rtol=0)
@@ -244,7 +252,7 @@ def test_the_clip_models_run_from_phrases(generated):
 
 
 def test_one_random_level_a_step_has_the_task_loss_of_all_levels_in_expectation():
-    options = {"nesting": "1-2-4", "level_weights": "3-2-0.5"}
+    options = {"nesting": "1-2-4", "level_weights": "3-2-0.5", "training_corrections": 0}
     every, logits, batch = build("matryoshka", **options)
     random, _, _ = build("matryoshka", level_sampling="random", **options)
     drawn = [random.loss_terms(logits, batch, Step("joint", 0, draw))["task"] for draw in (0.1, 0.5, 0.9)]

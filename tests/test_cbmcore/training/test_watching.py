@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import cbmcore
-from cbmcore.training import watch
+from cbmcore.training import early_stopping
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import Run
@@ -44,7 +44,7 @@ def test_the_best_validation_epoch_is_kept_and_patience_ends_the_run(monitor, ta
 
 def test_the_plateau_schedule_is_torchs(table, monkeypatch):
     values = [1, 2, 2, 1, 1, 3, 1, 1, 1, 1, 4, 0]
-    monkeypatch.setattr(watch, "monitored", lambda *_, given=iter(values): next(given))  # noqa: B008
+    monkeypatch.setattr(early_stopping, "monitored", lambda *_, given=iter(values): next(given))  # noqa: B008
     trainer = new_trainer(table, schedule="plateau", plateau_epochs=2, step_factor=0.5, epochs=len(values))
     optimiser = torch.optim.SGD([torch.zeros(1)], trainer.config.lr)
     schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimiser, "max", 0.5, patience=1, threshold=0)
@@ -71,7 +71,7 @@ def test_all_of_them_survive_a_resume_after_any_epoch(mode, table):
     keys = ALL_AT_ONCE | {"lr": 0.3, "clip_norm": 2, "mode": mode}
     whole = new_trainer(table, **keys)
     list(whole.epochs())
-    assert whole.trained < whole.total and whole._watch.drops > 0
+    assert whole.trained < whole.total and whole._stopping.drops > 0
     resumed = new_trainer(table, **keys)
     while next(resumed.epochs(), None):
         saved, resumed = pack(resumed.state(), {}), new_trainer(table, **keys)

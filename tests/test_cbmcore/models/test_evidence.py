@@ -1,0 +1,160 @@
+"""The evidence model and the policy `information`, against sums over every outcome."""
+
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.stats import entropy
+
+import cbmcore
+from cbmcore import Correction, Problem, UserError, Variable
+from cbmcore.built_in import MODELS
+from cbmcore.evaluation.correcting.information import INFORMATION, Interview
+from cbmcore.evaluation.correcting.interventions import Simulation, Tuning
+from cbmcore.evaluation.correcting.situation import Situation
+
+from support import blobs, model_config
+
+CONCEPTS = (Variable("a"), Variable.numbered("b", 3), Variable("c"))
+SIZES, NONE = (2, 3, 2), [np.nan] * 3
+
+
+def random_model(concepts=CONCEPTS, scale=1.0, **options):
+    torch.manual_seed(0)
+    kind = MODELS["evidence"]
+    model = kind(kind.Config(encoder_hidden=0, **options), Problem(concepts, Variable.numbered("y", 4), 5)).eval()
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.normal_(0, scale)
+    return model, model.encode(torch.randn(2, 5))
+
+
+def told(model, *values):
+    return Correction(*model.columns.encode(torch.tensor(values, dtype=torch.float)))
+
+
+def enumerated(model, state):
+    """p(c₀, c₁, c₂, y | x) of one sample, from the definition."""
+    logits, side = state[:9].view(3, 3).double(), state[9:].double() * model.config.side_channel
+    joint = np.zeros((*SIZES, 4))
+    for values in product(*map(range, SIZES)):
+        weight = (model.prior + side).exp()
+        for j, (value, size) in enumerate(zip(values, SIZES, strict=True)):
+            weight = weight * logits[j, :size].softmax(0)[value] * model.table[j, :size].softmax(0)[value]
+        joint[values] = weight
+    return joint / joint.sum()
+
+
+def heard(joint, concept, answer, error):
+    """The joint distribution times the chance of this answer."""
+    chances = np.where(np.arange(SIZES[concept]) == answer, 1 - error, error / (SIZES[concept] - 1))
+    return joint * np.expand_dims(chances, [axis for axis in range(4) if axis != concept])
+
+
+def classes(joint):
+    return joint.sum((0, 1, 2)) / joint.sum()
+
+
+@pytest.mark.parametrize(("error", "side_channel"), product([0, 0.1], [True, False]))
+def test_the_closed_forms_are_the_sums_over_every_outcome(error, side_channel):
+    model, state = random_model(expert_error=error, side_channel=side_channel)
+    for answers in product(*([np.nan, *range(size)] for size in SIZES)):
+        joint = enumerated(model, state[0])
+        for concept, answer in enumerate(answers):
+            joint = joint if np.isnan(answer) else heard(joint, concept, answer, error)
+        correction = told(model, answers)
+        np.testing.assert_allclose(model.predict(state[:1], correction).exp()[0], classes(joint), atol=1e-5)
+        if np.isnan(answers[1]):
+            expected = joint.sum((0, 2, 3)) / joint.sum()
+            np.testing.assert_allclose(model.probabilities_after(state[:1], correction)[0, 1:4], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("units", [(0, 1, 2), (0, 1, 1)])
+def test_a_questions_score_is_the_mutual_information_of_answer_and_class_for_each_unit_of_cost(units):
+    model, state = random_model(expert_error=0.1)
+    values, costs = torch.tensor([[1, np.nan, np.nan]]), torch.tensor([1.0, 2, 5])
+    situation = Situation(model, state[:1], values, torch.tensor(units), torch.Generator(), costs=costs)
+    scores, joint = Interview(situation)(situation, ~values.isnan())[0], heard(enumerated(model, state[0]), 0, 1, 0.1)
+    for concept in (1, 2):
+        members, expected = [j for j in range(3) if units[j] == units[concept]], entropy(classes(joint))
+        for answers in product(*(range(SIZES[j]) for j in members)):
+            after = joint
+            for j, answer in zip(members, answers, strict=True):
+                after = heard(after, j, answer, 0.1)
+            expected -= after.sum() / joint.sum() * entropy(classes(after))
+        assert scores[concept].item() == pytest.approx(expected / costs[members].sum().item(), abs=1e-5)
+
+
+def test_corrections_commute():
+    model, state = random_model(expert_error=0.05)
+    values, turns = (
+        told(model, [1, 2, 0], [0, 1, 1]).values,
+        torch.tensor([[0, 1, 1, 1, 2], [2, 0, 0, 0, 1], [1, 2, 2, 2, 0]]),
+    )
+    first, *others = (list(model.predict_along(state, values, turn.expand(2, -1), 3)) for turn in turns)
+    for other in others:
+        assert not torch.allclose(other[1], first[1])
+        torch.testing.assert_close(other[3], first[3])
+
+
+@pytest.mark.parametrize("side_channel", [False, True])
+def test_only_the_side_channel_lets_the_input_matter_once_every_concept_is_given(side_channel):
+    model, state = random_model(expert_error=0, side_channel=side_channel)
+    first, second = model.predict(state, told(model, [1, 2, 0], [1, 2, 0]))
+    assert torch.allclose(first, second, atol=1e-4) != side_channel
+    assert not torch.allclose(*model.predict(state), atol=1e-2)
+
+
+def test_two_thousand_concepts_do_not_underflow_in_bf16():
+    model, state = random_model(tuple(Variable(f"c{j}") for j in range(2000)), scale=3.0)
+    state, correction = state.bfloat16(), told(model, *torch.randint(2, (2, 2000)).tolist())
+    with torch.autocast("cpu", torch.bfloat16):
+        outputs = [model.predict(state), model.predict(state, correction), model.concept_probabilities(state)]
+    assert all(output.isfinite().all() for output in outputs)
+    torch.testing.assert_close(outputs[1], model.predict(state.float(), correction))
+
+
+@pytest.fixture(scope="module")
+def run(table):
+    return cbmcore.train(model_config("evidence", table), table)
+
+
+def test_the_policy_sees_neither_the_label_nor_a_concept_that_it_has_not_asked_for(run):
+    seen = run.observe("test")
+    turns = Simulation(seen, INFORMATION, Tuning()).rollouts().turn
+    values = seen.dataset.concept_values.copy()
+    cells = np.ix_(seen.rows, seen.order)
+    values[cells] = np.where(turns.numpy() >= 2, 1 - values[cells], values[cells])
+    dataset = replace(seen.dataset, concept_values=values, labels=(seen.dataset.labels + 3) % 8)
+    truth = seen.truth._replace(concepts=torch.from_numpy(values[cells]), target=(seen.truth.target + 3) % 8)
+    changed = Simulation(replace(seen, dataset=dataset, truth=truth), INFORMATION, Tuning()).rollouts().turn
+    assert torch.equal(changed.clamp(max=3), turns.clamp(max=3)) and not torch.equal(changed, turns)
+
+
+def test_asking_by_information_beats_asking_at_random_and_stops_at_its_target(run):
+    values = cbmcore.evaluate(run, metrics=["correction_auc@information", "correction_auc@random", "questions"])
+    assert values["correction_auc@information", 8] > values["correction_auc@random", 8] + 0.01
+    assert values["ask@0.95_accuracy", 8] > 0.92 and values["ask@0.8_checked", 8] < values["ask@0.99_checked", 8] < 3
+
+
+def test_the_export_has_the_class_table_and_asks_one_question_at_a_time(run, tmp_path):
+    folder = cbmcore.export(run, tmp_path / "model", target_accuracy=0.99)
+    beliefs, truth = pd.read_csv(folder / "class_table.csv", index_col=0), blobs().groupby("label").first()
+    np.testing.assert_allclose(beliefs, truth[beliefs.columns].astype(float), atol=0.1)
+    asked = {len(cbmcore.Predictor(folder).predict(sample).check_next) for sample in run.dataset.inputs.values[:20]}
+    assert asked == {0, 1}
+
+
+def test_a_continuous_concept_is_binned_on_train_and_a_continuous_target_is_refused(tmp_path):
+    frame = blobs().filter(regex="label|feature")
+    frame["size"] = 10 * frame.label.str[-1].astype(int) + np.random.default_rng(0).normal(0, 2, len(frame))
+    frame.to_csv(table := tmp_path / "t.csv", index=False)
+    run = cbmcore.train(model_config("evidence", table) | {"model.bins": 8}, table)
+    edges = run.model.edges[0] * run.model.columns.std + run.model.columns.mean
+    np.testing.assert_allclose(edges, frame["size"][run.dataset.rows("train")].quantile(np.arange(1, 8) / 8), atol=2)
+    figures = cbmcore.evaluate(run)
+    assert figures["corrected_accuracy", 1] > figures["accuracy", 1] + 0.05
+    with pytest.raises(UserError, match="evidence is defined for classes only"):
+        cbmcore.train(model_config("evidence", table) | {"data.target": "size"}, table)
