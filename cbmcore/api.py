@@ -18,7 +18,14 @@ from cbmcore.data.inputs import Texts as Texts
 from cbmcore.data.inputs import Vectors as Vectors
 from cbmcore.data.ordering import rank_concepts
 from cbmcore.data.source import DataSource as DataSource
-from cbmcore.data.source import ablated, load_annotations, load_dataset, with_validation
+from cbmcore.data.source import (
+    ablated,
+    load_annotations,
+    load_dataset,
+    require_two_classes,
+    with_positive_class,
+    with_validation,
+)
 from cbmcore.data.source import register_dataset as register_dataset
 from cbmcore.evaluation.catalogue import register_metric as register_metric
 from cbmcore.evaluation.correcting.policy import register_policy as register_policy
@@ -90,7 +97,8 @@ def describe(name: str, path: Location | None = None, **options: Any) -> describ
     """
     source = _source(name, options)
     dataset = with_validation(source, load_annotations(source, _path(path)))
-    return describing.describe(ablated(source, dataset), source.origin())
+    require_two_classes(dataset)
+    return describing.describe(ablated(source, with_positive_class(source, dataset)), source.origin())
 
 
 def rank(

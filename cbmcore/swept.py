@@ -24,7 +24,8 @@ from cbmcore.exporting.predictor import Prediction, Predictor, Sample
 from cbmcore.exporting.weights import Weights
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_row
-from cbmcore.store.schema import Row, weights_file
+from cbmcore.store.rows import Row
+from cbmcore.store.schema import weights_file
 from cbmcore.training.config import RunConfig, section_types
 from cbmcore.training.run import Run
 
@@ -132,7 +133,7 @@ def _stored_in(results: "StoredResults", run_id: str) -> Stored:
     folder = results.files[run_id].folder
     row = read_row(folder, run_id)
     for entry in (entry for record in results.records.values() for entry in record.entries if entry.run_id == run_id):
-        return Stored(folder, row | {"study": entry.labels.study, "arm": entry.labels.arm} | entry.paths)
+        return Stored(folder, row | {"study": entry.labels.study, "arm": entry.labels.arm} | entry.fresh_columns)
     return Stored(folder, row)
 
 

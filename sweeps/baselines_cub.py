@@ -56,6 +56,7 @@ STUDY = Study(
     ],
     seeds=ByPreset(1, 3, 3),
     samples=ByPreset(1, 5, 12),
+    papers=("Matryoshka", "Minimal"),
     artefacts=("Matryoshka Table 1", "correction curves"),
 )
 

@@ -69,7 +69,7 @@ _FROZEN: Keys = {"backbone.frozen": True}
 _CONFIGS: dict[str, Keys] = {
     **{name: {} for name in ("vanilla", "cbm", "hard", "cem", "ecbm", "arcbm", "scbm", "hybrid")},
     **dict.fromkeys(("label_free", "sparse", "pcbm", "pcbm_h"), _FROZEN),
-    **{name: {} for name in ("probcbm", "intcem", "mixcem", "minimal", "matryoshka")},
+    **{name: {} for name in ("probcbm", "intcem", "mixcem", "minimal", "matryoshka", "evidence")},
     "minimal_matryoshka": {"model.training_corrections": 0.5, "model.ib_weight": 0.1, "model.level_weights": "power:2"},
 }
 # We chose these ranges, and the first trial above, on validation. No other model had that help.

@@ -28,6 +28,7 @@ STUDY = Study(
     objective="correction_auc",
     seeds=ByPreset(2, 5, 5),
     samples=ByPreset(1, 12, 24),
+    papers=("Matryoshka", "Minimal"),
     artefacts=("the combined model against its parents",),
 )
 

@@ -1,10 +1,13 @@
-"""Your own table: a plain CBM against the Matryoshka and Minimal models.
+"""Your own table: a plain CBM against the Matryoshka, Minimal and evidence models.
 
     cbmsweep run custom --data table.csv
 
 Images go through a frozen DINOv2-small, which is far ahead of ResNets on fine-grained classes, and texts through
 MiniLM. Both need `pip install '.[hf]'`; without that, images go through ResNet-18. `feature:` columns are used as they
 are. The nesting set doubles up to your number of concepts. docs/recipes/own-data.md describes the table.
+
+The settings suit about a thousand medical images with a rare class: classes are weighted equally, configs are chosen by
+balanced accuracy, and weight decay holds the heads back. With equal classes, the first two change nothing.
 """
 
 from importlib.util import find_spec
@@ -24,14 +27,20 @@ STUDY = Study(
         "train.epochs": ByPreset(3, 60, 120),
         "train.batch_size": 64,
         "train.head_lr": 2e-2,
+        "train.weight_decay": 0.05,
+        "train.balance_classes": True,
         "eval.every": 5,
+        "eval.policies": "prefix,random,confidence,confidence:error=0.1",
         "eval.metrics": "calibration,stopping_rule,cka,urr",
     },
     arms=[
-        Arm(name, {"model.name": name}, search=SEARCH, own_search=True)
-        for name in ("cbm", "matryoshka", "minimal", "minimal_matryoshka")
+        *(
+            Arm(name, {"model.name": name}, search=SEARCH, own_search=True)
+            for name in ("cbm", "matryoshka", "minimal", "minimal_matryoshka")
+        ),
+        Arm("evidence", {"model.name": "evidence", "train.lr": 1e-3}, search=SEARCH, own_search=True, if_suited=True),
     ],
-    objective="correction_score",
+    objective="balanced_score",
     seeds=ByPreset(1, 3, 5),
     samples=ByPreset(1, 8, 32),
     artefacts=("results per level", "correction curves", "leakage, if the table has nuisances"),

@@ -29,6 +29,7 @@ STUDY = Study(
         Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka", "model.ib_weight": 5}),
     ],
     seeds=ByPreset(1, 3, 5),
+    papers=("Minimal",),
     artefacts=RENDERED_ARTEFACTS,
 )
 

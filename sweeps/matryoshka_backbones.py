@@ -27,6 +27,7 @@ STUDY = Study(
         SMALL, SMALL, [Arm("matryoshka", grid={"backbone.name": TUNED}), Arm("matryoshka on frozen CLIP", CLIP)]
     ),
     seeds=ByPreset(1, 3, 3),
+    papers=("Matryoshka",),
     artefacts=("Matryoshka Figure 4a",),
 )
 

@@ -15,6 +15,7 @@ STUDY = Study(
     base=matryoshka_base("celeba", "8-16-24-32-K", {"data.max_per_class": ByPreset(24, 5000, None)}, paper_epochs=10),
     arms=STANDARD_AND_EFFICIENT,
     seeds=ByPreset(1, 3, 3),
+    papers=("Matryoshka",),
     artefacts=("Matryoshka Tables 2 and 8", "Matryoshka Figure 3"),
 )
 

@@ -30,6 +30,7 @@ STUDY = Study(
         Arm("independent cbm by SGD", ByPreset(BY_SGD, BY_SGD, KOH_INDEPENDENT)),
     ],
     seeds=ByPreset(1, 5, 5),
+    papers=("Matryoshka",),
     artefacts=(
         "Matryoshka Tables 2, 5, 6 and 7",
         "Matryoshka Figures 2, 3, 4b and 5",

@@ -15,6 +15,7 @@ STUDY = Study(
     base=matryoshka_base("lad", "8-16-24-32-64-128-K", {"data.top_concepts": 256}, paper_epochs=30),
     arms=STANDARD_AND_EFFICIENT,
     seeds=ByPreset(1, 3, 3),
+    papers=("Matryoshka",),
     artefacts=("Matryoshka Tables 2 and 9", "Matryoshka Figure 3"),
 )
 

@@ -1,4 +1,4 @@
-"""Matryoshka, Minimal and their combination against a plain CBM on CUB, each tuned on the same budget.
+"""Matryoshka, Minimal, their combination and the evidence model against a plain CBM on CUB, on equal budgets.
 
     python sweeps/mcbm_cub.py --data CUB_FOLDER
 
@@ -25,23 +25,26 @@ COMMON = ByPreset(
 NESTING = {"model.nesting": Choice("8-16-24-32-64-112", "8-16-32-64-112", "4-8-16-32-64-112")}
 NESTED = ByPreset(NESTING, NESTING, COMMON.paper | NESTING)
 POLICIES = {
-    "eval.policies": "prefix,random,confidence,oracle,random:group",
+    "eval.policies": "prefix,random,confidence,confidence:error=0.1,oracle,random:group",
     "eval.metrics": "calibration,stopping_rule,ordering",
 }
 CUB = {"data.name": "cub"} | POLICIES
+EVIDENCE = {"train.lr": 1e-3}
 
 STUDY = Study(
-    question="Which of Matryoshka, Minimal, their combination and a plain CBM does best on CUB, once tuned?",
+    question="Which of the Matryoshka, Minimal, evidence and plain models does best on birds, once tuned?",
     base=ByPreset(SMOKE | CUB, FROZEN | CUB | DINO, SHORT_FINE_TUNING | KOH_LABELS | CUB),
     arms=[
         Arm("cbm", {"model.name": "cbm"}, search=COMMON, own_search=True),
         Arm("matryoshka", {"model.name": "matryoshka"}, search=NESTED, own_search=True),
         Arm("minimal", {"model.name": "minimal"}, search=COMMON, own_search=True),
         Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTED, own_search=True),
+        Arm("evidence", {"model.name": "evidence"} | EVIDENCE, search=COMMON, own_search=True),
     ],
     objective="correction_score",
     seeds=ByPreset(1, 3, 3),
     samples=ByPreset(1, 14, 24),
+    papers=("Matryoshka", "Minimal"),
     artefacts=(
         "Matryoshka Tables 1, 2 and 6",
         "Matryoshka Figures 2, 3 and 5",

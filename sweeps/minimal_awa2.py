@@ -26,6 +26,7 @@ STUDY = Study(
     base=minimal_base(DATA, PAPER, FROZEN | {"data.max_per_class": 60, "train.epochs": 36}, SMOKE),
     arms=minimal_arms(0.05, 0.1, 0.3),
     seeds=ByPreset(1, 2, 3),
+    papers=("Minimal",),
     artefacts=MINIMAL_ARTEFACTS,
 )
 

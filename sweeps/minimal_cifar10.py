@@ -27,6 +27,7 @@ STUDY = Study(
     base=minimal_base({"data.name": "cifar10", "data.keep_groups": ByPreset(8, 64, 64)}, PAPER, QUICK, RENDERED_SMOKE),
     arms=minimal_arms(0.1, 0.3, 0.5),
     seeds=ByPreset(1, 2, 3),
+    papers=("Minimal",),
     artefacts=MINIMAL_ARTEFACTS,
 )
 

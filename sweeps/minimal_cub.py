@@ -32,6 +32,7 @@ STUDY = Study(
     base=minimal_base(DATA, PAPER, FROZEN | {"train.epochs": 36, "eval.every": 12}, SMOKE),
     arms=minimal_arms(0.05, 0.1, 0.3),
     seeds=ByPreset(1, 3, 3),
+    papers=("Minimal",),
     artefacts=MINIMAL_ARTEFACTS,
 )
 

@@ -24,6 +24,7 @@ STUDY = Study(
     ),
     arms=minimal_arms(0.3, 1, 3, 5),
     seeds=ByPreset(1, 2, 3),
+    papers=("Minimal",),
     artefacts=RENDERED_ARTEFACTS,
 )
 

@@ -24,6 +24,7 @@ STUDY = Study(
         Arm("minimal", {"model.name": "minimal", "model.categorical": "softmax"}),
     ],
     seeds=ByPreset(1, 3, 5),
+    papers=("Minimal",),
     artefacts=("Minimal Figures 6 and 7",),
 )
 

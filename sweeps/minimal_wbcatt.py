@@ -26,6 +26,7 @@ STUDY = Study(
     base=minimal_base(DATA, PAPER, QUICK, SMOKE),
     arms=minimal_arms(0.1, 0.3, 1, 3, 10),
     seeds=ByPreset(1, 3, 3),
+    papers=("Minimal",),
     artefacts=("Minimal Tables 3, 5, 6 and 7", "Minimal Figure 4", "URR against γ"),
 )
 

@@ -44,6 +44,13 @@ OF_POLICIES = {
         r"s_j = \text{validation accuracy with only } j \text{ corrected}",
         "Espinosa Zarlenga et al. (2023), Learning to Receive Help: Intervention-Aware Concept Embedding Models",
     ),
+    "information": About(
+        """The concept or group with the largest expected information gain about the class, divided by its cost if costs
+        are given. It is asked again after each answer. r is the chance that the expert gives each answer in each class,
+        which `evidence` has in closed form. That model always gets this curve. A group with over 256 joint answers is
+        cut into blocks, whose gains are added. Asking by information gain is an old idea, and not ours.""",
+        r"s_j = H\left(\sum_y q(y) \, r_j(\cdot \mid y)\right) - \sum_y q(y) \, H(r_j(\cdot \mid y))",
+    ),
     "learned": About(
         "The policy network ψ that `intcem` is trained with. Your own model can offer one as `learned_scores`.",
         r"s = \psi(\text{embeddings}, \text{corrected so far})",
@@ -76,6 +83,38 @@ OF_PARTS = {
         which a model raises by hiding the class in its first codes. This one doesn't. For a flat model they are
         equal.""",
         r"\text{correction score} = \frac{\mathrm{accuracy}_K + \mathrm{mean}_d \, \text{corrected accuracy}_d}{2}",
+    ),
+    "balanced_score": About(
+        """`correction_score` with balanced accuracy in the place of accuracy. It is the default objective where the
+        commonest class has at least three times the training samples of the rarest. `full_balanced_score` is the same
+        through the full head alone.""",
+        r"\text{balanced score} = \frac{\text{balanced}_K + \mathrm{mean}_d \, \text{corrected balanced}_d}{2}",
+    ),
+    "operating_point": About(
+        """Every replicate with two classes gets these. The class that matters is `data.positive`. A sample is flagged
+        if its probability of that class exceeds `threshold`. That is set on validation: to the highest value that
+        reaches `data.sensitivity` if you give one, and otherwise for the best balanced accuracy. The predictive values
+        hold only where the class is as common as in your test split.""",
+        r"\text{sensitivity} = P(\text{flagged} \mid \text{positive}), \quad "
+        r"\text{specificity} = P(\text{not flagged} \mid \text{negative})",
+    ),
+    "baselines": About(
+        """Every replicate gets three references, each with the same scores as a model. `majority` always answers the
+        commonest training class, or the mean. `probe` is a linear model on the backbone's features. `concepts` is a
+        linear model or a forest on the true concepts. They are fitted on at most 10,000 training samples, and their
+        settings are chosen on validation. `balanced_samples` is what the split is worth for a mean over its C
+        classes.""",
+        r"\text{balanced samples} = C^2 \big/ \sum_y 1 / n_y",
+    ),
+    "questions": About(
+        """For `evidence`: an expert is asked by the policy `information` until the model's confidence reaches τ. That
+        is the lowest at which validation reaches the target accuracy. If none does, it is the lowest at which
+        validation is most accurate. `_checked` is the mean number of questions.""",
+        r"\text{stop once } \max_y q(y) \ge \tau",
+    ),
+    "side_channel": About(
+        "For `evidence`: the accuracy of one set of weights with the side channel s open and shut.",
+        r"\text{shut: } s_y(x) = 0",
     ),
     "policy:prefix": About(
         "The area under a correction curve. `correction_auc@POLICY` is that of any other policy.",

@@ -8,21 +8,28 @@ from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.registry import Registry
 from cbmcore.evaluation.concept_order import ORDERING
 from cbmcore.evaluation.correcting.corrections import AREA_PREFIX, PART_PREFIX, policy_part
+from cbmcore.evaluation.correcting.information import INFORMATION
 from cbmcore.evaluation.correcting.policy import PREFIX, parse_policy
+from cbmcore.evaluation.details import DETAILS
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.anec import ANEC
+from cbmcore.evaluation.metrics.baselines import BASELINES
 from cbmcore.evaluation.metrics.calibration import CALIBRATION
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.leakage import AUTHORS_URR, LEAKAGE
 from cbmcore.evaluation.metrics.niching import NIS
+from cbmcore.evaluation.metrics.operating_point import OPERATING_POINT
 from cbmcore.evaluation.metrics.shared_information import CTL, ICL
-from cbmcore.evaluation.metrics.task import CORRECTION_SCORE, FULL_SCORE, LEVELS
+from cbmcore.evaluation.metrics.side_channel import SIDE_CHANNEL
+from cbmcore.evaluation.metrics.task import BALANCED_SCORE, CORRECTION_SCORE, FULL_SCORE, LEVELS
 from cbmcore.evaluation.mistakes import MISTAKES
 from cbmcore.evaluation.needs import checked_needs
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.evaluation.pictures import PICTURES
 from cbmcore.evaluation.predictions import PREDICTIONS
+from cbmcore.evaluation.questions import QUESTIONS
 from cbmcore.evaluation.stopping_rule import STOPPING_RULE
+from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.specs import MetricSpec, Unit
 from cbmcore.training.observed import Observed
 
@@ -30,7 +37,13 @@ _PARTS = (
     LEVELS,
     FULL_SCORE,
     CORRECTION_SCORE,
+    BALANCED_SCORE,
     IMBALANCE,
+    OPERATING_POINT,
+    BASELINES,
+    DETAILS,
+    QUESTIONS,
+    SIDE_CHANNEL,
     PREDICTIONS,
     MISTAKES,
     CALIBRATION,
@@ -97,7 +110,8 @@ def register_metric(
         each_epoch: As an objective, also measure it during training, so that poor trials are pruned.
         needs: It is skipped for a model or dataset that lacks one of these: `"classes"`, `"continuous_target"`,
             `"concepts"`, `"concept_codes"`, `"discrete_concepts"`, `"continuous_concepts"`, `"task_nuisances"`,
-            `"unrelated_nuisances"`, `"second_labels"`, `"linear_head"`, `"learned_policy"`, `"scalar_codes"`.
+            `"unrelated_nuisances"`, `"second_labels"`, `"linear_head"`, `"learned_policy"`, `"scalar_codes"`,
+            `"two_classes"`, `"answer_chances"`.
 
     Examples:
         >>> @cbmcore.register_metric("accuracy_top2", unit="fraction", needs=["classes"])
@@ -155,6 +169,13 @@ def parts_for(name: str) -> tuple[Part, ...]:
         return LEAKAGE
     spec = None if name in METRICS.entries else find_metric(name)
     return (find_part(spec.part if spec else name),)
+
+
+def model_parts(model: type[ConceptModel], expert_errors: Iterable[float]) -> list[Part]:
+    """The parts that a model gets because it has their optional methods. It meets the same experts as other models."""
+    labels = [INFORMATION.label, *(f"{INFORMATION.label}:error={error:g}" for error in sorted(expert_errors))]
+    parts = [*map(policy_part, map(parse_policy, labels)), QUESTIONS] if model.offers("answer_chances") else []
+    return parts + ([SIDE_CHANNEL] if model.offers("side_channel_output") else [])
 
 
 def spec_in(part: Part, metric: str) -> MetricSpec:

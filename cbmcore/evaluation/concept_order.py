@@ -7,7 +7,7 @@ import torch
 
 from cbmcore.data.ordering import mrmr
 from cbmcore.evaluation.part import Context, Part
-from cbmcore.store.schema import Rows
+from cbmcore.store.rows import Rows
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import Run
 

@@ -25,7 +25,8 @@ def read_costs(file: str) -> Costs:
 @lru_cache(maxsize=8)
 def _read(path: Path, content: str) -> Costs:
     from cbmcore.data.table.column import Column
-    from cbmcore.data.text_table import Layout, read_table
+    from cbmcore.data.table_formats import read_table
+    from cbmcore.data.text_table import Layout
 
     table = read_table(path, Layout(["concept", "cost"]))
     names = {fold(name): name for name in table.columns}

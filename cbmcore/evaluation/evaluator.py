@@ -15,9 +15,9 @@ from cbmcore.evaluation.correcting.corrections import policy_part
 from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.measurement import Measurement
-from cbmcore.evaluation.needs import unmet_needs
+from cbmcore.evaluation.needs import Need, unmet_needs
 from cbmcore.evaluation.part import Context, Part
-from cbmcore.store.schema import Rows
+from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import CALIBRATION_ROWS, Run
@@ -58,12 +58,14 @@ class EvalConfig(Section):
 
     def parts(self) -> list[Part]:
         """What a replicate gets."""
-        parts = [find_part("levels"), find_part("imbalance")]
+        parts = [find_part(name) for name in ("levels", "imbalance", "operating_point")]
         for metric in self.metrics:
             parts += parts_for(metric)
         parts += [policy_part(parse_policy(label)) for label in self.policies]
         if self.predictions:
-            parts += [find_part("predictions"), *([find_part("mistakes")] if self.mistakes else [])]
+            parts += [
+                find_part(name) for name in ("predictions", "baselines", "details", *["mistakes"] * self.mistakes)
+            ]
         return list({part.name: part for part in parts}.values())
 
 
@@ -109,7 +111,8 @@ class PartResult:
 
 def unmet_by(seen: Observed) -> dict[str, str]:
     model = seen.model
-    return unmet_needs(seen.dataset, model.problem.concepts, type(model), model.config)
+    unmet = unmet_needs(seen.dataset, model.problem.concepts, type(model), model.config)
+    return unmet if seen.is_correctable else {Need.CONCEPTS: "no concept is known"} | unmet
 
 
 class Evaluation:

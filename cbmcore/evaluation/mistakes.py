@@ -15,7 +15,7 @@ from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, open_imag
 from cbmcore.evaluation.correcting.situation import Situation
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
-from cbmcore.store.schema import Rows
+from cbmcore.store.rows import Rows
 from cbmcore.training.observed import Observed
 
 _SHOWN, _MOST_CORRECTIONS, _SIDE, _LETTERS = 4, 5, 128, 400
@@ -87,7 +87,10 @@ def _inputs(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
         return {"text": [text[:_LETTERS] + "…" * (len(text) > _LETTERS) for text in inputs.values[rows]]}
     if isinstance(inputs, ImageFiles):
         files = inputs.take(rows)
-        return {"text": list(map(str, files.names)), "image": [_jpeg(open_image(path)) for path in files.paths()]}
+        return {
+            "text": list(map(str, files.names)),
+            "image": [_jpeg(open_image(path, files.decoding)) for path in files.paths()],
+        }
     if isinstance(inputs, ImageArray):
         pixels = [next(iter(inputs.read(inputs.rows[[row]])))[0] for row in rows]
         return {"image": [_jpeg(Image.fromarray(array)) for array in pixels]}

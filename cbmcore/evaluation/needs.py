@@ -13,6 +13,7 @@ class Need(StrEnum):
     """Something that a metric or a policy requires of the data or the model."""
 
     CLASSES = "classes"
+    TWO_CLASSES = "two_classes"
     CONTINUOUS_TARGET = "continuous_target"
     CONCEPTS = "concepts"
     """The model predicts the dataset's concepts."""
@@ -26,6 +27,8 @@ class Need(StrEnum):
     LINEAR_HEAD = "linear_head"
     LEARNED_POLICY = "learned_policy"
     SCALAR_CODES = "scalar_codes"
+    ANSWER_CHANCES = "answer_chances"
+    """The model gives the chance of each answer in each class."""
 
 
 def checked_needs(names: Iterable[str]) -> tuple[Need, ...]:
@@ -42,9 +45,11 @@ def unmet_needs(
     """The needs that a model with these concepts can't meet on this data, each with the reason."""
     continuous = {concept.kind == "continuous" for concept in concepts}
     related = {nuisance.task_related for nuisance in dataset.nuisances}
-    is_linear = model.head_weights is not ConceptModel.head_weights and not getattr(config, "head_hidden", 0)
+    is_linear = model.offers("head_weights") and not getattr(config, "head_hidden", 0)
     checks = [
         (Need.CLASSES, dataset.is_classification, "the target is continuous"),
+        (Need.TWO_CLASSES, len(dataset.target.values) == 2, "the target hasn't two classes"),
+        (Need.ANSWER_CHANCES, model.offers("answer_chances"), "it has no joint distribution of concepts and class"),
         (Need.CONTINUOUS_TARGET, not dataset.is_classification, "the target is a class"),
         (Need.CONCEPTS, not model.no_concepts, model.no_concepts),
         (Need.CONCEPT_CODES, not isinstance(config, PhrasesConfig), "its codes are phrases, which match no concept"),
@@ -54,7 +59,7 @@ def unmet_needs(
         (Need.UNRELATED_NUISANCES, False in related, "the data has no such nuisance"),
         (Need.SECOND_LABELS, dataset.second_labels is not None, "the data has no second labelling"),
         (Need.LINEAR_HEAD, is_linear, "its head isn't linear in the concepts"),
-        (Need.LEARNED_POLICY, model.learned_scores is not ConceptModel.learned_scores, "it learns no policy"),
+        (Need.LEARNED_POLICY, model.offers("learned_scores"), "it learns no policy"),
         (Need.SCALAR_CODES, not model.has_vector_codes, "it has a vector for each concept"),
     ]
     return {need: reason for need, is_met, reason in checks if not is_met}

@@ -11,7 +11,7 @@ from torch import Tensor
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.models.protocol import ConceptModel
-from cbmcore.store.schema import Rows
+from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 

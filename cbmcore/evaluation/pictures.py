@@ -9,7 +9,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.data.inputs import Vectors
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
-from cbmcore.store.schema import Rows
+from cbmcore.store.rows import Rows
 from cbmcore.training.observed import Observed
 
 _GRID, _BINS = 64, 40
@@ -24,7 +24,7 @@ def _decision_map(seen: Observed, _: Context) -> Iterator[Rows]:
     """For two input features: the first concept's likeliest value and its two highest probabilities, on a grid."""
     inputs, model, network = seen.dataset.inputs, seen.model, seen.network
     width = model.columns.offsets[1]
-    if not isinstance(inputs, Vectors) or inputs.values.shape[1] != 2 or width < 2:
+    if not isinstance(inputs, Vectors) or inputs.values.shape[1] != 2 or inputs.gaps or width < 2:
         return
     grid = torch.cartesian_prod(*(torch.linspace(axis.min(), axis.max(), _GRID) for axis in inputs.values.T))
     state = model.encode(network.features(network.standardise(grid.to(seen.state.device)))[0])

@@ -11,7 +11,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import TEST, VAL
 from cbmcore.data.inputs import ImageFiles
 from cbmcore.evaluation.part import Context, Part
-from cbmcore.store.schema import Rows
+from cbmcore.store.rows import Rows
 from cbmcore.training.observed import Observed
 
 ALL_CLASSES_UP_TO, TOP_CLASSES = 20, 5

@@ -87,7 +87,7 @@ def at_fixed_cost(checked: Tensor, right: Tensor, validation: Outcomes, plan: li
 def _measure(seen: Observed, context: Context) -> Iterator[Measurement]:
     top = seen.model.levels[-1]
     plan = stages(seen.model, top)
-    validation = outcomes(context.observe("val"), plan)
+    validation = outcomes(context.observe("val").labelled(), plan)
     confidence, right = outcomes(seen, plan)
     for (budget, _), hits in zip(plan, right, strict=True):
         yield Measurement("budget_accuracy", budget, hits.double().mean().item())

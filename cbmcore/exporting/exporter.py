@@ -1,5 +1,7 @@
 """Cutting a trained run to a concept budget, as a folder with `model.safetensors` and `model.json`."""
 
+import csv
+import io
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,15 +12,21 @@ from torch import Tensor
 
 from cbmcore.base.errors import UserError
 from cbmcore.base.privacy import shareable
+from cbmcore.base.spreadsheets import defused
 from cbmcore.evaluation import stopping_rule
+from cbmcore.evaluation.details import class_table, column_names
+from cbmcore.evaluation.questions import stopping_confidence
 from cbmcore.exporting.weights import Weights
 from cbmcore.models.cbm import NestedConfig
 from cbmcore.models.parts.hub_encoders import tokeniser_of
+from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.output import Output, committed_file
+from cbmcore.training.config import within
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.upgrades import FORMAT_VERSION, upgraded
 
 TENSORS, DESCRIPTION, TOKENISER = "model.safetensors", "model.json", "tokenizer.json"
+CLASS_TABLE = "class_table.csv"
 
 
 @dataclass(frozen=True)
@@ -30,6 +38,8 @@ class Export:
     tensors: dict[str, Tensor]
     tokeniser: str = ""
     """For a model of text."""
+    class_table: str = ""
+    """CSV, for people to read: what the model believes of each class's concepts, if it holds such a table."""
 
     @property
     def budget(self) -> int:
@@ -41,7 +51,9 @@ class Export:
         files[DESCRIPTION] = json.dumps(self.description, indent=1, ensure_ascii=False).encode()
         if self.tokeniser:
             files[TOKENISER] = self.tokeniser.encode()
-        Output(overwrite).write_folder(folder, files, stale=[TOKENISER])
+        if self.class_table:
+            files[CLASS_TABLE] = self.class_table.encode()
+        Output(overwrite).write_folder(folder, files, stale=[TOKENISER, CLASS_TABLE])
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -57,7 +69,9 @@ class Export:
 def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, provenance: dict[str, Any]) -> Export:
     """Keep the first `budget` concepts, or all, and set the stopping rule for the target."""
     blueprint = weights.blueprint
-    model = Network(blueprint, load_weights=False).model
+    network = Network(blueprint, load_weights=False)
+    network.load_state_dict(weights.network)
+    model = network.model
     if model.no_concepts:
         raise UserError(f"{blueprint.model.name} can't be exported for corrections: {model.no_concepts}.")
     top = model.levels[-1]
@@ -81,6 +95,7 @@ def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, 
         **small.to_json(),
         "provenance": provenance,
         "stopping_rule": None,
+        "operating_point": None,
     }
     description |= {key: shareable(description[key]) for key in ("backbone", "model", "encoder", "provenance")}
     if small.encoder:  # A prompt is part of the model, whatever it looks like.
@@ -90,7 +105,25 @@ def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, 
         thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)
         stages = [{"checked": k, "head": head, "threshold": t} for (k, head), t in zip(plan, thresholds, strict=True)]
         description["stopping_rule"] = {"target_accuracy": target_accuracy, "stages": stages}
-    return Export(description, tensors, tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else "")
+    if asked := within(weights.validation, "asked"):
+        confidence = stopping_confidence(stopping_rule.Outcomes(**asked), target_accuracy)
+        description["stopping_rule"]["confidence"] = confidence
+    if "positive" in weights.validation:
+        positive = blueprint.target.values[int(weights.validation["positive"])]
+        description["operating_point"] = {
+            "positive": positive,
+            "log_odds": weights.validation[f"threshold.{budget}"].item(),
+        }
+    tokeniser = tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else ""
+    return Export(description, tensors, tokeniser, _class_table_csv(model))
+
+
+def _class_table_csv(model: ConceptModel) -> str:
+    if (table := class_table(model)) is None:
+        return ""
+    rows = [[name, *values.round(4)] for name, values in zip(model.problem.target.values, table, strict=True)]
+    csv.writer(text := io.StringIO()).writerows(map(defused, row) for row in [["class", *column_names(model)], *rows])
+    return text.getvalue()
 
 
 def _truncated(blueprint: Blueprint, levels: tuple[int, ...], budget: int) -> Blueprint:

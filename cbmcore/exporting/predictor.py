@@ -20,8 +20,11 @@ from cbmcore.data.dataset import Variable
 from cbmcore.data.inputs import open_image
 from cbmcore.data.tokens import trimmed
 from cbmcore.data.words import first_match, fold, truth_value
+from cbmcore.evaluation.correcting.information import Interview
+from cbmcore.evaluation.correcting.situation import Situation
+from cbmcore.evaluation.metrics.operating_point import margins
 from cbmcore.exporting.exporter import Export
-from cbmcore.models.protocol import Correction, corrected
+from cbmcore.models.protocol import Correction
 from cbmcore.training.config import within
 from cbmcore.training.network import Blueprint, Network
 
@@ -47,7 +50,9 @@ class Prediction:
     """What `Predictor.predict` says of one sample."""
 
     label: str | float
+    """The likeliest class, or a number. Of two classes it is the one that the export's operating point gives."""
     probability: float | None
+    """Of that class."""
     level: int
     """The head that answered."""
     concepts: tuple[ConceptReading, ...]
@@ -116,6 +121,7 @@ class Predictor:
         """`images`, `text` or `features`."""
         rule = self.description["stopping_rule"]
         self._stages = [_Stage(**stage) for stage in rule["stages"]] if rule else []
+        self._stopping_confidence = rule.get("confidence") if rule else None
         self._model = self._network.model
         self.concept_names = tuple(concept.name for concept in blueprint.concepts)
 
@@ -167,16 +173,21 @@ class Predictor:
         if blueprint.preprocessing:
             if not isinstance(sample, str | PathLike):
                 raise UserError("This model takes an image file.")
-            return blueprint.preprocessing.decode(open_image(Path(sample)))
+            return blueprint.preprocessing.decode(open_image(Path(sample), blueprint.preprocessing.decoding))
         if self._tokeniser:
             if not isinstance(sample, str) or not sample.strip():
                 raise UserError("This model takes a text.")
             return self._tokeniser([sample], self._tokeniser.max_tokens)[0]
         if isinstance(sample, str | PathLike) or np.shape(sample) != (blueprint.vector_size,):
             raise UserError(f"This model takes a vector of {blueprint.vector_size} features, or a table of them.")
-        if (bad := np.flatnonzero(~np.isfinite(np.asarray(sample, float)))).size:
+        values = np.asarray(sample, float)
+        is_gap = np.isnan(values) & np.isin(np.arange(len(values)), blueprint.gaps)
+        if (bad := np.flatnonzero(~np.isfinite(values) & ~is_gap)).size:
             name = f"'{blueprint.input_names[bad[0]]}'" if blueprint.input_names else f"Feature {bad[0]}"
-            raise UserError(f"{name} is missing, or is no plain number or known word.")
+            is_empty = np.isnan(values[bad[0]])
+            raise UserError(
+                f"{name} {'is empty, as it never was in training' if is_empty else 'is no plain number or known word'}."
+            )
         return np.asarray(sample, np.float32)
 
     def _given(self, corrections: Mapping[str, object]) -> Tensor:
@@ -231,23 +242,39 @@ class Predictor:
         readings = self._readings(state, correction, progress.level, is_corrected)
         mean, scale = self._network.target_scale.tolist()
 
-        predictions = []
-        for output, concepts in zip(outputs, readings, strict=True):
-            if model.is_classifier:
-                label = model.problem.target.values[int(output.argmax())]
-                probability = output.softmax(0).max().item()
-                check_next = () if probability >= progress.threshold else progress.pending
-                predictions.append(Prediction(label, probability, progress.level, concepts, check_next))
-            else:
-                number = output.item() * scale + mean
-                predictions.append(Prediction(number, None, progress.level, concepts, progress.pending))
+        if not model.is_classifier:
+            numbers = (outputs[:, 0] * scale + mean).tolist()
+            pairs = zip(numbers, readings, strict=True)
+            return [Prediction(number, None, progress.level, concepts, progress.pending) for number, concepts in pairs]
+        predictions, enough = [], self._stopping_confidence
+        questions = [progress.pending] * len(state) if enough is None else self._next_questions(state, values)
+        for chances, label, concepts, pending in zip(
+            outputs.softmax(1), self._labels(outputs), readings, questions, strict=True
+        ):
+            is_sure = chances.max() >= (progress.threshold if enough is None else enough) and label == chances.argmax()
+            name, check_next = model.problem.target.values[label], () if is_sure else pending
+            predictions.append(Prediction(name, chances[label].item(), progress.level, concepts, check_next))
         return predictions
+
+    def _labels(self, outputs: Tensor) -> list[int]:
+        """The likeliest class, or of two classes the one that the operating point gives."""
+        if not (point := self.description["operating_point"]):
+            return outputs.argmax(1).tolist()
+        positive = self._model.problem.target.values.index(point["positive"])
+        return torch.where(margins(outputs, positive) > point["log_odds"], positive, 1 - positive).tolist()
+
+    def _next_questions(self, state: Tensor, values: Tensor) -> list[tuple[str, ...]]:
+        """For each sample, the concept that the policy `information` would ask for."""
+        units, is_told = torch.arange(values.shape[1], device=values.device), ~values.isnan()
+        situation = Situation(self._model, state, values, units, torch.Generator())
+        best = Interview(situation)(situation, is_told).masked_fill(is_told, -math.inf).argmax(1).tolist()
+        return [() if told.all() else (self.concept_names[j],) for j, told in zip(best, is_told, strict=True)]
 
     def _readings(
         self, state: Tensor, correction: Correction, level: int, is_corrected: list[bool]
     ) -> Iterator[tuple[ConceptReading, ...]]:
         model, columns = self._model, self._model.columns
-        probabilities = corrected(model.concept_probabilities(state), correction)
+        probabilities = model.probabilities_after(state, correction)
         values, confidence = columns.decode(probabilities).tolist(), columns.confidence(probabilities).tolist()
         contributions = None
         if (per_column := model.contributions(state, correction, level)) is not None:

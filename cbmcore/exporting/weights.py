@@ -8,6 +8,8 @@ from torch import Tensor
 
 from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation import stopping_rule
+from cbmcore.evaluation.metrics.operating_point import threshold_of
+from cbmcore.evaluation.questions import interviews
 from cbmcore.training.config import RunConfig, within
 from cbmcore.training.network import Blueprint
 from cbmcore.training.observed import Observed
@@ -26,7 +28,8 @@ class Weights:
     blueprint: Blueprint
     network: dict[str, Tensor]
     validation: dict[str, Tensor]
-    """The stopping rule's outcomes for every budget, under `CHECKED.HEAD.confidence` and `CHECKED.HEAD.right`."""
+    """The stopping rule's outcomes for every budget, under `CHECKED.HEAD.confidence` and `CHECKED.HEAD.right`. Beside
+    them are those of an interview, under `asked`, and for two classes each head's `threshold.HEAD` and `positive`."""
 
     @classmethod
     def of(cls, validation: Observed) -> Self:
@@ -34,6 +37,10 @@ class Weights:
         tensors: dict[str, Tensor] = {}
         if model.is_classifier and not model.no_concepts:
             budgets = range(1, model.levels[-1] + 1) if model.any_level else model.levels
+            if model.outputs == 2:
+                tensors = {f"threshold.{head}": torch.tensor(threshold_of(validation, head)) for head in budgets}
+                tensors["positive"] = torch.tensor(validation.dataset.positive)
+            validation = validation.labelled()
             plan = sorted({stage for budget in budgets for stage in stopping_rule.stages(model, budget)})
             sample = validation.take(
                 torch.randperm(len(validation), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]
@@ -41,6 +48,8 @@ class Weights:
             for k, head in plan:
                 confidence, right = stopping_rule.outcomes(sample, [(k, head)])
                 tensors |= {f"{k}.{head}.confidence": confidence[0], f"{k}.{head}.right": right[0]}
+            if model.offers("answer_chances"):
+                tensors["asked.confidence"], tensors["asked.right"] = interviews(sample)
         return cls(validation.network.blueprint, validation.network.state_dict(), tensors)
 
     def restore(self, config: RunConfig, dataset: Dataset, seed: int, kind: type[R]) -> R:

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from cbmcore.base.section import Section
-from cbmcore.store.schema import TABLES, Row
+from cbmcore.store.rows import Row
+from cbmcore.store.schema import TABLES
 
 KeyTypes = tuple[type[Section], ...]
 """The config sections of every model and dataset. Each row has all their keys, since a reader of the folder takes its

@@ -8,8 +8,9 @@ import pandas as pd
 
 from cbmcore.base.errors import ResultsError
 from cbmcore.store.results import StoredResults
-from cbmcore.store.schema import Row
-from cbmcore.store.selection import score
+from cbmcore.store.rows import Row
+from cbmcore.store.selection import Objective, comparable_objective, score
+from cbmcore.store.specs import decode_specs
 from cbmcore.store.standing import Standing
 
 
@@ -24,7 +25,8 @@ def alteration(row: Mapping[str, Any]) -> float:
     def value(key: str, default: float) -> float:
         return row[key] if isinstance(row.get(key), float) and not math.isnan(row[key]) else default
 
-    return value("data.concept_noise", 0) + value("data.test_noise", 0) + 1 - value("data.train_fraction", 1)
+    noise = value("data.concept_noise", 0) + value("data.test_noise", 0)
+    return noise + 2 - value("data.train_fraction", 1) - value("data.concept_fraction", 1)
 
 
 def planned_order(results: StoredResults) -> dict[str, int]:
@@ -45,13 +47,13 @@ def best_run(results: StoredResults, budget: int | None) -> tuple[str, str]:
     for _, seeds in runs.groupby([runs.arm, runs.pooled_config.fillna(runs.config_id), runs.training_version]):
         rows: list[Any] = seeds.to_dict("records")
         if _level_for(rows[0], budget):
-            merits = pd.Series([_merit(row, budget, validation) for row in rows], dtype=float)
+            merits = pd.Series([merit(row, budget, validation) for row in rows], dtype=float)
             candidates.append((rows[0]["standing"] == Standing.CURRENT, merits.fillna(-math.inf).mean(), rows[0]))
     if not candidates:
         offered = ", ".join(map(str, sorted({int(level) for text in runs.levels for level in text.split("-")})))
         raise ResultsError(f"No run has a head for a budget of {budget}. The budgets here are: {offered or 'none'}.")
     best = max(candidates, key=lambda candidate: candidate[:2])[2]
-    rule = f"the first seed of the config of {best['arm']} that has the best mean validation score at this budget."
+    rule = f"the first seed of the config of {best['arm']} that has the best mean on validation at this budget."
     if done.groupby(["study", "data.name"]).ngroups > 1:
         rule += f" Of the studies and datasets here, the latest was used: {best['study']} on {best['data.name']}."
     return best["run_id"], rule
@@ -76,7 +78,11 @@ def _level_for(row: Row, budget: int | None) -> int | None:
     return None
 
 
-def _merit(row: Row, budget: int | None, validation: Mapping[Any, float]) -> float:
+def merit(row: Row, budget: int | None, validation: Mapping[Any, float]) -> float:
+    """How good a run is on validation, in a way that ranks flat and nested models alike. Higher is better."""
+    objective = Objective.parse(row["objective_name"].split(",")[0], decode_specs(row["metric_specs"]).__getitem__)
+    if budget in (None, row["concepts"]) and (metric := comparable_objective(objective.metric.name)):
+        return objective.sign * validation.get((row["run_id"], metric, row["concepts"]), math.nan)
     measure = "accuracy" if row["task"] == "classification" else "r2"
 
     def headline(level: int, corrected: bool) -> float:

@@ -13,8 +13,9 @@ import pyarrow as pa
 from cbmcore.base.errors import ResultsError
 from cbmcore.store.folder import Folder, version_of
 from cbmcore.store.reading import read_row, read_rows
+from cbmcore.store.rows import Row
 from cbmcore.store.runs import tables_of
-from cbmcore.store.schema import FORMAT_VERSION, TABLES, VERSION_KEY, Row
+from cbmcore.store.schema import FORMAT_VERSION, TABLES, VERSION_KEY
 
 LEAST_RUNS = 300
 _FOLDER, _STEM = "index", "runs"

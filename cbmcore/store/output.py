@@ -12,10 +12,13 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cbmcore.base.cache import cache_root, digest
 from cbmcore.base.errors import UserError, some
-from cbmcore.store.folder import Folder
+
+if TYPE_CHECKING:  # It needs pyarrow, which an export doesn't.
+    from cbmcore.store.folder import Folder
 
 _MANIFEST, _COMMITTED = ".files.json", ".replacing"
 
@@ -72,7 +75,14 @@ class Output:
     def write_file(self, path: Path, data: bytes) -> None:
         self.check(path)
         _keep_receipt(path, data)
-        Folder(path.resolve().parent).write(path.resolve().name, data)
+        target = path.resolve()
+        target.parent.mkdir(parents=True, exist_ok=True)
+        partial = target.with_name(f".{target.name}.{secrets.token_hex(4)}.tmp")
+        try:
+            partial.write_bytes(data)
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
 
     def write_folder(self, folder: Path, files: Mapping[str, bytes], stale: Iterable[str] = ()) -> None:
         """Replace these files all at once, and delete the `stale` ones if they are ours. Other files stay."""
@@ -82,20 +92,21 @@ class Output:
         for name in files:
             self.check(folder / name)
         is_new = not folder.exists()
-        staging = Folder((folder.parent if is_new else folder) / f".partial-{secrets.token_hex(4)}")
+        staging = (folder.parent if is_new else folder) / f".partial-{secrets.token_hex(4)}"
+        staging.mkdir(parents=True)
         try:
             for name, data in files.items():
                 _keep_receipt(folder / name, data)
-                staging.write(name, data)
-            Path(staging.root).rename(folder if is_new else folder / _COMMITTED)
+                (staging / name).write_bytes(data)
+            staging.rename(folder if is_new else folder / _COMMITTED)
         finally:
-            shutil.rmtree(staging.root, ignore_errors=True)
+            shutil.rmtree(staging, ignore_errors=True)
         _finish_replacing(folder)
         for path in (folder / name for name in stale if name not in files):
             if path.is_file() and _receipt(path, path.read_bytes()).exists():
                 path.unlink()
 
-    def write_report(self, out: Folder, files: Mapping[str, bytes], studies: Collection[str]) -> None:
+    def write_report(self, out: "Folder", files: Mapping[str, bytes], studies: Collection[str]) -> None:
         """Replace an earlier report of these studies, which may be in a bucket. A manifest lists its files."""
         earlier_studies, hashes = _read_manifest(out)
         if earlier_studies and set(earlier_studies).isdisjoint(studies) and not self.overwrite:
@@ -123,11 +134,11 @@ def _finish_replacing(folder: Path) -> None:
         committed.rmdir()
 
 
-def _write_manifest(out: Folder, studies: Collection[str], hashes: Mapping[str, list[str]]) -> None:
+def _write_manifest(out: "Folder", studies: Collection[str], hashes: Mapping[str, list[str]]) -> None:
     out.write(_MANIFEST, json.dumps({"format_version": 2, "studies": sorted(studies), "files": hashes}).encode())
 
 
-def _read_manifest(out: Folder) -> tuple[list[str], dict[str, list[str]]]:
+def _read_manifest(out: "Folder") -> tuple[list[str], dict[str, list[str]]]:
     """The studies of the report here, and the hashes that each of its files may have."""
     if not out.exists(_MANIFEST):
         return [], {}

@@ -18,8 +18,9 @@ from cbmcore.store.index import Index
 from cbmcore.store.reading import pending_records, read_record, unwritten_records
 from cbmcore.store.record import PLAN, StudyRecord
 from cbmcore.store.results import RunFiles, StoredResults, as_frame, compact
+from cbmcore.store.rows import Row
 from cbmcore.store.runs import StoredRun, decode_keys, encode_keys, tables_of
-from cbmcore.store.schema import LARGE_TABLES, TABLES, Row
+from cbmcore.store.schema import LARGE_TABLES, TABLES
 from cbmcore.store.standing import Roster, retired_notice
 
 SMALL_TABLES = [name for name in TABLES if name != "runs" and name not in LARGE_TABLES]

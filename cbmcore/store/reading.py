@@ -12,8 +12,9 @@ from cbmcore.base.errors import Damaged, NewerFormat
 from cbmcore.store import upgrades
 from cbmcore.store.folder import Folder, version_of
 from cbmcore.store.record import PENDING, PLAN, STUDY_KEY, StudyRecord, decode_record, record_stem
+from cbmcore.store.rows import Row
 from cbmcore.store.runs import tables_of
-from cbmcore.store.schema import STATUS_FILE, TABLES, Row
+from cbmcore.store.schema import STATUS_FILE, TABLES
 
 
 def read_row(folder: Folder, run_id: str) -> Row:

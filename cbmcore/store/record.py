@@ -15,8 +15,9 @@ from urllib.parse import quote
 import pyarrow as pa
 
 from cbmcore.store.folder import Folder
+from cbmcore.store.rows import Row
 from cbmcore.store.runs import PartKey, StoredRun, decode_keys, encode_keys
-from cbmcore.store.schema import FORMAT_VERSION, VERSION_KEY, Row
+from cbmcore.store.schema import FORMAT_VERSION, VERSION_KEY
 
 WAITING = "waiting"
 PLAN, PENDING = "plan", "pending"
@@ -65,8 +66,8 @@ class Entry:
     parts: dict[str, PartKey]
     """The parts of its evaluation, each with the key that its stored values must have."""
     score_levels: list[int]
-    paths: dict[str, str] = field(default_factory=dict)
-    """Where its data and the files of its config were last found, by their column in `runs`."""
+    fresh_columns: dict[str, Any] = field(default_factory=dict)
+    """Columns of `runs` as the last sweep found them, such as where the data is now. They replace the stored row's."""
     status: str = WAITING
     objective: float | None = None
     objective_2: float | None = None
@@ -140,6 +141,8 @@ class StudyRecord:
     """For a benchmark, its name and version."""
     places: dict[str, Place] = field(default_factory=dict)
     """For a benchmark: each arm's task and model."""
+    papers: list[str] = field(default_factory=list)
+    """Whose own tables its report gives."""
 
     def pending_by_arm(self, statuses: Mapping[str, str]) -> dict[str, int]:
         """How many runs each arm still lacks, given the status of each run that has ended."""
@@ -155,13 +158,13 @@ class StudyRecord:
 
 
 _TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
-_JSON_COLUMNS = ("config", "point", "paths")
+_JSON_COLUMNS = ("config", "point", "fresh_columns")
 _SCHEMA = pa.schema({
     "run_id": _TEXT, "study": _TEXT, "preset": _TEXT, "arm": _TEXT, "role": _TEXT, "seed": _INT, "command": _TEXT,
     "objective_name": _TEXT, "search_id": _TEXT, "searched": _TEXT, "trial": _INT,
     "pooled_config": _TEXT, "pooled_data": _TEXT,
     "config_id": _TEXT, "config": _TEXT, "point": _TEXT, "data_fingerprint": _TEXT, "code": _TEXT,
-    "training_version": _INT, "parts": _TEXT, "score_levels": pa.list_(_INT), "paths": _TEXT,
+    "training_version": _INT, "parts": _TEXT, "score_levels": pa.list_(_INT), "fresh_columns": _TEXT,
     "status": _TEXT, "objective": _REAL, "objective_2": _REAL, "metric": pa.list_(_TEXT),
 })  # fmt: skip
 

@@ -8,13 +8,14 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from cbmcore.store.schema import Row
+from cbmcore.store.rows import Row
 from cbmcore.store.specs import Specs, changed_fields, decode_specs
 
 PART_OF_TABLE = {
     "stopping": "policy:prefix",
     "resamples": "ordering",
     "breakdowns": "imbalance",
+    "details": "details",
     "mistakes": "mistakes",
     "predictions": "predictions",
     "concept_predictions": "predictions",

@@ -3,8 +3,6 @@
 A run's row in `runs` is written last and commits it. Readers ignore the other files of an uncommitted run.
 """
 
-from typing import Any, NamedTuple
-
 import pyarrow as pa
 
 FORMAT_VERSION = 3
@@ -31,19 +29,23 @@ TABLES = {
         versions=_TEXT, hardware=_TEXT, workers=_INT,
         training_version=_INT, validated=_TEXT, scored=_TEXT, metric_specs=_TEXT, unmet_needs=_TEXT,
         pooled_config=_TEXT, pooled_data=_TEXT, blame=_TEXT, test_set=_TEXT, best_epoch=_INT, cites=_TEXT,
-        public_data=pa.bool_(),
+        public_data=pa.bool_(), void=_TEXT, known_concepts=_REAL, labelled_rows=_INT, unbalanced=pa.bool_(),
+        positive=_TEXT,
     ),
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "interventions": _table(
         split=_TEXT, policy=_TEXT, head=_TEXT, k=_INT, accuracy=_REAL, r2=_REAL, cross_entropy=_REAL, shift=_REAL,
-        cost=_REAL,
+        cost=_REAL, balanced_accuracy=_REAL,
     ),
     "stopping": _table(split=_TEXT, sample=_INT, k=_INT, level=_INT, own_cost=_INT, head=_TEXT),
     "ranking": _table(rank=_INT, concept=_TEXT, score=_REAL, relevance=_REAL, redundancy=_REAL, head_weight=_REAL),
     "resamples": _table(resample=_INT, rank=_INT, concept=_TEXT),
     "pictures": _table(split=_TEXT, picture=_TEXT, series=_TEXT, x=_REAL, y=_REAL, value=_REAL),
     "breakdowns": _table(split=_TEXT, by=_TEXT, name=_TEXT, item=_TEXT, metric=_TEXT, value=_REAL, samples=_INT),
+    "details": _table(
+        split=_TEXT, by=_TEXT, name=_TEXT, item=_TEXT, value=_REAL, samples=_INT, members=pa.list_(_INDEX)
+    ),
     "predictions": _table(
         run_id=_NAME, split=_NAME, sample=_INDEX, path=_NAME, group=_INDEX, level=_INDEX,
         target=_NAME, predicted=_NAME, corrected=_NAME, classes=pa.list_(_TEXT), probabilities=pa.list_(_SINGLE),
@@ -62,23 +64,12 @@ TABLES = {
     ),
 }  # fmt: skip
 
-LARGE_TABLES = ("breakdowns", "predictions", "concept_predictions", "mistakes", "sample_scores")
+LARGE_TABLES = ("breakdowns", "details", "predictions", "concept_predictions", "mistakes", "sample_scores")
 """These are read only when they are asked for."""
 
 
 RUN_FOLDERS = (*TABLES, "weights", "checkpoints")
 """Those with a file for each run. `runs` is first, so that a run is uncommitted before its other files go."""
-
-Row = dict[str, Any]
-"""A run's columns in `runs`."""
-
-
-class Rows(NamedTuple):
-    """Some rows of a result table."""
-
-    table: str
-    columns: dict[str, Any]
-    """A scalar stands for a constant column."""
 
 
 def table_file(table: str, stem: str) -> str:

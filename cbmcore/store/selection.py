@@ -51,3 +51,11 @@ def score(headline: Callable[[int, bool], float], levels: Sequence[int], has_con
     plain = fmean(headline(level, False) for level in levels)
     corrected = fmean(headline(level, True) for level in levels) if has_concepts else math.nan
     return plain if math.isnan(corrected) else (plain + corrected) / 2
+
+
+def comparable_objective(objective: str) -> str | None:
+    """The validation metric that ranks flat and nested models against each other, in a study with this objective.
+
+    Most objectives do that themselves. None stands for `score` through one head.
+    """
+    return {"score": None, "correction_score": None, "balanced_score": "full_balanced_score"}.get(objective, objective)

@@ -6,8 +6,8 @@ from enum import StrEnum
 
 from cbmcore.store.folder import Folder
 from cbmcore.store.record import Entry, StudyRecord
+from cbmcore.store.rows import Row
 from cbmcore.store.runs import StoredRun, part_columns
-from cbmcore.store.schema import Row
 
 
 class Standing(StrEnum):
@@ -51,7 +51,7 @@ class Roster:
         entry = entry.with_progress(stored)
         return (
             vars(entry.labels)
-            | entry.paths
+            | entry.fresh_columns
             | part_columns({name: stored.parts[name] for name in current})
             | {
                 "objective": entry.objective,

@@ -13,8 +13,8 @@ from typing import Any
 
 from cbmcore.base.privacy import private
 from cbmcore.store.record import ArmRecord, Entry, Labels, StudyRecord
+from cbmcore.store.rows import Row
 from cbmcore.store.runs import PartKey, StoredRun, decode_keys, encode_keys
-from cbmcore.store.schema import Row
 from cbmcore.store.selection import Objective, front
 from cbmcore.store.specs import MetricSpec, Policy, Specs, decode_specs, encode_specs
 
@@ -22,6 +22,7 @@ _BUILT_IN_PARTS = (
     "levels", "calibration", "urr", "cka", "disentanglement", "ois",
     "stopping_rule", "ordering", "decision_map", "latent_density",
 )  # fmt: skip
+_BOTH_PAPERS = ["Matryoshka", "Minimal"]  # Before version 3, every study had their tables.
 _WITH_PLAIN_NORM_LAYERS = ("resnet18", "resnet20", "resnet34", "resnet50", "vit_", "small_cnn", "two_conv", "mlp")
 
 
@@ -54,8 +55,12 @@ def upgraded_record(study: dict[str, Any], rows: list[Row], version: int) -> tup
         arm.setdefault("ranges", {})
         if name in presets:
             arm["flags"]["preset"] = presets[name]
-    study = {"places": {}} | study | {"added_parts": json.loads(_typed_keys(json.dumps(study["added_parts"])))}
-    return study, [row | {"parts": _typed_keys(row["parts"]), "paths": "{}"} for row in rows]
+    study = (
+        {"places": {}, "papers": _BOTH_PAPERS}
+        | study
+        | {"added_parts": json.loads(_typed_keys(json.dumps(study["added_parts"])))}
+    )
+    return study, [row | {"parts": _typed_keys(row["parts"]), "fresh_columns": "{}"} for row in rows]
 
 
 def _typed_keys(text: str) -> str:
@@ -141,7 +146,7 @@ def record_of_rows(rows: list[Row], status: dict[str, Any]) -> StudyRecord:
 
     arms = {arm: ArmRecord({}, [], unproposed=waiting.get(arm, 0)) for arm in (*(row["arm"] for row in rows), *waiting)}
     objectives, redo = latest["objective_name"].split(","), "run the study again with --redo-outdated"
-    return StudyRecord(latest["study"], "", objectives, redo, arms, [], {}, entries)
+    return StudyRecord(latest["study"], "", objectives, redo, arms, [], {}, entries, papers=_BOTH_PAPERS)
 
 
 def _beaten_configs(search: list[Row]) -> set[str]:

@@ -12,8 +12,9 @@ from cbmcore.base.errors import Damaged
 from cbmcore.store.arrow_tables import KeyTypes, as_table, row_as_table
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_row, read_rows
+from cbmcore.store.rows import Row, Rows
 from cbmcore.store.runs import PART_OF_TABLE, StoredRun, part_columns, tables_of, without_parts
-from cbmcore.store.schema import LARGE_TABLES, TABLES, Row, Rows, table_file, weights_file
+from cbmcore.store.schema import LARGE_TABLES, TABLES, table_file, weights_file
 from cbmcore.store.selection import Objective
 
 

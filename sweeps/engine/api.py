@@ -23,10 +23,12 @@ class Study(StudyDescription):
         base: Keys for every arm that has them.
         seeds: Replicates of each reported config.
         samples: The search budget of each arm and grid point.
-        objective: The validation metric that selects, or two for a Pareto front.
+        objective: The validation metric that selects, or two for a Pareto front. Default: `score`, or
+            `balanced_score` for unbalanced classes.
         artefacts: The tables and figures that it is meant to yield.
         name: What results call it. Default: its file's name, or `notebook`.
         protocol: Set by `benchmark_of`.
+        papers: Whose own tables the report gives: `"Matryoshka"`, `"Minimal"`, or both.
 
     Examples:
         >>> study = Study(

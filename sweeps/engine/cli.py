@@ -135,15 +135,21 @@ def describe(
     pinned: Pinned = None,
     study: OwnCode = None,
     write: Annotated[Path | None, Option(metavar="FILE.yaml", help="Draft a description of your table.")] = None,
+    sheet: Annotated[
+        Path | None,
+        Option(metavar="FILE.png", help="Draw some training images of each class, as the network sees them."),
+    ] = None,
     overwrite: Overwrite = False,
 ) -> None:
     """Show a dataset's columns, splits, classes and baselines."""
-    from sweeps.engine.commands.inspection import describe_dataset, write_description
+    from sweeps.engine.commands.inspection import describe_dataset, write_contact_sheet, write_description
 
     if study:
         find_study(study)
     if write:
         write_description(dataset, _one(data), _pinned(pinned), write, overwrite)
+    elif sheet:
+        write_contact_sheet(dataset, _one(data), _pinned(pinned), sheet, overwrite)
     else:
         describe_dataset(dataset, _one(data), _pinned(pinned))
 
@@ -233,7 +239,8 @@ def export(
 def predict(
     model: Annotated[Path, Argument(help="A folder written by `cbmsweep export`.")],
     inputs: Annotated[
-        list[str], Argument(help="Image files or folders, texts, or a table of paths, texts or features.")
+        list[str],
+        Argument(help="Image files or folders, texts, a .txt file of texts, or a table of paths, texts or features."),
     ],
     correct: Annotated[
         list[str] | None,
@@ -245,6 +252,7 @@ def predict(
     out: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv or .parquet table.")] = None,
     all_concepts: Annotated[bool, Option("--all", help="Give every concept, not only the most influential.")] = False,
     as_json: Annotated[bool, Option("--json", help="One JSON object a line.")] = False,
+    encoding: Annotated[str, Option(help="The text encoding of the table, such as cp1252 or utf-16.")] = "utf-8-sig",
     study: OwnCode = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -253,7 +261,8 @@ def predict(
 
     if study:
         find_study(study)
-    wanted = prediction.Wanted(assignments(correct or [], "--correct"), column, out, as_json, all_concepts, overwrite)
+    corrections = assignments(correct or [], "--correct")
+    wanted = prediction.Wanted(corrections, column, out, as_json, all_concepts, overwrite, encoding)
     raise typer.Exit(prediction.predict(model, inputs, wanted))
 
 

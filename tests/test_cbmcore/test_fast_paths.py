@@ -43,7 +43,7 @@ def test_running_sums_give_the_curves_of_predicting_afresh(name, extra, mixed_ta
     labels = ("prefix", "random:group", "confidence:error=0.2", "oracle", "oracle:group", "ectp")
 
     def curves():
-        return [next(interventions.curves(seen, parse_policy(label), 1)) for label in labels]
+        return [interventions.Simulation(seen, parse_policy(label), interventions.Tuning()).curve() for label in labels]
 
     assert summing(seen.model)
     fast = curves()
@@ -120,7 +120,7 @@ def test_sharded_and_traced_features_are_the_networks_and_an_interruption_loses_
 
     preprocessing = pipeline.preprocessing
     (pixels,) = Noise(0.2).on(
-        [np.stack([preprocessing.decode(open_image(path)) for path in inputs.paths()])], range(72)
+        [np.stack([preprocessing.decode(open_image(path, inputs.decoding)) for path in inputs.paths()])], range(72)
     )
     expected = pipeline.build().eval()(preprocessing(torch.from_numpy(pixels)))[0].detach()
     np.testing.assert_allclose(second.features()[:], expected, atol=1e-4 * expected.abs().max())

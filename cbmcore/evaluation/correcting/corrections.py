@@ -21,7 +21,7 @@ from cbmcore.evaluation.costs import cost_of_each
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Output, Part
-from cbmcore.store.schema import Rows
+from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec, Policy
 from cbmcore.training.observed import Observed
 
@@ -90,7 +90,7 @@ def _tuned(val: Observed, policy: Policy, context: Context) -> Tuning:
         candidates = [replace(tuning, fitted=setting) for setting in rule.settings(bool(context.costs))]
         tuning = max(candidates, key=lambda candidate: _early_merit(Simulation(val, policy, candidate).curve()))
     if policy.realign:
-        train = context.observe("train")
+        train = context.observe("train").labelled()
         rows = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:_REALIGNMENT_ROWS]
         on_train, on_val = Simulation(train.take(rows), policy, tuning), Simulation(val, policy, tuning)
         realigner = fit_realigner(val.model.columns, on_train.rollouts(), on_val.rollouts(), on_val.count, val.seed)
@@ -112,7 +112,8 @@ def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Outp
 
     cost = {"cost": _mean(full.cost)} if context.costs else {}
     shift = {"shift": shift_penalty(seen).cpu().numpy()} if policy == PREFIX else {}
-    yield _curve_rows(seen, policy.label, "full", _mean(full.score), cross_entropy=_mean(full.bits), **cost, **shift)
+    more = cost | shift | {"cross_entropy": _mean(full.bits)} | _balanced(seen, full)
+    yield _curve_rows(seen, policy.label, "full", _mean(full.score), **more)
     if policy.follows_prefixes:
         is_nested = len(seen.model.levels) > 1
         matched = mean_curve(seen, policy, context, matched=True) if is_nested else full
@@ -121,9 +122,19 @@ def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Outp
         )
     if policy == PREFIX:
         yield _curve_rows(seen, "ceiling", "lookup", concept_ceiling(seen.dataset, seen.order, seen.rows))
-        yield from _early_scores(seen, full)
         if seen.model.is_classifier:
             yield _first_fixes(seen, full, matched)
+    if policy.name in ("prefix", "information") and not (policy.by_group or policy.realign or policy.second):
+        yield from _early_scores(seen, policy, full)
+
+
+def _balanced(seen: Observed, curve: Curve) -> dict[str, Array]:
+    if not seen.model.is_classifier:
+        return {}
+    is_scored = ~curve.score[:, 0].isnan()
+    target = seen.truth.target[is_scored]
+    weights = 1 / target.bincount()[target].double()
+    return {"balanced_accuracy": (weights @ curve.score[is_scored] / weights.sum()).cpu().numpy()}
 
 
 def _mean(per_sample: Tensor) -> Array:
@@ -136,10 +147,10 @@ def _curve_rows(seen: Observed, policy: str, head: str, score: Array, **more: An
     return Rows("interventions", columns | more)
 
 
-def _early_scores(seen: Observed, full: Curve) -> Iterator[Rows]:
+def _early_scores(seen: Observed, policy: Policy, full: Curve) -> Iterator[Rows]:
     """The samples' own curves over the first corrections, so that two models can be compared at any of those."""
     early = full.score[:, 1 : _EARLY_CORRECTIONS + 1].T.float().cpu().numpy()
-    columns = {"part": PART_PREFIX + PREFIX.label, "metric": "prefix_curve", "level": np.arange(1, len(early) + 1)}
+    columns = {"part": PART_PREFIX + policy.label, "metric": "prefix_curve", "level": np.arange(1, len(early) + 1)}
     yield Rows("sample_scores", {"split": seen.split, "scores": early} | columns)
 
 

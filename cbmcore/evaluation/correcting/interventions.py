@@ -10,7 +10,7 @@ from torch import Tensor
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import group_ids
 from cbmcore.evaluation.correcting.judging import judge
-from cbmcore.evaluation.correcting.policy import rule_of
+from cbmcore.evaluation.correcting.policy import Choose, rule_of
 from cbmcore.evaluation.correcting.realignment import Rollouts
 from cbmcore.evaluation.correcting.running_sum import outputs_along
 from cbmcore.evaluation.correcting.situation import PolicyError, Realign, Situation
@@ -66,6 +66,20 @@ class Simulation:
         return Curve(result[..., 0], result[..., 1], self._cost(turn))
 
     @torch.no_grad()
+    def verdicts(self) -> tuple[Tensor, Tensor]:
+        """After each number of corrections, the likeliest class's probability and whether it is right, [k + 1, N]."""
+        seen, answers = self._seen, _expert(self._seen, self._policy, self._generator)
+        values, known = seen.model.columns.encode(answers)
+
+        def along(state: Tensor, values: Tensor, turn: Tensor) -> Tensor:
+            outputs = seen.model.predict_along(state, values, turn, self.count)
+            return torch.stack([torch.stack(output.softmax(1).max(1), 1) for output in outputs], 1)
+
+        turn = torch.where(known, self._by_column(self._turns(answers)), _NEVER)
+        confidence, predicted = seen.map(along, values, turn).permute(2, 1, 0)
+        return confidence.cpu(), (predicted == seen.truth.target).cpu()
+
+    @torch.no_grad()
     def rollouts(self) -> Rollouts:
         seen = self._seen
         turn = self._turns(_expert(seen, self._policy, self._generator))
@@ -90,11 +104,10 @@ class Simulation:
             _revealed=(some, answers[rows]) if self._policy.is_oracle else None,
         )
 
-    def _scores(self, rows: Tensor | slice, answers: Tensor, corrected: Tensor) -> Tensor:
+    def _scores(self, choose: Choose, rows: Tensor | slice, answers: Tensor, corrected: Tensor) -> Tensor:
         """[n, units]"""
         try:
-            given = rule_of(self._policy).choose(self._situation(rows, answers, corrected), corrected.clone())
-            scores = _checked(given, corrected)
+            scores = _checked(choose(self._situation(rows, answers, corrected), corrected.clone()), corrected)
         except PolicyError as error:
             raise PolicyError(f"The policy '{self._policy.name}' can't be used: {error}.") from None
         if not self._policy.by_group:
@@ -104,21 +117,28 @@ class Simulation:
     def _turns(self, answers: Tensor) -> Tensor:
         """[N, units]"""
         turn = torch.full((len(answers), self.count), _NEVER, device=answers.device)
-        if rule_of(self._policy).once and not self._tuning.realign:
-            scores = self._scores(slice(None), answers, torch.zeros_like(answers, dtype=torch.bool))
+        rule, nothing = rule_of(self._policy), torch.zeros_like(answers, dtype=torch.bool)
+        if rule.once and not self._tuning.realign:
+            scores = self._scores(rule.choose, slice(None), answers, nothing)
             places = torch.arange(self.count, device=answers.device).expand_as(turn)
             turn.scatter_(1, scores.argsort(dim=1, descending=True, stable=True), places)
             return turn.masked_fill_(scores == -torch.inf, _NEVER)
-        rows = torch.arange(len(answers), device=answers.device)
+        everyone = torch.arange(len(answers), device=answers.device)
+        for rows in everyone.split(self._seen.model.rows_at_once if rule.begin else len(everyone)):
+            choose = rule.begin(self._situation(rows, answers, nothing[rows])) if rule.begin else rule.choose
+            self._ask(choose, rows, answers, turn)
+        return turn
+
+    def _ask(self, choose: Choose, rows: Tensor, answers: Tensor, turn: Tensor) -> None:
+        """Fill in these rows' turns, one correction after another."""
         for k in range(self.count):
             PULSE.beat()
             used = turn[rows] < k
-            best, unit = self._scores(rows, answers, used[:, self._units]).masked_fill(used, -torch.inf).max(1)
+            best, unit = self._scores(choose, rows, answers, used[:, self._units]).masked_fill(used, -torch.inf).max(1)
             rows, unit = rows[best > -torch.inf], unit[best > -torch.inf]
             if not len(rows):
                 break
             turn[rows, unit] = k
-        return turn
 
     def _along(self, answers: Tensor, turn: Tensor, matched: bool) -> Tensor:
         """[N, units + 1, 2] each sample's score and bits after each number of corrections."""

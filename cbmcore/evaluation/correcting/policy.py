@@ -30,6 +30,8 @@ class Rule:
     needs: tuple[str, ...] = ()
     settings: Callable[[bool], Sequence[object]] | None = None
     """Given whether concepts have costs, the candidates for `fitted`. The best on validation is used."""
+    begin: Callable[[Situation], Choose] | None = None
+    """Gives a faster `choose` for these same samples, which remembers its earlier calls."""
 
 
 POLICIES = Registry[Rule](

@@ -15,9 +15,10 @@ from cbmcore.data.information import discretise
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.calibration import calibration_error
 from cbmcore.evaluation.metrics.ranking import Ranked
+from cbmcore.evaluation.metrics.task import balanced_accuracy
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Output, Part
-from cbmcore.store.schema import Rows
+from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
@@ -62,13 +63,9 @@ def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Outpu
         area_scores += ranked.auroc_scores().nansum(0)
     area, average_precision = torch.cat(areas), torch.cat(precisions)
 
-    def recall_scores() -> Tensor:
-        weight = len(target) / (support[target] * support.count_nonzero())
-        return recall.nanmean() + weight * (right.double() - recall[target])
-
     yield Measurement("auroc", top, area.nanmean().item(), lambda: area_scores / area.isfinite().sum())
     yield Measurement("average_precision", top, average_precision.nanmean().item())
-    yield Measurement("balanced_accuracy", top, recall.nanmean().item(), recall_scores)
+    yield balanced_accuracy(predicted, target, top)
     yield Measurement("task_ece", top, calibration_error(probabilities.amax(1), right))
     per_class = {
         "recall": recall,
@@ -101,11 +98,11 @@ def _by_nuisance(seen: Observed, right: Array) -> Iterator[Rows]:
     labels, class_names = dataset.labels[seen.rows], np.array(dataset.target.values)
     for nuisance, column in zip(dataset.nuisances, dataset.nuisance_values.T, strict=True):
         codes, count = discretise(column, nuisance)
-        value_names = _value_names(nuisance, column, codes, count)
+        items = value_names(nuisance, column, codes, count)
         known = codes[seen.rows] >= 0
-        groupings = {"nuisance": (codes[seen.rows], value_names)}
+        groupings = {"nuisance": (codes[seen.rows], items)}
         if len(class_names) <= _MOST_CLASSES_IN_GROUPS:
-            crossed = np.array([f"{value}, {name}" for value in value_names for name in class_names])
+            crossed = np.array([f"{value}, {name}" for value in items for name in class_names])
             groupings["nuisance and class"] = (codes[seen.rows] * len(class_names) + labels, crossed)
         for by, (group, names) in groupings.items():
             present, position, sizes = np.unique(group[known], return_inverse=True, return_counts=True)
@@ -114,7 +111,7 @@ def _by_nuisance(seen: Observed, right: Array) -> Iterator[Rows]:
             yield Rows("breakdowns", {"split": seen.split, "by": by, "metric": "accuracy"} | columns)
 
 
-def _value_names(nuisance: Variable, column: Array, codes: Array, count: int) -> Array:
+def value_names(nuisance: Variable, column: Array, codes: Array, count: int) -> Array:
     if nuisance.kind != "continuous":
         return np.array(nuisance.values or ("0", "1"))
     names = []

@@ -47,6 +47,20 @@ class Ranked:
         precision = found.double() / (found + false_alarms).clamp(min=1)
         return (precision * self._positive).sum(-1) / self._positives[..., 0]
 
+    def precision_scores(self) -> Tensor:
+        """[N] scores whose mean is the average precision, and whose variance is that of its linear approximation.
+
+        A sample changes its own precision if it is positive, and that of every positive that doesn't outrank it.
+        """
+        found = (self._positives - self._below(self._positive)[0]).double()
+        flagged = found + self._negatives - self._below(self._negative)[0]
+        precision, average = found / flagged.clamp(min=1), self.average_precision()
+        sums = F.pad((torch.stack([1 - precision, -precision]) * self._positive / flagged).cumsum(1), (1, 0))
+        of_positive, of_negative = sums[:, self._tie_end]
+        effects = torch.where(self._positive, precision - average + of_positive, of_negative * self._negative)
+        scores = average + (effects - effects.mean()) * len(effects) / self._positives
+        return torch.empty_like(scores).scatter_(-1, self._order, scores)
+
 
 def auroc(scores: Tensor, positive: Tensor, known: Tensor) -> Tensor:
     return Ranked(scores, positive, known).auroc()

@@ -40,7 +40,19 @@ def macro_f1_scores(predicted: Tensor, target: Tensor, classes: int) -> Tensor:
     return f1.nanmean() + effect * len(target) / mentions.count_nonzero()
 
 
-def _task_measurements(seen: Observed, output: Tensor, level: int) -> list[Measurement]:
+def balanced_accuracy(predicted: Tensor, target: Tensor, level: int) -> Measurement:
+    """The mean recall over the classes that occur."""
+    right, support = (predicted == target).double(), target.bincount()
+    recall = target.bincount(right) / support
+
+    def scores() -> Tensor:
+        weight = len(target) / (support[target] * support.count_nonzero())
+        return recall.nanmean() + weight * (right - recall[target])
+
+    return Measurement("balanced_accuracy", level, recall.nanmean().item(), scores)
+
+
+def task_measurements(seen: Observed, output: Tensor, level: int) -> list[Measurement]:
     """The first is the headline: accuracy, or R² for a continuous target."""
     target = seen.truth.target
     if seen.model.is_classifier:
@@ -74,20 +86,20 @@ def _levels(seen: Observed, context: Context) -> Iterator[Measurement]:
     model, top = seen.model, seen.model.levels[-1]
     headlines = {}
     for level in model.levels:
-        plain = _task_measurements(seen, seen.output(level), level)
+        plain = task_measurements(seen, seen.output(level), level)
         yield from plain
         headlines[level, False] = plain[0].value
-        if not model.no_concepts:
-            matched = _task_measurements(seen, seen.output(level, level), level)
+        if seen.is_correctable:
+            matched = task_measurements(seen, seen.output(level, level), level)
             yield from _renamed(matched, "corrected_{}")
             headlines[level, True] = matched[0].value
             if not context.in_training:
-                yield from _renamed(_task_measurements(seen, seen.output(top, level), level), "corrected_{}_full")
+                yield from _renamed(task_measurements(seen, seen.output(top, level), level), "corrected_{}_full")
         if not context.in_training and (math.isnan(plain[0].value) or not seen.state.isfinite().all()):
             _refuse_diverged(seen)
     levels = context.score_levels or model.levels
-    yield Measurement("score", top, score(lambda *place: headlines[place], levels, not model.no_concepts))
-    if not model.no_concepts:
+    yield Measurement("score", top, score(lambda *place: headlines[place], levels, seen.is_correctable))
+    if seen.is_correctable:
         yield from _concept_measurements(seen)
     if not context.in_training:
         yield Measurement("samples", top, len(seen))
@@ -139,7 +151,7 @@ LEVELS = Part("levels", _levels, tuple(_specs()), on_validation=True, has_scores
 def _full_score(seen: Observed, _: Context) -> Iterator[Measurement]:
     """`score` through the full head alone, so that it means the same for flat and nested models."""
     top = seen.model.levels[-1]
-    yield Measurement("full_score", top, score(seen.headline, [top], not seen.model.no_concepts))
+    yield Measurement("full_score", top, score(seen.headline, [top], seen.is_correctable))
 
 
 FULL_SCORE = Part("full_score", _full_score, (MetricSpec("full_score", "full_score", "fraction", each_epoch=True),))
@@ -149,7 +161,7 @@ def _correction_score(seen: Observed, context: Context) -> Iterator[Measurement]
     """Half the full head's uncorrected headline, and half the mean over the context's levels of the corrected one."""
     top, levels = seen.model.levels[-1], context.score_levels or seen.model.levels
     plain = seen.headline(top)
-    corrected = plain if seen.model.no_concepts else fmean(seen.headline(level, True) for level in levels)
+    corrected = fmean(seen.headline(level, True) for level in levels) if seen.is_correctable else plain
     yield Measurement("correction_score", top, (plain + corrected) / 2)
 
 
@@ -158,3 +170,27 @@ CORRECTION_SCORE = Part(
     _correction_score,
     (MetricSpec("correction_score", "correction_score", "fraction", each_epoch=True),),
 )
+
+
+def _balanced_score(seen: Observed, context: Context) -> Iterator[Measurement]:
+    """`correction_score` and `full_score`, with balanced accuracy in the place of accuracy."""
+    top, levels = seen.model.levels[-1], context.score_levels or seen.model.levels
+
+    def headline(level: int, corrected: bool = False) -> float:
+        if not seen.model.is_classifier:
+            return seen.headline(level, corrected)
+        output = seen.output(level, level * corrected)
+        return (
+            balanced_accuracy(output.argmax(1), seen.truth.target, level).value if output.isfinite().all() else math.nan
+        )
+
+    corrected = fmean(headline(level, True) for level in levels) if seen.is_correctable else headline(top)
+    yield Measurement("balanced_score", top, (headline(top) + corrected) / 2)
+    yield Measurement("full_balanced_score", top, score(headline, [top], seen.is_correctable))
+
+
+_BALANCED = [
+    MetricSpec(name, "balanced_score", "fraction", each_epoch=True)
+    for name in ("balanced_score", "full_balanced_score")
+]
+BALANCED_SCORE = Part("balanced_score", _balanced_score, tuple(_BALANCED))

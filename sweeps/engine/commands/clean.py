@@ -11,7 +11,8 @@ from cbmcore.store.folder import Folder, without_credentials
 from cbmcore.store.lease import Lease
 from cbmcore.store.reading import pending_records, read_records, read_row
 from cbmcore.store.record import StudyRecord
-from cbmcore.store.schema import RUN_FOLDERS, Row
+from cbmcore.store.rows import Row
+from cbmcore.store.schema import RUN_FOLDERS
 from sweeps.engine.commands.display import say, show_table
 
 _SHOWN = ("study", "arm", "preset", "role", "seed", "finished")

@@ -83,7 +83,7 @@ class _Evaluator:
         row, entry = self._store.row(run_id), self._entries[run_id][0]
         if row is None:
             return False
-        source, stored = Stored(self._store, row | entry.paths), StoredRun.of(row)
+        source, stored = Stored(self._store, row | entry.fresh_columns), StoredRun.of(row)
         config = source.run_config()
         if self._asked.code.key_of_config(config) != row["code"]:
             say(f"{arm} {run_id} is skipped: your code has changed since it was trained. Run the study again.")

@@ -1,5 +1,6 @@
 """The commands that look at a dataset without training."""
 
+import io
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +11,13 @@ from PIL import Image
 from analysis.render.formats import to_csv
 from cbmcore import api
 from cbmcore.base.errors import UserError
+from cbmcore.data.contact_sheet import contact_sheet
+from cbmcore.data.inputs import ImageArray, ImageFiles
 from cbmcore.data.table.description import SUFFIXES, read_description
+from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.models.parts.pipeline import preprocessing_for
 from cbmcore.store.output import Output
+from cbmcore.training.config import within
 from sweeps.engine.commands.display import say, show_table
 
 
@@ -39,6 +45,21 @@ def write_description(name: str, path: Path | None, values: dict[str, Any], file
     text = draft(path, file.parent, values.get("data.target"), encoding, decimal)
     Output(overwrite, [path]).write_file(file, text.encode())
     say(f"{text}\nWrote {file}. Next: cbmsweep describe --data {shlex.quote(str(file))}")
+
+
+def write_contact_sheet(name: str, path: Path | None, values: dict[str, Any], file: Path, overwrite: bool) -> None:
+    if file.suffix.lower() != ".png":
+        raise UserError(f"--sheet {file} must name a .png file.")
+    data = {key: value for key, value in values.items() if not key.startswith("backbone.")}
+    _check_keys(data, "backbone.*")
+    inputs = (dataset := api.load(name, path, **data)).inputs
+    if not isinstance(inputs, ImageFiles | ImageArray):
+        raise UserError("--sheet draws images, and this data has none.")
+    backbone = BackboneConfig.parse(within(values, "backbone")).resolve(inputs)
+    contact_sheet(dataset, preprocessing_for(backbone, inputs)).save(picture := io.BytesIO(), "PNG")
+    images = inputs.paths() if isinstance(inputs, ImageFiles) else []
+    Output(overwrite, [*_files_behind(path, values), *images]).write_file(file, picture.getvalue())
+    say(f"Wrote {file}: what {backbone.name} sees of the training images.")
 
 
 def _files_behind(path: Path | None, values: dict[str, Any]) -> list[Path]:

@@ -2,19 +2,19 @@
 
 import json
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from cbmcore.base.errors import UserError
+from cbmcore.data.decoding import ImageSearch
 from cbmcore.exporting.predictor import ConceptReading, Prediction, Predictor, Sample
 from cbmcore.store.output import Output
 from sweeps.engine.commands.display import say, show_table
 
-_TABLES = (".csv", ".tsv", ".xlsx", ".parquet", ".json", ".jsonl", ".gz")
+_TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".jsonl", ".gz")
 _SHOWN, _IN_A_CELL = 10, 5
 
 Row = dict[str, Any]
@@ -32,6 +32,7 @@ class Wanted:
     as_json: bool = False
     all_concepts: bool = False
     overwrite: bool = False
+    encoding: str = "utf-8-sig"
 
 
 def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
@@ -49,8 +50,7 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
         if wanted.out:
             rows.append(_row(names, result, wanted.all_concepts))
         elif wanted.as_json:
-            fields = {"error": str(result)} if isinstance(result, UserError) else asdict(result)
-            print(json.dumps(names | fields), flush=True)
+            print(json.dumps(_json_row(names, result)), flush=True)
         else:
             _show(names, result, wanted.all_concepts)
     if not seen:
@@ -65,23 +65,28 @@ def _answers(model: Predictor, given: str, wanted: Wanted) -> Iterator[Answer]:
     if given.lower().endswith(_TABLES):
         from cbmcore.exporting.cases import read_cases
 
-        cases = read_cases(Path(given), model, wanted.column)
+        cases = read_cases(Path(given), model, wanted.column, wanted.encoding)
         for row, (_, result) in enumerate(model.predict_each(cases.pairs(wanted.corrections))):
             yield {"row": row + 1} | {name: cells[row] for name, cells in cases.carried.items()}, result
         return
-    samples: Iterator[Sample] = iter([given]) if model.reads == "text" else _images([Path(given)])
+    samples: list[Sample] = [given]
+    if model.reads == "images" and os.path.isdir(given):
+        samples = list((search := ImageSearch()).below(Path(given)))
+        for note in search.notes():
+            print(f"Note: {note}", file=sys.stderr)
     for sample, result in model.predict_many(samples, wanted.corrections):
         yield {"text" if model.reads == "text" else "image": str(sample)}, result
 
 
-def _images(paths: list[Path]) -> Iterator[Path]:
-    suffixes = Image.registered_extensions()
-    for path in paths:
-        if path.is_dir():
-            inside = (p for p in sorted(path.iterdir()) if not p.name.startswith("."))
-            yield from _images([p for p in inside if p.is_dir() or p.suffix.lower() in suffixes])
-        else:
-            yield path
+def _beside(names: Row, answer: Row) -> Row:
+    """An input's column never loses its value to an answer of the same name."""
+    return {f"input:{name}" if name in answer else name: value for name, value in names.items()} | answer
+
+
+def _json_row(names: Row, result: Prediction | UserError) -> Row:
+    if isinstance(result, UserError):
+        return _beside(names, {"error": str(result)})
+    return _beside(names, {"predicted" if name == "label" else name: value for name, value in asdict(result).items()})
 
 
 def _row(names: Row, result: Prediction | UserError, all_concepts: bool) -> Row:
@@ -95,7 +100,7 @@ def _row(names: Row, result: Prediction | UserError, all_concepts: bool) -> Row:
         for concept in result.concepts if all_concepts else ():
             facts = {"value": concept.value, "confidence": concept.confidence, "contribution": concept.contribution}
             answer |= {f"{fact}:{concept.name}": value for fact, value in facts.items()}
-    return {f"input:{name}" if name in answer else name: value for name, value in names.items()} | answer
+    return _beside(names, answer)
 
 
 def _as_table(rows: list[Row], suffix: str) -> bytes:

@@ -60,8 +60,23 @@ def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> S
         say(f"{failed} run(s) failed: `cbmsweep status {shown}` gives the causes, and --retry runs them again.")
     if stop_reason:
         say(f"The sweep stopped early. {stop_reason}\nThe same command resumes it.")
+    _say_the_answer(results, without_credentials(out))
     say(f"Next: python -m analysis.report {shown}")
     return result
+
+
+def _say_the_answer(results: "StoredResults", out: str) -> None:
+    """As on the report's first screen. A benchmark has a leaderboard in its place."""
+    from analysis.stats.answer import answer_of
+    from analysis.stats.sections import sections
+
+    is_benchmark = any(record.protocol for record in results.records.values())
+    for answer in filter(None, (answer_of(section.main) for section in ([] if is_benchmark else sections(results)))):
+        say("\n".join(["", answer.verdict, *answer.sentences(), ""]))
+        scores = answer.scores()
+        show_table(list(scores.columns), scores.itertuples(index=False))
+        if command := answer.export_command(out):
+            say(f"To export it: {command}")
 
 
 def _arms_without_result(schedule: Schedule) -> list[str]:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from cbmcore.evaluation.catalogue import find_part
 from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
+from cbmcore.store.rows import Row, Rows
 from cbmcore.store.runs import PartState, StoredRun, part_columns
-from cbmcore.store.schema import Row, Rows
 from cbmcore.store.selection import Objective
 from cbmcore.store.specs import MetricSpec, encode_specs
 from cbmcore.store.writer import Store

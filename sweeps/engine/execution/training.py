@@ -8,7 +8,8 @@ from typing import Any, NamedTuple, Self
 from cbmcore.base.errors import Damaged
 from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
-from cbmcore.store.schema import Rows, checkpoint_file
+from cbmcore.store.rows import Rows
+from cbmcore.store.schema import checkpoint_file
 from cbmcore.store.writer import Store
 from cbmcore.training.loop import Diverged, Epoch, Trainer
 from cbmcore.training.run import Run

@@ -6,7 +6,7 @@ import math
 import platform
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
@@ -18,8 +18,9 @@ from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation.concept_order import ranking_rows
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.exporting.weights import Weights
+from cbmcore.store.rows import Row, Rows
 from cbmcore.store.runs import StoredRun, part_columns
-from cbmcore.store.schema import Row, Rows, checkpoint_file, weights_file
+from cbmcore.store.schema import checkpoint_file, weights_file
 from cbmcore.store.specs import encode_specs
 from cbmcore.store.writer import Store, prune_flag
 from cbmcore.swept import Stored, planned_dataset
@@ -56,8 +57,9 @@ def execute(job: Job, report: Report) -> Outcome:
         config, _, dataset = open_job(job)
         weights = Stored(store, row).weights()
         run = weights.restore(config, dataset, job.labels.seed, Run)
-        if run.network.blueprint != weights.blueprint:  # A column or a class was renamed, and an export must follow.
-            store.write(weights_file(job.run_id), replace(weights, blueprint=run.network.blueprint).to_bytes())
+        # A name or the operating point may have changed, and an export must follow.
+        if run.network.blueprint != weights.blueprint or run.model.outputs == 2:
+            store.write(weights_file(job.run_id), Weights.of(run.observe("val")).to_bytes())
         row = add_parts(store, row, run, {name: job.parts[name] for name in missing}, job.score_levels, job.objectives)
     return Outcome(StoredRun.of(row))
 

@@ -75,8 +75,8 @@ def options_to_try(options: Options, earlier: ArmRecord | None) -> list[Options]
     return [replace(options, **flags), replace(options, **flags, data=None)] if flags else [options]
 
 
-def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None) -> ArmPlan:
-    """`study` has its preset picked."""
+def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None, objective: str) -> ArmPlan:
+    """`study` has its preset picked. `objective` applies if neither it nor the options name one."""
     selected = is_selected(arm, options)
     seeds = tuple(range(options.first_seed, options.first_seed + (options.seeds or study.seeds)))
     flagged, others = [], set()
@@ -96,5 +96,5 @@ def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None) 
         other_seeds=tuple(sorted(others)),
         seeds_to_record=flagged,
         samples=options.samples or study.samples,
-        objectives=parse_objectives(options.objective or study.objective),
+        objectives=parse_objectives(options.objective or study.objective or objective),
     )

@@ -7,14 +7,26 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
+from cbmcore.base.section import Mark
+from cbmcore.data.source import DataSource
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.store.record import Entry, Labels
+from cbmcore.store.rows import Row
 from cbmcore.store.runs import StoredRun
-from cbmcore.store.schema import Row
 from cbmcore.store.selection import Objective
-from cbmcore.training.config import RunConfig, within
+from cbmcore.training.config import RunConfig, keys_marked, within
 from sweeps.engine.planning.parts import PartRequest
 
+_READ_AFRESH = (
+    "data_path",
+    "data_notes",
+    "public_data",
+    "void",
+    "known_concepts",
+    "labelled_rows",
+    "unbalanced",
+    "positive",
+)
 RESTARTS = 3
 """How often a run whose process died is resumed before it counts as failed."""
 
@@ -52,6 +64,15 @@ class RunFacts:
     not_applicable: str
     unmet_needs: str
     public_data: bool
+    void: str
+    """JSON: what makes its results meaningless, if anything does."""
+    known_concepts: float
+    """The share of the test split's concept values that an expert could correct."""
+    labelled_rows: int
+    """The training rows that have a concept label."""
+    unbalanced: bool
+    positive: str
+    """The class that matters, if there are two."""
     cites: str
     """The sources of its data, model, policies and metrics."""
 
@@ -133,6 +154,8 @@ class Job:
         return {"run_id": self.run_id} | vars(self.labels) | vars(self.facts) | self.config
 
     def entry(self) -> Entry:
+        fresh = {name: getattr(self.facts, name) for name in _READ_AFRESH}
+        fresh |= {key: self.config[key] for key in keys_marked(Mark.NOT_IN_ID, (DataSource,))}
         return Entry(
             run_id=self.run_id,
             labels=self.labels,
@@ -144,7 +167,7 @@ class Job:
             training_version=self.facts.training_version,
             parts={name: request.state.key for name, request in self.parts.items()},
             score_levels=self.score_levels,
-            paths=self.files | ({"data_path": self.facts.data_path} if self.facts.data_path else {}),
+            fresh_columns=self.files | fresh,
         )
 
     def dispatched(self, **settings: Any) -> Self:

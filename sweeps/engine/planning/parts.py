@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
-from cbmcore.evaluation.catalogue import find_part, objective_spec
+from cbmcore.evaluation.catalogue import find_part, model_parts, objective_spec
+from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.evaluation.part import Part
@@ -56,11 +57,16 @@ class Requester:
     def requests(self, evaluation: EvalConfig, objectives: list[Objective], is_trial: bool) -> dict[str, PartRequest]:
         requests, for_objectives = {}, trial_parts(objectives)
         with_scores = evaluation.predictions and not is_trial
-        for part in for_objectives + ([] if is_trial else evaluation.parts()):
+        for part in for_objectives + ([] if is_trial else evaluation.parts() + self._model_parts(evaluation)):
             is_objective = any(part.name == other.name for other in for_objectives)
             on_validation = is_objective or (evaluation.validate_policies and part.is_curve)
             requests[part.name] = self.request(part, evaluation.repeats, with_scores, on_validation)
         return requests
+
+    def _model_parts(self, evaluation: EvalConfig) -> list[Part]:
+        """A run that measures no curves, or only those of `eval.under_noise`, gets none."""
+        errors = {parse_policy(label).error for label in evaluation.policies} - {0}
+        return model_parts(self.model, errors) if evaluation.policies not in ((), evaluation.under_noise) else []
 
 
 def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -9,9 +10,9 @@ from typing import Any
 
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import Damaged, UserError
-from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
+from cbmcore.data.leaks import void_reasons
 from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.correcting.interventions import geometric_levels
@@ -76,7 +77,6 @@ class Plan:
         self.study = pick(file.study, preset)
         self.code = OwnCode(file.path)
         self.notes: list[str] = []
-        self.objectives = parse_objectives(options.objective or self.study.objective)
         self.earlier = self._earlier_record()
         self._load = cache(load_dataset)
         self._checked: dict[GridPoint, _Checked] = {}
@@ -88,10 +88,23 @@ class Plan:
 
         arms.check_arms(self.study, options)
         grid.check_base(self.study.base)
+        self._default_objective = self.study.objective or self._objective_for_the_data()
+        self.objectives = parse_objectives(options.objective or self._default_objective)
         self._plan_selected_arms()
         if options.arms:
             self._plan_other_arms()
         self.points.sort(key=lambda point: not point.arm.selected)
+
+    def _objective_for_the_data(self) -> str:
+        """Judged by the study's first arm that is run now."""
+        arm = next(arm for arm in self.study.arms if arms.is_selected(arm, self.options))
+        planned = arms.plan_arm(self.study, arm, self.options, None, "score")
+        with suppress(UserError):  # Planning the arm says what is wrong, and says it in the right order.
+            (point, *_) = grid.expand(planned)
+            dataset = self._dataset(split_config(next(point.corners()))[0].data, planned.data_path)
+            if dataset is not None and dataset.is_unbalanced:
+                return "balanced_score"
+        return "score"
 
     def _earlier_record(self) -> StudyRecord | None:
         try:
@@ -107,7 +120,7 @@ class Plan:
         for arm in self.study.arms:
             if not arms.is_selected(arm, self.options):
                 continue
-            planned = arms.plan_arm(self.study, arm, self.options, self._earlier_arm(arm.name))
+            planned = arms.plan_arm(self.study, arm, self.options, self._earlier_arm(arm.name), self._default_objective)
             if grid.lacks_needs(planned):
                 self._leave_out(arm.name, f"it needs --set {' or '.join(arm.needs)}.")
             else:
@@ -168,7 +181,7 @@ class Plan:
             return
         for options in choices:
             try:
-                planned = arms.plan_arm(study, arm, options, self._earlier_arm(arm.name))
+                planned = arms.plan_arm(study, arm, options, self._earlier_arm(arm.name), self._default_objective)
                 points = [] if grid.lacks_needs(planned) else grid.expand(planned)
                 for point in points:
                     split_config(point.values)[1].parts()
@@ -324,7 +337,12 @@ class Plan:
             geometric_levels="-".join(map(str, geometric_levels(count))),
             not_applicable=config.model_type.no_concepts,
             unmet_needs=json.dumps(list(unmet_by(config, dataset))),
-            public_data=config.data.is_public and is_builtin(type(config.data)),
+            public_data=config.data.is_built_in,
+            void=json.dumps(void_reasons(dataset)),
+            known_concepts=dataset.known_on_test,
+            labelled_rows=len(dataset.labelled(dataset.rows("train"))),
+            unbalanced=dataset.is_unbalanced,
+            positive=dataset.target.values[dataset.positive] if len(dataset.target.values) == 2 else "",
             cites=json.dumps(sources_of(config, parts)),
         )
 

@@ -67,14 +67,16 @@ class StudyDescription:
     seeds: int | ByPreset = 3
     samples: int | ByPreset = 16
     """The search budget of each arm."""
-    objective: str | tuple[str, str] | ByPreset = "score"
-    """A validation metric, or two for a Pareto front."""
+    objective: str | tuple[str, str] | ByPreset | None = None
+    """A validation metric, or two for a Pareto front. Default: `score`, or `balanced_score` for unbalanced classes."""
     artefacts: tuple[str, ...] = ()
     """The tables and figures that it is meant to yield, for `cbmsweep list`."""
     name: str = ""
     """What results call it. Default: its file's name, or `notebook`."""
     protocol: str = ""
     """For a benchmark, its name and version. The report then opens with a leaderboard."""
+    papers: tuple[str, ...] = ()
+    """Whose own tables the report gives: `Matryoshka`, `Minimal`, or both."""
 
 
 def pick(value: Any, preset: str) -> Any:

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from cbmcore.base.errors import some
+from cbmcore.data.inputs import ImageFiles
 from cbmcore.store.reading import read_row
 from cbmcore.store.record import Entry
 from cbmcore.swept import Stored
@@ -49,19 +50,24 @@ def _reason(schedule: Schedule, entry: Entry) -> str:
     job = plan.job(point, next(point.corners()), entry.labels.seed)
     before = Stored(schedule.store, read_row(schedule.store, entry.run_id)).config_for(job.config)
     searched = {*point.space, *json.loads(entry.labels.searched), *job.files}
-    if changed := [key for key in _changed_keys(before, job.config) if key not in searched]:
-        return some((f"{key} is {as_text(job.config[key])}, not {as_text(before[key])}" for key in changed), 3)
+    config, dataset = plan.opened(job)
+    corrections = [revision for revision in REVISIONS if revision.applies(config, dataset)]
+    now = {key: value for key, value in job.config.items() if key != "data.fit"}
+    if isinstance(dataset.inputs, ImageFiles) and before["data.fit"] is not None:
+        now["data.fit"] = dataset.inputs.fit or "crop"
+    if changed := [key for key in _changed_keys(before, now) if key not in searched]:
+        return some((f"{key} is {as_text(now[key])}, not {as_text(before[key])}" for key in changed), 3)
     if job.facts.data_fingerprint != entry.data_fingerprint:
-        return "the data, or its split, has changed"
+        reasons = [f"cbmsweep was corrected: {revision.reason}" for revision in corrections if revision.changes_data]
+        return ", or ".join(["the data, or its split, has changed", *reasons])
     if job.facts.code != entry.code:
         return "your own code has changed"
     if job.facts.config_id == entry.config_id and not point.space:
         return "the study has other seeds"
-    config, dataset = plan.opened(job)
     causes = ["the search has changed"] * bool(searched - job.files.keys()) + [
         f"{key} has changed" for key in job.files
     ]
-    causes += [f"cbmsweep was corrected: {r.reason}" for r in REVISIONS if r.tag and r.applies(config, dataset)]
+    causes += [f"cbmsweep was corrected: {revision.reason}" for revision in corrections if revision.tag]
     return ", or ".join(causes) or "the backbone's weights have changed"
 
 

@@ -52,6 +52,7 @@ def record_of_schedule(schedule: Schedule) -> StudyRecord:
     return StudyRecord(
         name=plan.file.name,
         question=plan.study.question,
+        papers=list(plan.study.papers),
         objectives=[objective.label for objective in plan.objectives],
         redo_command=sweep_command(plan.file, plan.options, plan.out, redo_outdated=True),
         arms=arms,

@@ -5,9 +5,11 @@ from those at each start, so it survives a killed driver and needs no database o
 """
 
 import json
+import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice, product
 from typing import Any
 
 import optuna
@@ -24,7 +26,7 @@ from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.plan import FIRST_SEARCH_SEED, Plan
 
 FORMAT_VERSION = 1
-_RANDOM_START = 4
+_RANDOM_START, _MOST_LISTED = 4, 10_000
 
 Params = dict[str, Any]
 
@@ -99,14 +101,23 @@ class Search:
 
     @_quietly()
     def ask(self) -> tuple[int, Params]:
-        """The next trial: a stored proposal, else the defaults as far as they are in range, else a new one."""
+        """The next trial: a stored proposal, else the defaults as far as they are in range, else a new one.
+
+        No option of a choice is repeated while another is untried, and neither is a whole config.
+        """
         number = self.asked
         self.study.sampler = self._sampler(number)
         if number < len(self.proposals):
             self.study.enqueue_trial(self.proposals[number])
         elif number == 0:
             self.study.enqueue_trial({k: v for k, v in self._defaults.items() if _within(self.point.space[k], v)})
+        elif untried := self._untried_options(number):
+            self.study.enqueue_trial(untried)
         self.open[number] = self.study.ask(self._distributions)
+        if number == len(self.proposals) and (other := self._instead_of(self.open[number].params, number)):
+            self.study.tell(self.open[number], state=TrialState.FAIL)
+            self.study.enqueue_trial(other)
+            self.open[number] = self.study.ask(self._distributions)
         self.asked += 1
         if number == len(self.proposals):
             params = self.open[number].params
@@ -115,6 +126,26 @@ class Search:
                 record = {"format_version": FORMAT_VERSION, "proposals": self.proposals}
                 self._store.write(search_file(self.id), json.dumps(record).encode())
         return number, self.proposals[number]
+
+    def _untried_options(self, number: int) -> Params:
+        """For each `Choice` that has options which no trial has had, one of those."""
+        draws, fixed = random.Random(self.seed + number), {}
+        for key, span in self.point.space.items():
+            tried = [proposal[key] for proposal in self.proposals]
+            if isinstance(span, Choice) and (untried := [option for option in span.options if option not in tried]):
+                fixed[key] = draws.choice(untried)
+        return fixed
+
+    def _instead_of(self, params: Params, number: int) -> Params | None:
+        """If these were tried already: the nearest config that wasn't, where there are only so many."""
+        if params not in self.proposals or not all(values := list(map(_values_of, self._distributions.values()))):
+            return None
+        configs = (dict(zip(self._distributions, config, strict=True)) for config in product(*values))
+        untried = [
+            config for config in islice(configs, len(self.proposals) + _MOST_LISTED) if config not in self.proposals
+        ]
+        random.Random(self.seed + number).shuffle(untried)
+        return min(untried, key=lambda config: sum(config[key] != params[key] for key in params), default=None)
 
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
         """Seeded by the trial, so that a resumed search doesn't draw its first points again."""
@@ -163,6 +194,13 @@ def _distribution(span: Range, example: object) -> BaseDistribution:
     if isinstance(example, int):
         return IntDistribution(int(span.low), int(span.high), log=isinstance(span, LogUniform))
     return FloatDistribution(span.low, span.high, log=isinstance(span, LogUniform))
+
+
+def _values_of(distribution: BaseDistribution) -> Sequence[Any]:
+    """Empty for a range of fractions."""
+    if isinstance(distribution, IntDistribution):
+        return range(distribution.low, distribution.high + 1)[:_MOST_LISTED]
+    return distribution.choices if isinstance(distribution, CategoricalDistribution) else ()
 
 
 def _within(span: Range, value: Any) -> bool:

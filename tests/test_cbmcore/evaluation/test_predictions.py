@@ -120,7 +120,7 @@ def test_predictions_and_scores_give_every_stored_accuracy_exactly(imbalanced):
     scores = results.read("sample_scores").query("metric not in ('samples', 'prefix_curve')")
     assert {"corrected_accuracy_full", "correction_auc@random", "auroc", "macro_f1"} <= set(scores.metric)
     for row in scores.itertuples():
-        assert row.scores.mean(dtype=float) == pytest.approx(value_of(results, row.metric, row.level), abs=1e-6)
+        assert np.nanmean(row.scores, dtype=float) == pytest.approx(value_of(results, row.metric, row.level), abs=1e-6)
 
 
 def test_scores_are_each_samples_effect_on_a_metric_that_is_no_mean():

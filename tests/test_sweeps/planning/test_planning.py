@@ -108,7 +108,7 @@ def test_a_search_prunes_confirms_on_fresh_seeds_and_grows(table, tmp_path):
     assert set(trials.epochs[trials.status == "pruned"]) == {3}
     assert set(confirmed.config_id) == {trials.config_id[trials.objective.idxmax()]}
     assert set(results.metrics.split[results.metrics.run_id.isin(trials.run_id)]) == {"val"}
-    assert set(Store(tmp_path).names("weights")) == {f"{run_id}.safetensors" for run_id in confirmed.run_id}
+    assert {file.stem for file in tmp_path.glob("weights/*")} == set(confirmed.run_id)
 
     # The score counts only the levels that both nesting sets have.
     figures = results.metrics.query("split == 'val' and metric in ('accuracy', 'corrected_accuracy') and level > 2")
@@ -170,7 +170,7 @@ def test_a_runs_command_repeats_it(table, tmp_path):
         first_seed=4,
         pinned={k: as_value(v) for k, v in pinned.items()},
     )
-    assert (again.trained, again.outcomes[row.run_id].run.objectives[0]) == ([row.run_id], row.objective)
+    assert (again.trained, again.outcomes[0].run.objectives[0]) == ([row.run_id], row.objective)
 
 
 def test_evaluation_is_added_without_retraining(table, tmp_path):

@@ -20,7 +20,7 @@ from support import invoke, photo_table, sweep_here
 
 
 def test_an_export_follows_a_mended_header(project, tmp_path):
-    project.edit('"train.epochs": 3', '"train.epochs": 20')
+    project.edit('"train.epochs": 3', '"train.epochs": 20, "train.batch_size": 16')
     frame = pd.read_csv(project.table)
     swapped = {f"feature:{j}": f"feature:{11 - j}" for j in range(12)}
     frame.rename(columns=swapped).to_csv(project.table, index=False)

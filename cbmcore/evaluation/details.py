@@ -1,0 +1,112 @@
+"""The part `details`: a row for each concept, the members of each subgroup, and the model's table of each class."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmcore.base.arrays import Array
+from cbmcore.data.dataset import Variable
+from cbmcore.data.information import discretise
+from cbmcore.evaluation.correcting.judging import judge
+from cbmcore.evaluation.correcting.situation import Situation
+from cbmcore.evaluation.metrics.imbalance import value_names
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.models.parts.summed import summing
+from cbmcore.models.protocol import ConceptModel
+from cbmcore.store.rows import Rows
+from cbmcore.training.observed import Observed
+
+_MOST_ROWS, _LEAST_ROWS, _PASSES_A_CHUNK, _NUMBERS_AT_ONCE = 2000, 100, 200, 2**21
+
+
+def _details(seen: Observed, _: Context) -> Iterator[Rows]:
+    if seen.is_correctable:
+        yield from _concept_rows(seen)
+    yield from _subgroup_rows(seen)
+    if (table := class_table(seen.model)) is not None:
+        classes, columns = seen.dataset.target.values, column_names(seen.model)
+        cells = {"name": np.repeat(classes, len(columns)), "item": np.tile(columns, len(classes))}
+        yield Rows("details", {"split": seen.split, "by": "class table", "value": table.ravel()} | cells)
+
+
+def column_names(model: ConceptModel) -> list[str]:
+    """A categorical concept has a column `CONCEPT=VALUE` for each value."""
+    concepts = model.problem.concepts
+    return [
+        name
+        for c in concepts
+        for name in ([f"{c.name}={v}" for v in c.values] if c.kind == "categorical" else [c.name])
+    ]
+
+
+def class_table(model: ConceptModel) -> Array | None:
+    """[C, D] with a continuous concept in its own unit."""
+    table = model.class_table()
+    return None if table is None else (table * model.columns.std + model.columns.mean).double().cpu().numpy()
+
+
+def _concept_rows(seen: Observed) -> Iterator[Rows]:
+    concepts = seen.model.problem.concepts
+    truth = seen.dataset.concept_values[seen.rows][:, seen.order]
+    predicted = seen.model.columns.decode(seen.probabilities).cpu().numpy()
+    scores = np.array([_concept_scores(*columns) for columns in zip(concepts, truth.T, predicted.T, strict=True)])
+    values = dict(zip(("prevalence", "score", "baseline", "half_width"), scores.T, strict=True))
+    common = {
+        "split": seen.split,
+        "by": "concept",
+        "name": [c.name for c in concepts],
+        "samples": (~np.isnan(truth)).sum(0),
+    }
+    for metric, column in (values | {"gain": _gains(seen, torch.from_numpy(truth).to(seen.state.device))}).items():
+        yield Rows("details", common | {"item": metric, "value": column})
+
+
+def _concept_scores(concept: Variable, truth: Array, predicted: Array) -> tuple[float, float, float, float]:
+    """Its prevalence, its balanced accuracy or R², what a constant would score, and half the score's 95% interval."""
+    truth, predicted = truth[~np.isnan(truth)], predicted[~np.isnan(truth)]
+    if len(np.unique(truth)) < 2:
+        return truth[0] if len(truth) and concept.kind == "binary" else math.nan, math.nan, math.nan, math.nan
+    if concept.kind == "continuous":
+        shares = ((truth - truth.mean()) ** 2 - (truth - predicted) ** 2) / truth.var()
+        return math.nan, shares.mean(), 0.0, 1.96 * shares.std() / math.sqrt(len(shares))
+    _, values, counts = np.unique(truth, return_inverse=True, return_counts=True)
+    hits = np.bincount(values, truth == predicted)
+    smoothed = (hits + 1) / (counts + 2)
+    half_width = 1.96 * math.sqrt((smoothed * (1 - smoothed) / counts).sum()) / len(counts)
+    prevalence = truth.mean() if concept.kind == "binary" else counts.max() / len(truth)
+    return prevalence, (hits / counts).mean(), 1 / len(counts), half_width
+
+
+@torch.no_grad()
+def _gains(seen: Observed, truth: Tensor) -> Array:
+    """[K] what correcting only that concept adds to balanced accuracy, or to R². NaN if the model is too slow."""
+    model, count = seen.model, truth.shape[1]
+    most = _MOST_ROWS if summing(model) else min(_MOST_ROWS, _PASSES_A_CHUNK * model.rows_at_once // count)
+    if most < min(_LEAST_ROWS, len(seen)):
+        return np.full(count, math.nan)
+    rows = torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))[:most].to(truth.device)
+    target, units = seen.truth.target[rows], torch.arange(count, device=truth.device)
+    variance = None if model.is_classifier else target.var(correction=0)
+    whole = Situation(model, seen.state[rows], torch.full_like(truth[rows], torch.nan), units, torch.Generator())
+    size, changes = max(1, _NUMBERS_AT_ONCE // (count * model.outputs)), []
+    for some, answers, labels in zip(whole.split(size), truth[rows].split(size), target.split(size), strict=True):
+        after, before = some.outputs_if_each(answers), some.output()[:, None]
+        changes.append(judge(after, labels, variance)[..., 0] - judge(before, labels, variance)[..., 0])
+    weights = 1 / target.bincount()[target] if model.is_classifier else torch.ones_like(target)
+    return (weights @ torch.cat(changes) / weights.sum()).double().cpu().numpy()
+
+
+def _subgroup_rows(seen: Observed) -> Iterator[Rows]:
+    """`members` are positions in the split, as in `sample_scores`."""
+    for variable, column in seen.dataset.subgroups:
+        codes, count = discretise(column, variable, bins=4)
+        for code, item in enumerate(value_names(variable, column, codes, count)):
+            if len(members := np.flatnonzero(codes[seen.rows] == code)):
+                place = {"split": seen.split, "by": "subgroup", "name": variable.name, "item": item}
+                yield Rows("details", place | {"samples": len(members), "members": members[None]})
+
+
+DETAILS = Part("details", _details, stores_names=True)

@@ -1,0 +1,135 @@
+"""The part `baselines`: the commonest class, a linear probe on the features, and a classifier on the true concepts.
+
+They tell a weak model from weak features or weak concepts. Each is fitted on train and chosen on validation.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cbmcore.base.arrays import Array
+from cbmcore.base.cache import cached_rows, digest
+from cbmcore.base.progress import PULSE
+from cbmcore.data.dataset import Dataset, numeric_concepts
+from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.metrics.operating_point import BINARY_SPECS, binary_measurements, choose_threshold, margins
+from cbmcore.evaluation.metrics.ranking import Ranked
+from cbmcore.evaluation.metrics.task import balanced_accuracy, task_measurements
+from cbmcore.evaluation.needs import Need
+from cbmcore.evaluation.part import Context, Part
+from cbmcore.store.specs import MetricSpec
+from cbmcore.training.observed import Observed
+
+_MOST_ROWS, _STRENGTHS, _VERSION = 10_000, (0.003, 0.03, 0.3), 1
+_FOREST = {"n_estimators": 50, "min_samples_leaf": 2, "max_leaf_nodes": 1000, "random_state": 0}
+
+
+def _candidates(dataset: Dataset, with_forest: bool) -> Iterator[Any]:
+    """The same linear model comes several times, so that each fit starts from the one before."""
+    from sklearn import ensemble, linear_model
+
+    weights = {"class_weight": "balanced" if dataset.is_unbalanced else None}
+    if dataset.is_classification:
+        linear = linear_model.LogisticRegression(max_iter=60, warm_start=True, **weights)
+        yield from (linear.set_params(C=strength * (30 if with_forest else 1)) for strength in _STRENGTHS)
+    else:
+        yield from (linear_model.Ridge(1 / strength) for strength in _STRENGTHS)
+    if with_forest:
+        is_class = dataset.is_classification
+        yield (
+            ensemble.RandomForestClassifier(**_FOREST | weights)
+            if is_class
+            else ensemble.RandomForestRegressor(**_FOREST)
+        )
+
+
+def _fitted_outputs(dataset: Dataset, inputs: list[Array], targets: list[Array], with_forest: bool) -> Array:
+    """[val + scored, C] logits or numbers of the candidate that is best on validation. The lists start with train."""
+    classes, validation = len(dataset.target.values), targets[1]
+    rest = np.concatenate(inputs[1:])
+    best: tuple[float, Array] = (-math.inf, np.empty(0))
+    for model in _candidates(dataset, with_forest):
+        PULSE.beat()
+        with warnings.catch_warnings(action="ignore"):  # Of a fit that is still improving.
+            model.fit(inputs[0], targets[0])
+        if dataset.is_classification:
+            outputs = np.full((len(rest), classes), -100.0)
+            outputs[:, model.classes_] = np.log(model.predict_proba(rest) + 1e-30)
+            right = outputs[: len(validation)].argmax(1) == validation
+            merit = np.average(right, weights=1 / np.bincount(validation)[validation] ** dataset.is_unbalanced)
+        else:
+            outputs = model.predict(rest)[:, None]
+            merit = -np.square(outputs[: len(validation), 0] - validation).mean()
+        best = max(best, (merit, outputs), key=lambda pair: pair[0])
+    return best[1].astype(np.float32)
+
+
+def _outputs(splits: list[Observed], inputs: list[Array], with_forest: bool) -> tuple[Tensor, ...]:
+    """On validation and on the scored split. Most runs of a study share them, so they are cached."""
+    dataset, targets = splits[0].dataset, [seen.truth.target.cpu().numpy() for seen in splits]
+    rows = np.random.default_rng(0).permutation(len(targets[0]))[:_MOST_ROWS]
+    inputs[0], targets[0] = inputs[0][rows], targets[0][rows]
+    if len(np.unique(targets[0])) < 2:
+        return ()
+    key = digest(*inputs, *targets, dataset.target.values, dataset.is_unbalanced, with_forest, _VERSION)
+    fit = partial(_fitted_outputs, dataset, inputs, targets, with_forest)
+    outputs = cached_rows(f"baselines/{key}.npy", len(inputs[1]) + len(inputs[2]), lambda: [fit()])
+    return torch.tensor(outputs, device=splits[0].state.device).tensor_split([len(inputs[1])])
+
+
+def _measured(seen: Observed, validation: Observed, on_validation: Tensor, output: Tensor) -> Iterator[Measurement]:
+    top, target, dataset = len(seen.order), seen.truth.target, seen.dataset
+    yield task_measurements(seen, output, top)[0]
+    if seen.model.is_classifier:
+        yield balanced_accuracy(output.argmax(1), target, top)
+    if seen.model.outputs == 2:
+        scores, is_positive = margins(output, dataset.positive), target == dataset.positive
+        ranked = Ranked(scores, is_positive, torch.ones_like(is_positive))
+        yield Measurement("auroc", top, ranked.auroc().item(), ranked.auroc_scores)
+        known = margins(on_validation, dataset.positive), validation.truth.target == dataset.positive
+        yield from binary_measurements(scores, is_positive, choose_threshold(*known, dataset.wanted_sensitivity), top)
+
+
+def _baselines(seen: Observed, context: Context) -> Iterator[Measurement]:
+    assert context.features is not None
+    train, validation, dataset = context.observe("train"), context.observe("val"), seen.dataset
+    target = train.truth.target
+    constant = (
+        target.bincount(minlength=seen.model.outputs).float() if seen.model.is_classifier else target.mean()[None]
+    )
+    outputs = {"majority": tuple(constant.expand(len(split), -1) for split in (validation, seen))}
+    splits = [train, validation, seen]
+    outputs["probe"] = _outputs(splits, [context.features(split.split).cpu().numpy() for split in splits], False)
+    if seen.truth.known.any() and train.truth.known.any():
+        splits[0], concepts = train.labelled(), sorted(seen.order)
+        inputs = [numeric_concepts(dataset, split.rows, concepts, like=splits[0].rows) for split in splits]
+        outputs["concepts"] = _outputs(splits, [values.astype(np.float32) for values in inputs], True)
+    for name, pair in outputs.items():
+        for measurement in _measured(seen, validation, *pair) if pair else ():
+            yield replace(measurement, metric=f"{name}_{measurement.metric}")
+    if seen.model.is_classifier:
+        counts = seen.truth.target.unique(return_counts=True)[1].double()
+        yield Measurement("balanced_samples", len(seen.order), len(counts) ** 2 / (1 / counts).sum().item())
+
+
+_PLAIN = (
+    MetricSpec("accuracy", unit="fraction", needs=(Need.CLASSES,)),
+    MetricSpec("balanced_accuracy", unit="fraction", needs=(Need.CLASSES,)),
+    MetricSpec("r2", unit="fraction", needs=(Need.CONTINUOUS_TARGET,)),
+    MetricSpec("auroc", needs=(Need.TWO_CLASSES,)),
+    *BINARY_SPECS,
+)
+_SPECS = [
+    replace(spec, name=f"{name}_{spec.name}", part="baselines", is_objective=False)
+    for name in ("majority", "probe", "concepts")
+    for spec in _PLAIN
+]
+_SPECS.append(MetricSpec("balanced_samples", "baselines", needs=(Need.CLASSES,), is_objective=False))
+BASELINES = Part("baselines", _baselines, tuple(_SPECS), has_scores=True, stores_names=True)
