@@ -3,20 +3,18 @@
 import base64
 import io
 import json
-import re
-from collections import defaultdict
-from dataclasses import replace
 from typing import Any
 
 import pandas as pd
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
-from analysis.artefacts import across, across_datasets, chapters, named, other_papers, verdicts
+from analysis.artefacts import FIRST_SCREEN, across, across_datasets, as_reported, chapters, named, verdicts
 from analysis.artefacts.kinds import Artefact, Gallery, Table
 from analysis.leaderboard import views
 from analysis.render import formats
 from analysis.render.latex import to_latex
+from analysis.stats.answer import answer_of
 from analysis.stats.sections import Section
 from analysis.stats.variants import describe
 from cbmcore.store.folder import Folder
@@ -49,12 +47,14 @@ def write_report(results: StoredResults, out: Folder, overwrite: bool = False) -
         loader=PackageLoader("analysis"), autoescape=True, undefined=StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"text": formats.text_of, "bold": formats.is_bold, "run_ids": formats.run_ids_of}
+    environment.filters["sort_key"] = formats.sort_key
     environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
     template = environment.get_template("report.html")
     files["index.html"] = template.render(
         sections=sections,
         joint=joint,
-        notices=results.problems + results.notices + notices,
+        problems=results.problems,
+        notices=results.notices + notices,
         leaderboard=leaderboard,
         shows_samples=results.shows_samples,
     ).encode()
@@ -63,21 +63,15 @@ def write_report(results: StoredResults, out: Folder, overwrite: bool = False) -
 
 
 def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, Any]:
-    c, others = section.main, other_papers(section)
+    c = section.main
     runs = pd.concat([comparison.runs for comparison in section.comparisons]).sort_values(
         ["arm", "role", "seed", "trial"]
     )
     record = c.results.records.get(c.study)
-    shown: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    folded: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for title, chapter in chapters(section).items():
-        for artefact in chapter:
-            if paper := next((paper for paper in others if artefact.key in paper.keys), None):
-                folded[paper.name].append(_artefact(name, artefact, files))
-                continue
-            for paper in others:  # It is of use to any study, which needn't hear of its place in that paper.
-                artefact = replace(artefact, title=re.sub(rf" \({paper.name} [^()]*\)$", "", artefact.title))
-            shown[title].append(_artefact(name, artefact, files))
+    shown = {
+        title: [_artefact(name, artefact, files) for artefact in as_reported(chapter, record.papers if record else ())]
+        for title, chapter in chapters(section).items()
+    }
     files[f"{name}/runs.csv"] = formats.to_csv(runs[_TRACE]).encode()
     statuses = runs.drop_duplicates("run_id").status.value_counts()
     by_id = dict(zip(runs.run_id, runs.command, strict=True))
@@ -93,11 +87,12 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
         ],
         "cites": sorted({source.rstrip(".") for text in set(runs.cites.dropna()) for source in json.loads(text)}),
         "question": record.question if record else "",
-        "answer": verdicts.answer(section) if c.variants else [],
+        "answer": answer_of(c),
+        "first_screen": shown.pop(FIRST_SCREEN, []),
+        "comparisons": verdicts.answer(section) if c.variants else [],
         "cautions": verdicts.cautions(c),
         "main_data": describe(c.first, section.data_keys),
-        "chapters": shown,
-        "folded": folded,
+        "chapters": {title: artefacts for title, artefacts in shown.items() if artefacts},
         "runs_of": {variant.label: " ".join(variant.run_ids) for variant in c.variants},
         "commands": [
             (section.label(placed.variant) if section.data_keys else placed.variant.label, run_id, by_id[run_id])
@@ -118,6 +113,7 @@ def _artefact(section: str, artefact: Artefact, files: dict[str, bytes]) -> dict
             "md": formats.to_markdown(cells, artefact.title, artefact.caption).encode(),
             "csv": formats.to_csv(formats.numeric(cells)).encode(),
         }
+        cells = cells.loc[:, [any(map(formats.text_of, column)) for _, column in cells.items()]]
         is_text = [
             all(isinstance(value, str) for value in column) and not name.startswith("Published")
             for name, column in cells.items()

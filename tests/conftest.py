@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 import tempfile
 import threading
@@ -102,3 +103,27 @@ def server(tmp_path, monkeypatch):
     yield started
     started.shutdown()
     started.server_close()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """The machine's own Chromium, which can reach nothing but loopback."""
+    from playwright.sync_api import sync_playwright
+
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("needs chromium")
+    with sync_playwright() as playwright:
+        rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        yield playwright.chromium.launch(executable_path=program, args=[rules, "--no-proxy-server", "--disable-quic"])
+
+
+@pytest.fixture
+def page(browser):
+    """A laptop's window. Its page may ask for nothing from outside, and raise no error."""
+    problems = []
+    with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
+        inside = ("file:", "data:", "blob:", "http://127.0.0.1")
+        context.on("request", lambda request: request.url.startswith(inside) or problems.append(request.url))
+        context.on("weberror", lambda error: problems.append(error.error))
+        yield context.new_page()
+    assert problems == []

@@ -17,6 +17,7 @@ import analysis
 from cbmcore.store.lease import Lease
 from cbmcore.store.writer import Store
 from cbmcore.swept import planned_dataset
+from sweeps import Study
 from sweeps.engine.cli import app
 from sweeps.engine.execution.worker import execute, needs_training
 from sweeps.engine.planning.options import Options
@@ -43,6 +44,41 @@ def blobs(rows=600, seed=0):
     columns |= {f"{'ab'[j // 4]}::c{j}": concepts[:, j].astype(int) for j in range(8)}
     columns["nuisance:camera"] = np.where(features[:, 0] > 0, "x", "y")
     return pd.DataFrame(columns | {f"feature:{j}": features[:, j].round(4) for j in range(12)})
+
+
+def noise(rows=400, seed=0, features=40):
+    """Two equally common classes, two concepts and some features, none of which says anything of another."""
+    rng = np.random.default_rng(seed)
+    columns = {
+        "label": rng.choice(["ill", "well"], rows),
+        "red": rng.integers(2, size=rows),
+        "raw": rng.integers(2, size=rows),
+    }
+    return pd.DataFrame(columns | {f"feature:{j}": rng.normal(size=rows).round(4) for j in range(features)})
+
+
+def screening(rows=1200, seed=0):
+    """A disease in one row of eight. Two signs show it, a third is noise, and the features are poor at site C."""
+    rng = np.random.default_rng(seed)
+    ill, site = rng.random(rows) < 1 / 8, rng.choice(["A", "B", "C"], rows)
+    signs = (rng.random((rows, 2)) < np.where(ill, 0.9, 0.1)[:, None]).astype(int)
+    features = np.repeat(signs, 2, 1) + rng.normal(size=(rows, 4)) * np.where(site == "C", 2, 0.5)[:, None]
+    site[:6] = "<i>D"
+    columns = {"label": np.where(ill, "<b>melanoma", "benign"), "veil": signs[:, 0], "streaks": signs[:, 1]}
+    columns |= {"coin": rng.integers(2, size=rows), "site": site}
+    return pd.DataFrame(columns | {f"feature:{j}": features[:, j].round(4) for j in range(4)})
+
+
+def swept(folder, frame, arms, seeds=3, **keys):
+    """The results of a small study of this table."""
+    base = {"data.name": "table", "model.name": "cbm", "train.epochs": 12, "train.lr": 0.03, "eval.policies": "prefix"}
+    frame.to_csv(folder / "table.csv", index=False)
+    sweep_here(
+        Study("?", arms, base | keys, seeds, samples=3, papers=("Matryoshka", "Minimal")),
+        folder / "out",
+        data=folder / "table.csv",
+    )
+    return analysis.load(folder / "out")
 
 
 def cli(*arguments, expect=0, **options):

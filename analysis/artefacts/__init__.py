@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import count
 
 import pandas as pd
@@ -11,80 +12,82 @@ from matplotlib.figure import Figure
 from analysis.artefacts import (
     ablations,
     across,
-    answer,
+    best,
     breakdowns,
+    concepts,
     corrections,
     data_ablations,
     efficiency,
+    first_screen,
     leakage,
     levels,
     mistakes,
+    operating_point,
     ordering,
     pictures,
+    questions,
     search,
+    subgroups,
     training,
 )
 from analysis.artefacts.kinds import Artefact, Plot, Table
 from analysis.render.formats import numeric
+from analysis.stats.answer import answer_of
 from analysis.stats.comparison import Comparison
 from analysis.stats.sections import Section, sections
 from cbmcore.store.results import StoredResults
 
 _CHAPTERS = {
-    "Accuracy": [levels],
-    "By class, concept and nuisance": [breakdowns],
-    "Corrections": [corrections],
+    "Models": [best, levels],
+    "Operating point": [operating_point],
+    "Classes and subgroups": [subgroups, breakdowns],
+    "Concepts": [concepts],
+    "Corrections": [questions, corrections],
     "Mistakes": [mistakes],
     "Intervention efficiency": [efficiency],
-    "Concepts and leakage": [leakage, pictures],
+    "Leakage": [leakage, pictures],
     "Ablations": [ablations],
     "Training": [training],
     "Search": [search],
     "Concept order": [ordering],
 }
-
-
-@dataclass(frozen=True)
-class Paper:
-    """One of the two papers, and the tables and plots that belong to it."""
-
-    name: str
-    models: tuple[str, ...]
-    """A study concerns the paper if it has one of these."""
-    keys: tuple[str, ...]
-    """The artefacts that only serve its questions."""
-
-
-PAPERS = (
-    Paper(
-        "Matryoshka",
-        ("matryoshka", "minimal_matryoshka"),
-        ("spectral_ratio", "decay_per_concept", "matryoshka_figure_5", "error_bound", "ordering_stability",
-         "ordering_against_weights"),
+FIRST_SCREEN = "The answer"
+_PAPERS = {
+    "Matryoshka": (
+        "spectral_ratio", "decay_per_concept", "matryoshka_figure_5", "error_bound", "ordering_stability",
+        "ordering_against_weights",
     ),
-    Paper(
-        "Minimal",
-        ("minimal", "minimal_matryoshka"),
-        ("minimal_table_5", "minimal_table_6", "minimal_table_7", "minimal_figure_4", "minimal_figure_5",
-         "minimal_figure_10"),
+    "Minimal": (
+        "minimal_table_5", "minimal_table_6", "minimal_table_7", "minimal_figure_4", "minimal_figure_5",
+        "minimal_figure_10",
     ),
-)  # fmt: skip
+}  # fmt: skip
+"""The artefacts that only serve each paper's questions."""
 
 
 def chapters(section: Section) -> dict[str, list[Artefact]]:
     c = section.main
-    if not c.variants:
+    if (answer := answer_of(c)) is None:
         built = {"Search": list(search.artefacts(c))}
     else:
-        built = {"The answer": list(answer.artefacts(c)), "Data ablations": list(data_ablations.artefacts(section))}
+        built = {FIRST_SCREEN: list(filter(None, [first_screen.scores(answer), first_screen.curves(answer)]))}
+        built["Data ablations"] = list(data_ablations.artefacts(section))
         for title, modules in _CHAPTERS.items():
             built[title] = [artefact for module in modules for artefact in module.artefacts(c)]
     return {title: artefacts for title, artefacts in built.items() if artefacts}
 
 
-def other_papers(section: Section) -> list[Paper]:
-    """Those that the study doesn't concern."""
-    return [paper for paper in PAPERS if not section.main.runs["model.name"].isin(paper.models).any()]
+def as_reported(artefacts: list[Artefact], papers: Collection[str]) -> Iterator[Artefact]:
+    """Without what serves only other papers than these, and without any table that applies to no run."""
+    for artefact in artefacts:
+        others = _PAPERS.keys() - papers
+        if any(artefact.key in _PAPERS[paper] for paper in others) or (
+            isinstance(artefact, Table) and artefact.is_empty
+        ):
+            continue
+        for paper in others:
+            artefact = replace(artefact, title=re.sub(rf" \({paper} [^()]*\)$", "", artefact.title))
+        yield artefact
 
 
 def named(results: StoredResults) -> dict[str, Section]:

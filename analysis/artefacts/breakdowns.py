@@ -1,15 +1,17 @@
-"""What an average hides: metrics for imbalanced data, and results by class, concept and nuisance."""
+"""What an average hides: metrics for imbalanced data, and results by class and nuisance."""
 
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
 from analysis.render.plotting import panels, wrapped
-from analysis.stats.cells import Cell, mark_winner
+from analysis.stats.answer import LEAST_SAMPLES
+from analysis.stats.cells import NOT_APPLICABLE, Cell, Rounded, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 
@@ -27,8 +29,7 @@ _BY_CLASS = {
     "auroc": "AUROC",
     "average_precision": "Average precision",
 }
-_BY_CONCEPT = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "auroc": "AUROC"}
-_MOST_NAMED_CLASSES = 20
+_MOST_NAMED_CLASSES, _MOST_CONFUSIONS = 20, 50
 
 Breakdowns = dict[Variant, pd.DataFrame]
 
@@ -60,15 +61,12 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
     if classes := by("class"):
         caption = (
-            "Each model's best config on the test split, in percent. A class that is absent has no recall, and one "
-            "that is never predicted has no precision."
+            "Each model's best config on the test split, in percent, when it answers the likeliest class. A class with "
+            f"under {LEAST_SAMPLES} samples is n/a, and one that is never predicted has no precision."
         )
-        yield table(c, "by_class", "Results by class", caption, _rows(classes, "Class", _BY_CLASS))
+        yield table(c, "by_class", "Results by class", caption, _class_rows(classes))
     if confusions := by("confusion"):
         yield from _confusion(c, confusions, next(iter(classes.values())).name.unique().tolist())
-    if concepts := by("concept"):
-        caption = "Each model's best config on the test samples whose value is known, in percent, in the model's order."
-        yield table(c, "by_concept", "Results by concept", caption, _rows(concepts, "Concept", _BY_CONCEPT))
     if nuisances := by("nuisance"):
         yield from _by_nuisance(c, nuisances, by("nuisance and class"))
 
@@ -81,12 +79,13 @@ def _cells(rows: pd.DataFrame, *keys: str) -> dict[tuple[str, ...], Cell]:
     return {key: Cell(by_run) for key, by_run in values.items()}
 
 
-def _rows(stored: Breakdowns, heading: str, metrics: dict[str, str]) -> Iterator[dict[str, Any]]:
+def _class_rows(stored: Breakdowns) -> Iterator[dict[str, Any]]:
     for variant, rows in stored.items():
         cells = _cells(rows, "name", "metric")
         for name, samples in rows.drop_duplicates("name")[["name", "samples"]].itertuples(index=False):
-            values = {title: cells.get((name, metric), "") for metric, title in metrics.items()}
-            yield {"Model": variant.label, heading: name, "Samples": samples} | values
+            values = {title: cells.get((name, metric), "") for metric, title in _BY_CLASS.items()}
+            scores = values if samples >= LEAST_SAMPLES else dict.fromkeys(values, NOT_APPLICABLE)
+            yield {"Model": variant.label, "Class": name, "Samples": samples} | scores
 
 
 def _confusion(c: Comparison, stored: Breakdowns, classes: list[str]) -> Iterator[Artefact]:
@@ -94,7 +93,7 @@ def _confusion(c: Comparison, stored: Breakdowns, classes: list[str]) -> Iterato
     for variant, rows in stored.items():
         total = rows.pivot_table("samples", "name", "item", aggfunc="sum").reindex(index=classes, columns=classes)
         counts[variant] = total.fillna(0) / rows.run_id.nunique()
-    caption = "Each model's best config on the test split, averaged over seeds."
+    caption = "Each model's best config on the test split, when it answers the likeliest class, averaged over seeds."
     drawing = f"{caption} A row shows how one true class's samples are shared among the predicted classes."
     yield Plot("confusion", "Confusion matrix", drawing, partial(_draw_confusion, counts))
     if len(classes) <= _MOST_NAMED_CLASSES:
@@ -105,6 +104,18 @@ def _confusion(c: Comparison, stored: Breakdowns, classes: list[str]) -> Iterato
             for name, row in matrix.iterrows()
         ]
         yield table(c, "confusion", "Confusion matrix, in samples", caption, lines)
+        return
+    lines = [
+        {"Model": variant.label, "True class": true, "Taken for": given, "Samples": Rounded(count, 1)}
+        for variant, matrix in counts.items()
+        for (true, given), count in matrix.mask(np.eye(len(matrix), dtype=bool))
+        .stack()
+        .nlargest(_MOST_CONFUSIONS)
+        .items()
+        if count > 0
+    ]
+    if lines:
+        yield table(c, "confusion", "The commonest confusions, in samples", caption, lines)
 
 
 def _draw_confusion(counts: dict[Variant, pd.DataFrame]) -> Figure:
@@ -117,6 +128,9 @@ def _draw_confusion(counts: dict[Variant, pd.DataFrame]) -> Figure:
             names = [name if len(name) <= 14 else f"{name[:13]}…" for name in matrix.index]
             axes.set_xticks(range(len(names)), names, rotation=90, fontsize=7)
             axes.set_yticks(range(len(names)), names, fontsize=7)
+        for (row, column), count in np.ndenumerate(matrix.to_numpy()) if len(matrix) <= 8 else ():
+            shade = "white" if count > matrix.iloc[row].sum() / 2 else "black"
+            axes.text(column, row, f"{count:.0f}", ha="center", va="center", color=shade, fontsize=7)
     figure.colorbar(image, ax=all_axes, label="Share of the true class (%)", shrink=0.7)
     return figure
 

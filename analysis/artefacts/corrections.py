@@ -74,6 +74,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     }
     caption = f"{c.measure_name} through the full head, averaged over every number of corrections from none to all."
     caption += policy_notes(c.policies)
+    if (known := usable[0].row["known_concepts"]) < 0.995:
+        caption += f" Only the {known:.0%} of test concepts that are known can be corrected."
     yield table(c, "correction_areas", "Area under each correction curve", caption, by_variant(c, columns))
     if "lazy_checked" in c.metrics:
         yield from _stopping_rule(c, [variant for variant in c.best_per_model if variant in usable])
@@ -163,11 +165,20 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
                 fixed = c.cell(variant, f"{rule}_fixed_accuracy")
                 row |= {"Fixed budget of that cost": fixed, "Rule less fixed": Difference.paired(accuracy, fixed)}
             rows.append(row)
+        for target in targets if isinstance(c.cell(variant, f"ask@{targets[0]}_checked"), Cell) else ():
+            asked, accuracy = (
+                c.cell(variant, f"ask@{target}_checked", digits=1),
+                c.cell(variant, f"ask@{target}_accuracy"),
+            )
+            row = {"Model": variant.label, "Rule": f"By information, for {target:.0%}"}
+            rows.append(row | {"Concepts checked": asked, "Accuracy (%)": accuracy})
     caption = (
         "An expert corrects longer and longer prefixes until the model's confidence passes a threshold, set per "
         "stage on validation for a target accuracy. The oracle is the paper's lazy verification, which stops once "
         "the answer is right. All on the test split."
     )
+    if f"ask@{targets[0]}_checked" in c.metrics:
+        caption += " By information, each sample gets its own questions, until one confidence is reached."
     if "lazy_fixed_accuracy" in c.metrics:
         caption += (
             " The fixed budget checks as many concepts on average, by sharing the samples at random between the two "
@@ -185,6 +196,9 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
             fixed = {k: cell.mean for k, cell in budgets(variant).items()}
             keyed_line(axes, variant, "fixed budget", list(fixed), list(fixed.values()), marker=".", linestyle="--")
             keyed_line(axes, variant, "confidence rule", *points(variant, rules), marker="o")
+            if c.runs_with(variant, "questions"):
+                asked = points(variant, [f"ask@{target}" for target in targets])
+                keyed_line(axes, variant, "by information", *asked, marker="s", linestyle=":")
             keyed_line(axes, variant, "oracle", *points(variant, ["lazy"]), marker="*", markersize=9, linestyle="")
         return legend(figure)
 

@@ -13,13 +13,20 @@ from analysis.stats.cells import Difference
 from analysis.stats.sections import Placed, Section
 from analysis.stats.variants import describe
 
-_MOST_LINES = 16
+_MOST_LINES, _FEW_LABELS = 16, "data.concept_fraction"
 
 
 def artefacts(section: Section) -> Iterator[Artefact]:
     main = section.main
-    metrics = {main.measure: main.measure_name, f"corrected_{main.measure}": "All corrected (%)"}
-    metrics |= {"concept_accuracy": "Concept accuracy (%)"} if "concept_accuracy" in main.metrics else {}
+    titles = {
+        f"corrected_{main.measure}": "All corrected (%)",
+        "concept_accuracy": "Concept accuracy (%)",
+        "concept_macro_f1": "Concept macro F1 (%)",
+        "correction_auc@random": "Correction area, random (%)",
+    }
+    metrics = {main.measure: main.measure_name} | {
+        name: title for name, title in titles.items() if name in main.metrics
+    }
     for key in section.data_keys:
         series, name = section.series(key), key.removeprefix("data.")
         if not series:
@@ -48,6 +55,8 @@ def artefacts(section: Section) -> Iterator[Artefact]:
 def _row(label: str, key: str, placed: Placed, reference: Placed | None, metrics: dict[str, str]) -> dict[str, Any]:
     c, variant = placed.comparison, placed.variant
     row = {"Model": label, key: describe(variant.row, [key]).partition("=")[2]}
+    if key == _FEW_LABELS:
+        row["Labelled rows"] = variant.row["labelled_rows"]
     row_of_cells = {name: c.cell(variant, metric) for metric, name in metrics.items()}
     change: Difference | str = ""
     if reference is not None and reference != placed and reference.test_sets == placed.test_sets:
@@ -56,7 +65,14 @@ def _row(label: str, key: str, placed: Placed, reference: Placed | None, metrics
 
 
 def _plot(key: str, series: dict[str, dict[Any, Placed]], metrics: dict[str, str]) -> Figure:
-    figure, all_axes = panels(len(metrics))
+    metrics = {name: title for name, title in metrics.items() if name != "concept_accuracy" or len(metrics) < 5}
+    figure, all_axes = panels(len(metrics), 2 if len(metrics) == 4 else 3, 2.6)
+    if key == _FEW_LABELS:
+        key = "Training rows with concept labels"
+        series = {
+            label: {int(placed.variant.row["labelled_rows"]): placed for placed in points.values()}
+            for label, points in series.items()
+        }
     firsts = {label: next(iter(series[label].values())).variant for label in list(series)[:_MOST_LINES]}
     for axes, (metric, name) in zip(all_axes, metrics.items(), strict=True):
         lines = []

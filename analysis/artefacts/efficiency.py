@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -18,7 +18,7 @@ from analysis.stats.comparison import Comparison
 from analysis.stats.decay import MIN_FIXED, DecayFit, fit_decay, hellman_raviv
 from analysis.stats.efficiency import Efficiency, pooled_efficiency
 from analysis.stats.papers import published
-from analysis.stats.uncertainty import SampleScores
+from analysis.stats.uncertainty import SampleScores, over_seeds
 from analysis.stats.variants import Variant
 
 _PART = "policy:prefix"
@@ -35,11 +35,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return
     errors = {variant: _wrong(c, variant) for variant in variants}
     efficiency = {v: pooled_efficiency(_per_run(c, errors[v], "level"), v.geometric_levels) for v in variants}
-    with ThreadPoolExecutor() as pool:  # The bootstraps are most of a large report's arithmetic.
-        fitted = pool.map(
-            lambda v: fit_decay(errors[v].k.to_numpy(), v.levels[-1], len(c.runs_with(v, _PART))), variants
-        )
-        fits = dict(zip(variants, fitted, strict=True))
+    fits = {variant: _decay(c, variant, errors[variant]) for variant in variants}
 
     caption = (
         "An expert corrects one level after another, in the model's own order, until the head named here is right. The "
@@ -63,7 +59,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     caption = (
         "For test samples that the full head gets wrong, the first number of corrections k that fixes them, "
         "pooled over a config's runs. decay_rate is the geometric distribution's maximum-likelihood γ, with "
-        "never-fixed samples censored; the interval is a bootstrap over samples. The log-count rate is a line "
+        "never-fixed samples censored; the interval covers seeds and samples. The log-count rate is a line "
         f"through the log counts, the nearest to the paper's fit. A fit needs {MIN_FIXED} fixed errors a run. "
         "A rate per concept isn't the γ of Theorem 1, and says nothing of the regime."
     )
@@ -88,6 +84,17 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "and the axis stops at 150%."
         )
         yield Plot("error_bound", "The Hellman-Raviv bound (Matryoshka Theorem 2)", caption, partial(_bound, c, shown))
+
+
+def _decay(c: Comparison, variant: Variant, wrong: pd.DataFrame) -> DecayFit | None:
+    """The pooled fit, with its interval widened by how much the seeds' own fits differ."""
+    steps = variant.levels[-1]
+    if (fit := fit_decay(wrong.k.to_numpy(), steps, len(c.runs_with(variant, _PART)))) is None:
+        return None
+    rates = [1 - k.count() / k.fillna(steps).sum() for _, k in wrong.groupby("run_id", observed=True).k]
+    seeds = np.nan_to_num(over_seeds(rates).half_width)
+    below, above = (math.hypot(end - fit.decay_rate, seeds) for end in (fit.low, fit.high))
+    return replace(fit, low=max(fit.decay_rate - below, 0), high=min(fit.decay_rate + above, 1))
 
 
 def _per_run(c: Comparison, wrong: pd.DataFrame, column: str) -> list[SampleScores]:

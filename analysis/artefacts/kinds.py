@@ -25,6 +25,12 @@ class Table:
     caption: str
     cells: pd.DataFrame
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether no row has anything beside its label."""
+        values = self.cells.iloc[:, 1:].to_numpy().ravel()
+        return all(isinstance(value, str) and value in ("", NOT_APPLICABLE, MISSING) for value in values)
+
 
 @dataclass(frozen=True)
 class Plot:
@@ -100,7 +106,9 @@ def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
     notes = []
     means = [value for value in values if isinstance(value, Cell)]
     differences = [value for value in values if isinstance(value, Difference)]
-    if means:
+    if any(cell.shows_interval for cell in means):
+        notes.append("Brackets hold 95% intervals, over seeds and test samples.")
+    if means := [cell for cell in means if not cell.shows_interval]:
         seeds = "seeds, with their number" if means[0].shows_count else f"{len(means[0].values)} seed(s)"
         notes.append(f"Cells are the mean ± the standard deviation over {seeds}. The ± is no error bar.")
     if any(cell.p_value is not None for cell in means):

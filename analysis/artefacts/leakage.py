@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -198,15 +199,15 @@ def _against_gamma(c: Comparison, families: list[list[Variant]]) -> Figure:
         for family in families:
             found = {variant.config[_GAMMA]: c.cell(variant, metric) for variant in family}
             cells = {gamma: cell for gamma, cell in sorted(found.items()) if isinstance(cell, Cell)}
-            means, bars = [cell.mean for cell in cells.values()], [cell.half_width() or 0 for cell in cells.values()]
+            means = np.array([cell.mean for cell in cells.values()])
+            bars = np.nan_to_num(np.abs(np.array([cell.ends for cell in cells.values()]).reshape(-1, 2).T - means))
             axes.errorbar(
                 list(cells), means, bars, fmt="o-", capsize=2, color=colour(family[0].model), label=family[0].arm
             )
             gammas |= cells.keys()
         if plain and isinstance(cell := c.cell(plain, metric), Cell):
-            half_width = cell.half_width() or 0
             axes.axhline(cell.mean, color=colour("cbm"), label=plain.label)
-            axes.axhspan(cell.mean - half_width, cell.mean + half_width, color=colour("cbm"), alpha=0.15, linewidth=0)
+            axes.axhspan(*np.nan_to_num(cell.ends, nan=cell.mean), color=colour("cbm"), alpha=0.15, linewidth=0)
         axes.set_xscale("symlog", linthresh=min(filter(None, gammas), default=1))
         axes.set_xticks(sorted(gammas), [f"{gamma:g}" for gamma in sorted(gammas)])
         axes.minorticks_off()

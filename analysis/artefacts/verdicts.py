@@ -1,16 +1,17 @@
-"""The sentences that open a report: who is ahead, and what a reader should worry about."""
+"""The sentences below the first screen: who is ahead, and what a reader should worry about."""
 
 from collections.abc import Iterator
 
 import pandas as pd
 
+from analysis.stats.answer import beats_a_constant, constant_answer, listing
 from analysis.stats.cells import Cell, Difference, mark_winner, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.sections import Section
 from analysis.stats.variants import Variant, describe
 
 _EDGE = 0.05
-_MOST_NAMED = 4
+_WATCHED = {"accuracy": "accuracy", "macro_f1": "macro F1", "r2": "R²"}
 
 
 def answer(section: Section) -> list[str]:
@@ -26,35 +27,30 @@ def answer(section: Section) -> list[str]:
     judged = with_bold(pd.DataFrame(columns, dtype=object))
     sentences = []
     for metric, topic in topics.items():
-        cells = {v.label: cell for v, cell in zip(arms, judged[metric], strict=True) if isinstance(cell, Cell)}
+        cells = {v: cell for v, cell in zip(arms, judged[metric], strict=True) if isinstance(cell, Cell)}
         if cells:
-            sentences.append(_lead(cells, topic, signs[metric]))
+            sentences.append(_lead(c, metric, cells, topic, signs[metric]))
     return sentences + list(_data_effects(section, plain))
 
 
-def _shown(cell: Cell) -> str:
-    return f"{cell.mean:.{cell.digits}f}{'%' if cell.scale == 100 else ''}"
-
-
-def _lead(cells: dict[str, Cell], topic: str, sign: int) -> str:
+def _lead(c: Comparison, metric: str, cells: dict[Variant, Cell], topic: str, sign: int) -> str:
+    """A model is called best only if it beats a constant answer."""
     (first, best), *rest = sorted(cells.items(), key=lambda item: -sign * item[1].mean)
+    is_useful = beats_a_constant(c, first, metric, picked_from=len(cells))
+    if is_useful is False:
+        return f"In {topic}, no model beats {constant_answer(c)} beyond chance. The highest is {best.plain}."
     if not rest:
-        return f"The {topic} of {first} is {_shown(best)}."
-    second, next_best = rest[0]
-    if _shown(next_best) == _shown(best):
-        tied = [name for name, cell in cells.items() if _shown(cell) == _shown(best)]
-        return f"{_some(tied)} share the best {topic}, {_shown(best)}."
-    lead = f"{first} has the best {topic}, {_shown(best)}, and {second} is next with {_shown(next_best)}."
+        return f"The {topic} of {first.label} is {best.plain}."
+    (second, next_best), top = rest[0], "best" if is_useful else "highest" if sign > 0 else "lowest"
+    if next_best.plain == best.plain:
+        tied = [variant.label for variant, cell in cells.items() if cell.plain == best.plain]
+        return f"{listing(tied)} share the {top} {topic}, {best.plain}."
+    lead = f"{first.label} has the {top} {topic}, {best.plain}, and {second.label} is next with {next_best.plain}."
     if best.bold:
         return f"{lead} That lead is more than seeds and the choice of test samples explain."
     if best.p_value is None:
         return f"{lead} It takes at least two seeds, and stored predictions, to tell such a lead from chance."
     return f"{lead} Seeds and the choice of test samples could explain that lead."
-
-
-def _some(names: list[str]) -> str:
-    shown = names if len(names) <= _MOST_NAMED else [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
 def _data_effects(section: Section, plain: str) -> Iterator[str]:
@@ -71,9 +67,9 @@ def _data_effects(section: Section, plain: str) -> Iterator[str]:
                 points[v].comparison.cell(points[v].variant, section.main.measure) for v in (start, end) if v in points
             ]
             if len(ends) == 2 and isinstance(ends[0], Cell) and isinstance(ends[1], Cell):
-                changes.append(f"from {_shown(ends[0])} to {_shown(ends[1])} for {label}")
+                changes.append(f"from {ends[0].plain} to {ends[1].plain} for {label}")
         if changes:
-            yield f"As {key} goes from {start:g} to {end:g}, {plain} goes {_some(changes)}."
+            yield f"As {key} goes from {start:g} to {end:g}, {plain} goes {listing(changes)}."
 
 
 def cautions(c: Comparison) -> list[str]:
@@ -82,17 +78,27 @@ def cautions(c: Comparison) -> list[str]:
 
 
 def _made_worse(c: Comparison, variants: list[Variant]) -> Iterator[str]:
-    """A fall whose 95% interval reaches 0 isn't flagged. With one seed, it must be of a point or more."""
-    for variant in variants:
-        plain, fixed = c.cell(variant, c.measure), c.cell(variant, f"corrected_{c.measure}")
+    for variant in (variant for variant in variants if not variant.no_concepts and not variant.is_chosen_by_fold):
+        if falls := list(_falls(c, variant)):
+            yield f"Corrections make {variant.label} worse: {falls[0]}."
+
+
+def _falls(c: Comparison, variant: Variant) -> Iterator[str]:
+    """Each fall of a point or more with all concepts corrected, and of two points on the way there."""
+    for metric, name in _WATCHED.items():
+        plain, fixed = c.cell(variant, metric), c.cell(variant, f"corrected_{metric}")
         change = Difference.paired(fixed, plain)
         if isinstance(plain, str) or isinstance(fixed, str) or isinstance(change, str):
             continue
-        if change.mean <= -1 if change.high is None else change.high < 0:
-            yield (
-                f"Corrections make {variant.label} worse: it falls from {_shown(plain)} to {_shown(fixed)} with all "
-                "concepts corrected. Its head relies on more than their true values."
-            )
+        if change.mean <= -1 or (change.high is not None and change.high < 0):
+            yield f"its {name} falls from {plain.plain} to {fixed.plain} with all concepts corrected"
+    names = {c.measure: _WATCHED[c.measure]} | ({"balanced_accuracy": "balanced accuracy"} if c.is_unbalanced else {})
+    for policy in (policy for policy in c.policies if not policy.error and not policy.second):
+        for metric, name in names.items():
+            curve = 100 * c.curves(variant, policy.label, column=metric).mean(axis=1).dropna()
+            if len(curve) and curve.min() <= curve.iloc[0] - (1 if curve.idxmin() == curve.index[-1] else 2):
+                after = f"{curve.idxmin()} correction(s) by {policy.label}"
+                yield f"its {name} falls from {curve.iloc[0]:.1f}% to {curve.min():.1f}% after {after}"
 
 
 def _still_improving(c: Comparison, variants: list[Variant]) -> Iterator[str]:
@@ -104,7 +110,7 @@ def _still_improving(c: Comparison, variants: list[Variant]) -> Iterator[str]:
             improving.add(run_id)
     counts = {variant: len(improving.intersection(variant.run_ids)) for variant in variants}
     if names := [f"{v.label} ({count} of {len(v.run_ids)} seeds)" for v, count in counts.items() if count]:
-        yield f"The best validation score came in the last epoch for {_some(names)}. More train.epochs may help."
+        yield f"The best validation score came in the last epoch for {listing(names)}. More train.epochs may help."
 
 
 def _at_an_edge(c: Comparison, variants: list[Variant]) -> Iterator[str]:

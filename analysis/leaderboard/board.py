@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.leaderboard.scores import AXES, Entrant, Scores, Setting
+from analysis.stats.uncertainty import over_seeds
 
-LEAST_SEEDS, _DRAWS = 3, 2000
+LEAST_SEEDS = 3
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,11 @@ class Rank(NamedTuple):
 
 
 def mean_ranks(all_boards: Sequence[Board], axis: str) -> dict[str, Rank]:
-    """Among the models that have the axis on every task that has it. The 95% interval resamples tasks and seeds."""
+    """Among the models that have the axis on every task that has it.
+
+    The 95% interval is about other seeds on these tasks. On each, a model could have any rank that leaves the models
+    that are clearly better above it, and those that are clearly worse below.
+    """
     from scipy.stats import rankdata
 
     tasks = [{entrant.model: entrant.scores[axis] for entrant in board.having(axis)} for board in all_boards]
@@ -82,10 +87,11 @@ def mean_ranks(all_boards: Sequence[Board], axis: str) -> dict[str, Rank]:
     models = [model for model in (tasks[0] if tasks else ()) if all(model in task for task in tasks)]
     if not models:
         return {}
-    rng, sign = np.random.default_rng(0), -1 if AXES[axis].higher_is_better else 1
-    means = np.array([[np.mean(task[model]) for model in models] for task in tasks])
-    drawn = np.array([[rng.choice(t[m], (_DRAWS, len(t[m]))).mean(1) for m in models] for t in tasks])
-    ranks = rankdata(sign * drawn.round(9), axis=1).transpose(2, 0, 1)  # [draws, tasks, models]
-    resampled = np.take_along_axis(ranks, rng.integers(len(tasks), size=(_DRAWS, len(tasks), 1)), 1).mean(1)
-    columns = rankdata(sign * means.round(9), axis=1).mean(0), *np.quantile(resampled, [0.025, 0.975], axis=0)
-    return {model: Rank(*map(float, values)) for model, *values in zip(models, *columns, strict=True)}
+    sign = -1 if AXES[axis].higher_is_better else 1
+    ranks = []
+    for task in tasks:
+        estimates = [over_seeds(task[model]) for model in models]
+        means, widths = np.array([(sign * e.mean, e.half_width) for e in estimates]).round(9).T
+        is_behind = means[:, None] - means > np.hypot(widths[:, None], widths)  # Never, with a single seed.
+        ranks.append([rankdata(means), 1 + is_behind.sum(1), len(models) - is_behind.sum(0)])
+    return {model: Rank(*map(float, values)) for model, values in zip(models, np.mean(ranks, 0).T, strict=True)}

@@ -102,7 +102,8 @@ def _ranks(all_boards: list[Board]) -> Table:
         rows.append({"Model": model} | {axis.title: shown.get(name, NOT_APPLICABLE) for name, axis in AXES.items()})
     caption = (
         f"1 is best. Each is a mean over {', '.join(board.task for board in all_boards)}, as far as they have that "
-        f"axis, with a 95% interval from resampling tasks and seeds. {_rule(all_boards)}"
+        f"axis, with a 95% interval over seeds. It is about these tasks and their test samples, not all tasks. "
+        f"{_rule(all_boards)}"
     )
     return Table("ranks", "Mean ranks across tasks", caption, pd.DataFrame(rows, dtype=object))
 

@@ -1,10 +1,12 @@
 """A table's cells as text, CSV and Markdown. In each, a user's text stays text."""
 
 import re
+from numbers import Real
 
 import pandas as pd
 
 from analysis.stats.cells import Cell, Difference, Rounded
+from cbmcore.base.spreadsheets import defused
 
 
 def text_of(value: object) -> str:
@@ -19,6 +21,12 @@ def is_bold(value: object) -> bool:
     return isinstance(value, Cell | Difference) and value.bold
 
 
+def sort_key(value: object) -> str:
+    """The number by which a page sorts the cell. Empty if it is text."""
+    number = value.mean if isinstance(value, Cell | Difference) else value
+    return f"{number:.6g}" if isinstance(number, Real) and not pd.isna(number) else ""
+
+
 def run_ids_of(value: object) -> str:
     return " ".join(value.values if isinstance(value, Cell) else value.run_ids if isinstance(value, Difference) else ())
 
@@ -30,6 +38,8 @@ def numeric(cells: pd.DataFrame) -> pd.DataFrame:
         values = column.tolist()
         if any(isinstance(value, Cell) for value in values):
             parts = {"": lambda c: c.mean, " sd": lambda c: c.sd, " n": lambda c: len(c.values)}
+            if any(isinstance(value, Cell) and value.shows_interval for value in values):
+                parts |= {" low": lambda c: c.ends[0], " high": lambda c: c.ends[1]}
         elif any(isinstance(value, Difference) for value in values):
             parts = {
                 "": lambda d: d.mean,
@@ -46,11 +56,6 @@ def numeric(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def to_csv(frame: pd.DataFrame) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-
-    def defused(value: object) -> object:
-        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-
     return frame.map(defused).rename(columns=defused).to_csv(index=False, lineterminator="\n", float_format="%.10g")
 
 

@@ -32,17 +32,27 @@ class Cell:
     """Set on the best cell of a column: of its not being ahead of every other."""
     bold: bool = False
     shows_count: bool = True
+    shows_interval: bool = False
+    """Whether it is printed with its 95% interval, in the place of its spread and count."""
+    is_rate: bool = False
+    """Whether it lies from 0 to 1, as an accuracy does."""
+    most_samples: float = math.inf
+    """For a rate that averages over classes: how many samples it is worth, which a rare class holds down."""
 
-    def half_width(self) -> float | None:
-        """Half the width of the mean's 95% interval. None without the samples' scores."""
+    @cached_property
+    def ends(self) -> tuple[float, float]:
+        """Of the mean's 95% interval. NaN without the samples' scores."""
         scores = [found for found in map(self.scores_of, self.values) if found is not None]
-        return over_seeds_and_samples(scores).half_width * self.scale if len(scores) == len(self.values) else None
+        if len(scores) < len(self.values):
+            return math.nan, math.nan
+        estimate = over_seeds_and_samples(scores)
+        if self.is_rate:
+            low, high = estimate.rate_interval(self.most_samples)
+            return low * self.scale, high * self.scale
+        return self.mean - estimate.half_width * self.scale, self.mean + estimate.half_width * self.scale
 
     def interval(self) -> str:
-        half_width = self.half_width()
-        return (
-            "" if half_width is None else interval_text((self.mean - half_width, self.mean + half_width), self.digits)
-        )
+        return interval_text(self.ends, self.digits)
 
     @cached_property
     def mean(self) -> float:
@@ -57,7 +67,15 @@ class Cell:
             sum((value * self.scale - mean) ** 2 for value in self.values.values()) / (len(self.values) - 1)
         )
 
+    @property
+    def plain(self) -> str:
+        """The mean alone, as a sentence gives it."""
+        return f"{self.mean:z.{self.digits}f}{'%' if self.scale == 100 else ''}"
+
     def __str__(self) -> str:
+        if self.shows_interval:
+            mean, low, high = (f"{value:z.{self.digits}f}" for value in (self.mean, *self.ends))
+            return mean if math.isnan(self.ends[0]) else f"{mean} ({low}{' to ' if self.ends[0] < 0 else '–'}{high})"
         spread = "" if self.sd is None else f" ± {self.sd:.{self.digits}f}"
         return f"{self.mean:z.{self.digits}f}{spread}" + (f" ({len(self.values)})" if self.shows_count else "")
 
@@ -99,10 +117,7 @@ class Difference:
             return first
         if isinstance(second, str):
             return second
-        by_seed = {second.seed_of[run_id]: run_id for run_id in second.values}
-        pairs = [
-            (run_id, by_seed[first.seed_of[run_id]]) for run_id in first.values if first.seed_of[run_id] in by_seed
-        ]
+        pairs = _pairs(first, second)
         if not pairs:
             return MISSING
         ids = tuple(run_id for pair in pairs for run_id in pair)
@@ -123,6 +138,12 @@ class Difference:
         return f"{_signed(self.mean)}{interval}{'*' if self.is_of_seeds_alone else ''} ({len(self.run_ids) // 2})"
 
 
+def _pairs(first: Cell, second: Cell) -> list[tuple[str, str]]:
+    """The ids of the runs that share a seed."""
+    by_seed = {second.seed_of[run_id]: run_id for run_id in second.values}
+    return [(run_id, by_seed[first.seed_of[run_id]]) for run_id in first.values if first.seed_of[run_id] in by_seed]
+
+
 def _with_samples(first: Cell, second: Cell, pairs: list[tuple[str, str]]) -> Estimate | None:
     differences = []
     for first_id, second_id in pairs:
@@ -130,7 +151,19 @@ def _with_samples(first: Cell, second: Cell, pairs: list[tuple[str, str]]) -> Es
         if ours is None or theirs is None:
             return None
         differences.append(SampleScores(ours.scores - theirs.scores, ours.groups))
-    return over_seeds_and_samples(differences)
+    estimate = over_seeds_and_samples(differences)
+    samples = min(estimate.groups, first.most_samples)
+    return replace(estimate, least_variance=1 / samples**2) if first.is_rate else estimate
+
+
+def lead_p_value(first: Cell, second: Cell) -> float | None:
+    """Of these very runs of the first being no better than the second's, on other test samples. None without scores."""
+    pairs = _pairs(first, second)
+    if not pairs or (estimate := _with_samples(first, second, pairs)) is None:
+        return None
+    if estimate.mean <= 0:
+        return 1.0
+    return replace(estimate, seeds=2, spread=0.0, from_samples_alone=0.0).p_value
 
 
 def mark_winner(column: Sequence[object], higher_is_better: bool = True) -> list[object]:

@@ -1,7 +1,10 @@
 """Choosing among the configs of one study on one dataset. Every choice is made on validation."""
 
+import math
 from collections import defaultdict
+from dataclasses import replace
 from functools import cached_property
+from statistics import fmean, mode
 from typing import Any
 
 import pandas as pd
@@ -9,7 +12,7 @@ import pandas as pd
 from analysis.stats.cells import Cell
 from analysis.stats.values import Values
 from analysis.stats.variants import Variant
-from cbmcore.store.best_run import data_ids
+from cbmcore.store.best_run import data_ids, merit
 from cbmcore.store.results import StoredResults
 from cbmcore.store.selection import Objective, front
 from cbmcore.store.standing import Standing
@@ -19,6 +22,52 @@ _MOST_PLOTTED = 16
 
 class Comparison(Values):
     """The runs of one study on one dataset: their values, and which of their configs are best."""
+
+    def __init__(self, results: StoredResults, runs: pd.DataFrame) -> None:
+        super().__init__(results, runs)
+        self.variants += self._choices_by_fold()
+
+    def _choices_by_fold(self) -> list[Variant]:
+        """One fold validates on rows that another tests on, so a mean over folds may choose nothing."""
+        pooled = [variant for variant in self.variants if variant.is_pooled and variant.is_current]
+        rivals: dict[tuple[Variant, ...], str] = {}
+        for column in ("arm", "model.name"):
+            for name in dict.fromkeys(variant.row[column] for variant in pooled):
+                rivals.setdefault(tuple(variant for variant in pooled if variant.row[column] == name), name)
+        choices = []
+        for variants, name in ((variants, name) for variants, name in rivals.items() if len(variants) > 1):
+            cells = {variant: self.validation_objective(variant) for variant in variants}
+            merits = {
+                variant: {run_id: self.objective.sign * value for run_id, value in cell.values.items()}
+                for variant, cell in cells.items()
+                if isinstance(cell, Cell)
+            }
+            if merits:
+                choice = self._best_of_each_fold(merits)
+                row = choice.row | ({} if len({v.arm for v in merits}) == 1 else {"arm": f"any {name}"})
+                choices.append(replace(choice, label=f"{name} (chosen in each fold)", row=row))
+        return choices
+
+    def _best_of_each_fold(self, merits: dict[Variant, dict[str, float]]) -> Variant:
+        """It has the label and the row of the variant that wins most often."""
+        runs = [(value, run_id, variant) for variant, by_run in merits.items() for run_id, value in by_run.items()]
+        best = {self.seed_of[run[1]]: run[1:] for run in sorted(runs, key=lambda run: run[0])}
+        run_ids, winners = zip(*(best[seed] for seed in sorted(best)), strict=True)
+        return replace(mode(winners), run_ids=run_ids, is_chosen_by_fold=True)
+
+    @cached_property
+    def choice(self) -> Variant | None:
+        """The config to take, by the rule of `cbmsweep export`. One that predicts no concepts comes last."""
+        variants = sorted((v for v in self.variants if not v.is_chosen_by_fold), key=lambda variant: variant.arm)
+        variants = [variant for variant in variants if variant.is_current] or variants
+        merits = {}
+        for variant in [variant for variant in variants if not variant.row["not_applicable"]] or variants:
+            rows = (variant.row | {"run_id": i, "concepts": self.top_of[i]} for i in variant.run_ids)
+            values = {row["run_id"]: merit(row, None, self.validation) for row in rows}
+            merits[variant] = {run_id: -math.inf if math.isnan(value) else value for run_id, value in values.items()}
+        if len(merits) > 1 and all(variant.is_pooled for variant in merits):
+            return self._best_of_each_fold(merits)
+        return max(merits, key=lambda variant: fmean(merits[variant].values()), default=None)
 
     def objectives_of(self, runs: pd.DataFrame) -> list[Objective]:
         """What the first of these runs was selected by."""
@@ -43,9 +92,10 @@ class Comparison(Values):
     def ranked(self) -> list[Variant]:
         """Best first, by the mean validation objective. Outdated variants and those that left the study come last."""
 
-        def badness(variant: Variant) -> tuple[bool, float]:
+        def badness(variant: Variant) -> tuple[bool, bool, float]:
             cell = self.validation_objective(variant)
-            return not variant.is_current, -self.objective.sign * cell.mean if isinstance(cell, Cell) else float("inf")
+            loss = -self.objective.sign * cell.mean if isinstance(cell, Cell) else float("inf")
+            return not variant.is_current, not variant.is_chosen_by_fold, loss
 
         return sorted(self.variants, key=badness)
 
@@ -80,7 +130,7 @@ class Comparison(Values):
         """Groups of variants whose configs differ in this key alone."""
         groups: dict[tuple[Any, ...], dict[Any, Variant]] = defaultdict(dict)
         for variant in self.variants:
-            if key in variant.config and variant.row["standing"] != Standing.OUTDATED:
+            if key in variant.config and variant.row["standing"] != Standing.OUTDATED and not variant.is_chosen_by_fold:
                 others = [item for item in variant.config.items() if item[0] != key]
                 groups[variant.row["code"], *others].setdefault(variant.config[key], variant)
         return [list(group.values()) for group in groups.values() if len(group) > 1]

@@ -7,7 +7,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 MIN_FIXED = 10
-_RESAMPLES = 1000
 
 
 @dataclass(frozen=True)
@@ -18,7 +17,7 @@ class DecayFit:
     """γ by maximum likelihood. A sample that is never fixed counts as needing more than the last step."""
     low: float
     high: float
-    """The 95% bootstrap interval over samples."""
+    """The 95% interval over samples, by Clopper and Pearson."""
     r_squared: float
     """Of the fitted counts per step against the observed ones."""
     log_count_rate: float
@@ -40,7 +39,7 @@ def fit_decay(first_fix: ArrayLike, steps: int, runs: int = 1) -> DecayFit | Non
     Args:
         first_fix: Each initially wrong sample's step from 1 to `steps`, or NaN if it is never fixed.
         steps: The last step.
-        runs: How many runs on one test set were pooled. Those are no independent samples, so the bootstrap draws as
+        runs: How many runs on one test set were pooled. Those are no independent samples, so the interval counts as
             many as one run has.
 
     Examples:
@@ -48,22 +47,20 @@ def fit_decay(first_fix: ArrayLike, steps: int, runs: int = 1) -> DecayFit | Non
         >>> analysis.fit_decay(first_fix, steps=3).decay_rate
         0.5
     """
+    from scipy.special import betaincinv
+
     counts = _counts(first_fix, steps)
     if counts[:-1].sum() < MIN_FIXED * runs or steps < 2:
         return None
     step, total = np.arange(1, steps + 1), counts.sum()
 
-    def rate(drawn: NDArray[np.int64]) -> NDArray[np.float64]:
-        return 1 - drawn[..., :-1].sum(-1) / (drawn @ np.append(step, steps))
-
     def explained(observed: NDArray[np.generic], fitted: NDArray[np.generic]) -> float:
         seen = observed.astype(float)
         return float(1 - ((seen - fitted) ** 2).sum() / (seen.var() * len(seen))) if seen.var() else math.nan
 
-    gamma = float(rate(counts))
-    low, high = np.quantile(
-        rate(np.random.default_rng(0).multinomial(total // runs, counts / total, _RESAMPLES)), [0.025, 0.975]
-    )
+    fixed, tries = counts[:-1].sum(), counts @ np.append(step, steps)
+    gamma, misses, hits = float(1 - fixed / tries), (tries - fixed) / runs, fixed / runs
+    low, high = betaincinv(misses, hits + 1, 0.025) if misses else 0, betaincinv(misses + 1, hits, 0.975)
     seen, log_rate, log_fit = counts[:-1] > 0, math.nan, math.nan
     if seen.sum() > 1:
         line = np.polyfit(step[seen], logs := np.log(counts[:-1][seen]), 1)

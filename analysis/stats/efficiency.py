@@ -87,11 +87,14 @@ def pooled_efficiency(runs: Sequence[SampleScores], levels: Sequence[int]) -> Ef
     if not steps:
         return Efficiency(math.nan, (math.nan, math.nan), math.nan, "undecided", "there are no errors")
     cost_of_step = np.append(sizes, sizes[-1]).astype(float)
-    cost = over_seeds_and_samples([SampleScores(cost_of_step[run.scores], run.groups) for run in steps])
-    counts = np.bincount(np.concatenate([run.scores for run in steps]), minlength=len(sizes) + 1)
-    found = Efficiency(
-        cost.mean, (cost.mean - cost.half_width, cost.mean + cost.half_width), counts[-1] / counts.sum(), "undecided"
+    least, span = float(sizes[0]), max(float(sizes[-1] - sizes[0]), 1e-9)
+    # A cost is skewed and bounded as a rate is, so it gets a rate's interval.
+    cost = over_seeds_and_samples(
+        [SampleScores((cost_of_step[run.scores] - least) / span, run.groups) for run in steps]
     )
+    low, high = (least + span * end for end in cost.rate_interval())
+    counts = np.bincount(np.concatenate([run.scores for run in steps]), minlength=len(sizes) + 1)
+    found = Efficiency(least + span * cost.mean, (low, high), counts[-1] / counts.sum(), "undecided")
 
     if len(sizes) < 3:
         return replace(found, reason="under 3 levels")

@@ -4,9 +4,6 @@
 MODEL_COLOURS = {
     "vanilla": "#000000",
     "cbm": "#E69F00",
-    "matryoshka": "#0072B2",
-    "minimal": "#009E73",
-    "minimal_matryoshka": "#D55E00",
     "hard": "#999933",
     "cem": "#CC79A7",
     "ecbm": "#56B4E9",
@@ -18,6 +15,10 @@ MODEL_COLOURS = {
     "pcbm": "#7F7F7F",
     "pcbm_h": "#B0B0B0",
     "probcbm": "#17BECF",
-    "intcem": "#9467BD",
+    "intcem": "#B39DDB",
     "mixcem": "#EE3377",
+    "minimal": "#009E73",
+    "matryoshka": "#0072B2",
+    "minimal_matryoshka": "#D55E00",
+    "evidence": "#7B1FA2",
 }

@@ -39,7 +39,7 @@ class Section:
 
     @cached_property
     def placed(self) -> list[Placed]:
-        return [Placed(c, variant) for c in self.comparisons for variant in c.variants]
+        return [Placed(c, variant) for c in self.comparisons for variant in c.variants if not variant.is_chosen_by_fold]
 
     @cached_property
     def data_keys(self) -> list[str]:
@@ -49,6 +49,8 @@ class Section:
 
     def label(self, variant: Variant, without: tuple[str, ...] = (), name: str | None = None) -> str:
         """Its arm or `name`, and the keys that tell it from the arm's other configs in the whole section."""
+        if variant.is_chosen_by_fold:
+            return variant.label
         siblings = [placed.variant for placed in self.placed if placed.variant.arm == variant.arm]
         searched = {key for sibling in siblings for key in json.loads(sibling.row["searched"])}
         keys = [key for key in _differing(siblings) if key not in (*searched, *without)]
@@ -59,7 +61,7 @@ class Section:
         found: dict[str, dict[Any, Placed]] = defaultdict(dict)
         for c in self.comparisons:
             for variant in c.ranked:
-                if variant.is_current:
+                if variant.is_current and not variant.is_chosen_by_fold:
                     found[self.label(variant, (key,))].setdefault(variant.config.get(key), Placed(c, variant))
         order = dict.fromkeys(self.label(placed.variant, (key,)) for placed in self.placed)
         return {label: found[label] for label in order if label in found}

@@ -1,9 +1,9 @@
 """How far a mean over seeds and test samples may be from the mean over all seeds and all such samples.
 
 Resampling seeds and samples together has a variance in closed form, so nothing here is drawn at random. It has two
-parts: the sampling of test samples, or of their groups, which no number of seeds averages away; and how much more
-the seeds differ than their samples alone would make them. A handful of seeds estimates the second part poorly, so an
-interval is the wider of two: the one from both parts, and Student's t interval from the second alone.
+parts: the sampling of test samples, or of their groups, which no number of seeds averages away; and the spread of the
+seeds. Each part gets Student's t for its own degrees of freedom, and the two add up in squares (Cochran and Cox). A
+rate near 0 or 1 has few errors to estimate a variance from, so its interval is Wilson's at the same precision.
 
 A verdict needs more than that. After a correction for many comparisons it lies far in the tail, where seeds that agree
 by chance would decide it. So a p-value is averaged over all seed variances that could have given the one seen, which
@@ -18,6 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+_Z = 1.96
 
 
 class SampleScores(NamedTuple):
@@ -50,34 +52,43 @@ class Estimate:
     """The most that one group adds to the mean."""
     from_samples_alone: float = 0.0
     """The part of `spread` that seeds of equal skill would show too."""
-
-    @property
-    def seed_variance(self) -> float:
-        return max(self.spread - self.from_samples_alone, 0.0)
-
-    def _scales(self) -> list[tuple[float, int]]:
-        """Each of the two intervals' standard error, with its degrees of freedom."""
-        scales = []
-        if self.groups > 1:
-            scales.append((math.sqrt(self.sample_variance + self.seed_variance), self.groups - 1))
-        if self.seeds > 1:
-            scales.append((math.sqrt(self.seed_variance), self.seeds - 1))
-        return scales
+    least_variance: float = 0.0
+    """What one more error would add. Two models may agree on every test sample, and still differ."""
 
     @property
     def half_width(self) -> float:
-        """Half the width of the 95% interval."""
+        """Of the 95% interval."""
         from scipy.special import stdtrit
 
-        return max((float(stdtrit(freedom, 0.975)) * error for error, freedom in self._scales()), default=math.nan)
+        shared = max(self.sample_variance - self.from_samples_alone, 0) + self.least_variance
+        parts = [(self.groups - 1, shared), (self.seeds - 1, self.spread)]
+        squares = [float(stdtrit(freedom, 0.975)) ** 2 * variance for freedom, variance in parts if freedom > 0]
+        return math.sqrt(sum(squares)) if squares else math.nan
+
+    def rate_interval(self, most_samples: float = math.inf) -> tuple[float, float]:
+        """The 95% interval of a mean from 0 to 1: Wilson's, with a correction for continuity, for as many independent
+        samples as would be this precise. `most_samples` caps those."""
+        rate, half_width = min(max(self.mean, 0), 1), self.half_width
+        has_spread = 0 < rate < 1 and half_width > 1e-9
+        count = min(_Z**2 * rate * (1 - rate) / half_width**2 if has_spread else self.groups, most_samples)
+
+        def end(centre: float, sign: int) -> float:
+            width = _Z * math.sqrt(centre * (1 - centre) / count + (_Z / count / 2) ** 2)
+            return (centre + _Z**2 / count / 2 + sign * width) / (1 + _Z**2 / count)
+
+        step = 0.5 / max(count, self.groups)
+        return end(max(rate - step, 0), -1), end(min(rate + step, 1), 1)
 
     @property
     def p_value(self) -> float:
-        """Two-sided, of a mean of 0. Half a group is taken off, so that a lead of a few samples proves nothing."""
+        """Two-sided, of a mean of 0. It is 1 if the interval holds 0.
+
+        Half a group is taken off, so that a lead of a few samples proves nothing.
+        """
         from scipy.special import stdtr
 
         lead = abs(self.mean) - self.largest_share / 2
-        if lead <= 1e-9 or self.seeds < 2:
+        if lead <= 1e-9 or self.seeds < 2 or not abs(self.mean) > self.half_width:
             return 1.0
         if self.groups < 2:
             return 2 * float(stdtr(self.seeds - 1, -lead / math.sqrt(self.spread))) if self.spread else 0.0

@@ -1,6 +1,7 @@
 """The values of one study on one dataset, over its seeds and test samples."""
 
 import math
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -21,6 +22,9 @@ from cbmcore.store.specs import MetricSpec, Policy, decode_specs
 from cbmcore.store.standing import Standing
 from cbmcore.store.upgrades import built_in_specs
 
+_MEANS_OVER_CLASSES = r"(balanced_accuracy|(?<!concept_)macro_f1|(?<!concept_)auroc)$"
+_RATES = r"accuracy|_f1|auroc|precision|sensitivity|specificity|predictive_value|correction_auc|true_concept_score"
+_PREFERRED_POLICIES = ("information", "learned", "coop", "confidence", "prefix")
 _NO_ROWS = np.empty(0, int)
 
 
@@ -47,6 +51,8 @@ class Values:
         self.is_classification = self.first["task"] == "classification"
         self.measure = "accuracy" if self.is_classification else "r2"
         self.measure_name = "Accuracy (%)" if self.is_classification else "R² (%)"
+        self.is_binary = self.is_classification and self.first["classes"] == 2
+        self.is_unbalanced = bool(runs.unbalanced.eq(True).any())
         self.seed_of = dict(zip(runs.run_id, runs.seed, strict=True))
         self.top_of = dict(zip(runs.run_id, runs.concepts, strict=True))
         """Each run's number of concepts. Seeds that draw their own subset differ in it."""
@@ -136,6 +142,12 @@ class Values:
         return sorted({metric for split, metric, _ in self._values if split == "test"})
 
     @cached_property
+    def validation(self) -> dict[tuple[str, str, int], float]:
+        """Every validation value, by run, metric and level."""
+        found = [(key, by_run) for key, by_run in self._values.items() if key[0] == "val"]
+        return {(i, metric, level): value for (_, metric, level), by_run in found for i, value in by_run.items()}
+
+    @cached_property
     def validation_metrics(self) -> set[str]:
         return {metric for split, metric, _ in self._values if split == "val"}
 
@@ -152,11 +164,17 @@ class Values:
         level = None if level == variant.levels[-1] else level
         found = {run_id: self._value(variant, run_id, split, metric, level) for run_id in variant.run_ids}
         values = {run_id: value for run_id, value in found.items() if not math.isnan(value)}
+        if split == "test" and variant.row["known_concepts"] == 0 and "concepts" in spec.needs:
+            return NOT_APPLICABLE
         if not values:
             return NOT_APPLICABLE if variant.unmet_needs.intersection(spec.needs) else MISSING
         unit: dict[str, Any] = {} if spec.in_percent else {"scale": 1, "digits": 3}
         if split == "test":
             unit["scores_of"] = partial(self.sample_scores, spec.part, metric, level)
+            unit["is_rate"] = self.is_classification and spec.built_in and bool(re.search(_RATES, metric))
+            worth = self._value(variant, variant.run_ids[0], split, "balanced_samples", None)
+            if re.search(_MEANS_OVER_CLASSES, metric) and not math.isnan(worth):
+                unit["most_samples"] = worth * (len(values) if variant.is_pooled else 1)
         return Cell(values, seed_of=self.seed_of, **unit | style)
 
     def _value(self, variant: Variant, run_id: str, split: str, metric: str, level: int | None) -> float:
@@ -207,7 +225,7 @@ class Values:
     def rows(self, table: str, variant: Variant, part: str | None = None) -> pd.DataFrame:
         """The variant's rows of a result table, from the runs whose `part` counts."""
         run_ids = variant.run_ids if part is None else self.runs_with(variant, part)
-        if table in LARGE_TABLES:
+        if table in LARGE_TABLES or not len(getattr(self.results, table)):  # A small one may not have been loaded.
             return self.results.read(table, run_ids)
         if table not in self._tables:
             frame = getattr(self.results, table)
@@ -236,7 +254,15 @@ class Values:
         if k not in curves.index or not self.has_one_size(variant):
             return NOT_APPLICABLE if variant.no_concepts else MISSING
         scores_of = partial(self.sample_scores, policy_part(policy), "prefix_curve", k)
-        return Cell(curves.loc[k].to_dict(), seed_of=self.seed_of, scores_of=scores_of)
+        return Cell(curves.loc[k].to_dict(), seed_of=self.seed_of, scores_of=scores_of, is_rate=self.is_classification)
+
+    def policy_for(self, variant: Variant, error: float = 0.0) -> str | None:
+        """The label of the policy that stands for a model when it asks for single concepts. No result decides it."""
+        usable = [p for p in self.policies if p.error == error and not (p.is_oracle or p.by_group or p.second)]
+        usable = [policy for policy in usable if self.runs_with(variant, policy_part(policy.label))]
+        usable = [policy for policy in usable if isinstance(self.cell(variant, self.policies[policy]), Cell)]
+        order = [*_PREFERRED_POLICIES, *(policy.name for policy in usable)]
+        return min(usable, key=lambda policy: order.index(policy.name)).label if usable else None
 
     def has_one_size(self, variant: Variant) -> bool:
         """Whether all its seeds have the same number of concepts."""

@@ -23,6 +23,8 @@ class Variant:
     row: dict[str, Any]
     """One of its rows in `runs`."""
     run_ids: tuple[str, ...]
+    is_chosen_by_fold: bool = False
+    """If so, it holds each fold's run of the config that is best on that fold's own validation rows."""
 
     @property
     def arm(self) -> str:
@@ -34,8 +36,9 @@ class Variant:
 
     @property
     def no_concepts(self) -> str:
-        """If its model does not predict the dataset's concepts, why."""
-        return self.row["not_applicable"]
+        """If it can't be corrected on the test split, why."""
+        is_unknown = self.row["known_concepts"] == 0
+        return self.row["not_applicable"] or ("no concept of a test sample is known" if is_unknown else "")
 
     @property
     def is_current(self) -> bool:
@@ -65,6 +68,8 @@ class Variant:
     @property
     def chosen(self) -> str:
         """The values that its search settled on."""
+        if self.is_chosen_by_fold:
+            return "each fold has its own"
         text = describe(self.row, json.loads(self.row["searched"]))
         return f"{text} for the first seed; each has its own search" if text and self.is_pooled else text
 

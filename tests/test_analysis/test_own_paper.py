@@ -18,17 +18,11 @@ from analysis.artefacts import named, verdicts
 from analysis.page import write_report
 from cbmcore.store.folder import Folder
 from sweeps import Arm, LogUniform, Study
+from sweeps.protocols import AS_PUBLISHED
 
-from support import ROOT, blobs, invoke, sweep_here
+from support import ROOT, blobs, invoke, sweep_here, swept
 
-BASE = {"data.name": "table", "model.name": "cbm", "train.epochs": 12, "train.lr": 0.03, "eval.policies": "prefix"}
 NAMES = {"matryoshka": "<b>Ours</b> & 100%_|", "cbm": "=CBM"}
-
-
-def swept(folder, arms, frame=None, seeds=3, **keys):
-    (blobs() if frame is None else frame).to_csv(folder / "table.csv", index=False)
-    sweep_here(Study("?", arms, BASE | keys, seeds, samples=3), folder / "out", data=folder / "table.csv")
-    return analysis.load(folder / "out")
 
 
 def page_of(results, folder):
@@ -44,7 +38,7 @@ def only_section(results):
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     arms = [Arm(name, {"model.name": name}, grid={"data.train_fraction": [0.05, 1]}) for name in ("cbm", "matryoshka")]
-    return swept(tmp_path_factory.mktemp("paper"), arms, **{"eval.policies": "prefix,random,oracle"})
+    return swept(tmp_path_factory.mktemp("paper"), blobs(), arms, **{"eval.policies": "prefix,random,oracle"})
 
 
 def by_pandas(results, table, arm, query, column):
@@ -104,7 +98,7 @@ def test_curves_are_the_stored_means_with_a_band_of_one_deviation(results):
 
 def test_curves_against_cost_end_at_the_total_cost(tmp_path):
     (tmp_path / "costs.csv").write_text("concept,cost\na::c0,5\n")
-    results = swept(tmp_path, [Arm("cbm")], seeds=1, **{"eval.costs": str(tmp_path / "costs.csv")})
+    results = swept(tmp_path, blobs(), [Arm("cbm")], seeds=1, **{"eval.costs": str(tmp_path / "costs.csv")})
     by_cost, by_count = (results.curves(against=axis).axes[0].lines[0] for axis in ("cost", None))
     assert sorted(np.diff(by_cost.get_xdata())) == [1] * 7 + [5]
     assert by_cost.get_ydata().tolist() == by_count.get_ydata().tolist()
@@ -122,7 +116,7 @@ def test_a_data_grid_is_one_section_that_says_whether_the_test_set_stayed(result
     table = analysis.tables(results)["test/against_train_fraction"]
     assert len(table) == 4 and (table.Change.dropna() < -5).sum() == 2
     assert "As data.train_fraction goes from 1 to 0.05, accuracy goes from" in verdicts.answer(section)[-1]
-    other = swept(tmp_path, [Arm("a", grid={"data.split_seed": [0, 1]})], seeds=1)
+    other = swept(tmp_path, blobs(), [Arm("a", grid={"data.split_seed": [0, 1]})], seeds=1)
     for name, own, is_same in (("same", results, True), ("other", other, False)):
         text = page_of(own, tmp_path / name)
         assert ("scored on the same test samples" in text, "The test samples differ" in text) == (is_same, not is_same)
@@ -148,7 +142,7 @@ def test_test_noise_is_measured_without_training_again(tmp_path):
     ("rate", "seeds", "words"), [(1e-6, 3, "is more than"), (0.04, 3, "could explain"), (1e-6, 1, "two seeds")]
 )
 def test_the_answer_says_whether_a_lead_is_real(rate, seeds, words, tmp_path):
-    results = swept(tmp_path, [Arm("a"), Arm("b", {"train.lr": rate})], seeds=seeds)
+    results = swept(tmp_path, blobs(), [Arm("a"), Arm("b", {"train.lr": rate})], seeds=seeds)
     sentence = verdicts.answer(only_section(results))[0]
     frame = results.table(metrics={"accuracy": "A"}).to_frame().sort_values("A")
     assert sentence.startswith(f"{frame.Model.iloc[-1]} has the best test accuracy, {frame.A.iloc[-1]:.1f}%")
@@ -161,7 +155,7 @@ def test_a_model_that_corrections_make_worse_is_flagged(leaks, tmp_path):
     frame = pd.DataFrame(
         {"c": bits[:, 0], "label": bits[:, int(leaks)], "feature:0": bits[:, 0], "feature:1": bits[:, 1]}
     )
-    section = only_section(swept(tmp_path, [Arm("a", {"model.concept_weight": 0.01})], frame))
+    section = only_section(swept(tmp_path, frame, [Arm("a", {"model.concept_weight": 0.01} | AS_PUBLISHED)]))
     assert any("Corrections make a worse" in caution for caution in verdicts.cautions(section.main)) == leaks
 
 
@@ -171,7 +165,7 @@ def test_a_last_best_epoch_and_a_winner_at_an_edge_are_flagged(tmp_path):
         Arm("long", {"train.epochs": 40}),
     ]
     searched = Arm("searched", search={"train.lr": LogUniform(1e-3, 1e-1)})
-    results = swept(tmp_path, [*arms, searched], seeds=1)
+    results = swept(tmp_path, blobs(), [*arms, searched], seeds=1)
     (caution,) = [text for text in verdicts.cautions(only_section(results).main) if "last epoch" in text]
     assert "short (1 of 1 seeds)" in caution and "long" not in caution
     for value, is_flagged in ((0.099, True), (0.01, False), (0.00101, True)):

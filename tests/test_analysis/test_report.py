@@ -45,7 +45,7 @@ def written(tmp_path_factory):
         "eval.metrics": "cka,urr,stopping_rule,ordering",
         "eval.policies": "prefix",
     }
-    study = Study("?", [*arms, Arm("unstarted", {"model.name": "cbm"})], base, seeds=2)
+    study = Study("?", [*arms, Arm("unstarted", {"model.name": "cbm"})], base, seeds=2, papers=("Matryoshka",))
 
     def interrupt(schedule):
         if len(schedule.outcomes) == 6:
@@ -131,7 +131,7 @@ def test_published_figures_are_labelled_and_a_different_protocol_is_stated(gener
     sweep_here(
         "matryoshka_cub", tmp_path, data=generated("cub"), arms=("matryoshka",), pinned={"backbone.pretrained": False}
     )
-    table = chapters(named(analysis.load(tmp_path))["matryoshka_cub"])["Accuracy"][1]
+    table = chapters(named(analysis.load(tmp_path))["matryoshka_cub"])["Models"][3]
     assert table.cells["Published accuracy"].tolist() == ["40.94", "63.24", "70.33", "71.80", "73.21", "73.20"]
     assert all(
         text in table.caption

@@ -12,20 +12,13 @@ from analysis.artefacts.kinds import Table
 from analysis.stats.papers import protocol_note
 from analysis.stats.recipes import RECIPES, data_departures, training_departures
 from analysis.stats.variants import Variant
-from sweeps import Arm, Choice, Study
+from sweeps import Arm, Choice
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import find_study
+from sweeps.protocols import AS_PUBLISHED
 
-from support import blobs, sweep_here
-
-BASE = {"data.name": "table", "model.name": "cbm", "train.epochs": 12, "train.lr": 0.03, "eval.policies": "prefix"}
-
-
-def swept(folder, frame, arms, seeds=3, **keys):
-    frame.to_csv(folder / "table.csv", index=False)
-    sweep_here(Study("?", arms, BASE | keys, seeds, samples=2), folder / "out", data=folder / "table.csv")
-    return analysis.load(folder / "out")
+from support import blobs, swept
 
 
 def tables_of(results):
@@ -64,7 +57,7 @@ def hidden_bit(label_needs_it, rows=1500):
 @pytest.fixture(scope="module")
 def leaking(tmp_path_factory):
     arms = [Arm("cbm", {"model.concept_weight": 0.01}), Arm("sequential", {"train.mode": "sequential"})]
-    keys = {"eval.metrics": "urr,cka", "train.weight_decay": 0.1}
+    keys = {"eval.metrics": "urr,cka", "train.weight_decay": 0.1} | AS_PUBLISHED
     return swept(tmp_path_factory.mktemp("leaking"), hidden_bit(True), arms, **keys)
 
 
@@ -136,7 +129,7 @@ def test_the_fewest_concepts(first_is_enough, fewest, tmp_path):
 
 
 def test_the_cost_on_a_runs_own_levels_and_a_shared_heads_trained_levels(tmp_path):
-    keys = {"model.name": "matryoshka", "model.nesting": "3-8", "model.shared_head": True}
+    keys = {"model.name": "matryoshka", "model.nesting": "3-8", "model.shared_head": True} | AS_PUBLISHED
     results = swept(tmp_path, blobs(), [Arm("a")], 1, **keys)
     scores = results.read("sample_scores").set_index(["metric", "level"]).scores
     fixed_by_3 = scores["corrected_accuracy_full", 3][scores["accuracy", 8] == 0].mean()

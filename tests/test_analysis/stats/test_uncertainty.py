@@ -5,6 +5,8 @@ import pandas as pd
 import pytest
 from scipy import stats
 
+from analysis.artefacts.subgroups import mean_square_interval
+from analysis.stats.agreement import rank_correlation_interval
 from analysis.stats.cells import Cell, Difference, mark_winner, with_bold
 from analysis.stats.uncertainty import Estimate, SampleScores, holm, over_seeds_and_samples
 
@@ -15,6 +17,8 @@ REGIMES = {
     "frozen features": (0.8, 0.19, 0.01, 0.003),
     "fine-tuned": (0.7, 0.15, 0.15, 0.02),
     "erratic seeds": (0.7, 0.15, 0.15, 0.15),
+    "two configs of one model": (0.85, 0.0, 0.15, 0.05),
+    "the same, less steady": (0.85, 0.0, 0.15, 0.09),
 }
 
 
@@ -30,7 +34,9 @@ def simulate(rng, regime, accuracies, seeds, samples, group_size=1):
         right = (difficulty + np.sqrt(noise) * rng.normal(size=(seeds, samples)) < skill).astype(float)
         scores = {f"{model}-{seed}": SampleScores(right[seed], groups) for seed in range(seeds)}
         values = {run_id: run.scores.mean() for run_id, run in scores.items()}
-        cells.append(Cell(values, seed_of=dict(zip(scores, range(seeds), strict=True)), scores_of=scores.get))
+        cells.append(
+            Cell(values, seed_of=dict(zip(scores, range(seeds), strict=True)), scores_of=scores.get, is_rate=True)
+        )
     return cells
 
 
@@ -39,20 +45,42 @@ def bold_in(columns):
     return [[cell.bold for cell in column] for _, column in table.items()]
 
 
-@pytest.mark.parametrize("seeds", [3, 10])
+@pytest.mark.parametrize("seeds", [2, 3, 10])
 @pytest.mark.parametrize("regime", REGIMES)
-def test_95_percent_intervals_cover_the_truth(regime, seeds):
+@pytest.mark.parametrize(("ours", "theirs"), [(0.72, 0.7), (0.995, 0.99), (0.01, 0.005)])
+def test_95_percent_intervals_cover_the_truth(ours, theirs, regime, seeds):
+    """With 3 seeds or more, and away from 0 and 100%, they mustn't be much wider than that needs."""
     rng, differences, means = np.random.default_rng(seeds), [], []
-    for _ in range(1500):
-        first, second = simulate(rng, regime, [0.72, 0.7], seeds, 500)
+    for _ in range(500):
+        first, second = simulate(rng, regime, [ours, theirs], seeds, 300)
         difference = Difference.paired(first, second)
-        differences.append(difference.low < 2 < difference.high)
-        estimate = over_seeds_and_samples(list(map(first.scores_of, first.values)))
-        means.append(abs(estimate.mean - 0.72) < estimate.half_width)
-    assert 0.93 <= np.mean(differences) <= 0.97 and 0.93 <= np.mean(means) <= 0.97
+        differences.append(difference.low < 100 * (ours - theirs) < difference.high)
+        means.append(first.ends[0] < 100 * ours < first.ends[1])
+    assert min(np.mean(differences), np.mean(means)) >= 0.93
+    assert np.mean(means) < 0.99 or seeds == 2 or ours != 0.72
 
 
-@pytest.mark.parametrize(("models", "seeds"), [(2, 3), (5, 3), (2, 10)])
+@pytest.mark.parametrize("samples", [5, 30, 300])
+@pytest.mark.parametrize("freedom", [8, 1000])
+def test_the_interval_of_a_subgroups_squared_error_covers_the_truth(samples, freedom):
+    squares = np.random.default_rng(0).standard_t(freedom, (1500, samples)) ** 2
+    ends = np.array([mean_square_interval([SampleScores(row, np.arange(samples))])[1:] for row in squares])
+    assert np.mean((ends[:, 0] < freedom / (freedom - 2)) & (freedom / (freedom - 2) < ends[:, 1])) >= 0.93
+
+
+@pytest.mark.parametrize("points", [4, 8, 20])
+@pytest.mark.parametrize("correlation", [0, 0.6, 0.9])
+def test_the_interval_of_a_rank_correlation_covers_the_truth(points, correlation):
+    pairs = np.random.default_rng(0).multivariate_normal([0, 0], [[1, correlation], [correlation, 1]], (600, points))
+    found = stats.pearsonr(*stats.rankdata(pairs, axis=1).transpose(2, 0, 1), axis=1).statistic
+    ends, truth = (
+        np.array([rank_correlation_interval(rho, points) for rho in found]),
+        6 / np.pi * np.arcsin(correlation / 2),
+    )
+    assert np.mean((ends[:, 0] <= truth) & (truth <= ends[:, 1])) >= 0.93
+
+
+@pytest.mark.parametrize(("models", "seeds"), [(2, 2), (2, 3), (5, 3), (2, 10)])
 @pytest.mark.parametrize("regime", REGIMES)
 def test_equal_models_rarely_give_a_table_a_bold_cell(regime, models, seeds):
     rng, winners, differences = np.random.default_rng(models), [], []
@@ -80,7 +108,7 @@ def test_samples_of_one_subject_count_as_one_draw():
         for covered, groups in ((by_group, runs[0].groups), (by_sample, np.arange(600))):
             estimate = over_seeds_and_samples([SampleScores(run.scores, groups) for run in runs])
             covered.append(abs(estimate.mean - 0.7) < estimate.half_width)
-    assert 0.93 <= np.mean(by_group) <= 0.97 and np.mean(by_sample) < 0.6
+    assert 0.93 <= np.mean(by_group) <= 0.98 and np.mean(by_sample) < 0.6
 
 
 def test_the_closed_form_is_what_resampling_seeds_and_samples_gives():

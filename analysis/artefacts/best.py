@@ -1,12 +1,15 @@
-"""What the report opens with: the best config per model, and accuracy against the concept budget."""
+"""The best config per model, and accuracy against the concept budget."""
 
+import math
 from collections.abc import Iterator
+from dataclasses import replace
+from statistics import median_high
 
 from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import legend, level_lines, panels
-from analysis.stats.cells import MISSING
+from analysis.stats.cells import MISSING, Cell
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 
@@ -15,9 +18,18 @@ def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:
     """The smallest level within a point of the variant's best, on validation, and its test figure."""
     if variant.no_concepts:
         return {"Fewest concepts": "n/a", "Accuracy with that many": "n/a"}
-    scores = {level: c.mean(variant, c.measure, level, "val") for level in variant.levels}
-    level = next((level for level, score in scores.items() if score >= max(scores.values()) - 1), variant.levels[-1])
-    return {"Fewest concepts": level, "Accuracy with that many": c.cell(variant, c.measure, level)}
+    # One fold validates on rows that another tests on, so each chooses its own level.
+    levels = []
+    values: dict[str, float] = {}
+    for part in [replace(variant, run_ids=(i,)) for i in variant.run_ids] if variant.is_pooled else [variant]:
+        scores = {
+            level: score for level in part.levels if not math.isnan(score := c.mean(part, c.measure, level, "val"))
+        }
+        levels.append(next((k for k, score in scores.items() if score >= max(scores.values()) - 1), part.levels[-1]))
+        if not isinstance(cell := c.cell(part, c.measure, levels[-1]), Cell):
+            return {"Fewest concepts": levels[-1], "Accuracy with that many": cell}
+        values |= cell.values
+    return {"Fewest concepts": median_high(levels), "Accuracy with that many": Cell(values)}
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:

@@ -1,0 +1,85 @@
+"""A row for each concept, and what a model believes of each class's concepts."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pandas as pd
+
+from analysis.artefacts.kinds import Artefact, table
+from analysis.stats.cells import NOT_APPLICABLE, Cell, Rounded
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant
+
+_SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "auroc": "AUROC"}
+_MOST_CELLS, _LISTED = 1500, 6
+
+
+def _rows(c: Comparison, name: str, variant: Variant, part: str, by: str) -> pd.DataFrame:
+    rows = c.rows(name, variant, part)
+    return rows[(rows.split == "test") & (rows["by"] == by)].astype(dict.fromkeys(("run_id", "name", "item"), str))
+
+
+def artefacts(c: Comparison) -> Iterator[Artefact]:
+    models = sorted(c.best_per_model, key=lambda variant: c.choice is None or variant.model != c.choice.model)
+    if rows := [row for variant in models for row in _concepts(c, variant)]:
+        caption = (
+            "Each model's best config, on the test samples whose value is known, in percent. The balanced score is "
+            "the mean recall of a concept's values, or R² for a number, and the baseline is what a constant gets. A "
+            "concept is learnt if its score's 95% interval lies above that. The gain is what correcting only that "
+            "concept adds to balanced accuracy, or to R². Prevalence is the share of yes, or of the commonest value."
+        )
+        yield table(c, "by_concept", "Results by concept", caption, rows)
+    for variant in models:
+        if len(beliefs := _rows(c, "details", variant, "details", "class table")):
+            yield _class_table(c, variant, beliefs[beliefs.run_id == beliefs.run_id.iloc[0]])
+            break
+
+
+def _concepts(c: Comparison, variant: Variant) -> Iterator[dict[str, Any]]:
+    plain, details = (
+        _rows(c, "breakdowns", variant, "imbalance", "concept"),
+        _rows(c, "details", variant, "details", "concept"),
+    )
+    by_run: dict[tuple[str, str], dict[str, float]] = {}
+    for rows, column in ((plain, "metric"), (details, "item")):
+        for run_id, name, metric, value in rows.dropna(subset="value")[["run_id", "name", column, "value"]].to_numpy():
+            by_run.setdefault((name, metric), {})[run_id] = value
+    cells = {key: Cell(values) for key, values in by_run.items()}
+    for name, samples in (details if len(details) else plain).drop_duplicates("name")[["name", "samples"]].to_numpy():
+        row: dict[str, Any] = {"Model": variant.label, "Concept": name, "Samples": samples}
+        if len(details):
+            prevalence, score, baseline, half_width, gain = (
+                cells.get((name, item)) for item in ("prevalence", "score", "baseline", "half_width", "gain")
+            )
+            row["Prevalence"] = Rounded(prevalence.mean, 1) if prevalence else ""
+            row |= dict.fromkeys(("Balanced score", "Baseline", "Learnt"), NOT_APPLICABLE)
+            if score and baseline and half_width:
+                learnt = "yes" if score.mean - half_width.mean > baseline.mean else "not learnt"
+                row |= {"Balanced score": score, "Baseline": Rounded(baseline.mean, 1), "Learnt": learnt}
+            row["Gain"] = Rounded(gain.mean, 1) if gain else ""
+        yield row | {title: cells.get((name, metric), "") for metric, title in _SCORES.items()}
+
+
+def _class_table(c: Comparison, variant: Variant, beliefs: pd.DataFrame) -> Artefact:
+    matrix = beliefs.pivot_table("value", "name", "item", sort=False)
+    caption = f"What the first seed of {variant.label} believes of each class's concepts, from the training split. "
+    rows: list[dict[str, Any]]
+    if matrix.size <= _MOST_CELLS:
+        caption += "Each cell is a probability, or a continuous concept's mean."
+        by_concept = matrix.T if len(matrix) < matrix.shape[1] else matrix
+        heading = "Class" if by_concept is matrix else "Concept"
+        rows = [
+            {f"{heading} ": name} | {str(k): Rounded(v, 2) for k, v in row.items()}
+            for name, row in by_concept.iterrows()
+        ]
+    else:
+        caption += "These set a class apart most from the others. The export's class_table.csv has every concept."
+        apart = (matrix - matrix.mean()) / (matrix.max() - matrix.min()).clip(lower=1)
+        rows = [
+            {
+                "Class": name,
+                "Its concepts": ", ".join(f"{k} ({matrix.at[name, k]:.2f})" for k in row.nlargest(_LISTED).index),
+            }
+            for name, row in apart.iterrows()
+        ]
+    return table(c, "class_table", "Each class's concepts", caption, rows)

@@ -1,0 +1,48 @@
+"""The one table and the one figure of the report's first screen."""
+
+from functools import partial
+
+from matplotlib.figure import Figure
+
+from analysis.artefacts.kinds import Plot, Table
+from analysis.render.plotting import GREY, colour, correction_axis
+from analysis.stats.answer import Answer
+
+_MOST_RIVALS = 5
+
+
+def scores(answer: Answer) -> Table:
+    caption = "Test scores with 95% intervals. The probe reads the same features; the last row reads true concepts."
+    cells = answer.scores()
+    if len(cells) == 1:
+        caption = "Test scores with 95% intervals. Run the study again to add its baselines: nothing is retrained."
+    elif cells.Model.iloc[-1] != "True concepts":
+        caption = "Test scores with 95% intervals. The probe reads the same features."
+    return Table("answer", "The model to take, beside its baselines", caption, cells)
+
+
+def curves(answer: Answer) -> Plot | None:
+    if answer.curve(answer.model).empty:
+        return None
+    caption = "Each model asks in its own order" + (", and answers the likelier class." if answer.c.is_binary else ".")
+    return Plot("answer", "What corrections buy", caption, partial(_draw, answer))
+
+
+def _draw(answer: Answer) -> Figure:
+    c, figure = answer.c, Figure((4.7, 3.5), layout="constrained")
+    axes, most = figure.subplots(), 0
+    rivals = [v for v in c.ranked if v in c.best_per_model and v.model != answer.model.model][:_MOST_RIVALS]
+    for variant in (answer.model, *rivals):
+        if len(curve := answer.curve(variant)):
+            width = 2.6 if variant is answer.model else 1.1
+            axes.plot(curve, color=colour(variant.model), label=variant.model, linewidth=width, zorder=1 + width)
+            most = max(most, len(curve) - 1)
+    for name, label, dashes in (("probe", "linear probe", ":"), ("concepts", "true concepts", "--")):
+        if f"{name}_{answer.curve_metric}" in c.metrics:
+            axes.axhline(
+                c.mean(answer.model, f"{name}_{answer.curve_metric}"), color=GREY, ls=dashes, lw=1, label=label
+            )
+    correction_axis(axes, most)
+    axes.set_ylabel(f"{answer.curve_name[0].upper()}{answer.curve_name[1:]} (%)")
+    figure.legend(loc="outside lower center", ncols=3, fontsize=8.5)
+    return figure

@@ -1,0 +1,198 @@
+"""A study's answer: which model to take, how good it is, what it misses, and what corrections buy.
+
+The report's first screen and the terminal's last lines both give it. Only validation chooses the model.
+"""
+
+import json
+import shlex
+from dataclasses import dataclass
+from functools import cached_property
+
+import pandas as pd
+
+from analysis.stats.cells import Cell, Difference, lead_p_value
+from analysis.stats.comparison import Comparison
+from analysis.stats.variants import Variant
+
+BINARY_SCORES = {
+    "sensitivity": "Sensitivity",
+    "specificity": "Specificity",
+    "positive_predictive_value": "PPV",
+    "negative_predictive_value": "NPV",
+    "auroc": "AUROC",
+    "positive_average_precision": "Average precision",
+}
+LEAST_SAMPLES = 5
+"""A class or a subgroup with fewer test samples isn't scored."""
+_BASELINES = {"majority": "Commonest class", "probe": "Linear probe", "concepts": "True concepts"}
+_A_FEW, _MOST_NAMED = 4, 4
+
+
+def listing(names: list[str]) -> str:
+    """Such as `a, b and c`."""
+    shown = names if len(names) <= _MOST_NAMED else [*names[: _MOST_NAMED - 1], f"{len(names) - _MOST_NAMED + 1} more"]
+    return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
+
+
+def constant_answer(c: Comparison) -> str:
+    return "always answering the " + ("commonest class" if c.is_classification else "mean")
+
+
+def beats_a_constant(c: Comparison, variant: Variant, metric: str, picked_from: int = 1) -> bool | None:
+    """Whether it beats always giving one answer, beyond chance. None if that baseline isn't stored.
+
+    `picked_from` is the number of models among which the test split picked it.
+    """
+    cell, constant = c.cell(variant, metric), c.cell(variant, f"majority_{metric.removeprefix('corrected_')}")
+    if isinstance(cell, str) or isinstance(constant, str) or (p_value := lead_p_value(cell, constant)) is None:
+        return None
+    return p_value * picked_from < 0.05
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a comparison says of the config that validation chose."""
+
+    c: Comparison
+    model: Variant
+
+    @property
+    def void(self) -> list[str]:
+        """What makes the results meaningless."""
+        return list(dict.fromkeys(reason for text in self.c.runs.void.dropna() for reason in json.loads(text)))
+
+    @property
+    def headline(self) -> str:
+        """The metric that says whether a model is of any use. Accuracy can't, where one class is rare."""
+        metric = "auroc" if self.c.is_binary else "balanced_accuracy"
+        return metric if self.c.is_unbalanced and metric in self.c.metrics else self.c.measure
+
+    @cached_property
+    def is_useless(self) -> bool:
+        return beats_a_constant(self.c, self.model, self.headline) is False
+
+    @property
+    def verdict(self) -> str:
+        if self.void:
+            return "These results are void."
+        if not self.is_useless:
+            is_tested = beats_a_constant(self.c, self.model, self.headline)
+            return f"{'Take' if is_tested else 'Validation chose'} {self.model.label}."
+        others = self.c.best_per_arm
+        if any(beats_a_constant(self.c, other, self.headline, len(others)) for other in others):
+            return f"Validation chose {self.model.label}, which doesn't beat {constant_answer(self.c)} beyond chance."
+        return f"No model beats {constant_answer(self.c)} beyond chance."
+
+    def sentences(self) -> list[str]:
+        if self.void:
+            return self.void
+        if self.is_useless:
+            return [f"The scores below are those of {self.model.label}, the best on validation.", *self._misses()]
+        return [" ".join(filter(None, [self._reason(), self._rivals()])), *self._misses(), self._corrections()]
+
+    def export_command(self, results: str) -> str:
+        """Empty if there is nothing worth exporting."""
+        if self.void or self.is_useless or self.model.row["not_applicable"]:
+            return ""
+        return f"cbmsweep export {shlex.quote(results)} --run {self.model.row['run_id'][:8]} --out model"
+
+    def _reason(self) -> str:
+        count = sum(not variant.is_chosen_by_fold for variant in self.c.variants)
+        if self.model.is_chosen_by_fold:
+            return "It wins most folds on validation. The scores are those of each fold's winner."
+        return f"It is the best of {count} on validation." if count > 1 else "It is the only one that was tried."
+
+    def _rivals(self) -> str:
+        ours, level, ahead = self.c.cell(self.model, self.headline), [], []
+        for rival in self.c.best_per_model:
+            lead = Difference.paired(ours, self.c.cell(rival, self.headline))
+            if rival.model == self.model.model or isinstance(lead, str):
+                continue
+            if lead.p_value is None or lead.p_value > 0.05:
+                level.append(rival.model)
+            elif lead.mean < 0:
+                ahead.append(rival.model)
+        parts = [f"test can't tell it from {listing(level)}"] if level else []
+        parts += [f"{listing(ahead)} did better on test"] if ahead else []
+        return f"Without corrections, {'; '.join(parts)}." if parts else ""
+
+    def _misses(self) -> list[str]:
+        c, model = self.c, self.model
+        rows = c.rows("breakdowns", model, "imbalance").query(
+            "split == 'test' and by == 'class' and metric == 'recall'"
+        )
+        share = 1 if model.is_pooled and "data.folds" in model.config else len(model.run_ids)  # Folds add up.
+        rows = rows.assign(name=rows.name.astype(str), found=rows.value * rows.samples)
+        classes = rows.groupby("name")[["found", "samples"]].sum() / share
+        misses, alarms = c.cell(model, "misses"), c.cell(model, "false_alarms")
+        if (
+            isinstance(misses, Cell)
+            and isinstance(alarms, Cell)
+            and (positive := model.row["positive"]) in classes.index
+        ):
+            cases, default = (
+                classes.samples[positive],
+                "" if model.config.get("data.positive") else " (the rarer class)",
+            )
+            return [
+                f"At a threshold set on validation, it misses {sum(misses.values.values()) / share:.0f} of {cases:.0f} "
+                f"“{positive}”{default}, with {sum(alarms.values.values()) / share:.0f} false alarms among "
+                f"{classes.samples.sum() - cases:.0f} others."
+            ]
+        if (classes := classes[classes.samples >= LEAST_SAMPLES]).empty:
+            return []
+        name = (classes.found / classes.samples).idxmin()
+        found, samples = classes.loc[name]
+        return [f"Its weakest class is “{name}”: it misses {samples - found:.0f} of {samples:.0f}."]
+
+    def curve(self, variant: Variant) -> pd.Series:
+        """Its mean test score in percent after each number of corrections. Empty if it has no such curve."""
+        policy = None if variant.no_concepts else self.c.policy_for(variant)
+        curves = self.c.curves(variant, policy, column=self.curve_metric) if policy else pd.DataFrame()
+        return 100 * curves.mean(axis=1).dropna()
+
+    @property
+    def curve_metric(self) -> str:
+        return "balanced_accuracy" if self.c.is_unbalanced else self.c.measure
+
+    @property
+    def curve_name(self) -> str:
+        return {"r2": "R²"}.get(self.curve_metric, self.curve_metric.replace("_", " "))
+
+    def _corrections(self) -> str:
+        if self.model.no_concepts:
+            return f"Corrected scores are n/a: {self.model.no_concepts}."
+        curve, name = self.curve(self.model), self.curve_name
+        if curve.empty:
+            ends = [self.c.mean(self.model, f"{prefix}{self.c.measure}") for prefix in ("", "corrected_")]
+            curve, name = pd.Series(ends, [0, self.model.levels[-1]]), "accuracy" if self.c.is_classification else "R²"
+        total = curve.index[-1]
+        steps = [f"{curve[k]:.1f}% with {k}" for k in (1, _A_FEW) if k in curve.index[:-1]]
+        verb = "Corrections make it worse: they take" if curve[total] <= curve[0] - 1 else "Corrections take"
+        known = self.model.row["known_concepts"]
+        return (
+            f"{verb} {name} from {curve[0]:.1f}% to {listing([*steps, f'{curve[total]:.1f}% with all {total}'])}."
+            + (f" Only known concepts count: {known:.0%} of them." if pd.notna(known) and known < 0.995 else "")
+        )
+
+    def scores(self) -> pd.DataFrame:
+        """The model's row, and one for each baseline."""
+        c, columns = self.c, {"r2": "R²"}
+        if c.is_classification:
+            columns = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
+            columns = BINARY_SCORES if "sensitivity" in c.metrics else columns
+        baselines = _BASELINES | ({} if c.is_classification else {"majority": "The mean"})
+        rows = []
+        for prefix, label in {"": self.model.label, **{f"{name}_": text for name, text in baselines.items()}}.items():
+            cells = {
+                f"{title} (%)": c.cell(self.model, prefix + metric, scale=100, digits=1, shows_interval=True)
+                for metric, title in columns.items()
+                if metric in c.metrics
+            }
+            if any(isinstance(cell, Cell) for cell in cells.values()):
+                rows.append({"Model": label} | {k: v if isinstance(v, Cell) else "n/a" for k, v in cells.items()})
+        return pd.DataFrame(rows, dtype=object)
+
+
+def answer_of(c: Comparison) -> Answer | None:
+    return Answer(c, c.choice) if c.choice else None

@@ -1,0 +1,38 @@
+// Sorting, filtering and unfolding. The page reads without them.
+function sortBy(heading) {
+  const body = heading.closest("table").tBodies[0];
+  const sign = heading.ariaSort === "ascending" ? -1 : 1;
+  for (const other of heading.parentElement.cells) other.ariaSort = null;
+  heading.ariaSort = sign > 0 ? "ascending" : "descending";
+  const compare = (first, second) => {
+    const [a, b] = [first.cells[heading.cellIndex], second.cells[heading.cellIndex]];
+    if (a.dataset.n && b.dataset.n) return sign * (a.dataset.n - b.dataset.n);
+    if (a.dataset.n || b.dataset.n) return a.dataset.n ? -1 : 1; // A cell without a number comes last.
+    return sign * a.textContent.localeCompare(b.textContent, undefined, { numeric: true });
+  };
+  body.append(...[...body.rows].sort(compare));
+}
+
+function filterBy(input) {
+  const line = input.closest(".filter");
+  const rows = [...line.nextElementSibling.querySelector("tbody").rows];
+  const words = input.value.toLowerCase().split(/\s+/);
+  for (const row of rows) {
+    const text = [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
+    row.hidden = !words.every((word) => text.includes(word));
+  }
+  line.querySelector("output").value = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
+}
+
+function unfold(id) {
+  const chapter = document.getElementById(decodeURIComponent(id))?.closest("details");
+  if (chapter) chapter.open = true;
+}
+
+addEventListener("click", ({ target }) => {
+  if (target.matches("th button")) sortBy(target.parentElement);
+  if (target.matches("nav a")) unfold(target.hash.slice(1));
+});
+addEventListener("input", ({ target }) => filterBy(target));
+addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((chapter) => (chapter.open = true)));
+unfold(location.hash.slice(1));
