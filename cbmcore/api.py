@@ -32,7 +32,8 @@ from cbmcore.evaluation.correcting.policy import register_policy as register_pol
 from cbmcore.evaluation.correcting.situation import Situation as Situation
 from cbmcore.evaluation.evaluator import evaluate as evaluate
 from cbmcore.exporting.exporter import cut_to_budget
-from cbmcore.exporting.predictor import Prediction as Prediction
+from cbmcore.exporting.onnx_file import to_onnx
+from cbmcore.exporting.prediction import Prediction as Prediction
 from cbmcore.exporting.predictor import Predictor as Predictor
 from cbmcore.exporting.weights import Weights
 from cbmcore.models.parts.own_backbones import register_backbone as register_backbone
@@ -188,6 +189,7 @@ def export(
     run: str | None = None,
     target_accuracy: float = 0.9,
     overwrite: bool = False,
+    onnx: bool = False,
 ) -> Path:
     """Cut a model to its first concepts, and write it as a folder that `Predictor` loads. Returns that folder.
 
@@ -199,20 +201,22 @@ def export(
             budget.
         target_accuracy: What the stopping rule aims for.
         overwrite: Replace files of an export's names even if cbmsweep didn't write them, or they have changed since.
+        onnx: Also write `model.onnx`.
 
     Examples:
         >>> folder = cbmcore.export("results/example", "model", budget=4)
         >>> sorted(file.name for file in folder.iterdir())
-        ['model.json', 'model.safetensors']
+        ['MODEL_CARD.md', 'model.json', 'model.safetensors']
     """
     if not 0 <= target_accuracy <= 1:
         raise UserError(f"target_accuracy={target_accuracy} must be a fraction from 0 to 1.")
     if isinstance(source, Run):
-        weights = Weights.of(source.observe("val"))
+        weights, scores = Weights.of(source), evaluate(source)
         provenance = {"seed": source.seed, "data_fingerprint": source.dataset.fingerprint}
         provenance |= {"data_notes": source.dataset.notes, "config": source.config.dotted()}
     else:
         stored, _ = choose_run(source, budget, run)
-        weights, provenance = stored.weights(), stored.provenance()
-    cut_to_budget(weights, budget, target_accuracy, provenance).write(Path(out), overwrite)
+        weights, provenance, scores = stored.weights(), stored.provenance(), stored.test_scores()
+    cut = cut_to_budget(weights, budget, target_accuracy, provenance, scores)
+    cut.write(Path(out), overwrite, to_onnx(cut) if onnx else b"")
     return Path(out)

@@ -20,7 +20,8 @@ from cbmcore.evaluation.correcting.corrections import mean_curve
 from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.part import Context
 from cbmcore.exporting.exporter import cut_to_budget
-from cbmcore.exporting.predictor import Prediction, Predictor, Sample
+from cbmcore.exporting.prediction import Prediction
+from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.exporting.weights import Weights
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_row
@@ -58,7 +59,7 @@ class SweptRun(Run):
 
     @cached_property
     def _predictor(self) -> Predictor:
-        return Predictor(cut_to_budget(Weights.of(self.observe("val")), None, 0.9, {}))
+        return Predictor(cut_to_budget(Weights.of(self), None, 0.9, {}))
 
 
 @lru_cache(maxsize=2)
@@ -116,6 +117,10 @@ class Stored:
         path = self.row["data_path"] if data is None else str(Path(data).absolute())
         dataset = planned_dataset(config.data, path, self.row["data_fingerprint"])
         return weights.restore(config, dataset, self.row["seed"], SweptRun)
+
+    def test_scores(self) -> dict[tuple[str, int], float]:
+        rows = self.folder.read_table("metrics", self.row["run_id"]).to_pylist()
+        return {(row["metric"], row["level"]): row["value"] for row in rows if row["split"] == "test"}
 
     def provenance(self) -> dict[str, Any]:
         facts = {key: self.row[key] for key in _PROVENANCE} | {"config": self.config()}

@@ -40,7 +40,7 @@ def with_copies_together(dataset: Dataset, keeps_its_split: bool) -> Dataset:
         if not is_repeated[is_cut | (dataset.split == TEST)].any():
             return dataset
     note = f"{is_repeated.sum():,} rows have the same input as another row. Such rows stay in one split. {_INDEPENDENT}"
-    return replace(dataset, groups=_joined(first, dataset.groups), has_copies=True).noting(note)
+    return replace(dataset, groups=same_subjects(first, dataset.groups), has_copies=True).noting(note)
 
 
 def _without_late_copies(dataset: Dataset, is_late: Array) -> Dataset:
@@ -56,7 +56,7 @@ def _without_late_copies(dataset: Dataset, is_late: Array) -> Dataset:
     return replace(dataset.take(np.flatnonzero(~is_late)), has_copies=True).noting(note)
 
 
-def _joined(first: Array, groups: Array | None) -> Array:
+def same_subjects(first: Array, groups: Array | None) -> Array:
     """Subjects that share an input become one."""
     if groups is None:
         return first

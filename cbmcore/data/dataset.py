@@ -10,7 +10,7 @@ import numpy as np
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
-from cbmcore.data.inputs import ImageFiles, Inputs, names_of
+from cbmcore.data.inputs import ImageFiles, Inputs, hashes_of, names_of
 from cbmcore.data.words import canonical
 
 INDEPENDENT = "none"
@@ -185,6 +185,11 @@ class Dataset:
     def test_set(self) -> str:
         """A key of which samples are tested, whatever is done to them."""
         return digest(len(self), self.rows("test"), self.labels[self.rows("test")])
+
+    @cached_property
+    def seen_hashes(self) -> Array:
+        """Of the inputs that a model is trained or tuned on, sorted."""
+        return np.unique(hashes_of(self.inputs)[np.isin(self.split, (TRAIN, VAL))])
 
     @cached_property
     def _train_counts(self) -> Array:

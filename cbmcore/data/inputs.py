@@ -46,6 +46,12 @@ class Vectors:
     def fingerprint(self) -> str:
         return digest(np.asarray(self.values, np.float32))
 
+    @cached_property
+    def contents(self) -> list[str]:
+        """A key of each row."""
+        values = np.asarray(self.values, np.float32) + 0  # Adding 0 makes -0.0 the same as 0.0.
+        return [key_of(row.tobytes()) for row in np.where(np.isnan(values), np.float32("nan"), values)]
+
 
 @dataclass(frozen=True, eq=False)
 class ImageArray:
@@ -169,6 +175,11 @@ def names_of(inputs: Inputs) -> tuple[str, ...]:
 
 def key_of(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
+
+
+def hashes_of(inputs: Inputs) -> Array:
+    """[N] 48 bits of each input's key."""
+    return np.array([int(key[:12], 16) for key in inputs.contents], np.int64)
 
 
 def _read(path: Path) -> bytes:

@@ -217,7 +217,7 @@ def with_validation(source: DataSource, dataset: Dataset) -> Dataset:
 def load_dataset(source: DataSource, path: Path | None) -> Dataset:
     """The rows whose image exists, in three splits."""
     source = source.drawn()
-    dataset = with_validation(source, _present(load_annotations(source, path)))
+    dataset = with_validation(source, present(load_annotations(source, path)))
     if source.max_classes is not None and dataset.is_classification:
         kept = np.isin(dataset.labels, np.unique(dataset.labels)[: source.max_classes])
         dataset = dataset.take(np.flatnonzero(kept))
@@ -284,7 +284,7 @@ def ablated(source: DataSource, dataset: Dataset) -> Dataset:
     return dataset
 
 
-def _present(dataset: Dataset) -> Dataset:
+def present(dataset: Dataset) -> Dataset:
     if not isinstance(dataset.inputs, ImageFiles) or (present := dataset.inputs.present()).all():
         return dataset
     example = dataset.inputs.root / dataset.inputs.names[present.argmin()]

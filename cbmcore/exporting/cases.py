@@ -31,6 +31,8 @@ class Cases:
     """By concept, a cell a sample. An empty one is no correction."""
     carried: dict[str, list[str]]
     """The columns that are neither features nor corrections, such as an id."""
+    input_column: str = ""
+    """The one of those that holds the texts or the images."""
 
     def pairs(self, common: dict[str, str]) -> Iterator[tuple[Sample, dict[str, str]]]:
         for row, sample in enumerate(self.samples):
@@ -41,14 +43,14 @@ def read_cases(path: Path, model: Predictor, column: str | None = None, encoding
     """Only a column called `correct:CONCEPT` corrects, so that a table's own annotations can't do so unnoticed."""
     trained_on = list(model.description.get("input_names") or ())
     usual = [column] if column else trained_on + _USUAL_COLUMNS[model.reads]
-    landmarks = usual + [_column_of(name) for name in trained_on]
+    landmarks = usual + [column_of(name) for name in trained_on]
     advice = "" if model.reads == "features" else "--column names the column of paths or texts."
     layout = Layout(landmarks, encoding, least_columns=1, decimal=model.description["decimal"])
     layout = replace(layout, encoding_flag="--encoding ", header_advice=advice)
     if model.reads == "text" and path.suffix.lower() == ".txt":
         lines = [line.strip() for line in text_of(path, layout).split("\n") if line.strip()]
         if not lines or set(map(fold, lines[0].split("\t"))).isdisjoint(map(fold, usual)):
-            return Cases(list(lines), {}, {"text": lines})
+            return Cases(list(lines), {}, {"text": lines}, "text")
     table = read_table(path, layout)
     names = {fold(name): name for name in table.columns}
 
@@ -61,6 +63,7 @@ def read_cases(path: Path, model: Predictor, column: str | None = None, encoding
         corrections[concepts[concept]] = texts[cells.codes].tolist()
 
     samples: list[Sample]
+    found = ""
     if model.reads == "features":
         wanted = trained_on or [name for key, name in names.items() if key.startswith(FEATURE)]
         samples = list(_features(path, table, names, wanted, layout.decimal))
@@ -73,10 +76,10 @@ def read_cases(path: Path, model: Predictor, column: str | None = None, encoding
         else:
             samples = list(embedded_images(table, found).paths())
     carried = {name: table.columns[name].to_pylist() for name in names.values() if is_text(table.columns[name])}
-    return Cases(samples, corrections, carried)
+    return Cases(samples, corrections, carried, found)
 
 
-def _column_of(feature: str) -> str:
+def column_of(feature: str) -> str:
     """The column that a feature such as `colour=red` or `embedding[3]` was made from."""
     return re.sub(r"=[^=]*$|\[\d+\]$", "", feature)
 
@@ -85,7 +88,7 @@ def _features(path: Path, table: TextTable, names: dict[str, str], wanted: list[
     """[N, F], with inf where a cell is no number, or no word that the model knows. Their columns leave `names`."""
     by_column: dict[str, list[str]] = {}
     for feature in wanted:
-        by_column.setdefault(feature if fold(feature) in names else _column_of(feature), []).append(feature)
+        by_column.setdefault(feature if fold(feature) in names else column_of(feature), []).append(feature)
     found: dict[str, Array] = {}
     for source, features in by_column.items():
         if (name := names.pop(fold(source), None)) is None:

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,7 @@ from cbmcore.base.spreadsheets import defused
 from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.details import class_table, column_names
 from cbmcore.evaluation.questions import stopping_confidence
+from cbmcore.exporting.model_card import SCORE_TITLES, model_card
 from cbmcore.exporting.weights import Weights
 from cbmcore.models.cbm import NestedConfig
 from cbmcore.models.parts.hub_encoders import tokeniser_of
@@ -26,7 +28,10 @@ from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.upgrades import FORMAT_VERSION, upgraded
 
 TENSORS, DESCRIPTION, TOKENISER = "model.safetensors", "model.json", "tokenizer.json"
-CLASS_TABLE = "class_table.csv"
+CLASS_TABLE, MODEL_CARD, ONNX = "class_table.csv", "MODEL_CARD.md", "model.onnx"
+
+Scores = Mapping[tuple[str, int], float]
+"""A run's test metrics, by name and level."""
 
 
 @dataclass(frozen=True)
@@ -45,15 +50,14 @@ class Export:
     def budget(self) -> int:
         return len(self.description["concepts"])
 
-    def write(self, folder: Path, overwrite: bool = False) -> None:
+    def write(self, folder: Path, overwrite: bool = False, onnx: bytes = b"") -> None:
         tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in self.tensors.items()}
         files = {TENSORS: safetensors.torch.save(tensors)}
         files[DESCRIPTION] = json.dumps(self.description, indent=1, ensure_ascii=False).encode()
-        if self.tokeniser:
-            files[TOKENISER] = self.tokeniser.encode()
-        if self.class_table:
-            files[CLASS_TABLE] = self.class_table.encode()
-        Output(overwrite).write_folder(folder, files, stale=[TOKENISER, CLASS_TABLE])
+        files[MODEL_CARD] = model_card(self.description, "familiarity.mean" in tensors, bool(onnx)).encode()
+        optional = {TOKENISER: self.tokeniser.encode(), CLASS_TABLE: self.class_table.encode(), ONNX: onnx}
+        files |= {name: data for name, data in optional.items() if data}
+        Output(overwrite).write_folder(folder, files, stale=optional)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -66,7 +70,13 @@ class Export:
         return cls(description, safetensors.torch.load_file(committed_file(folder, TENSORS)), tokeniser)
 
 
-def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, provenance: dict[str, Any]) -> Export:
+def cut_to_budget(
+    weights: Weights,
+    budget: int | None,
+    target_accuracy: float,
+    provenance: dict[str, Any],
+    scores: Scores | None = None,
+) -> Export:
     """Keep the first `budget` concepts, or all, and set the stopping rule for the target."""
     blueprint = weights.blueprint
     network = Network(blueprint, load_weights=False)
@@ -90,32 +100,42 @@ def cut_to_budget(weights: Weights, budget: int | None, target_accuracy: float, 
         frozen = blueprint.pipeline.build()
         tensors |= {f"frozen.{name}": tensor for name, tensor in frozen.state_dict().items()}
 
-    description = {
-        "format_version": FORMAT_VERSION,
-        **small.to_json(),
-        "provenance": provenance,
-        "stopping_rule": None,
-        "operating_point": None,
+    tensors |= {
+        name: tensor for name, tensor in weights.validation.items() if name.startswith(("familiarity.", "seen"))
     }
+
+    description = {"format_version": FORMAT_VERSION, **small.to_json(), "provenance": provenance}
     description |= {key: shareable(description[key]) for key in ("backbone", "model", "encoder", "provenance")}
     if small.encoder:  # A prompt is part of the model, whatever it looks like.
         description["encoder"]["prompt"] = small.encoder.prompt
+    description |= _set_on_validation(weights, model, budget, target_accuracy)
+    scores = scores or {}
+    kept = {name: scores.get((name, top if name == "samples" else budget)) for name in (*SCORE_TITLES, "samples")}
+    description["test_scores"] = {name: value for name, value in kept.items() if value is not None}
+    tokeniser = tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else ""
+    return Export(description, tensors, tokeniser, _class_table_csv(model))
+
+
+def _set_on_validation(weights: Weights, model: ConceptModel, budget: int, target_accuracy: float) -> dict[str, Any]:
+    """Weights of format 1 or 2 hold only what the stopping rule needs."""
+    stored = weights.validation
+    found: dict[str, Any] = dict.fromkeys(("stopping_rule", "interview", "operating_point", "calibration"))
     if model.is_classifier:
         plan = stopping_rule.stages(model, budget)
         thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)
         stages = [{"checked": k, "head": head, "threshold": t} for (k, head), t in zip(plan, thresholds, strict=True)]
-        description["stopping_rule"] = {"target_accuracy": target_accuracy, "stages": stages}
-    if asked := within(weights.validation, "asked"):
-        confidence = stopping_confidence(stopping_rule.Outcomes(**asked), target_accuracy)
-        description["stopping_rule"]["confidence"] = confidence
-    if "positive" in weights.validation:
-        positive = blueprint.target.values[int(weights.validation["positive"])]
-        description["operating_point"] = {
-            "positive": positive,
-            "log_odds": weights.validation[f"threshold.{budget}"].item(),
-        }
-    tokeniser = tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else ""
-    return Export(description, tensors, tokeniser, _class_table_csv(model))
+        found["stopping_rule"] = {"target_accuracy": target_accuracy, "stages": stages}
+    if (asked := within(stored, "asked")) and budget == model.levels[-1]:
+        policy = next(iter(asked)).partition(".")[0]
+        confidence = stopping_confidence(stopping_rule.Outcomes(**within(asked, policy)), target_accuracy)
+        found["interview"] = {"policy": policy, "confidence": confidence}
+    if "positive" in stored:
+        positive = model.problem.target.values[int(stored["positive"])]
+        found["operating_point"] = {"positive": positive, "log_odds": stored[f"threshold.{budget}"].item()}
+    if "offsets" in stored:
+        temperatures = {head: t.item() for head, t in within(stored, "temperature").items() if int(head) <= budget}
+        found["calibration"] = {"temperatures": temperatures, "offsets": stored["offsets"].tolist()}
+    return found
 
 
 def _class_table_csv(model: ConceptModel) -> str:

@@ -1,12 +1,13 @@
 """Using an exported model: predictions, their concepts, and an expert's corrections."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,54 +15,29 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from cbmcore.base.arrays import Array
-from cbmcore.base.device import autocast, best_device
+from cbmcore.base.device import best_device
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
 from cbmcore.data.inputs import open_image
 from cbmcore.data.tokens import trimmed
 from cbmcore.data.words import first_match, fold, truth_value
-from cbmcore.evaluation.correcting.information import Interview
 from cbmcore.evaluation.correcting.situation import Situation
-from cbmcore.evaluation.metrics.operating_point import margins
+from cbmcore.exporting.asking import next_concept, situation_of
+from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
+from cbmcore.exporting.prediction import ConceptReading, Explanation, Prediction
 from cbmcore.models.protocol import Correction
-from cbmcore.training.config import within
-from cbmcore.training.network import Blueprint, Network
 
 Sample = str | PathLike[str] | Sequence[float] | Array
 _BATCH = 16
 
 
 @dataclass(frozen=True)
-class ConceptReading:
-    """What a prediction says of one concept."""
+class Encoded:
+    """A sample that has passed the backbone. It stands for that sample in any method, which is then fast."""
 
-    name: str
-    value: bool | str | float
-    confidence: float | None
-    """The probability of that value; None for a continuous concept."""
-    contribution: float | None
-    """What it adds to the predicted class's logit, against the mean class, or to a continuous prediction."""
-    corrected: bool
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """What `Predictor.predict` says of one sample."""
-
-    label: str | float
-    """The likeliest class, or a number. Of two classes it is the one that the export's operating point gives."""
-    probability: float | None
-    """Of that class."""
-    level: int
-    """The head that answered."""
-    concepts: tuple[ConceptReading, ...]
-    check_next: tuple[str, ...]
-    """The concepts to check before trusting the answer. Empty once the stopping rule is met."""
-
-    def by_influence(self) -> list[ConceptReading]:
-        """Its concepts, those with the largest contribution either way first."""
-        return sorted(self.concepts, key=lambda concept: -abs(concept.contribution or 0))
+    state: Tensor
+    is_unfamiliar: bool
 
 
 @dataclass(frozen=True)
@@ -109,30 +85,104 @@ class Predictor:
 
     def _build(self, export: Export) -> None:
         self.description = export.description
-        blueprint = Blueprint.from_json(self.description)
-        self._network = Network(blueprint, load_weights=False).to(self._device).eval()
-        self._network.load_state_dict(within(export.tensors, "network"))
-        self._frozen = None
-        if blueprint.backbone.frozen and blueprint.reads != "features":
-            self._frozen = blueprint.pipeline.build(load_weights=False)
-            self._frozen.to(self._device).eval().load_state_dict(within(export.tensors, "frozen"))
+        self.deployed = Deployed(export, self._device)
+        self._model, blueprint = self.deployed.network.model, self.deployed.blueprint
         self._tokeniser = blueprint.pipeline.tokeniser(export.tokeniser) if blueprint.reads == "text" else None
         self.reads = blueprint.reads
         """`images`, `text` or `features`."""
         rule = self.description["stopping_rule"]
         self._stages = [_Stage(**stage) for stage in rule["stages"]] if rule else []
-        self._stopping_confidence = rule.get("confidence") if rule else None
-        self._model = self._network.model
+        self._interview = self.description["interview"]
         self.concept_names = tuple(concept.name for concept in blueprint.concepts)
+        self.seen_hashes = export.tensors["seen"].numpy() if "seen" in export.tensors else None
+        """Of the inputs that it was trained or tuned on."""
 
-    def predict(self, sample: Sample, corrections: Mapping[str, object] | None = None) -> Prediction:
+    def predict(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> Prediction:
         """With a whole prefix of concepts corrected, the head matched to it answers; otherwise the largest does.
 
         Args:
             sample: An image file, a text or a feature vector, as the model was trained on.
             corrections: An expert's values, by concept name.
         """
-        return self._predict([self._load(sample)], [self._given(corrections or {})])[0]
+        return self._predict([self.encode(sample)], [self._given(corrections or {})])[0]
+
+    def encode(self, sample: Sample | Encoded) -> Encoded:
+        """Pass a sample through the backbone once, to try many corrections on it.
+
+        Args:
+            sample: As in `predict`.
+        """
+        return sample if isinstance(sample, Encoded) else self.encode_prepared([self.prepare(sample)])[0]
+
+    @torch.no_grad()
+    def explain(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> Explanation:
+        """The concepts for and against the answer, and the one further correction that would most change it.
+
+        Args:
+            sample: As in `predict`.
+            corrections: As in `predict`.
+        """
+        encoded, corrections = self.encode(sample), dict(corrections or {})
+        prediction, values = self.predict(encoded, corrections), self._given(corrections)[None]
+        pivot = self._pivot(situation_of(self._model, encoded.state[None], values), prediction)
+        for_it = [concept for concept in prediction.by_influence() if (concept.contribution or 0) > 0]
+        against = [concept for concept in prediction.by_influence() if (concept.contribution or 0) < 0]
+        return Explanation(prediction, for_it, against, pivot, self.predict(encoded, corrections | pivot))
+
+    def _pivot(self, situation: Situation, prediction: Prediction) -> dict[str, bool | str | float]:
+        """A continuous concept is tried two standard deviations either side of its mean."""
+        model, columns = self._model, self._model.columns
+        firsts, sizes = columns.offsets[:-1], [max(concept.width, 2) for concept in columns.concepts]
+        best: tuple[float, dict[str, bool | str | float]] = (-math.inf, {})
+        for value in range(max(sizes)):
+            tried = torch.where(columns.continuous, columns.mean + (4 * value - 2) * columns.std, value)[firsts]
+            is_open = situation.values[0].isnan() & (tried.new_tensor(sizes) > value)
+            outputs = situation.outputs_if_each(torch.where(is_open, tried, torch.nan)[None])[0]
+            if model.is_classifier:
+                changes = -outputs.log_softmax(1)[:, model.problem.target.values.index(str(prediction.guess))]
+            else:
+                changes = (outputs - situation.output())[:, 0].abs()
+            change, j = changes.masked_fill(~is_open, -math.inf).max(0)
+            if change > best[0]:
+                best = change.item(), {columns.concepts[j].name: _value_of(columns.concepts[j], tried[j].item())}
+        return best[1]
+
+    @torch.no_grad()
+    def next_question(
+        self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None, skipped: Collection[str] = ()
+    ) -> str | None:
+        """The concept to ask for next, by the model's best policy on validation. None once it is sure enough.
+
+        Args:
+            sample: As in `predict`.
+            corrections: The answers so far.
+            skipped: The concepts that the expert couldn't tell.
+        """
+        encoded, values = self.encode(sample), self._given(corrections or {})[None]
+        is_asked = ~values.isnan() | values.new_tensor([name in skipped for name in self.concept_names]).bool()
+        situation = situation_of(self._model, encoded.state[None], values)
+        if is_asked.all() or self.is_sure(encoded, corrections):
+            return None
+        return self.concept_names[
+            next_concept(self._interview["policy"] if self._interview else "prefix", situation, is_asked)
+        ]
+
+    @torch.no_grad()
+    def is_sure(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> bool:
+        """Whether the stopping rule is met, and the answer's probability is at least the rule's target accuracy.
+
+        Args:
+            sample: As in `predict`.
+            corrections: The answers so far.
+        """
+        encoded, rule = self.encode(sample), self.description["stopping_rule"]
+        prediction = self.predict(encoded, corrections)
+        if prediction.probability is None or prediction.probability < rule["target_accuracy"]:
+            return False
+        if not self._interview:
+            return not prediction.check_next
+        output = situation_of(self._model, encoded.state[None], self._given(corrections or {})[None]).output()
+        return output.softmax(1).max().item() >= self._interview["confidence"]
 
     def predict_many(
         self, samples: Iterable[Sample], corrections: Mapping[str, object] | None = None
@@ -160,16 +210,21 @@ class Predictor:
             for position, (sample, corrections) in enumerate(batch):
                 try:
                     values = self._given(corrections)
-                    loaded.append(self._load(sample))
+                    loaded.append(self.prepare(sample))
                     given.append(values)
                 except UserError as error:
                     errors[position] = error
-            predictions = iter(self._predict(loaded, given) if loaded else [])
+            predictions = iter(self._predict(self.encode_prepared(loaded), given) if loaded else [])
             for position, (sample, _) in enumerate(batch):
                 yield sample, errors[position] if position in errors else next(predictions)
 
-    def _load(self, sample: Sample) -> Array:
-        blueprint = self._network.blueprint
+    def prepare(self, sample: Sample) -> Array:
+        """A sample as `model.onnx` takes it: its pixels, its token ids or its features.
+
+        Args:
+            sample: As in `predict`.
+        """
+        blueprint = self.deployed.blueprint
         if blueprint.preprocessing:
             if not isinstance(sample, str | PathLike):
                 raise UserError("This model takes an image file.")
@@ -201,16 +256,11 @@ class Predictor:
             values[j] = _parse(self._model.problem.concepts[j], str(value))
         return values.to(self._device)
 
-    def _state(self, loaded: list[Array]) -> Tensor:
-        network, blueprint = self._network, self._network.blueprint
-        inputs = torch.from_numpy(trimmed(np.stack(loaded)) if self.reads == "text" else np.stack(loaded))
-        inputs = inputs.to(self._device)
-        if self._frozen:
-            with autocast(self._device, blueprint.precision):
-                inputs = self._frozen(blueprint.preprocessing(inputs) if blueprint.preprocessing else inputs)[0].float()
-        if blueprint.vector_size:
-            inputs = network.standardise(inputs)
-        return self._model.encode(network.features(inputs)[0])
+    @torch.no_grad()
+    def encode_prepared(self, prepared: list[Array]) -> list[Encoded]:
+        inputs = torch.from_numpy(trimmed(np.stack(prepared)) if self.reads == "text" else np.stack(prepared))
+        states, is_unfamiliar = self.deployed.encode(inputs.to(self._device))
+        return list(map(Encoded, states, is_unfamiliar.tolist()))
 
     def _progress(self, is_corrected: list[bool]) -> _Progress:
         top = self._model.levels[-1]
@@ -225,53 +275,49 @@ class Predictor:
         return _Progress(stage.head if stage.checked == sum(is_corrected) else top, stage.threshold, pending)
 
     @torch.no_grad()
-    def _predict(self, loaded: list[Array], given: list[Tensor]) -> list[Prediction]:
-        state, values = self._state(loaded), torch.stack(given)
+    def _predict(self, encoded: list[Encoded], given: list[Tensor]) -> list[Prediction]:
+        state, values = torch.stack([sample.state for sample in encoded]), torch.stack(given)
         masks = [tuple(mask) for mask in (~values.isnan()).tolist()]
         predictions: dict[int, Prediction] = {}
         for mask in set(masks):  # Which concepts are corrected decides which head answers.
             rows = [row for row, other in enumerate(masks) if other == mask]
             predictions |= dict(zip(rows, self._answers(state[rows], values[rows], list(mask)), strict=True))
-        return [predictions[row] for row in range(len(masks))]
+        doubted: dict[str, Any] = {"label": None, "probability": None, "unfamiliar": True}
+        return [
+            replace(predictions[i], **doubted) if e.is_unfamiliar else predictions[i] for i, e in enumerate(encoded)
+        ]
 
-    def _answers(self, state: Tensor, values: Tensor, is_corrected: list[bool]) -> list[Prediction]:
-        model = self._model
-        correction = Correction(*model.columns.encode(values))
-        progress = self._progress(is_corrected)
-        outputs = model.predict(state, correction, progress.level)
-        readings = self._readings(state, correction, progress.level, is_corrected)
-        mean, scale = self._network.target_scale.tolist()
-
+    def _answers(self, state: Tensor, values: Tensor, is_corrected: list[bool]) -> Iterator[Prediction]:
+        model, progress = self._model, self._progress(is_corrected)
+        correction, level = Correction(*model.columns.encode(values)), progress.level
+        outputs = model.predict(state, correction, level)
         if not model.is_classifier:
-            numbers = (outputs[:, 0] * scale + mean).tolist()
-            pairs = zip(numbers, readings, strict=True)
-            return [Prediction(number, None, progress.level, concepts, progress.pending) for number, concepts in pairs]
-        predictions, enough = [], self._stopping_confidence
-        questions = [progress.pending] * len(state) if enough is None else self._next_questions(state, values)
-        for chances, label, concepts, pending in zip(
-            outputs.softmax(1), self._labels(outputs), readings, questions, strict=True
+            readings = self._readings(state, correction, level, is_corrected, torch.ones_like(outputs))
+            for number, concepts in zip(self.deployed.numbers(outputs)[:, 0].tolist(), readings, strict=True):
+                yield Prediction(number, None, level, concepts, progress.pending, guess=number)
+            return
+
+        labels, (confidence, likeliest) = self.deployed.labels(outputs), outputs.softmax(1).max(1)
+        # Of two classes, what speaks for the likelier one speaks against the other.
+        readings = self._readings(
+            state, correction, level, is_corrected, torch.where(labels == likeliest, 1, -1)[:, None]
+        )
+        threshold, pending = progress.threshold, [progress.pending] * len(state)
+        if model.offers("answer_chances") and not all(is_corrected):
+            asked = next_concept("information", situation_of(model, state, values), ~values.isnan())
+            threshold, pending = self._interview["confidence"], [(self.concept_names[j],) for j in asked]
+        is_sure, names = (confidence >= threshold) & (labels == likeliest), model.problem.target.values
+        for row, (chances, concepts) in enumerate(
+            zip(self.deployed.probabilities(outputs, level), readings, strict=True)
         ):
-            is_sure = chances.max() >= (progress.threshold if enough is None else enough) and label == chances.argmax()
-            name, check_next = model.problem.target.values[label], () if is_sure else pending
-            predictions.append(Prediction(name, chances[label].item(), progress.level, concepts, check_next))
-        return predictions
-
-    def _labels(self, outputs: Tensor) -> list[int]:
-        """The likeliest class, or of two classes the one that the operating point gives."""
-        if not (point := self.description["operating_point"]):
-            return outputs.argmax(1).tolist()
-        positive = self._model.problem.target.values.index(point["positive"])
-        return torch.where(margins(outputs, positive) > point["log_odds"], positive, 1 - positive).tolist()
-
-    def _next_questions(self, state: Tensor, values: Tensor) -> list[tuple[str, ...]]:
-        """For each sample, the concept that the policy `information` would ask for."""
-        units, is_told = torch.arange(values.shape[1], device=values.device), ~values.isnan()
-        situation = Situation(self._model, state, values, units, torch.Generator())
-        best = Interview(situation)(situation, is_told).masked_fill(is_told, -math.inf).argmax(1).tolist()
-        return [() if told.all() else (self.concept_names[j],) for j, told in zip(best, is_told, strict=True)]
+            label, of_classes = names[labels[row]], dict(zip(names, chances.tolist(), strict=True))
+            check_next = () if is_sure[row] else pending[row]
+            yield Prediction(
+                label, of_classes[label], level, concepts, check_next, guess=label, probabilities=of_classes
+            )
 
     def _readings(
-        self, state: Tensor, correction: Correction, level: int, is_corrected: list[bool]
+        self, state: Tensor, correction: Correction, level: int, is_corrected: list[bool], signs: Tensor
     ) -> Iterator[tuple[ConceptReading, ...]]:
         model, columns = self._model, self._model.columns
         probabilities = model.probabilities_after(state, correction)
@@ -280,13 +326,13 @@ class Predictor:
         if (per_column := model.contributions(state, correction, level)) is not None:
             per_concept = per_column.new_zeros(len(state), len(self.concept_names))
             contributions = per_concept.index_add_(
-                1, columns.owner, per_column * self._network.target_scale[1]
+                1, columns.owner, signs * per_column * self.deployed.network.target_scale[1]
             ).tolist()
         for i in range(len(state)):
             yield tuple(
                 ConceptReading(
                     name=concept.name,
-                    value=_shown(concept, values[i][j]),
+                    value=_value_of(concept, values[i][j]),
                     confidence=None if concept.kind == "continuous" else confidence[i][j],
                     contribution=None if contributions is None else contributions[i][j],
                     corrected=is_corrected[j],
@@ -312,7 +358,7 @@ def _parse(concept: Variable, text: str) -> float:
     raise UserError(f"{concept.name} takes a number, not '{text}'.")
 
 
-def _shown(concept: Variable, value: float) -> bool | str | float:
+def _value_of(concept: Variable, value: float) -> bool | str | float:
     if concept.kind == "categorical":
         return concept.values[int(value)]
     return bool(value) if concept.kind == "binary" else value

@@ -1,5 +1,6 @@
 """A trained run as one file: enough to evaluate it again, or to export it without its data."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -9,7 +10,10 @@ from torch import Tensor
 from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.metrics.operating_point import threshold_of
-from cbmcore.evaluation.questions import interviews
+from cbmcore.exporting.asking import best_interview
+from cbmcore.exporting.calibration import best_temperature
+from cbmcore.exporting.familiarity import MOST_ROWS, Familiarity
+from cbmcore.models.protocol import ConceptModel
 from cbmcore.training.config import RunConfig, within
 from cbmcore.training.network import Blueprint
 from cbmcore.training.observed import Observed
@@ -28,29 +32,27 @@ class Weights:
     blueprint: Blueprint
     network: dict[str, Tensor]
     validation: dict[str, Tensor]
-    """The stopping rule's outcomes for every budget, under `CHECKED.HEAD.confidence` and `CHECKED.HEAD.right`. Beside
-    them are those of an interview, under `asked`, and for two classes each head's `threshold.HEAD` and `positive`."""
+    """What an export sets on validation, which it can't do without the data.
+
+    - `CHECKED.HEAD.confidence` and `.right`: the stopping rule's outcomes, for every budget.
+    - `asked.POLICY.confidence` and `.right`: the same for the best policy of single questions.
+    - `temperature.HEAD` and `offsets`: the calibration.
+    - `threshold.HEAD` and `positive`: the operating point, for two classes.
+    - `familiarity.*`: the fields of `Familiarity`.
+    - `seen`: a hash of each training and validation input.
+    """
 
     @classmethod
-    def of(cls, validation: Observed) -> Self:
-        model = validation.model
-        tensors: dict[str, Tensor] = {}
-        if model.is_classifier and not model.no_concepts:
-            budgets = range(1, model.levels[-1] + 1) if model.any_level else model.levels
-            if model.outputs == 2:
-                tensors = {f"threshold.{head}": torch.tensor(threshold_of(validation, head)) for head in budgets}
-                tensors["positive"] = torch.tensor(validation.dataset.positive)
-            validation = validation.labelled()
-            plan = sorted({stage for budget in budgets for stage in stopping_rule.stages(model, budget)})
-            sample = validation.take(
-                torch.randperm(len(validation), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS]
-            )
-            for k, head in plan:
-                confidence, right = stopping_rule.outcomes(sample, [(k, head)])
-                tensors |= {f"{k}.{head}.confidence": confidence[0], f"{k}.{head}.right": right[0]}
-            if model.offers("answer_chances"):
-                tensors["asked.confidence"], tensors["asked.right"] = interviews(sample)
-        return cls(validation.network.blueprint, validation.network.state_dict(), tensors)
+    def of(cls, run: Run, validation: Observed | None = None) -> Self:
+        """It needs no other worker if `validation` is given."""
+        validation, tensors = validation or run.observe("val"), {}
+        if not run.model.no_concepts:
+            features = (run.features_alone(split, MOST_ROWS) for split in ("train", "val"))
+            tensors = {f"familiarity.{name}": value for name, value in vars(Familiarity.fit(*features)).items()}
+            tensors["seen"] = torch.from_numpy(run.dataset.seen_hashes)
+        if run.model.is_classifier and not run.model.no_concepts:
+            tensors |= _of_heads(validation) | _of_corrections(validation.labelled())
+        return cls(run.network.blueprint, run.network.state_dict(), tensors)
 
     def restore(self, config: RunConfig, dataset: Dataset, seed: int, kind: type[R]) -> R:
         """The run that these weights came from, with the concept order and the input pipeline that it had then."""
@@ -77,3 +79,33 @@ class Weights:
         return cls(
             Blueprint.from_json(upgraded(header, version)), within(tensors, "network"), within(tensors, "validation")
         )
+
+
+def _budgets(model: ConceptModel) -> Sequence[int]:
+    return range(1, model.levels[-1] + 1) if model.any_level else model.levels
+
+
+def _some(seen: Observed) -> Observed:
+    return seen.take(torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS])
+
+
+def _of_heads(validation: Observed) -> dict[str, Tensor]:
+    model, sample = validation.model, _some(validation)
+    offsets = sample.state.new_zeros(model.outputs) if model.class_weight is None else -model.class_weight.log()
+    tensors = {"offsets": offsets}
+    for head in _budgets(model):
+        tensors[f"temperature.{head}"] = best_temperature(sample.output(head), sample.truth.target, offsets)
+        if model.outputs == 2:
+            tensors[f"threshold.{head}"] = torch.tensor(threshold_of(validation, head), dtype=torch.double)
+            tensors["positive"] = torch.tensor(validation.dataset.positive)
+    return tensors
+
+
+def _of_corrections(validation: Observed) -> dict[str, Tensor]:
+    model, sample = validation.model, _some(validation)
+    tensors: dict[str, Tensor] = {}
+    for k, head in sorted({stage for budget in _budgets(model) for stage in stopping_rule.stages(model, budget)}):
+        confidence, right = stopping_rule.outcomes(sample, [(k, head)])
+        tensors |= {f"{k}.{head}.confidence": confidence[0], f"{k}.{head}.right": right[0]}
+    policy, asked = best_interview(sample)
+    return tensors | {f"asked.{policy}.confidence": asked.confidence, f"asked.{policy}.right": asked.right}

@@ -116,6 +116,8 @@ class ConceptModel(nn.Module, ABC):
     needs_frozen_backbone: ClassVar[bool] = False
     no_concepts: ClassVar[str] = ""
     """If the model does not predict the dataset's concepts, why. Corrections are then reported as n/a."""
+    no_onnx: ClassVar[str] = ""
+    """If its predictions are known to have no fixed graph, why. Any other model is tried."""
     has_vector_codes: ClassVar[bool] = False
     """Whether `representation` has more than one number a column."""
     training_version: ClassVar[int] = 1

@@ -6,6 +6,7 @@ unchanged since, unless it is told to overwrite.
 
 import hashlib
 import json
+import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterable, Mapping
@@ -83,6 +84,13 @@ class Output:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
+
+    def append(self, path: Path, data: bytes) -> None:
+        """Add to the end of a file that the caller has read and knows as its own. It is on disk when this returns."""
+        with path.open("ab") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
 
     def write_folder(self, folder: Path, files: Mapping[str, bytes], stale: Iterable[str] = ()) -> None:
         """Replace these files all at once, and delete the `stale` ones if they are ours. Other files stay."""

@@ -188,11 +188,12 @@ class Run:
             parts.append(finish(self.network.features(feed.select(part)[0])[0]))
         return self.parallel.concatenate(torch.cat(parts)[: len(mine)])
 
-    def features_alone(self, split: str) -> Tensor:
-        """The backbone's features, without the other workers."""
-        alone = copy(self)
+    def features_alone(self, split: str, most: int | None = None) -> Tensor:
+        """The backbone's features of a split, or of at most so many of its rows, without the other workers."""
+        alone, count = copy(self), len(self.feed(split))
         alone.parallel = SingleProcess()
-        return alone.infer(split, "features")
+        index = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most] if most else None
+        return alone.infer(split, "features", index)[:, : self.model.problem.features]
 
     def observe(self, split: str, most: int | None = None) -> Observed:
         """The model's states on a split, or on a seeded sample of at most so many rows, those with concepts first."""

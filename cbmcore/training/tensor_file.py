@@ -12,7 +12,7 @@ from cbmcore.training.upgrades import FORMAT_VERSION
 
 
 def pack(tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     return safetensors.torch.save(plain, {"format_version": str(FORMAT_VERSION), "header": json.dumps(header)})
 
 

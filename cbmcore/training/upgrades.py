@@ -16,7 +16,8 @@ def _from_version_1(blueprint: Json) -> Json:
 
 def _from_version_2(blueprint: Json) -> Json:
     """Version 3 has images that aren't square, a window for deep pixels, the pages of a TIFF file, a table's decimal
-    mark, and empty features. It pools text with the modules of sentence-transformers."""
+    mark, and empty features. It pools text with the modules of sentence-transformers. An export has an operating
+    point, a calibration, a policy of single questions, and its test scores."""
     preprocessing, encoder = blueprint["preprocessing"], blueprint["encoder"]
     if preprocessing:
         kept = {name: preprocessing[name] for name in ("crop", "interpolation", "mean", "std")}
@@ -33,6 +34,9 @@ def _from_version_2(blueprint: Json) -> Json:
         "decimal": decimal,
         "gaps": [],
         "operating_point": None,
+        "calibration": None,
+        "interview": None,
+        "test_scores": {},
     }
 
 

@@ -33,6 +33,9 @@ Results = Annotated[str, Argument(metavar="DIR", help="A results folder or URI."
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace a file that cbmsweep didn't write, or that has changed since.")
 ]
+Model = Annotated[Path, Argument(help="A folder written by `cbmsweep export`.")]
+InputColumn = Annotated[str | None, Option(help="The table's column of paths or texts. [default: image, or text]")]
+Encoding = Annotated[str, Option(help="The text encoding of the table, such as cp1252 or utf-16.")]
 OwnCode = Annotated[
     str | None,
     Option("--study", metavar="FILE.py", help="The file that defines your own model, data or metric."),
@@ -224,6 +227,7 @@ def export(
     target_accuracy: Annotated[
         float, Option(min=0, max=1, help="The accuracy at which `predict` stops asking for checks.")
     ] = 0.9,
+    onnx: Annotated[bool, Option("--onnx", help="Also write model.onnx, checked against torch.")] = False,
     study: OwnCode = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -232,12 +236,12 @@ def export(
 
     if study:
         find_study(study)
-    export_run(results, run_id, budget, target_accuracy, out, overwrite)
+    export_run(results, run_id, budget, target_accuracy, out, overwrite, onnx)
 
 
 @app.command()
 def predict(
-    model: Annotated[Path, Argument(help="A folder written by `cbmsweep export`.")],
+    model: Model,
     inputs: Annotated[
         list[str],
         Argument(help="Image files or folders, texts, a .txt file of texts, or a table of paths, texts or features."),
@@ -246,13 +250,16 @@ def predict(
         list[str] | None,
         Option(metavar="NAME=VALUE", help="An expert's value for a concept. A table may have columns correct:NAME."),
     ] = None,
-    column: Annotated[
-        str | None, Option(help="The table's column of paths or texts. [default: image, or text]")
-    ] = None,
+    column: InputColumn = None,
     out: Annotated[Path | None, Option(metavar="FILE", help="Write a .csv or .parquet table.")] = None,
     all_concepts: Annotated[bool, Option("--all", help="Give every concept, not only the most influential.")] = False,
     as_json: Annotated[bool, Option("--json", help="One JSON object a line.")] = False,
-    encoding: Annotated[str, Option(help="The text encoding of the table, such as cp1252 or utf-16.")] = "utf-8-sig",
+    probabilities: Annotated[bool, Option("--probabilities", help="Give every class's probability.")] = False,
+    explain: Annotated[
+        bool,
+        Option("--explain", help="For one input: the concepts for and against, and the correction that matters most."),
+    ] = False,
+    encoding: Encoding = "utf-8-sig",
     study: OwnCode = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -262,8 +269,52 @@ def predict(
     if study:
         find_study(study)
     corrections = assignments(correct or [], "--correct")
-    wanted = prediction.Wanted(corrections, column, out, as_json, all_concepts, overwrite, encoding)
-    raise typer.Exit(prediction.predict(model, inputs, wanted))
+    wanted = prediction.Wanted(corrections, column, out, as_json, all_concepts, overwrite, encoding, probabilities)
+    if explain:
+        prediction.explain(model, inputs, wanted)
+    else:
+        raise typer.Exit(prediction.predict(model, inputs, wanted))
+
+
+@app.command()
+def score(
+    model: Model,
+    data: Annotated[Path, Argument(help="A labelled table or its description, or a built-in dataset's folder.")],
+    pinned: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="A data.* key that says how to read it.")
+    ] = None,
+    study: OwnCode = None,
+) -> None:
+    """Score an exported model on new labelled data, beside its own test scores."""
+    from sweeps.engine.commands.score import score_model
+
+    if study:
+        find_study(study)
+    score_model(model, data, _pinned(pinned))
+
+
+@app.command()
+def serve(
+    model: Model,
+    data: Annotated[
+        Path | None, Option(metavar="PATH", help="A table or a folder of images to go through, the least sure first.")
+    ] = None,
+    labels: Annotated[Path, Option(metavar="FILE.csv", help="Where the answers on --data are saved.")] = Path(
+        "labels.csv"
+    ),
+    host: Annotated[str, Option(help="Any but a loopback address needs CBMSWEEP_PASSWORD to be set.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 7860,
+    column: InputColumn = None,
+    encoding: Encoding = "utf-8-sig",
+    study: OwnCode = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Open a page on which an expert corrects an exported model's concepts."""
+    from sweeps.engine.serving import server
+
+    if study:
+        find_study(study)
+    server.serve(model, server.Serving(data, labels, host, port, column, encoding, overwrite))
 
 
 def main(arguments: list[str] | None = None) -> None:

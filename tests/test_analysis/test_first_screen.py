@@ -82,7 +82,7 @@ def test_the_answer_names_the_run_that_export_takes_and_what_it_misses(screened,
 
     scores, ill, samples = chances(results, run_id := default.description["provenance"]["run_id"], "test")
     features = screening().filter(like="feature:").to_numpy()[samples]
-    said = np.array([prediction.label for _, prediction in default.predict_many(features)]) == POSITIVE
+    said = np.array([prediction.guess for _, prediction in default.predict_many(features)]) == POSITIVE
     assert said.tolist() == (scores > stored(results, run_id).threshold).tolist() != (scores > 0.5).tolist()
 
     reason, misses, corrections = answer.sentences()

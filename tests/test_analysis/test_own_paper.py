@@ -184,13 +184,13 @@ def test_the_shown_mistakes_are_mistakes_and_their_corrections_mend_them(results
     for row in mistakes.itertuples():
         truth = dict(zip([c.name for c in dataset.concepts], dataset.concept_values[row.sample] == 1, strict=True))
         plain = model.predict(dataset.inputs.values[row.sample])
-        assert row.predicted == plain.label != row.target == dataset.target.values[dataset.labels[row.sample]]
+        assert row.predicted == plain.guess != row.target == dataset.target.values[dataset.labels[row.sample]]
         assert {c["concept"] for c in json.loads(row.wrong)} == {
             c.name for c in plain.concepts if c.value != truth[c.name]
         }
         names = json.loads(row.mended_by)
         given = {name: truth[name] for name in names} if isinstance(names, list) else truth
-        assert (model.predict(dataset.inputs.values[row.sample], given).label == row.target) == (names is not None)
+        assert (model.predict(dataset.inputs.values[row.sample], given).guess == row.target) == (names is not None)
     assert mistakes.mended_by.str.startswith("[").any()
 
 

@@ -50,7 +50,7 @@ class _Reader:
 
     def read(self) -> Dataset:
         roles, findings = self._roles, self._findings
-        if not 0 < len(roles.concepts) <= MAX_CONCEPTS:
+        if not roles.least_concepts <= len(roles.concepts) <= MAX_CONCEPTS:
             raise UserError(
                 f"The table has {len(roles.concepts):,} concept columns; it needs 1 to {MAX_CONCEPTS:,}. "
                 "Input columns are named feature:NAME."
@@ -69,7 +69,7 @@ class _Reader:
         if self._mistakes:
             more = [f"... and {len(self._mistakes) - 50} more columns."] if len(self._mistakes) > 50 else []
             raise UserError("\n".join(self._mistakes[:50] + more))
-        if not 0 < len(concepts[0]) <= MAX_CONCEPTS:
+        if not roles.least_concepts <= len(concepts[0]) <= MAX_CONCEPTS:
             raise UserError(f"The table's columns make {len(concepts[0]):,} concepts; it needs 1 to {MAX_CONCEPTS:,}.")
         second = self._second_labels(concepts[0]) if self._description.second_labelling else None
         return Dataset(

@@ -1,5 +1,6 @@
 """Which columns are the target, the inputs, the concepts and so on, by the description and the `data.*` keys."""
 
+import re
 from dataclasses import dataclass, field
 
 from cbmcore.base.errors import UserError, unknown
@@ -25,6 +26,8 @@ class Overrides:
     subgroups: list[str] = field(default_factory=list)
     finds_subjects: bool = False
     """Whether to look for a column of subjects, where none is given."""
+    known_concepts: list[str] | None = None
+    """A trained model's concepts. If given, other columns are no concepts, and a table may have none."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Roles:
 
     def __init__(self, description: Description, overrides: Overrides, samples: Samples) -> None:
         self._samples, self._ordinary = samples, overrides.ordinary
+        self.least_concepts = int(overrides.known_concepts is None)
         # With class folders, the table has a row a class.
         self.finds_subjects = overrides.finds_subjects and not description.group and not description.image_folders
         self._by_key = {fold(name): name for name in samples.table.columns}
@@ -110,6 +114,7 @@ class Roles:
             self.features = [name for key, name in self._by_key.items() if key.startswith(FEATURE)]
             usual = ["image"] if self.features or "image" in self._ordinary else ["image", "file_name", "filename"]
             self.image = (column := next(filter(None, map(self._by_default, usual)), None)) and f"{{{column}}}"
+            self.text = None if self.image or self.features else self._by_default("text")
         self.features = [name for name in self.features if name not in (*self.ignored, self.target.column)]
         if self.image and self.features:
             raise UserError("The table has both images and feature: columns. Choose: --set data.ignore=image.")
@@ -149,6 +154,9 @@ class Roles:
                 fix = "To make concepts of what its cells list, give it a `separator` or `values`."
                 self._mistakes.append(f"concepts: '{self.target.column}' is the target. {fix}")
             uses = [use for use in uses if use.column not in taken or use in of_target]
+        if overrides.known_concepts is not None:
+            known = list(map(fold, overrides.known_concepts))
+            return [use for use in uses if any(re.match(rf"{re.escape(fold(use.name))}($|::|[.[])", n) for n in known)]
         if not overrides.concepts:
             return uses
         # The exact choice is made once the concepts are known. This only spares the other columns from being read.

@@ -1,5 +1,6 @@
 """The keys of a user's own table."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -41,12 +42,15 @@ class Table(DataSource):
     encoding: str = "utf-8-sig"
     """The text encoding of a CSV or TSV file."""
 
-    def read(self, path: Path | None) -> Dataset:
+    def read(self, path: Path | None, known_concepts: list[str] | None = None, features: Sequence[str] = ()) -> Dataset:
+        """For a trained model, give its concepts and its feature columns."""
         # Imported here, since training on other data needs no pyarrow.
         from cbmcore.data.table.reader import read_dataset
         from cbmcore.data.table.roles import Overrides
 
         description, root = self._description(path)
+        if features and not description.features:
+            description = description.model_copy(update={"features": tuple(features)})
         overrides = Overrides(
             kinds={kind: listed(getattr(self, kind)) for kind in KINDS},
             ignore=listed(self.ignore),
@@ -56,6 +60,7 @@ class Table(DataSource):
             ordinary=[key for key in ("image", "split") if not getattr(self, key)],
             subgroups=listed(self.subgroups),
             finds_subjects=True,
+            known_concepts=known_concepts,
         )
         return read_dataset(description, root, overrides)
 

@@ -36,7 +36,7 @@ class EvidenceConfig(ModelConfig):
     correction_weight: float = Field(3.0, ge=0)
     side_channel: bool = True
     """Let the input reach the class around the concepts. Training serves both ways, and the report shows both."""
-    expert_error: float = Field(0.02, ge=0, lt=0.5)
+    expert_error: float = Field(0.01, ge=0, lt=0.5)
     """The chance that a correction is wrong. Above 0, one wrong answer can't rule the true class out."""
     bins: int = Field(5, ge=2, le=32)
     """A continuous concept is cut into this many bins, each with an equal share of the training values."""

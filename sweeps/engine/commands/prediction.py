@@ -5,17 +5,19 @@ import os
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from itertools import tee
 from pathlib import Path
 from typing import Any
 
 from cbmcore.base.errors import UserError
 from cbmcore.data.decoding import ImageSearch
-from cbmcore.exporting.predictor import ConceptReading, Prediction, Predictor, Sample
+from cbmcore.exporting.prediction import ConceptReading, Prediction, shown
+from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.store.output import Output
 from sweeps.engine.commands.display import say, show_table
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".jsonl", ".gz")
-_SHOWN, _IN_A_CELL = 10, 5
+_SHOWN, _IN_A_CELL, _UNFAMILIAR = 10, 5, "unfamiliar"
 
 Row = dict[str, Any]
 Answer = tuple[Row, Prediction | UserError]
@@ -33,6 +35,7 @@ class Wanted:
     all_concepts: bool = False
     overwrite: bool = False
     encoding: str = "utf-8-sig"
+    probabilities: bool = False
 
 
 def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
@@ -48,11 +51,11 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
     for names, result in (answer for given in inputs for answer in _answers(model, given, wanted)):
         seen, errors = seen + 1, errors + isinstance(result, UserError)
         if wanted.out:
-            rows.append(_row(names, result, wanted.all_concepts))
+            rows.append(_row(names, result, wanted))
         elif wanted.as_json:
-            print(json.dumps(_json_row(names, result)), flush=True)
+            print(json.dumps(_json_row(names, result, wanted)), flush=True)
         else:
-            _show(names, result, wanted.all_concepts)
+            _show(names, result, wanted)
     if not seen:
         raise UserError(f"There are no images in {', '.join(inputs)}.")
     if wanted.out:
@@ -61,21 +64,51 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
     return int(errors > 0)
 
 
-def _answers(model: Predictor, given: str, wanted: Wanted) -> Iterator[Answer]:
+def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
+    model = Predictor(folder)
+    cases = [case for given in inputs for case in _cases(model, given, wanted)]
+    if len(cases) != 1 or wanted.out:
+        raise UserError(f"--explain takes one input and no --out, and this has {len(cases):,} input(s).")
+    ((names, sample, corrections),) = cases
+    found = model.explain(sample, corrections)
+    if wanted.as_json:
+        print(json.dumps(_beside(names, asdict(found))))
+        return
+    say(_headline(names, found.prediction))
+    if found.prediction.unfamiliar:
+        return
+    for side, concepts in (("For", found.supporting), ("Against", found.opposing)):
+        listed = concepts if wanted.all_concepts else concepts[:_IN_A_CELL]
+        say(f"{side}: {'; '.join(map(_reason, listed)) or 'no concept'}")
+    for name, value in found.correction.items():
+        chance = found.then.probabilities.get(str(found.prediction.label))
+        after = "" if chance is None else f", and {shown(found.prediction.label)} would have {chance:.1%}"
+        say(f"The correction that would change most: {name}={shown(value)}.")
+        say(f"It would then answer {shown(found.then.label)}{after}.")
+
+
+def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, Sample, dict[str, str]]]:
+    """What names each sample of one argument, the sample, and its corrections."""
     if given.lower().endswith(_TABLES):
         from cbmcore.exporting.cases import read_cases
 
         cases = read_cases(Path(given), model, wanted.column, wanted.encoding)
-        for row, (_, result) in enumerate(model.predict_each(cases.pairs(wanted.corrections))):
-            yield {"row": row + 1} | {name: cells[row] for name, cells in cases.carried.items()}, result
+        for row, (sample, corrections) in enumerate(cases.pairs(wanted.corrections)):
+            yield {"row": row + 1} | {name: cells[row] for name, cells in cases.carried.items()}, sample, corrections
         return
     samples: list[Sample] = [given]
     if model.reads == "images" and os.path.isdir(given):
         samples = list((search := ImageSearch()).below(Path(given)))
         for note in search.notes():
             print(f"Note: {note}", file=sys.stderr)
-    for sample, result in model.predict_many(samples, wanted.corrections):
-        yield {"text" if model.reads == "text" else "image": str(sample)}, result
+    for sample in samples:
+        yield {"text" if model.reads == "text" else "image": str(sample)}, sample, wanted.corrections
+
+
+def _answers(model: Predictor, given: str, wanted: Wanted) -> Iterator[Answer]:
+    named, cases = tee(_cases(model, given, wanted))
+    results = model.predict_each((sample, corrections) for _, sample, corrections in cases)
+    return ((names, result) for (names, _, _), (_, result) in zip(named, results, strict=True))
 
 
 def _beside(names: Row, answer: Row) -> Row:
@@ -83,23 +116,35 @@ def _beside(names: Row, answer: Row) -> Row:
     return {f"input:{name}" if name in answer else name: value for name, value in names.items()} | answer
 
 
-def _json_row(names: Row, result: Prediction | UserError) -> Row:
+def _json_row(names: Row, result: Prediction | UserError, wanted: Wanted) -> Row:
     if isinstance(result, UserError):
         return _beside(names, {"error": str(result)})
-    return _beside(names, {"predicted" if name == "label" else name: value for name, value in asdict(result).items()})
+    left_out = ["label", "guess", *["probabilities"] * (not wanted.probabilities)]
+    facts = {name: value for name, value in asdict(result).items() if name not in left_out}
+    return _beside(names, {"predicted": _predicted(result)} | facts)
 
 
-def _row(names: Row, result: Prediction | UserError, all_concepts: bool) -> Row:
-    answer: Row = dict.fromkeys(("predicted", "probability", "level", "because", "check_next", "error"))
+def _predicted(prediction: Prediction) -> str | float | None:
+    """A column of numbers can't hold a word."""
+    return _UNFAMILIAR if prediction.unfamiliar and isinstance(prediction.guess, str) else prediction.label
+
+
+def _reason(concept: ConceptReading) -> str:
+    return f"{concept.name}={shown(concept.value)} ({_contribution(concept)})"
+
+
+def _row(names: Row, result: Prediction | UserError, wanted: Wanted) -> Row:
+    answer: Row = dict.fromkeys(("predicted", "probability", "level", "because", "check_next", "error", _UNFAMILIAR))
     if isinstance(result, UserError):
-        answer["error"] = str(result)
-    else:
-        reasons = [f"{c.name}={_text(c.value)} ({_contribution(c)})" for c in result.by_influence()[:_IN_A_CELL]]
-        answer |= {"predicted": result.label, "probability": result.probability, "level": result.level}
-        answer |= {"because": "; ".join(reasons), "check_next": "; ".join(result.check_next)}
-        for concept in result.concepts if all_concepts else ():
-            facts = {"value": concept.value, "confidence": concept.confidence, "contribution": concept.contribution}
-            answer |= {f"{fact}:{concept.name}": value for fact, value in facts.items()}
+        return _beside(names, answer | {"error": str(result)})
+    answer |= {"predicted": _predicted(result), "probability": result.probability, "level": result.level}
+    answer |= {"check_next": "; ".join(result.check_next), _UNFAMILIAR: result.unfamiliar}
+    answer["because"] = "" if result.unfamiliar else "; ".join(map(_reason, result.by_influence()[:_IN_A_CELL]))
+    if wanted.probabilities:
+        answer |= {f"probability:{name}": chance for name, chance in result.probabilities.items()}
+    for concept in result.concepts if wanted.all_concepts else ():
+        facts = {"value": concept.value, "confidence": concept.confidence, "contribution": concept.contribution}
+        answer |= {f"{fact}:{concept.name}": value for fact, value in facts.items()}
     return _beside(names, answer)
 
 
@@ -112,29 +157,45 @@ def _as_table(rows: list[Row], suffix: str) -> bytes:
     return frame.to_parquet(index=False) if suffix == ".parquet" else to_csv(frame).encode()
 
 
-def _show(names: Row, prediction: Prediction | UserError, all_concepts: bool) -> None:
-    name = f"Row {names['row']}" if "row" in names else next(iter(names.values()))
-    if isinstance(prediction, UserError):
-        say(f"Skipped {name}: {prediction}" if "row" in names else f"Skipped {prediction}")
-        return
+def _name(names: Row) -> str:
+    return f"Row {names['row']}" if "row" in names else next(iter(names.values()))
+
+
+def _headline(names: Row, prediction: Prediction) -> str:
+    if prediction.unfamiliar:
+        return f"{_name(names)}: {_UNFAMILIAR}. It is unlike the training data, so the model gives no answer."
     chance = "" if prediction.probability is None else f" ({prediction.probability:.1%})"
-    say(f"{name}: {_text(prediction.label)}{chance}, from {prediction.level} concepts")
+    return f"{_name(names)}: {shown(prediction.label)}{chance}, from {prediction.level} concepts"
+
+
+def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted) -> None:
+    if isinstance(prediction, UserError):
+        say(f"Skipped {_name(names)}: {prediction}" if "row" in names else f"Skipped {prediction}")
+        return
+    say(_headline(names, prediction))
+    if prediction.unfamiliar:
+        return
+    if wanted.probabilities:
+        ranked = sorted(prediction.probabilities.items(), key=lambda item: -item[1])
+        show_table(["class", "probability"], [(name, f"{chance:.1%}") for name, chance in ranked])
     concepts = prediction.by_influence()
-    shown = [concept for place, concept in enumerate(concepts) if all_concepts or place < _SHOWN or concept.corrected]
+    listed = [
+        concept for place, concept in enumerate(concepts) if wanted.all_concepts or place < _SHOWN or concept.corrected
+    ]
     rows = []
-    for concept in shown:
+    for concept in listed:
         confidence = "" if concept.confidence is None else f"{concept.confidence:.0%}"
         rows.append(
             (
                 concept.name,
-                _text(concept.value),
+                shown(concept.value),
                 "corrected" if concept.corrected else confidence,
                 _contribution(concept),
             )
         )
     show_table(["concept", "value", "confidence", "contribution"], rows)
-    if len(shown) < len(concepts):
-        say(f"--all shows the other {len(concepts) - len(shown)} concepts.")
+    if len(listed) < len(concepts):
+        say(f"--all shows the other {len(concepts) - len(listed)} concepts.")
     say(
         f"Check next: {', '.join(prediction.check_next)}\n"
         if prediction.check_next
@@ -144,9 +205,3 @@ def _show(names: Row, prediction: Prediction | UserError, all_concepts: bool) ->
 
 def _contribution(concept: ConceptReading) -> str:
     return "n/a" if concept.contribution is None else f"{concept.contribution:+.2f}"
-
-
-def _text(value: object) -> str:
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -55,11 +55,9 @@ def execute(job: Job, report: Report) -> Outcome:
         row = _evaluate_twin(job, store) or train_and_commit(job, report, SingleProcess())
     elif missing := job.missing_parts(StoredRun.of(row)):
         config, _, dataset = open_job(job)
-        weights = Stored(store, row).weights()
-        run = weights.restore(config, dataset, job.labels.seed, Run)
+        run = Stored(store, row).weights().restore(config, dataset, job.labels.seed, Run)
         # A name or the operating point may have changed, and an export must follow.
-        if run.network.blueprint != weights.blueprint or run.model.outputs == 2:
-            store.write(weights_file(job.run_id), Weights.of(run.observe("val")).to_bytes())
+        store.write(weights_file(job.run_id), Weights.of(run).to_bytes())
         row = add_parts(store, row, run, {name: job.parts[name] for name in missing}, job.score_levels, job.objectives)
     return Outcome(StoredRun.of(row))
 
@@ -159,7 +157,7 @@ def _evaluate(job: Job, run: Run) -> _Ending:
     specs = {objective.metric.name: objective.metric for objective in job.objectives} | measured.specs()
     columns = {"status": "done", "metric_specs": encode_specs(specs)} | part_columns(measured.states)
     columns |= zip(("objective", "objective_2"), values, strict=False)
-    weights = Weights.of(evaluation.observed["val"]) if job.keep_weights else None
+    weights = Weights.of(run, evaluation.observed["val"]) if job.keep_weights else None
     return _Ending(columns, [*measured.rows(), ranking_rows(run)], weights)
 
 

@@ -83,8 +83,8 @@ def test_the_class_reaches_the_network_and_the_export_reads_as_training_did(save
     run = cbmcore.train(CONFIG, table_of(save, tmp_path))
     seen, model = run.observe("test"), cbmcore.Predictor(cbmcore.export(run, tmp_path / "model"))
     assert cbmcore.evaluate(run)["accuracy", 2] >= 0.9
-    said = [model.predict(path).probability for path in run.dataset.inputs.take(seen.rows).paths()]
-    assert said == pytest.approx(seen.output().softmax(1).amax(1).tolist(), abs=1e-4)
+    said = [model.encode(path).state for path in run.dataset.inputs.take(seen.rows).paths()]
+    np.testing.assert_allclose(np.stack(said), seen.state, atol=1e-3)
 
 
 def test_one_window_comes_from_the_training_images_unless_it_is_given(tmp_path):

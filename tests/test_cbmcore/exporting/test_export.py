@@ -28,13 +28,15 @@ def test_an_export_predicts_what_the_runs_head_did(name, extra, budget, table, t
     run = cbmcore.train(model_config(name, table) | {"train.epochs": 4} | extra, table)
     model, seen = exported(run, tmp_path, budget), run.observe("test", 10)
     vectors = run.dataset.inputs.values[seen.rows]
-    expected = seen.output(budget).softmax(1).max(1)
+    temperature = model.description["calibration"]["temperatures"][str(budget)]
+    expected = (seen.output(budget) / temperature).softmax(1).max(1)
     predictions = [prediction for _, prediction in model.predict_many(vectors)]
-    assert [p.label for p in predictions] == [run.dataset.target.values[i] for i in expected.indices]
-    assert [p.probability for p in predictions] == pytest.approx(expected.values.tolist(), abs=1e-4)
+    assert [p.guess for p in predictions] == [run.dataset.target.values[i] for i in expected.indices]
+    assert [p.probabilities[p.guess] for p in predictions] == pytest.approx(expected.values.tolist(), abs=1e-4)
     truth = dict(zip(model.concept_names, seen.truth.concepts[0].tolist(), strict=False))
     corrected = model.predict(vectors[0], truth)
-    assert corrected.probability == pytest.approx(seen.output(budget, budget).softmax(1)[0].max().item(), abs=1e-4)
+    expected = (seen.output(budget, budget) / temperature).softmax(1)[0]
+    assert list(corrected.probabilities.values()) == pytest.approx(expected.tolist(), abs=1e-4)
     assert corrected.check_next == ()
     if budget < 8:
         tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
@@ -51,7 +53,9 @@ def test_contributions_add_up_and_the_rule_asks_for_the_next_prefix(table, tmp_p
         (logits.amax(1) - logits.mean(1)).tolist(), abs=1e-3
     )
     threshold = model.description["stopping_rule"]["stages"][0]["threshold"]
-    assert {(p.probability >= threshold, p.check_next) for p in predictions} == {
+    assert set(
+        zip((logits.softmax(1).amax(1) >= threshold).tolist(), [p.check_next for p in predictions], strict=True)
+    ) == {
         (True, ()),
         (False, model.concept_names[:2]),
     }
@@ -80,9 +84,8 @@ def test_images_and_a_bad_one_among_them(frozen, generated, tmp_path):
         result for _, result in model.predict_many([tmp_path / "bad.jpg", *run.dataset.inputs.take(seen.rows).paths()])
     ]
     assert isinstance(results[0], UserError)
-    torch.testing.assert_close(
-        torch.tensor([r.probability for r in results[1:]]), seen.output(16).softmax(1).amax(1), atol=1e-4, rtol=0
-    )
+    found = torch.tensor([list(result.probabilities.values()) for result in results[1:]])
+    torch.testing.assert_close(found, model.deployed.probabilities(seen.output(16), 16), atol=1e-4, rtol=0)
     with pytest.raises(UserError, match=r"no head for a budget of 20. It has: 8, 16, 32, 64, 112"):
         exported(run, tmp_path / "other", 20)
     shutil.copytree(tmp_path / "model", tmp_path / "newer")

@@ -66,7 +66,7 @@ def test_it_learns_and_true_corrections_help(name, extra, table):
 def test_it_saves_and_loads_and_ignores_the_rest_of_its_batch(name, extra, table):
     run = trained(name, extra, table)
     loaded = Run(run.config, run.dataset, 0, trained=run.network.blueprint)
-    loaded.network.load_state_dict(Weights.from_bytes(Weights.of(run.observe("val")).to_bytes(), "weights").network)
+    loaded.network.load_state_dict(Weights.from_bytes(Weights.of(run).to_bytes(), "weights").network)
     corrected = 0 if run.model.no_concepts else 2
     expected = run.observe("test").output(corrected=corrected)
     assert torch.equal(loaded.observe("test").output(corrected=corrected), expected)

@@ -1,0 +1,55 @@
+"""How far an input lies from the training data, so that an export can doubt one that is unlike any of it.
+
+The measure is the squared Mahalanobis distance of the backbone's features under probabilistic PCA. It needs the
+training features' mean and their leading directions, and none of the samples.
+"""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+MOST_ROWS = 2048
+_MOST_DIRECTIONS, _ROWS_A_DIRECTION, _FLAGGED_SHARE = 64, 10, 0.005
+
+
+@dataclass(frozen=True)
+class Familiarity:
+    """A Gaussian fitted to the training features [N, F], and the distance beyond which an input is unfamiliar."""
+
+    mean: Tensor
+    """[F]"""
+    directions: Tensor
+    """[F, Q] orthonormal."""
+    variances: Tensor
+    """[Q + 1] along each direction, and then in every other."""
+    threshold: Tensor
+
+    @classmethod
+    def fit(cls, train: Tensor, validation: Tensor) -> Self:
+        """The threshold flags about one familiar input in 200, or one more than validation has samples."""
+        mean = train.mean(0)
+        centred, (rows, width) = train - mean, train.shape
+        count = min(_MOST_DIRECTIONS, width, max(rows // _ROWS_A_DIRECTION, 1))
+        start = torch.randn(width, count, generator=torch.Generator().manual_seed(0)).to(train.device)
+        for _ in range(3):  # Subspace iteration, which is far cheaper than a whole decomposition.
+            start = torch.linalg.qr(centred.T @ (centred @ start)).Q
+        along, rotation = torch.linalg.eigh((centred @ start).T @ (centred @ start) / rows)
+        total = centred.square().sum() / rows
+        others = (total - along.sum()) / max(width - count, 1)
+        variances = torch.cat([along, others[None]]).clamp(min=1e-4 * total / width + 1e-12)
+        fitted = cls(mean, start @ rotation, variances, mean.new_zeros(()))
+        distances = fitted.distance(validation).sort().values
+        place = min(math.ceil((len(distances) + 1) * (1 - _FLAGGED_SHARE)), len(distances))
+        return replace(fitted, threshold=1.01 * distances[place - 1])  # The margin absorbs rounding.
+
+    def distance(self, features: Tensor) -> Tensor:
+        centred = features - self.mean
+        along = centred @ self.directions
+        others = (centred - along @ self.directions.T).square().sum(1, keepdim=True)
+        return (torch.cat([along.square(), others], 1) / self.variances).sum(1)
+
+    def is_unfamiliar(self, features: Tensor) -> Tensor:
+        return self.distance(features) > self.threshold

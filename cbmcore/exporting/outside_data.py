@@ -1,0 +1,165 @@
+"""Scoring an export on new labelled data. Nothing is fitted."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from cbmcore.base.arrays import Array
+from cbmcore.base.errors import UserError, some
+from cbmcore.base.progress import progress
+from cbmcore.built_in import SOURCES
+from cbmcore.data.copies import first_copies, same_subjects
+from cbmcore.data.dataset import TEST, Dataset, Variable
+from cbmcore.data.inputs import ImageArray, ImageFiles, Vectors, hashes_of, kind_of
+from cbmcore.data.source import present
+from cbmcore.data.table.source import Table
+from cbmcore.data.words import NUMBER, first_match, fold, truth_value
+from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.metrics.imbalance import IMBALANCE
+from cbmcore.evaluation.metrics.operating_point import binary_measurements, margins
+from cbmcore.evaluation.metrics.task import LEVELS
+from cbmcore.evaluation.part import Context
+from cbmcore.exporting.cases import column_of
+from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.models.parts.batch import Batch
+from cbmcore.training.config import within
+from cbmcore.training.observed import Observed
+
+_BATCH = 32
+
+
+@dataclass(frozen=True)
+class OutsideScores:
+    """An export's metrics on new data."""
+
+    dataset: Dataset
+    """The rows that were scored, in the model's own terms."""
+    measurements: dict[str, Measurement]
+    unfamiliar: int
+    """How many of those rows it would refuse. They are scored all the same, by its guess."""
+
+
+def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> OutsideScores:
+    dataset = _unseen(model, _in_the_models_terms(model, present(_read(model, path, keys))))
+    inputs, network = dataset.inputs, model.deployed.network
+    assert not isinstance(inputs, ImageArray)
+    samples: list[Sample] = list(inputs.paths() if isinstance(inputs, ImageFiles) else inputs.values)
+    starts = range(0, len(samples), _BATCH)
+    batches = (
+        list(map(model.prepare, samples[start : start + _BATCH])) for start in progress(starts, "Encoding", len(starts))
+    )
+    encoded = [sample for batch in batches for sample in model.encode_prepared(batch)]
+
+    state = torch.stack([sample.state for sample in encoded])
+    concepts, target = (
+        torch.from_numpy(values).to(state.device) for values in (dataset.concept_values, dataset.labels)
+    )
+    if not dataset.is_classification:
+        target = (target - network.target_scale[0]) / network.target_scale[1]
+    order, truth = np.arange(len(dataset.concepts)), Batch(*network.model.columns.encode(concepts), target)
+    seen = Observed(network, dataset, order, 0, "test", np.arange(len(dataset)), state, truth)
+    found = [item for part in (LEVELS, IMBALANCE) for item in part.compute(seen, Context(lambda split: seen))]
+    if point := model.description["operating_point"]:
+        positive = dataset.target.values.index(point["positive"])
+        found += binary_measurements(
+            margins(seen.output(), positive), target == positive, point["log_odds"], len(order)
+        )
+    at_the_top = {
+        m.metric: m for m in found if isinstance(m, Measurement) and m.level == len(order) and not np.isnan(m.value)
+    }
+    return OutsideScores(dataset, at_the_top, sum(sample.is_unfamiliar for sample in encoded))
+
+
+def _read(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Dataset:
+    """A table is read as the training table was, unless the keys or a description say otherwise."""
+    blueprint, name = model.deployed.blueprint, keys.get("data.name", "table")
+    if not path.exists():
+        raise UserError(f"{path} does not exist. Give a table, its description, or a built-in dataset's folder.")
+    if name != "table":
+        return SOURCES[name].parse(within(keys, "data")).read(path)
+    trained = {"target": blueprint.target.name, "decimal": blueprint.decimal}
+    trained |= {"text": blueprint.input_names[0]} if model.reads == "text" and blueprint.input_names else {}
+    source = Table.parse(({} if path.suffix.lower() in (".yaml", ".yml") else trained) | within(keys, "data"))
+    columns = list(dict.fromkeys(map(column_of, blueprint.input_names))) if model.reads == "features" else []
+    return source.read(path, list(model.concept_names), columns)
+
+
+def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
+    """With its features, concepts and classes, in its order. A concept that the data lacks is unknown."""
+    blueprint, inputs = model.deployed.blueprint, dataset.inputs
+    if kind_of(inputs) != model.reads or isinstance(inputs, ImageArray):
+        raise UserError(f"The model reads {model.reads}, and this data has no column of those. Name it with --set.")
+    if isinstance(inputs, Vectors) and blueprint.input_names:
+        inputs = _features(inputs, blueprint.input_names)
+    given = {fold(c.name): (c, values) for c, values in zip(dataset.concepts, dataset.concept_values.T, strict=True)}
+    unknown = np.full(len(dataset), np.nan)
+    columns = [_recoded(*given[fold(c.name)], c) if fold(c.name) in given else unknown for c in blueprint.concepts]
+    lacking = [concept.name for concept in blueprint.concepts if fold(concept.name) not in given]
+    return replace(
+        dataset,
+        inputs=inputs,
+        concepts=blueprint.concepts,
+        concept_values=np.stack(columns, 1),
+        target=blueprint.target,
+        labels=_recoded(dataset.target, dataset.labels, blueprint.target),
+        split=np.full(len(dataset), TEST),
+        second_labels=None,
+    ).noting(*[f"{len(lacking)} concept(s) have no column, and are never corrected: {some(lacking)}."] * bool(lacking))
+
+
+def _features(inputs: Vectors, names: tuple[str, ...]) -> Vectors:
+    """A word that no row has gives a feature of zeros."""
+    given = dict(zip(map(fold, inputs.names), inputs.values.T, strict=True))
+    columns = {fold(column_of(name)) for name in inputs.names}
+    if missing := [
+        name for name in names if fold(name) not in given and not ("=" in name and fold(column_of(name)) in columns)
+    ]:
+        raise UserError(f"The data lacks {len(missing)} of the model's features: {some(missing)}.")
+    return Vectors(np.stack([given.get(fold(name), np.zeros(len(inputs), np.float32)) for name in names], 1), names)
+
+
+def _recoded(variable: Variable, values: Array, like: Variable) -> Array:
+    if variable.kind == like.kind != "categorical":
+        return values
+    is_known = ~np.isnan(values)
+    distinct, places = np.unique(values[is_known], return_inverse=True)
+    words = [variable.values[int(value)] if variable.values else f"{value:g}" for value in distinct]
+    codes = [_code(word, like) for word in words]
+    if strangers := [word for word, code in zip(words, codes, strict=True) if code is None]:
+        known = some(like.values, 20) if like.values else "yes and no" if like.kind == "binary" else "numbers"
+        raise UserError(
+            f"'{variable.name}' has values that the model doesn't know: {some(strangers)}. It knows {known}."
+        )
+    recoded = np.full(len(values), np.nan)
+    recoded[is_known] = np.array(codes, float)[places]
+    return recoded
+
+
+def _code(word: str, like: Variable) -> float | None:
+    if like.kind == "binary":
+        return truth_value(word)
+    if like.kind == "continuous":
+        return float(word) if re.match(NUMBER, word) else None
+    match = first_match(word, list(like.values))
+    return None if match is None else like.values.index(match)
+
+
+def _unseen(model: Predictor, dataset: Dataset) -> Dataset:
+    if model.seen_hashes is None:
+        raise UserError(
+            "This export doesn't know which rows it was trained on, so its scores could be inflated. Run its study "
+            "again, which retrains nothing, and export it anew."
+        )
+    is_seen = np.isin(hashes_of(dataset.inputs), model.seen_hashes)
+    if (~is_seen).sum() < 2:
+        raise UserError(
+            f"The model was trained or tuned on {is_seen.sum():,} of the {len(dataset):,} rows. Give it new ones."
+        )
+    note = f"{is_seen.sum():,} of {len(dataset):,} rows were in its training or validation data, and are left out."
+    unseen = dataset.take(np.flatnonzero(~is_seen)).noting(*[note] * bool(is_seen.any()))
+    return replace(unseen, groups=same_subjects(first_copies(unseen.inputs), unseen.groups))

@@ -1,0 +1,1 @@
+"""The correction page: `cbmsweep serve`."""
