@@ -3,6 +3,8 @@
 L = Σ_d λ_d · task(head_d(z)) + concept_weight · Σ_j concept_j(z_j) + ib_weight · 0.2 · Σ_j (μ_j − prototype_j)²
 """
 
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Annotated, ClassVar, Literal, Self
 
 import torch
@@ -136,7 +138,8 @@ class BottleneckModel(ConceptModel, SummingModel):
         self.bottleneck = config.bottleneck(self.columns)
         self.noise = self.bottleneck.noise
         self.widths = [self.columns.offsets[level] for level in self.levels]
-        self.head = (SharedHead if nested.shared_head else SeparateHeads)(self.widths, config.head_hidden, self.outputs)
+        heads = SharedHead if nested.shared_head else SeparateHeads
+        self.head: SharedHead | SeparateHeads = heads(self.widths, config.head_hidden, self.outputs)
 
     def prepare(self, train: Batch, features: object) -> None:
         self.encoder[-1].get_parameter("bias").data.copy_(self.bottleneck.start(train, self.columns))
@@ -158,6 +161,17 @@ class BottleneckModel(ConceptModel, SummingModel):
 
     def summed(self, state: Tensor, correction: Correction | None) -> Summed:
         return Summed.through(self.head.full(), self._head_input(state, correction)[:, None])
+
+    def matched_sums(self, state: Tensor, correction: Correction) -> Iterator[tuple[range, Summed, Summed]]:
+        before, after = (self._head_input(state, given)[:, None] for given in (None, correction))
+        if isinstance(self.head, SharedHead):  # A column that it doesn't read yet counts as 0.
+            read = before * (self.columns.owner < self.levels[0])
+            now, then = (Summed.through(self.head.full(), codes) for codes in (read, after))
+            yield range(self.levels[-1] + 1), now, then
+            return
+        for (below, level), width in zip(pairwise((-1, *self.levels)), self.widths, strict=True):
+            now, then = (Summed.through(self.head.of_width(width), codes[..., :width]) for codes in (before, after))
+            yield range(below + 1, level + 1), now, then
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         noise = self.noise * torch.randn_like(state) if self.noise else None

@@ -3,10 +3,10 @@
 import math
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,6 +35,24 @@ class Epoch:
     seconds: float
 
 
+class EpochPlan(NamedTuple):
+    """All that is drawn or scheduled for one epoch."""
+
+    seed: int
+    """Of the device's generator, from which dropout and other noise come."""
+    augment: str
+    draws: Tensor | None
+    """[N, 7] for each image's augmentation."""
+    batches: list[Tensor]
+    steps: list[Step]
+    rates: list[float]
+    """Each step's share of the peak learning rate."""
+
+
+def mean_losses(names: Iterable[str], means: list[float]) -> dict[str, float]:
+    return {"loss": sum(means)} | {f"{name}_loss": mean for name, mean in zip(names, means, strict=True)}
+
+
 class Trainer:
     """Trains a run epoch by epoch, and saves and restores its progress.
 
@@ -54,6 +72,8 @@ class Trainer:
         self.trained = 0
         self.kept_epoch: int | None = None
         """Under `train.keep=best`, whose weights the network has once it is trained."""
+        self.packed_epoch: Epoch | None = None
+        """The next epoch, if a pack has already trained it."""
         self._stopping = EarlyStopping()
         if run.network.preprocessing and run.device.type == "cuda":
             torch.backends.cudnn.benchmark = True  # Every image has one size, so the fastest kernels are found once.
@@ -83,16 +103,18 @@ class Trainer:
         feed = self.run.feed(phase.split)
         if phase.starts_at != "inputs":
             feed = Feed(self.run.infer(phase.split, phase.starts_at), feed.truth)
-        if self.done == first:
+        if self.done == first > 0:
             self._optimiser.state.clear()
             self._stopping = EarlyStopping()
         while self.done < first + phase.epochs:
-            started = time.perf_counter()
-            losses = self._epoch(phase, self.done - first, feed)
+            epoch, self.packed_epoch = self.packed_epoch, None
+            if epoch is None:
+                started = time.perf_counter()
+                losses = self._epoch(phase, self.done - first, feed)
+                epoch = Epoch(self.done + 1, losses, time.perf_counter() - started)
             self.done, self.trained = self.done + 1, self.trained + 1
-            if not math.isfinite(losses["loss"]):
-                raise Diverged(f"The loss was {losses['loss']} in epoch {self.done}.")
-            epoch = Epoch(self.done, losses, time.perf_counter() - started)
+            if not math.isfinite(epoch.losses["loss"]):
+                raise Diverged(f"The loss was {epoch.losses['loss']} in epoch {self.done}.")
             if self.config.watches_validation:
                 self._stopping.after_epoch(self.run, phase, self.done, has_head=phase is self.head_phase)
                 if self.config.patience and self._stopping.since_best >= self.config.patience:
@@ -116,25 +138,28 @@ class Trainer:
         self._epoch(phase, 0, feed, most_steps=2)
         return (time.perf_counter() - started) / math.ceil(len(rows) / self.config.batch_size)
 
-    def _epoch(self, phase: Phase, epoch: int, feed: Feed, most_steps: int | None = None) -> dict[str, float]:
-        run, config, parallel = self.run, self.config, self.run.parallel
-        shared = np.random.default_rng([run.seed, self.done])
-        seed_device(run.device, int(shared.integers(2**62)) + parallel.rank)
-        augment = config.augment if run.network.preprocessing and phase.starts_at == "inputs" else "none"
-        draws = torch.from_numpy(shared.random((len(feed), 7), np.float32)) if augment != "none" else None
-        batches = list(torch.from_numpy(shared.permutation(len(feed))).split(config.batch_size))
+    def plan(self, phase: Phase, epoch: int, rows: int) -> EpochPlan:
+        """Of the next epoch, which is this one of its phase."""
+        config, shared = self.config, np.random.default_rng([self.run.seed, self.done])
+        seed = int(shared.integers(2**62)) + self.run.parallel.rank
+        augment = config.augment if self.run.network.preprocessing and phase.starts_at == "inputs" else "none"
+        draws = torch.from_numpy(shared.random((rows, 7), np.float32)) if augment != "none" else None
+        batches = list(torch.from_numpy(shared.permutation(rows)).split(config.batch_size))
         if len(batches) > 1 and len(batches[-1]) < 2 * config.accumulation:  # Too few for batch normalisation.
             batches[-2:] = [torch.cat(batches[-2:])]
+        numbers, total = range(epoch * len(batches), (epoch + 1) * len(batches)), phase.epochs * len(batches)
+        steps = [Step(phase.name, number / total, shared.random()) for number in numbers]
+        rates = [config.rate(number, total, epoch) * config.step_factor**self._stopping.drops for number in numbers]
+        return EpochPlan(seed, augment, draws, batches, steps, rates)
 
+    def _epoch(self, phase: Phase, epoch: int, feed: Feed, most_steps: int | None = None) -> dict[str, float]:
+        run, config, parallel = self.run, self.config, self.run.parallel
+        seed, augment, draws, batches, steps, rates = self.plan(phase, epoch, len(feed))
+        seed_device(run.device, seed)
         run.network.train()
         recorded, weights = [], []
-        for number, index in enumerate(batches[:most_steps], epoch * len(batches)):
+        for index, step, rate in zip(batches[:most_steps], steps, rates, strict=False):
             PULSE.beat()
-            steps = phase.epochs * len(batches)
-            rate = config.rate(number, steps, epoch) * config.step_factor**self._stopping.drops
-            for group in self._optimiser.param_groups:
-                group["lr"] = group["peak"] * rate
-            step = Step(phase.name, number / steps, shared.random())
             count = parallel.size * config.accumulation
             pieces = index.tensor_split(count)[parallel.rank :: parallel.size] if count > 1 else (index,)
             for piece in pieces:
@@ -144,26 +169,29 @@ class Trainer:
                 with nullcontext() if piece is pieces[-1] else parallel.without_sync(self._wrapped):
                     rows = piece if len(piece) else index[:2]
                     inputs, batch = feed.select(rows)
-                    own_draws = None if draws is None else draws[rows].to(run.device, non_blocking=True)
-                    terms = self._wrapped(inputs, phase.starts_at, batch, step, augment, own_draws)
+                    image_draws = None if draws is None else draws[rows].to(run.device, non_blocking=True)
+                    terms = self._wrapped(inputs, phase.starts_at, batch, step, augment, image_draws)
                     values = torch.stack(list(terms.values()))
                     self._scaler.scale(values).backward(torch.full_like(values, weight))
                 recorded.append(values.detach())
                 weights.append(len(piece) * parallel.size / len(feed))
-            self._update_weights()
-            run.model.after_step(rate * (config.head_lr or config.lr))
+            self.update_weights(rate)
 
         means = parallel.average(torch.tensor(weights, device=run.device) @ torch.stack(recorded)).tolist()
-        return {"loss": sum(means)} | {f"{name}_loss": mean for name, mean in zip(terms, means, strict=True)}
+        return mean_losses(terms, means)
 
-    def _update_weights(self) -> None:
+    def update_weights(self, rate: float) -> None:
+        """One step from the parameters' gradients, at this share of the peak rates."""
         optimiser: Any = self._optimiser
+        for group in optimiser.param_groups:
+            group["lr"] = group["peak"] * rate
         if self.config.clip_norm:
             self._scaler.unscale_(optimiser)
             torch.nn.utils.clip_grad_norm_(self.run.network.parameters(), self.config.clip_norm)
         self._scaler.step(optimiser)
         self._scaler.update()
         optimiser.zero_grad()
+        self.run.model.after_step(rate * (self.config.head_lr or self.config.lr))
 
     def _parameters(self) -> list[Tensor]:
         """In the order in which a checkpoint numbers them."""

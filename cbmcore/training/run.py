@@ -157,6 +157,11 @@ class Run:
             self._feeds[split] = Feed(self._inputs_of(split), Batch(*concepts, target))
         return self._feeds[split]
 
+    def share_feeds(self, other: "Run") -> None:
+        """Hold no copy of its own, if the other run has the same data in the same order."""
+        if self.dataset is other.dataset and np.array_equal(self.order, other.order):
+            self._feeds = other._feeds
+
     def _inputs_of(self, split: str) -> Tensor | MappedRows:
         cache, rows = self._inputs, self.dataset.rows(split)
         if split == "test" and self.dataset.test_noise:

@@ -22,8 +22,14 @@ _FOLLOW_FIRST = {"view_as", "expand_as", "reshape_as", "copy_"}
 _MAY_MIX = {*_FOLLOW_FIRST, "_has_compatible_shallow_copy_type", "__set__"}
 
 
+def _storage(tensor):
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.untyped_storage()
+
+
 def on_gpu(tensor):
-    return getattr(tensor.untyped_storage(), "pretend", False)
+    return getattr(_storage(tensor), "pretend", False)
 
 
 def _tensors(values):
@@ -75,7 +81,7 @@ class PretendGpu(TorchFunctionMode):
             raise RuntimeError("Expected a 'cuda' device type for generator but found 'cpu'")
         result = function(*args, **kwargs)
         for tensor in _tensors(result) if gpu else ():
-            tensor.untyped_storage().pretend = True
+            _storage(tensor).pretend = True
         return result
 
     def _check_indexing(self, indexed, index, assigned=None):
@@ -99,7 +105,7 @@ class PretendGpu(TorchFunctionMode):
         moved = tensor.to(*args, **kwargs) if name == "to" else tensor
         if gpu != on_gpu(tensor) and moved is tensor:
             moved = tensor.clone()
-        moved.untyped_storage().pretend = gpu
+        _storage(moved).pretend = gpu
         return moved
 
 

@@ -28,6 +28,7 @@ from cbmcore.training import run as run_module
 from cbmcore.training.config import RunConfig
 from cbmcore.training.features import network_inputs
 from cbmcore.training.loop import Trainer, fit
+from cbmcore.training.pack import packs_of
 from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import pack, unpack
 
@@ -164,6 +165,27 @@ def test_a_training_step_never_waits_for_the_gpu(case, vectors, folder):
             syncs_per_epoch(vector_run(case, vectors, folder, **{"train.batch_size": size}), syncs) for size in (64, 16)
         )
     assert few[-1] and (few[1], few[-1]) == (many[1], many[-1])
+
+
+@pytest.mark.parametrize("case", ["cbm", "minimal_matryoshka", "evidence"])
+def test_a_packed_sweep_ends_as_its_runs_do_alone_and_waits_no_more_for_being_larger(case, vectors, folder):
+    def grid(size):
+        changes = [{"model.concept_weight": 0.1 * (1 + i), "train.lr": 0.02 / (1 + i)} for i in range(size)]
+        configs = [vector_run(case, vectors, folder, **keys).config for keys in changes]
+        return [Run(config, vectors, seed) for seed, config in enumerate(configs)]
+
+    waits = []
+    with gpu() as syncs:
+        for size in (2, 6):
+            (together,) = packs_of([Trainer(run) for run in grid(size)])
+            epochs = [trainer.epochs() for trainer in together.trainers]
+            for _ in range(3):
+                syncs.clear()
+                together.train_epoch()
+                last = [next(of_run).losses["loss"] for of_run in epochs]
+            waits.append(dict(syncs))
+            assert last == pytest.approx([losses(run)[-1] for run in grid(size)], rel=5e-3)
+    assert waits[0] == waits[1] != {}
 
 
 @each_model

@@ -1,6 +1,7 @@
 """Correction curves: the task's score after an expert has corrected k concepts or groups, for every k."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from cbmcore.data.dataset import group_ids
 from cbmcore.evaluation.correcting.judging import judge
 from cbmcore.evaluation.correcting.policy import Choose, rule_of
 from cbmcore.evaluation.correcting.realignment import Rollouts
-from cbmcore.evaluation.correcting.running_sum import outputs_along
+from cbmcore.evaluation.correcting.running_sum import matched_outputs, outputs_along
 from cbmcore.evaluation.correcting.situation import PolicyError, Realign, Situation
 from cbmcore.models.parts.summed import summing
 from cbmcore.models.protocol import Correction
@@ -145,6 +146,9 @@ class Simulation:
         seen, model = self._seen, self._seen.model
         values, known = model.columns.encode(answers)
         turn = torch.where(known, self._by_column(turn), _NEVER)
+        if matched and (summed := summing(model)):
+            chunks = matched_outputs(summed, seen.state, Correction(values, known), model.columns.owner)
+            return self._judged_in_turn(chunks, seen.truth.target)
         if matched:
             return seen.map(self._through_matched_heads, values, turn, seen.truth.target)
         result = self._judged(seen.output()[:, None], seen.truth.target).repeat(1, self.count + 1, 1)
@@ -166,6 +170,9 @@ class Simulation:
         else:
             pieces = zip(*(tensor.split(model.rows_at_once) for tensor in (state, values, turn)), strict=True)
             chunks = (torch.stack(list(model.predict_along(s, v, t, steps)), 1) for s, v, t in pieces)
+        return self._judged_in_turn(chunks, target)
+
+    def _judged_in_turn(self, chunks: Iterable[Tensor], target: Tensor) -> Tensor:
         results, start = [], 0
         for outputs in chunks:
             results.append(self._judged(outputs, target[start : (start := start + len(outputs))]))

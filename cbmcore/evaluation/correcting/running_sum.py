@@ -1,14 +1,15 @@
 """A correction curve as a running sum. `ConceptModel.predict_along` is the reference that it is tested against."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from cbmcore.models.parts.summed import SummingModel
+from cbmcore.models.parts.summed import Summed, SummingModel
 from cbmcore.models.protocol import Correction
 
-_NUMBERS_AT_ONCE = 2**20
+_NUMBERS_AT_ONCE, _FEW_NUMBERS = 2**20, 2000
 
 
 def rows_at_once(model: SummingModel, state: Tensor, steps: int) -> int:
@@ -20,12 +21,28 @@ def rows_at_once(model: SummingModel, state: Tensor, steps: int) -> int:
 def outputs_along(model: SummingModel, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
     """[b, count + 1, C] for one chunk of samples after another."""
     size = rows_at_once(model, state, count)
-    for own_state, own_values, own_turn in zip(state.split(size), values.split(size), turn.split(size), strict=True):
-        now = model.summed(own_state, None)
-        then = model.summed(own_state, Correction(own_values, torch.ones_like(own_turn, dtype=torch.bool)))
-        totals = now.effects(then, own_turn + 1, count + 1)
-        totals[:, 0] = now.total()
-        steps = totals.unbind(1)
-        for k in range(count):  # On a CPU this is several times as fast as cumsum.
-            steps[k + 1].add_(steps[k])
-        yield now.rest(totals)
+    for states, answers, turns in zip(state.split(size), values.split(size), turn.split(size), strict=True):
+        now = model.summed(states, None)
+        then = model.summed(states, Correction(answers, torch.ones_like(turns, dtype=torch.bool)))
+        yield _running(now, then, turns + 1, count + 1)
+
+
+def matched_outputs(model: SummingModel, state: Tensor, correction: Correction, owner: Tensor) -> Iterator[Tensor]:
+    """The same through the matched heads, as the concepts are corrected in their order. `owner` is each column's."""
+    size = rows_at_once(model, state, len(owner))
+    for states, *answers in zip(state.split(size), *(tensor.split(size) for tensor in correction), strict=True):
+        outputs = []
+        for counts, now, then in model.matched_sums(states, Correction(*answers)):
+            step = (owner[None, : now.codes.shape[1]] + 1 - counts.start).clamp(min=0)
+            outputs.append(_running(now, then, step, len(counts)))
+        yield torch.cat(outputs, 1)
+
+
+def _running(now: Summed, then: Summed, step: Tensor, steps: int) -> Tensor:
+    totals = now.effects(then, step, steps)
+    totals[:, 0] += now.total()
+    if len(totals) * totals.shape[2] < _FEW_NUMBERS:
+        return now.rest(totals.cumsum(1))
+    for before, after in pairwise(totals.unbind(1)):  # On a CPU this is several times as fast as cumsum.
+        after.add_(before)
+    return now.rest(totals)

@@ -65,6 +65,7 @@ class Ecbm(ConceptModel):
         "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 4e-5, "train.batch_size": 64,
         "train.epochs": 300, "train.schedule": "cosine", "train.balance_classes": True, "train.augment": "crop",
     }  # fmt: skip
+    no_onnx = "it predicts by gradient descent, with a number of steps that depends on the input"
     search: ClassVar = {"model.concept_weight": LogUniform(0.05, 2), "model.direct_weight": LogUniform(1, 10)}
     rows_at_once = 512
 

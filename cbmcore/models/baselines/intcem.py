@@ -2,7 +2,7 @@
 
 import random
 from itertools import pairwise
-from typing import ClassVar, NamedTuple
+from typing import cast, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -116,7 +116,7 @@ class IntCem(GroupedCem):
     @torch.no_grad()
     def _effects(self, change: Tensor) -> Tensor:
         """[B, G, H] what correcting each group adds to the head's first layer."""
-        weight = self.head[1].get_parameter("weight").unflatten(1, change.shape[1:])
+        weight = cast(Tensor, self.head[1].weight).unflatten(1, change.shape[1:])
         by_column = torch.einsum("bed,hed->dbh", change, weight)
         by_group = by_column.new_zeros(self.groups, *by_column.shape[1:]).index_add_(0, self.group_of_column, by_column)
         return by_group.transpose(0, 1)

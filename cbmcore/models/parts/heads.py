@@ -24,10 +24,13 @@ class SeparateHeads(nn.Module):
     def forward(self, values: Tensor, width: int) -> Tensor:
         return self.at[str(width)](values if width == values.shape[1] else values[:, :width])
 
+    def of_width(self, width: int) -> nn.Sequential:
+        head = self.at[str(width)]
+        assert isinstance(head, nn.Sequential)
+        return head
+
     def full(self) -> nn.Sequential:
-        *_, last = self.at.values()
-        assert isinstance(last, nn.Sequential)
-        return last
+        return self.of_width(max(map(int, self.at)))
 
 
 class SharedHead(nn.Module):

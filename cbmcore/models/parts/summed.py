@@ -1,7 +1,7 @@
 """Heads whose first layer is linear in the concepts' codes, so that the effects of corrections add up."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -58,6 +58,10 @@ class SummingModel(ABC):
     @abstractmethod
     def summed(self, state: Tensor, correction: Correction | None) -> Summed:
         """The same as `predict` at the top level."""
+
+    def matched_sums(self, state: Tensor, correction: Correction) -> Iterator[tuple[range, Summed, Summed]]:
+        """For each head: the numbers of corrections that it is matched to, and its sum without and with them all."""
+        raise NotImplementedError
 
 
 def summing(model: nn.Module) -> SummingModel | None:

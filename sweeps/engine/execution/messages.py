@@ -32,6 +32,8 @@ class EpochReport:
     validation: dict[str, float] = field(default_factory=dict)
     """At the top level, if the epoch was validated."""
     rung: Rung | None = None
+    run_id: str = ""
+    """Which run of a pack it is of."""
     kind: Literal["epoch"] = "epoch"
 
     def curves(self) -> dict[str, float]:

@@ -68,7 +68,13 @@ class Training:
         self._validate_every = validate_every
         self._saved = self._reported = self._counted = self._asked = started
         self._seconds_to_save = 0.0
+        self.share = 1.0
+        """Of the time that passes, how much is spent on this run. It is less in a pack."""
+        self.is_between_epochs = False
+        """Whether it has just trained and recorded a whole epoch, so that a checkpoint now would be sound."""
         self._resume()
+        self._epochs, self._is_pruned = self.trainer.epochs(), False
+        self._divergence: Diverged | None = None
 
         last_phase, earlier = self.trainer.head_phase.epochs, self.trainer.phases.index(self.trainer.head_phase)
         self._first_validated = 1 + sum(phase.epochs for phase in self.trainer.phases[:earlier])
@@ -94,7 +100,7 @@ class Training:
 
     def count_time(self) -> None:
         now = time.monotonic()
-        self.log.seconds += now - self._counted
+        self.log.seconds += self.share * (now - self._counted)
         self._counted = now
 
     def save(self) -> None:
@@ -123,22 +129,33 @@ class Training:
 
     def to_the_end(self, report: Report) -> bool:
         """Returns False if the run was pruned."""
-        for epoch in self.trainer.epochs():
+        while self.advance(report):
+            pass
+        if self._divergence:
+            raise self._divergence
+        return not self._is_pruned
+
+    def advance(self, report: Report) -> bool:
+        """Train one epoch. Returns False once the run is trained, is pruned or has diverged."""
+        self.is_between_epochs = False
+        try:
+            epoch = None if self._is_pruned or self._divergence else next(self._epochs, None)
+            if epoch is None:
+                return False
             message = self._record(epoch)
-            is_last = self.trainer.done == self.trainer.total
-            if self._is_checkpoint_due():
-                self.save()
-            is_due = time.monotonic() - self._reported >= self.job.dispatch.report_seconds
-            if (
-                is_due or message.rung or self.job.dispatch.request.workers
-            ):  # Workers must all report in the same epochs.
-                self._reported = time.monotonic()
-                if report(message):
-                    return False
-            if not is_last and self._is_told_to_pause():
-                self.save()
-                raise Ended(Paused())
-        return True
+        except Diverged as error:
+            self._divergence = error
+            return False
+        self.is_between_epochs = True
+        if self._is_checkpoint_due():
+            self.save()
+        is_due = time.monotonic() - self._reported >= self.job.dispatch.report_seconds
+        if is_due or message.rung or self.job.is_on_train:  # Workers must all report in the same epochs.
+            self._reported, self._is_pruned = time.monotonic(), report(message)
+        if not self._is_pruned and self.trainer.done < self.trainer.total and self._is_told_to_pause():
+            self.save()
+            raise Ended(Paused())
+        return not self._is_pruned
 
     def _record(self, epoch: Epoch) -> EpochReport:
         number, log = epoch.number, self.log

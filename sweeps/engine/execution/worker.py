@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
+from itertools import groupby
 
 import torch
 
@@ -19,7 +20,7 @@ from cbmcore.evaluation.concept_order import ranking_rows
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.exporting.weights import Weights
 from cbmcore.store.rows import Row, Rows
-from cbmcore.store.runs import StoredRun, part_columns
+from cbmcore.store.runs import StoredRun, part_columns, tables_of
 from cbmcore.store.schema import checkpoint_file, weights_file
 from cbmcore.store.specs import encode_specs
 from cbmcore.store.writer import Store, prune_flag
@@ -29,7 +30,7 @@ from cbmcore.training.loop import Diverged
 from cbmcore.training.parallel import SingleProcess
 from cbmcore.training.run import Run
 from sweeps.engine.execution.measuring import add_parts, measure, splits_of, value_of
-from sweeps.engine.execution.messages import Failure, Outcome, Report
+from sweeps.engine.execution.messages import EpochReport, Failure, Outcome, Report
 from sweeps.engine.execution.training import Training
 from sweeps.engine.planning.job import Job, split_config
 
@@ -53,6 +54,8 @@ def execute(job: Job, report: Report) -> Outcome:
     row = store.row(job.run_id)
     if row is None or job.needs_training(StoredRun.of(row)):
         row = _evaluate_twin(job, store) or train_and_commit(job, report, SingleProcess())
+    elif job.dispatch.is_replay:
+        _replay(store, row, report)
     elif missing := job.missing_parts(StoredRun.of(row)):
         config, _, dataset = open_job(job)
         run = Stored(store, row).weights().restore(config, dataset, job.labels.seed, Run)
@@ -60,6 +63,16 @@ def execute(job: Job, report: Report) -> Outcome:
         store.write(weights_file(job.run_id), Weights.of(run).to_bytes())
         row = add_parts(store, row, run, {name: job.parts[name] for name in missing}, job.score_levels, job.objectives)
     return Outcome(StoredRun.of(row))
+
+
+def _replay(store: Store, row: Row, report: Report) -> None:
+    """Report the epochs that the run had in a pack. Of several levels, the top one is stored last."""
+    points = store.read_table("history", row["run_id"]).to_pylist() if "history" in tables_of(row) else []
+    for epoch, of_epoch in groupby(points, lambda point: point["epoch"]):
+        values: dict[str, dict[str, float]] = {"train": {}, "val": {}}
+        for point in of_epoch:
+            values[point["split"]][point["metric"]] = point["value"]
+        report(EpochReport(epoch, row["train.epochs"], values["train"], values["val"]))
 
 
 def committed_outcome(job: Job) -> Outcome:
@@ -83,9 +96,17 @@ def record_failure(job: Job, failure: Failure) -> Outcome:
 
 def train_and_commit(job: Job, report: Report, parallel: SingleProcess) -> Row:
     """Every worker of a run calls this. Only the first writes, and only its row is complete."""
-    store, started = Store(job.out), time.monotonic()
+    return finish_and_commit(start_training(job, parallel), report)
+
+
+def start_training(job: Job, parallel: SingleProcess) -> Training:
+    started = time.monotonic()
     config, settings, dataset = open_job(job)
-    training = Training(job, store, Run(config, dataset, job.labels.seed, parallel), settings.every, started)
+    return Training(job, Store(job.out), Run(config, dataset, job.labels.seed, parallel), settings.every, started)
+
+
+def finish_and_commit(training: Training, report: Report) -> Row:
+    job, store, parallel = training.job, training.store, training.run.parallel
     ending = _train_and_evaluate(training, report)
     training.count_time()
     log = training.log

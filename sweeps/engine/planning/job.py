@@ -106,6 +106,10 @@ class Dispatch:
     """When the store has this file, the run saves a checkpoint and stops."""
     is_rehearsal: bool = False
     """Take a few steps, time them, and store nothing."""
+    is_packed: bool = False
+    """It is trained as one with other jobs."""
+    is_replay: bool = False
+    """A pack has committed it. Its own trial only shows its epochs to those who watch."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,7 +151,8 @@ class Job:
     @property
     def name(self) -> str:
         """What dashboards and loggers call it."""
-        return f"{self.labels.arm}-{'rehearsal' if self.dispatch.is_rehearsal else self.run_id}"
+        stage = "rehearsal" if self.dispatch.is_rehearsal else "pack-" * self.dispatch.is_packed + self.run_id
+        return f"{self.labels.arm}-{stage}"
 
     def row(self) -> Row:
         """What is known of its row in `runs` before it starts."""

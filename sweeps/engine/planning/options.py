@@ -80,6 +80,7 @@ class Options:
     )
     cpus: int = _flag(1, "CPUs per run, or per Ray Train worker.", whole=(1, _NO_LIMIT))
     runs_per_gpu: int = _flag(4, "How many small runs share a GPU.", whole=(1, 100))
+    pack: int = _flag(16, "Train at most this many small runs as one; 1 turns that off.", whole=(1, 1024))
     address: str | None = _flag(None, "HOST:PORT of a Ray head, or `local` to ignore a running one.")
     dashboard: bool = _flag(False, "Start Ray's dashboard and write TensorBoard's files.")
     dry_run: bool = _flag(False, "Print the plan and stop.")
@@ -120,6 +121,11 @@ class Options:
                 _check(name, value, flag)
         if both := self.pinned.keys() & self.grid.keys():
             raise UserError(f"{min(both)} is in both --set and --grid. Use one of them.")
+
+    @property
+    def is_watched(self) -> bool:
+        """Whether anything follows Tune's trials."""
+        return bool(self.dashboard or self.log or self.callbacks)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:

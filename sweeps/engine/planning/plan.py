@@ -298,7 +298,6 @@ class Plan:
         requester = Requester(config.model_type, self.code, read_costs(evaluation.costs), names)
         parts = requester.requests(evaluation, arm.objectives, is_trial)
         has_twins = grid.TEST_NOISE in values and clean is None
-        is_watched = options.dashboard or options.log or options.callbacks
         return Job(
             run_id=setup.run_id(seed),
             labels=labels,
@@ -315,7 +314,7 @@ class Plan:
             prunable=is_trial and arm.options.prune and can_prune,
             trained_as=self.setup(clean, arm.data_path).run_id(seed) if clean else None,
             keep_weights=options.keep == "all" or (not is_trial and (options.keep == "replicates" or has_twins)),
-            dispatch=Dispatch(options.checkpoint_seconds, 0 if is_watched else Dispatch.report_seconds),
+            dispatch=Dispatch(options.checkpoint_seconds, 0 if options.is_watched else Dispatch.report_seconds),
         )
 
     def _facts(self, setup: Setup, data_path: str | None, parts: Iterable[str]) -> RunFacts:

@@ -2,8 +2,9 @@
 
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import ray
@@ -32,7 +33,8 @@ from sweeps.engine.ray_backend.trial import MESSAGE
 from sweeps.engine.scheduling import liveness
 from sweeps.engine.scheduling.limits import Limits
 from sweeps.engine.scheduling.liveness import Liveness
-from sweeps.engine.scheduling.rehearsals import Forecast, Rehearsals, verdict_on
+from sweeps.engine.scheduling.packing import Packer
+from sweeps.engine.scheduling.rehearsals import Forecast, Rehearsals, shape_of, verdict_on
 from sweeps.engine.scheduling.schedule import Schedule, State
 
 _SECONDS_TO_PAUSE = 600
@@ -61,6 +63,8 @@ class _Live:
     job: Job
     share: float
     """Of the cluster."""
+    pack: dict[str, Job] = field(default_factory=dict)
+    """For a pack, its runs that haven't ended."""
     trial: Any = None
     life: Liveness | None = None
     """None until it has its workers."""
@@ -94,6 +98,10 @@ class Driver:
         self.stop_reason: str | None = None
         self._options, self._limits = schedule.plan.options, limits
         self._rehearsals: Rehearsals | None = Rehearsals(schedule, warm)
+        self._packer = Packer(schedule)
+        self._checkpoint_bytes: dict[str, int] = {}
+        self._replays: deque[Job] = deque()
+        """Runs that a pack has committed, and that those who watch Tune's trials have yet to see."""
         self._idle_until: dict[str, float] = {}
         """By placement group, for the Ray Train workers that wait for a further job."""
         self._nodes = NodeWatch(self._options.node_timeout)
@@ -103,7 +111,7 @@ class Driver:
 
     @property
     def has_more(self) -> bool:
-        return self.stop_reason is None and not self.schedule.finished
+        return self.stop_reason is None and (bool(self._replays) or not self.schedule.finished)
 
     def next_job(self, trial_id: str) -> Job | None:
         """None if nothing more fits or is ready just now."""
@@ -111,20 +119,30 @@ class Driver:
         job = self._peek() if taken < 1 - 1e-6 else None
         if job is None or taken + (share := 1 / self._at_once(job)) > 1 + 1e-6:
             return None
-        if self._rehearsals:
-            self._rehearsals.waiting.popleft()
-        else:
-            job = self.schedule.start()
-            self.listener.changed(None)
+        request = self._request(job)
         heartbeat = min(Dispatch.heartbeat_seconds, (self._options.run_timeout or float("inf")) / 5)
-        job = job.dispatched(request=self._request(job), heartbeat_seconds=heartbeat, pause_flag=self._pause_flag)
-        if not job.is_on_train:
+        settings = {"request": request, "heartbeat_seconds": heartbeat, "pause_flag": self._pause_flag}
+        jobs = self._take(job, request)
+        if len(jobs) > 1:
+            settings |= {"is_packed": True, "report_seconds": Dispatch.report_seconds}
+        jobs = [job.dispatched(**settings) for job in jobs]
+        if not request.workers:
             self._free_idle_workers()
-        if job.prunable:
-            self.schedule.store.delete(prune_flag(job.run_id))
-        self.live[trial_id] = _Live(job, share)
-        ray_internals.put_value(trial_id, job.to_json())  # Not in the trial's config, all of which Tune's tools show.
-        return job
+        for prunable in (job for job in jobs if job.prunable):
+            self.schedule.store.delete(prune_flag(prunable.run_id))
+        self.live[trial_id] = _Live(jobs[0], share, {job.run_id: job for job in jobs if len(jobs) > 1})
+        # Not in the trial's config, all of which Tune's tools show.
+        ray_internals.put_value(trial_id, "\n".join(job.to_json() for job in jobs))
+        return jobs[0]
+
+    def _take(self, job: Job, request: Request) -> list[Job]:
+        """The job that `_peek` gave, and any that are packed with it."""
+        if self._rehearsals or self._replays:
+            return [(self._rehearsals.waiting if self._rehearsals else self._replays).popleft()]
+        size = None if request.workers else self._checkpoint_bytes.get(shape_of(job))
+        jobs = list(map(self.schedule.start, self._packer.pack_for(job, self._at_once(job), size, request.gpus > 0)))
+        self.listener.changed(None)
+        return jobs
 
     def _peek(self) -> Job | None:
         if self._rehearsals:
@@ -134,8 +152,8 @@ class Driver:
                 return None
             if forecast := self._rehearsals.forecast(self._at_once):
                 self.listener.rehearsed(forecast)
-            self._rehearsals = None
-        return self.schedule.peek()
+            self._checkpoint_bytes, self._rehearsals = self._rehearsals.checkpoint_bytes(), None
+        return self._replays[0] if self._replays else self.schedule.peek()
 
     def _request(self, job: Job) -> Request:
         """A stored run that only lacks a metric needs one process, whatever trained it."""
@@ -149,7 +167,7 @@ class Driver:
         if live := self.live.get(trial.trial_id):
             live.trial = trial
             live.life = None if live.job.is_on_train else Liveness(live.job, self.schedule.store)
-            if live.job.dispatch.is_rehearsal:
+            if live.job.dispatch.is_rehearsal or live.pack:
                 ray_internals.forbid_restart(trial)
 
     def on_restart(self, trial: Any) -> None:
@@ -171,9 +189,11 @@ class Driver:
                 self._idle_until.pop(placement_group or "", None)
                 live.life = Liveness(live.job, store) if placement_group else None
             case EpochReport() as epoch:
-                if self.schedule.is_pruned(live.job.run_id, epoch):
-                    store.write(prune_flag(live.job.run_id), b"")
-                self.listener.epoch(live.job, epoch)
+                job = live.pack.get(epoch.run_id, live.job)
+                if self.schedule.is_pruned(job.run_id, epoch):
+                    store.write(prune_flag(job.run_id), b"")
+                if not job.dispatch.is_replay:
+                    self.listener.epoch(job, epoch)
             case Rehearsed() as found:
                 job = self._release(trial_id)
                 if self._rehearsals:
@@ -183,17 +203,23 @@ class Driver:
             case Failure() as failure:
                 self._fail(trial_id, replace(failure, text=f"{failure.text}\n\nOn {result['hostname']}."))
             case Outcome() as outcome:
-                if not store.has_run(live.job.run_id):
+                if not store.has_run(outcome.run.run_id):
                     where = f"What node {result['hostname']} writes to {store}"
                     raise ResultsError(f"{where} doesn't arrive here, or is deleted.")
-                self._release(trial_id)
-                self._finish(outcome)
+                if (member := live.pack.pop(outcome.run.run_id, None)) and self._options.is_watched:
+                    self._replays.append(member.dispatched(is_packed=False, is_replay=True, report_seconds=0))
+                if not live.pack:
+                    self._release(trial_id)
+                if not live.job.dispatch.is_replay:
+                    self._finish(outcome)
 
     def on_lost(self, trial_id: str, error: BaseException | None) -> None:
         """The trial's process kept dying, so it couldn't report its own end."""
         if trial_id in self.live:
-            self.live[trial_id].free_workers()
-            self._fail(trial_id, death(error, self.live[trial_id].job))
+            live = self.live[trial_id]
+            live.free_workers()
+            failure = death(error, live.job)
+            self._fail(trial_id, replace(failure, cause="memory") if live.pack else failure)  # It may have been that.
 
     def _release(self, trial_id: str) -> Job:
         live = self.live.pop(trial_id)
@@ -210,8 +236,12 @@ class Driver:
             _free(group)
 
     def _fail(self, trial_id: str, failure: Failure) -> None:
+        if pack := list(self.live[trial_id].pack):  # No run fails for its pack. Alone, the one at fault will.
+            self._packer.failed(pack, len(pack), for_memory=failure.cause == "memory")
+            self._put_back(trial_id)
+            return
         job = self._release(trial_id)
-        if not job.dispatch.is_rehearsal:
+        if not job.dispatch.is_rehearsal and not job.dispatch.is_replay:
             self._finish(record_failure(job, failure))
         elif self._rehearsals and self._rehearsals.awaits(job):
             self._rehearsals.add(job, None)
@@ -224,9 +254,10 @@ class Driver:
         self._check_limits()
 
     def _put_back(self, trial_id: str) -> None:
-        job = self._release(trial_id)
-        if not job.dispatch.is_rehearsal:
-            self.schedule.put_back(job.run_id)
+        pack, job = self.live[trial_id].pack, self._release(trial_id)
+        if not job.dispatch.is_rehearsal and not job.dispatch.is_replay:
+            for run_id in pack or [job.run_id]:
+                self.schedule.put_back(run_id)
             self.listener.changed(None)
 
     def _kill(self, trial_id: str) -> None:
@@ -283,7 +314,8 @@ class Driver:
         shortage = self._nodes.shortage(
             [job.dispatch.request for job in waiting], [job.dispatch.request for job in placed]
         )
-        unplaced = {job.run_id for job in waiting if shortage}
+        lacking = [live for live in self.live.values() if live.life is None and shortage]
+        unplaced = {run_id for live in lacking for run_id in (live.job.run_id, *live.pack)}
         for run in self.schedule.runs_in(State.RUNNING):
             run.is_unplaced = run.job.run_id in unplaced
         return [shortage] if shortage else []

@@ -8,7 +8,7 @@ from ray import tune
 
 from sweeps.engine.ray_backend.trial import MESSAGE
 
-REHEARSAL = "rehearsal"
+REHEARSAL, PACK = "rehearsal", "pack"
 _MOST_ERRORS = 3
 
 
@@ -34,10 +34,10 @@ class Observer(NeverCopied, tune.Callback):
         self._latest: dict[str, dict[str, Any]] = {}
 
     def _forward(self, event: str, **info: Any) -> None:
-        if self._errors >= _MOST_ERRORS or ("trial" in info and _is_rehearsal(info["trial"])):
+        if self._errors >= _MOST_ERRORS or ("trial" in info and _is_no_run(info["trial"])):
             return
         if "trials" in info:
-            info["trials"] = [trial for trial in info["trials"] if not _is_rehearsal(trial)]
+            info["trials"] = [trial for trial in info["trials"] if not _is_no_run(trial)]
         try:
             getattr(self._callback, event)(**info)
         except Exception as error:
@@ -73,5 +73,5 @@ class Observer(NeverCopied, tune.Callback):
     on_experiment_end = partialmethod(_forward, "on_experiment_end")
 
 
-def _is_rehearsal(trial: Any) -> bool:
-    return trial.config["role"] == REHEARSAL
+def _is_no_run(trial: Any) -> bool:
+    return trial.config["role"] in (REHEARSAL, PACK)

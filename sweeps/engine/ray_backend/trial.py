@@ -1,5 +1,7 @@
 """What a Tune actor runs. It imports little, since every new actor pays for that."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ray import tune
@@ -9,6 +11,7 @@ from sweeps.engine import ray_internals
 from sweeps.engine.execution.failures import message_for, require_gpu
 from sweeps.engine.execution.heartbeat import heartbeat
 from sweeps.engine.execution.messages import EpochReport, Failure, Message, Outcome, encode
+from sweeps.engine.execution.packs import execute_pack
 from sweeps.engine.execution.rehearsal import rehearse
 from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.job import Job
@@ -18,9 +21,9 @@ MESSAGE = "message"
 
 def run_trial(config: dict[str, Any]) -> None:
     """A run's own errors are reported as messages. A dead process reaches Tune, which then restarts the trial."""
-    job = Job.from_json(ray_internals.get_value(tune.get_context().get_trial_id()))
+    job, *companions = map(Job.from_json, ray_internals.get_value(tune.get_context().get_trial_id()).splitlines())
     try:
-        message = _carry_out(job)
+        message = _carry_out_pack([job, *companions]) if companions else _carry_out(job)
     except Exception as error:
         message = message_for(error, job)
     if isinstance(message, Failure):
@@ -41,17 +44,31 @@ def _objectives(job: Job, outcome: Outcome) -> dict[str, float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def _report(job: Job, epoch: EpochReport) -> bool:
+    _send(replace(epoch, run_id=job.run_id), epoch=epoch.epoch, **epoch.curves())
+    return epoch.rung is not None and Store(job.out).exists(prune_flag(job.run_id))
+
+
 def _carry_out(job: Job) -> Message:
-    store = Store(job.out)
-
-    def report(epoch: EpochReport) -> bool:
-        _send(epoch, epoch=epoch.epoch, **epoch.curves())
-        return epoch.rung is not None and store.exists(prune_flag(job.run_id))
-
     if job.is_on_train:
         from sweeps.engine.ray_backend.train_workers import execute_with_train
 
-        return execute_with_train(job, report, _send)
+        return execute_with_train(job, partial(_report, job), _send)
     require_gpu(job)
     with heartbeat(job):
-        return rehearse(job) if job.dispatch.is_rehearsal else execute(job, report)
+        return rehearse(job) if job.dispatch.is_rehearsal else execute(job, partial(_report, job))
+
+
+def _carry_out_pack(jobs: list[Job]) -> Message:
+    """The last outcome ends the trial."""
+    outcomes: list[Outcome] = []
+
+    def tell(outcome: Outcome) -> None:
+        outcomes.append(outcome)
+        if len(outcomes) < len(jobs):
+            _send(outcome)
+
+    require_gpu(jobs[0])
+    with heartbeat(jobs[0]):
+        execute_pack(jobs, _report, tell)
+    return outcomes[-1]

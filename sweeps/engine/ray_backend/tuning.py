@@ -18,7 +18,7 @@ from sweeps.engine import ray_internals
 from sweeps.engine.planning.job import RESTARTS, Job
 from sweeps.engine.ray_backend.driver import Driver
 from sweeps.engine.ray_backend.entry import start_trial
-from sweeps.engine.ray_backend.observers import REHEARSAL, NeverCopied, Observer
+from sweeps.engine.ray_backend.observers import PACK, REHEARSAL, NeverCopied, Observer
 
 # Tune keeps every trial that it has seen in memory, so a very long sweep is a series of Tuners.
 _TRIALS_PER_TUNER = 5000
@@ -55,7 +55,7 @@ class _Session(NeverCopied):
 def trial_config(job: Job) -> dict[str, Any]:
     """What Tune's tools show as a trial's hyperparameters."""
     labels = job.labels
-    role = REHEARSAL if job.dispatch.is_rehearsal else labels.role
+    role = REHEARSAL if job.dispatch.is_rehearsal else PACK if job.dispatch.is_packed else labels.role
     place = {"study": labels.study, "arm": labels.arm, "role": role, "seed": labels.seed, "run_id": job.run_id}
     return place | job.config | asdict(job.dispatch.request)
 

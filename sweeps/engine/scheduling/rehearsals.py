@@ -64,6 +64,10 @@ class Rehearsals:
         if found:
             self._found[shape_of(job)] = job, found
 
+    def checkpoint_bytes(self) -> dict[str, int]:
+        """By shape."""
+        return {shape: found.checkpoint_bytes for shape, (_, found) in self._found.items()}
+
     def forecast(self, at_once: Callable[[Job], int]) -> Forecast | None:
         """A shape without a rehearsal of its own counts as an average one."""
         if not self._found:

@@ -169,8 +169,15 @@ class Schedule:
         jobs = (run.job for run in ready.values())
         return next((job for job in jobs if job.trained_as not in ready and job.trained_as not in running), None)
 
-    def start(self) -> Job:
-        job = self._next()
+    def ask_along_with(self, job: Job, most: int) -> None:
+        """If the job is a search's trial, ask that search for as many more as it can propose at one time."""
+        for search, _ in self.runs[job.run_id].trials[:1]:
+            while search.asked < search.budget and len(search.open) < min(most, search.most_at_once):
+                self._ask(search)
+
+    def start(self, job: Job | None = None) -> Job:
+        """A job that is ready, by default the next."""
+        job = job or self._next()
         assert job is not None
         if job.run_id in self._damaged:
             self.store.set_run_aside(job.run_id)

@@ -96,6 +96,13 @@ class Search:
         return self.point.arm.selected
 
     @property
+    def most_at_once(self) -> int:
+        """How many trials may be open without loss: those that are random anyway, and then an eighth of the budget."""
+        if self.point.arm.options.sampler == "random":
+            return self.budget
+        return max(_RANDOM_START - self.asked + len(self.open), self.budget // 8, 2)
+
+    @property
     def finished(self) -> bool:
         return self.asked == self.budget and not self.open
 

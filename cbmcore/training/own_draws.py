@@ -1,0 +1,63 @@
+"""Giving each run of a pack the random numbers that it would have drawn alone."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from cbmcore.base.device import seed_device
+
+_FROM_A_SHAPE = {torch.rand, torch.randn, torch.randint, torch.randperm}
+_LIKE_A_TENSOR = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
+
+
+class OwnDraws(TorchFunctionMode):
+    """Within `vmap`, makes each random call once for each run, from that run's own state of the generator.
+
+    A call that isn't listed here gives all runs one draw. A pack finds that out in its trial step.
+    """
+
+    def __init__(self, device: torch.device, seeds: Sequence[int]) -> None:
+        super().__init__()
+        self._device, self._states = device, []
+        for seed in seeds:
+            seed_device(device, seed)
+            self._states.append(self._state())
+        self.member = torch.zeros((), dtype=torch.long)
+        """Within `vmap`, each run's place in the pack."""
+        self.numbers: dict[int, list[float]] = {}
+        """By the id of a tensor that stands for a setting, each run's value of that setting."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None) -> Any:
+        keywords = keywords or {}
+        if function in _FROM_A_SHAPE:
+            return self._for_each(lambda run: function(*arguments, **keywords))
+        if function in _LIKE_A_TENSOR:
+            like, draw = arguments[0], _LIKE_A_TENSOR[function]
+            return self._for_each(
+                lambda run: draw(like.shape, **{"dtype": like.dtype, "device": like.device} | keywords)
+            )
+        if function is F.dropout and keywords["training"]:
+            values, rates = arguments[0], self.numbers.get(id(keywords["p"])) or [keywords["p"]] * len(self._states)
+            if not any(rates):
+                return values
+            ones = torch.ones(values.shape, dtype=values.dtype, device=values.device)
+            return values * self._for_each(lambda run: F.dropout(ones, rates[run]))
+        return function(*arguments, **keywords)
+
+    def _state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else torch.get_rng_state()
+
+    def _for_each(self, draw: Callable[[int], Tensor]) -> Tensor:
+        drawn = []
+        for run, state in enumerate(self._states):
+            if self._device.type == "cuda":
+                torch.cuda.set_rng_state(state, self._device)
+            else:
+                torch.set_rng_state(state)
+            drawn.append(draw(run))
+            self._states[run] = self._state()
+        return torch.stack(drawn).index_select(0, self.member[None])[0]

@@ -1,0 +1,170 @@
+"""Training several runs of one shape as one, through `torch.func.vmap`.
+
+Each run keeps its own network, optimiser and checkpoint. Its parameters are views of the pack's stacked ones. It sees
+the batches and the noise that it would see alone, so its weights differ from those only by rounding.
+"""
+
+import math
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, vmap
+
+from cbmcore.base.device import seed_device
+from cbmcore.base.progress import PULSE
+from cbmcore.base.section import Section
+from cbmcore.models.parts.batch import Batch
+from cbmcore.models.protocol import Step
+from cbmcore.training.loop import Epoch, EpochPlan, Trainer, mean_losses
+from cbmcore.training.own_draws import OwnDraws
+
+Place = tuple[str, str, str | int | None]
+"""Where a number is: a module's name, its attribute, and any field or position within that."""
+
+
+def _numbers(network: nn.Module) -> dict[Place, float]:
+    """The plain numbers that its modules hold, such as loss weights and dropout rates."""
+    found: dict[Place, Any] = {}
+    for path, module in network.named_modules():
+        for name, value in vars(module).items():
+            if isinstance(value, Section | list):
+                inner = enumerate(value) if isinstance(value, list) else value
+                found |= {(path, name, key): number for key, number in inner}
+            else:
+                found[path, name, None] = value
+    return {place: number for place, number in found.items() if type(number) in (int, float)}
+
+
+@contextmanager
+def _holding(network: nn.Module, numbers: dict[Place, Tensor]) -> Iterator[None]:
+    """Put tensors in the places of some of those numbers."""
+    replaced = []
+    for (path, name, key), tensor in numbers.items():
+        attributes = vars(network.get_submodule(path))
+        replaced.append((attributes, name, old := attributes[name]))
+        if isinstance(key, str):
+            attributes[name] = old.model_copy(update={key: tensor})
+        else:
+            attributes[name] = tensor if key is None else [*old[:key], tensor, *old[key + 1 :]]
+    try:
+        yield
+    finally:
+        for attributes, name, old in reversed(replaced):
+            attributes[name] = old
+
+
+class Pack:
+    """Runs on the same fixed features, in the same epoch of their first phase."""
+
+    def __init__(self, trainers: Sequence[Trainer]) -> None:
+        self.trainers, self._phase = list(trainers), trainers[0].phases[0]
+        self._networks = [trainer.run.network for trainer in trainers]
+        self._feed, self._device = trainers[0].run.feed("train"), trainers[0].run.device
+        self._parameters = [list(network.parameters()) for network in self._networks]
+        self._stacked: dict[str, Tensor] = {}
+        for (name, _), *alike in zip(self._networks[0].named_parameters(), *self._parameters, strict=True):
+            self._stacked[name] = torch.stack(alike).detach().requires_grad_(alike[0].requires_grad)
+            for parameter, view in zip(alike, self._stacked[name].detach(), strict=True):
+                parameter.data = view
+        buffers = [dict(network.named_buffers()) for network in self._networks]
+        self._differing_buffers = [
+            name for name, first in buffers[0].items() if any(not first.equal(b[name]) for b in buffers)
+        ]
+        numbers = list(map(_numbers, self._networks))
+        settings = {place: [of_run[place] for of_run in numbers] for place in numbers[0]}
+        self._settings = {place: values for place, values in settings.items() if len(set(values)) > 1}
+        self._tensors = [self._on_device(values) for values in self._settings.values()]
+        self._members = torch.arange(len(trainers), device=self._device)
+
+    def _on_device(self, values: Any) -> Tensor:
+        return torch.tensor(values).to(self._device, non_blocking=True)
+
+    def _plans(self) -> list[EpochPlan]:
+        return [trainer.plan(self._phase, trainer.done, len(self._feed)) for trainer in self.trainers]
+
+    def _steps(self, plans: list[EpochPlan]) -> Iterator[dict[str, Tensor]]:
+        """Each step's loss terms, [runs] each."""
+        network, draws = self._networks[0].train(), OwnDraws(self._device, [plan.seed for plan in plans])
+        buffers = {name: torch.stack([n.get_buffer(name) for n in self._networks]) for name in self._differing_buffers}
+
+        def terms(step: Step, state: dict[str, Tensor], settings: list[Tensor], member: Tensor, *data: Tensor) -> Any:
+            draws.member, draws.numbers = member, dict(zip(map(id, settings), self._settings.values(), strict=True))
+            with _holding(network, dict(zip(self._settings, settings, strict=True))), draws:
+                return functional_call(network, state, (data[0], "inputs", Batch(*data[1:]), step), tie_weights=False)
+
+        is_one_seed = len({plan.seed for plan in plans}) == 1
+        together = vmap(terms, (None, 0, 0, 0, *[None if is_one_seed else 0] * 4), randomness="same")
+        for number, step in enumerate(plans[0].steps):
+            PULSE.beat()
+            if is_one_seed:
+                inputs, batch = self._feed.select(plans[0].batches[number])
+                data = [inputs, *batch]
+            else:  # Each has another `draw`. A model that reads it fails its trial step.
+                inputs, batch = self._feed.select(torch.cat([plan.batches[number] for plan in plans]))
+                data, step = [t.unflatten(0, (len(plans), -1)) for t in (inputs, *batch)], step._replace(draw=math.nan)
+            yield together(step, self._stacked | buffers, self._tensors, self._members, *data)
+
+    def train_epoch(self) -> None:
+        """Each trainer then gives this epoch as its next."""
+        started, plans, recorded = time.perf_counter(), self._plans(), []
+        for number, terms in enumerate(self._steps(plans)):
+            values = torch.stack(list(terms.values()), 1)
+            values.backward(torch.ones_like(values))
+            recorded.append(values.detach())
+            for place, stacked in enumerate(self._stacked.values()):
+                for parameters, gradient in zip(
+                    self._parameters, () if stacked.grad is None else stacked.grad, strict=False
+                ):
+                    parameters[place].grad = gradient
+                stacked.grad = None
+            for trainer, plan in zip(self.trainers, plans, strict=True):
+                trainer.update_weights(plan.rates[number])
+        shares = self._on_device([len(batch) / len(self._feed) for batch in plans[0].batches])
+        means, seconds = (torch.stack(recorded, 2) @ shares).tolist(), (time.perf_counter() - started) / len(plans)
+        for trainer, of_run in zip(self.trainers, means, strict=True):
+            trainer.packed_epoch = Epoch(trainer.done + 1, mean_losses(terms, of_run), seconds)
+
+    def passes_a_trial_step(self) -> bool:
+        """Whether each run has the loss terms that it has alone, and a step changes nothing but gradients."""
+        plans, alone, is_changed = self._plans(), [], False
+        for network, plan in zip(self._networks, plans, strict=True):
+            buffers, numbers = [buffer.clone() for buffer in network.buffers()], _numbers(network)
+            inputs, batch = self._feed.select(plan.batches[0])
+            seed_device(self._device, plan.seed)
+            alone.append(torch.stack(list(network.train()(inputs, "inputs", batch, plan.steps[0]).values())).detach())
+            for buffer, before in zip(network.buffers(), buffers, strict=True):
+                is_changed |= not buffer.equal(before)
+                buffer.copy_(before)
+            if is_changed or numbers != _numbers(network):
+                return False
+        packed = torch.stack(list(next(self._steps(plans)).values()), 1)
+        torch.autograd.grad(
+            packed.sum(), [stacked for stacked in self._stacked.values() if stacked.requires_grad], allow_unused=True
+        )
+        return torch.allclose(packed, torch.stack(alone), rtol=1e-5, atol=1e-6)
+
+
+def can_be_packed(trainer: Trainer) -> bool:
+    """Whether its next epoch is one that a pack could train."""
+    first, is_plain = trainer.phases[0], trainer.run.network.backbone is None and trainer.config.accumulation == 1
+    return is_plain and trainer.done < first.epochs and (first.starts_at, first.split) == ("inputs", "train")
+
+
+def packs_of(trainers: Sequence[Trainer]) -> list[Pack]:
+    """One pack of them all if that works, and otherwise one for each config. A run that is in none trains alone."""
+    if len(trainers) < 2:
+        return []
+    if all(np.array_equal(trainer.run.order, trainers[0].run.order) for trainer in trainers):
+        with warnings.catch_warnings(action="ignore"), suppress(Exception):  # Such as from control flow on a value.
+            if (pack := Pack(trainers)).passes_a_trial_step():
+                return [pack]
+    by_config: dict[str, list[Trainer]] = {}
+    for trainer in trainers:
+        by_config.setdefault(repr(trainer.run.config.model), []).append(trainer)
+    return [pack for group in by_config.values() if len(by_config) > 1 for pack in packs_of(group)]

@@ -1,0 +1,65 @@
+"""Carrying out several jobs as one pack. Each run is validated, saved, pruned and committed as it would be alone."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+from cbmcore.base.errors import ResultsError
+from cbmcore.store.runs import StoredRun
+from cbmcore.training.pack import Pack, can_be_packed, packs_of
+from cbmcore.training.parallel import SingleProcess
+from sweeps.engine.execution.messages import EpochReport, Outcome
+from sweeps.engine.execution.training import Training
+from sweeps.engine.execution.worker import finish_and_commit, start_training
+from sweeps.engine.planning.job import Job
+
+
+def execute_pack(
+    jobs: Sequence[Job], report: Callable[[Job, EpochReport], bool], tell: Callable[[Outcome], None]
+) -> None:
+    """`tell` gets each run's outcome. After an error, the runs that have none keep what they had trained."""
+    unfinished: list[Training] = []
+
+    def finish(training: Training) -> None:
+        for other in unfinished:
+            other.count_time()
+            other.share = float(other is training)
+        row = finish_and_commit(training, partial(report, training.job))
+        unfinished.remove(training)
+        tell(Outcome(StoredRun.of(row)))
+
+    try:
+        for job in jobs:
+            unfinished.append(training := start_training(job, SingleProcess()))
+            training.run.share_feeds(unfinished[0].run)
+            training.count_time()
+            training.share = 0
+        _train_together(unfinished, report, finish)
+        while unfinished:
+            finish(unfinished[0])
+    except Exception:
+        with suppress(ResultsError, MemoryError, RuntimeError):
+            for training in (training for training in unfinished if training.is_between_epochs):
+                training.save()
+        raise
+
+
+def _train_together(
+    unfinished: list[Training], report: Callable[[Job, EpochReport], bool], finish: Callable[[Training], None]
+) -> None:
+    """Runs that resumed from an earlier epoch than the others catch up first."""
+    together: list[Training] = []
+    packs: list[Pack] = []
+    while len(packable := [training for training in unfinished if can_be_packed(training.trainer)]) > 1:
+        earliest = min(training.trainer.done for training in packable)
+        if (due := [training for training in packable if training.trainer.done == earliest]) != together:
+            together, packs = due, packs_of([training.trainer for training in due])
+        for training in unfinished:
+            training.count_time()
+            training.share = (training in together) / len(together)
+        for training in together:
+            training.is_between_epochs = False
+        for pack in packs:
+            pack.train_epoch()
+        for training in [training for training in together if not training.advance(partial(report, training.job))]:
+            finish(training)
