@@ -14,6 +14,8 @@ from sweeps.engine.cluster import local_capacity
 NAMES = [
     "epoch",
     "whole_sweep",
+    "packs",
+    "fixed_cost",
     "engine",
     "predictions",
     "fine_tuning",
@@ -21,13 +23,11 @@ NAMES = [
     "search",
     "commands",
     "curves",
-    "baselines",
+    "questions",
     "features",
     "planning",
     "report",
-    "train_start",
     "scale",
-    "batched",
     "gpu",
 ]
 

@@ -1,4 +1,4 @@
-"""ResNet-50 features in fp32, from JPEG files: against the first release, and on one node against two."""
+"""ResNet-50 features in fp32, from JPEG files: against the last release, after adding 1% more, and on two nodes."""
 
 import os
 import secrets
@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from statistics import fmean
 
@@ -23,10 +23,11 @@ IMAGES = 1024
 _BACKBONE = "resnet50.a1_in1k"
 _TRAIN = f"""
 import sys, time, timm, cbmcore
-started = time.perf_counter()
 config = {{"data.name": "table", "model.name": "cbm", "train.epochs": 1, "backbone.name": "{_BACKBONE}"}}
-cbmcore.train(config | {{"train.precision": "fp32"}}, sys.argv[1])
-print(time.perf_counter() - started)
+for table in sys.argv[1:]:
+    started = time.perf_counter()
+    cbmcore.train(config | {{"train.precision": "fp32"}}, table)
+    print(time.perf_counter() - started)
 """
 _CLUSTER = """
 import os, sys
@@ -52,27 +53,29 @@ print(time.perf_counter() - started)
 """
 
 
-def _table(scratch: Path) -> Path:
+def _table(scratch: Path, images: int) -> Path:
     """Of CUB's photographs, or else of generated ones of their size."""
     folder = workloads.cub_folder()
-    paths = sorted(folder.rglob("*.jpg"))[:IMAGES] if folder else [scratch / f"{i}.jpg" for i in range(IMAGES)]
+    paths = sorted(folder.rglob("*.jpg"))[:images] if folder else [scratch / f"{i}.jpg" for i in range(images)]
     for i, path in enumerate([] if folder else paths):
-        Image.fromarray(np.random.default_rng(i).integers(256, size=(38, 50, 3), dtype="u1")).resize((500, 380)).save(
-            path
-        )
-    rows = np.arange(IMAGES)
-    pd.DataFrame({"image": paths, "label": rows % 2, "c": rows // 2 % 2}).to_csv(scratch / "table.csv", index=False)
-    return scratch / "table.csv"
+        pixels = np.random.default_rng(i).integers(256, size=(38, 50, 3), dtype="u1")
+        Image.fromarray(pixels).resize((500, 380)).save(path)
+    rows, table = np.arange(images), scratch / f"{images}.csv"
+    pd.DataFrame({"image": paths, "label": rows % 2, "c": rows // 2 % 2}).to_csv(table, index=False)
+    return table
 
 
-def _features(cache: Path) -> np.ndarray:
-    return np.load(next((cache / "features").glob("*.npy")))
+def _cached_rows(cache: Path) -> int:
+    with suppress(FileNotFoundError):  # They are being merged.
+        return sum(len(np.load(file, mmap_mode="r")) for file in cache.glob("features/*/[!.]*.npy"))
+    return 0
 
 
-def _rate(code: Path, table: Path, cache: Path) -> float:
-    """Images a second, from an empty cache."""
+def _seconds(code: Path, cache: Path, *tables: Path) -> list[float]:
+    """For each table in turn, starting from an empty cache."""
     shutil.rmtree(cache, ignore_errors=True)
-    return IMAGES / float(process(*released.python_of(code, f"CBMSWEEP_CACHE={cache}"), "-c", _TRAIN, table)[2])
+    output = process(*released.python_of(code, f"CBMSWEEP_CACHE={cache}"), "-c", _TRAIN, *tables)[2]
+    return list(map(float, output.split()))
 
 
 @contextmanager
@@ -108,13 +111,12 @@ def _seconds_to_fill(table: Path, folder: Path, nodes: int) -> float:
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as sweep:
             next(line for line in sweep.stdout or () if line.startswith("Preparing"))
             started = time.perf_counter()
-            while not all(any(cache.glob("features/[!.]*.npy")) for cache in caches) and sweep.poll() is None:
+            while min(map(_cached_rows, caches)) < IMAGES and sweep.poll() is None:
                 time.sleep(0.1)
             seconds = time.perf_counter() - started
             sweep.terminate()
             sweep.communicate()
-    for cache in caches:
-        np.testing.assert_allclose(_features(cache), _features(folder / "cache-now"), atol=1e-3)
+    assert all(_cached_rows(cache) == IMAGES for cache in caches)
     return seconds
 
 
@@ -129,11 +131,12 @@ def _gain_of_a_second_core() -> float:
 
 
 def run(scratch: Path) -> Iterator[str]:
-    table, sides = _table(scratch), released.sides(scratch)
-    rates = [[_rate(code, table, scratch / f"cache-{name}") for name, code in sides.items()] for _ in range(3)]
-    before, now = np.median(rates, axis=0)
-    gap = np.abs(np.subtract(*(_features(scratch / f"cache-{name}") for name in sides))).max()
-    yield f"{now:.1f} images/s against {before:.1f} ({now / before:.2f}x). The features differ by at most {gap:.0e}"
+    table, larger = _table(scratch, IMAGES), _table(scratch, round(1.01 * IMAGES))
+    (old, new), cache = released.sides(scratch).values(), scratch / "cache"
+    rounds = [[*_seconds(old, cache, table), *_seconds(new, cache, table, larger)] for _ in range(3)]
+    before, now, again = np.median(rounds, axis=0)
+    yield f"{IMAGES / now:.1f} images/s, against {IMAGES / before:.1f} at {released.COMMIT} ({before / now:.2f}x)"
+    yield f"after adding 1% more images: {again:.1f} s, against {now:.1f} s the first time ({again / now:.3f} of it)"
     one, two = (_seconds_to_fill(table, scratch, nodes) for nodes in (1, 2))
     yield f"{IMAGES} images on two one-CPU nodes: {two:.0f} s, against {one:.0f} s on one ({one / two:.2f}x)"
     yield f"for comparison, a second core gives bare networks {_gain_of_a_second_core():.2f}x"

@@ -35,5 +35,9 @@ def run(scratch: Path) -> Iterator[str]:
 
     workloads.save(workloads.cub_shaped(), file := scratch / "data.npz")
     for share in (1, 2, 4, 8):
-        flags = ["--out", scratch / f"{share}", "--seeds", 24, "--runs-per-gpu", share, "--address", "local"]
+        flags = ["--out", scratch / f"{share}", "--seeds", 24, "--runs-per-gpu", share, "--pack", 1]
+        flags += ["--address", "local"]
         yield f"24 small runs, {share} a GPU: {process(*CBMSWEEP, 'run', STUDY, '--data', file, *flags)[0]:.0f} s"
+    for size in (1, 16, 64):
+        flags = ["--out", scratch / f"pack-{size}", "--seeds", 256, "--pack", size, "--address", "local"]
+        yield f"256 small runs, in packs of {size}: {process(*CBMSWEEP, 'run', STUDY, '--data', file, *flags)[0]:.0f} s"

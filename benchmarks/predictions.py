@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.harness import workloads
 from benchmarks.harness.measuring import CBMSWEEP, medians, process
-from benchmarks.whole_sweep import GRID, STUDY
+from benchmarks.whole_sweep import STUDY, grid
 
 
 def run(scratch: Path) -> Iterator[str]:
@@ -28,5 +28,5 @@ def run(scratch: Path) -> Iterator[str]:
 
     data, origin = workloads.cub_features()
     workloads.save(data, file := scratch / "data.npz")
-    on, off = medians([partial(sweep, file, *GRID, "--set", f"eval.predictions={kept}") for kept in (True, False)], 3)
+    on, off = medians([partial(sweep, file, *grid(3), "--set", f"eval.predictions={kept}") for kept in (True, False)], 3)
     yield f"24 runs on {origin}: {on:.1f} s with predictions and {off:.1f} s without ({on / off - 1:+.1%})"

@@ -1,6 +1,8 @@
 """Time and memory on large inputs, all generated in their real shape."""
 
+import cProfile
 import os
+import pstats
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,6 +19,13 @@ from cbmcore.data.ordering import mrmr
 from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
+from cbmcore.data.copies import with_copies_together
+from cbmcore.data.leaks import void_reasons
+from cbmcore.data.splits import refuse_broken_groups
+from cbmcore.data.table.subjects import subject_columns
+from sweeps.engine.commands.inspection import describe_dataset
+
+_CHECKS = (with_copies_together, subject_columns, refuse_broken_groups, void_reasons)
 
 
 def prepare(name: str, folder: str) -> None:
@@ -51,6 +60,14 @@ def _table(scratch: Path) -> Iterator[str]:
     for command in ("describe", "rank"):
         time, memory, _ = process(*CBMSWEEP, command, "--data", scratch / "dataset.yaml")
         yield f"{command} of a million rows by 100 concepts, with a join and groups: {time:.0f} s, {memory:.2f} GB"
+    yield f"the checks for copies, subjects and leaks: {call(share_of_checks, scratch)[2].split()[-1]} of `describe`"
+
+
+def share_of_checks(folder: str) -> None:
+    with cProfile.Profile() as profile:
+        whole = seconds(lambda: describe_dataset("table", Path(folder) / "dataset.yaml", {}))
+    functions = pstats.Stats(profile).get_stats_profile().func_profiles
+    print(f"{sum(functions[check.__name__].cumtime for check in _CHECKS if check.__name__ in functions) / whole:.1%}")
 
 
 def _rendered(scratch: Path) -> Iterator[str]:

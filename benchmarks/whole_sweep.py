@@ -1,9 +1,10 @@
-"""24 runs on cached CUB features, from launch to results, with a correction curve each.
+"""24 and 96 runs on cached CUB features, from launch to results, with a correction curve each.
 
 The other side is a serial pytorch-concepts loop.
 """
 
 import itertools
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
@@ -14,16 +15,20 @@ import torch
 from benchmarks.harness import plain_torch, workloads
 from benchmarks.harness.measuring import CBMSWEEP, call, process
 
-WEIGHTS, SEEDS, EPOCHS = (0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 3), 3, 60
+WEIGHTS, SEEDS, EPOCHS = (0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 3), (3, 12), 60
 STUDY = Path(__file__).parent / "harness/study.py"
-GRID = [
-    "--grid",
-    f"model.concept_weight={','.join(map(str, WEIGHTS))}",
-    "--seeds",
-    SEEDS,
-    "--set",
-    f"train.epochs={EPOCHS}",
-]
+
+
+def grid(seeds: int) -> list[object]:
+    """The flags of a sweep of eight runs a seed."""
+    weights = ",".join(map(str, WEIGHTS))
+    return ["--grid", f"model.concept_weight={weights}", "--seeds", seeds, "--set", f"train.epochs={EPOCHS}"]
+
+
+def timed_sweep(file: Path, out: Path, *flags: object) -> tuple[float, float]:
+    """Its seconds, and its mean test accuracy."""
+    seconds = process(*CBMSWEEP, "run", STUDY, "--data", file, "--out", out, "--address", "local", *flags)[0]
+    return seconds, pd.read_parquet(out / "metrics").query("split == 'test' and metric == 'accuracy'").value.mean()
 
 
 def _one_run(file: str, weight: float, seed: int) -> list[float]:
@@ -36,14 +41,23 @@ def _one_run(file: str, weight: float, seed: int) -> list[float]:
 
 
 def serial_peer(file: str) -> None:
-    print(fmean(_one_run(file, weight, seed)[0] for weight, seed in itertools.product(WEIGHTS, range(SEEDS))))
+    """The smaller sweep is the start of the larger. Prints the time and the mean accuracy at the end of each."""
+    accuracies = []
+    for seed, weight in itertools.product(range(max(SEEDS)), WEIGHTS):
+        accuracies.append(_one_run(file, weight, seed)[0])
+        if len(accuracies) / len(WEIGHTS) in SEEDS:
+            print(time.time(), fmean(accuracies))
 
 
 def run(scratch: Path) -> Iterator[str]:
     data, origin = workloads.cub_features()
     workloads.save(data, file := scratch / "data.npz")
-    mine = process(*CBMSWEEP, "run", STUDY, "--data", file, "--out", scratch / "out", "--address", "local", *GRID)[0]
-    accuracy = pd.read_parquet(scratch / "out/metrics").query("split == 'test' and metric == 'accuracy'").value.mean()
-    yield f"cbmsweep on {origin}: {mine:.1f} s, accuracy {accuracy:.1%}"
-    time, _, output = call(serial_peer, file)
-    yield f"a serial pytorch-concepts loop: {time:.1f} s ({time / mine:.1f}x), accuracy {float(output.split()[-1]):.1%}"
+    ours = [timed_sweep(file, scratch / f"{seeds}", *grid(seeds)) for seeds in SEEDS]
+    started = time.time()
+    lines = call(serial_peer, file)[2].splitlines()[-len(SEEDS) :]
+    for seeds, (seconds, accuracy), line in zip(SEEDS, ours, lines, strict=True):
+        ended, their_accuracy = map(float, line.split())
+        yield (
+            f"{seeds * len(WEIGHTS)} runs on {origin}: {seconds:.1f} s, accuracy {accuracy:.1%}. A serial "
+            f"pytorch-concepts loop: {ended - started:.1f} s ({(ended - started) / seconds:.1f}x), {their_accuracy:.1%}"
+        )

@@ -1,4 +1,4 @@
-"""The first release, as the other side of a comparison. It is unpacked from this repository's history."""
+"""The last release, as the other side of a comparison. It is unpacked from this repository's history."""
 
 import subprocess
 import sys
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness.measuring import process
 
-COMMIT = "100d86e"
+COMMIT = "30dfb68"
 ROOT = Path(__file__).parents[2]
 
 

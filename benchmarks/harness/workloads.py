@@ -19,13 +19,13 @@ def cub_folder() -> Path | None:
     return Path(root) / "cub" if root else None
 
 
-def cub_shaped(sizes: tuple[int, int, int] = (4796, 1198, 5794), classes: int = 200) -> Dataset:
+def cub_shaped(sizes: tuple[int, int, int] = (4796, 1198, 5794), classes: int = 200, width: int = 112) -> Dataset:
     """Synthetic features with the full CUB's shape."""
     rng = np.random.default_rng(0)
     labels = np.arange(sum(sizes)) % classes
-    concepts = (rng.random((classes, 112)) < 0.2)[labels]
-    features = concepts @ rng.normal(size=(112, 512)) + rng.normal(0, 21, (len(labels), 512))
-    variables = tuple(Variable(f"c{j}") for j in range(112))
+    concepts = (rng.random((classes, width)) < 0.2)[labels]
+    features = concepts @ rng.normal(size=(width, 512)) + rng.normal(0, 21, (len(labels), 512))
+    variables = tuple(Variable(f"c{j}") for j in range(width))
     return Dataset(
         Vectors(features.astype("f4")),
         variables,

@@ -1,0 +1,39 @@
+"""The evidence model on 112 concepts and 200 classes: a whole `information` curve, and one answer on the page."""
+
+import resource
+from collections.abc import Iterator
+from functools import partial
+from itertools import cycle
+from pathlib import Path
+
+import cbmcore
+from benchmarks.harness import workloads
+from benchmarks.harness.measuring import call, medians, seconds
+from sweeps.engine.serving.visit import Visit
+
+_TEST_SAMPLES = 1508  # A quarter of CUB-200-2010.
+
+
+def curve(file: str) -> None:
+    """Prints its seconds, and the whole process's peak memory in GB."""
+    trained = cbmcore.train({"data.name": "arrays", "model.name": "evidence", "train.epochs": 2}, file)
+    time = seconds(partial(cbmcore.evaluate, trained, metrics=["correction_auc@information"]))
+    print(time, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+
+
+def run(scratch: Path) -> Iterator[str]:
+    workloads.save(data := workloads.cub_shaped((3620, 905, _TEST_SAMPLES)), file := scratch / "data.npz")
+    time, memory = map(float, call(curve, file)[2].split())
+    yield f"the `information` curve of {_TEST_SAMPLES:,} samples: {time:.1f} s, {memory:.2f} GB"
+    for name in ("evidence", "matryoshka"):
+        trained = cbmcore.train({"data.name": "arrays", "model.name": name, "train.epochs": 2}, file)
+        visit = Visit(cbmcore.Predictor(cbmcore.export(trained, scratch / name)), None)
+        assert isinstance(data.inputs, cbmcore.Vectors)
+        visit.give(data.inputs.values[0])
+        (time,) = medians([partial(_answer, visit, cycle(visit.model.concept_names))], 21)
+        yield f"{name}, from an answer to the page's new HTML: {1000 * time:.0f} ms"
+
+
+def _answer(visit: Visit, concepts: Iterator[str]) -> None:
+    visit.answer(next(concepts), "yes")
+    visit.html()
