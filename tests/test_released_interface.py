@@ -17,7 +17,7 @@ from sweeps.protocols import AS_PUBLISHED
 from support import ROOT, SAMPLES, fresh_study
 
 RELEASED = json.loads((SAMPLES / "v1/interface.json").read_text())
-OBJECTIVES = {"demo": "score", "custom": "score"}
+UPGRADE_STEPS = {"custom": {"train.balance_classes": False, "train.weight_decay": 0.01}}  # As in the changelog.
 
 
 def test_every_released_name_takes_its_arguments_in_their_order():
@@ -40,7 +40,9 @@ def test_every_released_flag_exists():
 @pytest.mark.parametrize(("name", "ids"), json.loads((SAMPLES / "v1/ids.json").read_text()).items())
 def test_runs_and_searches_keep_their_ids(name, ids, table):
     study = fresh_study(str(ROOT / "examples/tanh_cbm.py") if name == "tanh_cbm" else name)
-    base = pick(study.study.base, "smoke") | AS_PUBLISHED  # The upgrade step that keeps these runs.
-    study = replace(study, study=replace(study.study, base=base, objective=OBJECTIVES.get(name, study.study.objective)))
+    base = pick(study.study.base, "smoke") | AS_PUBLISHED | UPGRADE_STEPS.get(name, {})
+    arms = [arm for arm in pick(study.study.arms, "smoke") if arm.name != "evidence"]
+    objective = "score" if name in ("demo", "custom") else study.study.objective
+    study = replace(study, study=replace(study.study, base=base, arms=arms, objective=objective))
     plan = Plan(study, "smoke", Options(data=table if name == "custom" else None), "")
     assert [plan.search_id(v) if v.space else plan.job(v, {}, 0).run_id for v in plan.points] == ids

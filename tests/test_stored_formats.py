@@ -26,8 +26,8 @@ from sweeps.protocols import AS_PUBLISHED
 
 from support import SAMPLES, invoke, sweep_here
 
-V1, V2 = SAMPLES / "v1", SAMPLES / "v2"
-each_version = pytest.mark.parametrize("sample", [V1, V2], ids=["v1", "v2"])
+V1, V2, V3 = (SAMPLES / f"v{version}" for version in (1, 2, 3))
+each_version = pytest.mark.parametrize("sample", [V1, V2, V3], ids=lambda sample: sample.name)
 STUDY = Study(
     "The stored sample.",
     [
@@ -70,12 +70,17 @@ CORRECTED = {
 }
 
 
+def assert_has_the_stored_values(table, file):
+    """A later report may have more columns, and has renamed one."""
+    stored = pd.read_csv(file).rename(columns=lambda name: name.replace("With those", "Accuracy with that many"))
+    kept = [name for name in stored if not re.match(CORRECTED.get(file.stem, "$"), name)]
+    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(to_csv(table)))[kept], stored[kept], check_exact=True, obj=file.name)
+
+
 def test_the_stored_sweep_gives_the_stored_tables():
     tables = analysis.tables(analysis.load(V1 / "results"))
     for file in (files := list(V1.glob("tables/*.csv"))):
-        stored, now = pd.read_csv(file), pd.read_csv(io.StringIO(to_csv(tables[f"test/{file.stem}"])))
-        kept = [name for name in stored if not re.match(CORRECTED.get(file.stem, "$"), name)]
-        pd.testing.assert_frame_equal(now[kept], stored[kept], check_exact=True, obj=file.name)
+        assert_has_the_stored_values(tables[f"test/{file.stem}"], file)
     assert len(files) > 10
 
 
@@ -163,21 +168,21 @@ def test_a_version_1_run_that_lost_its_activations_on_several_gpus_is_outdated(b
 @each_version
 def test_the_stored_weights_and_export(sample, tmp_path):
     export_run(str(sample / "results"), None, 8, 0.9, tmp_path)
-    torch.testing.assert_close(
-        *(safetensors.torch.load_file(folder / "model.safetensors") for folder in (tmp_path, sample / "export"))
-    )
+    now, stored = (safetensors.torch.load_file(folder / "model.safetensors") for folder in (tmp_path, sample / "export"))
+    torch.testing.assert_close({name: now[name] for name in stored}, stored)
     prediction = Predictor(sample / "export").predict(V1 / "bird.png")
     expected = json.loads((sample / "bird.json").read_text())
     assert prediction.label == expected["label"]
     assert prediction.probability == pytest.approx(expected["probability"], abs=1e-4)
 
 
-def test_a_version_2_store_opens_whole_and_needs_no_training(tmp_path):
-    results = analysis.load(store := shutil.copytree(V2 / "results", tmp_path / "results"))
+@pytest.mark.parametrize("sample", [V2, V3], ids=lambda sample: sample.name)
+def test_a_store_with_a_record_opens_whole_and_needs_no_training(sample, tmp_path):
+    results = analysis.load(store := shutil.copytree(sample / "results", tmp_path / "results"))
     assert (len(results.runs), len(results.records), results.problems) == (4, 1, [])
     for name in ("metrics", "history", "interventions", "predictions", "concept_predictions", "breakdowns"):
         assert len(getattr(results, name)) == len(pd.read_parquet(store / name)) > 0
-    assert to_csv(analysis.tables(results)["test/best"]) == (V2 / "best.csv").read_text()
+    assert_has_the_stored_values(analysis.tables(results)["test/best"], sample / "best.csv")
     assert sweep_here(STUDY, store, seeds=1).trained == []
 
 

@@ -108,6 +108,8 @@ class Answer:
             lead = Difference.paired(ours, self.c.cell(rival, self.headline))
             if rival.model == self.model.model or isinstance(lead, str):
                 continue
+            if beats_a_constant(self.c, rival, self.headline) is False:
+                continue
             if lead.p_value is None or lead.p_value > 0.05:
                 level.append(rival.model)
             elif lead.mean < 0:

@@ -70,7 +70,10 @@ class Estimate:
         samples as would be this precise. `most_samples` caps those."""
         rate, half_width = min(max(self.mean, 0), 1), self.half_width
         has_spread = 0 < rate < 1 and half_width > 1e-9
-        count = min(_Z**2 * rate * (1 - rate) / half_width**2 if has_spread else self.groups, most_samples)
+        count = _Z**2 * rate * (1 - rate) / half_width**2 if has_spread else self.groups
+        if count > self.groups > 0:  # What seeds add must hold if two more groups were wrong in all of them.
+            count = max(1 / (1 / count + 2 / (self.groups**2 * rate * (1 - rate))), self.groups)
+        count = min(count, most_samples)
 
         def end(centre: float, sign: int) -> float:
             width = _Z * math.sqrt(centre * (1 - centre) / count + (_Z / count / 2) ** 2)

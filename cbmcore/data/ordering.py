@@ -58,8 +58,9 @@ class _Information:
         return cls(relevance, shared, known, is_constant=shared.diagonal() < _TIE)
 
     def discounted(self) -> Self:
-        """A few rows can show any amount of information, which then helps for only those few."""
+        """A concept that is known in fewer rows than the others can show any information, and helps only those."""
         trust = np.minimum(self.known / ENOUGH_KNOWN, 1)
+        trust = trust / (trust.max() or 1)
         return replace(self, relevance=self.relevance * trust, shared=self.shared * np.minimum.outer(trust, trust))
 
     def order(self, method: str) -> Array:

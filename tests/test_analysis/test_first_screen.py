@@ -111,7 +111,7 @@ def test_each_concept_and_each_subgroup_has_its_row(screened):
         ill[at_c].sum(),
         pytest.approx(np.mean(expected)),
     )
-    assert site["Specificity (%) high"] < rows.loc["A", "Specificity (%)"]
+    assert site["Specificity (%)"] < rows.loc["A", "Specificity (%)"] - 10
     assert 0 < rows.Samples["<i>D"] < 5 and pd.isna(rows["Accuracy (%)"]["<i>D"])
 
 
@@ -175,14 +175,14 @@ def test_a_fall_of_r2_under_corrections_is_said(leaks, tmp_path):
 
 
 def test_under_folds_each_fold_chooses_its_own_config(tmp_path):
-    arm = Arm("a", grid={"train.lr": [0.02, 0.021, 0.022, 0.023]})
+    arm = Arm("a", grid={"train.lr": [0.03, 0.031, 0.032, 0.033], "model.dropout": [0, 0.05]})
     results = swept(tmp_path, blobs(300), [arm], **{"data.folds": 5, "eval.metrics": ""})
     validation = results.metrics.query("split == 'val' and metric == 'score'").merge(results.runs, on="run_id")
     (best,) = analysis.tables(results)["test/best"]["Accuracy (%) runs"]
     for run_ids in (best.split(), answer_in(results).model.run_ids):
         chosen = validation[validation.run_id.isin(run_ids)].sort_values("seed")
         assert chosen.value.tolist() == validation.groupby("seed").value.max().tolist()
-        assert chosen["train.lr"].nunique() > 1
+        assert len(chosen[["train.lr", "model.dropout"]].drop_duplicates()) > 1
 
 
 def test_a_search_tries_every_choice_before_it_repeats_one(tmp_path):

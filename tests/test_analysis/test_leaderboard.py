@@ -66,7 +66,7 @@ def test_a_models_policy_is_its_best_on_validation_whatever_the_test_split_says(
 def test_a_new_model_stands_beside_the_shipped_ones_only_under_their_setting(
     flags, reason, smoke, tmp_path, monkeypatch
 ):
-    scores_of(smoke[0]).write(shipped := tmp_path / "shipped.json")
+    (shipped := tmp_path / "shipped.json").write_text(scores_of(smoke[0]).to_json())
     monkeypatch.setattr(views, "SHIPPED", shipped)
     cbmcore.register_model("mine")(Mine)
     schedule = sweep_here(benchmark_of("mine"), tmp_path / "out", **flags)
@@ -102,7 +102,7 @@ def test_the_front_and_the_ranks():
     entrants = [entrant("a", 0.9, 0.5), entrant("b", 0.8, 0.7), entrant("c", 0.8, 0.6), entrant("d", 0.1, 0.7)]
     board = Board("task", SETTING, entrants)
     assert [e.model for e in board.front()] == ["a", "b"]
-    assert mean_ranks([board, board], "accuracy") == {"a": (1, 1, 1), "b": (2.5,) * 3, "c": (2.5,) * 3, "d": (4, 4, 4)}
+    assert mean_ranks([board, board], "accuracy") == {"a": (1, 1, 1), "b": (2.5, 2, 3), "c": (2.5, 2, 3), "d": (4, 4, 4)}
     assert mean_ranks([board], "leakage")["d"].mean == 1
     swapped = Board("other", SETTING, [entrant("a", 0.1, 0), entrant("d", 0.9, 0)])
     assert mean_ranks([board, swapped], "accuracy") == {"a": (1.5, 1, 2), "d": (1.5, 1, 2)}

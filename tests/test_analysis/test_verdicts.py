@@ -132,7 +132,7 @@ def test_the_cost_on_a_runs_own_levels_and_a_shared_heads_trained_levels(tmp_pat
     keys = {"model.name": "matryoshka", "model.nesting": "3-8", "model.shared_head": True} | AS_PUBLISHED
     results = swept(tmp_path, blobs(), [Arm("a")], 1, **keys)
     scores = results.read("sample_scores").set_index(["metric", "level"]).scores
-    fixed_by_3 = scores["corrected_accuracy_full", 3][scores["accuracy", 8] == 0].mean()
+    fixed_by_3 = scores["corrected_accuracy", 3][scores["accuracy", 8] == 0].mean()
     assert tables_of(results)["expected_cost"].cells["Cost on those"].item() == round(8 - 5 * float(fixed_by_3), 1)
     faint, line, dots, _ = analysis.figures(results)["test/corrections"].axes[1].lines
     assert (len(faint.get_xdata()), list(line.get_xdata()), list(dots.get_xdata())) == (9, [0, 1, 2, 3, 8], [3, 8])

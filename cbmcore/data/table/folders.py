@@ -76,4 +76,4 @@ def split_tables(folder: Path) -> dict[str, str]:
             tables[split] = found[0].relative_to(folder).as_posix()
         elif split:
             return {}
-    return tables if "train" in tables else {}
+    return {split: tables[split] for split in SPLITS if split in tables} if "train" in tables else {}

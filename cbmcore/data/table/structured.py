@@ -46,7 +46,7 @@ def structures(column: Column) -> list[Any] | None:
     is_plain = np.array([value is None for value in values]) & ~column.missing
     if not is_plain.any():
         return values
-    if is_bracketed.any():
+    if is_bracketed.any() or column.counts[is_plain].sum() < column.counts[~column.missing].sum() / 10:
         raise column.error(is_plain, f"isn't a list or JSON, in a column of such. {_what_to_do(column)}")
     return None
 

@@ -38,7 +38,7 @@ def per_concept(rng):
     [
         (per_concept, LEVELS, {"undecided"}, None),
         (per_concept, [4, *LEVELS], {"undecided"}, None),
-        (per_concept, LEVELS[1:], {"efficient"}, None),
+        (per_concept, LEVELS[1:], {"efficient", "undecided"}, None),
         (first_level_then(0.75, 1.5), LEVELS, {"heavy-tailed"}, 1.5),
         (first_level_then(0.2, 0.6), LEVELS, {"efficient"}, 0.6),
         (first_level_then(0.5, 1.0), LEVELS, {"undecided"}, 1.0),

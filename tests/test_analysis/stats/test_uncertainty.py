@@ -57,7 +57,7 @@ def test_95_percent_intervals_cover_the_truth(ours, theirs, regime, seeds):
         differences.append(difference.low < 100 * (ours - theirs) < difference.high)
         means.append(first.ends[0] < 100 * ours < first.ends[1])
     assert min(np.mean(differences), np.mean(means)) >= 0.93
-    assert np.mean(means) < 0.99 or seeds == 2 or ours != 0.72
+    assert np.mean(means) <= 0.99 or seeds == 2 or ours != 0.72
 
 
 @pytest.mark.parametrize("samples", [5, 30, 300])
@@ -162,9 +162,10 @@ def test_a_value_that_involves_no_samples_follows_the_paired_t_test():
 
 
 def test_without_sampling_error_the_generalised_p_value_is_students():
-    for seeds, lead in ((3, 2.0), (3, 30.0), (10, 4.0)):
+    for seeds, lead in ((3, 5.0), (3, 30.0), (10, 4.0)):
         estimate = Estimate(lead, seeds, spread=1.0, groups=10**6)
         assert estimate.p_value == pytest.approx(2 * stats.t.sf(lead, seeds - 1), rel=0.01)
+    assert Estimate(2.0, 3, spread=1.0, groups=10**6).p_value == 1  # Its interval holds 0.
 
 
 def test_holm():

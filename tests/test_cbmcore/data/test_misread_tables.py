@@ -235,7 +235,7 @@ RELEASED_IDS = {
     "sparse_concept_ranks_first/t.csv": ("ed47a1a6c9256774", False),
     "merged_values/case.csv": ("020246cda62e1884", True),
     "merged_values/plusminus.csv": ("bdcd00a9b8bdc67f", False),
-    "repeated_set/t.csv": ("d8ddee272ee35c45", True),
+    "repeated_set/t.csv": ("d8ddee272ee35c45", False),  # Two of its rows repeat an input.
     "missing_codes/grade.csv": ("99870bfcc16733de", True),
 }
 

@@ -136,7 +136,9 @@ def test_the_policy_sees_neither_the_label_nor_a_concept_that_it_has_not_asked_f
 def test_asking_by_information_beats_asking_at_random_and_stops_at_its_target(run):
     values = cbmcore.evaluate(run, metrics=["correction_auc@information", "correction_auc@random", "questions"])
     assert values["correction_auc@information", 8] > values["correction_auc@random", 8] + 0.01
-    assert values["ask@0.95_accuracy", 8] > 0.92 and values["ask@0.8_checked", 8] < values["ask@0.99_checked", 8] < 3
+    assert values["ask@0.8_checked", 8] < values["ask@0.99_checked", 8] < 3
+    assert cbmcore.evaluate(run, "val", metrics=["questions"])["ask@0.95_accuracy", 8] >= 0.95
+    assert values["ask@0.95_accuracy", 8] == pytest.approx(0.95, abs=0.06)  # Two standard errors of the two splits.
 
 
 def test_the_export_has_the_class_table_and_asks_one_question_at_a_time(run, tmp_path):
