@@ -39,6 +39,9 @@ nav:
   - Recipes:
       - recipes/own-data.md
       - recipes/published-data.md
+      - recipes/medical-images.md
+      - recipes/few-labels.md
+      - recipes/fewest-questions.md
       - recipes/study.md
       - recipes/ablation.md
       - recipes/own-model.md
@@ -50,6 +53,7 @@ nav:
       - recipes/matryoshka-paper.md
       - recipes/minimal-paper.md
       - recipes/export.md
+      - recipes/model-in-use.md
       - recipes/errors.md
   - Results:
       - leaderboard.md
