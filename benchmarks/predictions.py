@@ -28,5 +28,7 @@ def run(scratch: Path) -> Iterator[str]:
 
     data, origin = workloads.cub_features()
     workloads.save(data, file := scratch / "data.npz")
-    on, off = medians([partial(sweep, file, *grid(3), "--set", f"eval.predictions={kept}") for kept in (True, False)], 3)
+    on, off = medians(
+        [partial(sweep, file, *grid(3), "--set", f"eval.predictions={kept}") for kept in (True, False)], 3
+    )
     yield f"24 runs on {origin}: {on:.1f} s with predictions and {off:.1f} s without ({on / off - 1:+.1%})"

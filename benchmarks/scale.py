@@ -15,14 +15,14 @@ import pyarrow.csv
 import cbmcore
 from benchmarks.harness.measuring import CBMSWEEP, call, process, seconds
 from cbmcore import Dataset, Variable, Vectors
+from cbmcore.data.copies import with_copies_together
+from cbmcore.data.leaks import void_reasons
 from cbmcore.data.ordering import mrmr
+from cbmcore.data.splits import refuse_broken_groups
+from cbmcore.data.table.subjects import subject_columns
 from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
-from cbmcore.data.copies import with_copies_together
-from cbmcore.data.leaks import void_reasons
-from cbmcore.data.splits import refuse_broken_groups
-from cbmcore.data.table.subjects import subject_columns
 from sweeps.engine.commands.inspection import describe_dataset
 
 _CHECKS = (with_copies_together, subject_columns, refuse_broken_groups, void_reasons)

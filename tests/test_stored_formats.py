@@ -74,7 +74,9 @@ def assert_has_the_stored_values(table, file):
     """A later report may have more columns, and has renamed one."""
     stored = pd.read_csv(file).rename(columns=lambda name: name.replace("With those", "Accuracy with that many"))
     kept = [name for name in stored if not re.match(CORRECTED.get(file.stem, "$"), name)]
-    pd.testing.assert_frame_equal(pd.read_csv(io.StringIO(to_csv(table)))[kept], stored[kept], check_exact=True, obj=file.name)
+    pd.testing.assert_frame_equal(
+        pd.read_csv(io.StringIO(to_csv(table)))[kept], stored[kept], check_exact=True, obj=file.name
+    )
 
 
 def test_the_stored_sweep_gives_the_stored_tables():
@@ -168,7 +170,9 @@ def test_a_version_1_run_that_lost_its_activations_on_several_gpus_is_outdated(b
 @each_version
 def test_the_stored_weights_and_export(sample, tmp_path):
     export_run(str(sample / "results"), None, 8, 0.9, tmp_path)
-    now, stored = (safetensors.torch.load_file(folder / "model.safetensors") for folder in (tmp_path, sample / "export"))
+    now, stored = (
+        safetensors.torch.load_file(folder / "model.safetensors") for folder in (tmp_path, sample / "export")
+    )
     torch.testing.assert_close({name: now[name] for name in stored}, stored)
     prediction = Predictor(sample / "export").predict(V1 / "bird.png")
     expected = json.loads((sample / "bird.json").read_text())

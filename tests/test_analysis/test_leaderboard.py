@@ -102,7 +102,12 @@ def test_the_front_and_the_ranks():
     entrants = [entrant("a", 0.9, 0.5), entrant("b", 0.8, 0.7), entrant("c", 0.8, 0.6), entrant("d", 0.1, 0.7)]
     board = Board("task", SETTING, entrants)
     assert [e.model for e in board.front()] == ["a", "b"]
-    assert mean_ranks([board, board], "accuracy") == {"a": (1, 1, 1), "b": (2.5, 2, 3), "c": (2.5, 2, 3), "d": (4, 4, 4)}
+    assert mean_ranks([board, board], "accuracy") == {
+        "a": (1, 1, 1),
+        "b": (2.5, 2, 3),
+        "c": (2.5, 2, 3),
+        "d": (4, 4, 4),
+    }
     assert mean_ranks([board], "leakage")["d"].mean == 1
     swapped = Board("other", SETTING, [entrant("a", 0.1, 0), entrant("d", 0.9, 0)])
     assert mean_ranks([board, swapped], "accuracy") == {"a": (1.5, 1, 2), "d": (1.5, 1, 2)}

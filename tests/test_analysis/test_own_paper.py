@@ -155,7 +155,9 @@ def test_a_model_that_corrections_make_worse_is_flagged(leaks, tmp_path):
     frame = pd.DataFrame(
         {"c": bits[:, 0], "label": bits[:, int(leaks)], "feature:0": bits[:, 0], "feature:1": bits[:, 1]}
     )
-    section = only_section(swept(tmp_path, frame, [Arm("a", {"model.concept_weight": 0.01} | AS_PUBLISHED)], **{"data.group": "none"}))
+    section = only_section(
+        swept(tmp_path, frame, [Arm("a", {"model.concept_weight": 0.01} | AS_PUBLISHED)], **{"data.group": "none"})
+    )
     assert any("Corrections make a worse" in caution for caution in verdicts.cautions(section.main)) == leaks
 
 

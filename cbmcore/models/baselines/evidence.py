@@ -145,8 +145,8 @@ class Evidence(ConceptModel):
         """Always in float32 and as logarithms, since a product over many concepts would underflow."""
         (evidence, table), side = self._log_factors(state), state[:, self.padding.numel() :].float()
         with torch.autocast(state.device.type, enabled=False):
-            sums = torch.bmm(evidence.exp().transpose(0, 1), table.exp())
-        open_terms = sums.clamp(min=_TINY).log().transpose(0, 1)
+            sums = torch.bmm((evidence.exp() + _TINY).transpose(0, 1), table.exp())
+        open_terms = sums.log().transpose(0, 1)
         return Factors(evidence, table, open_terms, self.prior + open_terms.sum(1), side)
 
     def _logits(self, factors: Factors) -> Tensor:
@@ -242,12 +242,15 @@ class Evidence(ConceptModel):
         The first two are also trained with the side channel shut, so that one set of weights serves both ways.
         """
         factors, known = self.factors(state), batch.known[:, self.firsts]
-        chances = self._log_chances(factors, self.answer_indices(batch.concepts))
-        is_told = known & (torch.rand_like(known, dtype=chances.dtype) < torch.rand_like(chances[:, :1, 0]))
+        given = F.one_hot(self.answer_indices(batch.concepts), self.padding.shape[1]).float()
+        is_told = known & (torch.rand_like(given[..., 0]) < torch.rand_like(given[:, :1, 0]))
         logits = factors.shut_logits + factors.side
-        after = logits + torch.bmm(is_told[:, None].float(), chances)[:, 0]
-        of_target = chances.take_along_dim(batch.target[:, None, None], 2)[..., 0]
-        concept = -(of_target * known * self.columns.label_weight[self.firsts]).sum() / len(state)
+        # An answer puts its row of the table in the place of its open term. Its evidence is alike for every class.
+        rows = (given * is_told[..., None]).flatten(1) @ factors.table.flatten(0, 1)
+        after = logits + rows - torch.bmm(is_told[:, None].float(), factors.open_terms)[:, 0]
+        in_its_class = (factors.evidence + factors.table.permute(2, 0, 1)[batch.target]).log_softmax(2)
+        of_labels = (in_its_class * given).sum(2)
+        concept = -(of_labels * known * self.columns.label_weight[self.firsts]).sum() / len(state)
         return {
             "task": self.task_loss(logits, batch.target),
             "concept": (1 + self.config.concept_weight) * concept,

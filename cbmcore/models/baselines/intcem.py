@@ -2,7 +2,7 @@
 
 import random
 from itertools import pairwise
-from typing import cast, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
