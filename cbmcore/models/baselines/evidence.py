@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from cbmcore.base.about import About
 from cbmcore.base.ranges import LogUniform, Uniform
 from cbmcore.models.parts.batch import Batch
+from cbmcore.models.parts.log_sums import LogSums
 from cbmcore.models.protocol import ConceptModel, Correction, ModelConfig, Problem, Step, corrected, register_model
 
 _SMOOTHING, _NO_VALUE, _TINY = 0.01, -1e4, 1e-30
@@ -241,19 +242,22 @@ class Evidence(ConceptModel):
 
         The first two are also trained with the side channel shut, so that one set of weights serves both ways.
         """
-        factors, known = self.factors(state), batch.known[:, self.firsts]
+        (evidence, table), side = self._log_factors(state), state[:, self.padding.numel() :].float()
+        known = batch.known[:, self.firsts]
         given = F.one_hot(self.answer_indices(batch.concepts), self.padding.shape[1]).float()
         is_told = known & (torch.rand_like(given[..., 0]) < torch.rand_like(given[:, :1, 0]))
-        logits = factors.shut_logits + factors.side
-        # An answer puts its row of the table in the place of its open term. Its evidence is alike for every class.
-        rows = (given * is_told[..., None]).flatten(1) @ factors.table.flatten(0, 1)
-        after = logits + rows - torch.bmm(is_told[:, None].float(), factors.open_terms)[:, 0]
-        in_its_class = (factors.evidence + factors.table.permute(2, 0, 1)[batch.target]).log_softmax(2)
+        with torch.autocast(state.device.type, enabled=False):
+            by_concept = (evidence.exp() + _TINY).transpose(0, 1).contiguous()
+            of_all, of_open = LogSums.apply(by_concept, table.exp(), (~is_told).T.float())
+            # An answer puts its row of the table in the place of its open term. Its evidence is alike for every class.
+            of_told = (given * is_told[..., None]).flatten(1) @ table.flatten(0, 1)
+        shut, after = self.prior + of_all, self.prior + side + of_open + of_told
+        in_its_class = (evidence + table.permute(2, 0, 1)[batch.target]).log_softmax(2)
         of_labels = (in_its_class * given).sum(2)
         concept = -(of_labels * known * self.columns.label_weight[self.firsts]).sum() / len(state)
         return {
-            "task": self.task_loss(logits, batch.target),
+            "task": self.task_loss(shut + side, batch.target),
             "concept": (1 + self.config.concept_weight) * concept,
             "corrected": self.config.correction_weight * self.task_loss(after, batch.target),
-            "shut": self.task_loss(factors.shut_logits, batch.target),
+            "shut": self.task_loss(shut, batch.target),
         }

@@ -57,7 +57,7 @@ def classes(joint):
     return joint.sum((0, 1, 2)) / joint.sum()
 
 
-@pytest.mark.parametrize(("error", "side_channel"), product([0, 0.1], [True, False]))
+@pytest.mark.parametrize(("error", "side_channel"), list(product([0, 0.1], [True, False])))
 def test_the_closed_forms_are_the_sums_over_every_outcome(error, side_channel):
     model, state = random_model(expert_error=error, side_channel=side_channel)
     for answers in product(*([np.nan, *range(size)] for size in SIZES)):
