@@ -172,7 +172,7 @@ class Trainer:
                     image_draws = None if draws is None else draws[rows].to(run.device, non_blocking=True)
                     terms = self._wrapped(inputs, phase.starts_at, batch, step, augment, image_draws)
                     values = torch.stack(list(terms.values()))
-                    self._scaler.scale(values).backward(torch.full_like(values, weight))
+                    self._scaler.scale(weight * values.sum()).backward()
                 recorded.append(values.detach())
                 weights.append(len(piece) * parallel.size / len(feed))
             self.update_weights(rate)

@@ -115,7 +115,7 @@ class Pack:
         started, plans, recorded = time.perf_counter(), self._plans(), []
         for number, terms in enumerate(self._steps(plans)):
             values = torch.stack(list(terms.values()), 1)
-            values.backward(torch.ones_like(values))
+            values.sum().backward()
             recorded.append(values.detach())
             for place, stacked in enumerate(self._stacked.values()):
                 for parameters, gradient in zip(

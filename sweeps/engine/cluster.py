@@ -21,6 +21,7 @@ from cbmcore.base.errors import UserError
 from sweeps.engine import ray_internals
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.source_text import OUR_PACKAGES
+from sweeps.engine.process_state import environment_with
 from sweeps.engine.ray_backend import watchdog
 
 _SETTINGS = {
@@ -107,9 +108,12 @@ def lasting_location(out: str) -> str:
 
 @contextmanager
 def connected(
-    address: str | None, stage: Callable[[Path], None] | None = None, dashboard: bool = False
+    address: str | None, stage: Callable[[Path], None] | None = None, dashboard: bool = False, preload: bool = False
 ) -> Iterator[list[str]]:
-    """Yields lines that tell the user how to reach the dashboard. `stage` fills a folder of code for the workers."""
+    """Yields lines that tell the user how to reach the dashboard. `stage` fills a folder of code for the workers.
+
+    With `preload`, a Ray that starts here has a worker for each CPU import what a trial needs, without waiting for one.
+    """
     os.environ.update(_SETTINGS)
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         raise UserError("This process is already connected to Ray. Call ray.shutdown(), and give its address instead.")
@@ -123,12 +127,13 @@ def connected(
         if stage:
             stage(code)
         others = set(psutil.Process().children(recursive=True))
-        hints = _join(address, code) if address else _start_quietly(scratch, code, dashboard)
+        hints = _join(address, code) if address else _start_quietly(scratch, code, dashboard, preload)
         import ray
 
         with watchdog.watching(list(set(psutil.Process().children(recursive=True)) - others)):
             try:
-                yield hints
+                with ray_internals.actors_from_idle_workers() if preload else nullcontext():
+                    yield hints
             finally:
                 ray.shutdown()
 
@@ -167,37 +172,40 @@ def _token() -> str:
     return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 
 
-def _start_quietly(scratch: Path, code: Path, dashboard: bool) -> list[str]:
-    """A bare `ray.init()` listens on the machine's outside address, and asks the clouds' metadata services who they
-    are unless `~/ray_bootstrap_config.yaml` names a provider. This start does neither."""
+def _start_quietly(scratch: Path, code: Path, dashboard: bool, preload: bool) -> list[str]:
+    """A bare `ray.init()` listens on the machine's outside address, and its dashboard asks the clouds' metadata
+    services who they are unless `~/ray_bootstrap_config.yaml` names a provider. This start does neither."""
     os.environ["RAY_AUTH_TOKEN"] = _token()
     (scratch / "token").write_text(_token())
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    home = str(Path.home())
-    path = os.pathsep.join([str(code), *filter(None, sys.path)])
+    if len(os.fsencode(_temp_folder())) > _LONGEST_TEMP_FOLDER:
+        os.environ["RAY_TMPDIR"] = "/tmp"
     loopback = "lo0" if sys.platform == "darwin" else "lo"
+    # The workers inherit these. As a runtime environment, they would make Ray start each worker twice.
     variables = {
-        "HOME": home,
-        "PYTHONPATH": path,
+        "PYTHONPATH": os.pathsep.join([str(code), *filter(None, sys.path)]),
         "GLOO_SOCKET_IFNAME": loopback,
         "NCCL_SOCKET_IFNAME": loopback,
     }
-    if len(os.fsencode(_temp_folder())) > _LONGEST_TEMP_FOLDER:
-        os.environ["RAY_TMPDIR"] = "/tmp"
-    os.environ["HOME"] = str(scratch)
-    try:
-        import ray
+    if preload:
+        variables |= {
+            "RAY_preload_python_modules": "sweeps.engine.ray_backend.preload",
+            "RAY_idle_worker_killing_time_threshold_ms": "60000",  # They idle until Tune has reserved their CPUs.
+            "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),  # Ray would set it too late for torch.
+        }
+    import ray
 
+    with (
+        environment_with(variables),
+        ray_internals.dashboard_at_home(scratch) if dashboard else ray_internals.no_monitors(),
+    ):
         context = ray.init(
             "local",
             num_cpus=_allowed_cpus() if _allowed_cpus() != os.cpu_count() else None,  # Ray reads a container's limit.
             include_dashboard=dashboard,
             dashboard_host="127.0.0.1",
             object_store_memory=200 * 2**20,  # Data reaches the workers through files.
-            runtime_env={"env_vars": _SETTINGS | variables},
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
-    finally:
-        os.environ["HOME"] = home
     return [f"Ray dashboard: http://{context.dashboard_url}  (its token: cat {scratch / 'token'})"]

@@ -49,6 +49,19 @@ def _environment() -> Iterator[None]:
 
 
 @contextmanager
+def environment_with(variables: dict[str, str]) -> Iterator[None]:
+    """Set these variables for a while. What else is set meanwhile stays."""
+    before = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
 def _import_path_and_hooks() -> Iterator[None]:
     path, excepthook = list(sys.path), sys.excepthook
     try:

@@ -4,23 +4,80 @@ Ray is imported inside the functions, since it reads its settings when it is fir
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import Any
+
+from sweeps.engine.process_state import environment_with
 
 HEAD_RESOURCE = "node:__internal_head__"
 _NAMESPACE = "cbmsweep"
 
 
 @contextmanager
-def clusters_disabled() -> Iterator[None]:
+def _replaced(owner: object, **attributes: object) -> Iterator[None]:
+    before = {name: getattr(owner, name) for name in attributes}  # It raises if Ray has renamed one.
+    try:
+        for name, value in attributes.items():
+            setattr(owner, name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            setattr(owner, name, value)
+
+
+def clusters_disabled() -> AbstractContextManager[None]:
     """Make a Ray that starts meanwhile listen on loopback, even if Ray was imported before its settings were made."""
     from ray._private import ray_constants
 
-    before, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    try:
+    return _replaced(ray_constants, ENABLE_RAY_CLUSTER=False)
+
+
+def dashboard_at_home(folder: Path) -> AbstractContextManager[None]:
+    """Give the dashboard of a Ray that starts meanwhile this home folder. The workers keep the user's."""
+    from ray._private.node import Node
+
+    start = Node.start_api_server
+
+    def start_there(node: Any, **settings: Any) -> None:
+        with environment_with({"HOME": str(folder)}):
+            start(node, **settings)
+
+    return _replaced(Node, start_api_server=start_there)
+
+
+@contextmanager
+def no_monitors() -> Iterator[None]:
+    """Start Ray without the three processes that feed a dashboard, and with its smallest agent.
+
+    Ray starts them even when the dashboard is off, and they take longer than all the rest of it.
+    """
+    from ray._private import utils
+    from ray._private.node import Node
+
+    def skip(node: Any, **settings: Any) -> None:
+        node._webui_url = None
+
+    with (
+        _replaced(Node, start_api_server=skip, start_monitor=skip, start_log_monitor=skip),
+        _replaced(utils, get_dashboard_dependency_error=ImportError),
+    ):
         yield
-    finally:
-        ray_constants.ENABLE_RAY_CLUSTER = before
+
+
+def actors_from_idle_workers() -> AbstractContextManager[None]:
+    """Tune gives its actors a runtime environment, so each needs a new process. On a Ray that we started, the workers
+    have inherited the same variables."""
+    from ray.tune.execution import class_cache
+
+    return _replaced(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=set())
+
+
+def no_census_of_callbacks() -> AbstractContextManager[None]:
+    """To count its callbacks for usage statistics, Tune imports MLflow and W&B, even when statistics are off."""
+    from ray.air._internal import usage
+
+    return _replaced(usage, tag_callbacks=lambda callbacks: False)
 
 
 def put_value(key: str, value: str) -> None:

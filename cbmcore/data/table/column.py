@@ -84,7 +84,11 @@ class Column:
             words = pa.array(["", *(word.lower() for word in self.unknown)])
             return pc.is_in(pc.utf8_lower(self.spellings), words).to_numpy(zero_copy_only=False)
         unknown = {"", *map(self.key, self.unknown)}
-        return np.array([key in unknown for key in self.keys], bool)
+        # A feature has as many spellings as rows. A number can mean unknown only if the user says that one does.
+        may_be = ~self._matches(NUMBER) | any(re.match(NUMBER, word) for word in unknown)
+        is_missing = np.zeros(len(may_be), bool)
+        is_missing[may_be] = [self.key(text) in unknown for text in self.spellings.filter(may_be).to_pylist()]
+        return is_missing
 
     def key(self, text: str) -> str:
         """Spellings with one key are one value."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import partial
 
 import torch
 
@@ -58,16 +58,13 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
         return SweepResult(store, file.name, exit_status=1 if rehearse_study(plan) else 0)
     address = cluster.existing_address(options.address)
 
-    @cache
-    def connect() -> list[str]:
-        hints = stack.enter_context(
-            cluster.connected(address, partial(shipping.stage, file, options), options.dashboard)
-        )
+    def connect(preload: bool = False) -> list[str]:
+        stage = partial(shipping.stage, file, options)
+        hints = stack.enter_context(cluster.connected(address, stage, options.dashboard, preload))
         stack.enter_context(ending_like_ctrl_c())  # Ray has just set a handler of its own.
         return hints
 
-    if address:
-        connect()
+    hints = connect() if address else []
     full_size = _full_size(options, on_cluster=address is not None)
     capacity = full_size or (cluster.live_capacity() if address else cluster.local_capacity())
 
@@ -99,7 +96,8 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
         _prepare(schedule, at_once, capacity, on_cluster=address is not None)
     with recording(schedule, lease) as recorder:
         if has_work:
-            hints = connect()
+            fills_the_cpus = not capacity.gpus and min(at_once, sum(schedule.most_pending_runs())) == capacity.cpus
+            hints = hints or connect(preload=fills_the_cpus and not options.workers)
             for line in (hints if options.dashboard else []) + dashboards.commands(options, work_folder(store)):
                 say(line)
             # Ray may count fewer CPUs than this process sees, as under a container's limit.

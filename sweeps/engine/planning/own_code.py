@@ -31,9 +31,11 @@ class OwnCode:
     def files(self) -> list[Path]:
         """The study file, and every module of its folder that was imported or may yet be."""
         found = {self._study_file} if self._study_file else set()
+        names_here = {entry.name.removesuffix(".py") for entry in self.folder.iterdir()}
         for name, module in list(sys.modules.items()):
             file = getattr(module, "__dict__", {}).get("__file__")
-            if file and name.partition(".")[0] not in (*OUR_PACKAGES, "__main__"):
+            package = name.partition(".")[0]
+            if file and package in names_here and package not in (*OUR_PACKAGES, "__main__"):
                 place = self.folder.joinpath(*name.split("."))
                 if Path(file).resolve() in (place.with_suffix(".py"), place / "__init__.py"):
                     found.add(Path(file).resolve())

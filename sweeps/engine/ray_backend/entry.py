@@ -7,11 +7,11 @@ from typing import Any
 
 
 def start_trial(config: dict[str, Any]) -> None:
-    _imported()(config)
+    imported_trial()(config)
 
 
 @cache
-def _imported() -> Callable[[dict[str, Any]], None]:
+def imported_trial() -> Callable[[dict[str, Any]], None]:
     """Torch's import makes many lasting objects. Scanning them for garbage takes over a second."""
     gc.disable()
     try:

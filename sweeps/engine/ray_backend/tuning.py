@@ -173,6 +173,7 @@ def _run_tuner(session: _Session, observers: list[Observer]) -> None:
             failure_config=tune.FailureConfig(max_failures=RESTARTS),
         )
         trainable = tune.with_resources(start_trial, _resources)
-        tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
+        with ray_internals.no_census_of_callbacks():
+            tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
     if session.problem or session.driver.live:
         raise session.problem or KeyboardInterrupt
