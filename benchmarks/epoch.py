@@ -27,15 +27,15 @@ def run(scratch: Path) -> Iterator[str]:
     torch.set_num_threads(1)
     workloads.save(data := workloads.cub_shaped(), file := scratch / "data.npz")
     train, test = plain_torch.tensors(file, 0), plain_torch.tensors(file, 2)
-    for name, own in MODELS.items():
-        config = own | {"data.name": "arrays", "model.name": name, "train.batch_size": plain_torch.BATCH}
+    for name, keys in MODELS.items():
+        config = keys | {"data.name": "arrays", "model.name": name, "train.batch_size": plain_torch.BATCH}
         config |= {"model.concept_weight": CONCEPT_WEIGHT, "train.epochs": EPOCHS}
         ours = Run(RunConfig.parse(config), data)
         others: dict[str, torch.nn.Module] = {"pytorch-concepts": plain_torch.Peer(name, 512, 112, 200)}
         others |= {"a bare loop": plain_torch.BareCbm(512, 112, 200)} if name == "cbm" else {}
         loops: list[Iterator[Any]] = [
             Trainer(ours).epochs(),
-            *(plain_torch.epochs(m, train, EPOCHS, CONCEPT_WEIGHT, own["train.lr"]) for m in others.values()),
+            *(plain_torch.epochs(m, train, EPOCHS, CONCEPT_WEIGHT, keys["train.lr"]) for m in others.values()),
         ]
         mine, *theirs = medians([partial(next, loop) for loop in loops], EPOCHS)
         yield f"{name}: {mine:.3f} s, accuracy {cbmcore.evaluate(ours)['accuracy', 112]:.1%}, {_size(ours.model)}"

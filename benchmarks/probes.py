@@ -67,7 +67,7 @@ def run(scratch: Path) -> Iterator[str]:
     )
     z = (z - z[:ROWS].mean(0)) / z[:ROWS].std(0)
     gaps, pair_times = [], []
-    for i, j in [(own, own + step) for own in range(0, CONCEPTS, 14) for step in (0, -1, 7)]:
+    for i, j in [(first, first + step) for first in range(0, CONCEPTS, 14) for step in (0, -1, 7)]:
         probe = MLPClassifier((32,), batch_size=512, max_iter=25, learning_rate_init=1e-2, random_state=0)
         pair_times.append(seconds(lambda: probe.fit(z[fit, i, None], concepts[fit, j])))  # noqa: B023
         gaps.append(

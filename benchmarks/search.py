@@ -66,8 +66,8 @@ def run(scratch: Path) -> Iterator[str]:
         for side, trace in zip(spent, pair, strict=True):
             side.append(next((epochs for epochs, score in trace if score >= best - 0.005), float("inf")))
     yield f"on {origin}, with {OUR_BUDGET} and {RANDOM_BUDGET} epochs; inf means that it never came that close"
-    for name, side, own in zip(("TPE with ASHA", "random search"), spent, (traces[::2], traces[1::2]), strict=True):
+    for name, side, of_side in zip(("TPE with ASHA", "random search"), spent, (traces[::2], traces[1::2]), strict=True):
         yield (
             f"{name}: median {median(side):g} epochs of {side}; best scores "
-            f"{[round(max(s for _, s in t), 3) for t in own]}"
+            f"{[round(max(s for _, s in t), 3) for t in of_side]}"
         )

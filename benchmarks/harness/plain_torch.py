@@ -25,6 +25,8 @@ def tensors(file: str | Path, split: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class BareCbm(nn.Module):
+    """A CBM of two linear layers, with no library around it."""
+
     def __init__(self, features: int, concepts: int, classes: int) -> None:
         super().__init__()
         self.encoder, self.head = nn.Linear(features, concepts), nn.Linear(concepts, classes)
@@ -37,6 +39,8 @@ class BareCbm(nn.Module):
 
 
 class Peer(nn.Module):
+    """A CBM or a CEM from pytorch-concepts."""
+
     def __init__(self, name: str, features: int, concepts: int, classes: int) -> None:
         from torch_concepts import Annotations
         from torch_concepts.nn import ConceptBottleneckModel, ConceptEmbeddingModel

@@ -171,6 +171,9 @@ def tidy(
     if _starts_with_units(list(named.values()), np.flatnonzero(filled)[:_ROWS_BELOW_UNITS]):
         notes += (f"Row {lines[filled.argmax()]} of {private(path.name)} holds units, and was skipped.",)
         filled[filled.argmax()] = False
+    if _ends_with_totals(list(named.values()), last := int(np.flatnonzero(filled)[-1])) and filled.sum() > 1:
+        notes += (f"Row {lines[last]} of {private(path.name)} holds totals, and was skipped.",)
+        filled[last] = False
     table = TextTable(named, dict.fromkeys(named, Places((path.name,), np.zeros(len(lines), np.int8), lines)), notes)
     return table if filled.all() else table.take(np.flatnonzero(filled))
 
@@ -187,3 +190,11 @@ def _starts_with_units(columns: list[pa.ChunkedArray], rows: Array) -> bool:
         known = [cell.replace(",", ".") for cell in below if cell not in MISSING]
         has_unit |= len(known) > 1 and all(re.match(NUMBER, cell) for cell in known) and not re.match(r"\W?\d", first)
     return has_unit
+
+
+def _ends_with_totals(columns: list[pa.ChunkedArray], last: int) -> bool:
+    """Whether the last row starts with a word such as Total, which no other row has there."""
+    first = next(column for column in columns if column[last].as_py() not in ("", None))
+    if not is_text(first) or not re.fullmatch(r"(grand )?totals?:?|sum:?", fold(first[last].as_py())):
+        return False
+    return pc.sum(pc.equal(first, first[last])).as_py() == 1

@@ -102,6 +102,14 @@ def test_a_quoted_cell_after_a_space_loses_its_quotes(tmp_path):
     assert load(tmp_path, "\n".join(["label, red, feature:x", *lines])).concepts[0].kind == "binary"
 
 
+def test_a_last_row_of_totals_is_no_sample_unless_that_is_a_class(tmp_path):
+    text = SMALL.to_csv(index=False)
+    dataset = load(tmp_path, f"{text}Total,,,1.5,2.5\n", "target: label")
+    assert len(dataset) == len(SMALL) and "holds totals" in " ".join(dataset.notes)
+    named = SMALL.assign(label=["partial", "total"] * (len(SMALL) // 2))
+    assert len(load(tmp_path, named.to_csv(index=False), "target: label")) == len(SMALL)
+
+
 def test_a_row_of_units_does_not_shift_the_rows_that_a_split_lists(tmp_path):
     header, *rows = SMALL.to_csv(index=False).splitlines()
     (tmp_path / "test.txt").write_text("0\n1\n2\n39\n")
