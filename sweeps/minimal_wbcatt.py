@@ -3,8 +3,8 @@
     python sweeps/minimal_wbcatt.py --data WBCATT_FOLDER
 
 People labelled each cell, so the kept attributes don't determine the others as a bird's class does, and URR has room.
-The paper doesn't use this dataset, so every setting is ours. `quick` freezes ResNet-18 and takes ten minutes on two
-cores. `paper` fine-tunes it, and each seed draws its own attributes.
+The paper doesn't use this dataset, so every setting is ours. `quick` freezes ResNet-18; its results are in
+docs/recipes/minimal-paper.md. `paper` fine-tunes it, and each seed draws its own attributes.
 """
 
 from sweeps import ByPreset, Study

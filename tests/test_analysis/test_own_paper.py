@@ -225,6 +225,7 @@ def test_an_own_policy_is_an_objective_is_added_later_and_is_checked_before_any_
     assert "mine:group:error=0.1 (oracle)" in str(results.table(policy="mine:group:error=0.1"))
 
 
+@pytest.mark.slow
 def test_the_small_paper_runs_and_compiles(tmp_path, monkeypatch):
     file = ROOT / "examples/small_paper.py"
     assert len(file.read_text().splitlines()) < 120

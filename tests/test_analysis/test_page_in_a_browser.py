@@ -54,7 +54,7 @@ def test_a_long_table_unfolds_sorts_and_filters_by_keyboard(address, page):
         table.get_by_role("button", name="Balanced score").press("Enter")
         scores = [float(text.split()[0]) for text in column(5)]
         assert len(scores) == 15 and scores == sorted(scores, reverse=is_falling)
-    page.get_by_role("searchbox").press_sequentially("not LEARNT")
+    page.get_by_role("searchbox").press_sequentially("COIN")
     assert column(2) == ["coin"] * 5 and page.locator("output:visible").inner_text() == "5 of 15 rows"
     assert page.locator("h3:visible a", has_text="csv").first.get_attribute("href").endswith("by_concept.csv")
 

@@ -16,13 +16,14 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-import cbmcore
 from cbmcore.base.device import resolve_precision, unusable_gpu
 from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.inputs import ImageFiles, Vectors
+from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.weights import Weights
 from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.training import run as run_module
 from cbmcore.training.config import RunConfig
@@ -149,7 +150,7 @@ def test_it_resumes_and_exports(case, vectors, folder, tmp_path):
             return
         seen = run.observe("val")
         expected = seen.output().argmax(1).tolist()
-        cbmcore.export(run, tmp_path)
+        cut_to_budget(Weights.of(run), None, 0.9, {}).write(tmp_path)
     for device in (gpu(), best_device(CPU)):
         with device:
             predictor = Predictor(tmp_path)

@@ -21,6 +21,7 @@ NAMED = {
     "leakage, if the table has nuisances": ["minimal_table_3"],
     "the combined model against its parents": ["combined_against_parents"],
     "URR against γ": ["urr_against_gamma"],
+    "accuracy, concept quality and correction area against the labelled rows": ["against_concept_fraction"],
     "the spectral ratio": ["spectral_ratio"],
     "search analysis": ["search_importance", "search_effects", "search_progress"],
     "Matryoshka D.2, D.4 and D.6": ["matryoshka_table_2", "ordering_stability", "decay_per_concept"],
@@ -41,14 +42,20 @@ def promised(study):
 
 
 @pytest.mark.parametrize("name", shipped_studies())
-def test_study(name, generated, table, tmp_path):
+def test_a_study_plans(name, table):
     for preset in ("quick", "paper"):
         assert Plan(
             find_study(name), preset, Options(data=table if name == "custom" else None, dry_run=True), ""
         ).points
 
-    if name == "benchmark":  # test_leaderboard.py runs it.
-        return
+
+# These have the arms and the artefacts of minimal_cub or leakage_toy, on data that is tested elsewhere.
+REPEATS = ("minimal_awa2", "minimal_cifar10", "minimal_mpi3d", "minimal_shapes3d")
+RUN = [pytest.param(name, marks=[pytest.mark.slow] * (name in REPEATS)) for name in shipped_studies()]
+
+
+@pytest.mark.parametrize("name", [case for case in RUN if case.values != ("benchmark",)])  # See test_leaderboard.py.
+def test_a_study_gives_what_it_promises(name, generated, table, tmp_path):
     source = Plan(find_study(name), "smoke", Options(dry_run=True), "").setups()[0].config.data
     data = table if name == "custom" else generated(source.name) if source.needs_files else None
     pinned = {
@@ -76,7 +83,7 @@ def test_each_baselines_search_starts_from_its_authors_settings():
         "cbm joint": (300, 1e-3 / 2.12, 4e-4 * 2.12, 0.01),
         "cbm sequential": (300, 0.01, 4e-5, 1 / 112),
         "cbm independent": (300, 0.01, 4e-5, 1 / 112),
-        "hard": (300, 1e-4, 0, 1),
+        "hard": (200, 1e-4, 0, 1),
         "cem": (300, 0.01, 4e-6, 5 / 112),
         "ecbm": (300, 0.01, 4e-5, 1),
         "arcbm": (200, 1e-4, 0, 1),

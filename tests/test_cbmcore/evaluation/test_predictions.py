@@ -69,7 +69,8 @@ def test_task_metrics_and_tables_equal_scikit_learns_on_the_stored_predictions(i
     tables = analysis.tables(results)
     by_class = tables["test/by_class"].set_index("Class").loc[classes]
     scores = metrics.precision_recall_fscore_support(truth, predicted, labels=classes, zero_division=np.nan)
-    np.testing.assert_allclose(by_class[["Precision", "Recall", "F1"]].astype(float).T / 100, scores[:3])
+    expected = np.where(scores[3] > 0, scores[:3], np.nan)  # A class without samples isn't scored.
+    np.testing.assert_allclose(by_class[["Precision", "Recall", "F1"]].astype(float).T / 100, expected)
     assert by_class.Samples.tolist() == scores[3].tolist()
     assert (by_class.AUROC.dropna() / 100).to_dict() == pytest.approx(areas)
     confusion = tables["test/confusion"].filter(like="As ").to_numpy()

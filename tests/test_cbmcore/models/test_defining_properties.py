@@ -163,8 +163,7 @@ def test_by_default_a_small_head_trusts_corrections_among_many_classes(name, tmp
 
     def corrected(keys):
         config = {"data.name": "table", "model.name": name, "model.nesting": "3-7", "model.concept_weight": 0.1}
-        return cbmcore.evaluate(cbmcore.train(config | {"train.lr": 0.03, "train.batch_size": 64} | keys, table))[
-            "corrected_accuracy", 7
-        ]
+        config |= {"train.lr": 0.03, "train.head_lr": 0.1, "train.batch_size": 64}
+        return cbmcore.evaluate(cbmcore.train(config | keys, table))["corrected_accuracy", 7]
 
     assert corrected({}) > 0.97 and corrected({"model.training_corrections": 0}) < 0.7

@@ -89,8 +89,8 @@ def test_text_features_are_those_of_sentence_transformers(pooling, generated, re
     cbmcore.export(run, tmp_path / "model")
     shutil.rmtree(folder)
     seen = run.observe("test")
-    prediction = Predictor(tmp_path / "model").predict(dataset.inputs.values[seen.rows[0]])
-    assert prediction.probability == pytest.approx(seen.output().softmax(1)[0].max().item(), abs=1e-4)
+    encoded = Predictor(tmp_path / "model").encode(dataset.inputs.values[seen.rows[0]])
+    np.testing.assert_allclose(encoded.state, seen.state[0], atol=1e-4)
 
 
 def test_a_plain_text_encoder_gets_the_mean_of_its_tokens_without_padding(generated, reviews):
@@ -131,8 +131,9 @@ def test_an_export_needs_neither_the_encoders_folder_nor_its_code(name, frozen, 
     shutil.rmtree(folder)
     seen = run.observe("test")
     inputs = run.dataset.inputs.take(seen.rows)
-    results = Predictor(tmp_path / "model").predict_many(inputs.values if name == "bert" else inputs.paths())
-    assert [r.probability for _, r in results] == pytest.approx(seen.output().softmax(1).amax(1).tolist(), abs=1e-3)
+    model = Predictor(tmp_path / "model")
+    encoded = model.encode_prepared(list(map(model.prepare, inputs.values if name == "bert" else inputs.paths())))
+    np.testing.assert_allclose(np.stack([sample.state for sample in encoded]), seen.state, atol=1e-3)
 
 
 def test_a_fine_tuned_text_encoder_learns_from_word_order(generated, reviews):
@@ -180,8 +181,8 @@ def test_an_own_backbone_with_its_checkpoint_is_frozen_and_exports(generated, tm
     expected = network(pixels.permute(2, 0, 1)[None] / 255)[0].detach()
     np.testing.assert_allclose(features_of(dataset, name="mine", weights=str(file))[1], expected, atol=1e-5)
     seen = run.observe("test")
-    prediction = Predictor(cbmcore.export(run, tmp_path / "model")).predict(dataset.inputs.paths()[seen.rows[0]])
-    assert prediction.probability == pytest.approx(seen.output().softmax(1)[0].max().item(), abs=1e-4)
+    encoded = Predictor(cbmcore.export(run, tmp_path / "model")).encode(dataset.inputs.paths()[seen.rows[0]])
+    np.testing.assert_allclose(encoded.state, seen.state[0], atol=1e-4)
 
     assert cbmcore.train(QUICK | keys | {"backbone.weights": ""}, generated("cub")).network.backbone is not None
     safetensors.torch.save_file({"0.bias": torch.zeros(5)}, partial := tmp_path / "partial.safetensors")

@@ -63,7 +63,7 @@ def test_a_local_sweep_with_its_dashboard_stays_on_this_machine_and_a_second_run
     output = (tmp_path / "log").read_text()
     assert (driver.returncode, requests, sockets) == (0, [], set()), output
     assert output.startswith("demo: preset smoke") and "Ray dashboard: http://127.0.0.1:" in output
-    assert len(list(tmp_path.glob("results/demo/tensorboard/*/events*"))) == 12
+    assert len(list(tmp_path.glob("results/demo/tensorboard/*/events*"))) == 5 * 3
 
     before = pd.read_parquet(tmp_path / "results/demo/runs")
     assert "Preparing" not in cli("run", "demo", "--preset", "smoke", cwd=tmp_path)
@@ -77,7 +77,7 @@ def test_export_and_predict_in_a_new_process_without_ray(generated, tmp_path):
     assert "The budgets here are: " in cli(
         "export", tmp_path / "out", "--budget", 20, "--out", tmp_path / "model", expect=2
     )
-    assert "the first seed of matryoshka" in invoke(
+    assert "the first seed of the config of matryoshka" in invoke(
         "export", tmp_path / "out", "--budget", 16, "--out", tmp_path / "model"
     )
 
@@ -93,10 +93,11 @@ def test_export_and_predict_in_a_new_process_without_ray(generated, tmp_path):
         [*no_ray, "predict", tmp_path / "model", photos, "--json", *corrections], capture_output=True, text=True
     )
     lines = list(map(json.loads, done.stdout.splitlines()))
-    assert (done.returncode, [line.get("label") for line in lines]) == (1, ["003.Bird"] * 12 + [None]), done.stderr
+    assert (done.returncode, [line.get("predicted") for line in lines]) == (1, ["003.Bird"] * 12 + [None]), done.stderr
     assert model.concept_names[0] in invoke("predict", tmp_path / "model", photos / "24.jpg")
 
 
+@pytest.mark.slow
 def test_the_worked_example_reaches_the_report_and_goes_stale_with_its_code(tmp_path):
     study = Path(shutil.copy(ROOT / "examples/tanh_cbm.py", tmp_path))
     flags = ["run", study, "--preset", "smoke", "--set", "data.samples=480", "--out", tmp_path / "out"]

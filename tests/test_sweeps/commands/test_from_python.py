@@ -12,6 +12,7 @@ import analysis
 from cbmcore import UserError
 from sweeps import Arm, Study
 from sweeps.engine.planning.closure import Closure
+from sweeps.engine.planning.source_text import LocalModules
 from sweeps.engine.planning.study_files import _is_study_file
 
 from support import cli
@@ -131,10 +132,10 @@ def test_workers_import_a_file_only_if_that_gives_them_everything(ending, expect
         ("self.classifier(state)", "self.classifier(state.tanh())", True),
     ],
 )
-def test_the_key_of_a_model_without_a_file(old, new, changes):
+def test_the_key_of_a_model_without_a_file(old, new, changes, tmp_path):
     def described(code):
         exec(code, cell := {"__name__": "__main__"})
-        return Closure(cell["Own"]).describe(cell["Own"])
+        return Closure(cell["Own"], LocalModules(tmp_path)).describe(cell["Own"])
 
     assert (described(MODEL) != described(MODEL.replace(old, new))) == changes
 
@@ -145,7 +146,7 @@ def test_mistaken_keywords_are_named_and_a_dry_run_writes_nothing(table, tmp_pat
         study.run(preset="quik")
     with pytest.raises(UserError, match="seeds=0 must be a whole number"):
         study.run(seeds=0)
-    with pytest.raises(TypeError, match="sampeler"):
+    with pytest.raises(UserError, match="Did you mean 'sampler'"):
         study.run(sampeler="tpe")
     assert study.run(data=table, out=tmp_path / "out", dry_run=True).runs.empty
     assert not list(tmp_path.iterdir())

@@ -36,7 +36,7 @@ def test_each_row_gets_its_own_corrections_and_a_bad_row_costs_only_itself(suffi
         largest = max(expected.concepts, key=lambda concept: abs(concept.contribution))
         assert found.because[row].startswith(largest.name)
         assert found[f"contribution:{largest.name}"][row] == pytest.approx(largest.contribution, abs=1e-4)
-    assert "'feature:3' is missing" in found.error[4] and "takes yes or no" in found.error[5]
+    assert "'feature:3' is empty" in found.error[4] and "takes yes or no" in found.error[5]
     assert found.id[0] == ("'=1+1" if suffix == "csv" else "=1+1")
 
 
@@ -69,8 +69,8 @@ def test_tables_of_texts_and_of_paths(generated, tmp_path):
         ("images", cbmcore.train(images, generated("cub")), tmp_path / "paths.csv", paths),
     ]:
         invoke("predict", folder := cbmcore.export(run, tmp_path / name), file, "--out", tmp_path / "out.csv")
-        expected = [result.probability for _, result in cbmcore.Predictor(folder).predict_many(samples)]
-        assert pd.read_csv(tmp_path / "out.csv").probability.tolist() == pytest.approx(expected, abs=1e-5)
+        expected = [result.probability or np.nan for _, result in cbmcore.Predictor(folder).predict_many(samples)]
+        assert pd.read_csv(tmp_path / "out.csv").probability.tolist() == pytest.approx(expected, abs=1e-5, nan_ok=True)
     assert "Check next" in invoke("predict", tmp_path / "text", "good food")
     printed = invoke("predict", tmp_path / "images", paths[0])
     assert "--all shows the other 102 concepts" in printed

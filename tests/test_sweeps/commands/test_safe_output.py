@@ -104,7 +104,7 @@ def test_a_killed_export_leaves_the_old_model_or_the_new_one(method, calls, here
         cbmcore.export("results", "model", budget=4)
     assert len(Predictor("model").concept_names) == (8 if (method, calls) == ("rename", 0) else 4)
     assert len(Predictor(cbmcore.export("results", "model", budget=2)).concept_names) == 2
-    assert sorted(os.listdir("model")) == ["model.json", "model.safetensors"]
+    assert sorted(os.listdir("model")) == ["MODEL_CARD.md", "model.json", "model.safetensors"]
 
 
 def test_a_report_replaces_only_its_own_unchanged_files(here, table, capsys, monkeypatch):
@@ -122,8 +122,8 @@ def test_a_report_replaces_only_its_own_unchanged_files(here, table, capsys, mon
 
     sweep_here(Study("?", [Arm("a")], BASE, seeds=1, name="other"), "other", data=table)
     assert "holds the report of test" in refusal("other", "--out", "results/report")
-    (edited := Path("results/report/test/tables/best.tex")).write_text("edited")
-    assert "best.tex" in refusal("results")
+    (edited := Path("results/report/test/runs.csv")).write_text("edited")
+    assert "runs.csv" in refusal("results")
     assert report.main(["other", "--out", "results/report", "--overwrite"]) == 0 and not edited.exists()
 
 
@@ -165,6 +165,7 @@ OWN_GROUND = {
     "cbmcore/store/output.py", "cbmcore/store/folder.py", "cbmcore/base/cache.py", "cbmcore/base/keyed_rows.py",
     "cbmcore/data/download.py", "sweeps/engine/cluster.py", "sweeps/engine/ray_backend/shipping.py",
     "sweeps/engine/commands/dashboards.py", "sweeps/engine/commands/rehearse.py",
+    "cbmcore/data/table/structured.py", "sweeps/engine/serving/page.py",
 }  # fmt: skip
 WRITING = {
     "write_text",

@@ -118,7 +118,7 @@ def test_a_search_prunes_confirms_on_fresh_seeds_and_grows(table, tmp_path):
     assert sweep_here(SEARCH, tmp_path, data=table).trained == []
     more = sweep_here(SEARCH, tmp_path, data=table, samples=14)
     assert not set(more.trained) & set(first.trained) and len(more.trained) in (8, 10)
-    runs = analysis.load(tmp_path).runs
+    runs = analysis.load(tmp_path).runs.sort_values("trial")  # Of equal trials, the earliest wins.
     ((variant,),) = (c.variants for c in comparisons(analysis.load(tmp_path)))
     assert variant.row["config_id"] == runs.config_id[runs.objective.where(runs.role == "search").idxmax()]
 

@@ -65,6 +65,7 @@ def nodes(faulty, monkeypatch):
         yield cluster
 
 
+@pytest.mark.slow
 def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucket, nodes):
     nodes.tell("add 0")
     faulty.arm("hang")

@@ -14,6 +14,7 @@ import analysis
 from cbmcore.base.errors import ResultsError
 from cbmcore.store.folder import Folder
 from cbmcore.store.lease import Lease
+from cbmcore.store.reading import read_status
 
 from support import cli, figures_of, processes_of, undisturbed, wait_for
 
@@ -94,13 +95,13 @@ def test_a_full_disk_stops_the_sweep_and_the_store_still_opens(faulty):
 
 def test_a_sweep_on_another_machine_keeps_the_store_until_its_heartbeat_stops(tmp_path):
     with Lease(Folder(tmp_path)).held():
-        status = Folder(tmp_path).status() | {"host": "elsewhere"}
+        status = read_status(Folder(tmp_path)) | {"host": "elsewhere"}
     (tmp_path / "status.json").write_text(json.dumps(status))
     with pytest.raises(ResultsError, match="on elsewhere"), Lease(Folder(tmp_path)).held():
         pass
     (tmp_path / "status.json").write_text(json.dumps(status | {"updated": status["updated"] - 61}))
     with Lease(Folder(tmp_path)).held():
-        assert Folder(tmp_path).status()["host"] != "elsewhere"
+        assert read_status(Folder(tmp_path))["host"] != "elsewhere"
 
 
 def test_a_dead_raylet_stops_a_local_sweep_at_once(faulty):

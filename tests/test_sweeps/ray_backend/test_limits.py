@@ -77,7 +77,7 @@ def test_a_signal_ends_a_sweep_as_ctrl_c_does_and_a_confined_sweep_keeps_to_its_
     environment = {name: value for name, value in os.environ.items() if name != "RAY_TMPDIR"} | {"TMPDIR": str(long)}
     one_cpu = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))}); "
     faulty.arm("hang")
-    driver = faulty.start(["hang"], "--seeds", 2, "--address", "local", prelude=one_cpu, env=environment)
+    driver = faulty.start(["hang"], "--seeds", 2, "--pack", 1, "--address", "local", prelude=one_cpu, env=environment)
     wait_for(lambda: faulty.hanging() or driver.poll() is not None)
     wait_for(lambda: "1 running, 1 left" in cli("status", faulty.out), 30)
     (os.killpg if stop == signal.SIGHUP else os.kill)(driver.pid, stop)  # A closing terminal tells the whole group.

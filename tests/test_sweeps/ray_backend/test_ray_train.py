@@ -10,41 +10,22 @@ from sweeps.engine.execution.worker import committed_outcome
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
+from sweeps.protocols import AS_PUBLISHED
 
 from support import cli, sweep_here
 
 
 def test_ray_train_resumes_a_dead_worker_and_gives_the_weights_of_a_single_one(faulty):
     faulty.arm("die")
-    cli(
-        *faulty.arguments(
-            ["die"],
-            "--workers",
-            2,
-            "--set",
-            "model.name=matryoshka",
-            "--set",
-            "model.level_sampling=random",
-            "--set",
-            "train.optimizer=sgd",
-        )
-    )
+    # Corrections in training are drawn by each worker for itself, so two workers can't repeat one's.
+    pinned = AS_PUBLISHED | {"model.name": "matryoshka", "model.level_sampling": "random", "train.optimizer": "sgd"}
+    flags = [word for key, value in pinned.items() for word in ("--set", f"{key}={value}")]
+    cli(*faulty.arguments(["die"], "--workers", 2, *flags))
     (run,) = analysis.load(faulty.out).runs.to_dict("records")
     assert (run["status"], run["workers"], (faulty.folder / "die").exists()) == ("done", 2, False)
     assert faulty.steps("die") <= 2 * (9 * 4 + 2)
 
-    keys = {
-        key: run[key]
-        for key in (
-            "data.name",
-            "model.name",
-            "model.level_sampling",
-            "train.optimizer",
-            "train.epochs",
-            "train.batch_size",
-            "train.lr",
-        )
-    }
+    keys = pinned | {key: run[key] for key in ("data.name", "train.epochs", "train.batch_size", "train.lr")}
     sweep_here(Study("?", [Arm("alone")], keys, seeds=1), faulty.folder / "alone", data=faulty.table)
     two, one = (
         safetensors.torch.load_file(next(folder.glob("weights/*"))) for folder in (faulty.out, faulty.folder / "alone")
