@@ -63,7 +63,7 @@ def screening(rows=1200, seed=0):
     ill, site = rng.random(rows) < 1 / 8, rng.choice(["A", "B", "C"], rows)
     signs = (rng.random((rows, 2)) < np.where(ill, 0.9, 0.1)[:, None]).astype(int)
     features = np.repeat(signs, 2, 1) + rng.normal(size=(rows, 4)) * np.where(site == "C", 2, 0.5)[:, None]
-    site[:12] = "<i>D"
+    site = np.where(np.arange(rows) < 6, "<i>D", site)
     columns = {"label": np.where(ill, "<b>melanoma", "benign"), "veil": signs[:, 0], "streaks": signs[:, 1]}
     columns |= {"coin": rng.integers(2, size=rows), "site": site}
     return pd.DataFrame(columns | {f"feature:{j}": features[:, j].round(4) for j in range(4)})

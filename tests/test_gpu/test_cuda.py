@@ -150,7 +150,8 @@ def test_it_resumes_and_exports(case, vectors, folder, tmp_path):
             return
         seen = run.observe("val")
         expected = seen.output().argmax(1).tolist()
-        cut_to_budget(Weights.of(run), None, 0.9, {}).write(tmp_path)
+        provenance = {"config": run.config.dotted(), "data_fingerprint": "", "data_notes": ()}
+        cut_to_budget(Weights.of(run), None, 0.9, provenance).write(tmp_path)
     for device in (gpu(), best_device(CPU)):
         with device:
             predictor = Predictor(tmp_path)
