@@ -1,6 +1,7 @@
 """Choosing the device and the precision. This file has the one private name of torch that we use."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 
@@ -38,3 +39,13 @@ def resolve_precision(precision: str, device: torch.device) -> str:
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     half = torch.float16 if precision == "fp16" else torch.bfloat16
     return torch.autocast(device.type, half, enabled=precision != "fp32")
+
+
+@contextmanager
+def denormals_flushed() -> Iterator[None]:
+    """Take numbers under 1e-38 as 0. A sure model's gradients are full of them, and each is slow on a CPU."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)

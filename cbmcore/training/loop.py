@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.device import seed_device
+from cbmcore.base.device import denormals_flushed, seed_device
 from cbmcore.base.progress import PULSE
 from cbmcore.models.protocol import Phase, Step
 from cbmcore.training.config import unused_head_rate, within
@@ -152,6 +152,7 @@ class Trainer:
         rates = [config.rate(number, total, epoch) * config.step_factor**self._stopping.drops for number in numbers]
         return EpochPlan(seed, augment, draws, batches, steps, rates)
 
+    @denormals_flushed()
     def _epoch(self, phase: Phase, epoch: int, feed: Feed, most_steps: int | None = None) -> dict[str, float]:
         run, config, parallel = self.run, self.config, self.run.parallel
         seed, augment, draws, batches, steps, rates = self.plan(phase, epoch, len(feed))

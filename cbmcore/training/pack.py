@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from cbmcore.base.device import seed_device
+from cbmcore.base.device import denormals_flushed, seed_device
 from cbmcore.base.progress import PULSE
 from cbmcore.base.section import Section
 from cbmcore.models.parts.batch import Batch
@@ -110,6 +110,7 @@ class Pack:
                 data, step = [t.unflatten(0, (len(plans), -1)) for t in (inputs, *batch)], step._replace(draw=math.nan)
             yield together(step, self._stacked | buffers, self._tensors, self._members, *data)
 
+    @denormals_flushed()
     def train_epoch(self) -> None:
         """Each trainer then gives this epoch as its next."""
         started, plans, recorded = time.perf_counter(), self._plans(), []

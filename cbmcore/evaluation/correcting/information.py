@@ -5,12 +5,14 @@ chances r of each answer in each class. A group's answers are independent given 
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cbmcore.evaluation.correcting.policy import POLICIES, Rule, parse_policy
 from cbmcore.evaluation.correcting.situation import Situation
 
 _MOST_JOINT_ANSWERS = 256  # A group with more is cut into blocks, whose gains are added. That can only overstate it.
+_LOG_NEGLIGIBLE = -23  # A class this unlikely changes no gain in float32.
 
 
 class Interview:
@@ -26,7 +28,7 @@ class Interview:
         count = int(seen.units.max()) + 1
         entropies = torch.special.entr(self._chances).sum(2)
         noise = entropies.new_zeros(len(seen), count, model.outputs).index_add_(1, seen.units, entropies)
-        self._by_class = torch.cat([joint, noise], 1).mT.contiguous()  # [N, C, answers + units]
+        self._by_class = torch.cat([joint, noise], 1).mT.flatten(0, 1).contiguous()  # [N · C, answers + units]
 
     def _joint_answers(self) -> tuple[Tensor, Tensor]:
         """The chance [N, answers, C] of each possible answer to each unit, and the unit [answers] of each."""
@@ -52,8 +54,11 @@ class Interview:
         answers = self._chances[sample, concept, seen.model.answer_indices(values)[sample, concept]]
         self._logits = self._logits.index_add(0, sample, answers.clamp(min=1e-37).log())
 
-        beliefs = self._logits.log_softmax(1).clamp(min=-50).exp()  # Smaller numbers would slow a CPU down.
-        expected = torch.bmm(beliefs[:, None], self._by_class)[:, 0]
+        log_beliefs = self._logits.log_softmax(1)
+        is_left = log_beliefs > _LOG_NEGLIGIBLE  # After a few answers, that is a handful of the classes.
+        places, counts = is_left.flatten().nonzero()[:, 0], is_left.sum(1)
+        beliefs, starts = log_beliefs.flatten()[places].exp(), counts.cumsum(0) - counts
+        expected = F.embedding_bag(places, self._by_class, starts, mode="sum", per_sample_weights=beliefs)
         of_answers, noise = expected.tensor_split([len(self._unit_of_answer)], 1)
         gains = (-noise).index_add(1, self._unit_of_answer, torch.special.entr(of_answers))
         return (gains / self._costs)[:, self._units]
