@@ -41,7 +41,6 @@ def test_every_released_flag_exists():
 def test_runs_and_searches_keep_their_ids(name, ids, table):
     study = fresh_study(str(ROOT / "examples/tanh_cbm.py") if name == "tanh_cbm" else name)
     base = pick(study.study.base, "smoke") | AS_PUBLISHED | UPGRADE_STEPS.get(name, {})
-    base = {"train.batch_size": 128} | base
     arms = [arm for arm in pick(study.study.arms, "smoke") if arm.name != "evidence"]
     objective = "score" if name in ("demo", "custom") else study.study.objective
     study = replace(study, study=replace(study.study, base=base, arms=arms, objective=objective))

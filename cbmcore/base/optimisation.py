@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field, PositiveInt
@@ -24,7 +24,7 @@ class TrainConfig(Section):
     head_epochs: PositiveInt | None = None
     """Passes for the head, when it is trained second. Default: `train.epochs`."""
     batch_size: PositiveInt = 128
-    """Samples per optimiser step, over all workers. The default is halved until the training rows fill two batches."""
+    """Samples per optimiser step, over all workers."""
     accumulation: PositiveInt = 1
     """Pass each worker's share of a batch in this many pieces, to save memory."""
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
@@ -72,13 +72,6 @@ class TrainConfig(Section):
     @property
     def watches_validation(self) -> bool:
         return self.keep == "best" or self.patience is not None or self.schedule == "plateau"
-
-    def for_rows(self, rows: int) -> Self:
-        """With one step an epoch, the default epochs and rates would leave a small dataset's head untrained."""
-        size = self.batch_size
-        while "batch_size" not in self.model_fields_set and rows < 2 * size and size > 8:
-            size //= 2
-        return self if size == self.batch_size else self.model_copy(update={"batch_size": size})
 
     def optimiser(
         self, network: nn.Module, head: Iterable[nn.Parameter], backbone: Iterable[nn.Parameter]

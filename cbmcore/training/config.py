@@ -94,7 +94,6 @@ class RunConfig:
         if self.train.mode == "independent":
             config = replace(config, model=self.model.for_independent_training())
         if dataset is not None:
-            config = replace(config, train=self.train.for_rows(len(dataset.rows("train"))))
             config._check_against(dataset)
         return config
 

@@ -13,12 +13,11 @@ import cbmcore
 from cbmcore import UserError
 from cbmcore.data.decoding import Decoding
 from cbmcore.data.inputs import open_image
-from cbmcore.training.config import RunConfig
 
 from support import invoke
 
 CONFIG = {"data.name": "table", "model.name": "cbm", "backbone.name": "small_cnn", "backbone.image_size": 16}
-CONFIG |= {"train.epochs": 30, "train.head_lr": 0.03}
+CONFIG |= {"train.epochs": 15, "train.batch_size": 8, "train.head_lr": 0.03}
 
 
 def scene(rng, label, shape=(16, 16)):
@@ -86,14 +85,6 @@ def test_the_class_reaches_the_network_and_the_export_reads_as_training_did(save
     assert cbmcore.evaluate(run)["accuracy", 2] >= 0.9
     said = [model.encode(path).state for path in run.dataset.inputs.take(seen.rows).paths()]
     np.testing.assert_allclose(np.stack(said), seen.state, atol=1e-3)
-
-
-def test_only_the_default_batch_shrinks_for_a_small_dataset(tmp_path):
-    dataset = cbmcore.load("table", table_of(tall, tmp_path))
-    sizes = [
-        RunConfig.parse(CONFIG | keys).resolve(dataset).train.batch_size for keys in ({}, {"train.batch_size": 128})
-    ]
-    assert (len(dataset.rows("train")), sizes) == (48, [16, 128])
 
 
 def test_one_window_comes_from_the_training_images_unless_it_is_given(tmp_path):

@@ -71,6 +71,6 @@ def test_tables_of_texts_and_of_paths(generated, tmp_path):
         invoke("predict", folder := cbmcore.export(run, tmp_path / name), file, "--out", tmp_path / "out.csv")
         expected = [result.probability or np.nan for _, result in cbmcore.Predictor(folder).predict_many(samples)]
         assert pd.read_csv(tmp_path / "out.csv").probability.tolist() == pytest.approx(expected, abs=1e-5, nan_ok=True)
-    assert "Check next" in invoke("predict", tmp_path / "text", pd.read_csv(reviews).review[0])
+    assert "from 2 concepts" in invoke("predict", tmp_path / "text", pd.read_csv(reviews).review[0])
     printed = invoke("predict", tmp_path / "images", paths[0])
     assert "--all shows the other 102 concepts" in printed
