@@ -208,7 +208,9 @@ def _against_gamma(c: Comparison, families: list[list[Variant]]) -> Figure:
         if plain and isinstance(cell := c.cell(plain, metric), Cell):
             axes.axhline(cell.mean, color=colour("cbm"), label=plain.label)
             axes.axhspan(*np.nan_to_num(cell.ends, nan=cell.mean), color=colour("cbm"), alpha=0.15, linewidth=0)
-        axes.set_xscale("symlog", linthresh=min(filter(None, gammas), default=1))
+        least = min(filter(None, gammas), default=1)
+        axes.set_xscale("symlog", linthresh=least)
+        axes.set_xlim(min(gammas, default=0) - 0.2 * least, 1.5 * max([*gammas, least]))
         axes.set_xticks(sorted(gammas), [f"{gamma:g}" for gamma in sorted(gammas)])
         axes.minorticks_off()
         axes.set(xlabel="γ (model.ib_weight)", ylabel=name)
