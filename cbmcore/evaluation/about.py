@@ -170,6 +170,16 @@ OF_PARTS = {
         _IMPURITY,
         "One probe of 32 units for each code predicts all concepts. Continuous concepts are cut at their median.",
     ),
+    "bypass": About(
+        """The accuracy that doesn't pass through the concepts. It is what a model loses when each sample gets the
+        prediction of another sample with the same true concepts. `corrected_bypass` is the same with every concept
+        corrected. It reads only predictions, so it sees side channels too, and doesn't grow with a code's width.
+
+        Where concepts are badly predicted or partly unknown, even a pure model is above 0, so set `hard` beside it as
+        the floor. Where the concepts determine the class, it is near 0 for every model. It is n/a unless 30 samples
+        share their concepts with another.""",
+        r"\mathrm{bypass} = P(\hat y_i = y_i) - P(\hat y_j = y_i), \quad j \ne i, \; c_j = c_i",
+    ),
     "nis": About(
         """The niche impurity score, on at most 10,000 samples. Lower is purer, and chance gives 0.475. A concept's
         niche is the codes whose correlation with it exceeds β in size. One MLP, which isn't retrained, predicts each

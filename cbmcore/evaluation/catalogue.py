@@ -14,6 +14,7 @@ from cbmcore.evaluation.details import DETAILS
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.anec import ANEC
 from cbmcore.evaluation.metrics.baselines import BASELINES
+from cbmcore.evaluation.metrics.bypass import BYPASS
 from cbmcore.evaluation.metrics.calibration import CALIBRATION
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.leakage import AUTHORS_URR, LEAKAGE
@@ -49,6 +50,7 @@ _PARTS = (
     CALIBRATION,
     *LEAKAGE,
     AUTHORS_URR,
+    BYPASS,
     NIS,
     CTL,
     ICL,
