@@ -5,14 +5,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import cached_rows, digest, file_digest
 from cbmcore.base.device import best_device
 from cbmcore.base.errors import UserError
 from cbmcore.data.files import read_lines
-from cbmcore.data.images import pil_chunks
-from cbmcore.data.inputs import Inputs, Texts, Vectors
+from cbmcore.data.images import Preprocessing, pil_chunks
+from cbmcore.data.inputs import Fit, Inputs, Texts, Vectors
+
+Architecture = dict[str, Any]
+"""The arguments of open_clip's `CLIP` that shape its image tower."""
+_NO_TEXT_TOWER = {"context_length": 1, "vocab_size": 1, "width": 1, "heads": 1, "layers": 1}
+_FITS: dict[str, Fit] = {"shortest": "crop", "squash": "stretch"}
 
 
 def read_phrases(path: Path) -> list[str]:
@@ -27,17 +34,61 @@ def similarities(inputs: Inputs, phrases: list[str], clip: str) -> Array:
 
     @torch.no_grad()
     def chunks() -> Iterator[Array]:
-        model, preprocess, tokenize = _load(clip)
-        device = best_device()
-        model.to(device).eval()
-        texts = model.encode_text(tokenize(phrases).to(device), normalize=True)
-        for images in pil_chunks(inputs, "Comparing images with phrases"):
+        model, preprocess, _ = _load(clip)
+        model.to(device := best_device())
+        for images in pil_chunks(inputs, "Encoding images with CLIP"):
             pixels = torch.stack([preprocess(image) for image in images]).to(device)
-            yield (model.encode_image(pixels, normalize=True) @ texts.T).float().cpu().numpy()
+            yield model.encode_image(pixels, normalize=True).float().cpu().numpy()
 
-    weights = file_digest(Path(clip)) if Path(clip).is_dir() else clip
-    weights += " with its own activation" if lacks_quick_gelu(clip) else ""
-    return cached_rows(f"clip/{digest(inputs.fingerprint, phrases, weights)}.npy", len(inputs), chunks)
+    images = cached_rows(f"clip/{digest(inputs.fingerprint, _key(clip))}.npy", len(inputs), chunks)
+    return images @ _embedded(phrases, clip).T
+
+
+def _embedded(phrases: list[str], clip: str) -> Array:
+    """[phrases, E] of unit length."""
+
+    @torch.no_grad()
+    def chunks() -> Iterator[Array]:
+        model, _, tokenize = _load(clip)
+        yield model.encode_text(tokenize(phrases), normalize=True).numpy()
+
+    return cached_rows(f"clip/{digest(phrases, _key(clip))}.npy", len(phrases), chunks)
+
+
+def _key(clip: str) -> str:
+    return file_digest(Path(clip)) if Path(clip).is_dir() else clip
+
+
+class PhraseScorer(nn.Module):
+    """CLIP's image tower with the embeddings of some phrases. It gives an export its cosines, as a backbone would."""
+
+    phrases: Tensor
+
+    def __init__(self, architecture: Architecture, phrases: int) -> None:
+        super().__init__()
+        self.architecture = architecture
+        self.tower = _open_clip().CLIP(**architecture, text_cfg=_NO_TEXT_TOWER).visual
+        self.register_buffer("phrases", torch.zeros(phrases, architecture["embed_dim"]))
+
+    def forward(self, images: Tensor) -> tuple[Tensor]:
+        return (F.normalize(self.tower(images), dim=1) @ self.phrases.T,)
+
+
+def pretrained_scorer(phrases: list[str], clip: str) -> tuple[PhraseScorer, Preprocessing]:
+    """What gives the cosines of `similarities` for a new image."""
+    open_clip, model = _open_clip(), _load(clip)[0]
+    config, steps = open_clip.get_model_config(_name_and_weights(clip)[0]), open_clip.get_model_preprocess_cfg(model)
+    if steps["resize_mode"] not in _FITS:
+        raise UserError(f"The CLIP model '{clip}' pads its images in a way that an export can't.")
+    architecture = {name: config[name] for name in ("embed_dim", "vision_cfg")}
+    scorer = PhraseScorer(
+        architecture | {"quick_gelu": config.get("quick_gelu") or lacks_quick_gelu(clip)}, len(phrases)
+    )
+    scorer.tower.load_state_dict(model.visual.state_dict())
+    scorer.phrases = torch.tensor(_embedded(phrases, clip))
+    height, width = (steps["size"],) * 2 if isinstance(steps["size"], int) else steps["size"]
+    look = steps["interpolation"], tuple(steps["mean"]), tuple(steps["std"]), _FITS[steps["resize_mode"]]
+    return scorer, Preprocessing((height, width), (height, width), True, *look)
 
 
 def lacks_quick_gelu(clip: str) -> bool:
@@ -56,9 +107,12 @@ def _open_clip() -> Any:
     return open_clip
 
 
+def _name_and_weights(clip: str) -> tuple[str, str]:
+    return (f"local-dir:{clip}", "") if Path(clip).is_dir() else clip.partition("/")[::2]
+
+
 def _load(clip: str) -> tuple[Any, Any, Any]:
-    open_clip = _open_clip()
-    name, _, weights = (f"local-dir:{clip}", "", "") if Path(clip).is_dir() else clip.partition("/")
+    open_clip, (name, weights) = _open_clip(), _name_and_weights(clip)
     try:
         model, preprocess = open_clip.create_model_from_pretrained(
             name, pretrained=weights or None, force_quick_gelu=lacks_quick_gelu(clip)
@@ -69,4 +123,4 @@ def _load(clip: str) -> tuple[Any, Any, Any]:
             "Name it as ARCHITECTURE/WEIGHTS, such as ViT-B-32-quickgelu/openai, or give a folder in open_clip's "
             "format."
         ) from None
-    return model, preprocess, open_clip.get_tokenizer(name)
+    return model.eval(), preprocess, open_clip.get_tokenizer(name)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from cbmcore.base.device import autocast
+from cbmcore.data.clip import PhraseScorer
 from cbmcore.evaluation.metrics.operating_point import margins
 from cbmcore.exporting.calibration import calibrated
 from cbmcore.exporting.exporter import Export
@@ -24,9 +25,12 @@ class Deployed(nn.Module):
         self.blueprint = Blueprint.from_json(self.description | ({"precision": precision} if precision else {}))
         self.network = Network(self.blueprint, load_weights=False)
         self.network.load_state_dict(within(export.tensors, "network"))
-        self.frozen = None
+        self.frozen: nn.Module | None = None
         if self.blueprint.backbone.frozen and self.blueprint.reads != "features":
-            self.frozen = self.blueprint.pipeline.build(load_weights=False)
+            if clip := self.description["clip"]:
+                self.frozen = PhraseScorer(clip, self.blueprint.side_inputs)
+            else:
+                self.frozen = self.blueprint.pipeline.build(load_weights=False)
             self.frozen.load_state_dict(within(export.tensors, "frozen"))
         fitted = {name: tensor.to(device) for name, tensor in within(export.tensors, "familiarity").items()}
         self.familiarity = Familiarity(**fitted) if fitted else None

@@ -14,11 +14,14 @@ from torch import Tensor
 from cbmcore.base.errors import UserError
 from cbmcore.base.privacy import shareable
 from cbmcore.base.spreadsheets import defused
+from cbmcore.built_in import MODELS
 from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.details import class_table, column_names
 from cbmcore.evaluation.questions import stopping_confidence
 from cbmcore.exporting.model_card import SCORE_TITLES, model_card
+from cbmcore.exporting.phrases import with_clip_as_backbone, with_phrases_as_concepts
 from cbmcore.exporting.weights import Weights
+from cbmcore.models.baselines.phrases import PhraseModel
 from cbmcore.models.cbm import NestedConfig
 from cbmcore.models.parts.hub_encoders import tokeniser_of
 from cbmcore.models.protocol import ConceptModel
@@ -78,12 +81,17 @@ def cut_to_budget(
     scores: Scores | None = None,
 ) -> Export:
     """Keep the first `budget` concepts, or all, and set the stopping rule for the target."""
+    kind, trained_top, scorer = MODELS[weights.blueprint.model.name], len(weights.blueprint.concepts), None
+    if issubclass(kind, PhraseModel):
+        weights = with_phrases_as_concepts(weights)
+        if kind.reads_side_inputs:
+            weights, scorer = with_clip_as_backbone(weights)
+    elif kind.no_concepts:
+        raise UserError(f"{weights.blueprint.model.name} can't be exported for corrections: {kind.no_concepts}.")
     blueprint = weights.blueprint
     network = Network(blueprint, load_weights=False)
     network.load_state_dict(weights.network)
     model = network.model
-    if model.no_concepts:
-        raise UserError(f"{blueprint.model.name} can't be exported for corrections: {model.no_concepts}.")
     top = model.levels[-1]
     budget = top if budget is None else budget
     if budget not in (range(1, top + 1) if model.any_level else model.levels):
@@ -97,7 +105,7 @@ def cut_to_budget(
         for name, tensor in Network(small, load_weights=False).state_dict().items()
     }
     if blueprint.backbone.frozen and blueprint.reads != "features":
-        frozen = blueprint.pipeline.build()
+        frozen = scorer or blueprint.pipeline.build()
         tensors |= {f"frozen.{name}": tensor for name, tensor in frozen.state_dict().items()}
 
     tensors |= {
@@ -106,11 +114,14 @@ def cut_to_budget(
 
     description = {"format_version": FORMAT_VERSION, **small.to_json(), "provenance": provenance}
     description |= {key: shareable(description[key]) for key in ("backbone", "model", "encoder", "provenance")}
+    description["clip"] = scorer and scorer.architecture
     if small.encoder:  # A prompt is part of the model, whatever it looks like.
         description["encoder"]["prompt"] = small.encoder.prompt
     description |= _set_on_validation(weights, model, budget, target_accuracy)
-    scores = scores or {}
-    kept = {name: scores.get((name, top if name == "samples" else budget)) for name in (*SCORE_TITLES, "samples")}
+    scores, level = scores or {}, trained_top if budget == top else budget
+    kept = {
+        name: scores.get((name, trained_top if name == "samples" else level)) for name in (*SCORE_TITLES, "samples")
+    }
     description["test_scores"] = {name: value for name, value in kept.items() if value is not None}
     tokeniser = tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else ""
     return Export(description, tensors, tokeniser, _class_table_csv(model))
@@ -120,7 +131,7 @@ def _set_on_validation(weights: Weights, model: ConceptModel, budget: int, targe
     """Weights of format 1 or 2 hold only what the stopping rule needs."""
     stored = weights.validation
     found: dict[str, Any] = dict.fromkeys(("stopping_rule", "interview", "operating_point", "calibration"))
-    if model.is_classifier:
+    if model.is_classifier and not model.no_concepts:
         plan = stopping_rule.stages(model, budget)
         thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)
         stages = [{"checked": k, "head": head, "threshold": t} for (k, head), t in zip(plan, thresholds, strict=True)]

@@ -52,10 +52,15 @@ def _data(description: dict[str, Any]) -> str:
     inputs = "an image" if description["preprocessing"] else "a text" if description["encoder"] else "a row of features"
     classes = f"one of {len(target['values'])} classes ({_text(some(target['values'], 10))})"
     names = _text(some([concept["name"] for concept in concepts], 10))
+    use = (
+        "They are CLIP phrases, which can't be corrected"
+        if description["side_inputs"]
+        else "An expert can correct them"
+    )
     return (
         f"# A {_text(description['model']['model.name'])} model of {_text(target['name'])}\n\n"
         f"It reads {inputs}, predicts {len(concepts)} concept(s) ({names}), and answers with "
-        f"{classes if target['values'] else 'a number'}. An expert can correct any concept.\n\n## Data\n\n"
+        f"{classes if target['values'] else 'a number'}. {use}.\n\n## Data\n\n"
         f"It was trained on the dataset {_text(provenance['config']['data.name'])}, with the fingerprint "
         f"{provenance['data_fingerprint']}. {_text(' '.join(provenance['data_notes']))}\n"
     )

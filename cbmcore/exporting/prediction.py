@@ -51,7 +51,7 @@ class Explanation:
     """The concepts that speak for the answer, the strongest first."""
     opposing: list[ConceptReading]
     correction: dict[str, bool | str | float]
-    """One concept and its value. Empty if every concept is corrected."""
+    """One concept and its value. Empty if none is left to correct."""
     then: Prediction
     """With that correction too."""
 

@@ -94,6 +94,8 @@ class Predictor:
         self._stages = [_Stage(**stage) for stage in rule["stages"]] if rule else []
         self._interview = self.description["interview"]
         self.concept_names = tuple(concept.name for concept in blueprint.concepts)
+        self.no_corrections = self._model.no_concepts
+        """If it takes no corrections, why."""
         self.seen_hashes = export.tensors["seen"].numpy() if "seen" in export.tensors else None
         """Of the inputs that it was trained or tuned on."""
 
@@ -124,7 +126,8 @@ class Predictor:
         """
         encoded, corrections = self.encode(sample), dict(corrections or {})
         prediction, values = self.predict(encoded, corrections), self._given(corrections)[None]
-        pivot = self._pivot(situation_of(self._model, encoded.state[None], values), prediction)
+        situation = situation_of(self._model, encoded.state[None], values)
+        pivot = {} if self.no_corrections else self._pivot(situation, prediction)
         for_it = [concept for concept in prediction.by_influence() if (concept.contribution or 0) > 0]
         against = [concept for concept in prediction.by_influence() if (concept.contribution or 0) < 0]
         return Explanation(prediction, for_it, against, pivot, self.predict(encoded, corrections | pivot))
@@ -161,7 +164,7 @@ class Predictor:
         encoded, values = self.encode(sample), self._given(corrections or {})[None]
         is_asked = ~values.isnan() | values.new_tensor([name in skipped for name in self.concept_names]).bool()
         situation = situation_of(self._model, encoded.state[None], values)
-        if is_asked.all() or self.is_sure(encoded, corrections):
+        if self.no_corrections or is_asked.all() or self.is_sure(encoded, corrections):
             return None
         return self.concept_names[
             next_concept(self._interview["policy"] if self._interview else "prefix", situation, is_asked)
@@ -177,7 +180,7 @@ class Predictor:
         """
         encoded, rule = self.encode(sample), self.description["stopping_rule"]
         prediction = self.predict(encoded, corrections)
-        if prediction.probability is None or prediction.probability < rule["target_accuracy"]:
+        if not rule or prediction.probability is None or prediction.probability < rule["target_accuracy"]:
             return False
         if not self._interview:
             return not prediction.check_next
@@ -247,6 +250,8 @@ class Predictor:
 
     def _given(self, corrections: Mapping[str, object]) -> Tensor:
         """[K] the expert's values, NaN where there is none."""
+        if corrections and self.no_corrections:
+            raise UserError(f"This model takes no corrections: {self.no_corrections}.")
         position = {fold(name): j for j, name in enumerate(self.concept_names)}
         values = torch.full((len(self.concept_names),), math.nan)
         for name, value in corrections.items():
@@ -264,6 +269,8 @@ class Predictor:
 
     def _progress(self, is_corrected: list[bool]) -> _Progress:
         top = self._model.levels[-1]
+        if self.no_corrections:
+            return _Progress(top, math.inf, ())
         prefix = [*is_corrected, False].index(False)
         next_stop = min((stage.checked for stage in self._stages if stage.checked > prefix), default=top)
         pending = tuple(name for j, name in enumerate(self.concept_names[:next_stop]) if not is_corrected[j])

@@ -45,13 +45,12 @@ class Weights:
     @classmethod
     def of(cls, run: Run, validation: Observed | None = None) -> Self:
         """It needs no other worker if `validation` is given."""
-        validation, tensors = validation or run.observe("val"), {}
-        if not run.model.no_concepts:
-            features = (run.features_alone(split, MOST_ROWS) for split in ("train", "val"))
-            tensors = {f"familiarity.{name}": value for name, value in vars(Familiarity.fit(*features)).items()}
-            tensors["seen"] = torch.from_numpy(run.dataset.seen_hashes)
-        if run.model.is_classifier and not run.model.no_concepts:
-            tensors |= _of_heads(validation) | _of_corrections(validation.labelled())
+        validation, model = validation or run.observe("val"), run.model
+        features = (run.features_alone(split, MOST_ROWS, model.reads_side_inputs) for split in ("train", "val"))
+        tensors = {f"familiarity.{name}": value for name, value in vars(Familiarity.fit(*features)).items()}
+        tensors["seen"] = torch.from_numpy(run.dataset.seen_hashes)
+        if model.is_classifier:
+            tensors |= _of_heads(validation) | ({} if model.no_concepts else _of_corrections(validation.labelled()))
         return cls(run.network.blueprint, run.network.state_dict(), tensors)
 
     def restore(self, config: RunConfig, dataset: Dataset, seed: int, kind: type[R]) -> R:

@@ -64,6 +64,10 @@ class ModelConfig(Section):
         """Per-sample values [N, S] that the model needs beside the features. They are appended to them."""
         return None
 
+    def side_names(self) -> tuple[str, ...]:
+        """What each of those is called, if they have names."""
+        return ()
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -116,6 +120,8 @@ class ConceptModel(nn.Module, ABC):
     needs_frozen_backbone: ClassVar[bool] = False
     no_concepts: ClassVar[str] = ""
     """If the model does not predict the dataset's concepts, why. Corrections are then reported as n/a."""
+    reads_side_inputs: ClassVar[bool] = False
+    """Whether it predicts from its side inputs, in the place of the features."""
     no_onnx: ClassVar[str] = ""
     """If its predictions are known to have no fixed graph, why. Any other model is tried."""
     has_vector_codes: ClassVar[bool] = False

@@ -40,7 +40,8 @@ def best_run(results: StoredResults, budget: int | None) -> tuple[str, str]:
     if done.empty:
         raise ResultsError("No replicate has finished yet, so there is nothing to select.")
     runs = _on_the_main_data(done, planned_order(results))
-    runs = runs[runs.not_applicable == ""].sort_values("seed")
+    is_correctable = runs.not_applicable == ""
+    runs = (runs[is_correctable] if is_correctable.any() else runs).sort_values("seed")
     validation = results.metrics.query("split == 'val'").set_index(["run_id", "metric", "level"]).value.to_dict()
 
     candidates = []

@@ -40,6 +40,7 @@ class Blueprint:
     """That table's decimal mark."""
     gaps: tuple[int, ...] = ()
     """The features that were sometimes empty. Each gets a further input, which is 1 where it is."""
+    side_names: tuple[str, ...] = ()
 
     @property
     def reads(self) -> str:
@@ -70,6 +71,7 @@ class Blueprint:
             tuple(fields["input_names"]),
             fields["decimal"],
             tuple(fields["gaps"]),
+            tuple(fields["side_names"]),
         )
 
 

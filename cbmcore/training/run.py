@@ -117,6 +117,7 @@ class Run:
             names_of(inputs),
             inputs.decimal if isinstance(inputs, Vectors) else "auto",
             inputs.gaps if isinstance(inputs, Vectors) else (),
+            config.model.side_names(),
         )
         self.network = Network(blueprint, load_weights=trained is None).to(self.device)
         self.model = self.network.model
@@ -193,12 +194,12 @@ class Run:
             parts.append(finish(self.network.features(feed.select(part)[0])[0]))
         return self.parallel.concatenate(torch.cat(parts)[: len(mine)])
 
-    def features_alone(self, split: str, most: int | None = None) -> Tensor:
-        """The backbone's features of a split, or of at most so many of its rows, without the other workers."""
+    def features_alone(self, split: str, most: int | None = None, side: bool = False) -> Tensor:
+        """The backbone's features, or the side inputs, of at most so many of a split's rows, without other workers."""
         alone, count = copy(self), len(self.feed(split))
         alone.parallel = SingleProcess()
         index = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most] if most else None
-        return alone.infer(split, "features", index)[:, : self.model.problem.features]
+        return alone.infer(split, "features", index).tensor_split([self.model.problem.features], 1)[side]
 
     def observe(self, split: str, most: int | None = None) -> Observed:
         """The model's states on a split, or on a seeded sample of at most so many rows, those with concepts first."""

@@ -16,8 +16,8 @@ def _from_version_1(blueprint: Json) -> Json:
 
 def _from_version_2(blueprint: Json) -> Json:
     """Version 3 has images that aren't square, a window for deep pixels, the pages of a TIFF file, a table's decimal
-    mark, and empty features. It pools text with the modules of sentence-transformers. An export has an operating
-    point, a calibration, a policy of single questions, and its test scores."""
+    mark, empty features, and a CLIP model's phrases. It pools text with the modules of sentence-transformers. An export
+    has an operating point, a calibration, a policy of single questions, its test scores, and any CLIP tower."""
     preprocessing, encoder = blueprint["preprocessing"], blueprint["encoder"]
     if preprocessing:
         kept = {name: preprocessing[name] for name in ("crop", "interpolation", "mean", "std")}
@@ -33,6 +33,8 @@ def _from_version_2(blueprint: Json) -> Json:
         "encoder": encoder,
         "decimal": decimal,
         "gaps": [],
+        "side_names": [],
+        "clip": None,
         "operating_point": None,
         "calibration": None,
         "interview": None,

@@ -146,7 +146,7 @@ def test_it_resumes_and_exports(case, vectors, folder, tmp_path):
         first, second = resumed(lambda: vector_run(case, vectors, folder))
         assert first == pytest.approx(second, rel=1e-4)
         fit(run := vector_run(case, vectors, folder))
-        if run.model.no_concepts:  # These have no export.
+        if run.model.no_concepts:  # Its export, if any, needs images.
             return
         seen = run.observe("val")
         expected = seen.output().argmax(1).tolist()
@@ -199,7 +199,7 @@ def test_it_evaluates(case, vectors, folder):
     probes = ["leakage", "ordering", "latent_density"] if case in ("minimal_matryoshka", "cem") else []
     policies = ["prefix", "random:error=0.1", "confidence:group", "oracle"]
     if case == "cbm":
-        probes += ["nis", "ctl", "icl", "anec"]
+        probes += ["bypass", "nis", "ctl", "icl", "anec"]
         policies += ["coop", "ectp", "eudtp", "cctp", "validation", "confidence:realign"]
     policies += ["learned:group"] if case == "intcem" else []
     parts = EvalConfig(metrics=("calibration", "stopping_rule", *probes), policies=tuple(policies)).parts()

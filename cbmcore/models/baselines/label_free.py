@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from cbmcore.base.about import About
 from cbmcore.base.errors import UserError
 from cbmcore.base.ranges import LogUniform
-from cbmcore.models.baselines.phrases import NO_CONCEPTS, PhrasesConfig
-from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, Step, register_model
+from cbmcore.models.baselines.phrases import PhraseModel, PhrasesConfig
+from cbmcore.models.protocol import Batch, Problem, Step, register_model
 
 _L1_SHARE = 0.99
 _PROJECTION_ROWS = 50_000
@@ -32,7 +32,7 @@ class LabelFreeConfig(PhrasesConfig):
 
 
 @register_model("label_free")
-class LabelFree(ConceptModel):
+class LabelFree(PhraseModel):
     """The Label-free CBM.
 
     The head minimises CE + sparsity · (0.99 ‖W‖₁ + 0.005 ‖W‖²) by proximal SGD, where the authors use SAGA.
@@ -52,8 +52,6 @@ class LabelFree(ConceptModel):
         "train.schedule": "cosine",
     }  # fmt: skip
     search: ClassVar = {"model.sparsity": LogUniform(5e-5, 5e-3)}
-    needs_frozen_backbone = True
-    no_concepts = NO_CONCEPTS
     projection: Tensor
     """[F, phrases], scaled to unit variance on train, and zero for a dropped phrase."""
     centre: Tensor
@@ -91,9 +89,6 @@ class LabelFree(ConceptModel):
 
     def encode(self, features: Tensor) -> Tensor:
         return features[:, : self.problem.features] @ self.projection - self.centre
-
-    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
-        return self.head(state)
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         ridge = self.config.sparsity * (1 - _L1_SHARE) / 2 * self.head.weight.square().sum()

@@ -3,14 +3,14 @@
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor, nn
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.data.clip import read_phrases, similarities
 from cbmcore.data.dataset import Dataset
-from cbmcore.models.protocol import ModelConfig
-
-NO_CONCEPTS = "its concepts are CLIP phrases, which have no ground truth"
+from cbmcore.models.parts.heads import attribute
+from cbmcore.models.protocol import ConceptModel, Correction, ModelConfig
 
 
 class PhrasesConfig(ModelConfig):
@@ -23,7 +23,10 @@ class PhrasesConfig(ModelConfig):
     clip: str = "ViT-B-16-quickgelu/openai"
     """The CLIP model: open_clip's `ARCHITECTURE/WEIGHTS`, or a folder."""
     similarities: str = ""
-    """Instead of both: a `.npy` file of cosines [samples, phrases], with the rows of `load_dataset`."""
+    """In the place of CLIP: a `.npy` file of cosines [samples, phrases], with the rows of `load_dataset`."""
+
+    def side_names(self) -> tuple[str, ...]:
+        return tuple(read_phrases(Path(self.phrases))) if self.phrases else ()
 
     def side_inputs(self, dataset: Dataset) -> Array:
         if not self.similarities:
@@ -39,4 +42,23 @@ class PhrasesConfig(ModelConfig):
                 f"model.similarities must hold cosines in {len(dataset):,} rows, one a sample. "
                 f"It has the shape {given.shape} and values up to {np.abs(given).max():.3g}."
             )
+        if (names := self.side_names()) and len(names) != given.shape[1]:
+            raise UserError(f"model.phrases has {len(names)} phrases, and model.similarities {given.shape[1]} columns.")
         return given
+
+
+class PhraseModel(ConceptModel):
+    """A model whose state is a score for each phrase, which a linear head reads.
+
+    In its export the phrases are its concepts, each a continuous one.
+    """
+
+    needs_frozen_backbone = True
+    no_concepts = "its concepts are CLIP phrases, which have no ground truth"
+    head: nn.Linear
+
+    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
+        return self.head(state)
+
+    def contributions(self, state: Tensor, correction: Correction, level: int) -> Tensor:
+        return attribute(self.head, state)

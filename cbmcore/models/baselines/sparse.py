@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from cbmcore.base.about import About
 from cbmcore.base.ranges import LogUniform
-from cbmcore.models.baselines.phrases import NO_CONCEPTS, PhrasesConfig
-from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, Step, register_model
+from cbmcore.models.baselines.phrases import PhraseModel, PhrasesConfig
+from cbmcore.models.protocol import Batch, Problem, Step, register_model
 
 _CLIP_LOGIT_SCALE = 100.0
 
@@ -26,7 +26,7 @@ class SparseConfig(PhrasesConfig):
 
 
 @register_model("sparse")
-class Sparse(ConceptModel):
+class Sparse(PhraseModel):
     """The Sparse CBM. Its state is the concept layer's output."""
 
     Config = SparseConfig
@@ -34,15 +34,15 @@ class Sparse(ConceptModel):
         "A concept layer A on CLIP's image-phrase logits u. It needs what `label_free` needs, and can't be corrected.",
         r"L = \mathrm{CE}(B A u, y) + L_{\text{Gumbel}}(A u) \quad \text{or} \quad + \lambda \|A\|_1",
         "Semenov et al. (2024), Sparse Concept Bottleneck Models",
-        "We use the dataset's official split, and train the head.",
+        """We use the dataset's official split, and train the head. An explanation calls each output of A by its phrase,
+        as the authors do, though A mixes them. Its export holds CLIP's image tower, and needs the extra `clip`.""",
     )
     authors: ClassVar = {
         "train.optimizer": "adam", "train.lr": 3e-4, "train.weight_decay": 0.0, "train.batch_size": 128,
         "train.epochs": 10, "train.schedule": "constant",
     }  # fmt: skip
     search: ClassVar = {"train.lr": LogUniform(1e-4, 1e-2)}
-    needs_frozen_backbone = True
-    no_concepts = NO_CONCEPTS
+    reads_side_inputs = True
 
     def __init__(self, config: SparseConfig, problem: Problem) -> None:
         super().__init__(config, problem)
@@ -50,10 +50,7 @@ class Sparse(ConceptModel):
         self.head = nn.Linear(problem.side_inputs, self.outputs, bias=False)
 
     def encode(self, features: Tensor) -> Tensor:
-        return self.concept_layer(_CLIP_LOGIT_SCALE * features[:, self.problem.features :])
-
-    def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
-        return self.head(state)
+        return self.concept_layer(_CLIP_LOGIT_SCALE * features[:, -self.problem.side_inputs :])
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         if self.config.variant == "l1":

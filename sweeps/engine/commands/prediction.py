@@ -55,7 +55,7 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
         elif wanted.as_json:
             print(json.dumps(_json_row(names, result, wanted)), flush=True)
         else:
-            _show(names, result, wanted)
+            _show(names, result, wanted, not model.no_corrections)
     if not seen:
         raise UserError(f"There are no images in {', '.join(inputs)}.")
     if wanted.out:
@@ -168,7 +168,7 @@ def _headline(names: Row, prediction: Prediction) -> str:
     return f"{_name(names)}: {shown(prediction.label)}{chance}, from {prediction.level} concepts"
 
 
-def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted) -> None:
+def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, is_correctable: bool) -> None:
     if isinstance(prediction, UserError):
         say(f"Skipped {_name(names)}: {prediction}" if "row" in names else f"Skipped {prediction}")
         return
@@ -196,11 +196,10 @@ def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted) -> Non
     show_table(["concept", "value", "confidence", "contribution"], rows)
     if len(listed) < len(concepts):
         say(f"--all shows the other {len(concepts) - len(listed)} concepts.")
-    say(
-        f"Check next: {', '.join(prediction.check_next)}\n"
-        if prediction.check_next
-        else "Nothing more needs checking.\n"
+    advice = (
+        f"Check next: {', '.join(prediction.check_next)}" if prediction.check_next else "Nothing more needs checking."
     )
+    say(f"{advice}\n" if is_correctable else "")
 
 
 def _contribution(concept: ConceptReading) -> str:

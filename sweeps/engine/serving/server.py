@@ -44,6 +44,10 @@ def serve(folder: Path, flags: Serving) -> None:
     with ExitStack() as stack:
         listener = stack.enter_context(_listening(flags.host, flags.port))
         model, pile = Predictor(folder), None
+        if model.no_corrections:
+            raise UserError(
+                f"This model takes no corrections: {model.no_corrections}. Use `cbmsweep predict --explain`."
+            )
         if flags.data:
             pile = pile_of(model, flags.data, flags.labels, flags.overwrite, flags.column, flags.encoding)
             stack.callback(pile.answers.close)

@@ -1,0 +1,39 @@
+"""Preparing a model of CLIP phrases for its export, in which the phrases are its concepts."""
+
+from dataclasses import replace
+
+import torch
+
+from cbmcore.base.errors import UserError
+from cbmcore.data.clip import PhraseScorer, pretrained_scorer
+from cbmcore.data.dataset import Variable
+from cbmcore.exporting.weights import Weights
+from cbmcore.models.baselines.phrases import PhrasesConfig
+
+
+def with_phrases_as_concepts(weights: Weights) -> Weights:
+    """Phrases whose names weren't stored are numbered."""
+    blueprint, count = weights.blueprint, weights.blueprint.side_inputs
+    names = blueprint.side_names or [f"phrase {number}" for number in range(1, count + 1)]
+    concepts = tuple(Variable(name, "continuous") for name in names)
+    unscaled = {"model.columns.mean": torch.zeros(count), "model.columns.std": torch.ones(count)}
+    of_the_head = {f"{name}.{len(blueprint.concepts)}": f"{name}.{count}" for name in ("temperature", "threshold")}
+    validation = {of_the_head.get(name, name): tensor for name, tensor in weights.validation.items()}
+    model = blueprint.model.model_copy(update={"top_k": None})
+    return Weights(replace(blueprint, model=model, concepts=concepts), weights.network | unscaled, validation)
+
+
+def with_clip_as_backbone(weights: Weights) -> tuple[Weights, PhraseScorer]:
+    """For a model that predicts from CLIP's cosines. They take the place of the features, which it never read."""
+    blueprint, config, count = weights.blueprint, weights.blueprint.model, weights.blueprint.side_inputs
+    assert isinstance(config, PhrasesConfig)
+    if config.similarities:
+        raise UserError(f"{config.name} read model.similarities, so it can't score a new image. Use model.phrases.")
+    if not blueprint.side_names:
+        raise UserError("These weights lack their phrases. Run the study again, which retrains nothing.")
+    assert blueprint.preprocessing is not None
+    scorer, preprocessing = pretrained_scorer(list(blueprint.side_names), config.clip)
+    preprocessing = replace(preprocessing, decoding=blueprint.preprocessing.decoding)
+    blueprint = replace(blueprint, preprocessing=preprocessing, vector_size=count, precision="fp32")
+    unscaled = {"vector_mean": torch.zeros(count), "vector_std": torch.ones(count)}
+    return Weights(blueprint, weights.network | unscaled, weights.validation), scorer
