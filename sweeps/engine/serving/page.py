@@ -18,7 +18,7 @@ from cbmcore.exporting.predictor import Predictor, Sample
 from sweeps.engine.serving.pile import Pile
 from sweeps.engine.serving.visit import Visit
 
-_MOST_LETTERS = 20_000
+MOST_MEGABYTES, _MOST_LETTERS = 50, 20_000
 
 
 def asset(name: str) -> str:
@@ -68,7 +68,9 @@ def build_page(model: Predictor, pile: Pile | None) -> gr.Blocks:
         elif not pile:
             label = "A text" if model.reads == "text" else "A row: numbers in the model's order, or a header and a row"
             box = gr.Textbox(label=label, submit_btn=True, max_length=_MOST_LETTERS, max_lines=6)
-        panel = gr.HTML(js_on_load=asset("case.js"), elem_id="case", apply_default_css=False)
+        panel = gr.HTML(
+            js_on_load=asset("case.js"), elem_id="case", apply_default_css=False, most_megabytes=MOST_MEGABYTES
+        )
         settings: dict[str, Any] = {
             "outputs": [visit, panel],
             "queue": False,

@@ -18,7 +18,6 @@ from sweeps.engine.commands.display import say
 from sweeps.engine.serving.pile import Pile, pile_of
 
 PASSWORD_VARIABLE = "CBMSWEEP_PASSWORD"
-_LARGEST_UPLOAD = "50mb"
 _ONLY_OURS = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
 
 
@@ -84,7 +83,7 @@ def _app(model: Predictor, pile: Pile | None, host: str, password: str) -> Any:
     import gradio
     from fastapi import FastAPI, Request, Response
 
-    from sweeps.engine.serving.page import asset, build_page
+    from sweeps.engine.serving.page import MOST_MEGABYTES, asset, build_page
 
     app = FastAPI(openapi_url=None)
 
@@ -108,7 +107,7 @@ def _app(model: Predictor, pile: Pile | None, host: str, password: str) -> Any:
         run_history=False,
         allowed_paths=[],
         show_error=False,
-        max_file_size=_LARGEST_UPLOAD,
+        max_file_size=f"{MOST_MEGABYTES}mb",
         ssr_mode=False,
         enable_monitoring=False,
         mcp_server=False,

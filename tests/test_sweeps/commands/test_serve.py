@@ -103,6 +103,9 @@ def test_two_visitors_share_nothing_and_a_damaged_upload_leaves_the_case(photos,
         expect(page.get_by_role("alert").filter(has_text="broken")).to_have_text(
             "broken.jpg: it is no image of a known format"
         )
+        (tmp_path / "large.jpg").write_bytes(bytes(51 * 2**20))
+        page.locator("input[type=file]").set_input_files(tmp_path / "large.jpg")
+        expect(page.locator(".message")).to_have_text("large.jpg is over the limit of 50 MB.")
         expect(page.locator(".said")).to_have_count(1)
 
         (second := page.context.new_page()).goto(address)

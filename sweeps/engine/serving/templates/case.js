@@ -9,3 +9,12 @@ element.addEventListener("click", ({ target }) => {
 element.addEventListener("change", ({ target }) => {
   trigger("submit", { concept: conceptOf(target), value: target.value || null });
 });
+
+// Gradio's button drops a file that is over the server's limit, and says nothing.
+const refuseLargeFile = ({ target }) => {
+  const [file] = target.files ?? [];
+  if (file?.size > props.most_megabytes * 2 ** 20) {
+    element.querySelector(".message").textContent = `${file.name} is over the limit of ${props.most_megabytes} MB.`;
+  }
+};
+document.addEventListener("change", refuseLargeFile, { capture: true });
