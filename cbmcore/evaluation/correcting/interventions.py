@@ -125,7 +125,8 @@ class Simulation:
             turn.scatter_(1, scores.argsort(dim=1, descending=True, stable=True), places)
             return turn.masked_fill_(scores == -torch.inf, _NEVER)
         everyone = torch.arange(len(answers), device=answers.device)
-        for rows in everyone.split(self._seen.model.rows_at_once if rule.begin else len(everyone)):
+        remembered = max(self._seen.model.rows_at_once // 3, 1)  # `begin` keeps a few times what one pass needs.
+        for rows in everyone.split(remembered if rule.begin else len(everyone)):
             choose = rule.begin(self._situation(rows, answers, nothing[rows])) if rule.begin else rule.choose
             self._ask(choose, rows, answers, turn)
         return turn
