@@ -105,12 +105,13 @@ def run(
     flags["grid"] = {key: [as_value(text) for text in axis.split(",")] for key, axis in axes.items()}
     flags |= {"data": _one([Path(text) for text in flags["data"] or ()]), "set": _pinned(flags["set"])}
     options = Options.from_keywords(flags)
-    file = find_study(study)
     gc.disable()  # Torch's import makes many lasting objects. Scanning them, also at exit, takes over a second.
-    from sweeps.engine.commands.run import sweep
-
-    gc.freeze()
-    gc.enable()
+    try:
+        file = find_study(study)
+        from sweeps.engine.commands.run import sweep
+    finally:
+        gc.freeze()
+        gc.enable()
     exit_status = sweep(file, options).exit_status
     gc.freeze()
     raise typer.Exit(exit_status)
