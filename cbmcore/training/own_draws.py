@@ -22,7 +22,7 @@ class OwnDraws(TorchFunctionMode):
 
     def __init__(self, device: torch.device, seeds: Sequence[int]) -> None:
         super().__init__()
-        self._device, self._states = device, []
+        self._device, self._states, self._is_one_seed = device, [], len(set(seeds)) == 1
         for seed in seeds:
             seed_device(device, seed)
             self._states.append(self._state())
@@ -45,13 +45,15 @@ class OwnDraws(TorchFunctionMode):
             if not any(rates):
                 return values
             ones = torch.ones(values.shape, dtype=values.dtype, device=values.device)
-            return values * self._for_each(lambda run: F.dropout(ones, rates[run]))
+            return values * self._for_each(lambda run: F.dropout(ones, rates[run]), is_alike=len(set(rates)) == 1)
         return function(*arguments, **keywords)
 
     def _state(self) -> Tensor:
         return torch.cuda.get_rng_state(self._device) if self._device.type == "cuda" else torch.get_rng_state()
 
-    def _for_each(self, draw: Callable[[int], Tensor]) -> Tensor:
+    def _for_each(self, draw: Callable[[int], Tensor], is_alike: bool = True) -> Tensor:
+        """Runs of one seed share a draw, for as long as they have all made the same calls."""
+        self._is_one_seed &= is_alike
         drawn = []
         for run, state in enumerate(self._states):
             if self._device.type == "cuda":
@@ -60,4 +62,7 @@ class OwnDraws(TorchFunctionMode):
                 torch.set_rng_state(state)
             drawn.append(draw(run))
             self._states[run] = self._state()
+            if self._is_one_seed:
+                self._states = [self._states[0]] * len(self._states)
+                return drawn[0]
         return torch.stack(drawn).index_select(0, self.member[None])[0]

@@ -7,7 +7,7 @@ the batches and the noise that it would see alone, so its weights differ from th
 import math
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -23,9 +23,12 @@ from cbmcore.models.parts.batch import Batch
 from cbmcore.models.protocol import Step
 from cbmcore.training.loop import Epoch, EpochPlan, Trainer, mean_losses
 from cbmcore.training.own_draws import OwnDraws
+from cbmcore.training.run import Run
+from cbmcore.training.stacked_ops import StackedOps
 
 Place = tuple[str, str, str | int | None]
 """Where a number is: a module's name, its attribute, and any field or position within that."""
+_ENOUGH_OF_A_SEED = 6
 
 
 def _numbers(network: nn.Module) -> dict[Place, float]:
@@ -95,7 +98,7 @@ class Pack:
 
         def terms(step: Step, state: dict[str, Tensor], settings: list[Tensor], member: Tensor, *data: Tensor) -> Any:
             draws.member, draws.numbers = member, dict(zip(map(id, settings), self._settings.values(), strict=True))
-            with _holding(network, dict(zip(self._settings, settings, strict=True))), draws:
+            with _holding(network, dict(zip(self._settings, settings, strict=True))), draws, StackedOps(len(plans)):
                 return functional_call(network, state, (data[0], "inputs", Batch(*data[1:]), step), tie_weights=False)
 
         is_one_seed = len({plan.seed for plan in plans}) == 1
@@ -158,14 +161,25 @@ def can_be_packed(trainer: Trainer) -> bool:
 
 
 def packs_of(trainers: Sequence[Trainer]) -> list[Pack]:
-    """One pack of them all if that works, and otherwise one for each config. A run that is in none trains alone."""
+    """One pack of them all if that works, and otherwise one for each config. A run that is in none trains alone.
+
+    Runs of one seed share their batches and their noise. On a CPU that saves more than a larger pack would.
+    """
     if len(trainers) < 2:
         return []
+    by_seed = _grouped(trainers, lambda run: run.seed)
+    if trainers[0].run.device.type == "cpu" and 1 < len(by_seed) <= len(trainers) / _ENOUGH_OF_A_SEED:
+        return [pack for group in by_seed for pack in packs_of(group)]
     if all(np.array_equal(trainer.run.order, trainers[0].run.order) for trainer in trainers):
         with warnings.catch_warnings(action="ignore"), suppress(Exception):  # Such as from control flow on a value.
             if (pack := Pack(trainers)).passes_a_trial_step():
                 return [pack]
-    by_config: dict[str, list[Trainer]] = {}
+    by_config = _grouped(trainers, lambda run: repr(run.config.model))
+    return [pack for group in by_config if len(by_config) > 1 for pack in packs_of(group)]
+
+
+def _grouped(trainers: Sequence[Trainer], key: Callable[[Run], Hashable]) -> list[list[Trainer]]:
+    groups: dict[Hashable, list[Trainer]] = {}
     for trainer in trainers:
-        by_config.setdefault(repr(trainer.run.config.model), []).append(trainer)
-    return [pack for group in by_config.values() if len(by_config) > 1 for pack in packs_of(group)]
+        groups.setdefault(key(trainer.run), []).append(trainer)
+    return list(groups.values())

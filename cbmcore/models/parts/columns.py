@@ -117,4 +117,4 @@ class Columns(nn.Module):
             cells = torch.where(self.continuous, (logits - truth).square(), cells)
             for span in self.categorical if softmax else ():
                 cells[:, span] = -truth[:, span] * logits[:, span].log_softmax(1)
-        return (cells * known * self.label_weight).sum() / len(logits)
+        return (cells * (known * self.label_weight)).sum() / len(logits)

@@ -46,7 +46,8 @@ class Packer:
             self._wave = [math.ceil(pending / (workers * math.ceil(pending / (most * workers))))] * workers
         size = min(self._wave.pop(), most)
         schedule.ask_along_with(job, size)
-        key, ready = pack_key(job), (run.job for run in islice(schedule.runs_in(State.READY), _LOOKED_AT))
+        key, ready = pack_key(job), [run.job for run in islice(schedule.runs_in(State.READY), _LOOKED_AT)]
+        ready.sort(key=lambda other: (other.labels.seed != job.labels.seed, other.labels.seed))  # Those pack best.
         companions = (other for other in ready if other is not job and pack_key(other) == key and self._can_pack(other))
         return [job, *islice(companions, size - 1)]
 

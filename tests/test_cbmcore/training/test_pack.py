@@ -70,3 +70,20 @@ def test_code_that_a_pack_would_change_runs_alone(term, table):
     members, alone = (trainers("cbm", table, (0, 1, 2), **{"model.extra_loss": "odd"}) for _ in range(2))
     assert packs_of(members) == []
     torch.testing.assert_close(trained(members, []), trained(alone, []), atol=0, rtol=0)
+
+
+def test_many_runs_of_a_seed_are_a_pack_of_their_own_and_share_their_noise(table):
+    def twelve():
+        wide = {"model.dropout": 0.3, "train.batch_size": 8, "train.epochs": 1}
+        return [trainer for seed in (0, 0, 1, 1) for trainer in trainers("minimal", table, [seed] * 3, **wide)]
+
+    packs = packs_of(members := twelve())
+    assert [{trainer.run.seed for trainer in pack.trainers} for pack in packs] == [{0}, {1}]
+    torch.testing.assert_close(trained(members, packs), trained(twelve(), []), atol=1e-4, rtol=1e-3)
+
+
+def test_a_layer_that_is_wider_than_its_batch_ends_as_it_does_alone(table):
+    members, alone = (trainers("cbm", table, (0, 1, 2), **{"model.encoder_hidden": 100}) for _ in range(2))
+    packs = packs_of(members)
+    assert len(packs) == 1
+    torch.testing.assert_close(trained(members, packs), trained(alone, []), atol=1e-4, rtol=1e-3)

@@ -10,6 +10,7 @@ import pytest
 import analysis
 from cbmcore.store.writer import Store
 from sweeps import Arm, LogUniform, Study
+from sweeps.engine import ray_internals
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
@@ -93,6 +94,21 @@ def test_a_killed_pack_resumes_and_one_without_memory_is_split(table, tmp_path, 
         assert len(both) == len(theirs) and both.value_x.tolist() == pytest.approx(both.value_y.tolist(), abs=2e-3)
 
 
+@pytest.mark.parametrize(
+    ("seconds", "next_asks_for", "ended"), [(60, "cpu", []), (60, "gpu", [1, 2]), (0, None, [1, 2])]
+)
+def test_workers_that_wait_for_a_search_to_end_are_kept(seconds, next_asks_for, ended):
+    from ray.tune.execution import tune_controller
+
+    with ray_internals.idle_actors_kept(seconds):
+        idle = tune_controller._ObjectCache(may_keep_one=True)
+    assert idle.cache_object("cpu", 1) and idle.cache_object("cpu", 2)
+    if next_asks_for:
+        idle.increase_max(next_asks_for)
+    assert list(idle.flush_cached_objects()) == ended
+    assert ended + list(idle.flush_cached_objects(force_all=True)) == [1, 2]
+
+
 def pack_sizes(arms, table, folder, workers, checkpoint_bytes=10**5, **options):
     study = Study("?", arms, {"data.name": "table", "model.name": "cbm"}, seeds=4, samples=16)
     schedule = Schedule(
@@ -114,3 +130,10 @@ def test_packs_leave_no_worker_idle_and_stay_within_their_limits(table, tmp_path
     assert pack_sizes(grid(2), table, tmp_path, 2, checkpoint_bytes=10**8) == [1] * 8
     assert pack_sizes([Arm("a", grid={"model.head_hidden": [0, 8]})], table, tmp_path, 1) == [4, 4]
     assert pack_sizes([Arm("a", search={"train.lr": LogUniform(1e-3, 0.1)})], table, tmp_path, 2)[0] == 4
+
+
+def test_runs_of_one_seed_are_packed_together(table, tmp_path):
+    arms = [Arm("a", grid={"train.lr": [0.01, 0.02, 0.03]})]
+    study = Study("?", arms, {"data.name": "table", "model.name": "cbm"}, seeds=2)
+    schedule = Schedule(Plan(StudyFile("s", study), "quick", Options(data=table), str(tmp_path)), Store(tmp_path))
+    assert [job.labels.seed for job in Packer(schedule).pack_for(schedule.peek(), 2, 10**5, False)] == [0, 0, 0]
