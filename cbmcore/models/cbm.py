@@ -140,6 +140,10 @@ class BottleneckModel(ConceptModel, SummingModel):
         self.widths = [self.columns.offsets[level] for level in self.levels]
         heads = SharedHead if nested.shared_head else SeparateHeads
         self.head: SharedHead | SeparateHeads = heads(self.widths, config.head_hidden, self.outputs)
+        if config.training_corrections and not config.head_hidden:
+            # The codes can then no longer bend to fit a random head, and a small dataset has too few steps to undo it.
+            for parameter in self.head.parameters():
+                nn.init.zeros_(parameter)
 
     def prepare(self, train: Batch, features: object) -> None:
         self.encoder[-1].get_parameter("bias").data.copy_(self.bottleneck.start(train, self.columns))
@@ -251,9 +255,10 @@ class Cbm(BottleneckModel):
         "The plain CBM. An encoder gives a logit for each concept, and the head reads those or their probabilities.",
         r"L = \mathrm{CE}(h(z), y) + \alpha \sum_j \mathrm{BCE}(z_j, c_j)",
         KOH,
-        """The head also sees corrections in training, and a correction writes ±5. `model.training_corrections=0` with
-        `model.correction=percentile` gives Koh's model. Each concept's bias starts at its training prior, since from
-        zero a rare one takes thousands of steps. Images get each backbone's own preprocessing.""",
+        """The head starts at zero and also sees corrections in training, and a correction writes ±5.
+        `model.training_corrections=0` with `model.correction=percentile` gives Koh's model. Each concept's bias starts
+        at its training prior, since from zero a rare one takes thousands of steps. Images get each backbone's own
+        preprocessing.""",
     )
     authors: ClassVar = (
         KOH_TRAINING

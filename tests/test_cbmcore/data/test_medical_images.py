@@ -160,3 +160,13 @@ def test_class_folders_in_split_folders_lose_no_photo_without_a_word(by_class):
         (folder / name).write_text("raw")
     with pytest.raises(UserError, match=r"may be images.*2 \(.cr2\)"):
         cbmcore.load("table", by_class)
+
+
+@pytest.mark.parametrize("name", ["cbm", "matryoshka", "minimal"])
+def test_the_defaults_learn_a_dataset_that_fits_in_one_batch(name, tmp_path):
+    rng, labels = np.random.default_rng(0), np.arange(80) % 4
+    frame = pd.DataFrame([scene(rng, label).ravel() for label in labels]).add_prefix("feature:")
+    frame.assign(label=labels, top=labels & 1, bottom=labels >> 1).to_csv(table := tmp_path / "t.csv", index=False)
+    for seed in range(3):
+        values = cbmcore.evaluate(cbmcore.train({"data.name": "table", "model.name": name}, table, seed))
+        assert min(values["accuracy", 2], values["corrected_accuracy", 2]) >= 0.9
