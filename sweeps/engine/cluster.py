@@ -197,6 +197,7 @@ def _start_quietly(scratch: Path, code: Path, dashboard: bool, preload: bool) ->
 
     with (
         environment_with(variables),
+        ray_internals.prompt_start(),
         ray_internals.dashboard_at_home(scratch) if dashboard else ray_internals.no_monitors(),
     ):
         context = ray.init(

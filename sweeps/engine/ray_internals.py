@@ -66,6 +66,22 @@ def no_monitors() -> Iterator[None]:
         yield
 
 
+def prompt_start() -> AbstractContextManager[None]:
+    """A Ray that starts asks only once a second whether its raylet is up. This asks far more often."""
+    from ray._private import services
+    from ray._raylet import GcsClient
+
+    get_node = services.get_node
+
+    def get_it_promptly(address: str, node_id: str) -> Any:
+        client, deadline = GcsClient(address=address), time.monotonic() + 5
+        while not client.get_all_node_info() and time.monotonic() < deadline:
+            time.sleep(0.02)
+        return get_node(address, node_id)
+
+    return _replaced(services, get_node=get_it_promptly)
+
+
 def actors_from_idle_workers() -> AbstractContextManager[None]:
     """Tune gives its actors a runtime environment, so each needs a new process. On a Ray that we started, the workers
     have inherited the same variables."""

@@ -64,7 +64,7 @@ class Columns(nn.Module):
 
     def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """Values [N, K] to columns [N, D], 0 where unknown, and the mask of known cells."""
-        spread = values[:, self.owner]
+        spread = values[:, self.owner] if self.categorical else values
         known = ~spread.isnan()
         columns = torch.where(self.category >= 0, spread == self.category, (spread - self.mean) / self.std)
         return torch.where(known, columns, 0), known
@@ -80,14 +80,14 @@ class Columns(nn.Module):
         flat = torch.where(self.continuous, probabilities * self.std + self.mean, probabilities > 0.5)
         for span in self.categorical:
             flat[:, span.start] = probabilities[:, span].argmax(1)
-        return flat[:, self.offsets[:-1]]
+        return flat[:, self.offsets[:-1]] if self.categorical else flat
 
     def confidence(self, probabilities: Tensor) -> Tensor:
         """[N, K] the probability of the most likely value. A continuous concept has none and counts as 1."""
         flat = torch.where(self.continuous, 1, torch.maximum(probabilities, 1 - probabilities))
         for span in self.categorical:
             flat[:, span.start] = probabilities[:, span].amax(1) / probabilities[:, span].sum(1).clamp(min=1e-12)
-        return flat[:, self.offsets[:-1]]
+        return flat[:, self.offsets[:-1]] if self.categorical else flat
 
     def probabilities(self, logits: Tensor, softmax: bool = False) -> Tensor:
         """Sigmoids, or a softmax within each categorical concept. Continuous columns pass through."""
