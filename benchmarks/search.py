@@ -1,10 +1,13 @@
-"""Epochs spent to come within half a point of the best validation score: TPE with ASHA against random search."""
+"""Epochs spent to come within half a point of the best validation score: TPE with ASHA against random search.
+
+And the best score for a number of trials, when they are proposed a pack at a time and one at a time.
+"""
 
 import multiprocessing
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
 import torch
 
@@ -15,9 +18,10 @@ from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
+from sweeps.engine.scheduling.packing import Packer
 from sweeps.engine.scheduling.schedule import Schedule
 
-SEARCH_SEEDS, EPOCHS = 8, 27
+SEARCH_SEEDS, EPOCHS, TRIALS = 8, 27, 24
 # Random search gets three times the epochs, or the comparison couldn't show a ratio of three.
 OUR_BUDGET, RANDOM_BUDGET = 810, 2430
 SPACE = {
@@ -35,15 +39,36 @@ BASE = (
 )
 
 
+def _schedule(file: Path, seed: int, side: str, options: Options) -> Schedule:
+    torch.set_num_threads(1)
+    store = Store(file.with_name(f"{seed}-{side}"))
+    study = StudyFile("search", Study("", [Arm("a", search=SPACE)], BASE))
+    schedule = Schedule(Plan(study, "quick", options, store.location), store)
+    schedule.searches[0].seed = 10**6 + 10**4 * seed
+    return schedule
+
+
+def _best_score(file: Path, seed: int, pack: int) -> float:
+    schedule, scores = _schedule(file, seed, f"pack-{pack}", Options(data=file, samples=TRIALS, pack=pack)), []
+    packer = Packer(schedule)
+    while (first := schedule.peek()) and first.is_trial:
+        for job in list(map(schedule.start, packer.pack_for(first, 1, 1, on_gpu=False))):
+            schedule.finish(outcome := execute(job, partial(schedule.is_pruned, job.run_id)))
+            scores.append(outcome.run.objectives[0] or 0)
+    return max(scores)
+
+
+def in_packs(file: Path) -> str:
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        best = pool.starmap(_best_score, [(file, seed, pack) for seed in range(SEARCH_SEEDS) for pack in (16, 1)], 1)
+    packed, alone = (f"{fmean(side):.3f} ({min(side):.3f} to {max(side):.3f})" for side in (best[::2], best[1::2]))
+    return f"the best of {TRIALS} trials: {packed} in packs, and {alone} one at a time"
+
+
 def _trace(file: Path, seed: int, ours: bool) -> list[tuple[int, float]]:
     """After each finished trial: the epochs spent so far, and its score."""
-    torch.set_num_threads(1)
-    store = Store(file.with_name(f"{seed}-{ours}"))
-    options = Options(data=file, samples=1000, sampler="tpe" if ours else "random", prune=ours)
-    schedule = Schedule(
-        Plan(StudyFile("search", Study("", [Arm("a", search=SPACE)], BASE)), "quick", options, store.location), store
-    )
-    schedule.searches[0].seed = 10**6 + 10**4 * seed
+    sampler = "tpe" if ours else "random"
+    schedule = _schedule(file, seed, sampler, Options(data=file, samples=1000, sampler=sampler, prune=ours))
     spent, trace = 0, []
     while spent < (OUR_BUDGET if ours else RANDOM_BUDGET) and schedule.peek():
         job = schedule.start()
@@ -71,3 +96,4 @@ def run(scratch: Path) -> Iterator[str]:
             f"{name}: median {median(side):g} epochs of {side}; best scores "
             f"{[round(max(s for _, s in t), 3) for t in of_side]}"
         )
+    yield in_packs(file)
