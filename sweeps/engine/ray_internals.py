@@ -69,7 +69,7 @@ def no_monitors() -> Iterator[None]:
 def prompt_start() -> AbstractContextManager[None]:
     """A Ray that starts asks only once a second whether its raylet is up. This asks far more often."""
     from ray._private import services
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     get_node = services.get_node
 
