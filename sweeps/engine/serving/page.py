@@ -19,6 +19,7 @@ from sweeps.engine.serving.pile import Pile
 from sweeps.engine.serving.visit import Visit
 
 MOST_MEGABYTES, _MOST_LETTERS = 50, 20_000
+_ROW_LABEL = "A row: numbers in the model's order, or a header and a row"
 
 
 def asset(name: str) -> str:
@@ -35,9 +36,9 @@ def _telling(visit: Visit, upload: str = "") -> Iterator[None]:
 
 
 def build_page(model: Predictor, pile: Pile | None) -> gr.Blocks:
-    def start() -> tuple[Visit, str]:
+    def start() -> tuple[Visit, str, gr.Column]:
         visit = Visit(model, pile)
-        return visit, visit.html()
+        return visit, visit.html(), gr.Column(visible=not pile)
 
     def act(visit: Visit | None, event: gr.EventData) -> tuple[Visit, str]:
         if visit is None:  # The server has been restarted, and may have another case in this place.
@@ -63,11 +64,12 @@ def build_page(model: Predictor, pile: Pile | None) -> gr.Blocks:
 
     with gr.Blocks(title="cbmsweep", analytics_enabled=False, delete_cache=(3600, 3600)) as page:
         visit = gr.State()
-        if not pile and model.reads == "images":
-            upload = gr.UploadButton("Choose an image", variant="primary", elem_id="upload")
-        elif not pile:
-            label = "A text" if model.reads == "text" else "A row: numbers in the model's order, or a header and a row"
-            box = gr.Textbox(label=label, submit_btn=True, max_length=_MOST_LETTERS, max_lines=6)
+        with gr.Column(visible=False) as entry:  # Until `start` has answered, which would wipe an earlier input.
+            if not pile and model.reads == "images":
+                upload = gr.UploadButton("Choose an image", variant="primary", elem_id="upload")
+            elif not pile:
+                label = "A text" if model.reads == "text" else _ROW_LABEL
+                box = gr.Textbox(label=label, submit_btn=True, max_length=_MOST_LETTERS, max_lines=6)
         panel = gr.HTML(
             js_on_load=asset("case.js"), elem_id="case", apply_default_css=False, most_megabytes=MOST_MEGABYTES
         )
@@ -77,7 +79,7 @@ def build_page(model: Predictor, pile: Pile | None) -> gr.Blocks:
             "show_progress": "hidden",
             "api_visibility": "private",
         }
-        page.load(start, **settings)
+        page.load(start, **settings | {"outputs": [visit, panel, entry]})
         panel.submit(act, visit, trigger_mode="multiple", **settings)
         if not pile and model.reads == "images":
             upload.upload(giver(Path, is_upload=True), [visit, upload], **settings)
