@@ -75,7 +75,7 @@ class Cell:
     def __str__(self) -> str:
         if self.shows_interval:
             mean, low, high = (f"{value:z.{self.digits}f}" for value in (self.mean, *self.ends))
-            return mean if math.isnan(self.ends[0]) else f"{mean} ({low}{' to ' if self.ends[0] < 0 else '–'}{high})"
+            return mean if math.isnan(self.ends[0]) else f"{mean} ({low}{' to ' if low[0] == '-' else '–'}{high})"
         spread = "" if self.sd is None else f" ± {self.sd:.{self.digits}f}"
         return f"{self.mean:z.{self.digits}f}{spread}" + (f" ({len(self.values)})" if self.shows_count else "")
 
