@@ -17,6 +17,7 @@ from sweeps import Arm, ByPreset, LogUniform, Study, Uniform
 RESNET = "resnet18.a1_in1k"
 BEST = "hf:facebook/dinov2-small" if find_spec("transformers") else RESNET
 SEARCH = {"train.lr": LogUniform(1e-3, 3e-2), "model.dropout": Uniform(0, 0.5)}
+SLOWER = SEARCH | {"train.lr": LogUniform(3e-4, 1e-2)}  # For an encoder with a hidden layer.
 
 STUDY = Study(
     question="Which concept bottleneck model suits your own table?",
@@ -38,7 +39,7 @@ STUDY = Study(
             Arm(name, {"model.name": name}, search=SEARCH, own_search=True)
             for name in ("cbm", "matryoshka", "minimal", "minimal_matryoshka")
         ),
-        Arm("evidence", {"model.name": "evidence", "train.lr": 1e-3}, search=SEARCH, own_search=True, if_suited=True),
+        Arm("evidence", {"model.name": "evidence", "train.lr": 1e-3}, search=SLOWER, own_search=True, if_suited=True),
     ],
     objective="balanced_score",
     seeds=ByPreset(1, 3, 5),

@@ -49,7 +49,9 @@ def _lead(c: Comparison, metric: str, cells: dict[Variant, Cell], topic: str, si
     if best.bold:
         return f"{lead} That lead is more than seeds and the choice of test samples explain."
     if best.p_value is None:
-        return f"{lead} It takes at least two seeds, and stored predictions, to tell such a lead from chance."
+        has_seeds = all(len(cell.values) > 1 for cell in cells.values())
+        needed = "a stored score for each sample" if has_seeds else "two seeds"
+        return f"{lead} Without {needed}, such a lead can't be told from chance."
     return f"{lead} Seeds and the choice of test samples could explain that lead."
 
 
