@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import cbmcore.evaluation.correcting.published_policies  # noqa: F401  Registers them.
+import cbmcore.evaluation.correcting.coop  # noqa: F401  Registers it, and the other published policies.
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.base.registry import is_builtin
@@ -107,8 +107,7 @@ def _early_merit(curve: Curve) -> float:
 
 def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Output:
     full = mean_curve(seen, policy, context)
-    areas = torch.trapezoid(full.score, dim=1) / (full.score.shape[1] - 1)
-    yield Measurement.mean_of(area, len(seen.order), areas)
+    yield Measurement.mean_of(area, len(seen.order), full.areas)
 
     cost = {"cost": _mean(full.cost)} if context.costs else {}
     shift = {"shift": shift_penalty(seen).cpu().numpy()} if policy == PREFIX else {}

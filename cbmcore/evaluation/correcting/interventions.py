@@ -20,7 +20,7 @@ from cbmcore.models.protocol import Correction
 from cbmcore.store.specs import Policy
 from cbmcore.training.observed import Observed
 
-_NEVER = 2**30
+_NEVER, _NUMBERS_REMEMBERED = 2**30, 2**21
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,11 @@ class Curve:
     """−log₂ of the true class's probability."""
     cost: Tensor
     """Of the corrections so far. It is 0 where concepts have no costs."""
+
+    @property
+    def areas(self) -> Tensor:
+        """[N] the mean of each sample's score along the curve."""
+        return torch.trapezoid(self.score, dim=1) / (self.score.shape[1] - 1)
 
 
 @dataclass(frozen=True)
@@ -125,7 +130,8 @@ class Simulation:
             turn.scatter_(1, scores.argsort(dim=1, descending=True, stable=True), places)
             return turn.masked_fill_(scores == -torch.inf, _NEVER)
         everyone = torch.arange(len(answers), device=answers.device)
-        remembered = max(self._seen.model.rows_at_once // 3, 1)  # `begin` keeps a few times what one pass needs.
+        model = self._seen.model  # For each sample, `begin` keeps a few numbers for each column and class.
+        remembered = max(_NUMBERS_REMEMBERED // (model.columns.width * model.outputs), 1)
         for rows in everyone.split(remembered if rule.begin else len(everyone)):
             choose = rule.begin(self._situation(rows, answers, nothing[rows])) if rule.begin else rule.choose
             self._ask(choose, rows, answers, turn)

@@ -3,23 +3,21 @@
 An expectation over v uses the model's own probabilities. A continuous concept has none, and is asked for last.
 """
 
-import math
 from collections.abc import Callable
-from itertools import product
-from typing import NamedTuple, cast
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.correcting.policy import POLICIES, Rule, register_policy
+from cbmcore.evaluation.correcting.policy import register_policy
 from cbmcore.evaluation.correcting.situation import PolicyError, Situation
 from cbmcore.training.observed import Observed
 
-_LAST = -1e30
-_NUMBERS_AT_ONCE = 2**21
+LAST = -1e30
+NUMBERS_AT_ONCE = 2**21
 
 
-def _chances(seen: Situation) -> Tensor:
+def value_chances(seen: Situation) -> Tensor:
     """[V, N, K] the probability of each value of each concept."""
     columns, predicted = seen.model.columns, seen.probabilities
     chances = predicted.new_zeros(max(2, *(concept.width for concept in columns.concepts)), *seen.values.shape)
@@ -29,20 +27,20 @@ def _chances(seen: Situation) -> Tensor:
         if concept.kind == "categorical":
             shares = predicted[:, columns.offsets[j] : columns.offsets[j + 1]].clamp(min=1e-12)
             chances[: concept.width, :, j] = (shares / shares.sum(1, keepdim=True)).T
-    return chances * ~_is_continuous(seen)
+    return chances * ~is_continuous(seen)
 
 
-def _is_continuous(seen: Situation) -> Tensor:
+def is_continuous(seen: Situation) -> Tensor:
     return seen.model.columns.continuous[seen.model.columns.offsets[:-1]]
 
 
-def _expected(seen: Situation, of: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+def expected(seen: Situation, of: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """[N, K] E[of(ln qᵛ, ln q)], which takes [n, K, C] and [n, 1, C]."""
-    size = max(1, _NUMBERS_AT_ONCE // (len(seen.units) * seen.model.outputs))
+    size = max(1, NUMBERS_AT_ONCE // (len(seen.units) * seen.model.outputs))
     results = []
     for some in seen.split(size):
         now, total = some.output().log_softmax(1)[:, None], torch.zeros_like(some.values)
-        for value, chance in enumerate(_chances(some)):
+        for value, chance in enumerate(value_chances(some)):
             trying = torch.where((chance > 0) & some.values.isnan(), float(value), torch.nan)
             total += chance * of(some.outputs_if_each(trying).log_softmax(2), now)
         results.append(total)
@@ -56,14 +54,14 @@ def _entropy(logs: Tensor) -> Tensor:
 @register_policy("ectp", once=True, needs=["classes"])
 def _ectp(seen: Situation, corrected: Tensor) -> Tensor:
     """Shin et al. (2023): E[KL(qᵛ ‖ q)]."""
-    change = _expected(seen, lambda then, now: (then.exp() * (then - now)).sum(2))
-    return change.masked_fill(_is_continuous(seen), _LAST)
+    change = expected(seen, lambda then, now: (then.exp() * (then - now)).sum(2))
+    return change.masked_fill(is_continuous(seen), LAST)
 
 
 @register_policy("eudtp", once=True, needs=["classes"])
 def _eudtp(seen: Situation, corrected: Tensor) -> Tensor:
     """Shin et al. (2023): H(q) − E[H(qᵛ)]."""
-    return _expected(seen, lambda then, now: _entropy(now) - _entropy(then)).masked_fill(_is_continuous(seen), _LAST)
+    return expected(seen, lambda then, now: _entropy(now) - _entropy(then)).masked_fill(is_continuous(seen), LAST)
 
 
 @register_policy("cctp", once=True, needs=["linear_head"])
@@ -75,41 +73,6 @@ def _cctp(seen: Situation, corrected: Tensor) -> Tensor:
     return torch.zeros_like(seen.values).index_add_(1, seen.model.columns.owner, seen.probabilities.abs() * weights)
 
 
-class CoopWeights(NamedTuple):
-    """The weights β and γ in CooP's score."""
-
-    importance: float
-    cost: float
-
-
-def _coop_weights(has_costs: bool) -> list[CoopWeights]:
-    """The first is the untuned choice, which wins a tie."""
-    ratios = (10, 1, 100, 0.1, 1000, 0.01, 0.001)
-    return [CoopWeights(*pair) for pair in product(ratios, (0, 0.1, 1) if has_costs else (0,))]
-
-
-def _coop(seen: Situation, corrected: Tensor) -> Tensor:
-    """Chauhan et al. (2023): H(p) + β |E[qᵛ(ŷ)] − q(ŷ)| − γ · cost, for the present prediction ŷ.
-
-    γ is relative to the mean cost and to 1 + β, so that one set of values serves any costs. A group's cost is its sum.
-    """
-    weights = cast(CoopWeights, seen.fitted)
-
-    def gain(then: Tensor, now: Tensor) -> Tensor:
-        best, predicted = now.max(2, keepdim=True)
-        return (then.take_along_dim(predicted, 2).exp() - best.exp())[..., 0]
-
-    bits = torch.special.entr(_chances(seen)).sum(0) / math.log(2)
-    scores = bits + weights.importance * _expected(seen, gain).abs()
-    if seen.costs is not None:
-        of_units = seen.units.bincount(seen.costs)
-        scores = scores - weights.cost * (1 + weights.importance) * of_units[seen.units] / of_units.mean()
-    return scores.masked_fill(_is_continuous(seen), _LAST)
-
-
-POLICIES.register("coop")(Rule(_coop, needs=("classes",), settings=_coop_weights))
-
-
 @torch.no_grad()
 def _score_with_each_alone(val: Observed) -> Tensor:
     """[K] validation accuracy, or the negative squared error, with only that concept corrected."""
@@ -117,7 +80,7 @@ def _score_with_each_alone(val: Observed) -> Tensor:
     truth = torch.where(val.truth.known[:, columns.offsets[:-1]], columns.decode(val.truth.concepts), torch.nan)
     units = torch.arange(truth.shape[1], device=truth.device)
     whole = Situation(val.model, val.state, torch.full_like(truth, torch.nan), units, torch.Generator())
-    size, total = max(1, _NUMBERS_AT_ONCE // (len(units) * val.model.outputs)), torch.zeros_like(truth[0])
+    size, total = max(1, NUMBERS_AT_ONCE // (len(units) * val.model.outputs)), torch.zeros_like(truth[0])
     for some, answers, target in zip(whole.split(size), truth.split(size), val.truth.target.split(size), strict=True):
         outputs = some.outputs_if_each(answers)
         if val.model.is_classifier:

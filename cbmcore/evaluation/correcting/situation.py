@@ -68,6 +68,14 @@ class Situation:
         """[N, K] the probability of each concept's predicted value."""
         return self.model.columns.confidence(self.probabilities)
 
+    @property
+    def adds_up(self) -> bool:
+        """Whether each answer adds a term to the outputs that no other answer changes."""
+        if self._realign:
+            return False
+        model = summing(self.model)
+        return model.summed(self.state[:1], None).is_linear if model else self.model.offers("answer_chances")
+
     def split(self, size: int) -> list[Self]:
         """The same samples, so many at a time."""
         return [self._take(slice(start, start + size)) for start in range(0, len(self), size)]
@@ -114,7 +122,16 @@ class Situation:
             now, then = (model.summed(self.state, situation.correction) for situation in (self, self._with(trying)))
             effects = now.effects(then, units[None, self.model.columns.owner], count)
             return now.rest(effects.add_(now.total()[:, None]))
+        if self.adds_up:
+            changes = self._with(trying)._answer_terms() - self._answer_terms()
+            return self.output()[:, None].repeat(1, count, 1).index_add_(1, units, changes)
         return self._outputs_one_by_one(trying, units, count)
+
+    def _answer_terms(self) -> Tensor:
+        """[N, K, C] what each answer so far adds to the logits of a model that has `answer_chances`."""
+        answers = self.model.answer_indices(self.correction.values)[..., None, None]
+        chances = self.model.answer_chances(self.state).take_along_dim(answers, 2)[:, :, 0]
+        return chances.clamp(min=1e-37).log() * ~self.values.isnan()[..., None]
 
     def _outputs_one_by_one(self, trying: Tensor, units: Tensor, count: int) -> Tensor:
         outputs = self.output()[:, None].repeat(1, count, 1)

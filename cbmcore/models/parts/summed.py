@@ -31,6 +31,11 @@ class Summed(NamedTuple):
         weight = first.weight.unflatten(1, codes.shape[1:]).permute(2, 1, 0)
         return cls(codes.transpose(1, 2), weight, 0.0 if first.bias is None else first.bias, layers[1:])
 
+    @property
+    def is_linear(self) -> bool:
+        """Whether the total is the output."""
+        return isinstance(self.rest, nn.Identity) or (isinstance(self.rest, nn.Sequential) and not self.rest)
+
     def total(self) -> Tensor:
         """[B, H]"""
         return self.codes.flatten(1) @ self.weight.flatten(0, 1) + self.offset

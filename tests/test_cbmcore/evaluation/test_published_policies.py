@@ -8,10 +8,10 @@ from scipy.stats import entropy
 
 import cbmcore
 from cbmcore import Situation, UserError
+from cbmcore.evaluation.correcting.coop import CoopWeights
 from cbmcore.evaluation.correcting.corrections import mean_curve
 from cbmcore.evaluation.correcting.interventions import Simulation, Tuning
 from cbmcore.evaluation.correcting.policy import POLICIES, parse_policy
-from cbmcore.evaluation.correcting.published_policies import CoopWeights
 from cbmcore.evaluation.costs import check_costs, cost_of_each, read_costs
 from cbmcore.evaluation.part import Context
 
@@ -57,6 +57,36 @@ def test_the_scores_are_the_formulas_also_for_a_categorical_concept(tmp_path):
             }
             for name, values in expected.items():
                 np.testing.assert_allclose(found[name][:, j], values, atol=2e-3, rtol=1e-3, err_msg=name)
+
+
+@pytest.mark.parametrize("name", ["cbm", "hybrid", "mixcem", "pcbm_h", "evidence"])
+def test_answers_that_add_up_give_the_scores_of_trying_each(name, tmp_path):
+    frame = blobs().assign(shape=lambda frame: frame.label.map(lambda label: "abcabcab"[int(label[-1])] * 4))
+    frame.to_csv(table := tmp_path / "t.csv", index=False)
+    seen = cbmcore.train(model_config(name, table) | {"train.epochs": 4}, table).observe("val", 20)
+    answers, rule = seen.model.columns.decode(seen.truth.concepts), POLICIES["coop"]
+    turn = torch.rand(20, 9, generator=torch.Generator().manual_seed(0)).argsort(1)
+
+    def after(count):
+        values = torch.where(turn < count, answers, torch.nan)
+        return Situation(seen.model, seen.state, values, torch.arange(9), torch.Generator(), fitted=CoopWeights(10, 0))
+
+    with torch.no_grad():
+        fast = rule.begin(after(0))
+        assert fast is not rule.choose
+        for count in (0, 1, 4):
+            known, is_left = after(count), turn >= count
+            one_by_one = torch.stack([known.output_if(j, 1) for j in range(9)], 1)
+            together = known.outputs_if_each(torch.ones(20, 9))
+            torch.testing.assert_close(together.softmax(2), one_by_one.softmax(2), atol=1e-4, rtol=0)
+            expected = rule.choose(known, ~is_left)[is_left]
+            torch.testing.assert_close(fast(known, ~is_left)[is_left], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "keys"), [("cbm", {"model.head_hidden": 8}), ("probcbm", {}), ("hard", {})])
+def test_other_answers_do_not_add_up(name, keys, table):
+    seen = cbmcore.train(model_config(name, table) | keys | {"train.epochs": 1}, table).observe("val", 2)
+    assert not Situation(seen.model, seen.state, torch.full((2, 8), torch.nan), torch.arange(8), None).adds_up
 
 
 @pytest.fixture(scope="module")
