@@ -17,7 +17,7 @@ from cbmcore.models.parts.heads import attribute
 from cbmcore.models.parts.summed import Summed, SummingModel
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
 
-_SVM_STEPS, _SVMS_AT_ONCE, _NEWTON_STEPS = 300, 8, 25
+_SVM_STEPS, _NEWTON_STEPS = 300, 25
 
 
 class PcbmConfig(ModelConfig):
@@ -33,21 +33,32 @@ class PcbmConfig(ModelConfig):
 
 
 def linear_svms(points: Tensor, signs: Tensor, c: float) -> tuple[Tensor, Tensor]:
-    """w [S, F] and b [S] of S machines, from their points [S, n, F] and signs [S, n]. A sign of 0 leaves a point out.
+    """w [S, F] and b [S] of S machines, from points [N, F] and their signs [S, N]. A sign of 0 leaves a point out.
 
-    Accelerated projected gradient on the dual. The points are centred, and b is the weight of a constant feature.
+    Accelerated projected gradient on the dual. Each machine's points are centred, and b is the weight of a constant.
     """
-    used = signs.abs()[..., None]
-    centre = (points * used).sum(1, keepdim=True) / used.sum(1, keepdim=True).clamp(min=1)
-    rows = F.pad(points - centre, (0, 1), value=1) * signs[..., None]
-    gram = rows @ rows.mT
-    rate = 1 / torch.linalg.matrix_norm(gram, keepdim=True).clamp(min=1e-6)
-    alpha = ahead = torch.zeros_like(signs)[:, None]
+    origin, used = points.mean(0), signs.abs()
+    points = points - origin
+    centres = used @ points / used.sum(1, keepdim=True).clamp(min=1)
+
+    def planes(alpha: Tensor) -> tuple[Tensor, Tensor]:
+        total = (alpha * signs).sum(1, keepdim=True)
+        weights = (alpha * signs) @ points - total * centres
+        return weights, total - (weights * centres).sum(1, keepdim=True)
+
+    def curvature(is_used: Tensor, centre: Tensor) -> Tensor:
+        rows = F.pad(points[is_used > 0] - centre, (0, 1), value=1)
+        return torch.linalg.matrix_norm(rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows)
+
+    rate = 1 / torch.stack(list(map(curvature, used, centres))).clamp(min=1e-6)[:, None]
+    alpha = ahead = torch.zeros_like(signs)
     for step in range(_SVM_STEPS):
-        before, alpha = alpha, (ahead + rate * (1 - ahead @ gram)).clamp(0, c)
+        PULSE.beat()
+        weights, biases = planes(ahead)
+        before, alpha = alpha, (ahead + rate * (1 - signs * torch.addmm(biases, weights, points.T))).clamp(0, c)
         ahead = torch.lerp(alpha, before, -step / (step + 3))
-    solution = (alpha @ rows)[:, 0]
-    return solution[:, :-1], solution[:, -1] - (solution[:, :-1] * centre[:, 0]).sum(1)
+    weights, biases = planes(alpha)
+    return weights, biases[:, 0] - weights @ origin
 
 
 def platt_scaling(scores: Tensor, truth: Tensor, known: Tensor) -> Tensor:
@@ -105,16 +116,12 @@ class Pcbm(ConceptModel, SummingModel):
         points = features("train")
         shuffled = torch.randperm(len(points)).to(points.device)
         signs = ((2 * train.concepts - 1) * train.known)[shuffled].T
-        firsts = [(signs != sign).byte().argsort(dim=1, stable=True)[:, : self.config.svm_samples] for sign in (1, -1)]
-        chosen_signs = torch.cat([signs.gather(1, firsts[0]).relu(), -(-signs).gather(1, firsts[1]).relu()], 1)
-        chosen = shuffled[torch.cat(firsts, 1)]
-        for start in range(0, len(chosen), _SVMS_AT_ONCE):
-            PULSE.beat()
-            block = slice(start, start + _SVMS_AT_ONCE)
-            weights, biases = linear_svms(points[chosen[block]], chosen_signs[block], self.config.svm_c)
-            has_both = (chosen_signs[block].amax(1) > 0) & (chosen_signs[block].amin(1) < 0)
-            scale = has_both / weights.norm(dim=1).clamp(min=1e-9)
-            self.normals[block], self.offsets[block] = weights * scale[:, None], biases * scale
+        for sign in (1, -1):
+            signs = signs.masked_fill((signs == sign) & ((signs == sign).cumsum(1) > self.config.svm_samples), 0)
+        is_used = signs.any(0)
+        weights, biases = linear_svms(points[shuffled[is_used]], signs[:, is_used], self.config.svm_c)
+        scale = ((signs.amax(1) > 0) & (signs.amin(1) < 0)) / weights.norm(dim=1).clamp(min=1e-9)
+        self.normals, self.offsets = weights * scale[:, None], biases * scale
         self.platt = platt_scaling(F.linear(points, self.normals, self.offsets), train.concepts, train.known)
 
     def encode(self, features: Tensor) -> Tensor:

@@ -111,7 +111,7 @@ def test_pcbms_machines_and_calibration_are_scikit_learns(c):
     signs = np.repeat([1, -1], 60)
     points = rng.normal(size=(120, 30)) + 0.4 * signs[:, None] * rng.normal(size=30) + 3
     padded = torch.tensor(np.vstack([points, 100 + points[:9]])).float()
-    weights, bias = linear_svms(padded[None], torch.tensor([*signs, *[0] * 9]).float()[None], c)
+    weights, bias = linear_svms(padded, torch.tensor([*signs, *[0] * 9]).float()[None], c)
     expected = SVC(kernel="linear", C=c).fit(points, signs).decision_function(points)
     found = points @ weights[0].numpy() + bias.item()
     assert np.abs(found - expected).mean() < 0.1 * expected.std()
