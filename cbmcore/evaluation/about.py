@@ -112,6 +112,17 @@ OF_PARTS = {
         validation is most accurate. `_checked` is the mean number of questions.""",
         r"\text{stop once } \max_y q(y) \ge \tau",
     ),
+    "best_policy": About(
+        """Every built-in policy that suits the model, but for the oracle, is tried on validation, and so is
+        `confidence` with realignment. Each asks for one group of concepts at a time, and ignores costs. `tried@POLICY`
+        is its area there. The best is then scored: by its area, and by the questions after which half of the model's
+        errors are gone. That is n/a if they never are. The `erring_` forms have an expert who is wrong one time in ten.
+
+        `validation`, `ectp`, `eudtp` and `coop` try out answers. That is cheap for `evidence`, and for a built-in model
+        with a linear head. Any other model must run once for each, and such a policy is left out if that takes over
+        200 runs.""",
+        r"\min \{ k : \mathrm{error}(k) \le \mathrm{error}(0) / 2 \}, \text{ along straight lines between whole } k",
+    ),
     "side_channel": About(
         "For `evidence`: the accuracy of one set of weights with the side channel s open and shut.",
         r"\text{shut: } s_y(x) = 0",
@@ -189,18 +200,18 @@ OF_PARTS = {
         "We follow the definition. The authors' code for vectors scores the niche itself, so published values differ.",
     ),
     "ctl": About(
-        """Concept-task leakage: what a code says of the label beyond its true concept, by Ross's estimator on at most
-        1,000 samples. `ctl_floor` is the same after shuffling each code among the samples that share its concept's
-        value.""",
-        r"\mathrm{CTL} = \mathrm{mean}_j \frac{\max(0, I(z_j; y) - I(c_j; y))}{H(y)}",
+        """Concept-task leakage: what a concept's predicted probability says of the label beyond its true value, by
+        Ross's estimator on at most 1,000 samples. `ctl_floor` is the same after shuffling each probability among the
+        samples that share its concept's value.""",
+        r"\mathrm{CTL} = \mathrm{mean}_j \frac{\max(0, I(p_j; y) - I(c_j; y))}{H(y)}",
         _PARISINI,
-        "Continuous concepts are left out. A side channel that belongs to no concept, as in `hybrid`, isn't seen.",
+        "Continuous concepts are left out. Embeddings and side channels aren't seen; `bypass` sees them.",
     ),
     "icl": About(
-        """Interconcept leakage: what two codes share beyond their true concepts, by Kraskov's estimator on at most
-        1,000 samples. N is the mutual information, divided by the geometric mean of each one's own. `icl_floor` is as
-        for CTL.""",
-        r"\mathrm{ICL} = \mathrm{mean}_{i<j} \max(0, N(z_i, z_j) - N(c_i, c_j))",
+        """Interconcept leakage: what two concepts' probabilities share beyond their true values, by Kraskov's estimator
+        on at most 1,000 samples. N is the mutual information, divided by the geometric mean of each one's own.
+        `icl_floor` is as for CTL.""",
+        r"\mathrm{ICL} = \mathrm{mean}_{i<j} \max(0, N(p_i, p_j) - N(c_i, c_j))",
         _PARISINI,
         "The mean is over at most 100 seeded pairs.",
     ),

@@ -6,6 +6,7 @@ from typing import get_args
 
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.registry import Registry
+from cbmcore.evaluation.best_policy import BEST_POLICY
 from cbmcore.evaluation.concept_order import ORDERING
 from cbmcore.evaluation.correcting.corrections import AREA_PREFIX, PART_PREFIX, policy_part
 from cbmcore.evaluation.correcting.information import INFORMATION
@@ -44,6 +45,7 @@ _PARTS = (
     BASELINES,
     DETAILS,
     QUESTIONS,
+    BEST_POLICY,
     SIDE_CHANNEL,
     PREDICTIONS,
     MISTAKES,

@@ -30,8 +30,8 @@ class EvalConfig(Section):
 
     metrics: Annotated[tuple[str, ...], Mark.LIST] = ("calibration", "stopping_rule")
     """What to compute beside the metrics that every run gets: `calibration`, `urr`, `cka`, `disentanglement`, `ois`
-    (or `leakage` for those four), `urr_authors`, `bypass`, `nis`, `ctl`, `icl`, `anec`, `stopping_rule`, `ordering`,
-    `decision_map`, `latent_density`, or your own."""
+    (or `leakage` for those four), `urr_authors`, `bypass`, `nis`, `ctl`, `icl`, `anec`, `best_policy`, `stopping_rule`,
+    `ordering`, `decision_map`, `latent_density`, or your own."""
     policies: Annotated[tuple[str, ...], Mark.LIST] = ("prefix", "random", "confidence")
     """The policies whose correction curves are measured, each as `NAME[:group][:realign][:error=P or :second]`."""
     under_noise: Annotated[tuple[str, ...], Mark.LIST] = ()

@@ -1,5 +1,7 @@
 """Concept-task and interconcept leakage (Parisini et al., 2025): what codes say beyond their true concepts.
 
+A concept's code z is its predicted probability, as there. On embeddings, the estimates would grow with their width.
+
 CTLᵢ = max(0, I(zᵢ; y) − I(cᵢ; y)) / H(y), and ICLᵢⱼ = max(0, N(zᵢ, zⱼ) − N(cᵢ, cⱼ)), with N(a, b) = I(a; b) /
 √(I(a; a) I(b; b)). Both are means over the discrete concepts, or over at most 100 seeded pairs of them. The estimates
 depend on the number of samples, so at most 1,000 are used.
@@ -92,12 +94,12 @@ class _Concept(NamedTuple):
 def _concepts(seen: Observed, rng: np.random.Generator) -> tuple[list[_Concept], Array]:
     """The discrete ones and the labels, on a sample. A jitter breaks ties between codes."""
     rows = np.random.default_rng(0).permutation(len(seen))[:_ROWS]
-    z, columns = seen.representation.cpu().numpy()[rows].astype(float), seen.model.columns
+    z, columns = seen.probabilities.cpu().numpy()[rows].astype(float), seen.model.columns
     truth = seen.dataset.concept_values[seen.rows[rows]][:, seen.order]
     concepts = []
     for j, (start, stop) in enumerate(pairwise(columns.offsets)):
         if columns.concepts[j].kind != "continuous":
-            code = z[:, start:stop].reshape(len(z), -1)
+            code = z[:, start:stop]
             concepts.append(_Concept(code / (code.std(0).max() or 1) + rng.normal(0, 1e-10, code.shape), truth[:, j]))
     return concepts, seen.dataset.labels[seen.rows[rows]]
 
@@ -136,7 +138,7 @@ def _part(name: str, leakage: Callable[[list[_Concept], Array], Iterator[float]]
         MetricSpec(name, name, "fraction", higher_is_better=False, needs=needs),
         MetricSpec(f"{name}_floor", name, "fraction", higher_is_better=False, needs=needs, is_objective=False),
     )
-    return Part(name, compute, specs, needs, reads_representation=True)
+    return Part(name, compute, specs, needs, version=3)
 
 
 CTL = _part("ctl", _task_leakage, Need.CLASSES)

@@ -54,6 +54,13 @@ def test_ctl_rises_with_a_planted_leak_of_the_label(seen):
     assert max(values["ctl_floor"] for values in (pure, some, whole)) < 0.04
 
 
+def test_ctl_reads_the_probabilities_and_not_what_else_a_code_holds(seen):
+    wide = replace(seen)
+    wide.__dict__["representation"] = seen.truth.target[:, None, None].expand(-1, 4, 16).float()
+    values = [[m.value for m in find_part("ctl").compute(either, Context(None))] for either in (seen, wide)]
+    assert values[0] == values[1] and values[1][0] < 0.04
+
+
 def test_icl_and_nis_rise_where_a_code_holds_other_concepts_and_not_where_it_holds_the_label(seen):
     of_others = seen.truth.concepts.roll(1, 1) * 0.25 * (2 * seen.truth.concepts - 1)  # It has no correlation.
     of_label = seen.truth.target[:, None] * torch.tensor([1, 0, 0, 0])
