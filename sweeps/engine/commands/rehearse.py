@@ -64,7 +64,8 @@ def _small_plan(plan: Plan, store: Store) -> Plan:
             label = ", ".join(f"{key}={as_text(corner[key])}" for key in (*point.place, *choices))
             name = f"{point.arm.name} ({label})" if label else point.arm.name
             if all(arm.name != name for arm in arms.values()):
-                arms.setdefault(shape, Arm(name, job.values | _shrunk(job), task=point.arm.arm.task))
+                kept = {field: getattr(point.arm.arm, field) for field in ("task", "data", "objective")}
+                arms.setdefault(shape, Arm(name, job.values | _shrunk(job), **kept))
     objective = tuple(objective.label for objective in plan.objectives)
     study = replace(plan.study, base={}, arms=list(arms.values()), seeds=1, objective=objective)
     options = Options(data=plan.options.data, checkpoint_seconds=0)

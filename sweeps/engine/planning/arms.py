@@ -45,7 +45,13 @@ class ArmPlan:
     def data_path(self) -> str | None:
         if self.options.data is None:
             return None
-        return str(self.options.data.absolute() / (self.arm.config["data.name"] if self.arm.task else ""))
+        return str(
+            self.options.data.absolute() / (self.arm.data or self.arm.config["data.name"] if self.arm.task else "")
+        )
+
+    @property
+    def lacks_data(self) -> bool:
+        return bool(self.arm.data) and not (self.data_path and Path(self.data_path).exists())
 
 
 def check_arms(study: Any, options: Options) -> None:
@@ -96,5 +102,5 @@ def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None, 
         other_seeds=tuple(sorted(others)),
         seeds_to_record=flagged,
         samples=options.samples or study.samples,
-        objectives=parse_objectives(options.objective or study.objective or objective),
+        objectives=parse_objectives(options.objective or arm.objective or study.objective or objective),
     )

@@ -123,6 +123,8 @@ class Plan:
             planned = arms.plan_arm(self.study, arm, self.options, self._earlier_arm(arm.name), self._default_objective)
             if grid.lacks_needs(planned):
                 self._leave_out(arm.name, f"it needs --set {' or '.join(arm.needs)}.")
+            elif planned.lacks_data:
+                self._leave_out(arm.name, f"it needs {arm.data} in the folder that --data names.")
             else:
                 self.arms.append(planned)
                 self.points += grid.expand(planned)

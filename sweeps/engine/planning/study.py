@@ -54,6 +54,10 @@ class Arm:
     """Leave the arm out, saying so, if its model doesn't suit the data. Otherwise the study is refused."""
     task: str = ""
     """In a benchmark, the task that it is on. `--data` then holds a folder for each `data.name`."""
+    data: str = ""
+    """In a benchmark, the path in `--data` of data that can't be downloaded. The arm is left out if it isn't there."""
+    objective: str = ""
+    """Takes the place of the study's, for a model that the study's doesn't suit."""
 
 
 @dataclass(frozen=True)
