@@ -24,6 +24,7 @@ NAMES = [
     "commands",
     "curves",
     "questions",
+    "clip_labels",
     "features",
     "planning",
     "report",

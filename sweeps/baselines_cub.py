@@ -11,7 +11,7 @@ ranges. That is some 180 runs of up to 300 epochs; `--samples 1` trains the auth
 from typing import Any
 
 from sweeps import Arm, ByPreset, LogUniform, Study
-from sweeps.protocols import AS_PUBLISHED, FROZEN, KOH_LABELS, LIGHT_BASELINES, SMOKE, TINY_BASELINES
+from sweeps.protocols import AS_PUBLISHED, CLIP, FROZEN, KOH_LABELS, LIGHT_BASELINES, PROXIMAL, SMOKE, TINY_BASELINES
 
 CUB = {"data.name": "cub", "model.nesting": "8-16-24-32-64-112", "eval.metrics": "calibration"} | AS_PUBLISHED
 TUNED = KOH_LABELS | {"backbone.name": "inception_v3.tv_in1k", "backbone.frozen": False}
@@ -32,10 +32,6 @@ def arm(name: str, model: str, config: dict[str, Any] | None = None, needs: tupl
         needs=needs,
     )
 
-
-CLIP: dict[str, Any] = {"backbone.frozen": True, "train.weight_decay": 0, "train.head_lr": None}
-# The elastic net's proximal step is exact only for plain SGD.
-PROXIMAL: dict[str, Any] = {"train.optimizer": "sgd", "train.momentum": 0, "train.lr": 0.1}
 
 STUDY = Study(
     question="How do the two papers' models compare with every baseline on CUB?",

@@ -49,6 +49,10 @@ KOH_LABELS: Keys = {"data.votes": "koh"}
 # The papers' models see no corrections in training. Ours do by default, so a study of a paper's claims sets these.
 AS_PUBLISHED: Keys = {"model.training_corrections": 0, "model.correction": "mean"}
 
+CLIP: Keys = {"backbone.frozen": True, "train.weight_decay": 0, "train.head_lr": None}
+# The proximal step of Label-free CBM's elastic net is exact only for plain SGD.
+PROXIMAL: Keys = {"train.optimizer": "sgd", "train.momentum": 0, "train.lr": 0.1}
+
 # Fewer samples and narrower layers, so that the costly baselines fit in minutes on a CPU.
 LIGHT_BASELINES: Keys = {"model.samples": 25, "model.energy_width": 128, "eval.repeats": 2}
 TINY_BASELINES: Keys = {

@@ -21,6 +21,13 @@ _OPENING = """\
 These are the results of `{command}`, with {versions}.
 **CUB here is its first 50 classes**, and every encoder is frozen, so don't set these numbers beside published ones.
 [The benchmark](recipes/benchmark.md) explains the protocol and each column, and how to enter your own model.
+
+These tables can't show:
+
+- what fine-tuning changes, or what a model reaches with its authors' epochs and a long search;
+- how birds' concepts fare when they are labelled image by image. Here each class has one set, which favours `evidence`;
+- how real experts answer. Ours know the labels, and err at random;
+- which model is best on a task unlike these. Three of the five are birds.
 """
 
 
@@ -42,11 +49,13 @@ def page(scores: Scores, docs: Path | None = None) -> str:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser("python -m analysis.leaderboard", description=__doc__)
     parser.add_argument("docs", type=Path, help="the manual's folder")
-    parser.add_argument("--ship", metavar="RESULTS", help="first replace the shipped results with this benchmark's")
+    parser.add_argument(
+        "--ship", metavar="RESULTS", help="first ship this benchmark's results for the tasks that it ran"
+    )
     asked = parser.parse_args()
     if asked.ship:
         new = scores_of(load(asked.ship))
         if new is None:
             parser.error(f"{asked.ship} holds no benchmark.")
-        _CHECKED_IN.write_file(SHIPPED, new.to_json().encode())
+        _CHECKED_IN.write_file(SHIPPED, Scores.read().updated_by(new).to_json().encode())
     _CHECKED_IN.write_file(asked.docs / "leaderboard.md", page(Scores.read(), asked.docs).encode())

@@ -11,7 +11,7 @@ import numpy as np
 from analysis.leaderboard.scores import AXES, Entrant, Scores, Setting
 from analysis.stats.uncertainty import over_seeds
 
-LEAST_SEEDS = 3
+LEAST_SEEDS = 4
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,10 @@ class Board:
 
     def having(self, axis: str) -> list[Entrant]:
         return [entrant for entrant in self.entrants if axis in entrant.scores]
+
+    def references(self) -> dict[str, float]:
+        """The accuracy of the commonest class, a linear probe and a classifier on the true concepts."""
+        return next((entrant.references for entrant in self.having("random_area") if entrant.references), {})
 
     def front(self) -> list[Entrant]:
         """Those that no other model matches in both mean accuracy and mean random area, and beats in one."""
@@ -52,7 +56,9 @@ def boards(scores: Scores, shipped: Scores | None) -> tuple[list[Board], list[st
         differences = [setting.differences(e.setting) for e in theirs if e.setting] or [["task isn't a shipped one"]]
         if shipped and differences[0]:
             why = "; its ".join(differences[0])
-            notices.append(f"On {task}, the shipped results aren't set beside {models}: its {why}.")
+            is_older = any(e.setting and e.setting.protocol != setting.protocol for e in theirs)
+            advice = " To compare them, run the same `cbmsweep run` command again with this release." * is_older
+            notices.append(f"On {task}, the shipped results aren't set beside {models}: its {why}.{advice}")
         ran = {entrant.model for entrant in entrants}
         added = [] if differences[0] else [entrant for entrant in theirs if entrant.model not in ran]
         shown = ran | {entrant.model for entrant in added if entrant.setting}

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from statistics import fmean, mode
 from typing import Any, NamedTuple, Self
 
 from analysis.stats.cells import Cell
@@ -12,7 +13,7 @@ from cbmcore.base.errors import ResultsError
 from cbmcore.store.record import StudyRecord
 from cbmcore.store.results import StoredResults
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parent / "shipped.json"
 
 
@@ -22,6 +23,7 @@ class Axis(NamedTuple):
     title: str
     higher_is_better: bool = True
     scale: float = 100
+    digits: int = 1
 
 
 AXES = {
@@ -29,11 +31,30 @@ AXES = {
     "concepts": Axis("Concept F1"),
     "random_area": Axis("Area, random"),
     "best_area": Axis("Area, best policy"),
+    "questions": Axis("Questions", higher_is_better=False, scale=1, digits=2),
+    "erring_questions": Axis("Questions, with errors", higher_is_better=False, scale=1, digits=2),
     "corrected": Axis("All corrected"),
     "noisy_area": Axis("Area under noise"),
-    "leakage": Axis("Leakage", higher_is_better=False),
+    "bypass": Axis("Bypass", higher_is_better=False),
+    "corrected_bypass": Axis("Bypass, corrected", higher_is_better=False),
     "seconds": Axis("Training (s)", higher_is_better=False, scale=1),
 }
+NOISE = 0.1
+"""The share of each test image's pixels that the protocol turns black or white."""
+NEVER = 1e6
+"""The questions of a run whose errors never halve."""
+REFERENCES = {"majority": "The commonest class", "probe": "A linear probe", "concepts": "The true concepts"}
+_METRICS = {
+    "accuracy": "accuracy",
+    "concepts": "concept_macro_f1",
+    "random_area": "correction_auc@random:group",
+    "best_area": "best_policy_auc",
+    "corrected": "corrected_accuracy",
+    "bypass": "bypass",
+    "corrected_bypass": "corrected_bypass",
+}
+_QUESTIONS = {"questions": "questions_to_halve", "erring_questions": "erring_questions_to_halve"}
+_TRIED = "tried@"
 
 
 @dataclass(frozen=True)
@@ -69,13 +90,17 @@ class Entrant:
     scores: dict[str, list[float]] = field(default_factory=dict)
     """By axis, one a seed."""
     policy: str = ""
-    """Its best on validation."""
+    """The one that most seeds chose on validation."""
+    tried: list[str] = field(default_factory=list)
+    """The policies that they chose among."""
     chosen: str = ""
     """What its search settled on."""
     absent: str = ""
     """Why it lacks the scores that it lacks."""
     test_samples: int = 0
     hardware: str = ""
+    references: dict[str, float] = field(default_factory=dict)
+    """The accuracy of each of `REFERENCES` on its data."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +115,14 @@ class Scores:
         rows = ",\n".join(json.dumps(asdict(entrant)) for entrant in self.entrants)
         head = json.dumps({"format_version": FORMAT_VERSION, "command": self.command, "versions": self.versions})
         return f'{head[:-1]}, "entrants": [\n{rows}\n]}}\n'
+
+    def updated_by(self, new: Self) -> Self:
+        """`new`, and those tasks of its protocol that it hasn't run."""
+        protocols = {entrant.setting.protocol for entrant in new.entrants if entrant.setting}
+        tasks = {e.task for e in self.entrants if e.setting and e.setting.protocol in protocols}
+        tasks -= {entrant.task for entrant in new.entrants if entrant.setting}
+        kept = [entrant for entrant in self.entrants if entrant.task in tasks]
+        return replace(new, entrants=[*kept, *(entrant for entrant in new.entrants if entrant.task not in tasks)])
 
     @classmethod
     def read(cls, file: Path = SHIPPED) -> Self:
@@ -116,53 +149,53 @@ def scores_of(results: StoredResults) -> Scores | None:
 
 def _entrants(record: StudyRecord, placed: list[Placed]) -> Iterator[Entrant]:
     for arm, place in record.places.items():
+        entrant = Entrant(place.task, arm.removesuffix(f" on {place.task}"))
         of_arm = [p for p in placed if p.comparison.study == record.name and p.variant.arm == arm]
         clean = [p for p in of_arm if not p.variant.config.get("data.test_noise")]
         if place.left_out:
-            yield Entrant(place.task, place.model, absent=place.left_out.rstrip("."))
+            yield replace(entrant, absent=place.left_out.rstrip("."))
         elif len(clean) == 1:
-            yield _entrant(record, place.task, clean[0], next((p for p in of_arm if p not in clean), None))
+            yield _scored(entrant, record, clean[0], next((p for p in of_arm if p not in clean), None))
         elif arm in record.arms:
             why = "a grid or a second objective gave it several configs" if clean else "none of its runs has finished"
-            yield Entrant(place.task, place.model, absent=why)
+            yield replace(entrant, absent=why)
 
 
-def _entrant(record: StudyRecord, task: str, clean: Placed, noisy: Placed | None) -> Entrant:
+def _by_run(row: Placed | None, metric: str) -> dict[str, float]:
+    cell = row and row.comparison.cell(row.variant, metric)
+    return cell.values if isinstance(cell, Cell) else {}
+
+
+def _scored(entrant: Entrant, record: StudyRecord, clean: Placed, noisy: Placed | None) -> Entrant:
     c, variant = clean.comparison, clean.variant
-    areas = {policy: area for policy, area in c.policies.items() if isinstance(c.cell(variant, area), Cell)}
-    random = next((area for policy, area in areas.items() if policy.name == "random"), "")
-    usable = {policy: area for policy, area in areas.items() if not policy.is_oracle}
-    best = max(usable, key=lambda policy: c.mean(variant, usable[policy], split="val"), default=None)
-    cells = {
-        "accuracy": c.cell(variant, "accuracy"),
-        "concepts": c.cell(variant, "concept_macro_f1"),
-        "random_area": c.cell(variant, random),
-        "best_area": c.cell(variant, usable[best]) if best else "",
-        "corrected": c.cell(variant, "corrected_accuracy"),
-        "noisy_area": noisy.comparison.cell(noisy.variant, random) if noisy else "",
-    }
-    scores = {axis: list(cell.values.values()) for axis, cell in cells.items() if isinstance(cell, Cell)}
-    leakage, floor = c.cell(variant, "ctl"), c.cell(variant, "ctl_floor")
-    if isinstance(leakage, Cell) and isinstance(floor, Cell):
-        scores["leakage"] = [value - floor.values[run_id] for run_id, value in leakage.values.items()]
-    scores["seconds"] = (
-        c.runs.drop_duplicates("run_id").set_index("run_id").train_seconds[list(variant.run_ids)].tolist()
-    )
-    return Entrant(
-        task=task,
-        model=variant.model,
+    values = {axis: _by_run(clean, metric) for axis, metric in _METRICS.items()}
+    values["noisy_area"] = _by_run(noisy, _METRICS["random_area"])
+    for axis, metric in _QUESTIONS.items():
+        values[axis] = dict.fromkeys(values["best_area"], NEVER) | _by_run(clean, metric)
+    values["seconds"] = c.runs.drop_duplicates("run_id").set_index("run_id").train_seconds[list(variant.run_ids)]
+    tried = {name.removeprefix(_TRIED): _by_run(clean, name) for name in c.metrics if name.startswith(_TRIED)}
+    tried = {policy: areas for policy, areas in tried.items() if areas}
+    references = {name: _by_run(clean, f"{name}_accuracy") for name in REFERENCES}
+    return replace(
+        entrant,
         setting=_setting(record, clean, noisy),
-        scores={axis: [round(value, 5) for value in values] for axis, values in scores.items()},
-        policy=best.label if best else "",
+        scores={axis: [round(v, 5) for _, v in values[axis].items()] for axis in AXES if len(values[axis])},
+        policy=mode(_winner(tried, run_id) for run_id in values["best_area"]) if tried else "",
+        tried=list(tried),
         chosen=variant.chosen,
         absent=variant.no_concepts,
         test_samples=round(c.mean(variant, "samples")),
         hardware=variant.row["hardware"],
+        references={name: round(fmean(found.values()), 5) for name, found in references.items() if found},
     )
 
 
+def _winner(areas: dict[str, dict[str, float]], run_id: str) -> str:
+    return max(areas, key=lambda policy: areas[policy][run_id])
+
+
 def _setting(record: StudyRecord, clean: Placed, noisy: Placed | None) -> Setting:
-    """A model that needs fixed features is frozen in every preset, so that alone doesn't set it apart."""
+    """It doesn't set a model apart that it needs fixed features, or has no corrections to be selected by."""
     row, flags = clean.variant.row, record.arms[clean.variant.arm].flags
     entries = [entry for entry in record.entries if entry.labels.arm == clean.variant.arm]
     keys: dict[str, Any] = entries[0].config
@@ -171,7 +204,8 @@ def _setting(record: StudyRecord, clean: Placed, noisy: Placed | None) -> Settin
         text for text in encoder if text != "frozen=True" and (text != "frozen=False" or row["preset"] != "paper")
     ]
     sampler = flags["sampler"] + ("" if flags["prune"] else ", without pruning")
-    noise = f", noise {noisy.variant.config['data.test_noise']:g}" if noisy else ""
+    objective = ",".join(record.objectives) if clean.variant.no_concepts else row["objective_name"]
+    noise = noisy.variant.config["data.test_noise"] if noisy else NOISE
     return Setting(
         protocol=record.protocol,
         preset=row["preset"],
@@ -179,6 +213,6 @@ def _setting(record: StudyRecord, clean: Placed, noisy: Placed | None) -> Settin
         encoder=", ".join(sorted(encoder)).removeprefix("name="),
         training=f"{row['train.epochs']} epochs in batches of {row['train.batch_size']}",
         search_budget=len({entry.labels.trial for entry in entries if entry.labels.role == "search"}),
-        selection=f"{row['objective_name']} on validation ({sampler})",
-        evaluation=f"{keys.get('eval.policies')} x {keys.get('eval.repeats')}{noise}",
+        selection=f"{objective} on validation ({sampler})",
+        evaluation=f"{keys.get('eval.policies')} x {keys.get('eval.repeats')}, noise {noise:g} on images",
     )

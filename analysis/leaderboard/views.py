@@ -1,7 +1,7 @@
 """The leaderboard's tables and plot."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
 from statistics import fmean
@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 
 from analysis.artefacts.kinds import Artefact, Plot, Table
 from analysis.leaderboard.board import Board, boards, mean_ranks
-from analysis.leaderboard.scores import AXES, SHIPPED, Entrant, Scores, scores_of
+from analysis.leaderboard.scores import AXES, NEVER, REFERENCES, SHIPPED, Entrant, Scores, scores_of
 from analysis.render.plotting import GREY, colour, legend, panels
 from analysis.stats.cells import NOT_APPLICABLE, Cell
 from cbmcore.store.results import StoredResults
 
 NAME = "leaderboard"
-_MARKERS = "osD^vP"
+_MARKERS, _COSTLY = "osD^vP", ("validation", "ectp", "eudtp", "coop")
 
 
 def leaderboard_of(results: StoredResults) -> tuple[list[Artefact], list[str]]:
@@ -56,7 +56,9 @@ def _cell(entrant: Entrant, axis: str) -> Cell | str:
     if axis not in entrant.scores:
         return NOT_APPLICABLE
     values = {f"seed {i}": value for i, value in enumerate(entrant.scores[axis])}
-    return Cell(values, AXES[axis].scale, shows_count=False)
+    if NEVER in values.values():
+        return "never" if set(values.values()) == {NEVER} else "not always"
+    return Cell(values, AXES[axis].scale, AXES[axis].digits, shows_count=False)
 
 
 def _rows(board: Board) -> list[dict[str, object]]:
@@ -66,6 +68,9 @@ def _rows(board: Board) -> list[dict[str, object]]:
         row: dict[str, object] = {"Model": entrant.model + " †" * (entrant in front)}
         row |= {axis.title: _cell(entrant, name) for name, axis in AXES.items() if board.having(name)}
         rows.append(row | {"Best policy": entrant.policy.replace(":group", "") or NOT_APPLICABLE})
+    for name, accuracy in board.references().items():
+        column = AXES["corrected" if name == "concepts" else "accuracy"].title
+        rows.append({**dict.fromkeys(rows[0], ""), "Model": REFERENCES[name], column: f"{100 * accuracy:.1f}"})
     return rows
 
 
@@ -75,10 +80,16 @@ def _caption(board: Board) -> str:
     seeds = " or ".join(map(str, sorted({len(entrant.scores["accuracy"]) for entrant in scored})))
     sentences = [
         f"Encoder: {board.setting.encoder}. {_rule([board])} Cells are the mean ± the standard deviation over {seeds} "
-        f"fresh seed(s), in percent. The {samples:,} test samples alone leave an accuracy uncertain by about "
-        f"{196 * math.sqrt(accuracy * (1 - accuracy) / samples):.1f} points. † marks the Pareto front of accuracy and "
-        "random area."
+        f"fresh seed(s), in percent or in questions. The {samples:,} test samples alone leave an accuracy uncertain by "
+        f"about {196 * math.sqrt(accuracy * (1 - accuracy) / samples):.1f} points. † marks the Pareto front of "
+        "accuracy and random area."
     ]
+    if floor := next((entrant for entrant in board.having("bypass") if entrant.model == "hard"), None):
+        bypass = [f"{100 * fmean(floor.scores[axis]):z.1f}" for axis in ("bypass", "corrected_bypass")]
+        sentences.append(f"Nothing can bypass the concepts of hard, so its {' and '.join(bypass)} are the floor.")
+    if board.having("best_area") and not board.having("bypass"):
+        sentences.append("Too few test samples share their concepts to measure bypass.")
+    sentences += _untried(board)
     if not board.having("noisy_area"):
         sentences.append("Test noise applies only to images.")
     if board.shipped:
@@ -88,6 +99,14 @@ def _caption(board: Board) -> str:
         entrant.absent: [e.model for e in board.entrants if e.absent == entrant.absent] for entrant in board.entrants
     }
     return " ".join(sentences + [f"n/a for {', '.join(models)}: {why}." for why, models in reasons.items() if why])
+
+
+def _untried(board: Board) -> list[str]:
+    """Of the policies that try out answers."""
+    lacking = defaultdict(list)
+    for entrant in board.having("best_area"):
+        lacking[", ".join(name for name in _COSTLY if f"{name}:group" not in entrant.tried)].append(entrant.model)
+    return [f"Too slow to try for {', '.join(models)}: {names}." for names, models in lacking.items() if names]
 
 
 def _ranks(all_boards: list[Board]) -> Table:

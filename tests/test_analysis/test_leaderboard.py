@@ -10,10 +10,10 @@ from analysis import report
 from analysis.leaderboard import views
 from analysis.leaderboard.__main__ import page
 from analysis.leaderboard.board import Board, boards, mean_ranks
-from analysis.leaderboard.scores import AXES, SHIPPED, Entrant, Scores, Setting, scores_of
+from analysis.leaderboard.scores import AXES, NOISE, REFERENCES, SHIPPED, Entrant, Scores, Setting, scores_of
 from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
-from sweeps import Arm, Study
+from sweeps import Arm, Study, benchmark
 from sweeps.benchmark import PROTOCOL, TASKS, benchmark_of
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
@@ -23,6 +23,7 @@ from sweeps.engine.scheduling.schedule import State
 from support import ROOT, blobs, sweep_here
 
 BUILT_IN = {name for name, model in MODELS.entries.items() if is_builtin(model)}
+ROWS, UNCORRECTABLE = {*BUILT_IN, "evidence shut"}, {"vanilla", "label_free", "sparse"}
 SETTING = Setting("benchmark 1", "quick", "abc", "resnet", "3 epochs", 6, "full_score", "random")
 
 
@@ -37,29 +38,48 @@ def smoke(tmp_path_factory):
 
 
 def test_every_model_gets_every_axis_or_a_reason(smoke):
-    results, notes = smoke
-    entrants = {entrant.model: entrant for entrant in scores_of(results).entrants}
-    assert entrants.keys() == BUILT_IN
-    assert {name for name, e in entrants.items() if e.scores.keys() != AXES.keys()} == {
-        "vanilla",
-        "label_free",
-        "sparse",
-    }
-    assert all(entrants[name].absent for name in ("vanilla", "label_free", "sparse"))
+    entrants = {entrant.model: entrant for entrant in scores_of(smoke[0]).entrants}
+    assert entrants.keys() == ROWS
+    axes = AXES.keys() - {"bypass", "corrected_bypass"}  # Those need 30 test samples.
+    assert {name for name, e in entrants.items() if e.scores.keys() != axes} == UNCORRECTABLE
+    assert all(entrants[name].absent for name in UNCORRECTABLE)
     assert len({entrant.setting for entrant in entrants.values() if entrant.setting}) == 1
-    assert any(note.startswith("cctp:group is left out for cem") and "isn't linear" in note for note in notes)
-    areas = results.table(["cem on toy birds", "cbm on toy birds"], policy="cctp:group", where={"data.test_noise": 0})
-    assert [cell == "n/a" for cell in areas.cells.iloc[:, 1]] == [True, False]
+    assert entrants["cbm"].references.keys() == REFERENCES.keys() and NOISE == benchmark.NOISE
+    assert "cctp:group" in set(entrants["cbm"].tried) - set(entrants["cem"].tried)
 
 
-def test_a_models_policy_is_its_best_on_validation_whatever_the_test_split_says(smoke):
-    results, _ = smoke
-    for policy in ("prefix:group", "confidence:group"):
-        metrics = results.metrics.copy()
-        is_its = metrics.metric == f"correction_auc@{policy}"
-        metrics.loc[is_its, "value"] = np.where(metrics.split[is_its] == "val", 2.0, -1.0)
-        (cbm,) = [e for e in scores_of(replace(results, metrics=metrics)).entrants if e.model == "cbm"]
-        assert (cbm.policy, cbm.scores["best_area"]) == (policy, [-1])
+def test_the_search_selects_on_what_is_ranked(smoke):
+    runs = smoke[0].runs
+    assert set(runs.objective_name[runs["model.name"] != "vanilla"]) == {"correction_auc@random:group"}
+    assert set(runs.objective_name[runs["model.name"] == "vanilla"]) == {"accuracy"}
+
+
+def test_the_table_names_the_policy_that_won_and_says_when_errors_never_halve(smoke):
+    metrics = smoke[0].metrics.copy()
+    metrics.loc[metrics.metric == "tried@prefix:group", "value"] = 2.0
+    metrics.loc[metrics.metric == "questions_to_halve", "value"] = 1.25
+    results = replace(smoke[0], metrics=metrics[metrics.metric != "erring_questions_to_halve"])
+    table = views.leaderboard_of(results)[0][-1].cells
+    row = table[table.Model.str.startswith("evidence shut")].iloc[0]
+    assert (row["Best policy"], str(row["Questions"]), row["Questions, with errors"]) == ("prefix", "1.25", "never")
+
+
+def test_results_of_protocol_1_report_alone_and_say_what_to_do(smoke, tmp_path, monkeypatch):
+    (shipped := tmp_path / "shipped.json").write_text(scores_of(smoke[0]).to_json())
+    monkeypatch.setattr(views, "SHIPPED", shipped)
+    study = replace(benchmark_of("cbm"), protocol="benchmark 1", objective="full_score")
+    sweep_here(study, tmp_path / "out", pinned={"eval.metrics": "ctl", "eval.validate_policies": True})
+    artefacts, notices = views.leaderboard_of(analysis.load(tmp_path / "out"))
+    assert list(artefacts[-1].cells.Model) == ["cbm †", *REFERENCES.values()]
+    assert "protocol is benchmark 1, not benchmark 2" in notices[0] and "command again" in notices[0]
+    assert report.main([str(tmp_path / "out")]) == 0
+
+
+def test_a_task_that_cannot_be_downloaded_is_left_out_if_it_is_not_there(tmp_path):
+    options = Options(arms=("cbm on birds200", "cbm on cebab"), dry_run=True)
+    plan = Plan(find_study("benchmark"), "quick", options, "")
+    assert [arm.name for arm in plan.arms] == ["cbm on cebab"]
+    assert "birds200/dataset.yaml" in plan.left_out["cbm on birds200"]
 
 
 @pytest.mark.parametrize(("flags", "reason"), [({}, ""), ({"samples": 2}, "its search budget is 2, not 1")])
@@ -72,8 +92,8 @@ def test_a_new_model_stands_beside_the_shipped_ones_only_under_their_setting(
     schedule = sweep_here(benchmark_of("mine"), tmp_path / "out", **flags)
     assert {run.job.config["model.name"] for run in schedule.runs_in(State.SETTLED)} == {"mine"}
     artefacts, notices = views.leaderboard_of(analysis.load(tmp_path / "out"))
-    models = {name.removesuffix(" †") for name in artefacts[-1].cells.Model}
-    assert models == ({"mine"} if reason else {"mine", *BUILT_IN})
+    models = {name.removesuffix(" †") for name in artefacts[-1].cells.Model} - {*REFERENCES.values()}
+    assert models == ({"mine"} if reason else {"mine", *ROWS})
     assert any("aren't set beside mine" in notice and reason in notice for notice in notices) == bool(reason)
     if not reason:
         assert report.main([str(tmp_path / "out")]) == 0
@@ -94,8 +114,15 @@ def test_other_data_or_another_encoder_or_protocol_is_never_mixed(change):
 
 
 def entrant(model, accuracy, area, spread=0.0):
-    scores = {"accuracy": [accuracy - spread, accuracy, accuracy + spread], "random_area": [area] * 3}
-    return Entrant("task", model, SETTING, scores | {"leakage": [accuracy] * 3})
+    scores = {"accuracy": [accuracy - spread, accuracy, accuracy, accuracy + spread], "random_area": [area] * 4}
+    return Entrant("task", model, SETTING, scores | {"bypass": [accuracy] * 4})
+
+
+def test_shipping_keeps_only_the_other_tasks_of_the_same_protocol():
+    old = [replace(entrant(model, 0.5, 0.5), task=task) for model, task in ("aa", "ab", "bb")]
+    old.append(replace(old[0], task="c", setting=replace(SETTING, protocol="benchmark 0")))
+    new = [replace(entrant("a", 0.9, 0.9), task="b"), Entrant("a", "a", absent="it wasn't run")]
+    assert Scores(old, "", {}).updated_by(Scores(new, "", {})).entrants == [old[0], new[0]]
 
 
 def test_the_front_and_the_ranks():
@@ -108,7 +135,7 @@ def test_the_front_and_the_ranks():
         "c": (2.5, 2, 3),
         "d": (4, 4, 4),
     }
-    assert mean_ranks([board], "leakage")["d"].mean == 1
+    assert mean_ranks([board], "bypass")["d"].mean == 1
     swapped = Board("other", SETTING, [entrant("a", 0.1, 0), entrant("d", 0.9, 0)])
     assert mean_ranks([board, swapped], "accuracy") == dict.fromkeys("ad", (1.5, 1.5, 1.5))  # Other seeds would agree.
     close = Board("task", SETTING, [entrant("a", 0.51, 0, spread=0.1), entrant("b", 0.5, 0, spread=0.1)])
@@ -119,21 +146,17 @@ def test_the_manuals_leaderboard_is_that_of_the_shipped_results():
     scores = Scores.read()
     assert (ROOT / "docs/leaderboard.md").read_text("utf-8") == page(scores)
     assert SHIPPED.stat().st_size < 2e6 and json.loads(SHIPPED.read_text())["versions"]["torch"]
-    assert {(e.task, e.model) for e in scores.entrants} == {
-        (task, name)
-        for task in TASKS["quick"]
-        for name in BUILT_IN
-        if name != "evidence"  # As the manual says.
-    }
-    for own in scores.entrants:
-        expected = AXES.keys() - {"noisy_area"} if own.task == "cebab" else AXES.keys()
-        assert own.absent or own.scores.keys() == expected
-        assert all(len(values) == 3 for values in own.scores.values())
-        assert own.setting is None or (own.setting.protocol, own.setting.search_budget) == (PROTOCOL, 6)
+    tasks = TASKS["quick"].keys() - {"cub", "birds200"}  # As the manual says.
+    assert {(e.task, e.model) for e in scores.entrants} == {(task, name) for task in tasks for name in ROWS}
+    for entrant in scores.entrants:
+        expected = AXES.keys() - {"noisy_area"} if entrant.task == "cebab" else AXES.keys()
+        assert entrant.absent or entrant.scores.keys() == expected
+        assert all(len(values) == 4 for values in entrant.scores.values())
+        assert entrant.setting is None or (entrant.setting.protocol, entrant.setting.search_budget) == (PROTOCOL, 8)
 
 
 def test_the_shipped_results_are_on_the_data_that_the_benchmark_reads(real_data):
-    options = Options(data=real_data, arms=("cbm on cub", "cbm on cub quarter"), dry_run=True)
+    options = Options(data=real_data, arms=("cbm on cub quarter",), dry_run=True)
     study = find_study("benchmark").study
     plan = Plan(StudyFile("benchmark", study), "quick", replace(options, pinned={"backbone.name": "resnet18"}), "")
     fingerprints = {setup.dataset.fingerprint for setup in plan.setups() if not setup.dataset.test_noise}
