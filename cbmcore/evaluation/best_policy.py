@@ -37,10 +37,12 @@ def questions_to_halve(accuracy: Tensor) -> float:
 
 def _passes(val: Observed, policy: Policy) -> float:
     """How often a policy must run the model to try out answers, which is never if they add up."""
+    if policy.name not in _LOOKING_AHEAD:
+        return 0
     concepts = val.model.columns.concepts
     nothing = val.state.new_full((len(val), len(concepts)), torch.nan)
     seen = Situation(val.model, val.state, nothing, torch.arange(len(concepts)), torch.Generator())
-    if policy.name not in _LOOKING_AHEAD or seen.adds_up:
+    if seen.adds_up:
         return 0
     rule, answers = rule_of(policy), sum(max(concept.width, 2) for concept in concepts)
     return answers * len(concepts) / 2 * (1 + len(rule.settings(False))) if rule.settings else answers

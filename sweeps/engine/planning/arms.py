@@ -45,9 +45,8 @@ class ArmPlan:
     def data_path(self) -> str | None:
         if self.options.data is None:
             return None
-        return str(
-            self.options.data.absolute() / (self.arm.data or self.arm.config["data.name"] if self.arm.task else "")
-        )
+        folder = self.options.data.absolute()
+        return str(folder / (self.arm.data or self.arm.config["data.name"]) if self.arm.task else folder)
 
     @property
     def lacks_data(self) -> bool:
