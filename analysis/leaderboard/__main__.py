@@ -27,7 +27,7 @@ These tables can't show:
 - what fine-tuning changes, or what a model reaches with its authors' epochs and a long search;
 - how birds' concepts fare when they are labelled image by image. Here each class has one set, which favours `evidence`;
 - how real experts answer. Ours know the labels, and err at random;
-- which model is best on a task unlike these. Three of the five are birds.
+- which model is best on a task unlike these.
 """
 
 
