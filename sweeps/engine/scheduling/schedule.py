@@ -156,6 +156,8 @@ class Schedule:
             trials, replicates = search.budget - search.asked, len(search.point.arm.seeds)
             for corner in corners:
                 yield Upcoming(self.plan.job(search.point, corner, 0), trials / len(corners), replicates / len(corners))
+            for point in search.points[1:]:  # They use the winner's weights, but may test on other inputs.
+                yield Upcoming(self.plan.job(point, next(point.corners()), 0), trials=0, replicates=0)
 
     def peek(self) -> Job | None:
         """The job that `start` would give. A search is asked only now, so that it has seen the most results."""
