@@ -100,6 +100,13 @@ def test_a_new_model_stands_beside_the_shipped_ones_only_under_their_setting(
         assert "mixcem" in (tmp_path / "out/report/leaderboard/tables/toy_birds.md").read_text()
 
 
+def test_a_key_that_an_entrant_fixes_is_not_searched():
+    def searched(config):
+        return Plan(StudyFile("entry", benchmark_of("cbm", config)), "smoke", Options(), "").points[0].space.keys()
+
+    assert searched({}) - searched({"model.concept_weight": 1}) == {"model.concept_weight"}
+
+
 class Mine(MODELS["hybrid"]):
     pass
 
