@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup, escape
 
@@ -115,13 +116,13 @@ class Visit:
         blueprint, said = self.model.deployed.blueprint, self.said
         corrections = {name: value for name, value in said.corrections.items() if name in self.model.concept_names}
         prediction = self.model.predict(case.encoded, corrections)
-        features = list(zip(blueprint.input_names, case.sample, strict=False)) if self.model.reads == "features" else []  # type: ignore[arg-type]
+        vector = np.asarray(case.sample, float).tolist() if self.model.reads == "features" else []
         return {
             "prediction": prediction,
             "said": said,
             "picture": self._picture,
             "text": case.sample if self.model.reads == "text" else "",
-            "features": [(name, float(value)) for name, value in features[:_MOST_FEATURES]],
+            "features": list(zip(blueprint.input_names, vector[:_MOST_FEATURES], strict=False)),
             "likeliest": sorted(prediction.probabilities.items(), key=lambda item: -item[1])[:_LIKELIEST],
             "classes": blueprint.target.values,
             "variables": {concept.name: concept for concept in blueprint.concepts},
