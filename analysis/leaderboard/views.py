@@ -15,9 +15,10 @@ from analysis.leaderboard.scores import AXES, NEVER, REFERENCES, SHIPPED, Entran
 from analysis.render.plotting import GREY, colour, legend, panels
 from analysis.stats.cells import NOT_APPLICABLE, Cell
 from cbmcore.store.results import StoredResults
+from cbmcore.store.specs import LOOKING_AHEAD
 
 NAME = "leaderboard"
-_MARKERS, _COSTLY = "osD^vP", ("validation", "ectp", "eudtp", "coop")
+_MARKERS = "osD^vP"
 
 
 def leaderboard_of(results: StoredResults) -> tuple[list[Artefact], list[str]]:
@@ -105,7 +106,7 @@ def _untried(board: Board) -> list[str]:
     """Of the policies that try out answers."""
     lacking = defaultdict(list)
     for entrant in board.having("best_area"):
-        lacking[", ".join(name for name in _COSTLY if f"{name}:group" not in entrant.tried)].append(entrant.model)
+        lacking[", ".join(name for name in LOOKING_AHEAD if f"{name}:group" not in entrant.tried)].append(entrant.model)
     return [f"Too slow to try for {', '.join(models)}: {names}." for names, models in lacking.items() if names]
 
 

@@ -15,14 +15,13 @@ from cbmcore.evaluation.correcting.corrections import mean_curve, policy_part
 from cbmcore.evaluation.correcting.policy import parse_policy, rule_of
 from cbmcore.evaluation.correcting.situation import Situation
 from cbmcore.evaluation.measurement import Measurement
-from cbmcore.evaluation.needs import Need, unmet_needs
+from cbmcore.evaluation.needs import Need, are_met
 from cbmcore.evaluation.part import Context, Part
-from cbmcore.store.specs import MetricSpec, Policy
+from cbmcore.store.specs import LOOKING_AHEAD, MetricSpec, Policy
 from cbmcore.training.observed import Observed
 
 _PLAIN = ("confidence", "prefix", "random", "cctp", "learned", "information")
-_LOOKING_AHEAD = ("validation", "ectp", "eudtp", "coop")
-_CANDIDATES = [*(f"{name}:group" for name in _PLAIN + _LOOKING_AHEAD), "confidence:group:realign"]
+_CANDIDATES = [*(f"{name}:group" for name in _PLAIN + LOOKING_AHEAD), "confidence:group:realign"]
 _EXPERT_ERROR, _MOST_PASSES = 0.1, 200
 
 
@@ -37,7 +36,7 @@ def questions_to_halve(accuracy: Tensor) -> float:
 
 def _passes(val: Observed, policy: Policy) -> float:
     """How often a policy must run the model to try out answers, which is never if they add up."""
-    if policy.name not in _LOOKING_AHEAD:
+    if policy.name not in LOOKING_AHEAD:
         return 0
     concepts = val.model.columns.concepts
     nothing = val.state.new_full((len(val), len(concepts)), torch.nan)
@@ -49,9 +48,7 @@ def _passes(val: Observed, policy: Policy) -> float:
 
 
 def _candidates(val: Observed) -> list[Policy]:
-    model = val.model
-    unmet = unmet_needs(val.dataset, model.problem.concepts, type(model), model.config)
-    suited = (policy for policy in map(parse_policy, _CANDIDATES) if unmet.keys().isdisjoint(policy_part(policy).needs))
+    suited = (policy for policy in map(parse_policy, _CANDIDATES) if are_met(policy_part(policy).needs, val))
     return [policy for policy in suited if _passes(val, policy) <= _MOST_PASSES]
 
 

@@ -15,7 +15,7 @@ from cbmcore.evaluation.correcting.corrections import policy_part
 from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.measurement import Measurement
-from cbmcore.evaluation.needs import Need, unmet_needs
+from cbmcore.evaluation.needs import are_met
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec
@@ -109,12 +109,6 @@ class PartResult:
         return rows
 
 
-def unmet_by(seen: Observed) -> dict[str, str]:
-    model = seen.model
-    unmet = unmet_needs(seen.dataset, model.problem.concepts, type(model), model.config)
-    return unmet if seen.is_correctable else {Need.CONCEPTS: "no concept is known"} | unmet
-
-
 class Evaluation:
     """A trained run's view of its splits, on which parts are measured.
 
@@ -140,7 +134,7 @@ class Evaluation:
         PULSE.beat()
         seen = self.observed[split]
         result = PartResult(part, seen)
-        if part.needs and unmet_by(seen).keys() & part.needs:
+        if part.needs and not are_met(part.needs, seen):
             return result
         for item in part.compute(seen, replace(self._context, repeats=repeats, costs=costs)):
             if isinstance(item, Rows):

@@ -7,6 +7,7 @@ from cbmcore.base.errors import unknown
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.protocol import ConceptModel, ModelConfig
+from cbmcore.training.observed import Observed
 
 
 class Need(StrEnum):
@@ -63,3 +64,10 @@ def unmet_needs(
         (Need.SCALAR_CODES, not model.has_vector_codes, "it has a vector for each concept"),
     ]
     return {need: reason for need, is_met, reason in checks if not is_met}
+
+
+def are_met(needs: Iterable[str], seen: Observed) -> bool:
+    """For a trained model on one split, where no concept may be known."""
+    model = seen.model
+    unmet = unmet_needs(seen.dataset, model.problem.concepts, type(model), model.config)
+    return all(need not in unmet and (need != Need.CONCEPTS or seen.is_correctable) for need in needs)

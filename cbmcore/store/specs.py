@@ -9,6 +9,10 @@ from typing import Any, Literal, Self
 Unit = Literal["fraction", "number"]
 
 
+LOOKING_AHEAD = ("validation", "ectp", "eudtp", "coop")
+"""The policies that try out answers, which is slow for some models."""
+
+
 @dataclass(frozen=True)
 class Policy:
     """A way of choosing corrections, and the expert who makes them."""

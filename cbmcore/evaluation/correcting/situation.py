@@ -123,15 +123,15 @@ class Situation:
             effects = now.effects(then, units[None, self.model.columns.owner], count)
             return now.rest(effects.add_(now.total()[:, None]))
         if self.adds_up:
-            changes = self._with(trying)._answer_terms() - self._answer_terms()
+            chances = self.model.answer_chances(self.state)
+            changes = self._with(trying)._answer_terms(chances) - self._answer_terms(chances)
             return self.output()[:, None].repeat(1, count, 1).index_add_(1, units, changes)
         return self._outputs_one_by_one(trying, units, count)
 
-    def _answer_terms(self) -> Tensor:
-        """[N, K, C] what each answer so far adds to the logits of a model that has `answer_chances`."""
+    def _answer_terms(self, chances: Tensor) -> Tensor:
+        """[N, K, C] what each answer so far adds to the logits of a model with these `answer_chances`."""
         answers = self.model.answer_indices(self.correction.values)[..., None, None]
-        chances = self.model.answer_chances(self.state).take_along_dim(answers, 2)[:, :, 0]
-        return chances.clamp(min=1e-37).log() * ~self.values.isnan()[..., None]
+        return chances.take_along_dim(answers, 2)[:, :, 0].clamp(min=1e-37).log() * ~self.values.isnan()[..., None]
 
     def _outputs_one_by_one(self, trying: Tensor, units: Tensor, count: int) -> Tensor:
         outputs = self.output()[:, None].repeat(1, count, 1)
