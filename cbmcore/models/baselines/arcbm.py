@@ -18,6 +18,9 @@ from cbmcore.base.ranges import Uniform
 from cbmcore.models.baselines.sampled import CLAMP, SCBM_TRAINING, SampledConfig, SampledModel
 from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, register_model
 
+_PARTICLES_IN_CACHE = 2048
+"""On a CPU, so many are redrawn at a time."""
+
 
 class ArcbmConfig(SampledConfig):
     """The keys of `arcbm`."""
@@ -99,24 +102,24 @@ class Arcbm(SampledModel):
         self.bias.data.copy_(self.columns.prior_logits(train.concepts, train.known))
 
     def _redraw(self, image_terms: Tensor, image: Tensor, thresholds: Tensor, bits: Tensor, start: int) -> Tensor:
-        """Redraw the `bits` [D, P] of P particles in place, from concept `start` on, and return those logits.
+        """Redraw the `bits` [P, D] of P particles in place, from concept `start` on, and return those logits.
 
         `image_terms` [D, B, hidden] is what each image adds to each MLP, and `image` [P] is each particle's image.
         """
-        logits = torch.empty_like(bits[start:])
-        for j in range(start, len(bits)):
+        logits = torch.empty_like(thresholds[start:])
+        for j in range(start, len(thresholds)):
             hidden = image_terms[j].index_select(0, image)
-            hidden.addmm_(bits[:j].T, self.from_concepts[j, :j])
+            hidden.addmm_(bits[:, :j], self.from_concepts[j, :j])
             torch.addmv(self.bias[j], F.leaky_relu_(hidden), self.read_out[j], out=logits[j - start])
-            torch.gt(logits[j - start], thresholds[j], out=bits[j])
-        return logits
+            torch.gt(logits[j - start], thresholds[j], out=bits[:, j])
+        return logits.T
 
     @torch.no_grad()
     def _particles(self, state: Tensor, corrections: Iterator[Correction]) -> Iterator[Particles]:
         """The particles under each of a growing series of corrections.
 
-        The noise is fixed, so a particle that already agrees with a new correction would be drawn the same
-        again. Only the others are redrawn, which makes a whole curve cost a few passes.
+        The noise is fixed, so a particle would be drawn the same again up to its first bit that a new correction
+        contradicts. Only the rest is redrawn.
         """
         images = len(state)
         samples, width = self.thresholds.shape
@@ -124,24 +127,17 @@ class Arcbm(SampledModel):
         bits = state.new_zeros(images, samples, width)
         logits = state.new_zeros(images, samples, width)
         classes = state.new_empty(images, samples, self.outputs)
-        previous_mask = None
-        for values, mask in corrections:
-            if previous_mask is None:
-                stale, start = torch.ones_like(bits[..., 0], dtype=torch.bool), 0
-            else:
-                changed = (mask & ~previous_mask).any(0).nonzero()[:, 0]
-                disagrees = mask[:, None, changed] & (bits[..., changed] != values[:, None, changed])
-                stale, start = disagrees.any(2), int(changed[0]) if len(changed) else width
-            previous_mask = mask
-
+        for step, (values, mask) in enumerate(corrections):
             sign = torch.where(mask, 2 * values - 1, 0)
-            image, sample = stale.nonzero().T
-            if len(image):
-                redrawn = bits[image, sample].T.contiguous()
-                thresholds = (self.thresholds[sample] - CLAMP * sign[image]).T
-                logits[image, sample, start:] = self._redraw(image_terms, image, thresholds, redrawn, start).T
-                bits[image, sample] = redrawn.T
-                classes[image, sample] = self.head(redrawn.T).softmax(1)
+            is_stale, first = (((bits - 0.5).mul_(sign[:, None]) < 0) | (step == 0)).max(2)
+            stale = is_stale.nonzero()[first[is_stale].argsort(stable=True)]
+            for some in stale.split(len(stale) if state.is_cuda else _PARTICLES_IN_CACHE) if len(stale) else ():
+                image, sample = some.T.contiguous()
+                start, redrawn = int(first[image[0], sample[0]]), bits[image, sample]
+                thresholds = (self.thresholds[sample] - CLAMP * sign[image]).T.contiguous()
+                logits[image, sample, start:] = self._redraw(image_terms, image, thresholds, redrawn, start)
+                bits[image, sample] = redrawn
+                classes[image, sample] = self.head(redrawn).softmax(1)
 
             # ln of the probability that each particle gives to the corrected bits.
             evidence = torch.bmm(F.logsigmoid(logits * sign[:, None]), mask[..., None].float())

@@ -166,6 +166,15 @@ def test_arcbm_importance_weights_give_the_exact_conditional():
             torch.testing.assert_close(result, joint / joint.sum() @ model.head(every).softmax(1), atol=0.015, rtol=0)
 
 
+def test_arcbm_redraws_a_few_particles_at_a_time_as_it_would_draw_all_anew(monkeypatch):
+    model, state, batch = build("arcbm", 6)
+    model.from_concepts.data *= 8
+    turn = torch.rand(6, 6, generator=torch.Generator().manual_seed(0)).argsort(1)
+    anew = [model.predict(state, Correction(batch.concepts, turn < k)) for k in range(7)]
+    monkeypatch.setattr("cbmcore.models.baselines.arcbm._PARTICLES_IN_CACHE", 7)
+    torch.testing.assert_close(list(model.predict_along(state, batch.concepts, turn, 6)), anew)
+
+
 def test_arcbms_z_does_not_saturate():
     """The first concept depends on no other, so its marginal logit is its conditional one."""
     model, state, batch = build("arcbm")
