@@ -98,6 +98,8 @@ class Situation:
         values, mask = self.correction
         if self._realign:
             values, mask = self.probabilities, mask.any(1, keepdim=True).expand_as(mask)
+            if self.model.offers("answer_chances"):  # Such a model is told answers, not probabilities.
+                values = self.model.columns.encode(self.model.columns.decode(values))[0]
         chunks = zip(*(tensor.split(self.model.rows_at_once) for tensor in (self.state, values, mask)), strict=True)
         return torch.cat([self.model.predict(state, Correction(*correction)) for state, *correction in chunks])
 

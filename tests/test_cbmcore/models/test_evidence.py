@@ -160,3 +160,11 @@ def test_a_continuous_concept_is_binned_on_train_and_a_continuous_target_is_refu
     assert figures["corrected_accuracy", 1] > figures["accuracy", 1] + 0.05
     with pytest.raises(UserError, match="evidence is defined for classes only"):
         cbmcore.train(model_config("evidence", table) | {"data.target": "size"}, table)
+
+
+def test_a_realigned_concept_counts_as_its_likeliest_value():
+    model, state = random_model()
+    realigned = torch.tensor([[1, 0.2, 0.1, 0.7, 0.9], [0, 0.6, 0.0, 0.4, 0.3]])
+    values = torch.tensor([[1, np.nan, np.nan], [0, np.nan, np.nan]])
+    seen = Situation(model, state, values, torch.arange(3), torch.Generator(), _realign=lambda *_: realigned)
+    torch.testing.assert_close(seen.output(), model.predict(state, told(model, [1, 2, 1], [0, 0, 0])))
