@@ -12,6 +12,7 @@ from analysis.leaderboard.scores import AXES, Entrant, Scores, Setting
 from analysis.stats.uncertainty import over_seeds
 
 LEAST_SEEDS = 4
+_BYPASS, _ALL_RIGHT = ("bypass", "corrected_bypass"), 0.995
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,14 @@ class Board:
     """The models whose rows are the shipped ones."""
 
     def having(self, axis: str) -> list[Entrant]:
+        if axis in _BYPASS and self.concepts_give_the_class:
+            return []
         return [entrant for entrant in self.entrants if axis in entrant.scores]
+
+    @property
+    def concepts_give_the_class(self) -> bool:
+        """Then bypass is 0 whatever a model reads, so it must neither be shown nor ranked."""
+        return self.references().get("concepts", 0) >= _ALL_RIGHT
 
     def references(self) -> dict[str, float]:
         """The accuracy of the commonest class, a linear probe and a classifier on the true concepts."""

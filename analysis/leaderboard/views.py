@@ -88,7 +88,9 @@ def _caption(board: Board) -> str:
     if floor := next((entrant for entrant in board.having("bypass") if entrant.model == "hard"), None):
         bypass = [f"{100 * fmean(floor.scores[axis]):z.1f}" for axis in ("bypass", "corrected_bypass")]
         sentences.append(f"Nothing can bypass the concepts of hard, so its {' and '.join(bypass)} are the floor.")
-    if board.having("best_area") and not board.having("bypass"):
+    if board.concepts_give_the_class:
+        sentences.append("The true concepts give the class, so bypass can't tell the models apart and is left out.")
+    elif board.having("best_area") and not board.having("bypass"):
         sentences.append("Too few test samples share their concepts to measure bypass.")
     sentences += _untried(board)
     if not board.having("noisy_area"):

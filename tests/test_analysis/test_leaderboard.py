@@ -149,11 +149,20 @@ def test_the_front_and_the_ranks():
     assert mean_ranks([close], "accuracy")["a"] == (1, 1, 2)
 
 
+@pytest.mark.parametrize(("ceiling", "is_shown"), [(1.0, False), (0.9, True)])
+def test_bypass_is_left_out_where_the_concepts_give_the_class(ceiling, is_shown):
+    row = replace(entrant("a", 0.8, 0.9), references={"concepts": ceiling}, test_samples=100)
+    board = Board("task", SETTING, [row])
+    table = list(views.artefacts([board]))[-1]
+    assert ("Bypass" in table.cells) == bool(mean_ranks([board], "bypass")) == is_shown
+    assert ("concepts give the class" in table.caption) != is_shown
+
+
 def test_the_manuals_leaderboard_is_that_of_the_shipped_results():
     scores = Scores.read()
     assert (ROOT / "docs/leaderboard.md").read_text("utf-8") == page(scores)
     assert SHIPPED.stat().st_size < 2e6 and json.loads(SHIPPED.read_text())["versions"]["torch"]
-    tasks = TASKS["quick"].keys() - {"cub", "birds200"}  # As the manual says.
+    tasks = TASKS["quick"].keys() - {"birds200"}  # As the manual says.
     assert {(e.task, e.model) for e in scores.entrants} == {(task, name) for task in tasks for name in ROWS}
     for entrant in scores.entrants:
         expected = AXES.keys() - {"noisy_area"} if entrant.task == "cebab" else AXES.keys()
@@ -163,7 +172,7 @@ def test_the_manuals_leaderboard_is_that_of_the_shipped_results():
 
 
 def test_the_shipped_results_are_on_the_data_that_the_benchmark_reads(real_data):
-    options = Options(data=real_data, arms=("cbm on cub quarter",), dry_run=True)
+    options = Options(data=real_data, arms=("cbm on cub", "cbm on cub quarter"), dry_run=True)
     study = find_study("benchmark").study
     plan = Plan(StudyFile("benchmark", study), "quick", replace(options, pinned={"backbone.name": "resnet18"}), "")
     fingerprints = {setup.dataset.fingerprint for setup in plan.setups() if not setup.dataset.test_noise}
