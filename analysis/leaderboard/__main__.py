@@ -20,11 +20,13 @@ _OPENING = """\
 
 These are the results of `{command}`, with {versions}.
 **CUB here is its first 50 classes**, and every encoder is frozen, so don't set these numbers beside published ones.
+`birds200` is the one task on which no model was developed. Our `evidence` was designed on the other four.
 [The benchmark](recipes/benchmark.md) explains the protocol and each column, and how to enter your own model.
 
 These tables can't show:
 
-- what fine-tuning changes, or what a model reaches with its authors' epochs and a long search;
+- what fine-tuning changes, or what a model reaches with its authors' sizes, epochs and a long search;
+- what `sparse` can do, since it is far from converged after these epochs;
 - how birds' concepts fare when they are labelled image by image. Here each class has one set, which favours `evidence`;
 - how real experts answer. Ours know the labels, and err at random;
 - which model is best on a task unlike these.

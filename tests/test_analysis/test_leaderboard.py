@@ -162,7 +162,7 @@ def test_the_manuals_leaderboard_is_that_of_the_shipped_results():
     scores = Scores.read()
     assert (ROOT / "docs/leaderboard.md").read_text("utf-8") == page(scores)
     assert SHIPPED.stat().st_size < 2e6 and json.loads(SHIPPED.read_text())["versions"]["torch"]
-    tasks = TASKS["quick"].keys() - {"birds200"}  # As the manual says.
+    tasks = TASKS["quick"]
     assert {(e.task, e.model) for e in scores.entrants} == {(task, name) for task in tasks for name in ROWS}
     for entrant in scores.entrants:
         expected = AXES.keys() - {"noisy_area"} if entrant.task == "cebab" else AXES.keys()
