@@ -76,7 +76,7 @@ def test_results_of_protocol_1_report_alone_and_say_what_to_do(smoke, tmp_path, 
 
 
 def test_a_task_that_cannot_be_downloaded_is_left_out_if_it_is_not_there(tmp_path):
-    options = Options(arms=("cbm on birds200", "cbm on cebab"), dry_run=True)
+    options = Options(arms=("cbm on birds200", "cbm on cebab"), dry_run=True, pinned={"backbone.name": "resnet18"})
     plan = Plan(find_study("benchmark"), "quick", options, "")
     assert [arm.name for arm in plan.arms] == ["cbm on cebab"]
     assert "birds200/dataset.yaml" in plan.left_out["cbm on birds200"]
