@@ -1,13 +1,15 @@
 """The public names of `cbmcore`, and the calls that a notebook starts from."""
 
+import warnings
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
 from cbmcore.base.errors import UserError as UserError
+from cbmcore.base.errors import unknown
 from cbmcore.base.privacy import unmarked
 from cbmcore.built_in import SOURCES
 from cbmcore.data import describe as describing
@@ -31,7 +33,7 @@ from cbmcore.evaluation.catalogue import register_metric as register_metric
 from cbmcore.evaluation.correcting.policy import register_policy as register_policy
 from cbmcore.evaluation.correcting.situation import Situation as Situation
 from cbmcore.evaluation.evaluator import evaluate as evaluate
-from cbmcore.exporting.exporter import cut_to_budget
+from cbmcore.exporting.exporter import TrustMode, cut_to_budget
 from cbmcore.exporting.onnx_file import to_onnx
 from cbmcore.exporting.prediction import Prediction as Prediction
 from cbmcore.exporting.predictor import Predictor as Predictor
@@ -190,6 +192,8 @@ def export(
     target_accuracy: float = 0.9,
     overwrite: bool = False,
     onnx: bool = False,
+    trust: TrustMode = "weighed",
+    answers: Location | None = None,
 ) -> Path:
     """Cut a model to its first concepts, and write it as a folder that `Predictor` loads. Returns that folder.
 
@@ -202,6 +206,8 @@ def export(
         target_accuracy: What the stopping rule aims for.
         overwrite: Replace files of an export's names even if cbmsweep didn't write them, or they have changed since.
         onnx: Also write `model.onnx`.
+        trust: `"weighed"` counts a person's answers as evidence about the class. `"full"` takes them as facts.
+        answers: A table of new samples with their classes and your own people's answers, to fit that weight to.
 
     Examples:
         >>> folder = cbmcore.export("results/example", "model", budget=4)
@@ -210,13 +216,21 @@ def export(
     """
     if not 0 <= target_accuracy <= 1:
         raise UserError(f"target_accuracy={target_accuracy} must be a fraction from 0 to 1.")
+    if trust not in get_args(TrustMode):
+        raise unknown("trust", trust, get_args(TrustMode))
     if isinstance(source, Run):
-        weights, scores = Weights.of(source), evaluate(source)
         provenance = {"seed": source.seed, "data_fingerprint": source.dataset.fingerprint}
         provenance |= {"data_notes": source.dataset.notes, "config": source.config.dotted()}
+        weights = Weights.of(source, budget=budget)
+        cut = cut_to_budget(weights, budget, target_accuracy, provenance, evaluate(source), trust)
     else:
-        stored, _ = choose_run(source, budget, run)
-        weights, provenance, scores = stored.weights(), stored.provenance(), stored.test_scores()
-    cut = cut_to_budget(weights, budget, target_accuracy, provenance, scores)
+        cut = choose_run(source, budget, run)[0].export(budget, target_accuracy, trust)
+    if answers is not None:
+        from cbmcore.exporting.own_answers import fitted_to_answers  # It needs pyarrow's table readers.
+
+        fitted, notes = fitted_to_answers(cut, Path(answers), {})
+        if fitted is cut:
+            warnings.warn(notes[-1], stacklevel=2)
+        cut = fitted
     cut.write(Path(out), overwrite, to_onnx(cut) if onnx else b"")
     return Path(out)

@@ -16,10 +16,11 @@ from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
-from cbmcore.evaluation.correcting.corrections import mean_curve
+from cbmcore.evaluation.correcting.corrections import mean_curve, policy_part
 from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.evaluation.needs import unmet_needs
 from cbmcore.evaluation.part import Context
-from cbmcore.exporting.exporter import cut_to_budget
+from cbmcore.exporting.exporter import Export, NeedsData, TrustMode, cut_to_budget
 from cbmcore.exporting.prediction import Prediction
 from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.exporting.weights import Weights
@@ -48,9 +49,12 @@ class SweptRun(Run):
             split: `"val"` or `"test"`.
             repeats: How often a random policy is simulated.
         """
-        if self.model.no_concepts:
-            raise UserError(f"{self.config.model.name} can't be corrected: {self.model.no_concepts}.")
-        curve = mean_curve(self.observe(split), parse_policy(policy), Context(self.observe, repeats))
+        parsed, seen = parse_policy(policy), self.observe(split)
+        unmet = unmet_needs(self.dataset, self.model.problem.concepts, type(self.model), self.model.config)
+        for need in policy_part(parsed).needs:
+            if need in unmet:
+                raise UserError(f"{self.config.model.name} can't be corrected by {policy}: {unmet[need]}.")
+        curve = mean_curve(seen, parsed, Context(self.observe, repeats))
         return curve.score.nanmean(0).cpu().numpy()
 
     def predict(self, sample: Sample, corrections: Mapping[str, object] | None = None) -> Prediction:
@@ -112,11 +116,26 @@ class Stored:
             values |= self.weights().blueprint.model.dotted()  # A row holds a list as text, and the weights as it was.
         return RunConfig.parse(values)
 
-    def open(self, data: Location | None = None) -> SweptRun:
-        weights, config = self.weights(), self.run_config()
+    def dataset(self, data: Location | None = None) -> Dataset:
+        """The data that it was trained on. `data` is where that is now, if it has moved."""
         path = self.row["data_path"] if data is None else str(Path(data).absolute())
-        dataset = planned_dataset(config.data, path, self.row["data_fingerprint"])
-        return weights.restore(config, dataset, self.row["seed"], SweptRun)
+        return planned_dataset(self.run_config().data, path, self.row["data_fingerprint"])
+
+    def open(self, data: Location | None = None) -> SweptRun:
+        return self.weights().restore(self.run_config(), self.dataset(data), self.row["seed"], SweptRun)
+
+    def export(self, budget: int | None, target_accuracy: float, trust: TrustMode = "weighed") -> Export:
+        """Cut its weights to a budget. Its data is read only if they lack something."""
+        settings = (budget, target_accuracy, self.provenance(), self.test_scores(), trust)
+        try:
+            return cut_to_budget(self.weights(), *settings)
+        except NeedsData as lack:
+            try:
+                run = self.open()
+            except UserError as error:
+                fix = "Export it where its data is, or take answers as facts with --trust full."
+                raise UserError(f"{lack} Fitting that needs its data: {error}\n{fix}") from None
+        return cut_to_budget(Weights.of(run, budget=budget), *settings)
 
     def test_scores(self) -> dict[tuple[str, int], float]:
         rows = self.folder.read_table("metrics", self.row["run_id"]).to_pylist()

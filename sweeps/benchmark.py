@@ -85,7 +85,12 @@ _WIDER: dict[str, Keys] = {
 
 # The defaults of `evidence` were chosen on four of these tasks. So it gets the linear encoder that the others have,
 # and starts with a weight of 1 on corrections.
-_UNTUNED: Keys = {"model.encoder_hidden": 0, "model.hidden_dropout": 0, "model.correction_weight": 1}
+_UNTUNED: Keys = {
+    "model.encoder_hidden": 0,
+    "model.hidden_dropout": 0,
+    "model.correction_weight": 1,
+    "model.side_probe": False,
+}
 _ITS_OWN_KEYS: dict[str, Keys] = {
     **{name: {} for name in ("vanilla", "cbm", "hard", "cem", "ecbm", "arcbm", "scbm", "hybrid")},
     "label_free": CLIP | PROXIMAL,

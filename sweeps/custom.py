@@ -1,4 +1,4 @@
-"""Your own table: a plain CBM against the Matryoshka, Minimal and evidence models.
+"""Your own table: a CBM against the Matryoshka, Minimal and evidence models, with a linear probe as the control.
 
     cbmsweep run custom --data table.csv
 
@@ -18,6 +18,7 @@ RESNET = "resnet18.a1_in1k"
 BEST = "hf:facebook/dinov2-small" if find_spec("transformers") else RESNET
 SEARCH = {"train.lr": LogUniform(1e-3, 3e-2), "model.dropout": Uniform(0, 0.5)}
 SLOWER = SEARCH | {"train.lr": LogUniform(3e-4, 1e-2)}  # For an encoder with a hidden layer.
+PROBE = {"train.head_lr": LogUniform(1e-3, 3e-2)}
 
 STUDY = Study(
     question="Which concept bottleneck model suits your own table?",
@@ -31,7 +32,7 @@ STUDY = Study(
         "train.weight_decay": 0.05,
         "train.balance_classes": True,
         "eval.every": 5,
-        "eval.policies": "prefix,random,confidence,confidence:error=0.1",
+        "eval.policies": "prefix,random,confidence,confidence:error=0.1,interview",
         "eval.metrics": "calibration,stopping_rule,cka,urr",
     },
     arms=[
@@ -40,6 +41,7 @@ STUDY = Study(
             for name in ("cbm", "matryoshka", "minimal", "minimal_matryoshka")
         ),
         Arm("evidence", {"model.name": "evidence", "train.lr": 1e-3}, search=SLOWER, own_search=True, if_suited=True),
+        Arm("probe", {"model.name": "probe"}, search=PROBE, own_search=True, if_suited=True),
     ],
     objective="balanced_score",
     seeds=ByPreset(1, 3, 5),

@@ -19,6 +19,7 @@ STUDY = Study(
         "train.epochs": ByPreset(3, 9, 27),
         "train.batch_size": 64,
         "train.head_lr": 2e-2,
+        "eval.policies": "prefix,random,confidence,interview",
         "eval.metrics": "calibration,stopping_rule,urr",
     },
     arms=[
@@ -27,6 +28,7 @@ STUDY = Study(
         Arm("minimal", {"model.name": "minimal"}, own_search=True),
         Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTING, own_search=True),
         Arm("evidence", {"model.name": "evidence", "model.encoder_hidden": 0, "model.dropout": 0}, search=EVIDENCE),
+        Arm("probe", {"model.name": "probe"}, own_search=True),
     ],
     objective="correction_score",
     seeds=ByPreset(1, 3, 5),

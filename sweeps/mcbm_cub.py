@@ -1,5 +1,7 @@
 """Matryoshka, Minimal, their combination and the evidence model against a plain CBM on CUB, on equal budgets.
 
+A linear probe with no concepts is the control: it takes people's answers by the same rule as the others.
+
     python sweeps/mcbm_cub.py --data CUB_FOLDER
 
 `--data` may also be the description of another dataset with 112 concepts. Searched: γ (`ib_weight`), both λs
@@ -25,11 +27,17 @@ COMMON = ByPreset(
 NESTING = {"model.nesting": Choice("8-16-24-32-64-112", "8-16-32-64-112", "4-8-16-32-64-112")}
 NESTED = ByPreset(NESTING, NESTING, COMMON.paper | NESTING)
 POLICIES = {
-    "eval.policies": "prefix,random,confidence,confidence:error=0.1,oracle,random:group",
+    "eval.policies": "prefix,random,confidence,confidence:error=0.1,oracle,random:group,interview",
     "eval.metrics": "calibration,stopping_rule,ordering",
 }
 CUB = {"data.name": "cub"} | POLICIES
-EVIDENCE = {"train.lr": 1e-3}
+# Its table starts from the training counts, so on frozen features it needs half the epochs.
+EVIDENCE = {"model.name": "evidence", "train.lr": 1e-3, "train.epochs": ByPreset(3, 30, 100)}
+PROBE = ByPreset(
+    smoke={},
+    quick={"train.head_lr": LogUniform(1e-3, 3e-2)},
+    paper={key: span for key, span in COMMON.paper.items() if key != "model.concept_weight"},
+)
 
 STUDY = Study(
     question="Which of the Matryoshka, Minimal, evidence and plain models does best on birds, once tuned?",
@@ -39,7 +47,8 @@ STUDY = Study(
         Arm("matryoshka", {"model.name": "matryoshka"}, search=NESTED, own_search=True),
         Arm("minimal", {"model.name": "minimal"}, search=COMMON, own_search=True),
         Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTED, own_search=True),
-        Arm("evidence", {"model.name": "evidence"} | EVIDENCE, search=COMMON, own_search=True),
+        Arm("evidence", EVIDENCE, search=COMMON, own_search=True),
+        Arm("probe", {"model.name": "probe"}, search=PROBE, own_search=True),
     ],
     objective="correction_score",
     seeds=ByPreset(1, 3, 3),

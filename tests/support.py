@@ -69,6 +69,23 @@ def screening(rows=1200, seed=0):
     return pd.DataFrame(columns | {f"feature:{j}": features[:, j].round(4) for j in range(4)})
 
 
+def with_people(folder, rows=1500, frame=None):
+    """A description of `blobs` with answer rates: people say yes to 70% of its true concepts, and 25% of the others."""
+    frame = blobs(rows) if frame is None else frame
+    frame.to_csv(folder / "birds.csv", index=False)
+    (0.25 + 0.45 * frame.filter(regex="label|::").groupby("label").first()).to_csv(folder / "rates.csv")
+    (folder / "people.yaml").write_text("table: birds.csv\ntarget: label\nanswer_rates: rates.csv\n")
+    return folder / "people.yaml"
+
+
+def answered(frame, yes_if_true, yes_if_false, seed=0):
+    """A table of `blobs` in which a person's answers stand in the place of the true concepts."""
+    concepts = frame.filter(like="::")
+    draws = np.random.default_rng(seed).random(concepts.shape)
+    answers = draws < np.where(concepts, yes_if_true, yes_if_false)
+    return frame.assign(**dict(zip(concepts, answers.T.astype(int), strict=True)))
+
+
 def swept(folder, frame, arms, seeds=3, **keys):
     """The results of a small study of this table."""
     base = {"data.name": "table", "model.name": "cbm", "train.epochs": 12, "train.lr": 0.03, "eval.policies": "prefix"}

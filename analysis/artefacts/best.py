@@ -11,6 +11,7 @@ from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import legend, level_lines, panels
 from analysis.stats.cells import MISSING, Cell
 from analysis.stats.comparison import Comparison
+from analysis.stats.people import PERFECT_EXPERT
 from analysis.stats.variants import Variant
 
 
@@ -57,7 +58,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             if c.objective.metric.name in ("score", "correction_score") and nested
             else ""
         )
-        + "The other figures are on the test split."
+        + f"The other figures are on the test split. {PERFECT_EXPERT}"
         + (
             " Fewest concepts is the smallest level within a point of the config's best, on validation."
             if nested
@@ -83,7 +84,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     if nested:
         caption = (
             "Each model's best config on the test split, through the head of each level. A flat model always reads all "
-            "its concepts, and its dotted line is for reference. Bars are one standard deviation."
+            f"its concepts, and its dotted line is for reference. Bars are one standard deviation. {PERFECT_EXPERT}"
         )
         yield Plot(
             "budget",

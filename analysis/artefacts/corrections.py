@@ -25,9 +25,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return
     if "prefix" in areas:
         caption = (
-            "The test split after correcting the first k concepts of each model's own order, averaged over seeds. The "
-            "dotted line is a lookup table from those k true concepts alone, fitted on train. It is no bound: a head "
-            "that also reads the predicted rest can pass it."
+            "The test split after a perfect expert corrects the first k concepts of each model's own order, averaged "
+            "over seeds. The dotted line is a lookup table from those k true concepts alone, fitted on train. It is no "
+            "bound: a head that also reads the predicted rest can pass it."
         )
         if any(len(variant.levels) > 1 for variant in usable):
             caption += " The matched head is the smallest that reads all k. Dots mark the levels that were trained."
@@ -55,11 +55,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         caption = "Each arm's best config, against the mean cost of the corrections so far." + policy_notes(c.policies)
         yield Plot("costs", "Policies by cost", caption, partial(_policies, c, priced, list(c.policies), by_cost=True))
     for name, (number, title) in _ERROR_FIGURES.items():
-        if faultless := [
-            policy for policy in c.policies if policy.name == name and not (policy.error or policy.second)
-        ]:
+        if faultless := [policy for policy in c.policies if policy.name == name and policy.has_perfect_expert]:
             caption = (
-                f"Test error through the full head as an expert corrects concepts or whole groups of them, "
+                f"Test error through the full head as a perfect expert corrects concepts or whole groups of them, "
                 f"{title.lower()}. Lines are means over seeds."
             )
             yield Plot(
@@ -86,7 +84,13 @@ def policy_notes(policies: Collection[Policy]) -> str:
     if any(policy.marked != policy.label for policy in policies):
         notes += " A policy that is marked (oracle) sees the truth, which none can in use."
     if any(policy.second for policy in policies):
-        notes += " With :second the expert is a second annotator, and only the samples that they labelled are scored."
+        notes += " With :second the answers are one person's recorded ones, and only the samples with such are scored."
+    if any(policy.rates for policy in policies):
+        notes += " With :rates the answers are drawn at real people's rates."
+    if any(policy.weighs_answers for policy in policies):
+        notes += " interview weighs each answer as evidence about the class, and doesn't give it to the model's head."
+    if any(policy.has_perfect_expert for policy in policies):
+        notes += " Unless a policy says otherwise, its expert is perfect, and reads out the dataset's labels."
     return notes
 
 
@@ -173,7 +177,7 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
             row = {"Model": variant.label, "Rule": f"By information, for {target:.0%}"}
             rows.append(row | {"Concepts checked": asked, "Accuracy (%)": accuracy})
     caption = (
-        "An expert corrects longer and longer prefixes until the model's confidence passes a threshold, set per "
+        "A perfect expert corrects longer and longer prefixes until the model's confidence passes a threshold, set per "
         "stage on validation for a target accuracy. The oracle is the paper's lazy verification, which stops once "
         "the answer is right. All on the test split."
     )

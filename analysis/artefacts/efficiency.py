@@ -38,7 +38,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     fits = {variant: _decay(c, variant, errors[variant]) for variant in variants}
 
     caption = (
-        "An expert corrects one level after another, in the model's own order, until the head named here is right. The "
+        "A perfect expert corrects one level after another, in the model's own order, until the head named here is "
+        "right. The "
         "cost is the mean number of concepts that this takes for a test sample that the full head got wrong, or all of "
         "them if no level fixes it. That stop knows the label, which flatters small heads. No model of the decay "
         "enters the cost. The intervals cover seeds and test samples. Theorem 3's bound isn't shown: its constant "

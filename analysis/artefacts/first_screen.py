@@ -24,8 +24,13 @@ def scores(answer: Answer) -> Table:
 def curves(answer: Answer) -> Plot | None:
     if answer.curve(answer.model).empty:
         return None
-    caption = "Each model asks in its own order" + (", and answers the likelier class." if answer.c.is_binary else ".")
-    return Plot("answer", "What corrections buy", caption, partial(_draw, answer))
+    if answer.people:
+        caption = f"With {answer.people.name}. Each model asks by information, and weighs the answers."
+    else:
+        caption = "An upper bound: a perfect expert reads out the labels. Each model asks in its own order."
+    if answer.c.is_binary:
+        caption += " It answers the likelier class."
+    return Plot("answer", "What a person's answers buy", caption, partial(_draw, answer))
 
 
 def _draw(answer: Answer) -> Figure:
@@ -37,12 +42,15 @@ def _draw(answer: Answer) -> Figure:
             width = 2.6 if variant is answer.model else 1.1
             axes.plot(curve, color=colour(variant.model), label=variant.model, linewidth=width, zorder=1 + width)
             most = max(most, len(curve) - 1)
-    for name, label, dashes in (("probe", "linear probe", ":"), ("concepts", "true concepts", "--")):
+    references = [("probe", "linear probe, unaided", ":"), ("concepts", "true concepts", "--")]
+    for name, label, dashes in [] if answer.people else references:
         if f"{name}_{answer.curve_metric}" in c.metrics:
             axes.axhline(
                 c.mean(answer.model, f"{name}_{answer.curve_metric}"), color=GREY, ls=dashes, lw=1, label=label
             )
     correction_axis(axes, most)
+    if answer.people:
+        axes.set_xlabel("Questions")
     axes.set_ylabel(f"{answer.curve_name[0].upper()}{answer.curve_name[1:]} (%)")
     figure.legend(loc="outside lower center", ncols=3, fontsize=8.5)
     return figure

@@ -14,6 +14,7 @@ from analysis.render.plotting import legend, level_lines, panels, variant_panels
 from analysis.stats.cells import Cell, Difference, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import published
+from analysis.stats.people import PERFECT_EXPERT
 from analysis.stats.variants import Variant, describe
 
 
@@ -29,7 +30,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         "All corrected": [c.cell(variant, f"corrected_{c.measure}") for variant in c.variants],
         "Published accuracy": [paper(variant, c.measure, variant.levels[-1]) for variant in c.variants],
     }
-    caption = "On the test split, with all of a model's concepts."
+    caption = f"On the test split, with all of a model's concepts. {PERFECT_EXPERT}"
     if any(columns["95% interval"]):
         caption += " The interval covers both the seeds and the sampling of the test split."
     else:
@@ -85,7 +86,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     ]
     caption = (
         f"{c.measure_name} with a prefix corrected. The matched head reads only that prefix; the full head also reads "
-        f"the predicted rest."
+        f"the predicted rest. {PERFECT_EXPERT}"
     )
     yield table(c, "matryoshka_table_6", "Matched against full head (Matryoshka Table 6)", caption, rows, "matryoshka")
 
@@ -108,7 +109,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             variants = [*variants, *(variant for variant in extra if variant not in families[0])][:8]
             caption = (
                 f"On the test split, for {families[0][0].model} configs that differ in {key}. Bars are one standard "
-                "deviation."
+                f"deviation. {PERFECT_EXPERT}"
             )
             yield Plot(
                 f"matryoshka_figure_{name}",
@@ -146,7 +147,7 @@ def _level_sampling(c: Comparison) -> Iterator[Artefact]:
     if rows:
         caption = (
             f"With the prefix corrected, on the test split. Training all levels took {', '.join(ratios)} times as "
-            f"long (published: 2.35)."
+            f"long (published: 2.35). {PERFECT_EXPERT}"
         )
         yield table(
             c,

@@ -1,6 +1,7 @@
-"""What a few questions to an expert buy each model, and what the evidence model's side channel adds."""
+"""What a few questions to a person buy each model, and what the evidence model's side channel adds."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 
 from matplotlib.figure import Figure
@@ -9,32 +10,73 @@ from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import colour, legend, panels, wrapped
 from analysis.stats.cells import Cell, Difference
 from analysis.stats.comparison import Comparison
+from analysis.stats.people import PERFECT_EXPERT, gain, real_answers
 from analysis.stats.variants import Variant
+from cbmcore.store.specs import Policy
 
 _COUNTS = (1, 2, 4, 8, 16)
-Asking = dict[float, dict[Variant, str]]
-"""By the chance that the expert errs, each model's policy."""
+_A_FEW = 4
+
+
+@dataclass(frozen=True)
+class Expert:
+    """One kind of answers, and the policy by which each model asks for them."""
+
+    name: str
+    policies: dict[Variant, str]
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    models = [variant for variant in c.best_per_model if not variant.no_concepts]
-    errors = sorted({policy.error for policy in c.policies})
-    asking = {error: {v: policy for v in models if (policy := c.policy_for(v, error))} for error in errors}
-    if asking := {error: policies for error, policies in asking.items() if policies}:
-        caption = (
-            "The test split after so many questions about single concepts. A model asks by the first of these policies "
-            "that it has: information, learned, coop, confidence, prefix."
-        )
-        yield Plot("questions", "Accuracy against questions", caption, partial(_draw, c, asking))
-        rows = [
-            {"Expert": _expert(error), "Model": v.label, "Policy": policy.partition(":error")[0]}
-            | {"No question": c.cell(v, c.measure)}
-            | {f"After {k}": c.point_of_curve(v, policy, k) if k <= v.levels[-1] else "" for k in _COUNTS}
-            for error, policies in asking.items()
-            for v, policy in policies.items()
-        ]
+    experts = [expert for expert in _experts(c) if expert.policies]
+    if experts:
+        caption = _caption(c)
+        yield Plot("questions", f"{c.measure_name} against questions", caption, partial(_draw, c, experts))
+        rows = [_row(c, expert, variant) for expert in experts for variant in expert.policies]
         yield table(c, "questions", f"{c.measure_name} after each number of questions", caption, rows)
     yield from _side_channel(c)
+
+
+def _experts(c: Comparison) -> Iterator[Expert]:
+    def asking_by(policy: Policy) -> dict[Variant, str]:
+        return {v: policy.label for v in c.best_per_model if isinstance(c.cell(v, c.policies[policy]), Cell)}
+
+    if people := real_answers(c):
+        who = "Recorded answers" if people.weighed.second else "People's rates"
+        yield Expert(f"{who}, weighed", asking_by(people.weighed))
+        if people.as_facts:
+            yield Expert(f"{who}, taken as facts", asking_by(people.as_facts))
+    for error in sorted({policy.error for policy in c.policies}):
+        policies = {variant: policy for variant in c.best_per_model if (policy := c.policy_for(variant, error))}
+        yield Expert(f"Wrong {error:.0%} of the time" if error else "Perfect expert", policies)
+
+
+def _caption(c: Comparison) -> str:
+    caption = "The test split after so many questions about single concepts."
+    if people := real_answers(c):
+        caption += (
+            f" The first results are with {people.name}. Weighed, an answer counts as evidence about the class, as it "
+            "does in an export. Taken as a fact, it overwrites the concept."
+        )
+        if people.weighed.second:
+            caption += " Only the samples that have recorded answers are scored there."
+    return (
+        f"{caption} The perfect expert reads out the dataset's labels, which gives an upper bound. With that expert, a "
+        "model asks by the first of these policies that it has: information, learned, coop, confidence, prefix, "
+        "interview."
+    )
+
+
+def _row(c: Comparison, expert: Expert, variant: Variant) -> dict[str, object]:
+    policy, concepts = expert.policies[variant], variant.levels[-1]
+    few = min(_A_FEW, concepts)
+    return {
+        "Expert": expert.name,
+        "Model": variant.label,
+        "Policy": policy.partition(":")[0],
+        "No question": c.point_of_curve(variant, policy, 0),
+        **{f"After {k}": c.point_of_curve(variant, policy, k) for k in _COUNTS if k <= concepts},
+        f"Gain after {few}": gain(c, variant, policy, few),
+    }
 
 
 def _side_channel(c: Comparison) -> Iterator[Artefact]:
@@ -47,23 +89,18 @@ def _side_channel(c: Comparison) -> Iterator[Artefact]:
     if rows:
         caption = (
             "Test accuracy of one set of weights. With the side channel shut, the class depends on the input only "
-            "through the concepts' evidence. What it adds to all corrections is what the concepts leave out."
+            "through the concepts' evidence. What it adds to all corrections is what the concepts leave out. "
         )
-        yield table(c, "side_channel", "What the side channel adds", caption, rows)
+        yield table(c, "side_channel", "What the side channel adds", caption + PERFECT_EXPERT, rows)
 
 
-def _expert(error: float) -> str:
-    return f"Wrong {error:.0%} of the time" if error else "Always right"
-
-
-def _draw(c: Comparison, asking: Asking) -> Figure:
-    figure, all_axes = panels(len(asking), sharey=True)
-    for axes, (error, policies) in zip(all_axes, asking.items(), strict=True):
-        for variant, policy in policies.items():
+def _draw(c: Comparison, experts: list[Expert]) -> Figure:
+    figure, all_axes = panels(len(experts), 2 if len(experts) == 4 else 3, sharey=True)
+    for axes, expert in zip(all_axes, experts, strict=True):
+        for variant, policy in expert.policies.items():
             curve = 100 * c.curves(variant, policy).mean(axis=1).loc[: _COUNTS[-1]]
-            label = wrapped(f"{variant.label}, by {policy.partition(':error')[0]}")
-            axes.plot(curve, ".-", color=colour(variant.model), label=label)
-        axes.set(title=f"An expert who is {_expert(error).lower()}", xlabel="Questions")
+            axes.plot(curve, ".-", color=colour(variant.model), label=wrapped(variant.label))
+        axes.set(title=expert.name, xlabel="Questions", ylabel=c.measure_name)
+        axes.label_outer()
         axes.locator_params("x", integer=True)
-    all_axes[0].set_ylabel(c.measure_name)
     return legend(figure)

@@ -95,7 +95,7 @@ def _falls(c: Comparison, variant: Variant) -> Iterator[str]:
         if change.mean <= -1 or (change.high is not None and change.high < 0):
             yield f"its {name} falls from {plain.plain} to {fixed.plain} with all concepts corrected"
     names = {c.measure: _WATCHED[c.measure]} | ({"balanced_accuracy": "balanced accuracy"} if c.is_unbalanced else {})
-    for policy in (policy for policy in c.policies if not policy.error and not policy.second):
+    for policy in (policy for policy in c.policies if policy.has_perfect_expert or policy.weighs_answers):
         for metric, name in names.items():
             curve = 100 * c.curves(variant, policy.label, column=metric).mean(axis=1).dropna()
             if len(curve) and curve.min() <= curve.iloc[0] - (1 if curve.idxmin() == curve.index[-1] else 2):

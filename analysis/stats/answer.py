@@ -12,6 +12,7 @@ import pandas as pd
 
 from analysis.stats.cells import Cell, Difference, lead_p_value
 from analysis.stats.comparison import Comparison
+from analysis.stats.people import RealAnswers, gain, real_answers
 from analysis.stats.variants import Variant
 
 BINARY_SCORES = {
@@ -88,7 +89,7 @@ class Answer:
             return self.void
         if self.is_useless:
             return [f"The scores below are those of {self.model.label}, the best on validation.", *self._misses()]
-        return [" ".join(filter(None, [self._reason(), self._rivals()])), *self._misses(), self._corrections()]
+        return [" ".join(filter(None, [self._reason(), self._rivals()])), *self._misses(), *self._answers()]
 
     def export_command(self, results: str) -> str:
         """Empty if there is nothing worth exporting."""
@@ -147,9 +148,17 @@ class Answer:
         found, samples = classes.loc[name]
         return [f"Its weakest class is “{name}”: it misses {samples - found:.0f} of {samples:.0f}."]
 
+    @cached_property
+    def people(self) -> RealAnswers | None:
+        """The most real answers that the chosen model was measured on, or None for only the labels."""
+        people = real_answers(self.c)
+        return people if people and len(self._curve(self.model, people.weighed.label)) else None
+
     def curve(self, variant: Variant) -> pd.Series:
-        """Its mean test score in percent after each number of corrections. Empty if it has no such curve."""
-        policy = None if variant.no_concepts else self.c.policy_for(variant)
+        """Its mean test score in percent after each number of those answers. Empty if it has no such curve."""
+        return self._curve(variant, self.people.weighed.label if self.people else self.c.policy_for(variant))
+
+    def _curve(self, variant: Variant, policy: str | None) -> pd.Series:
         curves = self.c.curves(variant, policy, column=self.curve_metric) if policy else pd.DataFrame()
         return 100 * curves.mean(axis=1).dropna()
 
@@ -161,21 +170,51 @@ class Answer:
     def curve_name(self) -> str:
         return {"r2": "R²"}.get(self.curve_metric, self.curve_metric.replace("_", " "))
 
-    def _corrections(self) -> str:
-        if self.model.no_concepts:
-            return f"Corrected scores are n/a: {self.model.no_concepts}."
+    def _answers(self) -> list[str]:
+        if self.people:
+            return list(filter(None, [self._real_answers(self.people), self._comparisons(self.people)]))
+        return [self._perfect_expert()]
+
+    def _real_answers(self, people: RealAnswers) -> str:
+        curve = self.curve(self.model)
+        sentence = f"With {people.name}, {self.curve_name} goes from {_along(curve)}."
+        few = min(_A_FEW, curve.index[-1])
+        change = gain(self.c, self.model, people.weighed.label, few)
+        if isinstance(change, Difference) and change.p_value is not None and self.curve_metric == self.c.measure:
+            kind = "gain" if change.mean > 0 else "loss"
+            sentence += f" The {kind} after {few} is {'' if change.p_value < 0.05 else 'not '}significant."
+        return sentence
+
+    def _comparisons(self, people: RealAnswers) -> str:
+        """Set the weighed answers beside the control, the same answers as facts, and the perfect expert."""
+        few = min(_A_FEW, self.model.levels[-1])
+        probes = [v for v in self.c.best_per_model if v.model == "probe" != self.model.model]
+        sentences = []
+        for control in filter(len, map(self.curve, probes)):
+            sentences.append(
+                f"A linear probe with no concepts goes from {control[0]:.1f}% to {control[few]:.1f}% with {few}."
+            )
+        as_facts = self._curve(self.model, people.as_facts.label if people.as_facts else None)
+        if len(as_facts):
+            sentences.append(f"Taken as facts, {few} of these people's answers give {as_facts[few]:.1f}%.")
+        perfect = self._curve(self.model, self.c.policy_for(self.model))
+        if len(perfect):
+            sentences.append(f"A perfect expert, who reads out the labels, gives {perfect[few]:.1f}% with {few}.")
+        return " ".join(sentences)
+
+    def _perfect_expert(self) -> str:
         curve, name = self.curve(self.model), self.curve_name
+        if self.model.no_concepts and (curve.empty or self.model.row["known_concepts"] == 0):
+            return f"Corrected scores are n/a: {self.model.no_concepts}."
         if curve.empty:
             ends = [self.c.mean(self.model, f"{prefix}{self.c.measure}") for prefix in ("", "corrected_")]
             curve, name = pd.Series(ends, [0, self.model.levels[-1]]), "accuracy" if self.c.is_classification else "R²"
-        total = curve.index[-1]
-        steps = [f"{curve[k]:.1f}% with {k}" for k in (1, _A_FEW) if k in curve.index[:-1]]
-        verb = "Corrections make it worse: they take" if curve[total] <= curve[0] - 1 else "Corrections take"
+        verb = "Corrections make it worse: they take" if curve.iloc[-1] <= curve[0] - 1 else "Corrections take"
+        sentence = f"{verb} {name} from {_along(curve)}. That is an upper bound: a perfect expert reads out the labels."
         known = self.model.row["known_concepts"]
-        return (
-            f"{verb} {name} from {curve[0]:.1f}% to {listing([*steps, f'{curve[total]:.1f}% with all {total}'])}."
-            + (f" Only known concepts count: {known:.0%} of them." if pd.notna(known) and known < 0.995 else "")
-        )
+        if pd.notna(known) and known < 0.995:
+            sentence += f" Only known concepts count: {known:.0%} of them."
+        return sentence
 
     def scores(self) -> pd.DataFrame:
         """The model's row, and one for each baseline."""
@@ -194,6 +233,13 @@ class Answer:
             if any(isinstance(cell, Cell) for cell in cells.values()):
                 rows.append({"Model": label} | {k: v if isinstance(v, Cell) else "n/a" for k, v in cells.items()})
         return pd.DataFrame(rows, dtype=object)
+
+
+def _along(curve: pd.Series) -> str:
+    """Such as `90.0% to 92.0% with 1, 94.0% with 4 and 95.0% with all 8`."""
+    total = curve.index[-1]
+    steps = [f"{curve[k]:.1f}% with {k}" for k in (1, _A_FEW) if k in curve.index[:-1]]
+    return f"{curve[0]:.1f}% to {listing([*steps, f'{curve[total]:.1f}% with all {total}'])}"
 
 
 def answer_of(c: Comparison) -> Answer | None:

@@ -21,4 +21,5 @@ MODEL_COLOURS = {
     "matryoshka": "#0072B2",
     "minimal_matryoshka": "#D55E00",
     "evidence": "#7B1FA2",
+    "probe": "#444444",
 }

@@ -24,7 +24,7 @@ from cbmcore.store.upgrades import built_in_specs
 
 _MEANS_OVER_CLASSES = r"(balanced_accuracy|(?<!concept_)macro_f1|(?<!concept_)auroc)$"
 _RATES = r"accuracy|_f1|auroc|precision|sensitivity|specificity|predictive_value|correction_auc|true_concept_score"
-_PREFERRED_POLICIES = ("information", "learned", "coop", "confidence", "prefix")
+_PREFERRED_POLICIES = ("information", "learned", "coop", "confidence", "prefix", "interview")
 _NO_ROWS = np.empty(0, int)
 
 
@@ -257,8 +257,10 @@ class Values:
         return Cell(curves.loc[k].to_dict(), seed_of=self.seed_of, scores_of=scores_of, is_rate=self.is_classification)
 
     def policy_for(self, variant: Variant, error: float = 0.0) -> str | None:
-        """The label of the policy that stands for a model when it asks for single concepts. No result decides it."""
-        usable = [p for p in self.policies if p.error == error and not (p.is_oracle or p.by_group or p.second)]
+        """The label of the policy that stands for a model when a simulated expert answers. No result decides it."""
+        usable = [
+            p for p in self.policies if p.error == error and not (p.is_oracle or p.by_group or p.has_real_answers)
+        ]
         usable = [policy for policy in usable if self.runs_with(variant, policy_part(policy.label))]
         usable = [policy for policy in usable if isinstance(self.cell(variant, self.policies[policy]), Cell)]
         order = [*_PREFERRED_POLICIES, *(policy.name for policy in usable)]

@@ -24,6 +24,7 @@ class About:
         return "\n\n".join(filter(None, parts))
 
 
+BRANSON = "Branson et al. (2010), Visual Recognition with Humans in the Loop"
 KOH = "Koh et al. (2020), Concept Bottleneck Models"
 MATRYOSHKA = "Chen et al., Matryoshka Concept Bottleneck Models"
 MINIMAL = "Almudévar et al., There Was Never a Bottleneck in Concept Bottleneck Models (the Minimal CBM)"

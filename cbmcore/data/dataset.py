@@ -11,6 +11,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
 from cbmcore.data.inputs import ImageFiles, Inputs, hashes_of, names_of
+from cbmcore.data.ratings import Ratings
 from cbmcore.data.words import canonical
 
 INDEPENDENT = "none"
@@ -75,7 +76,7 @@ class Dataset:
     other_columns: dict[str, str] = field(default_factory=dict)
     """The role of each of a table's columns that became no variable."""
     second_labels: Array | None = None
-    """[N, K] the concepts as a second annotator gave them; NaN where they gave none."""
+    """[N, K] the concepts as a second annotator gave them, or [N, R, K] for several; NaN where they gave none."""
     test_noise: float = 0.0
     """The share of each test image's pixels that salt-and-pepper noise replaces."""
     is_from_text: bool = False
@@ -89,6 +90,10 @@ class Dataset:
     wanted_sensitivity: float | None = None
     subgroups: tuple[tuple[Variable, Array], ...] = ()
     """Variables with their values [N], by which the scores are also given."""
+    ratings: Ratings | None = None
+    """Each rater's own answers, where the labels are their vote."""
+    answer_rates: Array | None = None
+    """[C, K] how often people say yes to each binary concept, for each class; NaN where that isn't known."""
 
     def __post_init__(self) -> None:
         self._convert()
@@ -121,6 +126,8 @@ class Dataset:
             )
         if self.groups is not None and self.groups.shape != (rows,):
             raise UserError(f"A dataset with {rows} labels has groups of size {self.groups.shape}.")
+        if self.answer_rates is not None and self.answer_rates.shape[1:] != (len(self.concepts),):
+            raise UserError(f"{len(self.concepts)} concepts have answer rates of size {self.answer_rates.shape}.")
 
     def _name_values(self) -> None:
         """Classes and categories that came without names are called by their numbers."""
@@ -156,6 +163,7 @@ class Dataset:
             groups=None if self.groups is None else self.groups[rows],
             second_labels=None if self.second_labels is None else self.second_labels[rows],
             subgroups=tuple((variable, values[rows]) for variable, values in self.subgroups),
+            ratings=self.ratings and self.ratings.take(rows),
         )
 
     def noting(self, *notes: str) -> Self:
@@ -170,7 +178,24 @@ class Dataset:
             self,
             concepts=tuple(self.concepts[j] for j in np.flatnonzero(kept)),
             concept_values=self.concept_values[:, kept],
-            second_labels=None if self.second_labels is None else self.second_labels[:, kept],
+            second_labels=None if self.second_labels is None else self.second_labels[..., kept],
+            ratings=self.ratings and replace(self.ratings, concepts=self.ratings.concepts[..., kept]),
+            answer_rates=None if self.answer_rates is None else self.answer_rates[:, kept],
+        )
+
+    def with_classes(self, kept: Array) -> Self:
+        """Only the classes with these ascending indices, which must include every label."""
+        numbers = np.full(len(self.target.values) + 1, np.nan, np.float32)  # The last is for a rater who gave none.
+        numbers[kept] = np.arange(len(kept))
+        ratings = self.ratings
+        if ratings:
+            ratings = replace(ratings, target=numbers[np.nan_to_num(ratings.target, nan=-1).astype(int)])
+        return replace(
+            self,
+            target=replace(self.target, values=tuple(self.target.values[index] for index in kept)),
+            labels=numbers[self.labels],
+            ratings=ratings,
+            answer_rates=None if self.answer_rates is None else self.answer_rates[kept],
         )
 
     def keep_concepts(self, kept: Array) -> Self:
@@ -180,6 +205,23 @@ class Dataset:
             nuisances=self.nuisances + tuple(self.concepts[j] for j in np.flatnonzero(~kept)),
             nuisance_values=np.hstack([self.nuisance_values, self.concept_values[:, ~kept]]),
         )
+
+    @property
+    def recorded_answers(self) -> Array | None:
+        """[N, R, K] single people's answers: the second labelling if there is one, or else the raters' own."""
+        if self.second_labels is not None:
+            return self.second_labels.reshape(len(self), -1, len(self.concepts))
+        return self.ratings.concepts if self.ratings else None
+
+    @cached_property
+    def has_recorded_test_answers(self) -> bool:
+        return self.recorded_answers is not None and not np.isnan(self.recorded_answers[self.rows("test")]).all()
+
+    @cached_property
+    def people_key(self) -> str:
+        """A key of how people answer, as far as the fingerprint leaves it out. Empty if the data doesn't say."""
+        arrays = [self.answer_rates, self.ratings.concepts if self.ratings and self.second_labels is None else None]
+        return digest(*arrays) if any(array is not None for array in arrays) else ""
 
     @cached_property
     def test_set(self) -> str:

@@ -12,7 +12,7 @@ from cbmcore.data.ceiling import concept_ceiling, true_concept_predictor
 from cbmcore.data.dataset import SPLITS, Dataset, group_ids
 from cbmcore.data.inputs import ImageFiles, Vectors
 from cbmcore.data.leaks import void_reasons
-from cbmcore.data.listing import ClassCounts, ColumnFacts, aligned, class_counts, column_facts
+from cbmcore.data.listing import Agreement, ClassCounts, ColumnFacts, agreements, aligned, class_counts, column_facts
 from cbmcore.data.ordering import mrmr
 
 _SPARSE, _MOST_LISTED = 0.1, 200
@@ -30,11 +30,14 @@ class Description:
     """What would make a study's results misleading."""
     columns: tuple[ColumnFacts, ...] = ()
     classes: tuple[ClassCounts, ...] = ()
+    agreement: tuple[Agreement, ...] = ()
+    """Of the target and of each concept, where several people have labelled a sample."""
 
     def __str__(self) -> str:
         lines = [
             *aligned(ColumnFacts._fields, self.columns),
             *aligned(ClassCounts._fields, self.classes[:_MOST_LISTED]),
+            *aligned(("Agreement on", "Samples with two answers", "Krippendorff's α"), self.agreement),
         ]
         lines += [f"{heading:<20} {fact}" for heading, fact in self.facts.items()]
         lines += [f"Note: {note}" for note in self.notes]
@@ -59,6 +62,7 @@ def describe(dataset: Dataset, origin: str = "") -> Description:
         tuple(map(unmarked, found)),
         column_facts(dataset),
         class_counts(dataset),
+        agreements(dataset),
     )
 
 
@@ -101,6 +105,7 @@ def _facts(dataset: Dataset) -> dict[str, str]:
     facts["Unknown cells"] = f"{np.isnan(values).mean():.1%}"
     facts["Constant"] = f"{len(constant)}: {some(constant, 10)}" if constant else "none"
     facts["Duplicates"] = f"{len(duplicates)}: {some(duplicates)}" if duplicates else "none"
+    facts["People's answers"] = _people(dataset)
     related = sum(nuisance.task_related for nuisance in dataset.nuisances)
     facts["Nuisances"] = f"{related} task-related, {len(dataset.nuisances) - related} unrelated"
 
@@ -114,6 +119,16 @@ def _facts(dataset: Dataset) -> dict[str, str]:
         f"{predictor.scores(rows).mean():.1%} {measure} on {scored_on}, by {predictor.name} fitted on train"
     )
     return facts
+
+
+def _people(dataset: Dataset) -> str:
+    sources = []
+    if dataset.recorded_answers is not None:
+        is_given = ~np.isnan(dataset.recorded_answers)
+        sources.append(f"{is_given.sum():,} recorded, on {is_given.any((1, 2)).sum():,} samples")
+    if dataset.answer_rates is not None:
+        sources.append(f"rates by class for {(~np.isnan(dataset.answer_rates)).any(0).sum():,} concepts")
+    return "; ".join(sources) or "none beside the labels, so correction curves are upper bounds"
 
 
 def ranking_warnings(dataset: Dataset) -> list[str]:

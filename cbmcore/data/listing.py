@@ -1,4 +1,4 @@
-"""The two tables of `describe`: a row for each column, and a row for each class."""
+"""The tables of `describe`: the columns, the classes, and the raters' agreement."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +9,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import some
 from cbmcore.data.dataset import SPLITS, Dataset, Variable
 from cbmcore.data.inputs import Vectors
+from cbmcore.data.ratings import compared_samples, krippendorff_alpha
 
 
 class ColumnFacts(NamedTuple):
@@ -28,6 +29,29 @@ class ClassCounts(NamedTuple):
     train: int
     val: int
     test: int
+
+
+class Agreement(NamedTuple):
+    """How well the raters agree on the target or on one concept."""
+
+    variable: str
+    samples: int
+    """Those with two answers or more."""
+    alpha: float
+    """Krippendorff's α, to three digits."""
+
+
+def agreements(dataset: Dataset) -> tuple[Agreement, ...]:
+    if dataset.ratings is None:
+        return ()
+    answers = [dataset.ratings.target, *np.moveaxis(dataset.ratings.concepts, 2, 0)]
+    rows = []
+    for variable, given in zip((dataset.target, *dataset.concepts), answers, strict=True):
+        samples = len(compared_samples(given))
+        if samples:
+            alpha = krippendorff_alpha(given, variable.kind == "continuous")
+            rows.append(Agreement(variable.name, samples, round(alpha, 3)))
+    return tuple(rows)
 
 
 def column_facts(dataset: Dataset) -> tuple[ColumnFacts, ...]:

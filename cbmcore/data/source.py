@@ -305,9 +305,7 @@ def _without_empty_classes(dataset: Dataset) -> Dataset:
     if not dataset.is_classification:
         return dataset
     require_two_classes(dataset)
-    used, labels = np.unique(dataset.labels, return_inverse=True)
-    names = dataset.target.values
-    if len(used) == len(names):
+    used, classes = np.unique(dataset.labels), len(dataset.target.values)
+    if len(used) == classes:
         return dataset
-    target = replace(dataset.target, values=tuple(names[i] for i in used))
-    return replace(dataset, target=target, labels=labels).noting(f"{len(used)} of the {len(names)} classes are used.")
+    return dataset.with_classes(used).noting(f"{len(used)} of the {classes} classes are used.")

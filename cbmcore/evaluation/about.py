@@ -1,6 +1,6 @@
 """The reference's entry for each built-in policy, and for each part of an evaluation that gives metrics."""
 
-from cbmcore.base.about import KOH, MATRYOSHKA, MINIMAL, About
+from cbmcore.base.about import BRANSON, KOH, MATRYOSHKA, MINIMAL, About
 
 _SHIN = "Shin et al. (2023), A Closer Look at the Intervention Procedure of Concept Bottleneck Models"
 _IMPURITY = "Espinosa Zarlenga et al. (2023), Towards Robust Metrics for Concept Representation Evaluation"
@@ -48,8 +48,19 @@ OF_POLICIES = {
         """The concept or group with the largest expected information gain about the class, divided by its cost if costs
         are given. It is asked again after each answer. r is the chance that the expert gives each answer in each class,
         which `evidence` has in closed form. That model always gets this curve. A group with over 256 joint answers is
-        cut into blocks, whose gains are added. Asking by information gain is an old idea, and not ours.""",
+        cut into blocks, whose gains are added. The model takes the answer as a near fact.""",
         r"s_j = H\left(\sum_y q(y) \, r_j(\cdot \mid y)\right) - \sum_y q(y) \, H(r_j(\cdot \mid y))",
+        BRANSON,
+    ),
+    "interview": About(
+        """It asks by information gain, and weighs each answer by how people have been seen to answer. An answer acts on
+        the class directly and not through the model's head, so it works for every classifier. R is the answer model,
+        which is fitted on train. The calibration of p, and τ and δ, are fitted on validation or have cautious
+        defaults. [The recipe](../recipes/people.md) says where each comes from.""",
+        r"\ln q(y) = \ln p(y \mid x) + \frac{\tau}{1 + \delta (k - 1)} \sum_j \ln R_j(a_j \mid y) + \text{const}",
+        BRANSON,
+        """The weight falls with the number k of answers, since one person's errors come together. After 128 questions,
+        the rest keep the order that they have then.""",
     ),
     "learned": About(
         "The policy network ψ that `intcem` is trained with. Your own model can offer one as `learned_scores`.",

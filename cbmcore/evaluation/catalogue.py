@@ -6,6 +6,7 @@ from typing import get_args
 
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.registry import Registry
+from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation.best_policy import BEST_POLICY
 from cbmcore.evaluation.concept_order import ORDERING
 from cbmcore.evaluation.correcting.corrections import AREA_PREFIX, PART_PREFIX, policy_part
@@ -115,7 +116,7 @@ def register_metric(
         needs: It is skipped for a model or dataset that lacks one of these: `"classes"`, `"continuous_target"`,
             `"concepts"`, `"concept_codes"`, `"discrete_concepts"`, `"continuous_concepts"`, `"task_nuisances"`,
             `"unrelated_nuisances"`, `"second_labels"`, `"linear_head"`, `"learned_policy"`, `"scalar_codes"`,
-            `"two_classes"`, `"answer_chances"`.
+            `"two_classes"`, `"answer_chances"`, `"answer_rates"`.
 
     Examples:
         >>> @cbmcore.register_metric("accuracy_top2", unit="fraction", needs=["classes"])
@@ -180,6 +181,17 @@ def model_parts(model: type[ConceptModel], expert_errors: Iterable[float]) -> li
     labels = [INFORMATION.label, *(f"{INFORMATION.label}:error={error:g}" for error in sorted(expert_errors))]
     parts = [*map(policy_part, map(parse_policy, labels)), QUESTIONS] if model.offers("answer_chances") else []
     return parts + ([SIDE_CHANNEL] if model.offers("side_channel_output") else [])
+
+
+def people_parts(model: type[ConceptModel], dataset: Dataset) -> list[Part]:
+    """The curves on the most real answers that the data has: weighed, and for comparison taken as facts."""
+    people = "second" if dataset.has_recorded_test_answers else "rates"
+    if not dataset.is_classification or (people == "rates" and dataset.answer_rates is None):
+        return []
+    labels = ["interview", f"interview:{people}"]
+    if not model.no_concepts:
+        labels.append(f"confidence:{people}")
+    return [policy_part(parse_policy(label)) for label in labels]
 
 
 def spec_in(part: Part, metric: str) -> MetricSpec:

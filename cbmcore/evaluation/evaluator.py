@@ -33,7 +33,8 @@ class EvalConfig(Section):
     (or `leakage` for those four), `urr_authors`, `bypass`, `nis`, `ctl`, `icl`, `anec`, `best_policy`, `stopping_rule`,
     `ordering`, `decision_map`, `latent_density`, or your own."""
     policies: Annotated[tuple[str, ...], Mark.LIST] = ("prefix", "random", "confidence")
-    """The policies whose correction curves are measured, each as `NAME[:group][:realign][:error=P or :second]`."""
+    """The policies whose correction curves are measured, each as `NAME[:group][:realign][:error=P, :second or
+    :rates]`. Where the data says how people answer, `interview` and `confidence` are measured on such answers too."""
     under_noise: Annotated[tuple[str, ...], Mark.LIST] = ()
     """If set, a run with `data.test_noise` gets only these policies, and none of `eval.metrics`."""
     validate_policies: bool = False

@@ -25,6 +25,7 @@ class Need(StrEnum):
     TASK_NUISANCES = "task_nuisances"
     UNRELATED_NUISANCES = "unrelated_nuisances"
     SECOND_LABELS = "second_labels"
+    ANSWER_RATES = "answer_rates"
     LINEAR_HEAD = "linear_head"
     LEARNED_POLICY = "learned_policy"
     SCALAR_CODES = "scalar_codes"
@@ -58,7 +59,8 @@ def unmet_needs(
         (Need.CONTINUOUS_CONCEPTS, True in continuous, "no concept is continuous"),
         (Need.TASK_NUISANCES, True in related, "the data has no such nuisance"),
         (Need.UNRELATED_NUISANCES, False in related, "the data has no such nuisance"),
-        (Need.SECOND_LABELS, dataset.second_labels is not None, "the data has no second labelling"),
+        (Need.SECOND_LABELS, dataset.recorded_answers is not None, "the data has no recorded answers"),
+        (Need.ANSWER_RATES, dataset.answer_rates is not None, "the data has no answer rates"),
         (Need.LINEAR_HEAD, is_linear, "its head isn't linear in the concepts"),
         (Need.LEARNED_POLICY, model.offers("learned_scores"), "it learns no policy"),
         (Need.SCALAR_CODES, not model.has_vector_codes, "it has a vector for each concept"),

@@ -56,6 +56,8 @@ class Part:
     """Whether its measurements come with a score for each sample."""
     stores_names: bool = False
     """Whether it stores names that a run id leaves out, of files or of classes."""
+    reads_people: bool = False
+    """Whether it depends on the dataset's recorded answers or answer rates."""
     own_functions: tuple[object, ...] = ()
     """For a user's metric or policy, the functions that they registered."""
 

@@ -7,11 +7,13 @@ from torch import Tensor, nn
 
 from cbmcore.base.device import autocast
 from cbmcore.data.clip import PhraseScorer
+from cbmcore.evaluation.experts.interview import Weighing
 from cbmcore.evaluation.metrics.operating_point import margins
-from cbmcore.exporting.calibration import calibrated
+from cbmcore.evaluation.temperature import Calibration
+from cbmcore.exporting.answering import Answering, AsFacts, Weighed
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.familiarity import Familiarity
-from cbmcore.models.protocol import Correction
+from cbmcore.exporting.trust_record import FittedTrust
 from cbmcore.training.config import within
 from cbmcore.training.network import Blueprint, Network
 
@@ -34,6 +36,12 @@ class Deployed(nn.Module):
             self.frozen.load_state_dict(within(export.tensors, "frozen"))
         fitted = {name: tensor.to(device) for name, tensor in within(export.tensors, "familiarity").items()}
         self.familiarity = Familiarity(**fitted) if fitted else None
+        self.answering: Answering = AsFacts(self.network.model, self.description)
+        if self.description["answers"]:
+            trusted = FittedTrust.from_tensors(within(export.tensors, "answers"), self.blueprint.concepts)
+            self.answer_model = trusted.answer_model
+            weighing = Weighing(self.answer_model, trusted.trust, self._calibration(export.budget, device))
+            self.answering = Weighed(self.network.model, weighing, self.description["answers"]["confidence"])
         self.to(device).eval()
 
     def encode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,9 +57,13 @@ class Deployed(nn.Module):
         ) if self.familiarity else never
 
     def probabilities(self, output: Tensor, level: int) -> Tensor:
-        if not (calibration := self.description["calibration"]):
+        if not self.description["calibration"]:
             return output.softmax(1)
-        return calibrated(output, calibration["temperatures"][str(level)], output.new_tensor(calibration["offsets"]))
+        return self._calibration(level, output.device).log_probabilities(output).exp()
+
+    def _calibration(self, level: int, device: torch.device) -> Calibration:
+        stored = self.description["calibration"]
+        return Calibration(stored["temperatures"][str(level)], torch.tensor(stored["offsets"], device=device))
 
     def labels(self, output: Tensor) -> Tensor:
         """The likeliest class, or of two classes the one that the operating point gives."""
@@ -67,8 +79,7 @@ class Deployed(nn.Module):
     def forward(self, inputs: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Through the full head: the concepts' columns, the classes' probabilities or the number, and the answer."""
         (state, is_unfamiliar), model = self.encode(inputs), self.network.model
-        correction = Correction(*model.columns.encode(corrections))
-        output = model.predict(state, correction)
-        concepts = model.probabilities_after(state, correction) * model.columns.std + model.columns.mean
+        output = self.answering.output(state, corrections)
+        concepts = self.answering.concept_probabilities(state, corrections) * model.columns.std + model.columns.mean
         classes = self.probabilities(output, model.levels[-1]) if model.is_classifier else self.numbers(output)
         return concepts, classes, torch.where(is_unfamiliar, -1, self.labels(output))

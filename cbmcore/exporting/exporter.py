@@ -6,7 +6,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import safetensors.torch
 from torch import Tensor
@@ -18,8 +18,9 @@ from cbmcore.built_in import MODELS
 from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.details import class_table, column_names
 from cbmcore.evaluation.questions import stopping_confidence
-from cbmcore.exporting.model_card import SCORE_TITLES, model_card
+from cbmcore.exporting.model_card import AS_FACTS, SCORE_TITLES, model_card
 from cbmcore.exporting.phrases import with_clip_as_backbone, with_phrases_as_concepts
+from cbmcore.exporting.trust_record import FittedTrust
 from cbmcore.exporting.weights import Weights
 from cbmcore.models.baselines.phrases import PhraseModel
 from cbmcore.models.cbm import NestedConfig
@@ -28,13 +29,18 @@ from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.output import Output, committed_file
 from cbmcore.training.config import within
 from cbmcore.training.network import Blueprint, Network
-from cbmcore.training.upgrades import FORMAT_VERSION, upgraded
+from cbmcore.training.upgrades import FORMAT_VERSION, upgraded, upgraded_tensors
 
 TENSORS, DESCRIPTION, TOKENISER = "model.safetensors", "model.json", "tokenizer.json"
 CLASS_TABLE, MODEL_CARD, ONNX = "class_table.csv", "MODEL_CARD.md", "model.onnx"
 
 Scores = Mapping[tuple[str, int], float]
 """A run's test metrics, by name and level."""
+TrustMode = Literal["weighed", "full"]
+
+
+class NeedsData(UserError):
+    """The stored weights lack something that an export needs, which can be fitted again from the run's data."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +59,13 @@ class Export:
     def budget(self) -> int:
         return len(self.description["concepts"])
 
+    def with_trust(self, fitted: FittedTrust, target_accuracy: float) -> Self:
+        """Return an export that weighs answers so. The scores that took them as facts no longer describe it."""
+        scores = {name: value for name, value in self.description["test_scores"].items() if name not in AS_FACTS}
+        description = self.description | {"answers": fitted.description(target_accuracy), "test_scores": scores}
+        tensors = {f"answers.{name}": tensor for name, tensor in fitted.to_tensors().items()}
+        return replace(self, description=description, tensors=self.tensors | tensors)
+
     def write(self, folder: Path, overwrite: bool = False, onnx: bytes = b"") -> None:
         tensors = {name: tensor.cpu().contiguous().clone() for name, tensor in self.tensors.items()}
         files = {TENSORS: safetensors.torch.save(tensors)}
@@ -65,12 +78,14 @@ class Export:
     @classmethod
     def read(cls, folder: Path) -> Self:
         description = json.loads(committed_file(folder, DESCRIPTION).read_text("utf-8-sig"))
-        if description["format_version"] > FORMAT_VERSION:
+        version = description["format_version"]
+        if version > FORMAT_VERSION:
             raise ValueError("it was written by a newer cbmsweep, so upgrade")
-        description = upgraded(description, description["format_version"])
+        description = upgraded(description, version)
         reads_text = (description["encoder"] or {}).get("reads") == "text"
         tokeniser = committed_file(folder, TOKENISER).read_text("utf-8") if reads_text else ""
-        return cls(description, safetensors.torch.load_file(committed_file(folder, TENSORS)), tokeniser)
+        tensors = safetensors.torch.load_file(committed_file(folder, TENSORS))
+        return cls(description, upgraded_tensors(tensors, description, version), tokeniser)
 
 
 def cut_to_budget(
@@ -79,15 +94,16 @@ def cut_to_budget(
     target_accuracy: float,
     provenance: dict[str, Any],
     scores: Scores | None = None,
+    trust: TrustMode = "weighed",
 ) -> Export:
-    """Keep the first `budget` concepts, or all, and set the stopping rule for the target."""
+    """Keep the first `budget` concepts, or all, and set how answers count and when asking stops."""
     kind, trained_top, scorer = MODELS[weights.blueprint.model.name], len(weights.blueprint.concepts), None
     if issubclass(kind, PhraseModel):
         weights = with_phrases_as_concepts(weights)
         if kind.reads_side_inputs:
             weights, scorer = with_clip_as_backbone(weights)
-    elif kind.no_concepts:
-        raise UserError(f"{weights.blueprint.model.name} can't be exported for corrections: {kind.no_concepts}.")
+    elif kind.no_concepts and not weighs_answers(weights.blueprint, trust):
+        raise UserError(f"{weights.blueprint.model.name} can't take answers as facts: {kind.no_concepts}.")
     blueprint = weights.blueprint
     network = Network(blueprint, load_weights=False)
     network.load_state_dict(weights.network)
@@ -124,13 +140,25 @@ def cut_to_budget(
     }
     description["test_scores"] = {name: value for name, value in kept.items() if value is not None}
     tokeniser = tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else ""
-    return Export(description, tensors, tokeniser, _class_table_csv(model))
+    export = Export(description, tensors, tokeniser, _class_table_csv(model))
+    if not weighs_answers(blueprint, trust):
+        return export
+    fitted = weights.fitted_trust(budget)
+    if fitted is None:
+        raise NeedsData(f"This run's weights don't say how to weigh answers on {budget} concepts.")
+    return export.with_trust(fitted, target_accuracy)
+
+
+def weighs_answers(blueprint: Blueprint, trust: TrustMode) -> bool:
+    """Only a class has evidence for it. A continuous target takes answers as facts, and CLIP's phrases take none."""
+    has_phrases = issubclass(MODELS[blueprint.model.name], PhraseModel)
+    return trust == "weighed" and blueprint.target.kind != "continuous" and not has_phrases
 
 
 def _set_on_validation(weights: Weights, model: ConceptModel, budget: int, target_accuracy: float) -> dict[str, Any]:
     """Weights of format 1 or 2 hold only what the stopping rule needs."""
     stored = weights.validation
-    found: dict[str, Any] = dict.fromkeys(("stopping_rule", "interview", "operating_point", "calibration"))
+    found: dict[str, Any] = dict.fromkeys(("stopping_rule", "interview", "operating_point", "calibration", "answers"))
     if model.is_classifier and not model.no_concepts:
         plan = stopping_rule.stages(model, budget)
         thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)

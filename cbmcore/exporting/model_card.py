@@ -5,6 +5,8 @@ import re
 from typing import Any
 
 from cbmcore.base.errors import some
+from cbmcore.built_in import MODELS
+from cbmcore.exporting.trust_record import trust_sentences
 
 SCORE_TITLES = {
     "accuracy": "Accuracy",
@@ -22,6 +24,8 @@ SCORE_TITLES = {
     "corrected_r2": "R², all corrected",
 }
 """The scores that an export keeps. All are shown in percent."""
+AS_FACTS = ("corrected_accuracy", "corrected_r2")
+"""Those of a perfect expert whose answers are taken as facts."""
 
 _LOADING = """\
 ## How to load it
@@ -52,15 +56,18 @@ def _data(description: dict[str, Any]) -> str:
     inputs = "an image" if description["preprocessing"] else "a text" if description["encoder"] else "a row of features"
     classes = f"one of {len(target['values'])} classes ({_text(some(target['values'], 10))})"
     names = _text(some([concept["name"] for concept in concepts], 10))
-    use = (
-        "They are CLIP phrases, which can't be corrected"
-        if description["side_inputs"]
-        else "An expert can correct them"
+    verb = (
+        "asks about"
+        if MODELS[description["model"]["model.name"]].no_concepts and description["answers"]
+        else "predicts"
     )
+    use = " ".join(trust_sentences(description["answers"]))
+    if description["side_inputs"]:
+        use = "They are CLIP phrases, which can't be corrected."
     return (
         f"# A {_text(description['model']['model.name'])} model of {_text(target['name'])}\n\n"
-        f"It reads {inputs}, predicts {len(concepts)} concept(s) ({names}), and answers with "
-        f"{classes if target['values'] else 'a number'}. {use}.\n\n## Data\n\n"
+        f"It reads {inputs}, {verb} {len(concepts)} concept(s) ({names}), and answers with "
+        f"{classes if target['values'] else 'a number'}. {use}\n\n## Data\n\n"
         f"It was trained on the dataset {_text(provenance['config']['data.name'])}, with the fingerprint "
         f"{provenance['data_fingerprint']}. {_text(' '.join(provenance['data_notes']))}\n"
     )
@@ -113,6 +120,7 @@ def _onnx(description: dict[str, Any]) -> str:
     return (
         f"## model.onnx\n\n- `input`: {inputs}.\n"
         "- `corrections`: float [batch, concepts], with NaN where there is none. A category is its index.\n"
+        "  They count as a person's answers do in `Predictor.predict`.\n"
         "- `concepts`: a probability for each binary concept and each category, and a value for each number.\n"
         "- `classes`: calibrated probabilities in the order of `target` in model.json, or the number.\n"
         "- `answer`: the index of the class that it answers, or -1 for an unfamiliar input.\n"

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
@@ -16,21 +17,33 @@ from cbmcore.built_in import SOURCES
 from cbmcore.data.copies import first_copies, same_subjects
 from cbmcore.data.dataset import TEST, Dataset, Variable
 from cbmcore.data.inputs import ImageArray, ImageFiles, Vectors, hashes_of, kind_of
+from cbmcore.data.ratings import Ratings
 from cbmcore.data.source import present
 from cbmcore.data.table.source import Table
 from cbmcore.data.words import NUMBER, first_match, fold, truth_value
+from cbmcore.evaluation.experts.simulated import in_the_models_order
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.operating_point import binary_measurements, margins
 from cbmcore.evaluation.metrics.task import LEVELS
 from cbmcore.evaluation.part import Context
 from cbmcore.exporting.cases import column_of
+from cbmcore.exporting.model_card import AS_FACTS
 from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.models.parts.batch import Batch
 from cbmcore.training.config import within
 from cbmcore.training.observed import Observed
 
 _BATCH = 32
+
+
+@dataclass(frozen=True)
+class EffectOfAnswers:
+    """Whether each sample is right before and after its answers [N], or NaN where it has none."""
+
+    before: Array
+    after: Array
+    """The mean over its raters, each answering alone."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +55,12 @@ class OutsideScores:
     measurements: dict[str, Measurement]
     unfamiliar: int
     """How many of those rows it would refuse. They are scored all the same, by its guess."""
+    answers: EffectOfAnswers | None
+    """None if the data has no answers, or the model takes none."""
 
 
-def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> OutsideScores:
+def observe_outside_data(model: Predictor, path: Path, keys: Mapping[str, Any]) -> tuple[Observed, int]:
+    """Encode the labelled rows that the model wasn't trained or tuned on. Also count the unfamiliar ones."""
     dataset = _unseen(model, _in_the_models_terms(model, present(_read(model, path, keys))))
     inputs, network = dataset.inputs, model.deployed.network
     assert not isinstance(inputs, ImageArray)
@@ -63,6 +79,17 @@ def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Outsi
         target = (target - network.target_scale[0]) / network.target_scale[1]
     order, truth = np.arange(len(dataset.concepts)), Batch(*network.model.columns.encode(concepts), target)
     seen = Observed(network, dataset, order, 0, "test", np.arange(len(dataset)), state, truth)
+    return seen, sum(sample.is_unfamiliar for sample in encoded)
+
+
+def peoples_answers(dataset: Dataset) -> Array:
+    """Return [N, R, K] each rater's own answers. Without raters, the concept columns are one person's."""
+    return dataset.ratings.concepts if dataset.ratings else dataset.concept_values[:, None]
+
+
+def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> OutsideScores:
+    seen, unfamiliar = observe_outside_data(model, path, keys)
+    dataset, order, target = seen.dataset, seen.order, seen.truth.target
     found = [item for part in (LEVELS, IMBALANCE) for item in part.compute(seen, Context(lambda split: seen))]
     if point := model.description["operating_point"]:
         positive = dataset.target.values.index(point["positive"])
@@ -72,7 +99,24 @@ def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Outsi
     at_the_top = {
         m.metric: m for m in found if isinstance(m, Measurement) and m.level == len(order) and not np.isnan(m.value)
     }
-    return OutsideScores(dataset, at_the_top, sum(sample.is_unfamiliar for sample in encoded))
+    if model.description["answers"]:
+        at_the_top = {name: measurement for name, measurement in at_the_top.items() if name not in AS_FACTS}
+    return OutsideScores(dataset, at_the_top, unfamiliar, _effect_of_answers(model, seen))
+
+
+def _effect_of_answers(model: Predictor, seen: Observed) -> EffectOfAnswers | None:
+    if model.no_corrections or not seen.model.is_classifier or not seen.truth.known.any():
+        return None
+    deployed, answers = model.deployed, in_the_models_order(seen, peoples_answers(seen.dataset))
+
+    def is_right(of_one_person: Tensor) -> Tensor:
+        return (deployed.labels(seen.map(deployed.answering.output, of_one_person)) == seen.truth.target).double()
+
+    has_answers = ~answers.isnan().all(2)
+    by_person = torch.stack(list(map(is_right, answers.unbind(1))), 1)
+    after = torch.where(has_answers, by_person, torch.nan).nanmean(1)
+    before = torch.where(after.isnan(), torch.nan, is_right(torch.full_like(answers[:, 0], torch.nan)))
+    return EffectOfAnswers(before.cpu().numpy(), after.cpu().numpy())
 
 
 def _read(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Dataset:
@@ -96,20 +140,33 @@ def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
         raise UserError(f"The model reads {model.reads}, and this data has no column of those. Name it with --set.")
     if isinstance(inputs, Vectors) and blueprint.input_names:
         inputs = _features(inputs, blueprint.input_names)
-    given = {fold(c.name): (c, values) for c, values in zip(dataset.concepts, dataset.concept_values.T, strict=True)}
-    unknown = np.full(len(dataset), np.nan)
-    columns = [_recoded(*given[fold(c.name)], c) if fold(c.name) in given else unknown for c in blueprint.concepts]
-    lacking = [concept.name for concept in blueprint.concepts if fold(concept.name) not in given]
-    return replace(
+    places = {fold(concept.name): j for j, concept in enumerate(dataset.concepts)}
+
+    def recoded(values: Array) -> Array:
+        """From the data's concepts [..., K] to the model's."""
+        columns = np.full((*values.shape[:-1], len(blueprint.concepts)), np.nan, np.float32)
+        for place, concept in enumerate(blueprint.concepts):
+            if (j := places.get(fold(concept.name))) is not None:
+                columns[..., place] = _recoded(dataset.concepts[j], values[..., j], concept)
+        return columns
+
+    ratings = dataset.ratings
+    converted = replace(
         dataset,
         inputs=inputs,
         concepts=blueprint.concepts,
-        concept_values=np.stack(columns, 1),
+        concept_values=recoded(dataset.concept_values),
         target=blueprint.target,
         labels=_recoded(dataset.target, dataset.labels, blueprint.target),
         split=np.full(len(dataset), TEST),
         second_labels=None,
-    ).noting(*[f"{len(lacking)} concept(s) have no column, and are never corrected: {some(lacking)}."] * bool(lacking))
+        ratings=ratings and Ratings(recoded(ratings.concepts), np.full_like(ratings.target, np.nan)),
+        answer_rates=None,
+    )
+    lacking = [concept.name for concept in blueprint.concepts if fold(concept.name) not in places]
+    if lacking:
+        return converted.noting(f"{len(lacking)} concept(s) have no column, and are never corrected: {some(lacking)}.")
+    return converted
 
 
 def _features(inputs: Vectors, names: tuple[str, ...]) -> Vectors:
@@ -135,7 +192,7 @@ def _recoded(variable: Variable, values: Array, like: Variable) -> Array:
         raise UserError(
             f"'{variable.name}' has values that the model doesn't know: {some(strangers)}. It knows {known}."
         )
-    recoded = np.full(len(values), np.nan)
+    recoded = np.full(values.shape, np.nan)
     recoded[is_known] = np.array(codes, float)[places]
     return recoded
 

@@ -29,13 +29,15 @@ class Prediction:
     """The head that answered."""
     concepts: tuple[ConceptReading, ...]
     check_next: tuple[str, ...]
-    """The concepts to check before trusting the answer. Empty once the stopping rule is met."""
+    """The concepts to check before trusting the answer. Empty once it is sure enough, or no question is left."""
     unfamiliar: bool = False
     """Whether the sample is unlike the training data. The model then vouches for no class."""
     guess: str | float = ""
     """The label, also for an unfamiliar sample."""
     probabilities: dict[str, float] = field(default_factory=dict)
     """Of every class, calibrated on validation. They mean little for an unfamiliar sample."""
+    is_sure: bool = False
+    """Whether it is sure enough to stop asking: on validation, such answers were right as often as the target asks."""
 
     def by_influence(self) -> list[ConceptReading]:
         """Its concepts, those with the largest contribution either way first."""

@@ -21,12 +21,10 @@ from cbmcore.data.dataset import Variable
 from cbmcore.data.inputs import open_image
 from cbmcore.data.tokens import trimmed
 from cbmcore.data.words import first_match, fold, truth_value
-from cbmcore.evaluation.correcting.situation import Situation
-from cbmcore.exporting.asking import next_concept, situation_of
+from cbmcore.exporting.answering import Decision
 from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.prediction import ConceptReading, Explanation, Prediction
-from cbmcore.models.protocol import Correction
 
 Sample = str | PathLike[str] | Sequence[float] | Array
 _BATCH = 16
@@ -38,27 +36,6 @@ class Encoded:
 
     state: Tensor
     is_unfamiliar: bool
-
-
-@dataclass(frozen=True)
-class _Stage:
-    """One step of the stopping rule."""
-
-    checked: int
-    head: int
-    threshold: float
-
-
-@dataclass(frozen=True)
-class _Progress:
-    """Where an expert's corrections stand in the stopping rule."""
-
-    level: int
-    """The head that answers."""
-    threshold: float
-    """The confidence at which nothing more needs checking."""
-    pending: tuple[str, ...]
-    """What is left to check before the next stage."""
 
 
 class Predictor:
@@ -90,17 +67,15 @@ class Predictor:
         self._tokeniser = blueprint.pipeline.tokeniser(export.tokeniser) if blueprint.reads == "text" else None
         self.reads = blueprint.reads
         """`images`, `text` or `features`."""
-        rule = self.description["stopping_rule"]
-        self._stages = [_Stage(**stage) for stage in rule["stages"]] if rule else []
-        self._interview = self.description["interview"]
+        self._answering = self.deployed.answering
         self.concept_names = tuple(concept.name for concept in blueprint.concepts)
-        self.no_corrections = self._model.no_concepts
+        self.no_corrections = "" if self.description["answers"] else self._model.no_concepts
         """If it takes no corrections, why."""
         self.seen_hashes = export.tensors["seen"].numpy() if "seen" in export.tensors else None
         """Of the inputs that it was trained or tuned on."""
 
     def predict(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> Prediction:
-        """With a whole prefix of concepts corrected, the head matched to it answers; otherwise the largest does.
+        """Predict one sample. A person's answers are weighed, unless the model was exported with `trust="full"`.
 
         Args:
             sample: An image file, a text or a feature vector, as the model was trained on.
@@ -125,26 +100,31 @@ class Predictor:
             corrections: As in `predict`.
         """
         encoded, corrections = self.encode(sample), dict(corrections or {})
-        prediction, values = self.predict(encoded, corrections), self._given(corrections)[None]
-        situation = situation_of(self._model, encoded.state[None], values)
-        pivot = {} if self.no_corrections else self._pivot(situation, prediction)
+        prediction = self.predict(encoded, corrections)
+        pivot = (
+            {} if self.no_corrections else self._pivot(encoded.state[None], self._given(corrections)[None], prediction)
+        )
         for_it = [concept for concept in prediction.by_influence() if (concept.contribution or 0) > 0]
         against = [concept for concept in prediction.by_influence() if (concept.contribution or 0) < 0]
         return Explanation(prediction, for_it, against, pivot, self.predict(encoded, corrections | pivot))
 
-    def _pivot(self, situation: Situation, prediction: Prediction) -> dict[str, bool | str | float]:
-        """A continuous concept is tried two standard deviations either side of its mean."""
+    def _pivot(self, state: Tensor, answers: Tensor, prediction: Prediction) -> dict[str, bool | str | float]:
+        """Find the one answer, other than a concept's present value, that would most change the prediction.
+
+        A continuous concept is tried two standard deviations either side of its mean.
+        """
         model, columns = self._model, self._model.columns
         firsts, sizes = columns.offsets[:-1], [max(concept.width, 2) for concept in columns.concepts]
+        present = columns.decode(self._answering.concept_probabilities(state, answers))[0]
         best: tuple[float, dict[str, bool | str | float]] = (-math.inf, {})
         for value in range(max(sizes)):
             tried = torch.where(columns.continuous, columns.mean + (4 * value - 2) * columns.std, value)[firsts]
-            is_open = situation.values[0].isnan() & (tried.new_tensor(sizes) > value)
-            outputs = situation.outputs_if_each(torch.where(is_open, tried, torch.nan)[None])[0]
+            is_open = answers[0].isnan() & (tried.new_tensor(sizes) > value) & (tried != present)
+            outputs = self._answering.outputs_if_each(state, answers, torch.where(is_open, tried, torch.nan)[None])[0]
             if model.is_classifier:
                 changes = -outputs.log_softmax(1)[:, model.problem.target.values.index(str(prediction.guess))]
             else:
-                changes = (outputs - situation.output())[:, 0].abs()
+                changes = (outputs - self._answering.output(state, answers))[:, 0].abs()
             change, j = changes.masked_fill(~is_open, -math.inf).max(0)
             if change > best[0]:
                 best = change.item(), {columns.concepts[j].name: _value_of(columns.concepts[j], tried[j].item())}
@@ -154,23 +134,20 @@ class Predictor:
     def next_question(
         self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None, skipped: Collection[str] = ()
     ) -> str | None:
-        """The concept to ask for next, by the model's best policy on validation. None once it is sure enough.
+        """The concept to ask for next. None once it is sure enough, or no question is left that would help.
 
         Args:
             sample: As in `predict`.
             corrections: The answers so far.
             skipped: The concepts that the expert couldn't tell.
         """
-        encoded, values = self.encode(sample), self._given(corrections or {})[None]
-        is_asked = ~values.isnan() | values.new_tensor([name in skipped for name in self.concept_names]).bool()
-        situation = situation_of(self._model, encoded.state[None], values)
+        encoded, answers = self.encode(sample), self._given(corrections or {})[None]
+        is_asked = ~answers.isnan() | answers.new_tensor([name in skipped for name in self.concept_names]).bool()
         if self.no_corrections or is_asked.all() or self.is_sure(encoded, corrections):
             return None
-        return self.concept_names[
-            next_concept(self._interview["policy"] if self._interview else "prefix", situation, is_asked)
-        ]
+        asked = self._answering.next_concepts(encoded.state[None], answers, is_asked)
+        return None if asked is None else self.concept_names[asked]
 
-    @torch.no_grad()
     def is_sure(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> bool:
         """Whether the stopping rule is met, and the answer's probability is at least the rule's target accuracy.
 
@@ -178,14 +155,7 @@ class Predictor:
             sample: As in `predict`.
             corrections: The answers so far.
         """
-        encoded, rule = self.encode(sample), self.description["stopping_rule"]
-        prediction = self.predict(encoded, corrections)
-        if not rule or prediction.probability is None or prediction.probability < rule["target_accuracy"]:
-            return False
-        if not self._interview:
-            return not prediction.check_next
-        output = situation_of(self._model, encoded.state[None], self._given(corrections or {})[None]).output()
-        return output.softmax(1).max().item() >= self._interview["confidence"]
+        return self.predict(sample, corrections).is_sure
 
     def predict_many(
         self, samples: Iterable[Sample], corrections: Mapping[str, object] | None = None
@@ -267,20 +237,6 @@ class Predictor:
         states, is_unfamiliar = self.deployed.encode(inputs.to(self._device))
         return list(map(Encoded, states, is_unfamiliar.tolist()))
 
-    def _progress(self, is_corrected: list[bool]) -> _Progress:
-        top = self._model.levels[-1]
-        if self.no_corrections:
-            return _Progress(top, math.inf, ())
-        prefix = [*is_corrected, False].index(False)
-        next_stop = min((stage.checked for stage in self._stages if stage.checked > prefix), default=top)
-        pending = tuple(name for j, name in enumerate(self.concept_names[:next_stop]) if not is_corrected[j])
-        reached = [stage for stage in self._stages if stage.checked <= prefix]
-        if not reached:
-            return _Progress(top, math.inf, pending)
-        # A matched head can't see a correction beyond its prefix, so it answers only if there is none.
-        stage = reached[-1]
-        return _Progress(stage.head if stage.checked == sum(is_corrected) else top, stage.threshold, pending)
-
     @torch.no_grad()
     def _predict(self, encoded: list[Encoded], given: list[Tensor]) -> list[Prediction]:
         state, values = torch.stack([sample.state for sample in encoded]), torch.stack(given)
@@ -289,62 +245,56 @@ class Predictor:
         for mask in set(masks):  # Which concepts are corrected decides which head answers.
             rows = [row for row, other in enumerate(masks) if other == mask]
             predictions |= dict(zip(rows, self._answers(state[rows], values[rows], list(mask)), strict=True))
-        doubted: dict[str, Any] = {"label": None, "probability": None, "unfamiliar": True}
+        doubted: dict[str, Any] = {"label": None, "probability": None, "unfamiliar": True, "is_sure": False}
         return [
             replace(predictions[i], **doubted) if e.is_unfamiliar else predictions[i] for i, e in enumerate(encoded)
         ]
 
-    def _answers(self, state: Tensor, values: Tensor, is_corrected: list[bool]) -> Iterator[Prediction]:
-        model, progress = self._model, self._progress(is_corrected)
-        correction, level = Correction(*model.columns.encode(values)), progress.level
-        outputs = model.predict(state, correction, level)
-        if not model.is_classifier:
-            readings = self._readings(state, correction, level, is_corrected, torch.ones_like(outputs))
-            for number, concepts in zip(self.deployed.numbers(outputs)[:, 0].tolist(), readings, strict=True):
-                yield Prediction(number, None, level, concepts, progress.pending, guess=number)
-            return
-
-        labels, (confidence, likeliest) = self.deployed.labels(outputs), outputs.softmax(1).max(1)
-        # Of two classes, what speaks for the likelier one speaks against the other.
-        readings = self._readings(
-            state, correction, level, is_corrected, torch.where(labels == likeliest, 1, -1)[:, None]
-        )
-        threshold, pending = progress.threshold, [progress.pending] * len(state)
-        if model.offers("answer_chances") and not all(is_corrected):
-            asked = next_concept("information", situation_of(model, state, values), ~values.isnan())
-            threshold, pending = self._interview["confidence"], [(self.concept_names[j],) for j in asked]
-        is_sure, names = (confidence >= threshold) & (labels == likeliest), model.problem.target.values
-        for row, (chances, concepts) in enumerate(
-            zip(self.deployed.probabilities(outputs, level), readings, strict=True)
-        ):
-            label, of_classes = names[labels[row]], dict(zip(names, chances.tolist(), strict=True))
-            check_next = () if is_sure[row] else pending[row]
+    def _answers(self, state: Tensor, answers: Tensor, is_answered: list[bool]) -> Iterator[Prediction]:
+        level = self._answering.level(is_answered)
+        outputs = self._answering.output(state, answers, level)
+        labels = self.deployed.labels(outputs)
+        chances = self.deployed.probabilities(outputs, level)
+        decision = Decision(outputs, labels, chances.gather(1, labels[:, None])[:, 0])
+        advice = self._answering.advice(state, answers, decision)
+        readings = self._readings(state, answers, level, labels)
+        names = self._model.problem.target.values
+        for row, concepts in enumerate(readings):
+            check_next = tuple(self.concept_names[j] for j in advice[row].check_next)
+            if not self._model.is_classifier:
+                number = self.deployed.numbers(outputs[row]).item()
+                yield Prediction(number, None, level, concepts, check_next, guess=number)
+                continue
+            label, of_classes = names[labels[row]], dict(zip(names, chances[row].tolist(), strict=True))
             yield Prediction(
-                label, of_classes[label], level, concepts, check_next, guess=label, probabilities=of_classes
+                label,
+                of_classes[label],
+                level,
+                concepts,
+                check_next,
+                guess=label,
+                probabilities=of_classes,
+                is_sure=advice[row].is_sure,
             )
 
     def _readings(
-        self, state: Tensor, correction: Correction, level: int, is_corrected: list[bool], signs: Tensor
+        self, state: Tensor, answers: Tensor, level: int, labels: Tensor
     ) -> Iterator[tuple[ConceptReading, ...]]:
-        model, columns = self._model, self._model.columns
-        probabilities = model.probabilities_after(state, correction)
+        columns, unit = self._model.columns, self.deployed.network.target_scale[1]
+        probabilities = self._answering.concept_probabilities(state, answers)
         values, confidence = columns.decode(probabilities).tolist(), columns.confidence(probabilities).tolist()
-        contributions = None
-        if (per_column := model.contributions(state, correction, level)) is not None:
-            per_concept = per_column.new_zeros(len(state), len(self.concept_names))
-            contributions = per_concept.index_add_(
-                1, columns.owner, signs * per_column * self.deployed.network.target_scale[1]
-            ).tolist()
+        contributions = (unit * self._answering.contributions(state, answers, level, labels)).tolist()
+        is_answered = (~answers.isnan()).tolist()
         for i in range(len(state)):
             yield tuple(
                 ConceptReading(
                     name=concept.name,
                     value=_value_of(concept, values[i][j]),
                     confidence=None if concept.kind == "continuous" else confidence[i][j],
-                    contribution=None if contributions is None else contributions[i][j],
-                    corrected=is_corrected[j],
+                    contribution=None if math.isnan(contributions[i][j]) else contributions[i][j],
+                    corrected=is_answered[i][j],
                 )
-                for j, concept in enumerate(model.problem.concepts)
+                for j, concept in enumerate(columns.concepts)
             )
 
 

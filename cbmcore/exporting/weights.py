@@ -9,17 +9,20 @@ from torch import Tensor
 
 from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation import stopping_rule
+from cbmcore.evaluation.experts.trust import AssumedPeople, count_stops
 from cbmcore.evaluation.metrics.operating_point import threshold_of
+from cbmcore.evaluation.temperature import Calibration
 from cbmcore.exporting.asking import best_interview
-from cbmcore.exporting.calibration import best_temperature
 from cbmcore.exporting.familiarity import MOST_ROWS, Familiarity
+from cbmcore.exporting.trust_record import FittedTrust
+from cbmcore.models.baselines.phrases import PhraseModel
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.training.config import RunConfig, within
 from cbmcore.training.network import Blueprint
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import pack, unpack
-from cbmcore.training.upgrades import upgraded
+from cbmcore.training.upgrades import upgraded, upgraded_tensors
 
 _MOST_ROWS = 5000
 R = TypeVar("R", bound=Run)
@@ -38,19 +41,22 @@ class Weights:
     - `asked.POLICY.confidence` and `.right`: the same for the best policy of single questions.
     - `temperature.HEAD` and `offsets`: the calibration.
     - `threshold.HEAD` and `positive`: the operating point, for two classes.
+    - `answers.HEAD.*`: how that head weighs a person's answers, as `FittedTrust` holds it.
     - `familiarity.*`: the fields of `Familiarity`.
     - `seen`: a hash of each training and validation input.
     """
 
     @classmethod
-    def of(cls, run: Run, validation: Observed | None = None) -> Self:
-        """It needs no other worker if `validation` is given."""
+    def of(cls, run: Run, validation: Observed | None = None, budget: int | None = None) -> Self:
+        """It needs no other worker if `validation` is given. `budget` is a further size to fit the trust for."""
         validation, model = validation or run.observe("val"), run.model
         features = (run.features_alone(split, MOST_ROWS, model.reads_side_inputs) for split in ("train", "val"))
         tensors = {f"familiarity.{name}": value for name, value in vars(Familiarity.fit(*features)).items()}
         tensors["seen"] = torch.from_numpy(run.dataset.seen_hashes)
         if model.is_classifier:
             tensors |= _of_heads(validation) | ({} if model.no_concepts else _of_corrections(validation.labelled()))
+        if model.is_classifier and not isinstance(model, PhraseModel):
+            tensors |= _of_people(validation, [size for size in _budgets(model) if size in (*model.levels, budget)])
         return cls(run.network.blueprint, run.network.state_dict(), tensors)
 
     def restore(self, config: RunConfig, dataset: Dataset, seed: int, kind: type[R]) -> R:
@@ -58,6 +64,11 @@ class Weights:
         run = kind(config, dataset, seed, trained=self.blueprint)
         run.network.load_state_dict(self.network)
         return run
+
+    def fitted_trust(self, budget: int) -> FittedTrust | None:
+        """None for weights of format 3 or earlier, and for a size that a shared head wasn't trained at."""
+        tensors = within(self.validation, f"answers.{budget}")
+        return FittedTrust.from_tensors(tensors, self.blueprint.concepts[:budget]) if tensors else None
 
     def outcomes(self, plan: list[tuple[int, int]]) -> stopping_rule.Outcomes:
         confidence = torch.stack([self.validation[f"{k}.{head}.confidence"] for k, head in plan])
@@ -75,9 +86,9 @@ class Weights:
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> Self:
         tensors, header, version = unpack(data, name)
-        return cls(
-            Blueprint.from_json(upgraded(header, version)), within(tensors, "network"), within(tensors, "validation")
-        )
+        header = upgraded(header, version)
+        tensors = upgraded_tensors(tensors, header, version)
+        return cls(Blueprint.from_json(header), within(tensors, "network"), within(tensors, "validation"))
 
 
 def _budgets(model: ConceptModel) -> Sequence[int]:
@@ -90,13 +101,24 @@ def _some(seen: Observed) -> Observed:
 
 def _of_heads(validation: Observed) -> dict[str, Tensor]:
     model, sample = validation.model, _some(validation)
-    offsets = sample.state.new_zeros(model.outputs) if model.class_weight is None else -model.class_weight.log()
-    tensors = {"offsets": offsets}
+    tensors: dict[str, Tensor] = {}
     for head in _budgets(model):
-        tensors[f"temperature.{head}"] = best_temperature(sample.output(head), sample.truth.target, offsets)
+        calibration = Calibration.fit(sample, head)
+        tensors[f"temperature.{head}"] = torch.tensor(calibration.temperature)
+        tensors["offsets"] = calibration.offsets
         if model.outputs == 2:
             tensors[f"threshold.{head}"] = torch.tensor(threshold_of(validation, head), dtype=torch.double)
             tensors["positive"] = torch.tensor(validation.dataset.positive)
+    return tensors
+
+
+def _of_people(validation: Observed, levels: list[int]) -> dict[str, Tensor]:
+    people, tensors = AssumedPeople(validation), {}
+    for level in levels:
+        weighing, samples = people.panel(level)
+        stops = count_stops([(weighing, samples)])
+        fitted = FittedTrust(weighing.answer_model, people.source, people.real_samples, weighing.trust, stops)
+        tensors |= {f"answers.{level}.{name}": tensor for name, tensor in fitted.to_tensors().items()}
     return tensors
 
 

@@ -22,6 +22,7 @@ from cbmcore.base.registry import Registry
 from cbmcore.base.section import Mark, Section
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.ordering import METHODS
+from cbmcore.models.parts.answer_slots import AnswerSlots
 from cbmcore.models.parts.batch import Batch as Batch
 from cbmcore.models.parts.batch import Correction as Correction
 from cbmcore.models.parts.columns import Columns
@@ -188,15 +189,19 @@ class ConceptModel(nn.Module, ABC):
         raise NotImplementedError
 
     def answer_chances(self, state: Tensor) -> Tensor:
-        """[B, K, V, C] for the policy `information`: the chance that the expert names each value, given each class.
+        """[B, S, C] for the policy `information`: the chance that the expert names each value, given each class.
 
         A model may offer it if its concepts are independent given the class, so that each answer multiplies the
         classes' probabilities by these chances.
         """
         raise NotImplementedError
 
+    def answer_slots(self) -> AnswerSlots:
+        """The layout of those S values."""
+        raise NotImplementedError
+
     def answer_indices(self, columns: Tensor) -> Tensor:
-        """[B, K] for concepts [B, D], which of those V values each is."""
+        """[B, K] for concepts [B, D], which of those S values each is."""
         raise NotImplementedError
 
     def probabilities_after(self, state: Tensor, correction: Correction | None) -> Tensor:

@@ -5,7 +5,7 @@ A run's row in `runs` is written last and commits it. Readers ignore the other f
 
 import pyarrow as pa
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 VERSION_KEY = b"cbmsweep_format_version"
 STATUS_FILE = "status.json"
 

@@ -18,16 +18,29 @@ class Policy:
     """A way of choosing corrections, and the expert who makes them."""
 
     label: str
-    """`NAME[:group][:realign][:error=P or :second]`, such as `random:group` or `prefix:error=0.1`."""
+    """`NAME[:group][:realign][:error=P, :second or :rates]`, such as `random:group` or `prefix:error=0.1`."""
     name: str
     by_group: bool = False
     error: float = 0.0
     """The chance that the expert gives a wrong value."""
     second: bool = False
-    """Whether the expert is the dataset's second annotator."""
+    """Whether the expert gives the dataset's recorded answers."""
     is_oracle: bool = False
     realign: bool = False
     """Whether a network updates the other concepts after each correction."""
+    rates: bool = False
+    """Whether the expert's answers are drawn at the dataset's answer rates."""
+    weighs_answers: bool = False
+    """Whether an answer is evidence about the class, and not a fact that the model is given."""
+
+    @property
+    def has_real_answers(self) -> bool:
+        return self.second or self.rates
+
+    @property
+    def has_perfect_expert(self) -> bool:
+        """Whether the expert reads out the dataset's labels."""
+        return not self.has_real_answers and not self.error
 
     @property
     def marked(self) -> str:

@@ -1,12 +1,17 @@
-"""Bringing the blueprint in a weights file or an export from its format version to the latest."""
+"""Bringing a weights file, a checkpoint or an export from its format version to the latest."""
 
+import re
 from collections.abc import Callable
 from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from cbmcore.models.parts.sentence_modules import pooling_spec
 
 Json = dict[str, Any]
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 
 def _from_version_1(blueprint: Json) -> Json:
@@ -42,10 +47,41 @@ def _from_version_2(blueprint: Json) -> Json:
     }
 
 
-_UPGRADES: dict[int, Callable[[Json], Json]] = {1: _from_version_1, 2: _from_version_2}
+def _from_version_3(blueprint: Json) -> Json:
+    """Version 4 lets an export weigh a person's answers. An earlier one takes them as facts."""
+    return blueprint | {"answers": None}
+
+
+_UPGRADES: dict[int, Callable[[Json], Json]] = {1: _from_version_1, 2: _from_version_2, 3: _from_version_3}
 
 
 def upgraded(blueprint: Json, version: int) -> Json:
     for step in range(version, FORMAT_VERSION):
         blueprint = _UPGRADES[step](blueprint)
     return blueprint
+
+
+def upgraded_tensors(tensors: dict[str, Tensor], blueprint: Json, version: int) -> dict[str, Tensor]:
+    """Up to version 3, `evidence` padded every concept to the widest. Drop that padding, also from a checkpoint."""
+    if version > 3 or blueprint["model"]["model.name"] != "evidence":
+        return tensors
+    bins = blueprint["model"]["model.bins"]
+    sizes = [bins if c["kind"] == "continuous" else max(len(c["values"]), 2) for c in blueprint["concepts"]]
+    is_value = (torch.arange(max(sizes)) < torch.tensor(sizes)[:, None]).flatten()
+    is_output = F.pad(is_value, (0, len(blueprint["target"]["values"])), value=True)
+    last_layer = 4 if blueprint["model"]["model.encoder_hidden"] else 1
+    # The optimiser numbers the table first, and the last layer's weight and bias last.
+    last = max((int(name.split(".")[1]) for name in tensors if name.startswith("optimiser.")), default=0)
+
+    def unpadded(name: str, tensor: Tensor) -> Tensor:
+        if name.endswith(".step"):
+            return tensor
+        if re.search(r"model\.(table|centres)$|^optimiser\.0\.", name):
+            return tensor.flatten(0, 1)[is_value]
+        if re.search(rf"model\.encoder\.{last_layer}\.|^optimiser\.({last - 1}|{last})\.", name):
+            return tensor[is_output]
+        if name.endswith("model.edges"):
+            return F.pad(tensor, (0, bins), value=torch.inf)[:, : bins - 1]
+        return tensor
+
+    return {name: unpadded(name, tensor) for name, tensor in tensors.items()}

@@ -21,6 +21,7 @@ from sweeps.engine.planning.study_files import find_study, shipped_studies
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Split = StrEnum("Split", ["train", "all"])
+Trust = StrEnum("Trust", ["weighed", "full"])
 
 Data = Annotated[
     list[Path] | None, Option(metavar="PATH", help="The dataset's folder, your table, or its .yaml description.")
@@ -229,6 +230,13 @@ def export(
         float, Option(min=0, max=1, help="The accuracy at which `predict` stops asking for checks.")
     ] = 0.9,
     onnx: Annotated[bool, Option("--onnx", help="Also write model.onnx, checked against torch.")] = False,
+    trust: Annotated[
+        Trust, Option(help="Weigh a person's answers as evidence about the class, or take them as facts.")
+    ] = Trust.weighed,
+    answers: Annotated[
+        Path | None,
+        Option(metavar="TABLE", help="New samples with classes and your own people's answers, to fit their weight to."),
+    ] = None,
     study: OwnCode = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -237,7 +245,7 @@ def export(
 
     if study:
         find_study(study)
-    export_run(results, run_id, budget, target_accuracy, out, overwrite, onnx)
+    export_run(results, run_id, budget, target_accuracy, out, overwrite, onnx, "full" if trust == Trust.full else "weighed", answers)
 
 
 @app.command()

@@ -11,6 +11,7 @@ from cbmcore.data.dataset import TEST, TRAIN, VAL, Dataset, Variable
 from cbmcore.data.download import download
 from cbmcore.data.files import damaged, locate, numbers, one_of, read_lines, read_numbered
 from cbmcore.data.inputs import ImageFiles
+from cbmcore.data.ratings import Ratings
 from cbmcore.data.source import DataSource, register_dataset
 
 URL = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"
@@ -70,19 +71,27 @@ class Cub(DataSource):
 
         notes: tuple[str, ...] = ()
         split = np.where(in_train, TRAIN, TEST)
+        has_answers = self.votes == "image" or (root / PER_IMAGE).exists()
+        answers = _per_image(file(PER_IMAGE), len(images)) if has_answers else None
+        if answers is None:
+            rates = np.array(read_lines(file(PER_CLASS), numbers(ATTRIBUTES), len(classes))) / 100
+        else:  # The published rates include the answers on the test images, which `:second` plays.
+            rates = _rates(answers[in_train], labels[in_train], len(classes))
         if self.votes == "koh":
             values = self._koh_matrix(len(classes), len(images))[labels]
             split[np.array(read_lines(_KOH_FILES / "validation_ids.txt", int)) - 1] = VAL
-        elif self.votes == "image":
-            values = _per_image(file(PER_IMAGE), len(images))
-        elif (root / PER_IMAGE).exists():
-            votes = _per_image(root / PER_IMAGE, len(images))
-            values = _majority(votes[in_train], labels[in_train], len(classes))[labels]
-        else:
-            values = (np.array(read_lines(file(PER_CLASS), numbers(ATTRIBUTES), len(classes))) >= 50)[labels]
+        elif answers is None:
+            values = (rates >= 0.5)[labels]
             notes = ("Concepts are the class matrix at >= 50, since the per-image attribute file is absent.",)
+        elif self.votes == "image":
+            values = answers
+        else:  # A tie, also of no votes, counts as present.
+            values = ~(rates < 0.5)[labels]
 
         chosen = list(KOH if self.attributes == "koh" else range(ATTRIBUTES))
+        ratings = None
+        if answers is not None and self.votes != "image":
+            ratings = Ratings(answers[:, None, chosen], np.full((len(images), 1), np.nan))
         return Dataset(
             inputs=ImageFiles(root / "images", np.array(images)),
             concepts=tuple(Variable(attributes[j], group=attributes[j].split("::")[0]) for j in chosen),
@@ -91,6 +100,8 @@ class Cub(DataSource):
             labels=labels,
             split=split,
             notes=notes,
+            ratings=ratings,
+            answer_rates=None if self.votes == "image" else rates[:, chosen].astype(np.float32),
         )
 
     def _koh_matrix(self, classes: int, images: int) -> Array:
@@ -121,8 +132,9 @@ def _per_image(path: Path, images: int) -> Array:
     return values
 
 
-def _majority(votes: Array, labels: Array, classes: int) -> Array:
-    """[classes, 312]. A tie, also of no votes, counts as present."""
-    margin = np.zeros((classes, ATTRIBUTES))
-    np.add.at(margin, labels, np.nan_to_num(2 * votes - 1))
-    return margin >= 0
+def _rates(answers: Array, labels: Array, classes: int) -> Array:
+    """[classes, 312] the share of the answers that are yes, or NaN where there is none."""
+    yes, given = np.zeros((2, classes, ATTRIBUTES))
+    np.add.at(yes, labels, answers == 1)
+    np.add.at(given, labels, ~np.isnan(answers))
+    return yes / np.where(given > 0, given, np.nan)

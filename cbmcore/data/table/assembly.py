@@ -44,6 +44,8 @@ class Samples:
     """[N] paths, if they come from class folders."""
     keys: list[str] = field(default_factory=list)
     """The columns that were joined on."""
+    listed_classes: list[str] = field(default_factory=list)
+    """The target's values before any row was left out, if there are answer rates to match them with."""
 
     def take(self, rows: Array) -> None:
         check_size("The table", len(rows), 0)
@@ -91,11 +93,16 @@ def assemble(description: Description, root: Path, findings: Findings) -> Sample
         _split_by_lists(samples, description.split.rows, root, findings)
     if description.class_columns:
         _join_class_columns(samples, description.class_columns)
+    target = samples.find(description.target.column or "")
+    if target and description.answer_rates:
+        samples.listed_classes = Column.of(samples.table, target).texts
     filters = dict(description.where)
     for join in description.join:
         for name in [name for name in filters if samples.find(name)]:  # A row that is left out needs no match.
             _filter(samples, name, filters.pop(name), findings)
-        _join(samples, join, read_table(root / join.table, _layout(description, join, columns_in(join.key))), findings)
+        _join(
+            samples, join, read_table(root / join.table, layout_of(description, join, columns_in(join.key))), findings
+        )
     for name, values in filters.items():
         _filter(samples, name, values, findings)
     if description.image_folders is not None:
@@ -115,7 +122,7 @@ def _require_files(description: Description, root: Path) -> None:
         raise UserError(f"{len(missing)} file(s) are missing from {root}: {', '.join(missing)}.")
 
 
-def _layout(description: Description, file: File, landmarks: list[str]) -> Layout:
+def layout_of(description: Description, file: File, landmarks: list[str]) -> Layout:
     return Layout(
         landmarks,
         file.encoding or description.encoding or "utf-8-sig",
@@ -132,7 +139,7 @@ def _stacked(description: Description, root: Path) -> Samples:
     for join in description.join:  # The target may be in a joined table.
         landmarks += columns_in(join.matches or join.key)
     files = description.table
-    tables = [read_table(root / file, _layout(description, description, landmarks)) for file in files.values()]
+    tables = [read_table(root / file, layout_of(description, description, landmarks)) for file in files.values()]
     if len(tables) == 1:
         return Samples(tables[0])
     check_size("All splits together", sum(map(len, tables)), 0)
@@ -251,17 +258,15 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
     check_size("The joined table", 0, len(samples.table.columns))
 
 
-def second_labelling(samples: Samples, description: Description, root: Path) -> tuple[Samples, Array]:
-    """Its table, and for each sample its row there, or −1."""
+def second_labelling(samples: Samples, description: Description, root: Path) -> tuple[Samples, Array, Array]:
+    """Read its rows that match a sample. Number the keys, and return the number of each such row and of each sample."""
     second = description.second_labelling
     assert second is not None
-    other = Samples(read_table(root / second.table, _layout(description, second, columns_in(second.key))))
+    other = Samples(read_table(root / second.table, layout_of(description, second, columns_in(second.key))))
     ours, theirs = (_as_keys(side.filled_in(second.key, "second_labelling")) for side in (samples, other))
-    if repeats := len(theirs) - len(pc.unique(theirs)):
-        raise UserError(
-            f"{second.table} has {repeats:,} row(s) whose key is another's too. It may label a sample once."
-        )
-    rows = pc.fill_null(pc.index_in(ours, theirs.combine_chunks()), -1).to_numpy()
-    if (rows < 0).all():
+    keys = pc.unique(ours)
+    matches = pc.fill_null(pc.index_in(theirs, keys), -1).to_numpy()
+    if (matches < 0).all():
         raise UserError(f"No row of {second.table} has the key of a sample, such as '{ours[0].as_py()}'.")
-    return other, rows
+    other.take(np.flatnonzero(matches >= 0))
+    return other, matches[matches >= 0], pc.index_in(ours, keys).to_numpy()

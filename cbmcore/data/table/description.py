@@ -129,10 +129,30 @@ class Join(File):
 
 
 class SecondLabelling(File):
-    """A table with the same concept columns, in which someone else has labelled some of the rows."""
+    """A table with the same concept columns, in which other people have labelled some samples, each in a row."""
 
     table: str
     key: Pattern
+
+
+class Rater(_Keys):
+    """The column that says who gave each row, in a table with a row for each sample and rater."""
+
+    column: str
+    sample: str | None = None
+    """The column that says which rows are one sample. Default: those with the same input."""
+
+
+class AnswerRates(File):
+    """A table with a row for each class and a column for each concept: how often people say yes."""
+
+    table: str
+    unit: Annotated[str, _among("unit", ("fraction", "percent"))] = "fraction"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_a_file_name(cls, given: Any) -> Any:
+        return {"table": given} if isinstance(given, str) else given
 
 
 class Splits(_Keys):
@@ -178,7 +198,9 @@ class Description(File):
     nuisances: Annotated[dict[str, Cells], BeforeValidator(_by_name)] = {}
     unrelated: Names = ()
     ignore: Names = ()
+    rater: Rater | None = None
     second_labelling: SecondLabelling | None = None
+    answer_rates: AnswerRates | None = None
     class_columns: Names = ()
     """A list under `target`: one column a class, of which each row ticks one."""
 
@@ -207,8 +229,8 @@ class Description(File):
     def files(self) -> list[str]:
         """Every table and list that it names."""
         lists = self.split.rows if self.split and self.split.rows else {}
-        second = [self.second_labelling.table] if self.second_labelling else []
-        return [*self.table.values(), *(join.table for join in self.join), *lists.values(), *second]
+        others = [file.table for file in (*self.join, self.second_labelling, self.answer_rates) if file]
+        return [*self.table.values(), *others, *lists.values()]
 
 
 class _TextLoader(yaml.BaseLoader):

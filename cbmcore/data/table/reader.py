@@ -11,19 +11,24 @@ import pyarrow.compute as pc
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
+from cbmcore.data.copies import first_copies
 from cbmcore.data.dataset import SPLITS, TRAIN, Dataset, Variable
 from cbmcore.data.inputs import ImageFiles, Inputs, Texts, Vectors
 from cbmcore.data.leaks import equals_target
-from cbmcore.data.table.assembly import Samples, assemble, columns_in, second_labelling
+from cbmcore.data.ratings import Ratings
+from cbmcore.data.table.answer_rates import read_answer_rates
+from cbmcore.data.table.assembly import Samples, assemble, columns_in, layout_of, second_labelling
 from cbmcore.data.table.column import Column
 from cbmcore.data.table.description import SPLIT_WORDS, Cells, Description
 from cbmcore.data.table.features import number_features, word_features
 from cbmcore.data.table.findings import Findings
 from cbmcore.data.table.folders import beside_their_tables
+from cbmcore.data.table.raters import by_sample, from_rows_of_raters, rater_order, with_second_labelling
 from cbmcore.data.table.roles import Overrides, Roles, Use
 from cbmcore.data.table.structured import embedded_images
 from cbmcore.data.table.subjects import numbers_rows, subject_columns
 from cbmcore.data.table.variables import drops_rows, kept_rows, read_target, read_variables
+from cbmcore.data.table_formats import read_table
 from cbmcore.data.text_table import is_text
 from cbmcore.data.words import first_match, fold
 
@@ -49,6 +54,18 @@ class _Reader:
         return Column.of(self._samples.table, name, self._description.decimal)
 
     def read(self) -> Dataset:
+        dataset, first_rows = self._rows(), None
+        if self._roles.rater:
+            samples = self._sample_of_each_row(dataset.inputs)
+            dataset = from_rows_of_raters(dataset, samples, self._column(self._roles.rater))
+            first_rows = np.sort(np.unique(samples, return_index=True)[1])
+        if self._description.second_labelling:
+            second = self._second_labelling(dataset)
+            dataset = with_second_labelling(dataset, second if first_rows is None else second.take(first_rows))
+        return replace(dataset, answer_rates=self._answer_rates(dataset))
+
+    def _rows(self) -> Dataset:
+        """Read each row as a sample. In a table of raters, the rows' own targets are in its `ratings`."""
         roles, findings = self._roles, self._findings
         if not roles.least_concepts <= len(roles.concepts) <= MAX_CONCEPTS:
             raise UserError(
@@ -59,7 +76,8 @@ class _Reader:
             if drops_rows(use.cells):
                 kept = kept_rows(self._column(use.column), use.cells, use is roles.target, findings)
                 self._samples.keep(kept, f"the drops in '{use.column}'")
-        target, labels = read_target(self._column(roles.target.column), roles.target.cells, findings)
+        target, given = read_target(self._column(roles.target.column), roles.target.cells, findings, bool(roles.rater))
+        labels = np.nan_to_num(given)
         inputs, split = self._inputs(), self._split()
         if roles.finds_subjects and not self._mistakes:
             self._find_subjects(target, labels, inputs)
@@ -71,7 +89,6 @@ class _Reader:
             raise UserError("\n".join(self._mistakes[:50] + more))
         if not roles.least_concepts <= len(concepts[0]) <= MAX_CONCEPTS:
             raise UserError(f"The table's columns make {len(concepts[0]):,} concepts; it needs 1 to {MAX_CONCEPTS:,}.")
-        second = self._second_labels(concepts[0]) if self._description.second_labelling else None
         return Dataset(
             inputs,
             *concepts,
@@ -83,7 +100,7 @@ class _Reader:
             groups=groups,
             cautions=findings.warnings,
             other_columns=roles.other,
-            second_labels=second,
+            ratings=Ratings(concepts[1][:, None], given[:, None]) if roles.rater else None,
             is_from_text=True,
             subgroups=tuple(map(self._subgroup, roles.subgroups)),
             has_independent_rows=roles.has_independent_rows,
@@ -121,22 +138,54 @@ class _Reader:
         is_amount = len(column.spellings) > _MOST_CODES and not np.isnan(column.numbers[~column.missing]).any()
         return column.read(name, "continuous" if is_amount else "categorical")
 
-    def _second_labels(self, concepts: tuple[Variable, ...]) -> Array:
-        """Each column is read as the first labelling's was. A concept that it lacks stays unknown."""
-        other, rows = second_labelling(self._samples, self._description, self._root)
-        values = np.full((len(other.table) + 1, len(concepts)), np.nan, np.float32)  # Row −1 is for the unlabelled.
-        place = {fold(concept.name): j for j, concept in enumerate(concepts)}
+    def _sample_of_each_row(self, inputs: Inputs) -> Array:
+        """Give the rows of one sample one number: by the column that names samples, or else by their input."""
+        if self._roles.sample:
+            return self._column(self._roles.sample).codes
+        if isinstance(inputs, ImageFiles):
+            return np.unique(inputs.names, return_inverse=True)[1]
+        if isinstance(inputs, Vectors) and not inputs.values.size:
+            raise UserError(
+                f"The column '{self._roles.rater}' names raters, but no input says which rows are one sample. Name the "
+                f"column that does, in a description: `rater: {{column: {self._roles.rater}, sample: COLUMN}}`."
+            )
+        return first_copies(inputs)
+
+    def _second_labelling(self, first: Dataset) -> Ratings:
+        """Read each column as the first labelling's was. A concept that it lacks stays unknown."""
+        other, keys, key_of_each_row = second_labelling(self._samples, self._description, self._root)
+        decimal = self._description.decimal
+        concepts = np.full((len(other.table), len(first.concepts)), np.nan, np.float32)
+        place = {fold(concept.name): j for j, concept in enumerate(first.concepts)}
         for use in self._roles.concepts:
             if (name := other.find(use.column)) is None:
                 continue
-            first = concepts[place[fold(use.name)]] if fold(use.name) in place else None
-            cells = use.cells.model_copy(update={"kind": first.kind}) if first else use.cells
-            column = Column.of(other.table, name, self._description.decimal)
-            for variable, second in read_variables(use.name, column, cells, Findings()):
+            like = first.concepts[place[fold(use.name)]] if fold(use.name) in place else None
+            cells = use.cells.model_copy(update={"kind": like.kind}) if like else use.cells
+            column = Column.of(other.table, name, decimal)
+            for variable, values in read_variables(use.name, column, cells, Findings()):
                 if (j := place.get(fold(variable.name))) is not None:
-                    values[:-1, j] = _recoded(second, variable, concepts[j], column)
-        self._findings.notes.append(f"{(rows >= 0).sum():,} samples have a second labelling.")
-        return values[rows]
+                    concepts[:, j] = _recoded(values, variable, first.concepts[j], column)
+
+        targets = np.full(len(other.table), np.nan)
+        if name := other.find(self._roles.target.column):
+            column = Column.of(other.table, name, decimal)
+            cells = self._roles.target.cells.model_copy(update={"kind": first.target.kind})
+            variable, values = read_target(column, cells, Findings(), of_raters=True)
+            targets = _recoded(values, variable, first.target, column)
+
+        rater = other.find(self._roles.rater or "rater")
+        order = rater_order(keys, Column.of(other.table, rater) if rater else None)
+        by_key = (by_sample(values, keys, order, key_of_each_row.max() + 1) for values in (concepts, targets))
+        return Ratings(*by_key).take(key_of_each_row)
+
+    def _answer_rates(self, dataset: Dataset) -> Array | None:
+        keys = self._description.answer_rates
+        if keys is None:
+            return None
+        table = read_table(self._root / keys.table, layout_of(self._description, keys, [dataset.target.name]))
+        left_out = [*self._samples.listed_classes, *self._samples.table.columns]
+        return read_answer_rates(table, keys, dataset, self._description.decimal, left_out)
 
     def _inputs(self) -> Inputs:
         roles, samples = self._roles, self._samples
@@ -248,7 +297,8 @@ def _recoded(values: Array, variable: Variable, like: Variable, column: Column) 
     matches = [first_match(word, list(like.values)) for word in variable.values]
     if None in matches:
         word = variable.values[matches.index(None)]
-        raise UserError(f"{column.places.files[0]}, column '{column.name}': the first labelling has no value '{word}'.")
+        row = int((values == matches.index(None)).argmax())
+        raise UserError(f"{column.places[row]}, column '{column.name}': the first labelling has no value '{word}'.")
     codes = np.array([*(like.values.index(match or "") for match in matches), np.nan])
     return codes[np.nan_to_num(values, nan=-1).astype(int)]
 

@@ -10,6 +10,7 @@ from cbmcore.data.table.description import Cells, Description
 from cbmcore.data.words import first_match, fold
 
 FEATURE, NUISANCE = "feature:", "nuisance:"
+_SINGLE_COLUMNS = ("text", "split", "sample", "rater", "group")
 
 
 @dataclass(frozen=True)
@@ -60,12 +61,15 @@ class Roles:
         self.split = self._one(description.split.column if description.split else None, "split")
         if self.split is None and samples.split is None:
             self.split = self._one("split", "split") if description.split else self._by_default("split")
+        rater = description.rater
+        self.rater = self._one(rater.column, "rater") if rater else self._by_default("rater")
+        self.sample = self._one(rater.sample, "rater.sample") if rater else None
 
         self.other = dict.fromkeys(samples.keys, "join key") | dict.fromkeys(self.ignored, "ignored")
         """The role of each column that becomes no variable."""
         self.other |= dict.fromkeys(self._all(list(description.where), "where"), "filter")
         self.other |= dict.fromkeys(self._all(columns_in(self.image or ""), "image"), "image")
-        self.other |= {name: role for role in ("text", "split", "group") if (name := getattr(self, role))}
+        self.other |= {name: role for role in _SINGLE_COLUMNS if (name := getattr(self, role))}
         self.nuisances = self._nuisances(description, overrides)
         self.concepts = self._concepts(description, overrides)
         self.subgroups = [name for name in map(samples.find, overrides.subgroups) if name]

@@ -204,12 +204,19 @@ def _listed_values(name: str, column: Column, lists: list[list[str]]) -> list[tu
     return variables
 
 
-def read_target(column: Column, cells: Cells, findings: Findings) -> tuple[Variable, Array]:
-    if cells.blank is None and cells.other is None and is_tick(column) and column.counts[column.missing].sum() > 1:
+def read_target(column: Column, cells: Cells, findings: Findings, of_raters: bool = False) -> tuple[Variable, Array]:
+    """Read the target and its values [N]. Only in the rows of raters may a value be unknown, which gives NaN."""
+    if (
+        not of_raters
+        and cells.blank is None
+        and cells.other is None
+        and is_tick(column)
+        and column.counts[column.missing].sum() > 1
+    ):
         findings.guessed(Guess.TICKED_TARGET, f"{column.counts[column.missing].sum():,} in '{column.name}'")
         cells = cells.model_copy(update={"blank": "0"})
     column = _as_described(column, cells, True, findings)
-    if column.missing.any():
+    if column.missing.any() and not of_raters:
         fix = "To drop such rows, put `other: drop` under `target` in a description; if it is a class, `unknown: []`."
         raise column.error(column.missing, f"is empty or unknown, and every sample needs a target. {fix}")
     kind = "continuous" if (cells.kind or column.kind(target=True)) == "continuous" else "categorical"

@@ -18,6 +18,7 @@ from cbmcore.evaluation.correcting.interventions import Curve, Simulation, Tunin
 from cbmcore.evaluation.correcting.policy import PREFIX, VERSIONS, is_random, rule_of
 from cbmcore.evaluation.correcting.realignment import fit_realigner
 from cbmcore.evaluation.costs import cost_of_each
+from cbmcore.evaluation.experts.simulated import has_recorded_answers
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Output, Part
@@ -33,7 +34,11 @@ def policy_part(policy: Policy) -> Part:
     name = PART_PREFIX + policy.label
     area = "correction_auc" if policy == PREFIX else AREA_PREFIX + policy.label
     rule = rule_of(policy)
-    needs = (Need.CONCEPTS, *map(Need, rule.needs), *([Need.SECOND_LABELS] if policy.second else []))
+    needs = tuple(map(Need, rule.needs))
+    if not policy.weighs_answers:
+        needs = (Need.CONCEPTS, *needs)
+    if policy.has_real_answers:
+        needs = (*needs, Need.SECOND_LABELS if policy.second else Need.ANSWER_RATES)
     return Part(
         name,
         partial(_policy, policy, area),
@@ -42,13 +47,14 @@ def policy_part(policy: Policy) -> Part:
         version=VERSIONS.get(policy.name, 1),
         is_random=is_random(policy),
         has_scores=True,
+        reads_people=policy.has_real_answers or policy.weighs_answers,
         own_functions=() if is_builtin(rule.choose) else tuple(filter(None, (rule.choose, rule.fit))),
     )
 
 
 def mean_curve(seen: Observed, policy: Policy, context: Context, matched: bool = False) -> Curve:
-    """Each sample's curve, averaged over the repeats of a random policy. It is NaN for a sample that a second annotator
-    should correct and hasn't labelled."""
+    """Each sample's curve, averaged over the repeats of a random policy. Under `:second`, it is NaN for a sample
+    without a recorded answer."""
     mean = None
     for rows, tuning in _tunings(seen, policy, context):
         simulation = Simulation(seen if len(rows) == len(seen) else seen.take(rows), policy, tuning)
@@ -58,16 +64,14 @@ def mean_curve(seen: Observed, policy: Policy, context: Context, matched: bool =
         total = sum(torch.stack([curve.score, curve.bits, curve.cost]).double() for curve in simulated)
         mean[:, rows] = torch.as_tensor(total) / len(simulated)
     if mean is None:
-        raise UserError(f"No {seen.split} sample has a second labelling, which the policy {policy.label} needs.")
+        raise UserError(f"No {seen.split} sample has a recorded answer, which the policy {policy.label} needs.")
     return Curve(*mean)
 
 
 def _tunings(seen: Observed, policy: Policy, context: Context) -> Iterator[tuple[Tensor, Tuning]]:
     """The rows to score, and a tuning of the policy that has seen none of them."""
     rows, rule = torch.arange(len(seen), device=seen.state.device), rule_of(policy)
-    is_scored = torch.ones_like(rows, dtype=torch.bool)
-    if policy.second and seen.dataset.second_labels is not None:
-        is_scored = torch.from_numpy(~np.isnan(seen.dataset.second_labels[seen.rows]).all(1)).to(rows.device)
+    is_scored = has_recorded_answers(seen) if policy.second else torch.ones_like(rows, dtype=torch.bool)
     if seen.split != "val" or not (rule.fit or rule.settings or policy.realign):
         if is_scored.any():
             yield rows[is_scored], _tuned(context.observe("val"), policy, context)
@@ -82,7 +86,7 @@ def _tunings(seen: Observed, policy: Policy, context: Context) -> Iterator[tuple
 def _tuned(val: Observed, policy: Policy, context: Context) -> Tuning:
     rule = rule_of(policy)
     tuning = Tuning(rule.fit and rule.fit(val))
-    policy = replace(policy, second=False)
+    policy = replace(policy, second=False, rates=False)
     if context.costs:
         costs = cost_of_each(context.costs, val.model.problem.concepts)
         tuning = replace(tuning, costs=torch.from_numpy(costs).to(val.state.device))
@@ -123,7 +127,8 @@ def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Outp
         yield _curve_rows(seen, "ceiling", "lookup", concept_ceiling(seen.dataset, seen.order, seen.rows))
         if seen.model.is_classifier:
             yield _first_fixes(seen, full, matched)
-    if policy.name in ("prefix", "information") and not (policy.by_group or policy.realign or policy.second):
+    is_compared = policy.name in ("prefix", "information") or policy.weighs_answers or policy.has_real_answers
+    if is_compared and not (policy.by_group or policy.realign):
         yield from _early_scores(seen, policy, full)
 
 
@@ -148,8 +153,8 @@ def _curve_rows(seen: Observed, policy: str, head: str, score: Array, **more: An
 
 def _early_scores(seen: Observed, policy: Policy, full: Curve) -> Iterator[Rows]:
     """The samples' own curves over the first corrections, so that two models can be compared at any of those."""
-    early = full.score[:, 1 : _EARLY_CORRECTIONS + 1].T.float().cpu().numpy()
-    columns = {"part": PART_PREFIX + policy.label, "metric": "prefix_curve", "level": np.arange(1, len(early) + 1)}
+    early = full.score[:, : _EARLY_CORRECTIONS + 1].T.float().cpu().numpy()
+    columns = {"part": PART_PREFIX + policy.label, "metric": "prefix_curve", "level": np.arange(len(early))}
     yield Rows("sample_scores", {"split": seen.split, "scores": early} | columns)
 
 

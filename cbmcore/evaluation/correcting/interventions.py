@@ -15,6 +15,9 @@ from cbmcore.evaluation.correcting.policy import Choose, rule_of
 from cbmcore.evaluation.correcting.realignment import Rollouts
 from cbmcore.evaluation.correcting.running_sum import matched_outputs, outputs_along
 from cbmcore.evaluation.correcting.situation import PolicyError, Realign, Situation
+from cbmcore.evaluation.experts.interview import Weighing
+from cbmcore.evaluation.experts.simulated import expert_answers
+from cbmcore.evaluation.experts.trust import answered_samples
 from cbmcore.models.parts.summed import summing
 from cbmcore.models.protocol import Correction
 from cbmcore.store.specs import Policy
@@ -66,15 +69,32 @@ class Simulation:
 
     @torch.no_grad()
     def curve(self, matched: bool = False) -> Curve:
-        answers = _expert(self._seen, self._policy, self._generator)
-        turn = self._turns(answers)
-        result = self._realigned(answers, turn) if self._tuning.realign else self._along(answers, turn, matched)
+        answers = expert_answers(self._seen, self._policy, self._generator)
+        if self._policy.weighs_answers:
+            turn, result = self._interviewed(answers)
+        else:
+            turn = self._turns(answers)
+            result = self._realigned(answers, turn) if self._tuning.realign else self._along(answers, turn, matched)
         return Curve(result[..., 0], result[..., 1], self._cost(turn))
+
+    def _interviewed(self, answers: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each unit's turn [N, units], and the score and bits [N, units + 1, 2] as the answers are weighed."""
+        weighing = self._tuning.fitted
+        assert isinstance(weighing, Weighing)
+        temperature, turns, results = weighing.calibration.temperature, [], []
+        for some, interview in answered_samples(self._seen, answers).interviews(weighing):
+            order, judged = [], [self._judged(some.output[:, None] / temperature, some.classes)]
+            for unit, heard in interview.ask(some.answers, self._units, self._tuning.costs):
+                order.append(unit)
+                judged.append(self._judged(interview.output(heard)[:, None] / temperature, some.classes))
+            turns.append(torch.stack(order, 1).argsort(1))
+            results.append(torch.cat(judged, 1))
+        return torch.cat(turns), torch.cat(results)
 
     @torch.no_grad()
     def verdicts(self) -> tuple[Tensor, Tensor]:
         """After each number of corrections, the likeliest class's probability and whether it is right, [k + 1, N]."""
-        seen, answers = self._seen, _expert(self._seen, self._policy, self._generator)
+        seen, answers = self._seen, expert_answers(self._seen, self._policy, self._generator)
         values, known = seen.model.columns.encode(answers)
 
         def along(state: Tensor, values: Tensor, turn: Tensor) -> Tensor:
@@ -88,7 +108,7 @@ class Simulation:
     @torch.no_grad()
     def rollouts(self) -> Rollouts:
         seen = self._seen
-        turn = self._turns(_expert(seen, self._policy, self._generator))
+        turn = self._turns(expert_answers(seen, self._policy, self._generator))
         return Rollouts(seen.probabilities, seen.truth.concepts, seen.truth.known, self._by_column(turn))
 
     def _by_column(self, turn: Tensor) -> Tensor:
@@ -216,22 +236,6 @@ def _checked(scores: object, corrected: Tensor) -> Tensor:
     if checked.isnan().any():
         raise PolicyError("it returned NaN for a concept that is left. `seen.values` is NaN there, and so is 0 / 0")
     return checked.clamp(max=1e300)
-
-
-def _expert(seen: Observed, policy: Policy, generator: torch.Generator) -> Tensor:
-    """[N, K] what the expert says, or NaN. A mistake is another category, or another sample's number."""
-    columns, device = seen.model.columns, seen.state.device
-    labels = seen.dataset.second_labels if policy.second else seen.dataset.concept_values
-    assert labels is not None
-    values = torch.from_numpy(labels[seen.rows][:, seen.order].astype(np.float32)).to(device)
-    if not policy.error:
-        return values
-    slips, picks = torch.rand(2, *values.shape, generator=generator).to(device)
-    sizes = torch.tensor([max(concept.width, 2) for concept in columns.concepts], device=device)
-    other = (values + 1 + (picks * (sizes - 1)).floor()) % sizes
-    shuffled = columns.decode(seen.truth.concepts)[torch.randperm(len(values), generator=generator)]
-    wrong = torch.where(columns.continuous[columns.offsets[:-1]], shuffled, other)
-    return torch.where((slips < policy.error) & ~values.isnan(), wrong, values)
 
 
 def geometric_levels(concepts: int) -> tuple[int, ...]:

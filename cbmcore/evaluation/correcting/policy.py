@@ -32,6 +32,8 @@ class Rule:
     """Given whether concepts have costs, the candidates for `fitted`. The best on validation is used."""
     begin: Callable[[Situation], Choose] | None = None
     """Gives a faster `choose` for these same samples, which remembers its earlier calls."""
+    weighs_answers: bool = False
+    """Whether `fit` gives a `Weighing`, through which the answers act in place of the model's head."""
 
 
 POLICIES = Registry[Rule](
@@ -123,11 +125,25 @@ def _oracle(seen: Situation, corrected: Tensor) -> Tensor:
 
 
 def parse_policy(label: str) -> Policy:
-    parts = re.fullmatch(r"(\w+)(:group)?(:realign)?(?::error=(0?\.\d+|[01])|(:second))?", label)
+    parts = re.fullmatch(r"(\w+)(:group)?(:realign)?(?::error=(0?\.\d+|[01])|(:second)|(:rates))?", label)
     if not parts:
-        raise UserError(f"The policy '{label}' is not of the form NAME[:group][:realign][:error=0.1 or :second].")
-    name, group, realign, error, second = parts.groups()
-    return Policy(label, name, bool(group), float(error or 0), bool(second), POLICIES[name].oracle, bool(realign))
+        form = "NAME[:group][:realign][:error=0.1, :second or :rates]"
+        raise UserError(f"The policy '{label}' is not of the form {form}.")
+    name, group, realign, error, second, rates = parts.groups()
+    rule = POLICIES[name]
+    if realign and rule.weighs_answers:
+        raise UserError(f"The policy '{label}' can't realign concepts, since its answers act on the class directly.")
+    return Policy(
+        label,
+        name,
+        by_group=bool(group),
+        error=float(error or 0),
+        second=bool(second),
+        is_oracle=rule.oracle,
+        realign=bool(realign),
+        rates=bool(rates),
+        weighs_answers=rule.weighs_answers,
+    )
 
 
 def rule_of(policy: Policy) -> Rule:
@@ -135,7 +151,7 @@ def rule_of(policy: Policy) -> Rule:
 
 
 def is_random(policy: Policy) -> bool:
-    return rule_of(policy).random or policy.error > 0
+    return rule_of(policy).random or not policy.has_perfect_expert
 
 
 PREFIX = parse_policy("prefix")

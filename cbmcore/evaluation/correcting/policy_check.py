@@ -26,7 +26,7 @@ def check_policy(policy: Policy, config: RunConfig, dataset: Dataset) -> str | N
     with torch.random.fork_rng(devices=[]):
         seen = _untrained(config, dataset)
         try:
-            mean_curve(seen, replace(policy, second=False), Context(lambda split: seen, repeats=1))
+            mean_curve(seen, replace(policy, second=False, rates=False), Context(lambda split: seen, repeats=1))
         except PolicyError:
             raise
         except Exception as error:

@@ -132,8 +132,8 @@ class Situation:
 
     def _answer_terms(self, chances: Tensor) -> Tensor:
         """[N, K, C] what each answer so far adds to the logits of a model with these `answer_chances`."""
-        answers = self.model.answer_indices(self.correction.values)[..., None, None]
-        return chances.take_along_dim(answers, 2)[:, :, 0].clamp(min=1e-37).log() * ~self.values.isnan()[..., None]
+        answers = self.model.answer_indices(self.correction.values)[..., None]
+        return chances.take_along_dim(answers, 1).clamp(min=1e-37).log() * ~self.values.isnan()[..., None]
 
     def _outputs_one_by_one(self, trying: Tensor, units: Tensor, count: int) -> Tensor:
         outputs = self.output()[:, None].repeat(1, count, 1)

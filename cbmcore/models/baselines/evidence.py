@@ -5,12 +5,12 @@
 a_j is the input's evidence on concept j, T_j a table of each class's concepts, and s the side channel. Given the class,
 the concepts are independent. So every marginal is a sum, and being told a value adds a term to each class's logit.
 
-Shapes: B samples, K concepts with at most V values each, C classes.
+Shapes: B samples, K concepts with S values in all, C classes.
 """
 
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,11 +19,14 @@ from torch import Tensor, nn
 
 from cbmcore.base.about import About
 from cbmcore.base.ranges import LogUniform, Uniform
+from cbmcore.base.section import Formerly
+from cbmcore.models.parts.answer_slots import AnswerSlots
 from cbmcore.models.parts.batch import Batch
-from cbmcore.models.parts.log_sums import LogSums
 from cbmcore.models.protocol import ConceptModel, Correction, ModelConfig, Problem, Step, corrected, register_model
 
-_SMOOTHING, _NO_VALUE, _TINY = 0.01, -1e4, 1e-30
+_SMOOTHING = 0.01
+_TINY = 1e-30
+_MOST_JOINT_VALUES = 16
 
 
 class EvidenceConfig(ModelConfig):
@@ -37,6 +40,9 @@ class EvidenceConfig(ModelConfig):
     correction_weight: float = Field(3.0, ge=0)
     side_channel: bool = True
     """Let the input reach the class around the concepts. Training serves both ways, and the report shows both."""
+    side_probe: Annotated[bool, Formerly(False)] = True
+    """The side channel is a linear probe on the features, trained by its own loss and at the head's rate. Otherwise it
+    is a further output of the encoder."""
     expert_error: float = Field(0.01, ge=0, lt=0.5)
     """The chance that a correction is wrong. Above 0, one wrong answer can't rule the true class out."""
     bins: int = Field(5, ge=2, le=32)
@@ -47,9 +53,9 @@ class Factors(NamedTuple):
     """The joint distribution of B samples."""
 
     evidence: Tensor
-    """[B, K, V] ln a."""
+    """[B, S] ln a."""
     table: Tensor
-    """[K, V, C] ln T."""
+    """[S, C] ln T."""
     open_terms: Tensor
     """[B, K, C] ln Σ_v a(v) T(v | y): what each concept adds to the logits while it is open."""
     shut_logits: Tensor
@@ -60,7 +66,7 @@ class Factors(NamedTuple):
 
 @register_model("evidence")
 class Evidence(ConceptModel):
-    """The evidence model. Its state is the evidence's logits [B, K · V], and then the side channel's [B, C]."""
+    """The evidence model. Its state is the evidence's logits [B, S], and then the side channel's [B, C]."""
 
     Config = EvidenceConfig
     about = About(
@@ -72,103 +78,125 @@ class Evidence(ConceptModel):
     )
     search: ClassVar = {"model.concept_weight": LogUniform(0.05, 3), "model.hidden_dropout": Uniform(0, 0.7)}
     takes_continuous = frozenset({"concepts"})
-    padding: Tensor
-    """[K, V] 0 for a concept's values, and far below that for the slots that it doesn't need."""
     edges: Tensor
-    """[K, V − 1] for a continuous concept, where each bin ends, as a standardised value."""
+    """[K, bins − 1] for a continuous concept, where each bin ends, as a standardised value."""
     centres: Tensor
-    """[K, V] the mean of each such bin."""
-    slot: Tensor
+    """[S] the mean of each such bin."""
+    slot_of_columns: Tensor
     """[D] the value that each column stands for."""
     firsts: Tensor
     """[K] each concept's first column."""
+    slip: Tensor
+    """[S] the chance that the expert names this value by mistake."""
     beliefs: Tensor
     """[C, D] what `class_table` gives."""
 
     def __init__(self, config: EvidenceConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        sizes = torch.tensor([config.bins if c.kind == "continuous" else max(c.width, 2) for c in problem.concepts])
-        count, values = len(sizes), int(sizes.max())
-        self.register_buffer("padding", _NO_VALUE * (torch.arange(values) >= sizes[:, None]), persistent=False)
-        self.register_buffer("slot", self.columns.category.abs(), persistent=False)
+        sizes = [config.bins if c.kind == "continuous" else max(c.width, 2) for c in problem.concepts]
+        self.slots = AnswerSlots(sizes)
+        slot_of_columns = self.slots.first[self.columns.owner] + self.columns.category.abs()
+        slip = config.expert_error / (torch.tensor(sizes)[self.slots.owner] - 1)
+        self.register_buffer("slot_of_columns", slot_of_columns, persistent=False)
         self.register_buffer("firsts", torch.tensor(self.columns.offsets[:-1]), persistent=False)
-        self.register_buffer("edges", torch.full((count, values - 1), torch.inf))
-        self.register_buffer("centres", torch.zeros(count, values))
+        self.register_buffer("slip", slip, persistent=False)
+        self.register_buffer("edges", torch.full((len(sizes), config.bins - 1), torch.inf))
+        self.register_buffer("centres", torch.zeros(self.slots.count))
         self.register_buffer("beliefs", torch.zeros(self.outputs, self.columns.width))
 
         hidden = config.encoder_hidden
         layers = [nn.Linear(problem.features, hidden), nn.ReLU(), nn.Dropout(config.hidden_dropout)] if hidden else []
-        last = nn.Linear(hidden or problem.features, count * values + self.outputs)
-        for parameter in last.parameters():
-            nn.init.zeros_(parameter)
-        self.encoder = nn.Sequential(nn.Dropout(config.dropout), *layers, last)
-        self.table = nn.Parameter(torch.zeros(count, values, self.outputs))
+        width = self.slots.count if config.side_probe else self.slots.count + self.outputs
+        self.encoder = nn.Sequential(nn.Dropout(config.dropout), *layers, _at_zero(hidden or problem.features, width))
+        self.probe = _at_zero(problem.features, self.outputs) if config.side_probe else None
+        self.table = nn.Parameter(torch.zeros(self.slots.count, self.outputs))
         self.prior = nn.Parameter(torch.zeros(self.outputs))
         self.rows_at_once = max(8, 2**23 // self.table.numel())
 
     def head_parameters(self) -> Iterable[nn.Parameter]:
-        return [self.table, self.prior]
+        return [self.table, self.prior, *(self.probe.parameters() if self.probe else ())]
 
     @torch.no_grad()
     def prepare(self, train: Batch, features: object) -> None:
         """The bins, the table and the prior start from the training labels."""
-        for j in (j for j, concept in enumerate(self.problem.concepts) if concept.kind == "continuous"):
-            column, bins = self.columns.offsets[j], self.config.bins
-            if len(known := train.concepts[train.known[:, column], column].sort().values):
-                self.edges[j, : bins - 1] = known[torch.arange(1, bins, device=known.device) * len(known) // bins]
-                members = F.one_hot(torch.bucketize(known, self.edges[j, : bins - 1]), bins).float()
-                self.centres[j, :bins] = known @ members / members.sum(0).clamp(min=1)
-        counts = torch.zeros_like(self.table).permute(2, 0, 1).contiguous()
+        for j, concept in enumerate(self.problem.concepts):
+            if concept.kind == "continuous":
+                column = self.columns.offsets[j]
+                self._fit_bins(j, train.concepts[train.known[:, column], column])
+        counts = torch.zeros_like(self.table.T)
         for concepts, known, target in zip(*(values.split(4096) for values in train), strict=True):
-            given = F.one_hot(self.answer_indices(concepts), self.padding.shape[1]) * known[:, self.firsts, None]
-            counts.index_add_(0, target, given.float())
-        self.table.copy_((counts.permute(1, 2, 0) + _SMOOTHING).log().log_softmax(1))
-        frequencies = train.target.bincount(minlength=self.outputs) * (
-            1 if self.class_weight is None else self.class_weight
-        )
+            counts.index_add_(0, target, self._given(concepts, known))
+        self.table.copy_(self.slots.normalised(counts + _SMOOTHING).log().T)
+        frequencies = train.target.bincount(minlength=self.outputs)
+        if self.class_weight is not None:
+            frequencies = frequencies * self.class_weight
         self.prior.copy_((frequencies + 0.5).log().log_softmax(0))
 
+    def _fit_bins(self, concept: int, values: Tensor) -> None:
+        if not len(values):
+            return
+        values, bins = values.sort().values, self.config.bins
+        self.edges[concept] = values[torch.arange(1, bins, device=values.device) * len(values) // bins]
+        members = F.one_hot(torch.bucketize(values, self.edges[concept]), bins).float()
+        first = self.slots.offsets[concept]
+        self.centres[first : first + bins] = values @ members / members.sum(0).clamp(min=1)
+
+    def answer_slots(self) -> AnswerSlots:
+        return self.slots
+
     def answer_indices(self, columns: Tensor) -> Tensor:
-        """From columns [B, D] to each concept's value or bin [B, K]."""
-        values = columns.new_zeros(len(columns), len(self.firsts)).index_add(1, self.columns.owner, columns * self.slot)
+        categories = columns * self.columns.category.abs()
+        values = columns.new_zeros(len(columns), len(self.firsts)).index_add(1, self.columns.owner, categories)
         if self.columns.any_continuous:
             values = torch.where(self.columns.continuous[self.firsts], (values[..., None] > self.edges).sum(2), values)
-        return values.long()
+        return self.slots.first + values.long()
+
+    def _given(self, columns: Tensor, known: Tensor) -> Tensor:
+        """[B, S] 1 at the value of each known concept, and 0 elsewhere."""
+        is_known = known[:, self.firsts].float()
+        return is_known.new_zeros(len(columns), self.slots.count).scatter(1, self.answer_indices(columns), is_known)
 
     def encode(self, features: Tensor) -> Tensor:
-        return self.encoder(features)
+        if self.probe is None:
+            return self.encoder(features)
+        features = self.encoder[0](features)
+        return torch.cat([self.encoder[1:](features), self.probe(features)], 1)
 
-    def _log_factors(self, state: Tensor) -> tuple[Tensor, Tensor]:
-        logits = state[:, : self.padding.numel()].float().unflatten(1, self.padding.shape)
-        return (logits + self.padding).log_softmax(2), (self.table.float() + self.padding[..., None]).log_softmax(1)
+    def _log_table(self) -> Tensor:
+        return self.slots.log_softmax(self.table.float()[None])[0]
+
+    def _split(self, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The evidence ln a [B, S], and the side channel [B, C]."""
+        logits, side = state.float().split([self.slots.count, self.outputs], 1)
+        return self.slots.log_softmax(logits), side
+
+    def _blocks(self, evidence: Tensor, table: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """For the concepts of each size V: a [concepts, B, V] and T [concepts, V, C]."""
+        for of_inputs, of_classes in zip(self.slots.blocks(evidence), self.slots.blocks(table[None]), strict=True):
+            yield of_inputs.transpose(0, 1), of_classes[0]
 
     def factors(self, state: Tensor) -> Factors:
         """Always in float32 and as logarithms, since a product over many concepts would underflow."""
-        (evidence, table), side = self._log_factors(state), state[:, self.padding.numel() :].float()
+        evidence, side = self._split(state)
+        table = self._log_table()
         with torch.autocast(state.device.type, enabled=False):
-            sums = torch.bmm((evidence.exp() + _TINY).transpose(0, 1), table.exp())
-        open_terms = sums.log().transpose(0, 1)
+            sums = [torch.bmm(a, t).transpose(0, 1) for a, t in self._blocks(evidence.exp() + _TINY, table.exp())]
+        open_terms = self.slots.by_concept(sums).log()
         return Factors(evidence, table, open_terms, self.prior + open_terms.sum(1), side)
 
     def _logits(self, factors: Factors) -> Tensor:
         return factors.shut_logits + factors.side if self.config.side_channel else factors.shut_logits
 
-    def _log_chances(self, factors: Factors, values: Tensor) -> Tensor:
-        """[B, K, C] ln p(c_j = its value in `values` | y, x)."""
-        rows = values + torch.arange(len(self.firsts), device=values.device) * self.padding.shape[1]
-        of_table = F.embedding(rows, factors.table.flatten(0, 1))
-        return factors.evidence.gather(2, values[..., None]) + of_table - factors.open_terms
-
-    def _as_told(self, chances: Tensor) -> Tensor:
-        """From the chances [B, K, ...] of a value to those that a fallible expert names it."""
-        error = self.config.expert_error
-        slip = (error / ((self.padding == 0).sum(1) - 1)).view(-1, *[1] * (chances.ndim - 2))
-        return torch.addcmul(slip, chances, 1 - error - slip)
+    def _as_told(self, chances: Tensor, slip: Tensor) -> Tensor:
+        """From the chances [..., C] of some values to those that a fallible expert names them."""
+        return torch.addcmul(slip[..., None], chances, 1 - self.config.expert_error - slip[..., None])
 
     def _answers(self, factors: Factors, correction: Correction) -> Tensor:
-        """[B, K, C] what each of the expert's answers adds to the logits."""
-        logs = self._log_chances(factors, self.answer_indices(correction.values))
-        logs = self._as_told(logs.exp()).log() if self.config.expert_error else logs
+        """[B, K, C] what each of the expert's answers adds to the logits: ln p(answer | y, x)."""
+        slots = self.answer_indices(correction.values)
+        logs = factors.evidence.gather(1, slots)[..., None] + F.embedding(slots, factors.table) - factors.open_terms
+        if self.config.expert_error:
+            logs = self._as_told(logs.exp(), self.slip[self.slots.first]).log()
         return logs * correction.mask[:, self.firsts, None]
 
     def _corrected_logits(self, factors: Factors, correction: Correction | None) -> Tensor:
@@ -192,24 +220,22 @@ class Evidence(ConceptModel):
         steps.scatter_add_(0, places, answers.transpose(0, 1))
         return accumulate(steps[1:-1], initial=self._logits(factors))
 
-    def _given_the_class(self, factors: Factors) -> Tensor:
-        """[B, K, V, C] p(c_j = v | y, x)."""
-        return (factors.evidence[..., None] + factors.table - factors.open_terms[:, :, None]).exp_()
-
     def answer_chances(self, state: Tensor) -> Tensor:
-        return self._as_told(self._given_the_class(self.factors(state))) * (self.padding == 0)[..., None]
+        factors = self.factors(state)
+        logs = (factors.evidence[..., None] + factors.table).sub_(factors.open_terms[:, self.slots.owner])
+        return self._as_told(logs.exp_(), self.slip)
 
     def probabilities_after(self, state: Tensor, correction: Correction | None) -> Tensor:
         """[B, D] each concept's probability once the corrections are known. An answer moves the others."""
         factors = self.factors(state)
         weights = (self._corrected_logits(factors, correction).log_softmax(1)[:, None] - factors.open_terms).exp()
-        marginals = factors.evidence.exp() * torch.einsum("bkc,kvc->bkv", weights, factors.table.exp())
-        return corrected(self._as_columns(marginals), correction)
+        expected = torch.einsum("bsc,sc->bs", weights[:, self.slots.owner], factors.table.exp())
+        return corrected(self._as_columns(factors.evidence.exp() * expected), correction)
 
     def _as_columns(self, chances: Tensor) -> Tensor:
-        """From the chances [B, K, V] of each value to columns [B, D]. A continuous concept gets its mean."""
-        means = (chances * self.centres).sum(2)[:, self.columns.owner]
-        return torch.where(self.columns.continuous, means, chances[:, self.columns.owner, self.slot].clamp(0, 1))
+        """From the chances [B, S] of each value to columns [B, D]. A continuous concept gets its mean."""
+        means = self.slots.totals(chances * self.centres)[:, self.columns.owner]
+        return torch.where(self.columns.continuous, means, chances[:, self.slot_of_columns].clamp(0, 1))
 
     def concept_probabilities(self, state: Tensor) -> Tensor:
         return self.probabilities_after(state, None)
@@ -218,14 +244,18 @@ class Evidence(ConceptModel):
         probabilities = self.concept_probabilities(state)
         return torch.where(self.columns.continuous, probabilities, probabilities.logit(1e-7))[..., None]
 
+    def _in_their_class(self, evidence: Tensor, table: Tensor, target: Tensor) -> Tensor:
+        """[B, S] ln p(c_j = v | y, x) for each sample's own class."""
+        return self.slots.log_softmax(evidence + F.embedding(target, table.T))
+
     @torch.no_grad()
     def calibrate(self, state: Tensor, batch: Batch) -> None:
         """A class's belief is the mean over its samples of p(c | y, x). The table counts as one more sample."""
-        totals = (self.table + self.padding[..., None]).softmax(1).permute(2, 0, 1).contiguous()
+        table = self._log_table()
+        totals = table.exp().T.contiguous()
         for states, target in zip(state.split(4096), batch.target.split(4096), strict=True):
-            evidence, table = self._log_factors(states)
-            totals.index_add_(0, target, (evidence + table.permute(2, 0, 1)[target]).softmax(2))
-        self.beliefs = self._as_columns(totals / totals.sum(2, keepdim=True))
+            totals.index_add_(0, target, self._in_their_class(self._split(states)[0], table, target).exp())
+        self.beliefs = self._as_columns(self.slots.normalised(totals))
 
     def class_table(self) -> Tensor:
         return self.beliefs
@@ -242,22 +272,48 @@ class Evidence(ConceptModel):
 
         The first two are also trained with the side channel shut, so that one set of weights serves both ways.
         """
-        (evidence, table), side = self._log_factors(state), state[:, self.padding.numel() :].float()
+        evidence, side = self._split(state)
+        table = self._log_table()
+        given = self._given(batch.concepts, batch.known)
         known = batch.known[:, self.firsts]
-        given = F.one_hot(self.answer_indices(batch.concepts), self.padding.shape[1]).float()
-        is_told = known & (torch.rand_like(given[..., 0]) < torch.rand_like(given[:, :1, 0]))
+        draws = torch.rand_like(known, dtype=torch.float)
+        is_told = known & (draws < torch.rand_like(draws[:, :1]))
+        # An answer leaves one value of its concept possible. Its evidence is the same for every class, and drops out.
+        chances = evidence.exp()
+        once_told = torch.where(is_told[:, self.slots.owner], given, chances)
         with torch.autocast(state.device.type, enabled=False):
-            by_concept = (evidence.exp() + _TINY).transpose(0, 1).contiguous()
-            of_all, of_open = LogSums.apply(by_concept, table.exp(), (~is_told).T.float())
-            # An answer puts its row of the table in the place of its open term. Its evidence is alike for every class.
-            of_told = (given * is_told[..., None]).flatten(1) @ table.flatten(0, 1)
-        shut, after = self.prior + of_all, self.prior + side + of_open + of_told
-        in_its_class = (evidence + table.permute(2, 0, 1)[batch.target]).log_softmax(2)
-        of_labels = (in_its_class * given).sum(2)
-        concept = -(of_labels * known * self.columns.label_weight[self.firsts]).sum() / len(state)
-        return {
+            blocks = self._blocks(torch.cat([chances, once_told]), table.exp())
+            logits = self.prior + sum(_sum_of_open_terms(a, t) for a, t in blocks)
+        shut, after = logits.chunk(2)
+        weights = given * self.columns.label_weight[self.firsts][self.slots.owner]
+        concept = -(self._in_their_class(evidence, table, batch.target) * weights).sum() / len(state)
+        of_the_probe = {"probe": self.task_loss(side, batch.target)} if self.probe else {}
+        return of_the_probe | {
             "task": self.task_loss(shut + side, batch.target),
             "concept": (1 + self.config.concept_weight) * concept,
-            "corrected": self.config.correction_weight * self.task_loss(after, batch.target),
+            "corrected": self.config.correction_weight * self.task_loss(after + side, batch.target),
             "shut": self.task_loss(shut, batch.target),
         }
+
+
+def _at_zero(inputs: int, outputs: int) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    for parameter in layer.parameters():
+        nn.init.zeros_(parameter)
+    return layer
+
+
+def _sum_of_open_terms(evidence: Tensor, table: Tensor) -> Tensor:
+    """Return Σ_j ln Σ_v a_j(v) T_j(v | y) as [B, C], from a [K, B, V] and T [K, V, C].
+
+    Two concepts are one concept with V² values. Merging small ones that way leaves far fewer logarithms to take.
+    """
+    concepts, _, size = evidence.shape
+    if concepts < 2 or size**2 > _MOST_JOINT_VALUES:
+        return torch.bmm(evidence, table + _TINY).log().sum(0)
+    first_a, second_a, odd_a = evidence.split([concepts // 2, concepts // 2, concepts % 2])
+    first_t, second_t, odd_t = table.split([concepts // 2, concepts // 2, concepts % 2])
+    joint_evidence = (first_a[..., :, None] * second_a[..., None, :]).flatten(2)
+    joint_table = (first_t[:, :, None] * second_t[:, None, :]).flatten(1, 2)
+    total = _sum_of_open_terms(joint_evidence, joint_table)
+    return total + _sum_of_open_terms(odd_a, odd_t) if concepts % 2 else total

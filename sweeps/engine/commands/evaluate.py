@@ -88,7 +88,7 @@ class _Evaluator:
         if self._asked.code.key_of_config(config) != row["code"]:
             say(f"{arm} {run_id} is skipped: your code has changed since it was trained. Run the study again.")
             return False
-        requests = self._requests_for(config, run_id)
+        requests = self._requests_for(source, config, run_id)
         names = missing_parts(requests, stored)
         if self._asked.force:
             names = list(dict.fromkeys(names + ([part.name for part in self._asked.parts] or list(requests))))
@@ -108,7 +108,7 @@ class _Evaluator:
         self._requests[run_id] = requests
         return is_evaluated
 
-    def _requests_for(self, config: RunConfig, run_id: str) -> dict[str, PartRequest]:
+    def _requests_for(self, source: Stored, config: RunConfig, run_id: str) -> dict[str, PartRequest]:
         entries, asked = self._entries[run_id], self._asked
         keys = {name: key for entry in entries for name, key in entry.parts.items()}
         parts = {}
@@ -118,6 +118,8 @@ class _Evaluator:
         parts |= {part.name: (part, asked.repeats) for part in asked.parts}
         costs, names = read_costs(entries[0].config.get("eval.costs", "")), max(key.names for key in keys.values())
         requester = Requester(config.model_type, asked.code, costs, names)
+        if any(part.reads_people for part, _ in parts.values()):
+            requester = replace(requester, people=source.dataset(asked.data).people_key)
         return {
             name: requester.request(*settings, with_scores="predictions" in parts) for name, settings in parts.items()
         }

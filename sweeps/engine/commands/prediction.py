@@ -13,6 +13,7 @@ from cbmcore.base.errors import UserError
 from cbmcore.data.decoding import ImageSearch
 from cbmcore.exporting.prediction import ConceptReading, Prediction, shown
 from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.trust_record import out_of_reach
 from cbmcore.store.output import Output
 from sweeps.engine.commands.display import say, show_table
 
@@ -47,6 +48,8 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
         output.check(wanted.out)
     model = Predictor(folder)
     model.predict_many([], wanted.corrections)
+    if notice := out_of_reach(model.description["answers"]):
+        print(f"Note: {notice}", file=sys.stderr)
     rows, errors, seen = [], 0, 0
     for names, result in (answer for given in inputs for answer in _answers(model, given, wanted)):
         seen, errors = seen + 1, errors + isinstance(result, UserError)
@@ -55,7 +58,7 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
         elif wanted.as_json:
             print(json.dumps(_json_row(names, result, wanted)), flush=True)
         else:
-            _show(names, result, wanted, not model.no_corrections)
+            _show(names, result, wanted, model)
     if not seen:
         raise UserError(f"There are no images in {', '.join(inputs)}.")
     if wanted.out:
@@ -168,7 +171,7 @@ def _headline(names: Row, prediction: Prediction) -> str:
     return f"{_name(names)}: {shown(prediction.label)}{chance}, from {prediction.level} concepts"
 
 
-def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, is_correctable: bool) -> None:
+def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, model: Predictor) -> None:
     if isinstance(prediction, UserError):
         say(f"Skipped {_name(names)}: {prediction}" if "row" in names else f"Skipped {prediction}")
         return
@@ -196,10 +199,15 @@ def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, is_cor
     show_table(["concept", "value", "confidence", "contribution"], rows)
     if len(listed) < len(concepts):
         say(f"--all shows the other {len(concepts) - len(listed)} concepts.")
-    advice = (
-        f"Check next: {', '.join(prediction.check_next)}" if prediction.check_next else "Nothing more needs checking."
-    )
-    say(f"{advice}\n" if is_correctable else "")
+    say("" if model.no_corrections else f"{_advice(prediction, model)}\n")
+
+
+def _advice(prediction: Prediction, model: Predictor) -> str:
+    if prediction.check_next:
+        return f"Check next: {', '.join(prediction.check_next)}"
+    if model.description["answers"] and not prediction.is_sure:
+        return "It isn't sure enough, and no question is left that would help."
+    return "Nothing more needs checking."
 
 
 def _contribution(concept: ConceptReading) -> str:

@@ -1,15 +1,17 @@
 """The `score` command."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from analysis.stats.cells import Cell
-from analysis.stats.uncertainty import SampleScores
+from analysis.stats.uncertainty import SampleScores, over_seeds_and_samples
+from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.exporting.model_card import SCORE_TITLES
-from cbmcore.exporting.outside_data import OutsideScores, score_export
+from cbmcore.exporting.outside_data import EffectOfAnswers, OutsideScores, score_export
 from cbmcore.exporting.predictor import Predictor
 from sweeps.engine.commands.display import say, show_table
 
@@ -36,9 +38,26 @@ def score_model(folder: Path, data: Path, keys: dict[str, Any]) -> None:
         misses, alarms = (found.measurements[name].value for name in ("misses", "false_alarms"))
         positive = model.description["operating_point"]["positive"]
         say(f"At its stored operating point it misses {misses:.0f} “{positive}”, with {alarms:.0f} false alarms.")
+    if found.answers:
+        assert found.dataset.groups is not None
+        say(answers_verdict(found.answers, found.dataset.groups))
     if 0 < (known := found.dataset.known_on_test) < 0.995:
         say(f"Only known concepts are corrected: {known:.0%} of them.")
     say(f"{found.unfamiliar:,} of the rows are unfamiliar to it. They are scored by its best guess.")
+
+
+def answers_verdict(effect: EffectOfAnswers, groups: Array) -> str:
+    """Say whether the table's concept columns helped, when they are given to the model as a person's answers."""
+    change = over_seeds_and_samples([SampleScores(effect.after - effect.before, groups)])
+    change = replace(change, least_variance=1 / change.groups**2)
+    low, high = change.mean - change.half_width, change.mean + change.half_width
+    verdict = "helped" if low > 0 else "did harm" if high < 0 else "made no significant difference"
+    before, after = np.nanmean(effect.before), np.nanmean(effect.after)
+    return (
+        f"The table's answers {verdict}: on the {np.isfinite(effect.after).sum():,} rows that have any, accuracy goes "
+        f"from {before:.1%} to {after:.1%}, a change of {100 * change.mean:+.1f} points ({100 * low:+.1f} to "
+        f"{100 * high:+.1f})."
+    )
 
 
 def cell_of(found: OutsideScores, metric: str) -> Cell | str:

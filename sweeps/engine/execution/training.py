@@ -14,6 +14,7 @@ from cbmcore.store.writer import Store
 from cbmcore.training.loop import Diverged, Epoch, Trainer
 from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import pack, unpack
+from cbmcore.training.upgrades import upgraded_tensors
 from sweeps.engine.execution.measuring import value_of
 from sweeps.engine.execution.messages import Ended, EpochReport, Paused, Report, Rung
 from sweeps.engine.execution.spacing import LEAST_SECONDS, checkpoint_interval
@@ -88,14 +89,14 @@ class Training:
         if not self.store.exists(name):
             return
         try:
-            tensors, header, _ = unpack(self.store.read(name), f"{self.store}/{name}")
+            tensors, header, version = unpack(self.store.read(name), f"{self.store}/{name}")
         except Damaged:  # That costs time, not correctness: start again.
             if self.run.parallel.rank == 0:
                 self.store.set_aside(name)
             return
         log = Log.from_json(header)
         if log.training_version == self.log.training_version:
-            self.trainer.restore(tensors)
+            self.trainer.restore(upgraded_tensors(tensors, self.run.network.blueprint.to_json(), version))
             self.log = log
 
     def count_time(self) -> None:

@@ -44,8 +44,9 @@ class EvaluationChecks:
         self._checked.add(case)
         check_costs(read_costs(evaluation.costs), dataset.concepts + dataset.nuisances)
         for part in evaluation.parts() + trial_parts(arm.objectives):
-            if Need.SECOND_LABELS in part.needs and Need.SECOND_LABELS in unmet:
-                raise UserError(f"{_name(part)} needs a second labelling: give `second_labelling` in a description.")
+            for need, what in _OF_THE_DATA.items():
+                if need in part.needs and need in unmet:
+                    raise UserError(f"{_name(part)} needs {what}.")
             reasons = [unmet[need] for need in part.needs if need in unmet]
             is_asked_for = part.is_curve or (part.name in evaluation.metrics and part.name not in _BY_DEFAULT)
             if reasons and is_asked_for and Need.CONCEPTS not in unmet:
@@ -59,6 +60,10 @@ class EvaluationChecks:
         return self._warnings + [f"{name} is left out for {', '.join(arms)}: {why}." for (name, why), arms in left_out]
 
 
+_OF_THE_DATA = {
+    Need.SECOND_LABELS: "a second labelling: give `second_labelling` in a description, or a column `rater`",
+    Need.ANSWER_RATES: "the rates at which people say yes: give `answer_rates` in a description",
+}
 _BY_DEFAULT = EvalConfig.model_fields["metrics"].default
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
-from cbmcore.evaluation.catalogue import find_part, model_parts, objective_spec
+from cbmcore.data.dataset import Dataset
+from cbmcore.evaluation.catalogue import find_part, model_parts, objective_spec, people_parts
 from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.evaluator import EvalConfig
@@ -40,6 +41,8 @@ class Requester:
     costs: Costs = ()
     names: str = ""
     """The dataset's `names_key`."""
+    people: str = ""
+    """Its `people_key`."""
 
     def key(self, part: Part, repeats: int) -> PartKey:
         return PartKey(
@@ -48,25 +51,30 @@ class Requester:
             repeats=repeats if part.is_random else 0,
             costs=digest(self.costs) if self.costs and part.is_curve else "",
             names=self.names if part.stores_names else "",
+            people=self.people if part.reads_people else "",
         )
 
     def request(self, part: Part, repeats: int, with_scores: bool, on_validation: bool = False) -> PartRequest:
         state = PartState(self.key(part, repeats), part.on_validation or on_validation, with_scores and part.has_scores)
         return PartRequest(state, self.costs)
 
-    def requests(self, evaluation: EvalConfig, objectives: list[Objective], is_trial: bool) -> dict[str, PartRequest]:
+    def requests(
+        self, evaluation: EvalConfig, objectives: list[Objective], is_trial: bool, dataset: Dataset | None
+    ) -> dict[str, PartRequest]:
         requests, for_objectives = {}, trial_parts(objectives)
         with_scores = evaluation.predictions and not is_trial
-        for part in for_objectives + ([] if is_trial else evaluation.parts() + self._model_parts(evaluation)):
+        for part in for_objectives + ([] if is_trial else evaluation.parts() + self._unasked(evaluation, dataset)):
             is_objective = any(part.name == other.name for other in for_objectives)
             on_validation = is_objective or (evaluation.validate_policies and part.is_curve)
             requests[part.name] = self.request(part, evaluation.repeats, with_scores, on_validation)
         return requests
 
-    def _model_parts(self, evaluation: EvalConfig) -> list[Part]:
-        """A run that measures no curves, or only those of `eval.under_noise`, gets none."""
+    def _unasked(self, evaluation: EvalConfig, dataset: Dataset | None) -> list[Part]:
+        """The curves that the model and the data bring. A run with no curves, or only `eval.under_noise`, gets none."""
+        if evaluation.policies in ((), evaluation.under_noise):
+            return []
         errors = {parse_policy(label).error for label in evaluation.policies} - {0}
-        return model_parts(self.model, errors) if evaluation.policies not in ((), evaluation.under_noise) else []
+        return model_parts(self.model, errors) + (people_parts(self.model, dataset) if dataset else [])
 
 
 def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:
@@ -79,7 +87,7 @@ def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:
 def search_settings(key: PartKey) -> str:
     """What a search's id hashes of its objective's key. A new version of a metric doesn't restart a search."""
     words = [key.code, f"{key.repeats} repeats" if key.repeats else "", f"costs {key.costs}" if key.costs else ""]
-    return ", ".join(filter(None, words))
+    return ", ".join(filter(None, [*words, key.people]))
 
 
 def trial_parts(objectives: Iterable[Objective]) -> list[Part]:

@@ -17,6 +17,7 @@ from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.correcting.interventions import geometric_levels
 from cbmcore.evaluation.costs import read_costs
+from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.models.parts.pipeline import input_notes
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import record_of
@@ -239,7 +240,7 @@ class Plan:
         score_levels = sorted(set.intersection(*levels)) if levels else []
 
         evaluation = evaluation_of(point.values)
-        requester = Requester(corners[0].config.model_type, self.code, read_costs(evaluation.costs))
+        requester = self._requester(corners[0], evaluation)
         keys = {part.name: requester.key(part, evaluation.repeats) for part in trial_parts(arm.objectives)}
         parts = {name: search_settings(key) for name, key in keys.items()}
         method = (arm.options.sampler, arm.options.prune, [objective.label for objective in arm.objectives], parts)
@@ -253,6 +254,12 @@ class Plan:
         clean = grid.without_test_noise(next(point.corners())) if point.space else None
         search_id = digest((self.setup(clean, arm.data_path) if clean else corners[0]).config_id, space, method)
         self._checked[point] = _Checked(search_id, score_levels, corners, pooled_config, pooled_data)
+
+    def _requester(self, setup: Setup, evaluation: EvalConfig) -> Requester:
+        requester = Requester(setup.config.model_type, self.code, read_costs(evaluation.costs))
+        if setup.dataset is None:
+            return requester
+        return replace(requester, names=setup.dataset.names_key, people=setup.dataset.people_key)
 
     def search_id(self, point: GridPoint) -> str:
         """The same for any budget, so that a larger one continues the search."""
@@ -296,9 +303,7 @@ class Plan:
         )
         can_prune = len(arm.objectives) == 1 and objective_spec(arm.objectives[0].metric.name).each_epoch
         evaluation = evaluation_of(values)
-        names = setup.dataset.names_key if setup.dataset else ""
-        requester = Requester(config.model_type, self.code, read_costs(evaluation.costs), names)
-        parts = requester.requests(evaluation, arm.objectives, is_trial)
+        parts = self._requester(setup, evaluation).requests(evaluation, arm.objectives, is_trial, setup.dataset)
         has_twins = grid.TEST_NOISE in values and clean is None
         return Job(
             run_id=setup.run_id(seed),
@@ -352,6 +357,8 @@ class Plan:
         requests = {}
         added = self.earlier.added_parts if self.earlier else {}
         requester = Requester(MODELS[job.config["model.name"]], self.code, read_costs(job.values.get("eval.costs", "")))
+        if added:
+            requester = replace(requester, people=self.opened(job)[1].people_key)
         for name in added.keys() & stored.parts.keys() - job.parts.keys():
             state = stored.parts[name]
             try:

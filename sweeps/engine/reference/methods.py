@@ -26,14 +26,16 @@ A model without categorical concepts of its own gets one binary concept for each
 _POLICIES = """# Policies
 
 A policy decides which concept an expert is asked to correct next. List the ones that you want in `eval.policies`, each
-as `NAME[:group][:realign][:error=P or :second]`. Each gives a curve of accuracy against the number of corrections.
+as `NAME[:group][:realign][:error=P, :second or :rates]`. Each gives a curve of accuracy against the number of
+corrections. Without one of the last three suffixes, the expert is perfect: they read out the dataset's labels.
 
 | Suffix | Meaning |
 |---|---|
 | `:group` | One correction sets a whole group of concepts, which has the mean score of its members |
 | `:realign` | [A network updates the other concepts](#realign) after each correction |
 | `:error=0.1` | The expert gives a wrong value one time in ten |
-| `:second` | The expert is the dataset's second annotator. Only the samples that they labelled are scored |
+| `:second` | The expert gives one person's recorded answers. Only the samples that have such are scored |
+| `:rates` | The expert's answers are drawn at the dataset's `answer_rates` |
 
 In the formulas, the concept with the highest score s goes next. q is the predicted class distribution, and q with
 j = v above it is the same with concept j set to v. An expectation over v uses the model's own probabilities p.

@@ -17,6 +17,7 @@ from cbmcore.data.inputs import open_image
 from cbmcore.data.words import NUMBER
 from cbmcore.exporting.prediction import shown
 from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.trust_record import out_of_reach
 from sweeps.engine.serving.answers import CANT_TELL, Said
 from sweeps.engine.serving.pile import Case, Pile
 
@@ -129,7 +130,9 @@ class Visit:
             "readings": {reading.name: reading for reading in prediction.concepts},
             "groups": self._groups(),
             "question": self.model.next_question(case.encoded, corrections, said.concepts),
-            "is_sure": self.model.is_sure(case.encoded, corrections),
+            "is_sure": prediction.is_sure,
+            "weighs_answers": bool(self.model.description["answers"]),
+            "out_of_reach": out_of_reach(self.model.description["answers"]),
             "pile": self.pile if case.key else None,
             "position": self.position,
         }

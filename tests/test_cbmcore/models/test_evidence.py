@@ -7,12 +7,13 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import torch.nn.functional as F
 from scipy.stats import entropy
 
 import cbmcore
-from cbmcore import Correction, Problem, UserError, Variable
+from cbmcore import Batch, Correction, Problem, Step, UserError, Variable
 from cbmcore.built_in import MODELS
-from cbmcore.evaluation.correcting.information import INFORMATION, Interview
+from cbmcore.evaluation.correcting.information import INFORMATION, InformationScorer
 from cbmcore.evaluation.correcting.interventions import Simulation, Tuning
 from cbmcore.evaluation.correcting.situation import Situation
 
@@ -37,12 +38,12 @@ def told(model, *values):
 
 def enumerated(model, state):
     """p(c₀, c₁, c₂, y | x) of one sample, from the definition."""
-    logits, side = state[:9].view(3, 3).double(), state[9:].double() * model.config.side_channel
+    logits, side = state[:7].double().split(SIZES), state[7:].double() * model.config.side_channel
     joint = np.zeros((*SIZES, 4))
     for values in product(*map(range, SIZES)):
         weight = (model.prior + side).exp()
-        for j, (value, size) in enumerate(zip(values, SIZES, strict=True)):
-            weight = weight * logits[j, :size].softmax(0)[value] * model.table[j, :size].softmax(0)[value]
+        for value, of_input, table in zip(values, logits, model.table.split(SIZES), strict=True):
+            weight = weight * of_input.softmax(0)[value] * table.softmax(0)[value]
         joint[values] = weight
     return joint / joint.sum()
 
@@ -76,7 +77,10 @@ def test_a_questions_score_is_the_mutual_information_of_answer_and_class_for_eac
     model, state = random_model(expert_error=0.1)
     values, costs = torch.tensor([[1, np.nan, np.nan]]), torch.tensor([1.0, 2, 5])
     situation = Situation(model, state[:1], values, torch.tensor(units), torch.Generator(), costs=costs)
-    scores, joint = Interview(situation)(situation, ~values.isnan())[0], heard(enumerated(model, state[0]), 0, 1, 0.1)
+    scores, joint = (
+        InformationScorer(situation)(situation, ~values.isnan())[0],
+        heard(enumerated(model, state[0]), 0, 1, 0.1),
+    )
     for concept in (1, 2):
         members, expected = [j for j in range(3) if units[j] == units[concept]], entropy(classes(joint))
         for answers in product(*(range(SIZES[j]) for j in members)):
@@ -85,6 +89,20 @@ def test_a_questions_score_is_the_mutual_information_of_answer_and_class_for_eac
                 after = heard(after, j, answer, 0.1)
             expected -= after.sum() / joint.sum() * entropy(classes(after))
         assert scores[concept].item() == pytest.approx(expected / costs[members].sum().item(), abs=1e-5)
+
+
+def test_the_loss_merges_concepts_without_changing_the_class_probabilities():
+    concepts = (*(Variable(f"c{j}") for j in range(11)), *(Variable.numbered(f"v{j}", 3 + j // 3) for j in range(7)))
+    model, state = random_model(concepts[::-1], side_channel=False)
+    unknown = told(model, *[[np.nan] * 18] * 2)
+    terms = model.loss_terms(state, Batch(*unknown, torch.tensor([1, 3])), Step("joint", 0, 0))
+    torch.testing.assert_close(terms["shut"], F.cross_entropy(model.predict(state), torch.tensor([1, 3])))
+
+
+def test_its_size_follows_the_sum_of_the_concepts_widths():
+    model, state = random_model((*(Variable(f"c{j}") for j in range(400)), Variable.numbered("wide", 200)))
+    assert state.shape == (2, 1000 + 4)
+    assert model.answer_chances(state).shape == (2, 1000, 4)
 
 
 def test_corrections_commute():
@@ -142,7 +160,7 @@ def test_asking_by_information_beats_asking_at_random_and_stops_at_its_target(ru
 
 
 def test_the_export_has_the_class_table_and_asks_one_question_at_a_time(run, tmp_path):
-    folder = cbmcore.export(run, tmp_path / "model", target_accuracy=0.99)
+    folder = cbmcore.export(run, tmp_path / "model", target_accuracy=0.99, trust="full")
     beliefs, truth = pd.read_csv(folder / "class_table.csv", index_col=0), blobs().groupby("label").first()
     np.testing.assert_allclose(beliefs, truth[beliefs.columns].astype(float), atol=0.1)
     asked = {len(cbmcore.Predictor(folder).predict(sample).check_next) for sample in run.dataset.inputs.values[:20]}

@@ -1,0 +1,116 @@
+"""Several people's labels of one sample, from a table with a row for each rater or from a second labelling."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow.compute as pc
+
+from cbmcore.base.arrays import Array
+from cbmcore.base.errors import UserError
+from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.data.ratings import Ratings, vote
+from cbmcore.data.table.column import Column
+from cbmcore.data.text_table import Places
+
+MAX_RATERS = 100
+MAX_ANSWERS = 200_000_000
+_VOTE = "The labels are their vote: the commonest answer, or the median of numbers."
+
+
+def from_rows_of_raters(rows: Dataset, samples: Array, raters: Column) -> Dataset:
+    """Merge a dataset that has a row for each rater into one with a row for each sample.
+
+    `samples` [rows] has the same number for all rows of a sample. A rater's class may be NaN in `rows.ratings`.
+    """
+    assert rows.ratings is not None
+    _, first_rows, samples = np.unique(samples, return_index=True, return_inverse=True)
+    for name, values in (("split", rows.split), ("subject", rows.groups)):
+        if values is not None:
+            _require_one_value(name, values, first_rows[samples], raters.places)
+
+    order = rater_order(samples, raters)
+    ratings = Ratings(
+        by_sample(rows.concept_values, samples, order, len(first_rows)),
+        by_sample(rows.ratings.target[:, 0], samples, order, len(first_rows)),
+    )
+    unlabelled = np.flatnonzero(np.isnan(ratings.target).all(1))
+    if unlabelled.size:
+        raise UserError(
+            f"{raters.places[first_rows[unlabelled[0]]]}: no rater gives this sample's {rows.target.name}, and every "
+            f"sample needs a target. {unlabelled.size:,} sample(s) are like it."
+        )
+    merged = with_vote(rows.take(first_rows), ratings).take(np.argsort(first_rows))
+    if len(merged) == len(rows):
+        return replace(merged, ratings=None)
+    return merged.noting(
+        f"{len(rows):,} rows of raters describe {len(merged):,} samples. {_VOTE} A tie goes to the rater whose name "
+        "sorts first."
+    )
+
+
+def with_second_labelling(dataset: Dataset, second: Ratings) -> Dataset:
+    """Add further people's answers to a dataset, whose own labels then count as those of the first rater."""
+    first = dataset.ratings or Ratings(dataset.concept_values[:, None], dataset.labels[:, None])
+    everyone = Ratings(np.hstack([first.concepts, second.concepts]), np.hstack([first.target, second.target]))
+    has_one_annotator = second.concepts.shape[1] == 1
+    second_labels = second.concepts[:, 0] if has_one_annotator else second.concepts
+    labelled = (~np.isnan(second.concepts)).any((1, 2)).sum()
+    note = f"{labelled:,} samples have a second labelling."
+    if not has_one_annotator:
+        note += f" {_VOTE} A tie goes to the main table."
+    return replace(with_vote(dataset, everyone), second_labels=second_labels).noting(note)
+
+
+def with_vote(dataset: Dataset, ratings: Ratings) -> Dataset:
+    def voted(variable: Variable, answers: Array) -> Array:
+        return vote(answers, variable.kind == "continuous")
+
+    values = np.empty_like(dataset.concept_values)
+    for j, concept in enumerate(dataset.concepts):
+        values[:, j] = voted(concept, ratings.concepts[:, :, j])
+    return replace(dataset, concept_values=values, labels=voted(dataset.target, ratings.target), ratings=ratings)
+
+
+def rater_order(samples: Array, raters: Column | None) -> Array:
+    """Number each sample's rows from 0, by their raters' names or else as they come. Refuse a rater who repeats."""
+    names = np.arange(len(samples))
+    if raters is not None:
+        is_blank = np.array(raters.texts) == ""
+        if is_blank.any():
+            raise raters.error(is_blank, "is empty. Every row needs its rater.")
+        names = pc.rank(pc.utf8_lower(raters.spellings), tiebreaker="dense").to_numpy()[raters.codes]
+    rows = np.lexsort((names, samples))
+    repeats = np.flatnonzero((np.diff(samples[rows]) == 0) & (np.diff(names[rows]) == 0))
+    if raters is not None and repeats.size:
+        earlier, later = rows[repeats[0]], rows[repeats[0] + 1]
+        raise UserError(
+            f"{raters.places[later]}: the rater '{raters.texts[raters.codes[later]]}' has already answered for this "
+            f"sample, in {raters.places[earlier]}. Keep one row for each sample and rater. {repeats.size:,} row(s) "
+            "repeat an earlier one."
+        )
+    order = np.empty(len(samples), np.int64)
+    order[rows] = np.arange(len(rows)) - np.searchsorted(samples[rows], samples[rows])
+    return order
+
+
+def by_sample(values: Array, samples: Array, order: Array, count: int) -> Array:
+    """Lay the rows' values [rows, ...] out as [samples, raters, ...], with NaN where a sample has fewer raters."""
+    shape = (count, int(order.max()) + 1, *values.shape[1:])
+    if shape[1] > MAX_RATERS or np.prod(shape) > MAX_ANSWERS:
+        raise UserError(
+            f"A sample has {shape[1]:,} raters. The limits are {MAX_RATERS} raters a sample, and {MAX_ANSWERS:,} for "
+            "samples × raters × concepts."
+        )
+    laid_out = np.full(shape, np.nan, np.float32)
+    laid_out[samples, order] = values
+    return laid_out
+
+
+def _require_one_value(name: str, values: Array, first_rows: Array, places: Places) -> None:
+    differing = np.flatnonzero(values != values[first_rows])
+    if differing.size:
+        row = differing[0]
+        raise UserError(
+            f"{places[row]} has another {name} than {places[first_rows[row]]}, which is the same sample. All rows of "
+            f"a sample need one {name}. {differing.size:,} row(s) differ."
+        )
