@@ -40,6 +40,7 @@ nav:
       - recipes/own-data.md
       - recipes/published-data.md
       - recipes/medical-images.md
+      - recipes/people.md
       - recipes/few-labels.md
       - recipes/fewest-questions.md
       - recipes/study.md

@@ -24,6 +24,8 @@ NAMES = [
     "commands",
     "curves",
     "questions",
+    "people",
+    "evidence_arm",
     "clip_labels",
     "features",
     "planning",

@@ -3,7 +3,7 @@
     python sweeps/fewest_questions.py --data FOLDER
 
 FOLDER holds cub/ and wbcatt/. Nothing is searched: the model's defaults were chosen on these tasks' validation splits.
-The results are in docs/recipes/fewest-questions.md.
+docs/recipes/fewest-questions.md describes the model's policy.
 """
 
 from sweeps import Arm, ByPreset, Study

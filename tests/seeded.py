@@ -31,6 +31,8 @@ CASES = {name: {"model.name": name} for name, model in MODELS.entries.items() if
     "cbm independent, balanced": {"model.name": "cbm", "train.mode": "independent", "train.balance_concepts": True},
     "matryoshka shared head": {"model.name": "matryoshka", "model.shared_head": True, "train.head_lr": 0.05},
     "matryoshka random level": {"model.name": "matryoshka", "model.level_sampling": "random"},
+    "evidence": {"model.name": "evidence", "model.side_probe": False},
+    "evidence with a probe": {"model.name": "evidence"},
     "scbm global": {"model.name": "scbm", "model.covariance": "global"},
 }
 # The papers' four models are pinned as they were published, and two of them with their default corrections too.
@@ -44,7 +46,7 @@ CASES |= {f"{name} with corrections": {"model.name": name} for name in ("matryos
 SEEDS = {"intcem": 1, "sparse": 1}
 EVALUATION = {
     "metrics": "leakage,calibration,stopping_rule,latent_density",
-    "policies": "prefix,random:group,confidence,oracle,prefix:error=0.1",
+    "policies": "prefix,random:group,confidence,oracle,prefix:error=0.1,interview",
 }
 
 

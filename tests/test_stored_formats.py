@@ -16,6 +16,8 @@ from analysis.render.formats import to_csv
 from cbmcore import Predictor
 from cbmcore.base.registry import is_builtin
 from cbmcore.evaluation.catalogue import find_metric
+from cbmcore.exporting.exporter import cut_to_budget
+from cbmcore.exporting.weights import Weights
 from cbmcore.store.schema import VERSION_KEY
 from cbmcore.store.upgrades import built_in_specs, upgraded_row
 from cbmcore.training.config import all_section_types
@@ -178,6 +180,44 @@ def test_the_stored_weights_and_export(sample, tmp_path):
     expected = json.loads((sample / "bird.json").read_text())
     assert prediction.label == expected["label"]
     assert prediction.probability == pytest.approx(expected["probability"], abs=1e-4)
+
+
+@pytest.mark.parametrize("sample", [V1, V2, V3], ids=lambda sample: sample.name)
+def test_an_old_export_takes_answers_as_facts_and_a_new_one_from_the_same_weights_weighs_them(sample, tmp_path):
+    export_run(str(sample / "results"), None, 8, 0.9, tmp_path / "weighed")
+    export_run(str(sample / "results"), None, 8, 0.9, tmp_path / "full", trust="full")
+    old, weighed, full = map(Predictor, (sample / "export", tmp_path / "weighed", tmp_path / "full"))
+    answers = dict.fromkeys(old.concept_names, "yes")
+    as_before, now, as_facts = (model.predict(V1 / "bird.png", answers) for model in (old, weighed, full))
+    assert as_facts.concepts == as_before.concepts
+    assert now.concepts != as_before.concepts
+
+
+class TestPaddedEvidence:
+    """Version 3 padded every concept of `evidence` to the widest."""
+
+    folder = V3 / "evidence"
+    expected = json.loads((folder / "expected.json").read_text())
+
+    def test_its_export_predicts_as_it_did(self):
+        prediction = Predictor(self.folder / "export").predict(self.expected["sample"], self.expected["answers"])
+        assert prediction.probabilities == pytest.approx(self.expected["probabilities"], abs=1e-5)
+
+    def test_its_weights_export_to_the_same_model(self):
+        weights = Weights.from_bytes((self.folder / "weights.safetensors").read_bytes(), "weights")
+        model = Predictor(cut_to_budget(weights, None, 0.9, {}, trust="full"))
+        prediction = model.predict(self.expected["sample"], self.expected["answers"])
+        assert prediction.probabilities == pytest.approx(self.expected["probabilities"], abs=1e-5)
+
+    def test_its_checkpoint_resumes_to_the_same_losses(self, tmp_path):
+        (file,) = shutil.copytree(self.folder / "checkpoints", tmp_path / "checkpoints").iterdir()
+        model = {"model.name": "evidence", "model.encoder_hidden": 4, "model.bins": 3, "model.side_probe": False}
+        training = {"train.epochs": 8, "train.lr": 0.03, "train.batch_size": 32, "train.keep": "best"}
+        study = Study("?", [Arm("evidence")], {"data.name": "table"} | model | training, 1)
+        assert sweep_here(study, tmp_path, data=self.folder / "dataset.yaml").trained == [file.stem]
+        losses = pd.read_parquet(tmp_path / "history").query("metric == 'loss'").value.tolist()
+        assert losses[:4] == self.expected["losses"][:4]
+        assert losses == pytest.approx(self.expected["losses"], rel=2e-3)
 
 
 @pytest.mark.parametrize("sample", [V2, V3], ids=lambda sample: sample.name)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.harness.measuring import process
 
-COMMIT = "30dfb68"
+COMMIT = "e3e884e"
 ROOT = Path(__file__).parents[2]
 
 

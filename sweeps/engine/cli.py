@@ -245,7 +245,17 @@ def export(
 
     if study:
         find_study(study)
-    export_run(results, run_id, budget, target_accuracy, out, overwrite, onnx, "full" if trust == Trust.full else "weighed", answers)
+    export_run(
+        results,
+        run_id,
+        budget,
+        target_accuracy,
+        out,
+        overwrite,
+        onnx,
+        "full" if trust == Trust.full else "weighed",
+        answers,
+    )
 
 
 @app.command()

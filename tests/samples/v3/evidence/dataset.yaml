@@ -1,0 +1,3 @@
+table: table.csv
+target: label
+concepts: ["a::*", shape, size]
