@@ -15,17 +15,24 @@ import pyarrow.csv
 import cbmcore
 from benchmarks.harness.measuring import CBMSWEEP, call, process, seconds
 from cbmcore import Dataset, Variable, Vectors
-from cbmcore.data.copies import with_copies_together
-from cbmcore.data.leaks import void_reasons
+from cbmcore.data.copies import with_conflicts_settled, with_copies_together
+from cbmcore.data.leaks import refuse_giveaways, void_reasons
 from cbmcore.data.ordering import mrmr
 from cbmcore.data.splits import refuse_broken_groups
-from cbmcore.data.table.subjects import subject_columns
+from cbmcore.data.table.unassigned import likely_role
 from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
 from sweeps.engine.commands.inspection import describe_dataset
 
-_CHECKS = (with_copies_together, subject_columns, refuse_broken_groups, void_reasons)
+_CHECKS = (
+    with_copies_together,
+    with_conflicts_settled,
+    likely_role,
+    refuse_broken_groups,
+    refuse_giveaways,
+    void_reasons,
+)
 
 
 def prepare(name: str, folder: str) -> None:

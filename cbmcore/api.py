@@ -22,6 +22,7 @@ from cbmcore.data.ordering import rank_concepts
 from cbmcore.data.source import DataSource as DataSource
 from cbmcore.data.source import (
     ablated,
+    limited,
     load_annotations,
     load_dataset,
     require_two_classes,
@@ -99,7 +100,7 @@ def describe(name: str, path: Location | None = None, **options: Any) -> describ
         ('8 in 2 groups', ())
     """
     source = _source(name, options)
-    dataset = with_validation(source, load_annotations(source, _path(path)))
+    dataset = limited(source, with_validation(source, load_annotations(source, _path(path))))
     require_two_classes(dataset)
     return describing.describe(ablated(source, with_positive_class(source, dataset)), source.origin())
 
@@ -130,7 +131,8 @@ def rank(
 
     if split not in ("train", "all"):
         raise UserError(f"Concepts are ranked on 'train' or on 'all' rows, not on '{split}'.")
-    dataset = load_annotations(_source(name, options), _path(path))
+    source = _source(name, options)
+    dataset = ablated(source, limited(source, load_annotations(source, _path(path))))
     chosen = np.arange(len(dataset)) if split == "all" else dataset.rows("train")
     ranking = pd.DataFrame(rank_concepts(dataset, order, 0, chosen).table(dataset))
     ranking.attrs = {

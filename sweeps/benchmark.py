@@ -23,6 +23,7 @@ _CUB = {"data.name": "cub", "data.votes": "koh"}
 _CUB_50 = _CUB | {"data.max_classes": 50, "backbone.name": "hf:facebook/dinov2-small", "train.epochs": 36}
 _CUB_TUNED = _CUB | {"backbone.name": "resnet18.a1_in1k", "train.epochs": 100, "train.augment": "crop"}
 _BIRDS = {"data.name": "table", "backbone.name": "vit_small_patch14_dinov2.lvd142m", "backbone.image_size": 224}
+_BIRDS |= {"data.near_copies": False, "data.conflicts": "keep"}  # The split of the shipped results.
 _WBCATT = {"data.name": "wbcatt", "backbone.name": "resnet18.a1_in1k"}
 _CEBAB = {"data.name": "cebab", "backbone.name": "hf:sentence-transformers/all-MiniLM-L6-v2"}
 _TOY = {"data.name": "toy_birds", "data.samples": 480, "data.max_classes": 4, "train.epochs": 2}

@@ -1,6 +1,7 @@
 """What several test files share: small data, the command line, and a sweep without Ray."""
 
 import importlib
+import json
 import os
 import subprocess
 import sys
@@ -140,6 +141,12 @@ def sweep_here(study, out, preset="smoke", before_each=None, **options):
 def invoke(*arguments):
     """A command's output, from this process."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False).output
+
+
+def json_rows(*arguments):
+    """What a command prints with --json, without its notes."""
+    result = CliRunner().invoke(app, [*map(str, arguments), "--json"], catch_exceptions=False)
+    return [json.loads(line) for line in result.stdout.splitlines()]
 
 
 def values_of(evaluation, parts, split="test"):

@@ -171,7 +171,7 @@ def test_a_version_1_run_that_lost_its_activations_on_several_gpus_is_outdated(b
 
 @each_version
 def test_the_stored_weights_and_export(sample, tmp_path):
-    export_run(str(sample / "results"), None, 8, 0.9, tmp_path)
+    export_run(str(sample / "results"), None, 8, 0.9, tmp_path, trust="full")
     now, stored = (
         safetensors.torch.load_file(folder / "model.safetensors") for folder in (tmp_path, sample / "export")
     )

@@ -28,8 +28,8 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> UserError:
     return UserError(f"Unknown {what} '{name}'. {hint}")
 
 
-def some(items: Iterable[object], most: int = 5) -> str:
+def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
     """The first few items, and how many more there are."""
     texts = [str(item) for item in items]
     more = f" and {len(texts) - most} more" if len(texts) > most else ""
-    return ", ".join(texts[:most]) + more
+    return separator.join(texts[:most]) + more

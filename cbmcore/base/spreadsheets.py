@@ -1,6 +1,15 @@
-"""Keeping a user's text from becoming a formula in a CSV file."""
+"""Keeping a user's text from becoming a formula in a CSV file, in a way that our own reader undoes."""
+
+import re
+
+DEFUSED = r"^'('*[=+\-@\t\r])"
+"""The start of a cell that has been given an apostrophe. The group is what it started with before."""
+_FORMULA = r"'*[=+\-@\t\r]"
+_HARMLESS = r"[+-](\d+\.?\d*|\.\d+)([eE][+-]?\d+)?|[+-]"
 
 
 def defused(value: object) -> object:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe. A number or a lone sign doesn't."""
+    if isinstance(value, str) and re.match(_FORMULA, value) and not re.fullmatch(_HARMLESS, value):
+        return f"'{value}"
+    return value

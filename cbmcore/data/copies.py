@@ -1,25 +1,36 @@
-"""Keeping identical inputs in one split. A model that has seen a test input can score on it by memory alone."""
+"""Keeping copies of an input in one split. A model that has seen a test input can score on it by memory alone."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import cached_json, digest, file_stamp
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import UserError, some
+from cbmcore.base.privacy import private
 from cbmcore.data.dataset import SPLITS, TEST, VAL, Dataset
 from cbmcore.data.inputs import ImageFiles, Inputs, Texts, Vectors, key_of
+from cbmcore.data.near_copies import near_copy_pairs
 
+Conflicts = Literal["refuse", "keep", "drop"]
 _LEAST_DISTINCT = 20
 _INDEPENDENT = "If the rows are independent all the same, add --set data.group=none."
 
 
-def with_copies_together(dataset: Dataset, keeps_its_split: bool) -> Dataset:
-    """Make identical inputs one subject. Where the given split separates them, leave the later split's copies out."""
-    first = first_copies(dataset.inputs)
+def with_copies_together(dataset: Dataset, keeps_its_split: bool, with_near_copies: bool = False) -> Dataset:
+    """Make copies one subject. Where the given split separates them, leave the later split's copies out.
+
+    All boxes of one image count as its copies.
+    """
+    inputs = dataset.inputs
+    first = first_copies(replace(inputs, boxes=None) if isinstance(inputs, ImageFiles) else inputs)
+    if with_near_copies and isinstance(inputs, ImageFiles):
+        first, notes = _with_near_copies(first, inputs)
+        dataset = dataset.noting(*notes)
     is_repeated = np.bincount(first, minlength=len(first))[first] > 1
     if not is_repeated.any():
         return dataset
@@ -43,6 +54,52 @@ def with_copies_together(dataset: Dataset, keeps_its_split: bool) -> Dataset:
     return replace(dataset, groups=same_subjects(first, dataset.groups), has_copies=True).noting(note)
 
 
+def _with_near_copies(first: Array, inputs: ImageFiles) -> tuple[Array, list[str]]:
+    """Join the rows whose files show one picture. Return the first row of each row's picture, and any note."""
+    originals = np.flatnonzero((first == np.arange(len(first))) & inputs.present())
+    pairs = originals[near_copy_pairs(inputs.take(originals).paths())]
+    if not len(pairs):
+        return first, []
+    pictures = _connected(pairs[:, 0], pairs[:, 1], len(first))[first]
+    example = private(" and ".join(np.asarray(inputs.names)[pairs[0]]))
+    note = (
+        f"{len(np.unique(pairs)):,} images are near copies of another, such as {example}, and count as the same input. "
+        "If they are different pictures, add --set data.near_copies=false."
+    )
+    _, first_rows, picture_of_each_row = np.unique(pictures, return_index=True, return_inverse=True)
+    if np.bincount(picture_of_each_row).max() > max(len(first) / 2, _LEAST_DISTINCT):
+        raise UserError(f"Most of the images look like one picture, so no test would be on unseen ones. {note}")
+    return first_rows[picture_of_each_row], [note]
+
+
+def with_conflicts_settled(dataset: Dataset, conflicts: Conflicts) -> Dataset:
+    """Refuse, keep or drop the rows that have the same input as a row of another class."""
+    if conflicts == "keep" or not dataset.is_classification or (conflicts == "refuse" and dataset.has_independent_rows):
+        return dataset
+    first = first_copies(dataset.inputs)
+    differing = np.flatnonzero(dataset.labels != dataset.labels[first])
+    if not differing.size:
+        return dataset
+    is_conflicting = np.isin(first, first[differing])
+    count = f"{is_conflicting.sum():,} of {len(dataset):,} rows have the same input as a row of another class"
+    if conflicts == "drop" and not is_conflicting.all():
+        return dataset.take(np.flatnonzero(~is_conflicting)).noting(f"{count}, and were dropped.")
+    rows = np.flatnonzero(first == first[differing[0]])
+    classes = some(dataset.target.values[label] for label in np.unique(dataset.labels[rows]))
+    raise UserError(
+        f"{count}. For example, {_shown(dataset.inputs, rows[0])} has the classes {classes}. If the rows come from "
+        "different people, name those in a column `rater`. Otherwise add --set data.conflicts=drop or keep."
+    )
+
+
+def _shown(inputs: Inputs, row: int) -> str:
+    if isinstance(inputs, Vectors):
+        return f"the input ({some(f'{value:g}' for value in inputs.values[row])})"
+    if isinstance(inputs, Texts):
+        return repr(inputs.values[row][:60])
+    return str(inputs.names[row]) if isinstance(inputs, ImageFiles) else f"image {row}"
+
+
 def _without_late_copies(dataset: Dataset, is_late: Array) -> Dataset:
     counts = []
     for split in (VAL, TEST):
@@ -60,12 +117,17 @@ def same_subjects(first: Array, groups: Array | None) -> Array:
     """Subjects that share an input become one."""
     if groups is None:
         return first
+    subjects = groups.max() + 1
+    return _connected(groups, subjects + first, subjects + first.max() + 1)[groups]
+
+
+def _connected(one_end: Array, other_end: Array, nodes: int) -> Array:
+    """Number the parts of a graph, and return each node's part."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
-    size = groups.max() + 1 + first.max() + 1
-    links = coo_array((np.ones(len(first), bool), (groups, groups.max() + 1 + first)), (size, size))
-    return connected_components(links, directed=False)[1][groups]
+    links = coo_array((np.ones(len(one_end), bool), (one_end, other_end)), (nodes, nodes))
+    return connected_components(links, directed=False)[1]
 
 
 def first_copies(inputs: Inputs) -> Array:
@@ -79,8 +141,7 @@ def first_copies(inputs: Inputs) -> Array:
     elif isinstance(inputs, Texts):
         rows, keys = np.arange(len(inputs)), inputs.values
     elif isinstance(inputs, ImageFiles):
-        rows = np.flatnonzero(inputs.present())
-        keys = _file_keys(inputs.take(rows).paths())
+        rows, keys = np.arange(len(inputs)), _image_keys(inputs)
     else:
         return first
     seen: dict[object, int] = {}
@@ -93,6 +154,13 @@ def _row_hashes(values: Array) -> Array:
     blocks = np.array_split(values, values.size // 2**20 + 1)
     # Adding 0 makes -0.0 the same as 0.0.
     return np.concatenate([(np.ascontiguousarray(block, np.float32) + 0).view(np.uint32) @ factors for block in blocks])
+
+
+def _image_keys(inputs: ImageFiles) -> Iterable[object]:
+    """An image is known by its file's bytes, or by its name if the file is missing, and by its box."""
+    keys, present = np.array(inputs.names, object), np.flatnonzero(inputs.present())
+    keys[present] = [f"\0{key}" for key in _file_keys(inputs.take(present).paths())]
+    return keys if inputs.boxes is None else zip(keys, map(tuple, inputs.boxes.tolist()), strict=True)
 
 
 def _file_keys(paths: list[Path]) -> list[str]:

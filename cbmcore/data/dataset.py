@@ -94,6 +94,10 @@ class Dataset:
     """Each rater's own answers, where the labels are their vote."""
     answer_rates: Array | None = None
     """[C, K] how often people say yes to each binary concept, for each class; NaN where that isn't known."""
+    times: Array | None = None
+    """[N] when each sample was taken, on any rising scale. Missing splits are then cut from the latest samples."""
+    reading: dict[str, Any] = field(default_factory=dict)
+    """How a table's columns were read. A model stores it, to read new tables in the same way."""
 
     def __post_init__(self) -> None:
         self._convert()
@@ -164,6 +168,7 @@ class Dataset:
             second_labels=None if self.second_labels is None else self.second_labels[rows],
             subgroups=tuple((variable, values[rows]) for variable, values in self.subgroups),
             ratings=self.ratings and self.ratings.take(rows),
+            times=None if self.times is None else self.times[rows],
         )
 
     def noting(self, *notes: str) -> Self:
@@ -271,6 +276,7 @@ class Dataset:
         files = list(map(str, self.inputs.names)) if isinstance(self.inputs, ImageFiles) else names_of(self.inputs)
         values = [variable.values for variable in (*self.concepts, *self.nuisances, self.target)]
         scoring = [self.positive_class, self.wanted_sensitivity, getattr(self.inputs, "decimal", "")]
+        scoring += [self.reading] if self.reading else []
         return digest(files, values, scoring, *(part for subgroup in self.subgroups for part in subgroup))
 
     @cached_property

@@ -5,17 +5,18 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from PIL import ExifTags, Image, ImageOps
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
+from cbmcore.data.dicom import read_dicom
+from cbmcore.data.planes import MOST_CHANNELS, Planes, Window, check_size, medical_library
+from cbmcore.data.tiff import read_tiff
 
-MAX_PIXELS = 80_000_000
 IMAGE_SUFFIXES = (
     ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".tif", ".tiff", ".webp", ".gif", ".avif", ".jp2", ".pgm", ".ppm",
     ".heic", ".heif", ".dcm", ".dicom", ".ima",
@@ -26,10 +27,10 @@ _OTHER_SUFFIXES = (
 )  # fmt: skip
 _HEIF_BRANDS = (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1")
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-_MOST_CHANNELS = 3
+_OPAQUE = 250
+_LEAST_LEVELS = 8  # An image with fewer different values, such as a mask, has no detail to lose.
 
-Window = tuple[float, float]
-"""The pixel values that become black and white."""
+FourthBand = Literal["", "alpha", "drop"]
 
 
 @dataclass(frozen=True)
@@ -42,45 +43,54 @@ class Decoding:
     """Whether the user set it. It then also takes the place of a DICOM file's own."""
     reads_pages: bool = True
     """If not, a TIFF file is its first page."""
-
-
-class Planes(NamedTuple):
-    """An image as the numbers that its file holds, where those aren't plain 8-bit pixels."""
-
-    values: Array
-    """[height, width, 1 to 3]"""
-    window: Window | None = None
-    """The file's own."""
-    is_inverted: bool = False
+    fourth_band: FourthBand = ""
+    """What to do with a fourth band. Unless this says, it is alpha only if it is opaque somewhere."""
+    refuses_misread_files: bool = False
+    """Set for an export of format 3 or earlier, which was trained on other pixels than such a file now gives."""
 
 
 class Depth(NamedTuple):
-    """What a dataset must know of each file to choose its window."""
+    """What a dataset must know of each file to choose its window, and to check that window."""
 
     extent: Window | None = None
     """Its least and greatest value, if it needs a window."""
     has_pages: bool = False
+    detail: Window | None = None
+    """The range of its values without the two extremes, if it has deep pixels with any detail."""
+    was_misread: bool = False
+    size: tuple[int, int] = (0, 0)
+    """Width and height."""
 
 
 def decode(path: Path, data: bytes, decoding: Decoding) -> Image.Image:
     """An upright RGB image. Transparent parts are shown on white."""
-    content = _read(path, data, decoding.reads_pages)
-    if isinstance(content, Planes):
-        return _as_image(path, content, decoding)
-    if content.has_transparency_data:
-        content = Image.alpha_composite(Image.new("RGBA", content.size, "white"), content.convert("RGBA"))
-    return content.convert("RGB")
+    content, _ = _read(path, data, decoding)
+    return _as_image(path, content, decoding) if isinstance(content, Planes) else _on_white(content)
 
 
-def depth_of(path: Path, data: bytes) -> Depth:
-    """Also checks that the whole file can be read."""
-    content = _read(path, data, reads_pages=True, roughly=True)
+def rough_view(path: Path, side: int) -> Image.Image:
+    """Return an RGB image of at least this side, quickly. Deep pixels go through a window of their own."""
+    content, _ = _read(path, path.read_bytes(), Decoding(fourth_band="drop"), side)
     if not isinstance(content, Planes):
-        return Depth()
-    has_pages = content.values.shape[2] > 1
-    if content.window or not (finite := content.values[np.isfinite(content.values)]).size:
-        return Depth(None, has_pages)
-    return Depth((float(finite.min()), float(finite.max())), has_pages)
+        return _on_white(content)
+    return _as_image(path, content, Decoding(window_of([_depth(content)]) or (0, 1)))
+
+
+def depth_of(path: Path, data: bytes, decoding: Decoding) -> Depth:
+    """Also checks that the whole file can be read."""
+    content, size = _read(path, data, decoding, least_side=1)
+    return (_depth(content) if isinstance(content, Planes) else Depth())._replace(size=size)
+
+
+def _depth(planes: Planes) -> Depth:
+    depth = Depth(has_pages=planes.values.shape[2] > 1, was_misread=planes.was_misread)
+    finite = planes.values[np.isfinite(planes.values)]
+    if not finite.size:
+        return depth
+    levels = np.unique(finite[:: finite.size // 10_000 + 1])
+    if len(levels) >= _LEAST_LEVELS:
+        depth = depth._replace(detail=(float(levels[1]), float(levels[-2])))
+    return depth if planes.window else depth._replace(extent=(float(finite.min()), float(finite.max())))
 
 
 def window_of(depths: list[Depth]) -> Window | None:
@@ -92,121 +102,105 @@ def window_of(depths: list[Depth]) -> Window | None:
     return low, high if high > low else low + 1
 
 
+def comes_out_blank(depth: Depth, decoding: Decoding) -> bool:
+    """Whether the dataset's window leaves fewer than two grey levels of an image's detail."""
+    if not (depth.detail and decoding.window and (depth.extent or decoding.is_window_given)):
+        return False
+    low, high = decoding.window
+    darkest, brightest = np.clip(depth.detail, low, high)
+    return bool(256 * (brightest - darkest) < 2 * (high - low))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
 def _as_image(path: Path, planes: Planes, decoding: Decoding) -> Image.Image:
+    if planes.was_misread and decoding.refuses_misread_files:
+        raise UserError(f"{path}: the release that made this model misread such files. Train the model again")
     window = decoding.window if decoding.is_window_given else planes.window or decoding.window
     if window is None:
         raise UserError(f"{path}: it has deep pixels, and the training images had 8 bits. Convert it as they were")
     low, high = window
-    levels = np.nan_to_num(256 * (planes.values.astype(np.float64) - low) / (high - low))
-    pixels = levels.clip(0, 255).astype(np.uint8)
-    pixels = 255 - pixels if planes.is_inverted else pixels
+    levels = 256 * (planes.values.astype(np.float64) - low) / (high - low)
+    pixels = np.nan_to_num(levels).clip(0, 255).astype(np.uint8)
+    if planes.is_inverted:
+        pixels = np.where(np.isnan(levels), pixels, 255 - pixels)
     if pixels.shape[2] == 1:
         return Image.fromarray(pixels[..., 0]).convert("RGB")
-    return Image.fromarray(np.pad(pixels, [(0, 0), (0, 0), (0, _MOST_CHANNELS - pixels.shape[2])]))
+    return Image.fromarray(np.pad(pixels, [(0, 0), (0, 0), (0, MOST_CHANNELS - pixels.shape[2])]))
 
 
-def _read(path: Path, data: bytes, reads_pages: bool, roughly: bool = False) -> Image.Image | Planes:
-    """`roughly` decodes a JPEG at an eighth of its size, which still reads every byte."""
+def _read(
+    path: Path, data: bytes, decoding: Decoding, least_side: int | None = None
+) -> tuple[Image.Image | Planes, tuple[int, int]]:
+    """Return the content, and its whole width and height. With `least_side`, a JPEG file is decoded at a fraction of
+    its size, which still reads every byte."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            if data[128:132] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom", ".ima"):
-                return _dicom(data)
-            if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS:
-                _library("pillow_heif", "HEIC").register_heif_opener()
-            return _with_pillow(data, reads_pages, roughly)
+            planes = _planes_of(path, data, decoding)
+            if planes is not None:
+                return planes, (planes.values.shape[1], planes.values.shape[0])
+            return _with_pillow(data, "alpha" if decoding.refuses_misread_files else decoding.fourth_band, least_side)
     except Image.UnidentifiedImageError:
         raise UserError(f"{path}: it is no image of a known format") from None
     except (OSError, SyntaxError, ValueError, RuntimeError, EOFError, Image.DecompressionBombError) as error:
         raise UserError(f"{path}: {' '.join(str(error).split())[:300]}") from None
 
 
-def _library(name: str, needed_for: str) -> Any:
-    try:
-        return import_module(name)
-    except ImportError:
-        raise OSError(f"{needed_for} needs an extra. In cbmsweep's folder, run: pip install '.[medical]'") from None
+def _planes_of(path: Path, data: bytes, decoding: Decoding) -> Planes | None:
+    """Read a file that Pillow can't, or would change. Return None for any other."""
+    if data[128:132] == b"DICM" or path.suffix.lower() in (".dcm", ".dicom", ".ima"):
+        return read_dicom(data, uses_own_window=not decoding.is_window_given)
+    if data[4:8] == b"ftyp" and data[8:12] in _HEIF_BRANDS:
+        medical_library("pillow_heif", "HEIC").register_heif_opener()
+    if not decoding.reads_pages:
+        return None
+    if data[:4] in _TIFF_STARTS:
+        return read_tiff(data, drops_fourth_band=decoding.fourth_band == "drop")
+    return _deep_colour(data)
 
 
-def _check_size(width: int, height: int, channels: int = 1) -> None:
-    if width * height > MAX_PIXELS:
-        raise OSError(f"{width} x {height} is over the limit of {MAX_PIXELS:,} pixels")
-    if channels > _MOST_CHANNELS:
+def _deep_colour(data: bytes) -> Planes | None:
+    """Pillow keeps only the top 8 bits of deep colour, which leaves 12-bit values in 16 bits nearly black."""
+    is_png = data.startswith(b"\x89PNG") and data[24:26] in (b"\x10\x02", b"\x10\x04", b"\x10\x06")
+    header = data.find(b"ihdr", 0, 200) if data[4:8] == b"jP  " else -1
+    is_jpeg_2000 = header > 0 and data[header + 13] > 1 and data[header + 14] & 127 > 7
+    if not is_png and not is_jpeg_2000:
+        return None
+    import imagecodecs
+
+    with Image.open(io.BytesIO(data)) as file:
+        check_size(*file.size)
+    values: Array = imagecodecs.png_decode(data) if is_png else imagecodecs.jpeg2k_decode(data)
+    return Planes(values[..., :-1] if values.shape[2] in (2, 4) else values, was_misread=is_jpeg_2000)
+
+
+def _with_pillow(
+    data: bytes, fourth_band: FourthBand, least_side: int | None
+) -> tuple[Image.Image | Planes, tuple[int, int]]:
+    with Image.open(io.BytesIO(data)) as file:
+        check_size(*file.size)
+        whole = file.size
+        if least_side:
+            file.draft(None, (least_side, least_side))
+        is_turned = file.format != "TIFF" and file.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        image: Any = ImageOps.exif_transpose(file)
+    size = whole[::-1] if is_turned else whole
+    if image.mode.startswith(("I", "F")):
+        return Planes(np.asarray(image)[..., None]), size
+    if image.mode != "RGBA" or fourth_band == "alpha":
+        return image, size
+    if fourth_band == "drop":
+        return image.convert("RGB"), size
+    if image.getchannel("A").getextrema()[1] < _OPAQUE:
         raise OSError(
-            f"it has {channels} pages or channels, and a network reads {_MOST_CHANNELS}. Save the three that matter, "
-            "or a projection, or each slice as a file of its own"
+            "its fourth band is nowhere opaque, so it may be no alpha. In training, --set data.fourth_band=drop reads "
+            "the other three, and data.fourth_band=alpha shows it on white"
         )
-
-
-def _with_pillow(data: bytes, reads_pages: bool, roughly: bool) -> Image.Image | Planes:
-    try:
-        file = Image.open(io.BytesIO(data))
-    except Image.UnidentifiedImageError:
-        if data[:4] in _TIFF_STARTS:  # Such as one with float or many channels.
-            return _samples_of(data, "tiff")
-        raise
-    with file:
-        _check_size(*file.size)
-        if reads_pages and _loses_samples(file):
-            return _samples_of(data, str(file.format).lower())
-        if roughly:
-            file.draft(None, (1, 1))
-        if reads_pages and file.format == "TIFF" and len(pages := _pages(file)) > 1:
-            values = np.dstack([np.asarray(page.convert("L") if page.mode in "1P" else page) for page in pages])
-            _check_size(*file.size, values.shape[2])
-            return Planes(values, (0, 256) if values.dtype == np.uint8 else None)
-        file.seek(file.tell() if file.format == "HEIF" else 0)
-        image = ImageOps.exif_transpose(file)
-    return Planes(np.asarray(image)[..., None]) if image.mode.startswith(("I", "F")) else image
-
-
-def _pages(file: Any) -> list[Image.Image]:
-    """A smaller page is a preview or a level of a pyramid."""
-    size = file.size
-    _check_size(file.width, file.height, sum(page.size == size for page in ImageSequence.Iterator(file)))
-    return [ImageOps.exif_transpose(page) for page in ImageSequence.Iterator(file) if page.size == size]
-
-
-def _loses_samples(file: Any) -> bool:
-    """Pillow keeps only the top 8 bits of deep colour, and drops a TIFF's further channels."""
-    if file.format == "TIFF":
-        bits, samples = file.tag_v2.get(258, (1,)), file.tag_v2.get(277, 1)
-        return samples > len(file.getbands()) or (samples > 1 and max(bits) > 8)
-    return file.format == "PNG" and file.mode in ("RGB", "RGBA", "LA") and ";16" in str(file.tile[0].args)
-
-
-def _samples_of(data: bytes, kind: str) -> Planes:
-    codecs = _library("imagecodecs", "An image with deep colour or unusual channels")
-    values = np.atleast_3d(codecs.png_decode(data) if kind == "png" else codecs.tiff_decode(data, index=None))
-    if kind == "png" and values.shape[2] in (2, 4):
-        values = values[..., :-1]  # Without its alpha.
-    if values.ndim > 3:
-        _check_size(1, 1, max(int(np.prod(sorted(values.shape)[:-2])), _MOST_CHANNELS + 1))
-    values = np.moveaxis(values, 0, 2) if values.shape[0] < min(values.shape[1:]) else values
-    _check_size(values.shape[1], values.shape[0], values.shape[2])
-    return Planes(values, (0, 256) if values.dtype == np.uint8 else None)
-
-
-def _dicom(data: bytes) -> Planes:
-    pydicom = _library("pydicom", "DICOM")
-    try:
-        file = pydicom.dcmread(io.BytesIO(data), force=True)
-        frames, samples = int(file.get("NumberOfFrames") or 1), file.SamplesPerPixel
-        _check_size(file.Columns, file.Rows, frames * samples)
-        stored, kind = file.pixel_array, file.PhotometricInterpretation
-    except (AttributeError, KeyError, TypeError, pydicom.errors.InvalidDicomError) as error:
-        raise OSError(f"it is no DICOM image ({error})") from None
-    if kind == "PALETTE COLOR":
-        stored = pydicom.pixels.apply_color_lut(stored, file)
-        return Planes(stored, (0, 2 ** (8 * stored.itemsize)))
-    if samples > 1:
-        return Planes(stored, (0, 2**file.BitsStored))
-    values = pydicom.pixels.apply_modality_lut(stored, file)
-    values = np.moveaxis(values, 0, 2) if frames > 1 else values[..., None]
-    window: Window | None = (0, 256) if values.dtype == np.uint8 else None
-    if file.get("WindowCenter") is not None and file.get("WindowWidth"):
-        centre, width = (float(np.ravel(value)[0]) for value in (file.WindowCenter, file.WindowWidth))
-        window = centre - width / 2, centre + width / 2
-    return Planes(values, window, is_inverted=kind == "MONOCHROME1")
+    return image, size
 
 
 def is_hidden(path: Path) -> bool:

@@ -6,9 +6,11 @@ from itertools import islice
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from cbmcore.base.errors import UserError
+from cbmcore.base.spreadsheets import DEFUSED
 from cbmcore.data.text_table import TITLE_ROWS, Layout, TextTable, check_size, header_of, missing_header, tidy
 
 _SEPARATORS = ",;\t|"
@@ -50,7 +52,11 @@ def read_delimited(path: Path, data: bytes, layout: Layout) -> TextTable:
                 f"{path}, row {above + row.number}: {row.actual_columns} cells under a header of {width} "
                 f"('{row.text[:60]}'). Complete or remove the row, and quote values that contain {separator!r}."
             )
-    return tidy(path, header.names, columns, above + 1, [above + row.number for row in odd_rows])
+    names = header.names
+    if re.search(rb"'[=+\-@]", data):
+        names = [re.sub(DEFUSED, r"\1", name) for name in names]
+        columns = [pc.replace_substring_regex(column, DEFUSED, r"\1") for column in columns]
+    return tidy(path, layout, names, columns, above + 1, [above + row.number for row in odd_rows])
 
 
 def _parse(data: pa.Buffer, separator: str, width: int) -> tuple[list[pa.ChunkedArray], list[pyarrow.csv.InvalidRow]]:

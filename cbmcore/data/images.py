@@ -19,7 +19,7 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.cache import cached_rows, digest
 from cbmcore.base.progress import progress
 from cbmcore.data.decoding import Decoding
-from cbmcore.data.inputs import Fit, ImageArray, ImageFiles, open_unchanged
+from cbmcore.data.inputs import Fit, ImageArray, ImageFiles, Region, open_image
 
 T = TypeVar("T")
 Shape = tuple[int, int]
@@ -48,9 +48,13 @@ class Preprocessing:
 
     def key(self) -> dict[str, Any]:
         """What the caches hash."""
-        return {
-            name: value for name, value in asdict(self).items() if name != "decoding" or self.decoding != Decoding()
-        }
+        fields = asdict(self)
+        decoding = fields.pop("decoding")
+        del decoding["refuses_misread_files"]  # It changes no pixel.
+        if not decoding["fourth_band"]:
+            del decoding["fourth_band"]
+        is_plain = replace(self.decoding, refuses_misread_files=False) == Decoding()
+        return fields if is_plain else fields | {"decoding": decoding}
 
     @property
     def stored(self) -> Shape:
@@ -135,10 +139,11 @@ def _jitter_and_flip(images: Tensor, draws: Tensor) -> Tensor:
 
 def _file_chunks(inputs: ImageFiles, decoding: Decoding, convert: Callable[[Image.Image], T]) -> Iterator[list[T]]:
     """The next chunk is decoded while the caller works on this one."""
-    files = list(zip(inputs.paths(), inputs.contents, strict=True))
+    files = list(zip(inputs.samples(), inputs.file_keys, strict=True))
 
-    def load(file: tuple[Path, str]) -> T:
-        return convert(open_unchanged(*file, decoding))
+    def load(file: tuple[Path | Region, str]) -> T:
+        sample, key = file
+        return convert(open_image(sample, decoding, key))
 
     with ThreadPoolExecutor() as pool:
         ahead = pool.map(load, files[:_CHUNK])

@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, astuple, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
+from pydantic import TypeAdapter
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import cached_json, digest, file_stamp
@@ -18,6 +19,17 @@ from cbmcore.base.progress import progress
 from cbmcore.data.decoding import Decoding, Depth, decode, depth_of
 
 Fit = Literal["crop", "stretch", "pad"]
+
+
+class Region(NamedTuple):
+    """A box within an image file."""
+
+    path: Path
+    box: tuple[int, int, int, int]
+    """Left, top, right and bottom, in pixels."""
+
+    def __str__(self) -> str:
+        return str(self.path)
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,12 +104,16 @@ class ImageFiles:
     decoding: Decoding = field(default_factory=Decoding)
     fit: Fit | None = None
     """How each whole image is made to fit the network. None takes the backbone's own crop."""
+    boxes: Array | None = None
+    """[N, 4] left, top, right and bottom in pixels, if each sample is only that part of its image."""
 
     def __len__(self) -> int:
         return len(self.names)
 
     def take(self, rows: Array) -> Self:
-        taken = replace(self, names=np.asarray(self.names)[rows])
+        taken = replace(
+            self, names=np.asarray(self.names)[rows], boxes=None if self.boxes is None else self.boxes[rows]
+        )
         if "_scan" in vars(self):  # The files are known by the bytes that they had when they were first read.
             vars(taken)["_scan"] = [self._scan[row] for row in np.arange(len(self))[rows]]
         return taken
@@ -110,6 +126,11 @@ class ImageFiles:
     def paths(self) -> list[Path]:
         return [self.root / name for name in self.names]
 
+    def samples(self) -> list[Path | Region]:
+        if self.boxes is None:
+            return list(self.paths())
+        return [Region(path, tuple(box)) for path, box in zip(self.paths(), self.boxes.tolist(), strict=True)]
+
     def present(self) -> Array:
         return np.array([path.is_file() for path in self.paths()], bool)
 
@@ -117,14 +138,21 @@ class ImageFiles:
     def _scan(self) -> list[tuple[str, Depth]]:
         """Every image is decoded once, and again only if a file changes."""
         paths = self.paths()
-        stamp = digest([file_stamp(path) for path in paths])
-        stored = cached_json(f"checked/{stamp}.json", lambda: _check(paths))
-        return [(key, Depth(extent and tuple(extent), has_pages)) for key, (extent, has_pages) in stored]
+        settings = replace(self.decoding, window=None)
+        stamp = digest([file_stamp(path) for path in paths], astuple(settings))
+        stored = cached_json(f"checked/{stamp}.json", lambda: _check(paths, settings))
+        return TypeAdapter(list[tuple[str, Depth]]).validate_python(stored)
+
+    @property
+    def file_keys(self) -> list[str]:
+        """A key of each file's bytes."""
+        return [key for key, _ in self._scan]
 
     @cached_property
     def contents(self) -> list[str]:
-        """A key of each file's bytes."""
-        return [key for key, _ in self._scan]
+        """A key of each sample: of its file's bytes, of its box, and of the reader where that has changed."""
+        keys = [digest(key, "read by format 4") if depth.was_misread else key for key, depth in self._scan]
+        return keys if self.boxes is None else list(map(digest, keys, self.boxes.tolist()))
 
     @property
     def depths(self) -> list[Depth]:
@@ -132,8 +160,12 @@ class ImageFiles:
 
     @cached_property
     def fingerprint(self) -> str:
-        settings = {"fit": self.fit, "window": self.decoding.window, "given": self.decoding.is_window_given}
-        settings |= {"pages": any(depth.has_pages for depth in self.depths)}
+        settings: dict[str, object] = {
+            "fit": self.fit,
+            "window": self.decoding.window,
+            "given": self.decoding.is_window_given,
+        }
+        settings |= {"pages": any(depth.has_pages for depth in self.depths), "band": self.decoding.fourth_band}
         return digest(self.contents, *filter(None, [{name: value for name, value in settings.items() if value}]))
 
 
@@ -189,23 +221,28 @@ def _read(path: Path) -> bytes:
         raise UserError(f"{path}: {error.strerror}") from None
 
 
-def open_image(path: Path, decoding: Decoding) -> Image.Image:
-    return decode(path, _read(path), decoding)
-
-
-def open_unchanged(path: Path, key: str, decoding: Decoding) -> Image.Image:
-    """Open an image whose bytes must still have this key, since what is computed from it is cached under the key."""
-    if key_of(data := _read(path)) != key:
+def open_image(sample: Path | Region, decoding: Decoding, key: str | None = None) -> Image.Image:
+    """Decode an image, or a box of one. If its file's `key` is given, the bytes must still have it, since what is
+    computed from them is cached under that key."""
+    path = sample.path if isinstance(sample, Region) else sample
+    data = _read(path)
+    if key and key_of(data) != key:
         raise UserError(f"{path} has changed since the data was loaded. Run the command again.")
-    return decode(path, data, decoding)
+    image = decode(path, data, decoding)
+    if not isinstance(sample, Region):
+        return image
+    left, top, right, bottom = sample.box
+    if left >= image.width or top >= image.height:
+        raise UserError(f"{path}: the box {list(sample.box)} lies outside its {image.width} x {image.height} pixels.")
+    return image.crop((max(left, 0), max(top, 0), min(right, image.width), min(bottom, image.height)))
 
 
-def _check(paths: list[Path]) -> list[tuple[str, Depth]]:
+def _check(paths: list[Path], decoding: Decoding) -> list[tuple[str, Depth]]:
     problems: list[str] = []
 
     def check(path: Path) -> tuple[str, Depth]:
         try:
-            return key_of(data := _read(path)), depth_of(path, data)
+            return key_of(data := _read(path)), depth_of(path, data, decoding)
         except UserError as error:
             problems.append(str(error))
             return "", Depth()
@@ -213,5 +250,7 @@ def _check(paths: list[Path]) -> list[tuple[str, Depth]]:
     with ThreadPoolExecutor() as pool:
         found = list(progress(pool.map(check, paths), "Checking images", len(paths)))
     if problems:
-        raise UserError(f"{len(problems)} image(s) can't be read: {some(sorted(problems), 20)}")
+        raise UserError(
+            f"{len(problems)} image(s) can't be read: {some(sorted(problems), 20 if len(problems) <= 20 else 3)}"
+        )
     return found

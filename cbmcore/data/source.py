@@ -12,17 +12,17 @@ import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
 from cbmcore.base.errors import UserError, some, unknown
-from cbmcore.base.privacy import private
 from cbmcore.base.registry import Registry, is_builtin
 from cbmcore.base.section import Formerly, Mark, Section
 from cbmcore.data.ablations import with_concept_fraction, with_concept_noise, with_test_noise, with_train_fraction
 from cbmcore.data.copies import with_copies_together
 from cbmcore.data.dataset import INDEPENDENT, SPLITS, TEST, VAL, Dataset, group_ids
-from cbmcore.data.decoding import Decoding, window_of
-from cbmcore.data.inputs import Fit, ImageFiles
+from cbmcore.data.decoding import FourthBand
+from cbmcore.data.image_checks import present, with_decoding
+from cbmcore.data.inputs import Fit
 from cbmcore.data.sizes import check_width
 from cbmcore.data.splits import cut, places, refuse_broken_groups, strata, with_fold
-from cbmcore.data.words import NUMBER, first_match, fold, listed
+from cbmcore.data.words import NUMBER, fold, listed, same_value
 
 Names = Annotated[
     str, BeforeValidator(lambda given: ",".join(given) if isinstance(given, list | tuple) else given), Mark.LIST
@@ -62,6 +62,13 @@ class DataSource(Section):
     window: Annotated[str, AfterValidator(_checked_window)] = ""
     """`LOW,HIGH`: the values of 16-bit, float and DICOM pixels that become black and white. Default: a DICOM file's own
     window, or else the range of the training images."""
+    fourth_band: FourthBand = ""
+    """What an image's fourth band is: `alpha`, or something to `drop`, such as infrared. Default: alpha if it is opaque
+    anywhere, and otherwise the image is refused."""
+    near_copies: Annotated[bool, Formerly(False), Mark.NOT_IN_ID] = True
+    """Whether your own images count as copies if they are one picture, though flipped, brightened or encoded again."""
+    missing_images: Annotated[Literal["refuse", "drop"], Formerly("drop"), Mark.NOT_IN_ID] = "refuse"
+    """What becomes of your own data if most of its images are missing. Up to half are dropped, with a note."""
     positive: Annotated[str, Mark.NOT_IN_ID] = ""
     """Of two classes, the one that matters, such as the disease. Default: the rarer one."""
     sensitivity: Annotated[float | None, Mark.NOT_IN_ID] = Field(None, gt=0, le=1)
@@ -178,12 +185,15 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
         dataset = dataset.keep_concepts(np.isin(groups, order[: source.keep_groups]))
     check_width(dataset)
     folds = source.common("folds")
+    if dataset.times is not None and (source.has_draws or {VAL, TEST} <= set(np.unique(dataset.split))):
+        raise UserError("`time` cuts the splits, so it can't go with data.folds, data.resample or three given splits.")
     if _has_independent_rows(source, dataset):
         dataset = replace(dataset, groups=None)
     else:
         if not folds:
             refuse_broken_groups(dataset)
-        dataset = with_copies_together(dataset, keeps_its_split=not folds)
+        near_copies = source.common("near_copies") and not source.is_built_in
+        dataset = with_copies_together(dataset, keeps_its_split=not folds, with_near_copies=near_copies)
     if folds:
         return with_fold(dataset, folds, (source.draw or 0) % folds, source.split_seed)
     if not (dataset.split == TEST).any():
@@ -217,19 +227,30 @@ def with_validation(source: DataSource, dataset: Dataset) -> Dataset:
 def load_dataset(source: DataSource, path: Path | None) -> Dataset:
     """The rows whose image exists, in three splits."""
     source = source.drawn()
-    dataset = with_validation(source, present(load_annotations(source, path)))
-    if source.max_classes is not None and dataset.is_classification:
-        kept = np.isin(dataset.labels, np.unique(dataset.labels)[: source.max_classes])
-        dataset = dataset.take(np.flatnonzero(kept))
-    if source.max_per_class is not None:
-        place, _ = places(strata(dataset) * len(SPLITS) + dataset.split, [source.split_seed, 0])
-        dataset = dataset.take(np.flatnonzero(place < source.max_per_class))
-        dataset = dataset.noting(f"At most {source.max_per_class} samples per class and split were used.")
-    dataset = _without_empty_classes(dataset)
+    may_lack_most = source.is_built_in or source.common("missing_images") == "drop"
+    dataset = present(load_annotations(source, path), may_lack_most)
+    dataset = _without_empty_classes(limited(source, with_validation(source, dataset)))
     for split in SPLITS:
         if len(dataset.rows(split)) < 2:
             raise UserError(f"The {split} split has fewer than 2 of the {len(dataset)} samples. Add rows, or subjects.")
-    return ablated(source, with_positive_class(source, _with_decoding(source, dataset)))
+    window = [float(end) for end in listed(source.common("window"))]
+    fit: Fit = source.common("fit") or ("crop" if source.is_built_in else "stretch")
+    dataset = with_decoding(dataset, (window[0], window[1]) if window else None, source.common("fourth_band"), fit)
+    return ablated(source, with_positive_class(source, dataset))
+
+
+def limited(source: DataSource, dataset: Dataset) -> Dataset:
+    """Apply `data.max_classes` and `data.max_per_class`."""
+    if source.max_classes is not None:
+        if not dataset.is_classification:
+            raise UserError("data.max_classes is for classes, and the target is continuous.")
+        kept = np.isin(dataset.labels, np.unique(dataset.labels)[: source.max_classes])
+        dataset = _without_empty_classes(dataset.take(np.flatnonzero(kept)))
+    if source.max_per_class is not None:
+        place, _ = places(strata(dataset) * len(SPLITS) + dataset.split, [source.drawn().split_seed, 0])
+        dataset = dataset.take(np.flatnonzero(place < source.max_per_class))
+        dataset = dataset.noting(f"At most {source.max_per_class} samples per class and split were used.")
+    return dataset
 
 
 def with_positive_class(source: DataSource, dataset: Dataset) -> Dataset:
@@ -239,7 +260,7 @@ def with_positive_class(source: DataSource, dataset: Dataset) -> Dataset:
     if len(classes) != 2:
         has = f"has {len(classes)} classes: {some(classes, 20)}" if classes else "is continuous"
         raise UserError(f"data.positive and data.sensitivity are for two classes, and the target {has}.")
-    if name and (name := first_match(name, list(classes))) is None:
+    if name and (name := same_value(name, classes)) is None:
         raise UserError(f"data.positive={source.common('positive')} is no class. The classes are: {some(classes)}.")
     return replace(dataset, positive_class=name, wanted_sensitivity=sensitivity)
 
@@ -256,21 +277,6 @@ def _with_subgroups(dataset: Dataset, names: list[str]) -> Dataset:
     return replace(dataset, subgroups=tuple(known[fold(name)] for name in names))
 
 
-def _with_decoding(source: DataSource, dataset: Dataset) -> Dataset:
-    if not isinstance(inputs := dataset.inputs, ImageFiles):
-        return dataset
-    depths, given = inputs.depths, [float(end) for end in listed(source.common("window"))]
-    window = (given[0], given[1]) if given else window_of([depths[row] for row in dataset.rows("train")])
-    fit: Fit = source.common("fit") or ("crop" if source.is_built_in else "stretch")
-    inputs = inputs.read_with(Decoding(window, is_window_given=bool(given)), None if fit == "crop" else fit)
-    if window is None and (deep := sum(depth.extent is not None for depth in depths)):
-        raise UserError(
-            f"{deep:,} image(s) have deep pixels, and no training image has. Give --set data.window=LOW,HIGH."
-        )
-    notes = [f"Deep pixels run from black at {window[0]:g} to white at {window[1]:g}."] if window else []
-    return replace(dataset, inputs=inputs).noting(*notes)
-
-
 def ablated(source: DataSource, dataset: Dataset) -> Dataset:
     seed = source.drawn().split_seed
     if chance := source.common("concept_noise"):  # First, so that every share of train has the same wrong labels.
@@ -282,17 +288,6 @@ def ablated(source: DataSource, dataset: Dataset) -> Dataset:
     if share := source.common("test_noise"):
         dataset = with_test_noise(dataset, share)
     return dataset
-
-
-def present(dataset: Dataset) -> Dataset:
-    if not isinstance(dataset.inputs, ImageFiles) or (present := dataset.inputs.present()).all():
-        return dataset
-    example = dataset.inputs.root / dataset.inputs.names[present.argmin()]
-    if not present.any():
-        raise UserError(f"None of the {len(dataset):,} images exists. The first should be at {example}.")
-    note = f"Partial copy: {(~present).sum():,} of {len(dataset):,} rows have no image and were left out"
-    note += f": {private(some(np.asarray(dataset.inputs.names)[~present], 3))}."
-    return dataset.take(np.flatnonzero(present)).noting(note)
 
 
 def require_two_classes(dataset: Dataset) -> None:

@@ -1,4 +1,4 @@
-"""Cutting splits and folds: seeded, stratified by class, and never through a subject."""
+"""Cutting splits and folds: seeded and stratified by class, or else in order of time, and never through a subject."""
 
 from dataclasses import replace
 
@@ -23,9 +23,11 @@ def places(strata: Array, seed: list[int]) -> tuple[Array, Array]:
 
 
 def cut(dataset: Dataset, into: int, fraction: float, seed: int) -> Dataset:
-    """Move a share of train into another split. Each class keeps a training sample."""
+    """Move a share of train into another split. Unless that is by time, each class keeps a training sample."""
     rows = np.flatnonzero(dataset.split == TRAIN)
-    if dataset.groups is None:
+    if dataset.times is not None:
+        moved = _latest(dataset.times[rows], rows if dataset.groups is None else dataset.groups[rows], fraction)
+    elif dataset.groups is None:
         place, size = places(strata(dataset)[rows], [seed, into])
         moved = place < np.minimum(np.round(size * fraction), size - 1)
     else:
@@ -33,6 +35,17 @@ def cut(dataset: Dataset, into: int, fraction: float, seed: int) -> Dataset:
     split = dataset.split.copy()
     split[rows[moved]] = into
     return replace(dataset, split=split)
+
+
+def _latest(times: Array, groups: Array, fraction: float) -> Array:
+    """Return [N] a mask of about the latest `fraction`. A subject goes by its last time. Ties stay together."""
+    last = np.full(groups.max() + 1, -np.inf)
+    np.maximum.at(last, groups, times)
+    starts, counts = np.unique(last[groups], return_counts=True)
+    if len(starts) < 2:
+        raise UserError("The subjects that are left to train on all have one `time`, so no split can be cut by it.")
+    moved_from_each = counts[::-1].cumsum()[::-1][1:]
+    return last[groups] >= starts[1 + np.abs(moved_from_each - fraction * len(times)).argmin()]
 
 
 def subjects(groups: Array, labels: Array) -> tuple[Array, Array, Array]:

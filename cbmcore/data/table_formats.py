@@ -34,7 +34,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".jsonl"
 
 
 def read_table(path: Path, layout: Layout) -> TextTable:
-    """Rows above the header, a row of units below it, and empty rows are skipped."""
+    """Rows above the header, and empty rows, are skipped."""
     try:
         match table_files.format_of(path):
             case ".parquet":
@@ -83,12 +83,17 @@ def _parquet(path: Path, layout: Layout) -> TextTable:
         is_number = pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
         return pc.replace_substring(text, ".", ",") if is_number and layout.decimal == "comma" else text
 
-    return tidy(path, [table.column_names[i] for i in kept], [as_text(table.column(i)) for i in kept], 1)
+    return tidy(path, layout, [table.column_names[i] for i in kept], [as_text(table.column(i)) for i in kept], 1)
 
 
 def _records(path: Path, layout: Layout) -> TextTable:
     """A list of objects, or one object a line."""
     text = text_of(path, layout)
+    if text.lstrip().startswith("{") and all(f'"{key}"' in text for key in ("images", "annotations", "category_id")):
+        raise UserError(
+            f"{path} is in COCO's format, which cbmsweep doesn't read. Save a table with a row for each annotation, "
+            "and name its corners under `box` in a description."
+        )
     if not text.lstrip().startswith("["):
         text = f"[{','.join(filter(str.strip, text.split(chr(10))))}]"
     records = json.loads(text, parse_float=_Number)
@@ -97,7 +102,7 @@ def _records(path: Path, layout: Layout) -> TextTable:
     names = list(dict.fromkeys(name for record in records for name in record))
     cells = ([record.get(name) for record in records] for name in names)
     texts = ([_as_text(str(cell).lower() if isinstance(cell, bool) else cell, layout) for cell in c] for c in cells)
-    return tidy(path, names, [pa.chunked_array([column]) for column in texts], 1)
+    return tidy(path, layout, names, [pa.chunked_array([column]) for column in texts], 1)
 
 
 class _Number(float):
@@ -122,7 +127,7 @@ def _workbook(path: Path, layout: Layout) -> TextTable:
         raise missing_header(path, layout)
     names, above = header
     columns = [pa.chunked_array([[row[place] for row in rows[above:]]], pa.string()) for place in range(width)]
-    table = tidy(path, names, columns, above + 1)
+    table = tidy(path, layout, names, columns, above + 1)
     if len(sheets) == 1 or layout.sheet is not None:
         return table
     note = f"Of {len(sheets)} sheets, {private(repr(chosen))} was read. `sheet:` names another."

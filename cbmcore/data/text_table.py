@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -44,6 +44,8 @@ class TextTable:
     """Stripped text, empty where a cell is empty. A Parquet column of lists, records or bytes keeps its type."""
     places: dict[str, Places]
     notes: tuple[str, ...] = ()
+    doubts: Mapping[int, str] = field(default_factory=dict)
+    """By position, why a row may be no sample. Only a `Layout` that keeps doubtful rows gives any."""
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
@@ -74,6 +76,9 @@ class Layout:
     """How the command at hand names an encoding, if it can, such as `--encoding `."""
     header_advice: str = ""
     """What to do in that command if no header is found."""
+    skip_rows: Sequence[str] | None = None
+    """As in a description. Without it, a row that may hold units or totals is refused."""
+    keeps_doubtful_rows: bool = False
 
 
 def check_size(what: object, rows: int, columns: int) -> None:
@@ -139,9 +144,14 @@ def _is_row_number(name: str, column: pa.ChunkedArray) -> bool:
 
 
 def tidy(
-    path: Path, header: list[str], columns: list[pa.ChunkedArray], first: int, skipped: Sequence[int] = ()
+    path: Path,
+    layout: Layout,
+    header: list[str],
+    columns: list[pa.ChunkedArray],
+    first: int,
+    skipped: Sequence[int] = (),
 ) -> TextTable:
-    """Name the columns, and leave out what is no sample. `first` is the first row's number, and `skipped` has the
+    """Name the columns, and leave out empty rows. `first` is the first row's number, and `skipped` has the
     numbers of the rows that aren't in `columns`."""
     check_size(path, len(columns[0]), len(header))
     lines = np.setdiff1d(first + np.arange(len(columns[0]) + len(skipped)), skipped)
@@ -168,21 +178,33 @@ def tidy(
         raise UserError(f"{path} has {which}. Rename or delete one.")
     if not filled.any():
         raise UserError(f"{path} has a header and no rows.")
-    if _starts_with_units(list(named.values()), np.flatnonzero(filled)[:_ROWS_BELOW_UNITS]):
-        notes += (f"Row {lines[filled.argmax()]} of {private(path.name)} holds units, and was skipped.",)
-        filled[filled.argmax()] = False
-    if _ends_with_totals(list(named.values()), last := int(np.flatnonzero(filled)[-1])) and filled.sum() > 1:
-        notes += (f"Row {lines[last]} of {private(path.name)} holds totals, and was skipped.",)
-        filled[last] = False
     table = TextTable(named, dict.fromkeys(named, Places((path.name,), np.zeros(len(lines), np.int8), lines)), notes)
-    return table if filled.all() else table.take(np.flatnonzero(filled))
+    rows = np.flatnonzero(filled)
+    if layout.skip_rows is not None:
+        rows = rows[int("first" in layout.skip_rows) : len(rows) - ("last" in layout.skip_rows)]
+    if len(rows) < len(filled):
+        table = table.take(rows)
+    return table if layout.skip_rows is not None else _with_doubts(table, layout)
 
 
-def _starts_with_units(columns: list[pa.ChunkedArray], rows: Array) -> bool:
+def _with_doubts(table: TextTable, layout: Layout) -> TextTable:
+    columns, last = list(table.columns.values()), len(table) - 1
+    doubts = {0: "units"} if _starts_with_units(columns) else {}
+    doubts |= {last: "totals"} if last and _ends_with_totals(columns, last) else {}
+    if doubts and not layout.keeps_doubtful_rows:
+        rows = " and ".join(f"{next(iter(table.places.values()))[row]} may hold {what}" for row, what in doubts.items())
+        ends = ", ".join("last" if row else "first" for row in doubts)
+        raise UserError(
+            f"{rows}. Delete it, or put `skip_rows: [{ends}]` in a description. If it is a sample, put `skip_rows: []`."
+        )
+    return replace(table, doubts=doubts)
+
+
+def _starts_with_units(columns: list[pa.ChunkedArray]) -> bool:
     """Whether the first row has a word above some column of numbers, and no cell like those below it."""
     has_unit = False
-    for column in filter(is_text, columns if len(rows) > 2 else ()):
-        first, *below = map(fold, column.slice(0, rows[-1] + 1).take(rows).to_pylist())
+    for column in filter(is_text, columns if len(columns[0]) > 2 else ()):
+        first, *below = map(fold, column[:_ROWS_BELOW_UNITS].to_pylist())
         if first in MISSING:
             continue
         if first in below or re.match(r"[-+.,]?\d[\d\s.,]*$", first) or truth_value(first) is not None:

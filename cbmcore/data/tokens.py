@@ -1,9 +1,11 @@
 """From texts to the token ids that an encoder reads."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +16,19 @@ from cbmcore.data.inputs import Texts
 
 PADDING = -1
 _CHUNK = 2048
+
+
+class Survey(NamedTuple):
+    """What a tokeniser makes of some texts."""
+
+    longest: int
+    """The most tokens that a text keeps."""
+    cut: int
+    """How many texts are too long."""
+    unread: list[int]
+    """The positions of the texts most of whose letters become the unknown token."""
+    unknown_share: float
+    """Of all tokens, without those that the tokeniser adds."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +50,23 @@ class Tokeniser:
         tokeniser.enable_truncation(self.max_tokens)
         return tokeniser
 
+    @cached_property
+    def _unknown_id(self) -> int | None:
+        """None if it can spell any text. CLIP's tokeniser names its end mark, which no text's letters become."""
+        model = json.loads(self.definition)["model"]
+        return self._library.token_to_id(model["unk_token"]) if model.get("unk_token") else model.get("unk_id")
+
+    def _own_tokens(self, encoding: Any) -> list[tuple[bool, int]]:
+        """Return, for each token of the text itself, whether it is unknown and how many letters it stands for."""
+        tokens = zip(encoding.ids, encoding.offsets, strict=True)
+        return [(token == self._unknown_id, end - start) for token, (start, end) in tokens if end > len(self.prompt)]
+
+    def is_cut(self, text: str) -> bool:
+        return bool(self._encode([text])[0].overflowing)
+
+    def is_unread(self, text: str) -> bool:
+        return _is_mostly_unknown(self._own_tokens(self._encode([text])[0]))
+
     def _encode(self, texts: Sequence[str]) -> list[Any]:
         return self._library.encode_batch([self.prompt + text for text in texts])
 
@@ -53,27 +85,33 @@ class Tokeniser:
     def _key(self, texts: Texts) -> str:
         return digest(texts.fingerprint, self.definition, self.max_tokens, self.prompt)
 
-    def lengths(self, texts: Texts) -> tuple[int, int]:
-        """The most tokens that a text keeps, and how many texts are cut."""
+    def survey(self, texts: Texts) -> Survey:
+        def count() -> Survey:
+            longest = cut = unknown = total = 0
+            unread = []
+            for row, encoding in enumerate(
+                chain.from_iterable(map(self._encode, self._chunks(texts, "Measuring texts")))
+            ):
+                tokens = self._own_tokens(encoding)
+                longest, cut = max(longest, len(encoding)), cut + bool(encoding.overflowing)
+                unknown, total = unknown + sum(is_unknown for is_unknown, _ in tokens), total + len(tokens)
+                unread += [row] if _is_mostly_unknown(tokens) else []
+            return Survey(longest, cut, unread, unknown / max(total, 1))
 
-        def count() -> tuple[int, int]:
-            longest = cut = 0
-            for chunk in self._chunks(texts, "Measuring texts"):
-                for encoding in self._encode(chunk):
-                    longest, cut = max(longest, len(encoding)), cut + bool(encoding.overflowing)
-            return longest, cut
-
-        longest, cut = cached_json(f"tokens/{self._key(texts)}.json", count)
-        return longest, cut
+        return Survey(*cached_json(f"tokens/{self._key(texts)}.survey.json", count))
 
     def cached(self, texts: Texts) -> Array:
         """The same as a call, once for each node and memory-mapped."""
-        width, _ = self.lengths(texts)
+        width = self.survey(texts).longest
 
         def chunks() -> Iterator[Array]:
             return (self(chunk, width) for chunk in self._chunks(texts, "Tokenising"))
 
         return cached_rows(f"tokens/{self._key(texts)}.npy", len(texts), chunks)
+
+
+def _is_mostly_unknown(tokens: list[tuple[bool, int]]) -> bool:
+    return 2 * sum(letters for is_unknown, letters in tokens if is_unknown) > sum(letters for _, letters in tokens)
 
 
 def trimmed(ids: Array) -> Array:

@@ -2,10 +2,11 @@
 
 import re
 import unicodedata
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—")
-TRUE, FALSE = ("true", "yes", "y"), ("false", "no", "n")
+TRUE, FALSE = ("true", "yes", "y", "+"), ("false", "no", "n", "-")
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
@@ -29,17 +30,16 @@ def truth_value(text: str) -> float | None:
     return 1.0 if text in TRUE else 0.0 if text in FALSE else None
 
 
-def first_match(text: str, patterns: list[str]) -> str | None:
-    """The pattern that is spelt as the text, else one that means the same, else the first whose `*` make it fit."""
-    if text in patterns:
-        return text
-    for pattern in patterns:
-        if canonical(pattern) == canonical(text):
-            return pattern
-    for pattern in patterns:
-        if "*" in pattern and fnmatchcase(fold(text), re.sub(r"[?\[]", r"[\g<0>]", fold(pattern))):
-            return pattern
-    return None
+def same_value(text: str, values: Sequence[str]) -> str | None:
+    """Return the value that is spelt as the text, or else one that means the same."""
+    return text if text in values else next((value for value in values if canonical(value) == canonical(text)), None)
+
+
+def first_match(text: str, patterns: Sequence[str]) -> str | None:
+    """Return the same value among a description's patterns, or else the first whose `*` make it fit."""
+    fitting = (p for p in patterns if "*" in p and fnmatchcase(fold(text), re.sub(r"[?\[]", r"[\g<0>]", fold(p))))
+    same = same_value(text, patterns)
+    return next(fitting, None) if same is None else same
 
 
 def listed(names: str) -> list[str]:

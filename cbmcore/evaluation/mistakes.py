@@ -89,7 +89,7 @@ def _inputs(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
         files = inputs.take(rows)
         return {
             "text": list(map(str, files.names)),
-            "image": [_jpeg(open_image(path, files.decoding)) for path in files.paths()],
+            "image": [_jpeg(open_image(sample, files.decoding)) for sample in files.samples()],
         }
     if isinstance(inputs, ImageArray):
         pixels = [next(iter(inputs.read(inputs.rows[[row]])))[0] for row in rows]

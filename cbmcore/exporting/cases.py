@@ -1,25 +1,27 @@
-"""A table of samples to predict, each with any corrections of its own."""
+"""A table of samples to predict, each with any corrections of its own. It is read as the training table was."""
 
-import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError, some, unknown
-from cbmcore.data.table.column import Column, text_cells
-from cbmcore.data.table.features import number_features
-from cbmcore.data.table.roles import FEATURE
-from cbmcore.data.table.structured import embedded_images
+from cbmcore.base.errors import UserError, unknown
+from cbmcore.data.dataset import Variable
+from cbmcore.data.inputs import ImageFiles
+from cbmcore.data.table.assembly import Samples, columns_in
+from cbmcore.data.table.column import Column
+from cbmcore.data.table.description import Cells, Description
+from cbmcore.data.table.findings import Findings
+from cbmcore.data.table.inputs import InputReader
+from cbmcore.data.table.trained import Trained
+from cbmcore.data.table.variables import as_described
 from cbmcore.data.table_formats import read_table, text_of
 from cbmcore.data.text_table import Layout, TextTable, is_text
-from cbmcore.data.words import canonical, fold
+from cbmcore.data.words import first_match, fold
 from cbmcore.exporting.predictor import Predictor, Sample
 
 CORRECTION = "correct:"
-_USUAL_COLUMNS = {"images": ["image", "path", "file_name", "filename"], "text": ["text"], "features": []}
 
 
 @dataclass(frozen=True)
@@ -33,74 +35,76 @@ class Cases:
     """The columns that are neither features nor corrections, such as an id."""
     input_column: str = ""
     """The one of those that holds the texts or the images."""
+    refusals: Mapping[int, UserError] = field(default_factory=dict)
+    """By position, the rows that may be no samples."""
 
-    def pairs(self, common: dict[str, str]) -> Iterator[tuple[Sample, dict[str, str]]]:
+    def pairs(self, common: dict[str, str]) -> Iterator[tuple[Sample | UserError, dict[str, str]]]:
         for row, sample in enumerate(self.samples):
-            yield sample, common | {name: cells[row] for name, cells in self.corrections.items() if cells[row]}
+            own = {name: cells[row] for name, cells in self.corrections.items() if cells[row]}
+            yield self.refusals.get(row, sample), common | own
+
+
+def trained_of(model: Predictor) -> Trained:
+    blueprint = model.deployed.blueprint
+    return Trained(blueprint.reading, blueprint.concepts, blueprint.target, blueprint.reads, blueprint.input_names)
 
 
 def read_cases(path: Path, model: Predictor, column: str | None = None, encoding: str = "utf-8-sig") -> Cases:
     """Only a column called `correct:CONCEPT` corrects, so that a table's own annotations can't do so unnoticed."""
-    trained_on = list(model.description.get("input_names") or ())
-    usual = [column] if column else trained_on + _USUAL_COLUMNS[model.reads]
-    landmarks = usual + [column_of(name) for name in trained_on]
+    trained, decimal = trained_of(model), model.deployed.blueprint.decimal
+    if column and model.reads == "features":
+        raise UserError("--column names a column of paths or texts, and this model reads features.")
+    landmarks = [column] if column else trained.input_columns
     advice = "" if model.reads == "features" else "--column names the column of paths or texts."
-    layout = Layout(landmarks, encoding, least_columns=1, decimal=model.description["decimal"])
+    layout = Layout(landmarks, encoding, least_columns=1, decimal=decimal, keeps_doubtful_rows=True)
     layout = replace(layout, encoding_flag="--encoding ", header_advice=advice)
     if model.reads == "text" and path.suffix.lower() == ".txt":
         lines = [line.strip() for line in text_of(path, layout).split("\n") if line.strip()]
-        if not lines or set(map(fold, lines[0].split("\t"))).isdisjoint(map(fold, usual)):
+        if not lines or set(map(fold, lines[0].split("\t"))).isdisjoint(map(fold, landmarks)):
             return Cases(list(lines), {}, {"text": lines}, "text")
     table = read_table(path, layout)
-    names = {fold(name): name for name in table.columns}
+    reader = _input_reader(path, Samples(table), trained, column, decimal)
+    inputs = reader.read()
 
-    corrections, concepts = {}, {fold(name): name for name in model.concept_names}
-    for key in [key for key in names if key.startswith(CORRECTION)]:
-        if (concept := key.removeprefix(CORRECTION)) not in concepts:
-            raise unknown(f"concept in {path.name}:", concept, model.concept_names)
-        cells = Column.of(table, names.pop(key))
-        texts = np.where(cells.missing, "", np.array(cells.texts, object))
-        corrections[concepts[concept]] = texts[cells.codes].tolist()
-
-    samples: list[Sample]
-    found = ""
-    if model.reads == "features":
-        wanted = trained_on or [name for key, name in names.items() if key.startswith(FEATURE)]
-        samples = list(_features(path, table, names, wanted, layout.decimal))
-    else:
-        found = next(names[fold(name)] for name in usual if fold(name) in names)
-        if model.reads == "text":
-            samples = text_cells(table, found).to_pylist()
-        elif is_text(table.columns[found]):
-            samples = [path.parent / cell.replace("\\", "/") for cell in table.columns[found].to_pylist()]
-        else:
-            samples = list(embedded_images(table, found).paths())
-    carried = {name: table.columns[name].to_pylist() for name in names.values() if is_text(table.columns[name])}
-    return Cases(samples, corrections, carried, found)
+    corrected = {name: _concept_of(name, trained, path) for name in table.columns if fold(name).startswith(CORRECTION)}
+    corrections = {
+        c.name: _answers(Column.of(table, name, decimal), trained.cells_of(c)) for name, c in corrected.items()
+    }
+    spent = {*corrected, *map(reader.header_of, reader.features)}
+    carried = {name: cells.to_pylist() for name, cells in table.columns.items() if name not in spent and is_text(cells)}
+    input_column = reader.description.text or next(iter(columns_in(reader.description.image or "")), "")
+    samples: list[Sample] = list(inputs.samples() if isinstance(inputs, ImageFiles) else inputs.values)
+    return Cases(samples, corrections, carried, reader.samples.find(input_column) or "", _refusals(table))
 
 
-def column_of(feature: str) -> str:
-    """The column that a feature such as `colour=red` or `embedding[3]` was made from."""
-    return re.sub(r"=[^=]*$|\[\d+\]$", "", feature)
+def _input_reader(path: Path, samples: Samples, trained: Trained, column: str | None, decimal: str) -> InputReader:
+    named = {"text" if trained.reads == "text" else "image": samples.name(column, "--column")} if column else {}
+    given = Description.model_validate({"table": path.name, "target": trained.target.name, "decimal": decimal} | named)
+    description = trained.with_inputs(given, samples, path.parent)
+    return InputReader(samples, description, path.parent, trained.input_names, is_strict=False)
 
 
-def _features(path: Path, table: TextTable, names: dict[str, str], wanted: list[str], decimal: str) -> Array:
-    """[N, F], with inf where a cell is no number, or no word that the model knows. Their columns leave `names`."""
-    by_column: dict[str, list[str]] = {}
-    for feature in wanted:
-        by_column.setdefault(feature if fold(feature) in names else column_of(feature), []).append(feature)
-    found: dict[str, Array] = {}
-    for source, features in by_column.items():
-        if (name := names.pop(fold(source), None)) is None:
-            continue
-        if features[0].startswith(f"{source}="):
-            column = replace(Column.of(table, name), unknown=())
-            hot = np.array(column.keys)[:, None] == [canonical(feature.rpartition("=")[2]) for feature in features]
-            other = np.where(column.missing, np.nan, np.inf)[:, None]
-            values = np.where(hot.any(1, keepdims=True), hot, other)[column.codes]
-            found |= zip(map(fold, features), values.T, strict=True)
-        else:
-            found |= {fold(feature): values for feature, values in number_features(table, name, decimal).items()}
-    if missing := [feature for feature in wanted if fold(feature) not in found]:
-        raise UserError(f"{path} lacks {len(missing)} of the model's features: {some(missing)}.")
-    return np.stack([found[fold(feature)] for feature in wanted], 1).astype(np.float32)
+def _concept_of(header: str, trained: Trained, path: Path) -> Variable:
+    concepts, name = {fold(concept.name): concept for concept in trained.concepts}, fold(header)[len(CORRECTION) :]
+    if name not in concepts:
+        raise unknown(f"concept in {path.name}:", name, [concept.name for concept in trained.concepts])
+    return concepts[name]
+
+
+def _answers(column: Column, cells: Cells) -> list[str]:
+    """An empty or unknown cell is no answer. One that the description doesn't cover stays, to cost only its own row."""
+    values = cells.values
+    if values is not None and cells.other is None:
+        known = as_described(column, Cells(unknown=cells.unknown, exact=cells.exact), Findings())
+        texts = np.array(known.texts, object)[~known.missing]
+        values = values | {text: text for text in texts if first_match(text, list(values)) is None}
+    column = as_described(column, cells.model_copy(update={"values": values, "blank": None}), Findings())
+    texts = np.array(column.texts, object)
+    if cells.kind == "continuous":
+        texts = np.where(np.isnan(column.numbers), texts, column.numbers.astype(str))
+    return np.where(column.missing, "", texts)[column.codes].tolist()
+
+
+def _refusals(table: TextTable) -> dict[int, UserError]:
+    fix = "If it is a sample, correct its cells or move it between two others."
+    return {row: UserError(f"It may be a row of {what}, and no sample. {fix}") for row, what in table.doubts.items()}

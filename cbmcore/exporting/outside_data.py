@@ -1,6 +1,5 @@
 """Scoring an export on new labelled data. Nothing is fitted."""
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,19 +14,22 @@ from cbmcore.base.errors import UserError, some
 from cbmcore.base.progress import progress
 from cbmcore.built_in import SOURCES
 from cbmcore.data.copies import first_copies, same_subjects
-from cbmcore.data.dataset import TEST, Dataset, Variable
-from cbmcore.data.inputs import ImageArray, ImageFiles, Vectors, hashes_of, kind_of
+from cbmcore.data.dataset import TEST, Dataset
+from cbmcore.data.image_checks import present
+from cbmcore.data.inputs import ImageArray, ImageFiles, hashes_of, kind_of
 from cbmcore.data.ratings import Ratings
-from cbmcore.data.source import present
+from cbmcore.data.recoding import recoded
+from cbmcore.data.source import DataSource
+from cbmcore.data.table.description import SUFFIXES
 from cbmcore.data.table.source import Table
-from cbmcore.data.words import NUMBER, first_match, fold, truth_value
+from cbmcore.data.words import fold
 from cbmcore.evaluation.experts.simulated import in_the_models_order
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.operating_point import binary_measurements, margins
 from cbmcore.evaluation.metrics.task import LEVELS
 from cbmcore.evaluation.part import Context
-from cbmcore.exporting.cases import column_of
+from cbmcore.exporting.cases import trained_of
 from cbmcore.exporting.model_card import AS_FACTS
 from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.models.parts.batch import Batch
@@ -35,6 +37,7 @@ from cbmcore.training.config import within
 from cbmcore.training.observed import Observed
 
 _BATCH = 32
+_KEYS_OF_NEW_DATA = {"name", "group", "missing_images"}
 
 
 @dataclass(frozen=True)
@@ -61,10 +64,12 @@ class OutsideScores:
 
 def observe_outside_data(model: Predictor, path: Path, keys: Mapping[str, Any]) -> tuple[Observed, int]:
     """Encode the labelled rows that the model wasn't trained or tuned on. Also count the unfamiliar ones."""
-    dataset = _unseen(model, _in_the_models_terms(model, present(_read(model, path, keys))))
+    dataset = _unseen(model, _in_the_models_terms(model, _read(model, path, keys)))
     inputs, network = dataset.inputs, model.deployed.network
     assert not isinstance(inputs, ImageArray)
-    samples: list[Sample] = list(inputs.paths() if isinstance(inputs, ImageFiles) else inputs.values)
+    samples: list[Sample] = list(inputs.samples() if isinstance(inputs, ImageFiles) else inputs.values)
+    if cut := sum(map(model.is_cut, samples)):
+        dataset = dataset.noting(f"{cut:,} of {len(samples):,} texts are too long for the encoder, and are cut.")
     starts = range(0, len(samples), _BATCH)
     batches = (
         list(map(model.prepare, samples[start : start + _BATCH])) for start in progress(starts, "Encoding", len(starts))
@@ -121,16 +126,20 @@ def _effect_of_answers(model: Predictor, seen: Observed) -> EffectOfAnswers | No
 
 def _read(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Dataset:
     """A table is read as the training table was, unless the keys or a description say otherwise."""
-    blueprint, name = model.deployed.blueprint, keys.get("data.name", "table")
+    name = keys.get("data.name", "table")
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a table, its description, or a built-in dataset's folder.")
+    for key in within(keys, "data").keys() & DataSource.model_fields.keys() - _KEYS_OF_NEW_DATA:
+        raise UserError(f"data.{key} is for training. A model reads and scores new data as it was trained to.")
     if name != "table":
-        return SOURCES[name].parse(within(keys, "data")).read(path)
-    trained = {"target": blueprint.target.name, "decimal": blueprint.decimal}
-    trained |= {"text": blueprint.input_names[0]} if model.reads == "text" and blueprint.input_names else {}
-    source = Table.parse(({} if path.suffix.lower() in (".yaml", ".yml") else trained) | within(keys, "data"))
-    columns = list(dict.fromkeys(map(column_of, blueprint.input_names))) if model.reads == "features" else []
-    return source.read(path, list(model.concept_names), columns)
+        source = SOURCES[name].parse(within(keys, "data"))
+        return present(source.read(path), source.is_built_in or source.common("missing_images") == "drop")
+    blueprint = model.deployed.blueprint
+    as_trained = (
+        {} if path.suffix.lower() in SUFFIXES else {"target": blueprint.target.name, "decimal": blueprint.decimal}
+    )
+    table = Table.parse(as_trained | within(keys, "data"))
+    return present(table.read(path, trained_of(model)), table.missing_images == "drop")
 
 
 def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
@@ -138,16 +147,16 @@ def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
     blueprint, inputs = model.deployed.blueprint, dataset.inputs
     if kind_of(inputs) != model.reads or isinstance(inputs, ImageArray):
         raise UserError(f"The model reads {model.reads}, and this data has no column of those. Name it with --set.")
-    if isinstance(inputs, Vectors) and blueprint.input_names:
-        inputs = _features(inputs, blueprint.input_names)
+    if isinstance(inputs, ImageFiles) and blueprint.preprocessing:
+        inputs = replace(inputs, decoding=blueprint.preprocessing.decoding)
     places = {fold(concept.name): j for j, concept in enumerate(dataset.concepts)}
 
-    def recoded(values: Array) -> Array:
+    def in_its_codes(values: Array) -> Array:
         """From the data's concepts [..., K] to the model's."""
         columns = np.full((*values.shape[:-1], len(blueprint.concepts)), np.nan, np.float32)
         for place, concept in enumerate(blueprint.concepts):
             if (j := places.get(fold(concept.name))) is not None:
-                columns[..., place] = _recoded(dataset.concepts[j], values[..., j], concept)
+                columns[..., place] = recoded(values[..., j], dataset.concepts[j], concept, "the model")
         return columns
 
     ratings = dataset.ratings
@@ -155,55 +164,18 @@ def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
         dataset,
         inputs=inputs,
         concepts=blueprint.concepts,
-        concept_values=recoded(dataset.concept_values),
+        concept_values=in_its_codes(dataset.concept_values),
         target=blueprint.target,
-        labels=_recoded(dataset.target, dataset.labels, blueprint.target),
+        labels=recoded(dataset.labels, dataset.target, blueprint.target, "the model"),
         split=np.full(len(dataset), TEST),
         second_labels=None,
-        ratings=ratings and Ratings(recoded(ratings.concepts), np.full_like(ratings.target, np.nan)),
+        ratings=ratings and Ratings(in_its_codes(ratings.concepts), np.full_like(ratings.target, np.nan)),
         answer_rates=None,
     )
     lacking = [concept.name for concept in blueprint.concepts if fold(concept.name) not in places]
     if lacking:
         return converted.noting(f"{len(lacking)} concept(s) have no column, and are never corrected: {some(lacking)}.")
     return converted
-
-
-def _features(inputs: Vectors, names: tuple[str, ...]) -> Vectors:
-    """A word that no row has gives a feature of zeros."""
-    given = dict(zip(map(fold, inputs.names), inputs.values.T, strict=True))
-    columns = {fold(column_of(name)) for name in inputs.names}
-    if missing := [
-        name for name in names if fold(name) not in given and not ("=" in name and fold(column_of(name)) in columns)
-    ]:
-        raise UserError(f"The data lacks {len(missing)} of the model's features: {some(missing)}.")
-    return Vectors(np.stack([given.get(fold(name), np.zeros(len(inputs), np.float32)) for name in names], 1), names)
-
-
-def _recoded(variable: Variable, values: Array, like: Variable) -> Array:
-    if variable.kind == like.kind != "categorical":
-        return values
-    is_known = ~np.isnan(values)
-    distinct, places = np.unique(values[is_known], return_inverse=True)
-    words = [variable.values[int(value)] if variable.values else f"{value:g}" for value in distinct]
-    codes = [_code(word, like) for word in words]
-    if strangers := [word for word, code in zip(words, codes, strict=True) if code is None]:
-        known = some(like.values, 20) if like.values else "yes and no" if like.kind == "binary" else "numbers"
-        raise UserError(
-            f"'{variable.name}' has values that the model doesn't know: {some(strangers)}. It knows {known}."
-        )
-    recoded = np.full(values.shape, np.nan)
-    recoded[is_known] = np.array(codes, float)[places]
-    return recoded
-
-
-def _code(word: str, like: Variable) -> float | None:
-    if like.kind == "binary":
-        return truth_value(word)
-    if like.kind == "continuous":
-        return float(word) if re.match(NUMBER, word) else None
-    match = first_match(word, list(like.values))
-    return None if match is None else like.values.index(match)
 
 
 def _unseen(model: Predictor, dataset: Dataset) -> Dataset:

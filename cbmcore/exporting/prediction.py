@@ -38,6 +38,8 @@ class Prediction:
     """Of every class, calibrated on validation. They mean little for an unfamiliar sample."""
     is_sure: bool = False
     """Whether it is sure enough to stop asking: on validation, such answers were right as often as the target asks."""
+    is_cut: bool = False
+    """Whether the sample is a text so long that the model has read only its start."""
 
     def by_influence(self) -> list[ConceptReading]:
         """Its concepts, those with the largest contribution either way first."""

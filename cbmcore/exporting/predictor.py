@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from os import PathLike
@@ -18,15 +17,16 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.device import best_device
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
-from cbmcore.data.inputs import open_image
+from cbmcore.data.inputs import Region, open_image
+from cbmcore.data.recoding import code_of
 from cbmcore.data.tokens import trimmed
-from cbmcore.data.words import first_match, fold, truth_value
+from cbmcore.data.words import fold
 from cbmcore.exporting.answering import Decision
 from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.prediction import ConceptReading, Explanation, Prediction
 
-Sample = str | PathLike[str] | Sequence[float] | Array
+Sample = str | PathLike[str] | Region | Sequence[float] | Array
 _BATCH = 16
 
 
@@ -36,6 +36,7 @@ class Encoded:
 
     state: Tensor
     is_unfamiliar: bool
+    is_cut: bool = False
 
 
 class Predictor:
@@ -89,7 +90,19 @@ class Predictor:
         Args:
             sample: As in `predict`.
         """
-        return sample if isinstance(sample, Encoded) else self.encode_prepared([self.prepare(sample)])[0]
+        return sample if isinstance(sample, Encoded) else self._encode_all([sample], [self.prepare(sample)])[0]
+
+    def _encode_all(self, samples: list[Sample], prepared: list[Array]) -> list[Encoded]:
+        pairs = zip(samples, self.encode_prepared(prepared), strict=True)
+        return [replace(encoded, is_cut=self.is_cut(sample)) for sample, encoded in pairs]
+
+    def is_cut(self, sample: Sample) -> bool:
+        """Whether it is a text of which the model reads only the start.
+
+        Args:
+            sample: As in `predict`.
+        """
+        return self._tokeniser is not None and isinstance(sample, str) and self._tokeniser.is_cut(sample)
 
     @torch.no_grad()
     def explain(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> Explanation:
@@ -187,7 +200,8 @@ class Predictor:
                     given.append(values)
                 except UserError as error:
                     errors[position] = error
-            predictions = iter(self._predict(self.encode_prepared(loaded), given) if loaded else [])
+            readable = [sample for position, (sample, _) in enumerate(batch) if position not in errors]
+            predictions = iter(self._predict(self._encode_all(readable, loaded), given) if loaded else [])
             for position, (sample, _) in enumerate(batch):
                 yield sample, errors[position] if position in errors else next(predictions)
 
@@ -199,14 +213,17 @@ class Predictor:
         """
         blueprint = self.deployed.blueprint
         if blueprint.preprocessing:
-            if not isinstance(sample, str | PathLike):
+            if not isinstance(sample, str | PathLike | Region):
                 raise UserError("This model takes an image file.")
-            return blueprint.preprocessing.decode(open_image(Path(sample), blueprint.preprocessing.decoding))
+            file = sample if isinstance(sample, Region) else Path(sample)
+            return blueprint.preprocessing.decode(open_image(file, blueprint.preprocessing.decoding))
         if self._tokeniser:
             if not isinstance(sample, str) or not sample.strip():
                 raise UserError("This model takes a text.")
+            if self._tokeniser.is_unread(sample):
+                raise UserError("Most of this text is in letters that the model's encoder doesn't know.")
             return self._tokeniser([sample], self._tokeniser.max_tokens)[0]
-        if isinstance(sample, str | PathLike) or np.shape(sample) != (blueprint.vector_size,):
+        if isinstance(sample, str | PathLike | Region) or np.shape(sample) != (blueprint.vector_size,):
             raise UserError(f"This model takes a vector of {blueprint.vector_size} features, or a table of them.")
         values = np.asarray(sample, float)
         is_gap = np.isnan(values) & np.isin(np.arange(len(values)), blueprint.gaps)
@@ -247,7 +264,8 @@ class Predictor:
             predictions |= dict(zip(rows, self._answers(state[rows], values[rows], list(mask)), strict=True))
         doubted: dict[str, Any] = {"label": None, "probability": None, "unfamiliar": True, "is_sure": False}
         return [
-            replace(predictions[i], **doubted) if e.is_unfamiliar else predictions[i] for i, e in enumerate(encoded)
+            replace(predictions[row], is_cut=sample.is_cut, **doubted if sample.is_unfamiliar else {})
+            for row, sample in enumerate(encoded)
         ]
 
     def _answers(self, state: Tensor, answers: Tensor, is_answered: list[bool]) -> Iterator[Prediction]:
@@ -299,20 +317,12 @@ class Predictor:
 
 
 def _parse(concept: Variable, text: str) -> float:
+    code = code_of(text, concept)
+    if code is not None:
+        return code
     if concept.kind == "categorical":
-        match = first_match(text, list(concept.values))
-        if match is None:
-            raise unknown(f"value of {concept.name}:", text, concept.values)
-        return concept.values.index(match)
-    if concept.kind == "binary":
-        truth = truth_value(text)
-        if truth is None:
-            raise UserError(f"{concept.name} takes yes or no, not '{text}'.")
-        return truth
-    with suppress(ValueError):
-        if math.isfinite(float(text)):
-            return float(text)
-    raise UserError(f"{concept.name} takes a number, not '{text}'.")
+        raise unknown(f"value of {concept.name}:", text, concept.values)
+    raise UserError(f"{concept.name} takes {'yes or no' if concept.kind == 'binary' else 'a number'}, not '{text}'.")
 
 
 def _value_of(concept: Variable, value: float) -> bool | str | float:

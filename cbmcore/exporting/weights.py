@@ -113,7 +113,8 @@ def _of_heads(validation: Observed) -> dict[str, Tensor]:
 
 
 def _of_people(validation: Observed, levels: list[int]) -> dict[str, Tensor]:
-    people, tensors = AssumedPeople(validation), {}
+    people = AssumedPeople(validation)
+    tensors: dict[str, Tensor] = {}
     for level in levels:
         weighing, samples = people.panel(level)
         stops = count_stops([(weighing, samples)])

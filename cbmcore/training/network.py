@@ -1,6 +1,6 @@
 """A backbone and a concept model as one module, with everything that inference needs."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 import torch
@@ -41,6 +41,8 @@ class Blueprint:
     gaps: tuple[int, ...] = ()
     """The features that were sometimes empty. Each gets a further input, which is 1 where it is."""
     side_names: tuple[str, ...] = ()
+    reading: dict[str, Any] = field(default_factory=dict)
+    """How that table's columns were read."""
 
     @property
     def reads(self) -> str:
@@ -72,6 +74,7 @@ class Blueprint:
             fields["decimal"],
             tuple(fields["gaps"]),
             tuple(fields["side_names"]),
+            fields["reading"],
         )
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from cbmcore.data.clip import lacks_quick_gelu
 from cbmcore.data.dataset import ENOUGH_KNOWN, Dataset
-from cbmcore.data.decoding import Depth
 from cbmcore.data.inputs import ImageFiles, Texts, Vectors
 from cbmcore.data.ordering import is_reordered_by_gaps
 from cbmcore.models.baselines.hard import Hard
@@ -71,10 +70,12 @@ def _has_few_labels(config: RunConfig, dataset: Dataset) -> bool:
 
 
 def _has_deep_or_paged_images(config: RunConfig, dataset: Dataset) -> bool:
-    return isinstance(dataset.inputs, ImageFiles) and any(depth != Depth() for depth in dataset.inputs.depths)
+    return isinstance(dataset.inputs, ImageFiles) and any(
+        depth.extent or depth.has_pages or depth.was_misread for depth in dataset.inputs.depths
+    )
 
 
-# Entries are never removed or reordered. A change that every config of a model feels raises that model's
+# Entries with a tag are never removed or reordered. A change that every config of a model feels raises that model's
 # `training_version` instead.
 REVISIONS = (
     Revision(
@@ -111,11 +112,8 @@ REVISIONS = (
         "true bits",
     ),
     Revision("concepts with few labels keep their weight in the loss", _has_few_labels, "few labels"),
-    Revision("identical inputs stay in one split", lambda _, dataset: dataset.has_copies, changes_data=True),
     Revision(
-        "a column of subjects is found by its structure",
-        lambda config, dataset: "group" in dataset.other_columns.values() and not config.data.common("group"),
-        changes_data=True,
+        "identical inputs and near copies stay in one split", lambda _, dataset: dataset.has_copies, changes_data=True
     ),
     Revision("deep pixels and all pages of an image are read", _has_deep_or_paged_images, changes_data=True),
 )

@@ -18,7 +18,7 @@ from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.images import Noise
 from cbmcore.data.inputs import Inputs, Vectors, names_of
 from cbmcore.data.ordering import rank_concepts
-from cbmcore.models.parts.pipeline import Pipeline
+from cbmcore.models.parts.pipeline import Pipeline, check_texts
 from cbmcore.models.parts.small_networks import BUILT_IN
 from cbmcore.models.protocol import Batch
 from cbmcore.training.config import RunConfig
@@ -98,6 +98,7 @@ class Run:
         else:
             self.order = self.ranking.order[: config.concept_count(dataset)]
             pipeline = pipeline_of(config, inputs)
+            check_texts(config.backbone, inputs)
         self._inputs = network_inputs(inputs, pipeline)
         self._has_vectors = config.backbone.frozen or isinstance(inputs, Vectors)
         self._side = config.model.side_inputs(dataset)
@@ -118,6 +119,7 @@ class Run:
             inputs.decimal if isinstance(inputs, Vectors) else "auto",
             inputs.gaps if isinstance(inputs, Vectors) else (),
             config.model.side_names(),
+            dataset.reading,
         )
         self.network = Network(blueprint, load_weights=trained is None).to(self.device)
         self.model = self.network.model

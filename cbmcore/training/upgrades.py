@@ -48,8 +48,27 @@ def _from_version_2(blueprint: Json) -> Json:
 
 
 def _from_version_3(blueprint: Json) -> Json:
-    """Version 4 lets an export weigh a person's answers. An earlier one takes them as facts."""
-    return blueprint | {"answers": None}
+    """Version 4 lets an export weigh a person's answers. An earlier one takes them as facts. It also stores how
+    the training table was read, and reads some DICOM and TIFF files otherwise."""
+    preprocessing = blueprint["preprocessing"]
+    if preprocessing:
+        decoding = preprocessing["decoding"] | {"refuses_misread_files": True}
+        preprocessing = preprocessing | {"decoding": decoding}
+    return blueprint | {"answers": None, "preprocessing": preprocessing, "reading": _reading_of(blueprint)}
+
+
+def _reading_of(blueprint: Json) -> Json:
+    """Earlier versions knew only the names of the inputs, such as `age`, `colour=red` and `embedding[3]`."""
+    if blueprint["encoder"] and not blueprint["preprocessing"]:
+        return {"text": blueprint["input_names"][0]} if blueprint["input_names"] else {}
+    features: dict[str, Json] = {}
+    for name in blueprint["input_names"]:
+        column, is_word, word = name.partition("=")
+        if is_word:
+            features.setdefault(column, {"categories": []})["categories"].append(word)
+        else:
+            features[re.sub(r"\[\d+\]$", "", name)] = {}
+    return {"features": features}
 
 
 _UPGRADES: dict[int, Callable[[Json], Json]] = {1: _from_version_1, 2: _from_version_2, 3: _from_version_3}

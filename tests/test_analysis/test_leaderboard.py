@@ -22,7 +22,7 @@ from sweeps.engine.scheduling.schedule import State
 
 from support import ROOT, blobs, sweep_here
 
-BUILT_IN = {name for name, model in MODELS.entries.items() if is_builtin(model)}
+BUILT_IN = {name for name, model in MODELS.entries.items() if is_builtin(model)} - {"probe"}  # It is a reference.
 ROWS, UNCORRECTABLE = {*BUILT_IN, "evidence shut"}, {"vanilla", "label_free", "sparse"}
 SETTING = Setting("benchmark 1", "quick", "abc", "resnet", "3 epochs", 6, "full_score", "random")
 

@@ -187,7 +187,7 @@ def test_a_last_best_epoch_and_a_winner_at_an_edge_are_flagged(tmp_path):
 def test_the_shown_mistakes_are_mistakes_and_their_corrections_mend_them(results, tmp_path):
     run_id = results.runs.query("arm == 'cbm' and `data.train_fraction` == 1").run_id.iloc[0]
     run = cbmcore.open_run(results.files[run_id].folder.location, run_id)
-    model, dataset = cbmcore.Predictor(cbmcore.export(run, tmp_path)), run.dataset
+    model, dataset = cbmcore.Predictor(cbmcore.export(run, tmp_path, trust="full")), run.dataset
     mistakes = results.read("mistakes", [run_id])
     assert len(mistakes) == 4
     for row in mistakes.itertuples():

@@ -1,6 +1,7 @@
 """From a description's files to one table with a row a sample: stacked, split, joined, filtered."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -45,7 +46,7 @@ class Samples:
     keys: list[str] = field(default_factory=list)
     """The columns that were joined on."""
     listed_classes: list[str] = field(default_factory=list)
-    """The target's values before any row was left out, if there are answer rates to match them with."""
+    """The target's values before any row was left out, if there are rates or folders to match them with."""
 
     def take(self, rows: Array) -> None:
         check_size("The table", len(rows), 0)
@@ -74,27 +75,28 @@ class Samples:
             raise unknown(f"column in {key}:", name, self.table.columns)
         return found
 
-    def filled_in(self, pattern: str, key: str) -> pa.ChunkedArray:
+    def filled_in(self, pattern: str, key: str, is_strict: bool = True) -> pa.ChunkedArray:
         """[N] the pattern with each row's cells in the place of its `{COLUMN}`s."""
         pieces = re.split(_FIELD, pattern)
         for i in range(1, len(pieces), 2):
             name = self.name(pieces[i], key)
             pieces[i] = text_cells(self.table, name)
-            if (row := pc.index(pieces[i], "").as_py()) >= 0:
+            if is_strict and (row := pc.index(pieces[i], "").as_py()) >= 0:
                 raise UserError(f"{self.table.places[name][row]}, column '{name}' is empty, and `{key}` needs it.")
         return pc.binary_join_element_wise(*pieces, "")
 
 
-def assemble(description: Description, root: Path, findings: Findings) -> Samples:
+def assemble(description: Description, root: Path, findings: Findings, landmarks: Sequence[str] = ()) -> Samples:
+    """`landmarks` are further names by which the main table's header may be known."""
     _require_files(description, root)
-    samples = _stacked(description, root)
+    samples = _stacked(description, root, landmarks)
     if description.split and description.split.rows:
         _refuse_a_first_row_without_target(samples, description.target.column or "")
         _split_by_lists(samples, description.split.rows, root, findings)
     if description.class_columns:
-        _join_class_columns(samples, description.class_columns)
+        join_class_columns(samples, description.class_columns)
     target = samples.find(description.target.column or "")
-    if target and description.answer_rates:
+    if target and (description.answer_rates or description.image_folders):
         samples.listed_classes = Column.of(samples.table, target).texts
     filters = dict(description.where)
     for join in description.join:
@@ -107,7 +109,7 @@ def assemble(description: Description, root: Path, findings: Findings) -> Sample
         _filter(samples, name, values, findings)
     if description.image_folders is not None:
         classes = Column.of(samples.table, samples.name(description.target.column or "", "target"))
-        rows, paths, split = images_by_class(root, description.image_folders, classes, findings)
+        rows, paths, split = images_by_class(root, description.image_folders, classes, samples.listed_classes, findings)
         samples.take(rows)
         samples.images, samples.split = paths, samples.split if split is None else split
     findings.notes += samples.table.notes
@@ -131,11 +133,12 @@ def layout_of(description: Description, file: File, landmarks: list[str]) -> Lay
         decimal=description.decimal,
         encoding_flag="" if file is not description and file.encoding else "--set data.encoding=",
         header_advice=HEADER_ADVICE,
+        skip_rows=file.skip_rows,
     )
 
 
-def _stacked(description: Description, root: Path) -> Samples:
-    landmarks = list(description.class_columns) or [description.target.column or ""]
+def _stacked(description: Description, root: Path, more_landmarks: Sequence[str]) -> Samples:
+    landmarks = [*(description.class_columns or [description.target.column or ""]), *more_landmarks]
     for join in description.join:  # The target may be in a joined table.
         landmarks += columns_in(join.matches or join.key)
     files = description.table
@@ -165,7 +168,7 @@ def _refuse_a_first_row_without_target(samples: Samples, target: str) -> None:
             raise column.error(column.missing, problem)
 
 
-def _join_class_columns(samples: Samples, names: tuple[str, ...]) -> None:
+def join_class_columns(samples: Samples, names: tuple[str, ...]) -> None:
     """Replace the columns of ticks by one column `class`."""
     table, found = samples.table, [samples.name(name, "target") for name in names]
     ticks = np.stack([Column.of(table, name).read(name, "binary")[1] == 1 for name in found], 1)
@@ -193,7 +196,7 @@ def _split_by_lists(samples: Samples, files: dict[str, str], root: Path, finding
         split[listed] = SPLITS.index(name)
     samples.split = split
     if (unlisted := np.flatnonzero(split < 0)).size:
-        findings.warn(
+        findings.warnings.append(
             f"{unlisted.size:,} rows are in no list of `split`, and were left out, such as row {unlisted[0]}."
         )
     samples.keep(split >= 0, "`split`")
@@ -204,10 +207,8 @@ def _filter(samples: Samples, name: str, wanted: tuple[str, ...], findings: Find
     matches = [first_match(text, list(wanted)) for text in column.texts]
     for value in wanted:
         if not any(first_match(text, [value]) is not None for text in column.texts):
-            findings.warn(str(problem := unknown(f"value in where.{name}:", value, column.texts)))
+            raise unknown(f"value in where.{name}:", value, column.texts)
     kept = np.array([match is not None for match in matches])[column.codes]
-    if not kept.any():
-        raise problem
     if not kept.all():
         findings.notes.append(f"`where` dropped {(~kept).sum():,} rows whose '{column.name}' is not {some(wanted)}.")
     samples.keep(kept, "`where`")
@@ -251,7 +252,7 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
         elif name not in keys and not cells.equals(samples.table.columns[same]):
             qualified = f"{Path(join.table).name}:{name}"
             samples.table.columns[qualified], samples.table.places[qualified] = cells, added.places[name]
-            findings.warn(
+            findings.warnings.append(
                 f"The tables of a join differ in the column '{name}'. The joined one is {private(repr(qualified))}."
             )
     findings.notes += added.notes

@@ -122,6 +122,11 @@ class Column:
         is_number = self._matches(NUMBER, text) & ~self.missing
         return pc.if_else(is_number, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
 
+    @property
+    def holds_numbers(self) -> bool:
+        """Whether every known value is a number."""
+        return bool((self._matches(NUMBER) | self._matches(r"^[+-]?\d+,\d+$") | self.missing).all())
+
     @cached_property
     def words(self) -> tuple[list[str], Array]:
         """The sorted keys of the known values, and each spelling's position among them (-1: unknown)."""

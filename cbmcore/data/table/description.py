@@ -1,5 +1,6 @@
 """`dataset.yaml`: what a dataset's files mean. It holds data only, and every value in it is text."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -7,6 +8,7 @@ import yaml
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 
 from cbmcore.base.errors import UserError, unknown
+from cbmcore.data.copies import Conflicts
 from cbmcore.data.dataset import SPLITS
 from cbmcore.data.files import read_text
 from cbmcore.data.words import fold
@@ -16,6 +18,7 @@ SPLIT_WORDS = {
     "train": "train", "training": "train", "test": "test", "testing": "test",
     "val": "val", "valid": "val", "validation": "val", "dev": "val",
 }  # fmt: skip
+CONCEPT, FEATURE, NUISANCE = "concept:", "feature:", "nuisance:"
 KINDS = ("binary", "categorical", "continuous")
 ONE_CLASS_A_SAMPLE = (
     "cbmsweep predicts one class a sample, so a multi-label target needs one study a label. In a description, name one "
@@ -102,6 +105,12 @@ class Cells(_Keys):
     """A cell lists several values, each of which becomes a binary concept."""
     exact: bool = False
     """Values that differ in any way are different, and only an empty cell is unknown."""
+    categories: Names = ()
+    """For a feature of words, or a column of lists: the words that each get a column."""
+
+    @property
+    def has_settings(self) -> bool:
+        return self != Cells(column=self.column)
 
     @model_validator(mode="before")
     @classmethod
@@ -115,6 +124,8 @@ class File(_Keys):
     sheet: str | None = None
     columns: Names = ()
     encoding: str | None = None
+    skip_rows: Annotated[tuple[Literal["first", "last"], ...], BeforeValidator(_as_list)] | None = None
+    """The rows that hold units or totals. An empty list says that every row is a sample."""
 
 
 class Join(File):
@@ -177,6 +188,44 @@ class Group(_Keys):
     """A regular expression for the part of a cell that names the subject."""
 
 
+class Time(_Keys):
+    """Where each row's time is given. The latest rows are the test split."""
+
+    column: str
+    format: str | None = None
+    """As for Python's `strptime`."""
+
+
+class Box(_Keys):
+    """The columns of each sample's box in its image, in pixels: with its far corner, or with its size."""
+
+    left: str
+    top: str
+    right: str | None = None
+    bottom: str | None = None
+    width: str | None = None
+    height: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_corners(cls, given: Any) -> Any:
+        if not isinstance(given, list):
+            return given
+        if len(given) != 4 or re.search(r"(?i)(^|[\W_])w$|width", str(given[2])):
+            raise ValueError("A list names left, top, right and bottom. For a size, use `width` and `height` as keys.")
+        return dict(zip(("left", "top", "right", "bottom"), given, strict=True))
+
+    @model_validator(mode="after")
+    def _one_way(self) -> Self:
+        if len(self.columns) != 4 or bool(self.width) != bool(self.height):
+            raise ValueError("Give either `right` and `bottom`, or `width` and `height`.")
+        return self
+
+    @property
+    def columns(self) -> list[str]:
+        return [name for name in (self.left, self.top, self.right, self.bottom, self.width, self.height) if name]
+
+
 class Description(File):
     """The contents of a `dataset.yaml`."""
 
@@ -190,11 +239,15 @@ class Description(File):
     split: Splits | None = None
     image: Pattern | None = None
     text: str | None = None
-    features: Names = ()
+    features: Annotated[dict[str, Cells], BeforeValidator(_by_name)] = {}
     image_folders: str | None = None
+    box: Box | None = None
     group: Group | None = None
+    time: Time | None = None
+    conflicts: Conflicts = "refuse"
+    giveaways: Literal["refuse", "keep"] = "refuse"
     concepts: Annotated[dict[str, Cells], BeforeValidator(_by_name)] | None = None
-    """None stands for every column without another role."""
+    """None stands for every column without another role, each of which must plainly be a concept."""
     nuisances: Annotated[dict[str, Cells], BeforeValidator(_by_name)] = {}
     unrelated: Names = ()
     ignore: Names = ()
@@ -207,6 +260,8 @@ class Description(File):
     @model_validator(mode="before")
     @classmethod
     def _with_class_columns(cls, given: Any) -> Any:
+        if isinstance(given, dict) and {"weight", "weights", "sample_weight"} & given.keys():
+            raise ValueError("cbmsweep doesn't support sample weights. Put their column under `ignore`.")
         if isinstance(given, dict) and isinstance(given.get("target"), list):
             return given | {"target": "class", "class_columns": given["target"]}
         return given
@@ -220,6 +275,9 @@ class Description(File):
             raise ValueError("target: It needs a `column`.")
         if self.target.separator:
             raise ValueError(f"target: It takes no `separator`. {ONE_CLASS_A_SAMPLE}")
+        roles = [set(self.ignore), set(self.concepts or ()), set(self.nuisances)]
+        if twice := (roles[0] & (roles[1] | roles[2] | set(self.features))) | (roles[1] & roles[2]):
+            raise ValueError(f"'{min(twice)}' is listed with two roles that exclude each other. Keep one.")
         if "train" not in self.table:
             raise ValueError("table: It needs a `train` file.")
         if len(self.table) > 1 and self.split:

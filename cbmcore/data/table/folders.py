@@ -6,7 +6,6 @@ import numpy as np
 
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
-from cbmcore.base.privacy import private
 from cbmcore.data.dataset import SPLITS
 from cbmcore.data.decoding import ImageSearch, is_hidden
 from cbmcore.data.table.column import Column
@@ -23,8 +22,13 @@ def _split_of(folder: Path) -> str | None:
     return SPLIT_WORDS.get(fold(folder.name))
 
 
-def images_by_class(root: Path, top: str, classes: Column, findings: Findings) -> tuple[Array, Array, Array | None]:
-    """For each image in the class folders: its class's row, its path below `root`, and any split of its folder."""
+def images_by_class(
+    root: Path, top: str, classes: Column, listed: list[str], findings: Findings
+) -> tuple[Array, Array, Array | None]:
+    """For each image in the class folders: its class's row, its path below `root`, and any split of its folder.
+
+    `listed` has every class of the table, with those that a filter has left out.
+    """
     if (classes.counts > 1).any():
         raise classes.error(classes.counts > 1, "has several rows. With `image_folders`, the table has one a class.")
     names = [classes.texts[code] for code in classes.codes]
@@ -36,6 +40,8 @@ def images_by_class(root: Path, top: str, classes: Column, findings: Findings) -
         split = _split_of(folder) if by_split else "train"
         for inner in _folders_in(folder) if by_split and split else [folder]:
             row = row_of.get(inner.name, row_of.get(fold(inner.name)))
+            if row is None and fold(inner.name) in map(fold, listed):
+                continue
             if row is None or split is None:
                 strangers.append(inner.relative_to(root / top).as_posix())
             else:
@@ -46,10 +52,12 @@ def images_by_class(root: Path, top: str, classes: Column, findings: Findings) -
         raise UserError(f"{root / top} has no folder of images for any class. It should have: {some(names, 20)}.")
     splits, rows, paths = zip(*sorted(found, key=lambda image: image[:2]), strict=True)
     if empty := [names[row] for row in sorted(set(range(len(names))) - set(rows))]:
-        findings.warn(f"{len(empty)} class(es) have no images in `image_folders`: {some(empty, 50)}.")
+        findings.warnings.append(f"{len(empty)} class(es) have no images in `image_folders`: {some(empty, 50)}.")
     if strangers:
-        listed = private(some(strangers, 50))
-        findings.warn(f"{len(strangers)} folder(s) have no row in the table, and were left out: {listed}.")
+        raise UserError(
+            f"{len(strangers)} folder(s) of `image_folders` have no row in the table: {some(strangers, 50)}. Give each "
+            "a row, which `where` can then leave out, or move it away."
+        )
     return np.array(rows), np.array(paths, object), np.array(splits) if by_split else None
 
 

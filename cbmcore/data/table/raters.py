@@ -1,6 +1,7 @@
 """Several people's labels of one sample, from a table with a row for each rater or from a second labelling."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow.compute as pc
@@ -9,8 +10,15 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.ratings import Ratings, vote
+from cbmcore.data.recoding import recoded
+from cbmcore.data.table.assembly import Samples, second_labelling
 from cbmcore.data.table.column import Column
+from cbmcore.data.table.description import Description
+from cbmcore.data.table.findings import Findings
+from cbmcore.data.table.roles import Roles
+from cbmcore.data.table.variables import read_target, read_variables
 from cbmcore.data.text_table import Places
+from cbmcore.data.words import fold
 
 MAX_RATERS = 100
 MAX_ANSWERS = 200_000_000
@@ -46,6 +54,37 @@ def from_rows_of_raters(rows: Dataset, samples: Array, raters: Column) -> Datase
         f"{len(rows):,} rows of raters describe {len(merged):,} samples. {_VOTE} A tie goes to the rater whose name "
         "sorts first."
     )
+
+
+def read_second_labelling(
+    samples: Samples, description: Description, root: Path, roles: Roles, first: Dataset
+) -> Ratings:
+    """Read its answers for each row of `samples`, as the first labelling's were read. What it lacks is unknown."""
+    other, keys, key_of_each_row = second_labelling(samples, description, root)
+    concepts = np.full((len(other.table), len(first.concepts)), np.nan, np.float32)
+    places = {fold(concept.name): j for j, concept in enumerate(first.concepts)}
+    for use in roles.concepts:
+        name, cells = other.find(use.column), use.cells
+        if name is None:
+            continue
+        if fold(use.name) in places:
+            cells = cells.model_copy(update={"kind": first.concepts[places[fold(use.name)]].kind})
+        column = Column.of(other.table, name, description.decimal)
+        for variable, values in read_variables(use.name, column, cells, Findings()):
+            if (j := places.get(fold(variable.name))) is not None:
+                concepts[:, j] = recoded(values, variable, first.concepts[j], "the first labelling")
+
+    targets = np.full(len(other.table), np.nan)
+    if name := other.find(roles.target.column):
+        column = Column.of(other.table, name, description.decimal)
+        cells = roles.target.cells.model_copy(update={"kind": first.target.kind})
+        variable, values = read_target(column, cells, Findings(), of_raters=True)
+        targets = recoded(values, variable, first.target, "the first labelling")
+
+    rater = other.find(roles.rater or "rater")
+    order = rater_order(keys, Column.of(other.table, rater) if rater else None)
+    by_key = (by_sample(values, keys, order, key_of_each_row.max() + 1) for values in (concepts, targets))
+    return Ratings(*by_key).take(key_of_each_row)
 
 
 def with_second_labelling(dataset: Dataset, second: Ratings) -> Dataset:

@@ -1,14 +1,22 @@
 """The keys of a user's own table."""
 
-from collections.abc import Sequence
+import shlex
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from cbmcore.base.errors import UserError
+from cbmcore.base.section import Formerly, Mark
+from cbmcore.data.copies import Conflicts, with_conflicts_settled
 from cbmcore.data.dataset import Dataset
+from cbmcore.data.leaks import refuse_giveaways
 from cbmcore.data.source import DataSource, Names, register_dataset
 from cbmcore.data.table.description import KINDS, SUFFIXES, Cells, Description, Group, Splits, read_description
 from cbmcore.data.words import listed
+
+if TYPE_CHECKING:
+    from cbmcore.data.table.trained import Trained
+
+DRAFT_KEYS = ("target", "encoding", "decimal")
 
 
 @register_dataset("table")
@@ -41,16 +49,20 @@ class Table(DataSource):
     """The decimal mark. `auto` takes either, and stops where a comma could also group thousands."""
     encoding: str = "utf-8-sig"
     """The text encoding of a CSV or TSV file."""
+    unassigned: Annotated[Literal["refuse", "concepts"], Formerly("concepts"), Mark.NOT_IN_ID] = "refuse"
+    """What becomes of a column that has no role and isn't plainly a concept."""
+    conflicts: Annotated[Conflicts, Formerly("keep"), Mark.NOT_IN_ID] = "refuse"
+    """What becomes of rows that have the same input and different classes."""
+    giveaways: Annotated[Literal["refuse", "keep"], Formerly("keep"), Mark.NOT_IN_ID] = "refuse"
+    """What becomes of a concept or a feature that gives the class away by itself."""
 
-    def read(self, path: Path | None, known_concepts: list[str] | None = None, features: Sequence[str] = ()) -> Dataset:
-        """For a trained model, give its concepts and its feature columns."""
+    def read(self, path: Path | None, trained: "Trained | None" = None) -> Dataset:
+        """Read it to train on, or else as new data for a `trained` model."""
         # Imported here, since training on other data needs no pyarrow.
         from cbmcore.data.table.reader import read_dataset
         from cbmcore.data.table.roles import Overrides
 
         description, root = self._description(path)
-        if features and not description.features:
-            description = description.model_copy(update={"features": tuple(features)})
         overrides = Overrides(
             kinds={kind: listed(getattr(self, kind)) for kind in KINDS},
             ignore=listed(self.ignore),
@@ -59,10 +71,22 @@ class Table(DataSource):
             concepts=listed(self.concepts),
             ordinary=[key for key in ("image", "split") if not getattr(self, key)],
             subgroups=listed(self.subgroups),
-            finds_subjects=True,
-            known_concepts=known_concepts,
+            takes_any_concept=self.unassigned == "concepts",
         )
-        return read_dataset(description, root, overrides)
+        dataset = read_dataset(description, root, overrides, trained, self._draft_command(path))
+        if trained:
+            return dataset
+        if description.giveaways == "refuse" and not description.image_folders:
+            refuse_giveaways(dataset)
+        return with_conflicts_settled(dataset, description.conflicts)
+
+    def _draft_command(self, path: Path | None) -> str:
+        if path is None or path.is_dir() or path.suffix.lower() in SUFFIXES:
+            return ""
+        keys = [f"data.{key}={value}" for key, value in self.changed_values().items() if key in DRAFT_KEYS]
+        flags = ["--data", str(path), "--write", str(path.with_name("dataset.yaml"))]
+        flags += [word for key in keys for word in ("--set", key)]
+        return f"This drafts a description with those roles, for you to check: cbmsweep describe {shlex.join(flags)}"
 
     def _description(self, path: Path | None) -> tuple[Description, Path]:
         """With the folder that its paths start from. A key that is given takes the place of what it says."""
@@ -78,12 +102,12 @@ class Table(DataSource):
             description = read_description(path)
         else:
             description = Description(table=tables, target=Cells(column=self.target))
-        given = self.identity()
-        changes: dict[str, Any] = {key: given[key] for key in ("decimal", "encoding") if key in given}
+        given = self.model_dump(exclude_defaults=True)
+        changes: dict[str, Any] = {k: given[k] for k in ("decimal", "encoding", "conflicts", "giveaways") if k in given}
         if "target" in given and self.target != description.target.column:
             changes |= {"target": Cells(column=self.target), "class_columns": ()}
         if "image" in given or self.text:
-            changes |= {"image": None, "text": None, "features": (), "image_folders": None}
+            changes |= {"image": None, "text": None, "features": {}, "image_folders": None}
             changes |= {"text": self.text} if self.text else {"image": f"{{{self.image}}}" if self.image else None}
         if "split" in given and self.split:
             changes["split"] = Splits(column=self.split)

@@ -35,7 +35,7 @@ def row_numbers(path: Path, findings: Findings) -> Array:
             f"{path}: the line that starts with {numbers[0]} may be a title or a row number. Delete it, or its words."
         )
     if len(above) > 1:
-        findings.warn(
+        findings.warnings.append(
             f"{len(above)} lines were taken for a title and header: {private(f'{some(above)} in {path.name}')}."
         )
     return np.array(numbers)

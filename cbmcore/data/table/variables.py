@@ -1,4 +1,4 @@
-"""From a column and what the description says of it to variables, with a finding for every guess on the way."""
+"""From a column and what the description says of it to variables. What could be read in two ways is refused."""
 
 import re
 from collections import defaultdict
@@ -10,18 +10,25 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
 from cbmcore.data.dataset import Variable
 from cbmcore.data.table.column import FEW, MAX_CATEGORIES, MAX_CLASSES, Column
-from cbmcore.data.table.description import ONE_CLASS_A_SAMPLE, Cells
-from cbmcore.data.table.findings import Findings, Guess
+from cbmcore.data.table.description import CONCEPT, ONE_CLASS_A_SAMPLE, Cells
+from cbmcore.data.table.findings import Findings
 from cbmcore.data.table.structured import fields_in, labels_in, structures
 from cbmcore.data.words import MISSING, canonical, first_match, fold, truth_value
 
 _DROP, _NULL = "drop", ("", "null", "~")
 _LIST_MARKS = "|;&+,"
+_LOW_CODES, _HIGH_CODES = (-1, -9, -99, -999, -9999, -99999), (99, 999, 9999, 99999)
+_MOST_NUMBERED_CLASSES = 20
+_IN_A_DESCRIPTION = "under the column in a description, which `cbmsweep describe --write FILE.yaml` drafts."
 
 
 def _with_unknown(column: Column, cells: Cells) -> Column:
+    """Beside `+` or `++` alone, `-` is their opposite and no dash."""
     unknown = cells.unknown if cells.unknown is not None else () if cells.exact else MISSING
-    return replace(column, unknown=unknown, exact=cells.exact)
+    column = replace(column, unknown=unknown, exact=cells.exact)
+    if cells.unknown is None and len(column.spellings) <= FEW and re.fullmatch(r"[-+/±]*\+", "".join(column.words[0])):
+        return replace(column, unknown=tuple(set(unknown) - {"-"}))
+    return column
 
 
 def _results(column: Column, cells: Cells, is_target: bool) -> list[str | None]:
@@ -64,12 +71,13 @@ def drops_rows(cells: Cells) -> bool:
     return _DROP in (cells.blank, cells.other, *(cells.values or {}).values())
 
 
-def _as_described(column: Column, cells: Cells, is_target: bool, findings: Findings) -> Column:
+def as_described(column: Column, cells: Cells, findings: Findings, is_target: bool = False) -> Column:
+    """Apply a column's `unknown`, `values`, `blank` and `other`."""
     column = _with_unknown(column, cells)
-    if cells.unknown is None and not cells.exact:
-        column = _with_look_alikes_kept(column, cells, is_target, findings)
-    if len(column.spellings) <= 4 * MAX_CLASSES and not (is_target and cells.other):
-        _note_unknown(column, cells, findings)
+    for i in np.flatnonzero(column.missing):
+        text = column.spellings[i].as_py()
+        if text and not (is_target and cells.other) and text not in (cells.values or ()):
+            findings.notes.append(f"{column.counts[i]:,} times '{text}' in '{column.name}' means unknown.")
     if cells.values is None and cells.blank is None and cells.other is None:
         return column
     results = [result or "" for result in _results(column, cells, is_target)]
@@ -83,57 +91,47 @@ def _as_described(column: Column, cells: Cells, is_target: bool, findings: Findi
     return replace(column.respelt(results), unknown=(), exact=cells.exact or cells.values is not None)
 
 
-def _with_look_alikes_kept(column: Column, cells: Cells, is_target: bool, findings: Findings) -> Column:
-    """Beside `+`, `-` is no dash. Nor is `NA` a missing class beside `EU` and `SA`."""
-    if len(column.spellings) > MAX_CATEGORIES or cells.values is not None:
-        return column
-    others = [text for text, missing in zip(column.texts, column.missing, strict=True) if not missing]
-    if others == ["+"] and "-" in column.texts:
-        findings.guessed(Guess.SIGNS, f"{column.counts[column.texts.index('-')]:,} times - in '{column.name}'")
-        if is_target:
-            return replace(column, unknown=tuple(set(MISSING) - {"-"}))
-        return column.respelt([{"+": "1", "-": "0"}.get(text, text) for text in column.texts])
-    if is_target and cells.other is None and "NA" in column.texts and all(re.fullmatch("[A-Z]{2}", t) for t in others):
-        findings.guessed(
-            Guess.NOT_UNKNOWN, f"{column.counts[column.texts.index('NA')]:,} times 'NA' in '{column.name}'"
-        )
-        return replace(column, unknown=tuple(set(MISSING) - {"na"}))
-    return column
-
-
-def _note_unknown(column: Column, cells: Cells, findings: Findings) -> None:
-    for i in np.flatnonzero(column.missing):
-        text = column.texts[i]
-        case = f"{column.counts[i]:,} times '{text}' in '{column.name}'"
-        if text and cells.unknown is not None:
-            findings.notes.append(f"By its `unknown`, a value is unknown: {case}.")
-        elif text and first_match(text, [value for value in cells.values or () if "*" not in value]) is None:
-            findings.guessed(Guess.UNKNOWN, case)
-
-
-def _note_merges(column: Column, kind: str, findings: Findings) -> None:
-    if kind == "binary" or len(column.spellings) > (FEW if kind == "continuous" else 4 * MAX_CLASSES):
-        return
+def _note_merges(column: Column, findings: Findings) -> None:
     same = defaultdict(list)
     for i in np.flatnonzero(~column.missing):
-        same[column.numbers[i] if kind == "continuous" else column.keys[i]].append(i)
-    for merged in (spellings for spellings in same.values() if len(spellings) > 1):
-        names = " = ".join(f"'{column.texts[i]}' ({column.counts[i]:,})" for i in merged)
-        findings.guessed(Guess.SAME_NUMBER if kind == "continuous" else Guess.MERGED, f"{names} in '{column.name}'")
+        same[column.keys[i]].append(f"'{column.texts[i]}' ({column.counts[i]:,})")
+    if merged := [" = ".join(spellings) for spellings in same.values() if len(spellings) > 1]:
+        findings.warnings.append(
+            f"Spellings were merged: {some(merged, 10)} in '{column.name}'. To keep them apart, put `exact: true` "
+            + _IN_A_DESCRIPTION
+        )
 
 
-def odd_code(column: Column) -> int | None:
-    """The spelling of a number such as −1 or 99 among ordinary whole numbers, which often stands for unknown."""
-    known = np.flatnonzero(~np.isnan(column.numbers))
-    numbers = column.numbers[known]
-    if len(numbers) < 3 or (numbers % 1).any():
+def code_for_unknown(column: Column, is_feature: bool = False) -> int | None:
+    """Find a spelling that stands apart as codes for unknown do, such as −1, −999, or NA among US and UK."""
+    if len(column.spellings) <= MAX_CATEGORIES and "NA" in column.texts:
+        others = [text for text, missing in zip(column.texts, column.missing, strict=True) if not missing]
+        if others and all(re.fullmatch("[A-Z]{2}", text) and truth_value(text) is None for text in others):
+            return column.texts.index("NA")
+    numbers = np.unique(column.numbers[~np.isnan(column.numbers)])
+    if len(numbers) < 3:
         return None
-    ordered = np.unique(numbers)
-    if ordered[0] in (-1, -9, -99, -999, -9999) and ordered[1] >= 0 and (ordered[0] < -1 or ordered[-1] > 1):
-        return int(known[numbers.argmin()])
-    if ordered[-1] in (99, 999, 9999) and ordered[-2] < ordered[-1] / 4:
-        return int(known[numbers.argmax()])
+    lowest, highest = numbers[0], numbers[-1]
+    is_low_code = lowest in _LOW_CODES and (numbers[1] >= 0 or numbers[1] - lowest > highest - numbers[1] > 2)
+    if is_low_code and lowest == -1 and is_feature:  # A measurement may run on down to −1.
+        rows_at = [column.counts[column.numbers == number].sum() for number in numbers[:2]]
+        is_low_code = numbers[1] >= 0 and highest > 1 and (numbers[1] > 1 or rows_at[0] > 2 * rows_at[1])
+    if is_low_code:
+        return int(np.argmax(column.numbers == lowest))
+    if highest in _HIGH_CODES and np.abs(numbers[:-1]).max() < highest / 4:
+        return int(np.argmax(column.numbers == highest))
     return None
+
+
+def refuse_codes_for_unknown(column: Column, cells: Cells, is_feature: bool = False, fix: str = "") -> None:
+    """A column's `kind`, `unknown` or `values` says that the user has looked at it."""
+    if cells.unknown is not None or cells.values is not None or cells.kind is not None or cells.exact:
+        return
+    code = code_for_unknown(column, is_feature)
+    if code is not None:
+        text = column.spellings[code].as_py()
+        problem = f"may mean unknown. If so, put `unknown: [{text}]`{fix}, and if it is a value, `unknown: []`, "
+        raise column.error(np.arange(len(column.counts)) == code, problem + _IN_A_DESCRIPTION)
 
 
 def list_mark(column: Column) -> str | None:
@@ -162,38 +160,41 @@ def read_variables(name: str, column: Column, cells: Cells, findings: Findings) 
     mark = cells.separator
     if mark and cells.blank is not None and truth_value(cells.blank) == 0:  # An empty list.
         cells = cells.model_copy(update={"blank": mark})
-    column = _as_described(column, cells, False, findings)
+    column = as_described(column, cells, findings)
     if (mark or cells.kind != "categorical") and (parsed := structures(column)) is not None:
         if (lists := labels_in(parsed)) is not None:
-            return _listed_values(name, column, lists)
+            return _listed_values(name, column, lists, cells)
         inner = Cells(kind=cells.kind)
         fields = fields_in(name, column, parsed).items()
         return [read for field, part in fields for read in read_variables(field, part, inner, findings)]
-    if not mark and cells.kind is None and cells.values is None and (mark := list_mark(column)):
-        count = sum(count for text, count in zip(column.texts, column.counts, strict=True) if mark in text)
-        findings.guessed(Guess.LISTS, f"{count:,} cells of '{column.name}' at '{mark}'")
     if mark:
         lists = [[piece.strip() for piece in text.split(mark) if piece.strip()] for text in column.texts]
-        return _listed_values(name, column, lists)
+        return _listed_values(name, column, lists, cells)
+    if not cells.has_settings:
+        _refuse_lists_and_ticks(column)
     kind = cells.kind or column.kind()
-    _note_merges(column, kind, findings)
-    if is_tick(column) and cells.blank is None:
-        findings.guessed(Guess.BLANK, f"{column.counts[column.texts.index('')]:,} in '{column.name}'")
-    is_numbers = kind == "continuous" or (kind == "categorical" and all(map(_is_whole, column.words[0])))
-    if is_numbers and cells.unknown is None and cells.values is None and (odd := odd_code(column)) is not None:
-        findings.guessed(Guess.NOT_UNKNOWN, f"{column.counts[odd]:,} times '{column.texts[odd]}' in '{column.name}'")
+    refuse_codes_for_unknown(column, cells)
     variable, values = column.read(name, kind)
+    if kind == "categorical":
+        _note_merges(column, findings)
     return [(replace(variable, group=name.split("::")[0] if "::" in name else ""), values)]
 
 
-def _is_whole(word: str) -> bool:
-    return word.removeprefix("-").isdecimal()
+def _refuse_lists_and_ticks(column: Column) -> None:
+    if mark := list_mark(column):
+        fix = f"To make each a binary concept, put `separator: '{mark}'`, or else `kind: categorical`,"
+        raise column.error(
+            np.array([mark in text for text in column.texts]), f"may list values. {fix} {_IN_A_DESCRIPTION}"
+        )
+    if is_tick(column) and not fold(column.name).startswith(CONCEPT):
+        fix = "may mean no or unknown, beside the column's one value. Put `blank: 0` or `blank: null`"
+        raise column.error(np.array(column.texts) == "", f"{fix} {_IN_A_DESCRIPTION}")
 
 
-def _listed_values(name: str, column: Column, lists: list[list[str]]) -> list[tuple[Variable, Array]]:
+def _listed_values(name: str, column: Column, lists: list[list[str]], cells: Cells) -> list[tuple[Variable, Array]]:
     """One binary concept for each value that the spellings list."""
     known = [pieces for pieces, missing in zip(lists, column.missing, strict=True) if not missing]
-    spellings = {column.key(piece): piece for pieces in reversed(known) for piece in pieces}
+    spellings = {column.key(piece): piece for pieces in reversed([cells.categories, *known]) for piece in pieces}
     if len(spellings) > MAX_CATEGORIES:
         raise UserError(f"Column '{column.name}' lists {len(spellings):,} values; the limit is {MAX_CATEGORIES}.")
     keys = [set(map(column.key, pieces)) for pieces in lists]
@@ -206,38 +207,28 @@ def _listed_values(name: str, column: Column, lists: list[list[str]]) -> list[tu
 
 def read_target(column: Column, cells: Cells, findings: Findings, of_raters: bool = False) -> tuple[Variable, Array]:
     """Read the target and its values [N]. Only in the rows of raters may a value be unknown, which gives NaN."""
-    if (
-        not of_raters
-        and cells.blank is None
-        and cells.other is None
-        and is_tick(column)
-        and column.counts[column.missing].sum() > 1
-    ):
-        findings.guessed(Guess.TICKED_TARGET, f"{column.counts[column.missing].sum():,} in '{column.name}'")
-        cells = cells.model_copy(update={"blank": "0"})
-    column = _as_described(column, cells, True, findings)
+    column = as_described(column, cells, findings, is_target=True)
     if column.missing.any() and not of_raters:
-        fix = "To drop such rows, put `other: drop` under `target` in a description; if it is a class, `unknown: []`."
-        raise column.error(column.missing, f"is empty or unknown, and every sample needs a target. {fix}")
+        fix = "put `other: drop` to drop such rows, `blank: NAME` to name their class, or `unknown: []` if it is one,"
+        raise column.error(
+            column.missing, f"is empty or unknown, and every sample needs a target: {fix} {_IN_A_DESCRIPTION}"
+        )
+    refuse_codes_for_unknown(column, cells, fix=" and `other: drop`")
     kind = "continuous" if (cells.kind or column.kind(target=True)) == "continuous" else "categorical"
     variable, labels = column.read(fold(column.name), kind, MAX_CLASSES)
-    _note_merges(column, kind, findings)
-    if cells.kind is not None:
+    if kind == "categorical":
+        _note_merges(column, findings)
+    if cells.kind is not None or cells.values is not None:
         return variable, labels
-    if len(variable.values) > max(20, len(labels) / 10) and not np.isnan(column.numbers).any():
+    has_many_classes = len(variable.values) > _MOST_NUMBERED_CLASSES and column.holds_numbers
+    if has_many_classes or (kind == "continuous" and len(column.spellings) <= min(10, len(labels) / 10)):
         raise UserError(
-            f"Column '{column.name}' holds {len(variable.values):,} different whole numbers, which may be classes "
-            f"or amounts. Say which: --set 'data.categorical={column.name}' or 'data.continuous={column.name}'."
+            f"Column '{column.name}' holds {len(column.spellings):,} different numbers, such as "
+            f"{some(column.texts[:3])}, which may be classes or amounts. Say which: "
+            f"--set 'data.categorical={column.name}' or 'data.continuous={column.name}'."
         )
-    if kind == "continuous" and len(column.spellings) <= min(10, len(labels) / 10):
-        findings.guessed(Guess.FEW_NUMBERS, f"'{column.name}' has only the values {some(sorted(column.texts), 10)}")
-    if kind == "categorical" and cells.values is None:
-        _refuse_lists(column)
+    if kind == "categorical" and ((mark := list_mark(column)) or structures(column) is not None):
+        is_list = np.array([(mark or "[") in text for text in column.texts])
+        whole = f"To make each combination a class: --set 'data.categorical={column.name}'."
+        raise column.error(is_list, f"lists several classes. {ONE_CLASS_A_SAMPLE} {whole}")
     return variable, labels
-
-
-def _refuse_lists(target: Column) -> None:
-    if (mark := list_mark(target)) or structures(target) is not None:
-        is_list = np.array([(mark or "[") in text for text in target.texts])
-        whole = f"To make each combination a class: --set 'data.categorical={target.name}'."
-        raise target.error(is_list, f"lists several classes. {ONE_CLASS_A_SAMPLE} {whole}")

@@ -127,8 +127,7 @@ def _policy(policy: Policy, area: str, seen: Observed, context: Context) -> Outp
         yield _curve_rows(seen, "ceiling", "lookup", concept_ceiling(seen.dataset, seen.order, seen.rows))
         if seen.model.is_classifier:
             yield _first_fixes(seen, full, matched)
-    is_compared = policy.name in ("prefix", "information") or policy.weighs_answers or policy.has_real_answers
-    if is_compared and not (policy.by_group or policy.realign):
+    if not (policy.by_group or policy.realign or policy.is_oracle or rule_of(policy).random):
         yield from _early_scores(seen, policy, full)
 
 

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from cbmcore.base.cache import digest
+from cbmcore.base.errors import UserError
 from cbmcore.data.images import Preprocessing
 from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, Vectors
 from cbmcore.data.tokens import Tokeniser
@@ -12,6 +13,9 @@ from cbmcore.models.parts.backbones import Backbone, BackboneConfig, hub_encoder
 from cbmcore.models.parts.hub_encoders import HubEncoder
 from cbmcore.models.parts.own_backbones import BACKBONES, IMAGENET
 from cbmcore.models.parts.timm_encoders import timm_facts, timm_preprocessing
+
+_MOST_UNREAD = 0.2
+_MULTILINGUAL = "hf:sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 
 @dataclass(frozen=True)
@@ -52,13 +56,23 @@ class Pipeline:
         return Tokeniser(definition, self.encoder.max_tokens, self.encoder.prompt)
 
 
-def input_notes(backbone: BackboneConfig, inputs: Inputs) -> list[str]:
-    """Notes on what the backbone doesn't get to see."""
+def check_texts(backbone: BackboneConfig, inputs: Inputs) -> list[str]:
+    """Return notes on what the encoder doesn't get to see of some texts. Refuse if it can't read many of them."""
     if not isinstance(inputs, Texts):
         return []
     tokeniser = Pipeline.of(backbone, inputs).tokeniser()
-    _, cut = tokeniser.lengths(inputs)
-    return [f"{cut:,} of {len(inputs):,} texts are cut at the encoder's {tokeniser.max_tokens} tokens."] if cut else []
+    survey, notes = tokeniser.survey(inputs), []
+    unread = f"{len(survey.unread):,} of {len(inputs):,} texts become mostly [UNK], the token for unknown letters"
+    if len(survey.unread) > _MOST_UNREAD * len(inputs):
+        raise UserError(
+            f"{unread}, such as {inputs.values[survey.unread[0]][:40]!r}. {survey.unknown_share:.0%} of all tokens are "
+            f"unknown to {backbone.name}. Take an encoder for this script, such as --set backbone.name={_MULTILINGUAL}."
+        )
+    if survey.unread:
+        notes.append(f"{unread}.")
+    if survey.cut:
+        notes.append(f"{survey.cut:,} of {len(inputs):,} texts are cut at the encoder's {tokeniser.max_tokens} tokens.")
+    return notes
 
 
 def trained_parameters(backbone: BackboneConfig, inputs: Inputs) -> int:

@@ -14,6 +14,7 @@ from cbmcore.base.errors import UserError
 from cbmcore.data.contact_sheet import contact_sheet
 from cbmcore.data.inputs import ImageArray, ImageFiles
 from cbmcore.data.table.description import SUFFIXES, read_description
+from cbmcore.data.table.source import DRAFT_KEYS
 from cbmcore.models.parts.backbones import BackboneConfig
 from cbmcore.models.parts.pipeline import preprocessing_for
 from cbmcore.store.output import Output
@@ -39,7 +40,7 @@ def write_description(name: str, path: Path | None, values: dict[str, Any], file
         raise UserError("--write drafts a description from your own table. Give that with --data.")
     if file.suffix.lower() not in SUFFIXES:
         raise UserError(f"--write {file} must name a .yaml file.")
-    if strangers := values.keys() - {"data.target", "data.encoding", "data.decimal"}:
+    if strangers := values.keys() - {f"data.{key}" for key in DRAFT_KEYS}:
         raise UserError(f"--set {min(strangers)} has no effect on a draft. Edit the draft instead.")
     encoding, decimal = values.get("data.encoding", "utf-8-sig"), values.get("data.decimal", "auto")
     text = draft(path, file.parent, values.get("data.target"), encoding, decimal)

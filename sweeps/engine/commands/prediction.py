@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -18,6 +19,7 @@ from cbmcore.store.output import Output
 from sweeps.engine.commands.display import say, show_table
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".jsonl", ".gz")
+_FILE_NAME = r"\w\.[A-Za-z]\w{0,7}$|^\S*[/\\]\S*$"
 _SHOWN, _IN_A_CELL, _UNFAMILIAR = 10, 5, "unfamiliar"
 
 Row = dict[str, Any]
@@ -50,19 +52,22 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
     model.predict_many([], wanted.corrections)
     if notice := out_of_reach(model.description["answers"]):
         print(f"Note: {notice}", file=sys.stderr)
-    rows, errors, seen = [], 0, 0
+    rows, errors, seen, cut = [], 0, 0, 0
     for names, result in (answer for given in inputs for answer in _answers(model, given, wanted)):
         seen, errors = seen + 1, errors + isinstance(result, UserError)
+        cut += isinstance(result, Prediction) and result.is_cut
         if wanted.out:
-            rows.append(_row(names, result, wanted))
+            rows.append(_row(names, result, wanted, model))
         elif wanted.as_json:
             print(json.dumps(_json_row(names, result, wanted)), flush=True)
         else:
             _show(names, result, wanted, model)
     if not seen:
         raise UserError(f"There are no images in {', '.join(inputs)}.")
+    if cut:
+        print(f"Note: {cut:,} of {seen:,} texts are too long for the encoder, and are cut.", file=sys.stderr)
     if wanted.out:
-        output.write_file(wanted.out, _as_table(rows, wanted.out.suffix.lower()))
+        output.write_file(wanted.out, _as_table(rows, wanted.out.suffix.lower(), inputs, model))
         say(f"Wrote {wanted.out}: {seen:,} rows." + (f" {errors:,} have an `error` and no answer." if errors else ""))
     return int(errors > 0)
 
@@ -73,6 +78,8 @@ def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
     if len(cases) != 1 or wanted.out:
         raise UserError(f"--explain takes one input and no --out, and this has {len(cases):,} input(s).")
     ((names, sample, corrections),) = cases
+    if isinstance(sample, UserError):
+        raise sample
     found = model.explain(sample, corrections)
     if wanted.as_json:
         print(json.dumps(_beside(names, asdict(found))))
@@ -90,7 +97,7 @@ def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
         say(f"It would then answer {shown(found.then.label)}{after}.")
 
 
-def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, Sample, dict[str, str]]]:
+def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, Sample | UserError, dict[str, str]]]:
     """What names each sample of one argument, the sample, and its corrections."""
     if given.lower().endswith(_TABLES):
         from cbmcore.exporting.cases import read_cases
@@ -99,6 +106,9 @@ def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, 
         for row, (sample, corrections) in enumerate(cases.pairs(wanted.corrections)):
             yield {"row": row + 1} | {name: cells[row] for name, cells in cases.carried.items()}, sample, corrections
         return
+    if model.reads != "images" and (os.path.exists(given) or re.search(_FILE_NAME, given)):
+        as_text = " If it is a text, end it with a space, or put it in a .txt file." * (model.reads == "text")
+        raise UserError(f"{given} looks like a file's name, but of no table ({', '.join(_TABLES)}).{as_text}")
     samples: list[Sample] = [given]
     if model.reads == "images" and os.path.isdir(given):
         samples = list((search := ImageSearch()).below(Path(given)))
@@ -110,8 +120,8 @@ def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, 
 
 def _answers(model: Predictor, given: str, wanted: Wanted) -> Iterator[Answer]:
     named, cases = tee(_cases(model, given, wanted))
-    results = model.predict_each((sample, corrections) for _, sample, corrections in cases)
-    return ((names, result) for (names, _, _), (_, result) in zip(named, results, strict=True))
+    results = model.predict_each((sample, said) for _, sample, said in cases if not isinstance(sample, UserError))
+    return ((names, sample if isinstance(sample, UserError) else next(results)[1]) for names, sample, _ in named)
 
 
 def _beside(names: Row, answer: Row) -> Row:
@@ -136,8 +146,10 @@ def _reason(concept: ConceptReading) -> str:
     return f"{concept.name}={shown(concept.value)} ({_contribution(concept)})"
 
 
-def _row(names: Row, result: Prediction | UserError, wanted: Wanted) -> Row:
+def _row(names: Row, result: Prediction | UserError, wanted: Wanted, model: Predictor) -> Row:
     answer: Row = dict.fromkeys(("predicted", "probability", "level", "because", "check_next", "error", _UNFAMILIAR))
+    if model.reads == "text":
+        answer["is_cut"] = None if isinstance(result, UserError) else result.is_cut
     if isinstance(result, UserError):
         return _beside(names, answer | {"error": str(result)})
     answer |= {"predicted": _predicted(result), "probability": result.probability, "level": result.level}
@@ -151,13 +163,20 @@ def _row(names: Row, result: Prediction | UserError, wanted: Wanted) -> Row:
     return _beside(names, answer)
 
 
-def _as_table(rows: list[Row], suffix: str) -> bytes:
+def _as_table(rows: list[Row], suffix: str, inputs: list[str], model: Predictor) -> bytes:
     import pandas as pd
 
     from analysis.render.formats import to_csv
+    from cbmcore.exporting.typed_table import are_numbers, as_parquet
 
     frame = pd.DataFrame(rows).astype({"level": "Int64"})
-    return frame.to_parquet(index=False) if suffix == ".parquet" else to_csv(frame).encode()
+    if suffix == ".csv":
+        return to_csv(frame).encode()
+    classes = model.deployed.blueprint.target.values
+    if classes and are_numbers(classes):
+        frame["predicted"] = frame["predicted"].where(frame["predicted"] != _UNFAMILIAR)
+    sources = [Path(given) for given in inputs if given.lower().endswith(".parquet")]
+    return as_parquet(frame, sources, as_text=["predicted"] * (not are_numbers(classes)))
 
 
 def _name(names: Row) -> str:
@@ -168,7 +187,8 @@ def _headline(names: Row, prediction: Prediction) -> str:
     if prediction.unfamiliar:
         return f"{_name(names)}: {_UNFAMILIAR}. It is unlike the training data, so the model gives no answer."
     chance = "" if prediction.probability is None else f" ({prediction.probability:.1%})"
-    return f"{_name(names)}: {shown(prediction.label)}{chance}, from {prediction.level} concepts"
+    cut = ". The text was cut" if prediction.is_cut else ""
+    return f"{_name(names)}: {shown(prediction.label)}{chance}, from {prediction.level} concepts{cut}"
 
 
 def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, model: Predictor) -> None:

@@ -138,7 +138,7 @@ class _Rehearsal:
             (pixels,) = inputs.read(inputs.rows)
             Image.fromarray(pixels[0]).save(file := self._scratch / "sample.png")
             return file
-        return inputs.paths()[0] if isinstance(inputs, ImageFiles) else inputs.values[0]
+        return inputs.samples()[0] if isinstance(inputs, ImageFiles) else inputs.values[0]
 
 
 def _report_failures(store: Store) -> list[str]:

@@ -18,7 +18,7 @@ from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.correcting.interventions import geometric_levels
 from cbmcore.evaluation.costs import read_costs
 from cbmcore.evaluation.evaluator import EvalConfig
-from cbmcore.models.parts.pipeline import input_notes
+from cbmcore.models.parts.pipeline import check_texts
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import record_of
 from cbmcore.store.record import ArmRecord, Labels, StudyRecord
@@ -56,7 +56,7 @@ class Setup:
     def notes(self) -> list[str]:
         if self.dataset is None:
             return []
-        return [*self.dataset.notes, *input_notes(self.config.backbone, self.dataset.inputs)]
+        return [*self.dataset.notes, *check_texts(self.config.backbone, self.dataset.inputs)]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ import pandas as pd
 
 from cbmcore.base.errors import UserError
 from cbmcore.base.spreadsheets import defused
-from cbmcore.data.words import NUMBER, fold
+from cbmcore.data.table.description import CONCEPT
+from cbmcore.data.words import fold
 from cbmcore.store.output import Output
 
 FORMAT_VERSION = 1
@@ -49,9 +50,15 @@ class Said:
 
 
 class Answers:
-    """The answers on the rows of one table. `rows` has each sample's columns, and `keys` its hash."""
+    """The answers on the rows of one table. `rows` has each sample's columns, and `keys` its hash.
 
-    def __init__(self, path: Path, rows: pd.DataFrame, keys: list[str], output: Output) -> None:
+    `headers` has the header of each concept whose column isn't called by its name.
+    """
+
+    def __init__(
+        self, path: Path, rows: pd.DataFrame, keys: list[str], output: Output, headers: dict[str, str] | None = None
+    ) -> None:
+        self._headers = {fold(name): header for name, header in (headers or {}).items()}
         self.path, self._rows, self._keys, self._output = path, rows, keys, output
         self._journal = path.with_suffix(".answers.jsonl")
         self.said: dict[str, Said] = defaultdict(Said)
@@ -109,7 +116,7 @@ class Answers:
 
     def _table(self, said: dict[str, Said]) -> pd.DataFrame:
         """The rows that have a class, and the columns that have a value."""
-        table, names = self._rows.copy(), {fold(name): name for name in self._rows}
+        table, names = self._rows.copy(), {fold(name).removeprefix(CONCEPT): name for name in self._rows}
         for row, key in enumerate(self._keys):
             if key in said:
                 cells = said[key].concepts | ({} if said[key].label is None else {LABEL: said[key].label or ""})
@@ -118,7 +125,7 @@ class Answers:
         table = table.fillna("")
         table = table[table[LABEL] != ""]
         table = table.loc[:, (table != "").any() | (table.columns == LABEL)]
-        return table.map(lambda cell: cell if re.match(NUMBER, cell) else defused(cell)).rename(columns=defused)
+        return table.map(defused).rename(columns=lambda name: defused(self._headers.get(fold(name), name)))
 
     def close(self) -> None:
         self._writer.shutdown()

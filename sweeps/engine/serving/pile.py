@@ -12,8 +12,8 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
 from cbmcore.base.progress import progress
 from cbmcore.data.decoding import ImageSearch
-from cbmcore.data.inputs import key_of
-from cbmcore.data.table.roles import FEATURE
+from cbmcore.data.inputs import Region, key_of
+from cbmcore.data.table.description import CONCEPT, FEATURE
 from cbmcore.data.words import fold
 from cbmcore.exporting.cases import Cases, read_cases
 from cbmcore.exporting.predictor import Encoded, Predictor, Sample
@@ -51,12 +51,15 @@ def pile_of(model: Predictor, data: Path, labels: Path, overwrite: bool, column:
     if not 0 < len(given.samples) <= MOST_SAMPLES:
         raise UserError(f"{data} has {len(given.samples):,} samples, and the page takes 1 to {MOST_SAMPLES:,}.")
     keys = [_key(model, sample) for sample in given.samples]
-    answers = Answers(labels, _columns(model, given, labels.absolute().parent), keys, output)
+    # A column of yes and no is a concept unasked. Any other must say that it is one.
+    headers = {c.name: CONCEPT + c.name for c in model.deployed.blueprint.concepts if c.kind != "binary"}
+    answers = Answers(labels, _columns(model, given, labels.absolute().parent), keys, output, headers)
 
-    cases, problems, starts = [], [], range(0, len(keys), _BATCH)
+    cases, starts = [], range(0, len(keys), _BATCH)
+    problems = [f"row {row + 1}: {error}" for row, error in given.refusals.items()]
     for start in progress(starts, "Encoding", len(starts)):
         prepared: dict[int, Array] = {}
-        for row in range(start, min(start + _BATCH, len(keys))):
+        for row in sorted(set(range(start, min(start + _BATCH, len(keys)))) - set(given.refusals)):
             try:
                 prepared[row] = model.prepare(given.samples[row])
             except UserError as error:
@@ -82,6 +85,8 @@ def _read(model: Predictor, data: Path, column: str | None, encoding: str) -> Ca
 
 
 def _key(model: Predictor, sample: Sample) -> str:
+    if isinstance(sample, Region):
+        return key_of(f"{_key(model, sample.path)} {sample.box}".encode())
     if isinstance(sample, Path):
         return key_of(sample.read_bytes() if sample.is_file() else bytes(sample))
     return key_of(sample.encode() if isinstance(sample, str) else np.asarray(sample, np.float32).tobytes())

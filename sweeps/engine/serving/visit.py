@@ -13,7 +13,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup, escape
 
 from cbmcore.base.errors import UserError, unknown
-from cbmcore.data.inputs import open_image
+from cbmcore.data.inputs import Region, open_image
 from cbmcore.data.words import NUMBER
 from cbmcore.exporting.prediction import shown
 from cbmcore.exporting.predictor import Predictor, Sample
@@ -82,7 +82,7 @@ class Visit:
     def _thumbnail(self, sample: Sample) -> str:
         if not (preprocessing := self.model.deployed.blueprint.preprocessing):
             return ""
-        image = open_image(Path(str(sample)), preprocessing.decoding)
+        image = open_image(sample if isinstance(sample, Region) else Path(str(sample)), preprocessing.decoding)
         image.thumbnail((_SIDE, _SIDE))
         image.info.clear()
         image.save(buffer := io.BytesIO(), "JPEG", quality=88)
@@ -123,6 +123,7 @@ class Visit:
             "said": said,
             "picture": self._picture,
             "text": case.sample if self.model.reads == "text" else "",
+            "is_cut": self.model.is_cut(case.sample),
             "features": list(zip(blueprint.input_names, vector[:_MOST_FEATURES], strict=False)),
             "likeliest": sorted(prediction.probabilities.items(), key=lambda item: -item[1])[:_LIKELIEST],
             "classes": blueprint.target.values,

@@ -12,7 +12,7 @@ from PIL import Image
 import cbmcore
 from cbmcore import UserError
 
-from support import blobs, invoke, noise
+from support import blobs, invoke, json_rows, noise
 
 RNG = np.random.default_rng(0)
 SMALL = noise(40, features=2)
@@ -169,7 +169,7 @@ def test_the_advice_on_an_encoding_works_in_the_command_that_gave_it(encoding, m
 
 
 def test_json_has_the_true_label_beside_the_prediction(model, table):
-    rows = [json.loads(line) for line in invoke("predict", model, table, "--json").splitlines()]
+    rows = json_rows("predict", model, table)
     assert [row["label"] for row in rows] == blobs().label.tolist() != [row["predicted"] for row in rows]
 
 
@@ -177,8 +177,8 @@ def test_a_text_model_reads_a_text_file_line_by_line(generated, tmp_path):
     config = {"data.name": "table", "data.text": "review", "model.name": "cbm", "train.epochs": 1}
     run = cbmcore.train(config | {"backbone.name": str(generated("bert"))}, generated("reviews") / "reviews.csv")
     (tmp_path / "new.txt").write_text("good food, slow\n\nbad\n")
-    said = invoke("predict", cbmcore.export(run, tmp_path / "model"), tmp_path / "new.txt", "--json")
-    assert [json.loads(line)["text"] for line in said.splitlines()] == ["good food, slow", "bad"]
+    said = json_rows("predict", cbmcore.export(run, tmp_path / "model"), tmp_path / "new.txt")
+    assert [row["text"] for row in said] == ["good food, slow", "bad"]
 
 
 def test_an_export_reads_numbers_with_the_decimal_mark_of_its_training(tmp_path):

@@ -12,7 +12,7 @@ from support import model_config
 
 
 def exported(run, folder, budget):
-    return Predictor(cbmcore.export(run, folder, budget))
+    return Predictor(cbmcore.export(run, folder, budget, trust="full"))
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ from torch import nn
 import cbmcore
 from cbmcore import Predictor, UserError
 from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline, input_notes
+from cbmcore.models.parts.pipeline import Pipeline, check_texts
 from cbmcore.training.features import network_inputs
 
 QUICK = {"model.name": "cbm", "train.epochs": 2, "train.precision": "fp32"}
@@ -101,7 +101,7 @@ def test_a_plain_text_encoder_gets_the_mean_of_its_tokens_without_padding(genera
         states = model(**tokeniser(text, truncation=True, max_length=12, return_tensors="pt")).last_hidden_state[0]
         np.testing.assert_allclose(found, states.mean(0).detach(), atol=1e-5)
     config = BackboneConfig(name=str(folder)).resolve(dataset.inputs)
-    assert input_notes(config, dataset.inputs) == ["24 of 240 texts are cut at the encoder's 12 tokens."]
+    assert check_texts(config, dataset.inputs) == ["24 of 240 texts are cut at the encoder's 12 tokens."]
 
 
 def test_the_cache_and_the_run_id_follow_the_weights_and_not_the_folder(generated, tmp_path):

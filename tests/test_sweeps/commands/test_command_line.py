@@ -63,7 +63,7 @@ def test_a_local_sweep_with_its_dashboard_stays_on_this_machine_and_a_second_run
     output = (tmp_path / "log").read_text()
     assert (driver.returncode, requests, sockets) == (0, [], set()), output
     assert output.startswith("demo: preset smoke") and "Ray dashboard: http://127.0.0.1:" in output
-    assert len(list(tmp_path.glob("results/demo/tensorboard/*/events*"))) == 5 * 3
+    assert len(list(tmp_path.glob("results/demo/tensorboard/*/events*"))) == 6 * 3
 
     before = pd.read_parquet(tmp_path / "results/demo/runs")
     assert "Preparing" not in cli("run", "demo", "--preset", "smoke", cwd=tmp_path)

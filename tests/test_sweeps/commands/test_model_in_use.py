@@ -1,6 +1,5 @@
 """An export's doubt, its calibration, its explanations, its scores on outside data, and its ONNX file."""
 
-import json
 import os
 import re
 import shutil
@@ -18,7 +17,7 @@ from sklearn import metrics
 import cbmcore
 from cbmcore import Predictor, UserError
 
-from support import SAMPLES, blobs, invoke, model_config, noise, screening
+from support import SAMPLES, blobs, invoke, json_rows, model_config, noise, screening
 
 KEYS = {"data.name": "table", "model.name": "cbm", "train.lr": 0.03, "train.epochs": 30}
 
@@ -90,7 +89,7 @@ def test_an_explanation_gives_the_correction_that_matters_most(name, table, tmp_
     model = Predictor(cbmcore.export(cbmcore.train(model_config(name, table), table), tmp_path / "model"))
     for sample in features(blobs())[:5]:
         found = model.explain(sample)
-        tried = [{concept: value} for concept in model.concept_names for value in (False, True)]
+        tried = [{concept.name: not concept.value} for concept in found.prediction.concepts]
         left = [model.predict(sample, correction).probabilities[found.prediction.guess] for correction in tried]
         assert found.then.probabilities[found.prediction.guess] == pytest.approx(min(left), abs=0.02)
         assert min(c.contribution for c in found.supporting) > 0 > max([-1, *(c.contribution for c in found.opposing)])
@@ -98,7 +97,7 @@ def test_an_explanation_gives_the_correction_that_matters_most(name, table, tmp_
     assert re.search(
         r"(?s)For: .*Against: .*would change most: [ab]::c", invoke("predict", tmp_path / "model", one, "--explain")
     )
-    chances = json.loads(invoke("predict", tmp_path / "model", one, "--json", "--probabilities"))["probabilities"]
+    chances = json_rows("predict", tmp_path / "model", one, "--probabilities")[0]["probabilities"]
     assert len(chances) == 8 and sum(chances.values()) == pytest.approx(1)
     with pytest.raises(UserError, match="takes one input"):
         invoke("predict", tmp_path / "model", table, "--explain")
@@ -122,7 +121,7 @@ def test_outside_scores_leave_out_trained_rows_and_need_no_concept_columns(folde
         assert "25 of 625 rows were in its training or validation data" in printed
         for title, value in expected.items():
             assert re.search(rf"{title} +{100 * value:.1f} \([\d.]+–[\d.]+\) +\d", printed)
-        assert bool(re.search("all corrected +n/a", printed)) == (file == "bare.csv")
+        assert ("The table's answers" in printed) == (file == "all.csv")
     new.assign(label=["benign", "naevus"] * 300).to_csv(tmp_path / "odd.csv", index=False)
     with pytest.raises(UserError, match=r"doesn't know: naevus. It knows <b>melanoma, benign"):
         invoke("score", folder, tmp_path / "odd.csv")
@@ -132,7 +131,7 @@ def test_on_its_own_table_an_export_scores_its_test_split(folder):
     rows = re.findall(
         r"^(\w.*?) +([\d.]+) \(.*\) +([\d.]+)", invoke("score", folder, folder.parent / "train.csv"), re.M
     )
-    assert len(rows) == 11 and [row for row in rows if row[1] != row[2]] == []
+    assert len(rows) == 10 and [row for row in rows if row[1] != row[2]] == []
 
 
 def test_an_export_has_a_card_and_others_can_read_it_elsewhere(table, tmp_path):
