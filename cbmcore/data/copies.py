@@ -18,6 +18,7 @@ from cbmcore.data.near_copies import near_copy_pairs
 
 Conflicts = Literal["refuse", "keep", "drop"]
 _LEAST_DISTINCT = 20
+_UNLIKELY = 0.01
 _INDEPENDENT = "If the rows are independent all the same, add --set data.group=none."
 
 
@@ -78,7 +79,7 @@ def with_conflicts_settled(dataset: Dataset, conflicts: Conflicts) -> Dataset:
         return dataset
     first = first_copies(dataset.inputs)
     differing = np.flatnonzero(dataset.labels != dataset.labels[first])
-    if not differing.size:
+    if not differing.size or (conflicts == "refuse" and _may_repeat_by_chance(dataset.inputs)):
         return dataset
     is_conflicting = np.isin(first, first[differing])
     count = f"{is_conflicting.sum():,} of {len(dataset):,} rows have the same input as a row of another class"
@@ -90,6 +91,16 @@ def with_conflicts_settled(dataset: Dataset, conflicts: Conflicts) -> Dataset:
         f"{count}. For example, {_shown(dataset.inputs, rows[0])} has the classes {classes}. If the rows come from "
         "different people, name those in a column `rater`. Otherwise add --set data.conflicts=drop or keep."
     )
+
+
+def _may_repeat_by_chance(inputs: Inputs) -> bool:
+    """Two different samples may well have the same features, if those are few and coarse."""
+    if not isinstance(inputs, Vectors):
+        return False
+    expected_pairs = len(inputs) ** 2 / 2
+    for column in inputs.values.T:
+        expected_pairs *= np.square(np.unique(column, return_counts=True)[1] / len(column)).sum()
+    return expected_pairs > _UNLIKELY
 
 
 def _shown(inputs: Inputs, row: int) -> str:

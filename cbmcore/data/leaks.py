@@ -74,7 +74,7 @@ def refuse_giveaways(dataset: Dataset) -> None:
             )
     if found:
         raise UserError(
-            some(found, 20, "\n") + "\nA model or a correction would only copy it. Leave it out with --set "
+            some(found, 20, "\n") + " A model or a correction would only copy it. Leave it out with --set "
             "data.ignore=COLUMN. If it is meant to decide the class, add --set data.giveaways=keep."
         )
 

@@ -36,10 +36,14 @@ def same_value(text: str, values: Sequence[str]) -> str | None:
 
 
 def first_match(text: str, patterns: Sequence[str]) -> str | None:
-    """Return the same value among a description's patterns, or else the first whose `*` make it fit."""
-    fitting = (p for p in patterns if "*" in p and fnmatchcase(fold(text), re.sub(r"[?\[]", r"[\g<0>]", fold(p))))
+    """Return the same value among a description's patterns, or else the first whose `*` fit it. `**` is a star."""
+    fitting = (pattern for pattern in patterns if "*" in pattern and _fits(fold(text), fold(pattern)))
     same = same_value(text, patterns)
     return next(fitting, None) if same is None else same
+
+
+def _fits(text: str, pattern: str) -> bool:
+    return fnmatchcase(text, re.sub(r"[?\[]|\*\*", lambda found: f"[{found[0]}]", pattern))
 
 
 def listed(names: str) -> list[str]:

@@ -15,3 +15,4 @@ concepts:
   dots_and_globules: {values: {absent: 0, regular: 0, irregular: 1}}
   regression_structures: {values: {absent: 0, blue areas: 1, white areas: 1, combinations: 1}}
 nuisances: [sex, location]
+ignore: [case_id]

@@ -128,5 +128,5 @@ def _also_in_its_own_words(cells: Cells, variable: Variable) -> Cells:
     """New data may already hold the values that the description's `values` map to."""
     if cells.values is None:
         return cells
-    own = {"yes": "1", "no": "0"} if variable.kind == "binary" else {value: value for value in variable.values}
+    own = {"yes": "1", "no": "0"} if variable.kind == "binary" else {v.replace("*", "**"): v for v in variable.values}
     return cells.model_copy(update={"values": cells.values | {k: v for k, v in own.items() if k not in cells.values}})

@@ -201,7 +201,7 @@ def test_every_draft_can_be_read(file, tmp_path):
     draft = tmp_path / "elsewhere/dataset.yaml"
     assert "Wrote" in invoke("describe", "--data", file, "--write", draft)
     assert all("#" in line for line in draft.read_text().splitlines()[2:] if line != "concepts:")
-    assert len(load_annotations(Table(), draft)) >= 3
+    assert len(load_annotations(Table(giveaways="keep"), draft)) >= 3
 
 
 def test_a_drafts_guesses_and_a_users_text_in_it(tmp_path):
@@ -212,7 +212,7 @@ def test_a_drafts_guesses_and_a_users_text_in_it(tmp_path):
     invoke("describe", "custom", "--data", tmp_path / "t.csv", "--write", draft := tmp_path / "d.yaml")
     data = load_annotations(Table(), draft)
     assert [(concept.name, concept.kind) for concept in data.concepts] == [(odd, "binary"), ("grade", "continuous")]
-    assert data.other_columns == {"Patient ID": "group", "file": "image", "serial": "unused", "set": "split"}
+    assert data.other_columns == {"Patient ID": "group", "file": "image", "serial": "ignored", "set": "split"}
     assert (len(data), np.isnan(data.concept_values).sum()) == (18, 6)
 
 
@@ -231,6 +231,9 @@ def test_the_derm7pt_example(tmp_path):
     meta |= {"vascular_structures": ["within regression", "comma", "linear irregular", "wreath"]}
     meta |= {"blue_whitish_veil": ["absent", "absent", "present", "absent"], "derm": [f"A/{i}.jpg" for i in range(4)]}
     meta |= {"regression_structures": ["absent", "absent", "blue areas", "absent"]}
+    meta |= {"seven_point_score": [0, 1, 7, 2], "level_of_diagnostic_difficulty": "low", "elevation": "flat"}
+    meta |= {"management": "excision", "clinic": [f"B/{i}.jpg" for i in range(4)]}
+    meta |= {"case_id": ["", "", "c17", ""], "notes": ["", "", "", "see the other photo"]}
     lists = {
         f"meta/{name}_indexes.csv": {"indexes": rows}
         for name, rows in (("train", [1, 3]), ("valid", [0]), ("test", [2]))

@@ -45,13 +45,13 @@ def test_noise_with_repeats_or_subjects_is_refused_or_scores_at_chance(seed, tmp
     if seed % 3 == 0:
         frame = pd.concat([noise(150, seed)] * int(rng.integers(2, 6)))
     table = saved(frame.sample(frac=1, random_state=seed) if seed % 2 else frame, tmp_path)
-    keys = [{}, {"folds": 4, "draw": 1}, {"ignore": name} if name in frame else {}][rng.integers(3)]
-    assert by_memory(cbmcore.load("table", table, group="none", **keys)) > 0.75
-    try:
-        dataset = cbmcore.load("table", table, **keys)
-    except UserError as error:
-        assert f"data.group={name}" in str(error) and "data.group=none" in str(error)
-        return
+    keys = [{}, {"folds": 4, "draw": 1}][rng.integers(2)]
+    assert by_memory(cbmcore.load("table", table, group="none", ignore=name if name in frame else "", **keys)) > 0.75
+    if name in frame:
+        with pytest.raises(UserError, match=rf"need a role.*\n.*'{name}' \(150 values"):
+            cbmcore.load("table", table, **keys)
+        keys["group"] = name
+    dataset = cbmcore.load("table", table, **keys)
     assert by_memory(dataset) < 0.72  # With 37 test subjects, that is 2.5 standard errors.
     assert len(set(zip(dataset.groups, dataset.split, strict=True))) == len(set(dataset.groups))
     assert name not in [concept.name for concept in dataset.concepts]
@@ -61,7 +61,7 @@ def test_noise_with_repeats_or_subjects_is_refused_or_scores_at_chance(seed, tmp
 def test_an_ordinary_table_is_not_bothered(seed, tmp_path):
     rng, frame = np.random.default_rng(seed), blobs(800, seed)
     level = frame.label.str[-1].astype(int)
-    frame["age"] = (30 + 4 * level + rng.normal(0, 5, 800)).round().astype(int)
+    frame["concept:age"] = (30 + 4 * level + rng.normal(0, 5, 800)).round().astype(int)
     frame["ward"], frame["postcode"] = rng.choice([f"w{n}" for n in range(14)], 800), rng.integers(1000, 1200, 800)
     frame["case_id"] = [f"k{row}" if row % 5 else "" for row in range(800)]
     dataset = cbmcore.load("table", saved(frame, tmp_path), ignore="case_id,postcode")
@@ -91,21 +91,21 @@ def test_copies_across_a_given_split_are_counted_and_left_out_of_the_scores(tmp_
 
 def test_equal_texts_and_equal_image_bytes_stay_together(tmp_path):
     texts = noise(200, features=0).assign(review=[f"text {row % 50}" for row in range(200)])
-    dataset = cbmcore.load("table", saved(texts, tmp_path), text="review")
+    dataset = cbmcore.load("table", saved(texts, tmp_path), text="review", conflicts="keep")
     assert len(set(zip(dataset.inputs.values, dataset.split, strict=True))) == 50
     images = pd.read_csv(table := photo_table(tmp_path)).image
     for row in range(48):
         shutil.copy(tmp_path / images[row], tmp_path / images[row + 48])
-    dataset = cbmcore.load("table", table)
+    dataset = cbmcore.load("table", table, conflicts="keep")
     assert (dataset.split[:48] == dataset.split[48:]).all() and (dataset.split == TEST).any()
 
 
-def test_a_given_split_through_found_subjects_is_refused_with_the_key_that_goes_on(tmp_path):
+def test_a_given_split_through_subjects_is_refused_with_the_key_that_goes_on(tmp_path):
     frame = with_subjects(np.random.default_rng(0), name="mrn")
     table = saved(frame.assign(split=np.where(frame.index % 4, "train", "test")), tmp_path)
     with pytest.raises(UserError, match=r"subjects of 'mrn'.*data.folds=5.*data.group=none"):
-        cbmcore.load("table", table)
-    assert cbmcore.load("table", table, folds=5).groups is not None
+        cbmcore.load("table", table, group="mrn")
+    assert cbmcore.load("table", table, group="mrn", folds=5).groups is not None
 
 
 def test_a_share_of_the_rows_keeps_its_concepts_spread_over_the_classes(table):

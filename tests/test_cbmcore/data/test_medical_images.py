@@ -94,7 +94,9 @@ def test_one_window_comes_from_the_training_images_unless_it_is_given(tmp_path):
     assert cbmcore.load("table", table).inputs.decoding == dataset.inputs.decoding
     dim, bright = (np.asarray(open_image(tmp_path / f"{row}.png", dataset.inputs.decoding)).max() for row in (4, 5))
     assert dim < 60 and bright > 240
-    assert cbmcore.load("table", table, window="0,4096").inputs.decoding.window == (0, 4096)
+    assert cbmcore.load("table", table, window="1000,1500").inputs.decoding.window == (1000, 1500)
+    with pytest.raises(UserError, match=r"19 of 80 images come out blank, such as 4.png.*data.window=LOW,HIGH"):
+        cbmcore.load("table", table, window="0,4096")
     with pytest.raises(UserError, match="two rising numbers"):
         cbmcore.load("table", table, window="9,1")
 

@@ -50,10 +50,11 @@ def measured(file, metric, seeds=(0,), **keys):
 def test_subject_in_train_and_test():
     file = "subject_in_train_and_test/t.csv"
     for keys in ({}, {"ignore": "subject"}):
-        assert plain(file, **keys).groups.tolist() == plain(file, group="subject").groups.tolist()
+        with pytest.raises(UserError, match=r"'subject' \(30 values.* may name subjects"):
+            plain(file, **keys)
     assert said(plain(file, group="subject")) == ""
     assert measured(file, "concept_accuracy", **{"data.ignore": "subject", "data.group": "none"}) > 0.9
-    assert measured(file, "concept_accuracy", range(4), **{"data.folds": 4}) < 0.65
+    assert measured(file, "concept_accuracy", range(4), **{"data.folds": 4, "data.group": "subject"}) < 0.65
     assert plain("subject_in_train_and_test/by_subject.csv", group="subject").groups is not None
 
 
@@ -65,8 +66,9 @@ def test_feature_scale():
 def test_sparse_concept_ranks_first():
     file = TABLES / "sparse_concept_ranks_first/t.csv"
     for split in ("train", "all"):
-        assert cbmcore.rank("table", file, split=split).concept[2] == "remark"
-    assert "Warning: 1 concept(s) are known in few of the 200 rows" in invoke("rank", "custom", "--data", file)
+        assert cbmcore.rank("table", file, split=split, categorical="remark").concept[2] == "remark"
+    printed = invoke("rank", "custom", "--data", file, "--set", "data.categorical=remark")
+    assert "Warning: 1 concept(s) are known in few of the 200 rows" in printed
 
 
 @pytest.mark.parametrize("order", ["mrmr", "relevance"])
@@ -75,10 +77,11 @@ def test_constant_ranks_early(order):
     assert ranking.concept.tolist() == ["sour", "soft", "always"]
 
 
-@pytest.mark.parametrize("file", ["t.csv", "feature_underscore.csv"])
-def test_no_inputs(file, tmp_path):
+def test_no_inputs(tmp_path):
+    with pytest.raises(UserError, match=r"'feature_x0' .* holds many numbers: `features`"):
+        plain("no_inputs/feature_underscore.csv")
     with pytest.raises(UserError, match=r"no inputs.*`image`.*`feature:NAME`.*data.text.*`features`"):
-        sweep_here("custom", tmp_path, data=TABLES / "no_inputs" / file)
+        sweep_here("custom", tmp_path, data=TABLES / "no_inputs/t.csv")
 
 
 def test_repeated_set():
@@ -103,10 +106,11 @@ def test_split_files(described):
 
 @pytest.mark.parametrize("file", ["ones.csv", "ticks.csv"])
 def test_blank_means_no(file, described):
-    description = cbmcore.describe("table", TABLES / "blank_means_no" / file)
-    assert "20 in 'ticked'. If a blank means no, put `blank: 0`" in description.warnings[0]
-    assert not description.facts["True concepts allow"].startswith("100")
-    data = described("blank_means_no", f"table: {file}\ntarget: label\nconcepts: {{ticked: {{blank: 0}}}}")
+    with pytest.raises(UserError, match=r"'ticked': '' may mean no or unknown.*`blank: 0`.*20 rows"):
+        plain(f"blank_means_no/{file}")
+    data = described(
+        "blank_means_no", f"table: {file}\ntarget: label\nconcepts: {{ticked: {{blank: 0}}}}", giveaways="keep"
+    )
     assert data.concepts[0].kind == "binary" and not data.cautions
     assert data.concept_values[:, 0].tolist() == (cells(f"blank_means_no/{file}", "ticked") != "").tolist()
 
@@ -121,10 +125,9 @@ def test_blank_means_no(file, described):
     ],
 )
 def test_missing_codes(file, column, code, kind, described):
-    try:
-        message = said(plain(f"missing_codes/{file}"))
-    except UserError as error:
-        message = str(error)
+    with pytest.raises(UserError) as refusal:
+        plain(f"missing_codes/{file}", unassigned="concepts")
+    message = str(refusal.value)
     assert f"'{code}'" in message and f"'{column}'" in message and "`unknown" in message
     data = described("missing_codes", f"table: {file}\ntarget: label\nconcepts: {{{column}: {{unknown: [{code}]}}}}")
     assert data.concepts[0].kind == kind
@@ -137,21 +140,26 @@ def test_missing_codes(file, column, code, kind, described):
         ("case.csv", "'A' (89) = 'a' (90) in 'label'", "exact: true"),
         ("case.csv", "`exact: true`", "values: {a: a, A: A, b: b, B: B}"),
         ("icd.csv", "'250.00' (105) = '250.0' (89) = '250' (90)", "exact: true"),
-        ("codes.csv", "'1.10' (105) = '1.1' (90)", "kind: categorical"),
-        ("NAclass.csv", "89 times 'NA' in 'label'", "unknown: []"),
+        ("codes.csv", "may be classes or amounts", "kind: categorical"),
+        ("NAclass.csv", "'NA' is empty or unknown", "unknown: []"),
     ],
 )
 def test_merged_values_in_the_target(file, warning, settings, described):
-    assert warning in said(plain(f"merged_values/{file}"))
+    try:
+        message = said(plain(f"merged_values/{file}"))
+    except UserError as error:
+        message = str(error)
+    assert warning in message
     data = described("merged_values", f"table: {file}\ntarget: {{column: label, {settings}}}")
     assert [data.target.values[label] for label in data.labels] == cells(f"merged_values/{file}", "label").tolist()
     assert not data.cautions
 
 
 def test_merged_values_in_concepts(described):
-    data = plain("merged_values/plusminus.csv")
+    with pytest.raises(UserError, match=r"'c1': 'NA' may mean unknown.*182 rows"):
+        plain("merged_values/plusminus.csv")
+    data = plain("merged_values/plusminus.csv", ignore="c1")
     assert data.concept_values[:, 0].tolist() == (cells("merged_values/plusminus.csv", "c0") == "+").tolist()
-    assert "199 times - in 'c0'" in said(data) and "182 times 'NA' in 'c1'" in said(data)
     data = described("merged_values", "table: plusminus.csv\ntarget: label\nconcepts: {c1: {unknown: []}}")
     assert data.concepts[0].values == ("EU", "NA") and not np.isnan(data.concept_values).any()
 
@@ -159,12 +167,11 @@ def test_merged_values_in_concepts(described):
 def test_joined_values(described):
     edge = cells("joined_values/t.csv", "edge")
     description = "table: t.csv\ntarget: label\nconcepts: {edge: {separator: '&'}}"
-    declared = described("joined_values", description, categorical="label")
-    for data in (plain("joined_values/t.csv", categorical="label"), declared):
-        assert [(c.name, c.group) for c in data.concepts] == [
-            (f"edge::{v}", "edge") for v in ("faint", "jagged", "lobed")
-        ]
-        np.testing.assert_equal(data.concept_values, edge.str.get_dummies("&"))
+    with pytest.raises(UserError, match=r"may list values.*`separator: '&'`"):
+        plain("joined_values/t.csv", categorical="label")
+    data = described("joined_values", description, categorical="label")
+    assert [(c.name, c.group) for c in data.concepts] == [(f"edge::{v}", "edge") for v in ("faint", "jagged", "lobed")]
+    np.testing.assert_equal(data.concept_values, edge.str.get_dummies("&"))
     with pytest.raises(UserError, match="one class a sample"):
         described("joined_values", "table: t.csv\ntarget: {column: label, separator: '|'}")
 
@@ -232,11 +239,8 @@ RELEASED_IDS = {
     "feature_scale/millions.csv": ("c3b95efb53f949c2", True),
     "feature_scale/dollars.csv": ("54b3e99b947dd51a", False),
     "constant_ranks_early/t.csv": ("3c18d7291daa00b3", False),
-    "sparse_concept_ranks_first/t.csv": ("ed47a1a6c9256774", False),
     "merged_values/case.csv": ("020246cda62e1884", True),
-    "merged_values/plusminus.csv": ("bdcd00a9b8bdc67f", False),
     "repeated_set/t.csv": ("d8ddee272ee35c45", False),  # Two of its rows repeat an input.
-    "missing_codes/grade.csv": ("99870bfcc16733de", True),
 }
 
 

@@ -126,10 +126,10 @@ def test_a_second_labelling_with_several_rows_outvotes_the_first_and_one_row_doe
     assert (~np.isnan(dataset.recorded_answers)).sum() == 30
 
 
-def test_an_unknown_class_in_a_second_labelling_is_refused_by_row(tmp_path):
+def test_an_unknown_class_in_a_second_labelling_is_refused(tmp_path):
     frame = blobs(120).assign(id=range(120))
     second = frame[["id", "label", "a::c0"]][:5].replace("class 3", "class 33")
-    with pytest.raises(UserError, match=r"more\.csv: Row 5, column 'label': .* no value 'class 33'"):
+    with pytest.raises(UserError, match=r"'label' has values that the first labelling doesn't know: class 33"):
         loaded(tmp_path, frame, "ignore: id\nsecond_labelling: {table: more.csv, key: id}", more=second)
 
 

@@ -187,11 +187,13 @@ def test_the_spiral_is_imbalanced():
 def test_unusual_images_load_upright_in_rgb(tmp_path):
     rotated = Image.Exif()
     rotated[0x0112] = 6
+    clear = Image.new("RGBA", (4, 2), (0, 0, 0, 0))
+    clear.putpixel((3, 1), (0, 0, 0, 255))
     cases = {
         "grey.png": (Image.new("L", (4, 2), 100), {}, (100, 100, 100), (4, 2)),
         "deep.png": (Image.new("I;16", (4, 2), 100 * 256), {}, (100, 100, 100), (4, 2)),
         "cmyk.tif": (Image.new("CMYK", (4, 2), (0, 255, 255, 0)), {}, (255, 0, 0), (4, 2)),
-        "clear.png": (Image.new("RGBA", (4, 2), (0, 0, 0, 0)), {}, (255, 255, 255), (4, 2)),
+        "clear.png": (clear, {}, (255, 255, 255), (4, 2)),
         "turned.png": (Image.new("RGB", (4, 2), "blue"), {"exif": rotated}, (0, 0, 255), (2, 4)),
     }
     for name, (image, options, colour, size) in cases.items():

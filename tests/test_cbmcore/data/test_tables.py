@@ -13,7 +13,7 @@ from cbmcore.data.describe import describe, warnings
 
 from support import blobs
 
-HEADER = "label,split,red_wing,bill,length,nuisance:camera,feature:0"
+HEADER = "label,split,red_wing,bill,concept:length,nuisance:camera,feature:0"
 ROWS = [
     f"{('robin', 'grèbe')[i % 2]},{('train', 'train', 'val', 'test')[i // 2 % 4]},{'' if i == 3 else int(i % 3 == 0)},"
     f"{('cone', 'hook', 'needle')[i % 3]},{10.5 + i * 0.25},{'AB'[i // 4 % 2]},{i / 8}"
@@ -76,9 +76,9 @@ def test_xlsx_parquet_and_a_named_encoding(tmp_path):
     ("text", "message"),
     [
         (CLEAN.encode("cp1252"), "data.encoding"),
-        (CLEAN.replace("11.25", "11.2 cm"), r"Row 5, column 'length': '11.2 cm' is not a plain number"),
-        ("title\n" + CLEAN.replace("\n", "\n \n").replace("11.25", "x"), r"Row 10, column 'length'"),
-        (CLEAN.replace("11.25", '"1,125"'), "Row 5, column 'length'.*decimal or a thousands comma"),
+        (CLEAN.replace("11.25", "11.2 cm"), r"Row 5, column 'concept:length': '11.2 cm' is not a plain number"),
+        ("title\n" + CLEAN.replace("\n", "\n \n").replace("11.25", "x"), r"Row 10, column 'concept:length'"),
+        (CLEAN.replace("11.25", '"1,125"'), "Row 5, column 'concept:length'.*decimal or a thousands comma"),
         (
             CLEAN.replace(",1,", ",yes,").replace(",0,", ",no,").replace(",,", ",mabye,"),
             "Row 5.*'mabye' is neither yes nor no",
@@ -87,7 +87,7 @@ def test_xlsx_parquet_and_a_named_encoding(tmp_path):
         (CLEAN.replace("val", "holdout"), "Row 6, column 'split': 'holdout'"),
         (CLEAN.replace("robin", "", 1), "Row 2, column 'label'.*is empty or unknown"),
         (CLEAN.replace("11.25,", ""), "row 5: 6 cells under a header of 7"),
-        (CLEAN.replace("bill", "Length"), "2 columns called 'length'"),
+        (CLEAN.replace("bill", "Red_Wing"), "2 columns called 'red_wing'"),
         (CLEAN.replace("bill", ""), "column 4 has values but no name"),
         (CLEAN.replace("label", "class"), "data.target=NAME"),
         (HEADER, "no rows"),
@@ -99,7 +99,7 @@ def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, text, message):
 
 
 def test_columns_can_be_renamed_retyped_and_ignored(tmp_path):
-    text = CLEAN.replace("11.25", '"1,125"')
+    text = CLEAN.replace("11.25", '"1,125"').replace("concept:", "")
     data = load(
         tmp_path, text, target="length", decimal="point", ignore="Bill", continuous="red_wing", unrelated="camera"
     )
@@ -124,10 +124,16 @@ def test_what_spoils_a_study_is_pointed_out(tmp_path):
         f"photos\\{i}.png,{'abc'[label]},{'test' if i > 19 else 'train'},{i},{'xyz'[label]},1" + f",{i // 3 % 2}" * 2
         for i, label in enumerate(labels)
     ]
-    data = load(tmp_path, "\n".join(["image,label,split,serial,copy,always,one,two", *rows]))
+    data = load(
+        tmp_path,
+        "\n".join(["image,label,split,serial,copy,always,one,two", *rows]),
+        ignore="serial",
+        giveaways="keep",
+        conflicts="keep",
+    )
     found = "\n".join(warnings(data))
     assert len(warnings(data)) == 2 and "'copy' equals the target" in found and "no training sample" in found
-    assert data.other_columns["serial"] == "row number" and "photos/23.png" not in data.inputs.names
+    assert "photos/23.png" not in data.inputs.names
     assert (describe(data).facts["Constant"], describe(data).facts["Duplicates"]) == ("1: always", "1: one = two")
 
 

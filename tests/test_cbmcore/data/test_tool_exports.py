@@ -102,10 +102,11 @@ def test_a_quoted_cell_after_a_space_loses_its_quotes(tmp_path):
     assert load(tmp_path, "\n".join(["label, red, feature:x", *lines])).concepts[0].kind == "binary"
 
 
-def test_a_last_row_of_totals_is_no_sample_unless_that_is_a_class(tmp_path):
-    text = SMALL.to_csv(index=False)
-    dataset = load(tmp_path, f"{text}Total,,,1.5,2.5\n", "target: label")
-    assert len(dataset) == len(SMALL) and "holds totals" in " ".join(dataset.notes)
+def test_a_last_row_of_totals_is_refused_unless_it_is_skipped_or_is_a_class(tmp_path):
+    text = SMALL.to_csv(index=False) + "Total,,,1.5,2.5\n"
+    with pytest.raises(UserError, match=r"Row 42 may hold totals.*`skip_rows: \[last\]`"):
+        load(tmp_path, text)
+    assert len(load(tmp_path, text, "target: label\nskip_rows: last")) == len(SMALL)
     named = SMALL.assign(label=["partial", "total"] * (len(SMALL) // 2))
     assert len(load(tmp_path, named.to_csv(index=False), "target: label")) == len(SMALL)
 
@@ -113,7 +114,10 @@ def test_a_last_row_of_totals_is_no_sample_unless_that_is_a_class(tmp_path):
 def test_a_row_of_units_does_not_shift_the_rows_that_a_split_lists(tmp_path):
     header, *rows = SMALL.to_csv(index=False).splitlines()
     (tmp_path / "test.txt").write_text("0\n1\n2\n39\n")
-    dataset = load(tmp_path, "\n".join([header, ",,,mm,kg", *rows]), "target: label\nsplit: {rows: {test: test.txt}}")
+    text, description = "\n".join([header, ",,,mm,kg", *rows]), "target: label\nsplit: {rows: {test: test.txt}}"
+    with pytest.raises(UserError, match="Row 2 may hold units"):
+        load(tmp_path, text, description)
+    dataset = load(tmp_path, text, f"{description}\nskip_rows: [first]")
     assert dataset.rows("test").tolist() == [0, 1, 2, 39] and dataset.inputs.values[0, 0] == np.float32(
         SMALL["feature:0"][0]
     )
@@ -147,7 +151,7 @@ def test_a_draft_takes_the_image_and_names_the_mask(order, tmp_path):
     files = {"Image": [f"s{row}.png" for row in range(40)], "Mask": [f"s{row}_mask.png" for row in range(40)]}
     noise(40, features=0).assign(**{name: files[name] for name in order}).to_csv(tmp_path / "t.csv", index=False)
     draft = invoke("describe", "--data", tmp_path / "t.csv", "--write", tmp_path / "d.yaml")
-    assert 'image: "{Image}"' in draft and "Other candidates: Mask" in draft
+    assert 'image: "{Image}"' in draft and "- Mask  # it may name files" in draft
 
 
 @pytest.fixture(scope="module")
@@ -194,7 +198,11 @@ def test_an_export_reads_numbers_with_the_decimal_mark_of_its_training(tmp_path)
 def test_what_would_not_fit_in_memory_is_refused_at_once(tmp_path):
     wide = pd.DataFrame({f"c{j}": [f"v{(row * (j + 1) + j) % 199}" for row in range(400)] for j in range(100)})
     with pytest.raises(UserError, match=r"19,900 values in all, and the limit is 5,000"):
-        load(tmp_path, noise(400, features=2).drop(columns=["red", "raw"]).join(wide), group="none")
+        load(
+            tmp_path,
+            noise(400, features=2).drop(columns=["red", "raw"]).join(wide.add_prefix("concept:")),
+            group="none",
+        )
     load(tmp_path, noise(80_000, features=2).assign(label=[f"k{row % 20_000}" for row in range(80_000)]))
     with pytest.raises(UserError, match=r"20,000 classes.*limit for training.*data.max_classes"):
         cbmcore.train({"data.name": "table", "model.name": "cbm"}, tmp_path / "t.csv")

@@ -7,3 +7,4 @@ image: "{path}"
 target: label
 ignore: [img_name]
 second_labelling: {table: pbc_attr_reannotations.csv, key: path}
+conflicts: keep  # One image is there twice, under two classes.
