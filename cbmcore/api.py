@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from datetime import UTC, datetime
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
@@ -18,6 +19,7 @@ from cbmcore.data.dataset import Variable as Variable
 from cbmcore.data.inputs import ImageFiles as ImageFiles
 from cbmcore.data.inputs import Texts as Texts
 from cbmcore.data.inputs import Vectors as Vectors
+from cbmcore.data.leaks import void_reasons
 from cbmcore.data.ordering import rank_concepts
 from cbmcore.data.source import DataSource as DataSource
 from cbmcore.data.source import (
@@ -35,6 +37,7 @@ from cbmcore.evaluation.correcting.policy import register_policy as register_pol
 from cbmcore.evaluation.correcting.situation import Situation as Situation
 from cbmcore.evaluation.evaluator import evaluate as evaluate
 from cbmcore.exporting.exporter import TrustMode, cut_to_budget
+from cbmcore.exporting.figures import ScoredSamples
 from cbmcore.exporting.onnx_file import to_onnx
 from cbmcore.exporting.prediction import Prediction as Prediction
 from cbmcore.exporting.predictor import Predictor as Predictor
@@ -52,6 +55,7 @@ from cbmcore.swept import SweptRun, choose_run, find_run
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import fit
 from cbmcore.training.observed import Observed as Observed
+from cbmcore.training.operating_threshold import check_validation
 from cbmcore.training.run import Run
 
 if TYPE_CHECKING:
@@ -222,9 +226,11 @@ def export(
         raise unknown("trust", trust, get_args(TrustMode))
     if isinstance(source, Run):
         provenance = {"seed": source.seed, "data_fingerprint": source.dataset.fingerprint}
-        provenance |= {"data_notes": source.dataset.notes, "config": source.config.dotted()}
+        notes = [*source.dataset.notes, *(f"Warning: {warning}" for warning in check_validation(source.dataset))]
+        provenance |= {"data_notes": notes, "config": source.config.dotted(), "void": void_reasons(source.dataset)}
+        provenance["finished"] = datetime.now(UTC).isoformat(timespec="seconds")
         weights = Weights.of(source, budget=budget)
-        cut = cut_to_budget(weights, budget, target_accuracy, provenance, evaluate(source), trust)
+        cut = cut_to_budget(weights, budget, target_accuracy, provenance, ScoredSamples.of_run(source), trust)
     else:
         cut = choose_run(source, budget, run)[0].export(budget, target_accuracy, trust)
     if answers is not None:

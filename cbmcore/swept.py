@@ -3,6 +3,7 @@
 import json
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from os import PathLike
@@ -21,13 +22,14 @@ from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.needs import unmet_needs
 from cbmcore.evaluation.part import Context
 from cbmcore.exporting.exporter import Export, NeedsData, TrustMode, cut_to_budget
+from cbmcore.exporting.figures import ScoredSamples
 from cbmcore.exporting.prediction import Prediction
 from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.exporting.weights import Weights
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_row
 from cbmcore.store.rows import Row
-from cbmcore.store.schema import weights_file
+from cbmcore.store.schema import table_file, weights_file
 from cbmcore.training.config import RunConfig, section_types
 from cbmcore.training.run import Run
 
@@ -126,9 +128,14 @@ class Stored:
 
     def export(self, budget: int | None, target_accuracy: float, trust: TrustMode = "weighed") -> Export:
         """Cut its weights to a budget. Its data is read only if they lack something."""
-        settings = (budget, target_accuracy, self.provenance(), self.test_scores(), trust)
+        weights, scored, provenance = self.weights(), self.scored_samples(), self.provenance()
+        if weights.lacks_its_rule:
+            with suppress(UserError):  # Without its data, it keeps the calibration that it was stored with.
+                run = self.open()
+                weights, scored = Weights.of(run, budget=budget), ScoredSamples.of_run(run)
+        settings = (budget, target_accuracy, provenance, scored, trust)
         try:
-            return cut_to_budget(self.weights(), *settings)
+            return cut_to_budget(weights, *settings)
         except NeedsData as lack:
             try:
                 run = self.open()
@@ -137,12 +144,19 @@ class Stored:
                 raise UserError(f"{lack} Fitting that needs its data: {error}\n{fix}") from None
         return cut_to_budget(Weights.of(run, budget=budget), *settings)
 
-    def test_scores(self) -> dict[tuple[str, int], float]:
-        rows = self.folder.read_table("metrics", self.row["run_id"]).to_pylist()
-        return {(row["metric"], row["level"]): row["value"] for row in rows if row["split"] == "test"}
+    def scored_samples(self) -> ScoredSamples:
+        def test_rows(table: str) -> list[Row]:
+            if not self.folder.exists(table_file(table, self.row["run_id"])):
+                return []
+            return [
+                row for row in self.folder.read_table(table, self.row["run_id"]).to_pylist() if row["split"] == "test"
+            ]
+
+        return ScoredSamples.of_rows(*map(test_rows, ("metrics", "sample_scores", "details")))
 
     def provenance(self) -> dict[str, Any]:
         facts = {key: self.row[key] for key in _PROVENANCE} | {"config": self.config()}
+        facts["void"] = json.loads(self.row.get("void") or "[]")
         return facts | {key: json.loads(self.row[key]) for key in ("data_notes", "versions")}
 
 

@@ -21,6 +21,8 @@ _METRICS = {
     "average_precision": "Average precision",
     "task_ece": "Calibration error",
     "concept_macro_f1": "Concept macro F1 (%)",
+    "weighted_kappa": "Weighted kappa",
+    "mean_absolute_error": "Mean absolute error",
 }
 _BY_CLASS = {
     "recall": "Recall",

@@ -18,8 +18,8 @@ from analysis.stats.comparison import Comparison
 from analysis.stats.decay import MIN_FIXED, DecayFit, fit_decay, hellman_raviv
 from analysis.stats.efficiency import Efficiency, pooled_efficiency
 from analysis.stats.papers import published
-from analysis.stats.uncertainty import SampleScores, over_seeds
 from analysis.stats.variants import Variant
+from cbmcore.store.uncertainty import SampleScores, over_seeds
 
 _PART = "policy:prefix"
 

@@ -28,8 +28,6 @@ def curves(answer: Answer) -> Plot | None:
         caption = f"With {answer.people.name}. Each model asks by information, and weighs the answers."
     else:
         caption = "An upper bound: a perfect expert reads out the labels. Each model asks in its own order."
-    if answer.c.is_binary:
-        caption += " It answers the likelier class."
     return Plot("answer", "What a person's answers buy", caption, partial(_draw, answer))
 
 

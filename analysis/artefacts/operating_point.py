@@ -1,17 +1,24 @@
-"""For two classes: each model's scores at its operating point, and its ROC and precision-recall curves."""
+"""For two classes: each model's scores at its operating point, its risks, and its lead over other scores."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from typing import Any
 
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from analysis.artefacts.kinds import Artefact, Plot, table
 from analysis.render.plotting import legend, look, panels
+from analysis.render.risk_plots import RiskCurves, draw_risks
 from analysis.stats.answer import BINARY_SCORES
-from analysis.stats.cells import Rounded
+from analysis.stats.cells import Difference, Rounded
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
+from cbmcore.store.specs import comparator_metric, comparators_in
+
+_RISK_SCORES = {"calibration_slope": "Slope", "calibration_intercept": "Intercept", "brier": "Brier score"}
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
@@ -29,7 +36,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     ]
     positive, wanted = variants[0].row["positive"], variants[0].config.get("data.sensitivity")
     caption = (
-        f"A test sample is flagged as “{positive}” if its probability exceeds the threshold. That is set on validation "
+        f"A test sample is flagged as “{positive}” if its risk exceeds the threshold. That is set on validation "
         f"for {f'a sensitivity of {wanted:.0%}' if wanted else 'the best balanced accuracy'}; data.positive and "
         "data.sensitivity change it. Counts are means over seeds. The positive and negative predictive values "
         "(PPV, NPV) hold only where the class is as common as here."
@@ -37,6 +44,62 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     yield table(c, "operating_point", "At the operating point", caption, rows)
     caption = "On the test split, for each model's first seed. A dot marks its operating point."
     yield Plot("operating_point", "ROC and precision-recall curves", caption, partial(_draw, c, variants))
+    if "brier" in c.metrics:
+        yield from _risks(c, variants)
+    if comparators := comparators_in(c.metrics):
+        yield _against_comparators(c, variants, comparators)
+
+
+def _risks(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]:
+    rows = [
+        {"Model": variant.label}
+        | {title: c.cell(variant, metric, shows_interval=True) for metric, title in _RISK_SCORES.items()}
+        for variant in variants
+    ]
+    caption = (
+        "The risks are calibrated on validation, and scored here on the test split. True risks have a slope of 1 and "
+        "an intercept of 0. A slope under 1 says that they are too extreme, and an intercept above 0 that they are too "
+        "low. Risks that separate the classes fully have no slope."
+    )
+    yield table(c, "risk_scores", "How true the risks are", caption, rows)
+    caption = (
+        "On the test split, for each model's first seed. Left: up to ten equally large groups, which lie on the "
+        "diagonal if the risks are true. Right: the cases found, less the false alarms weighted by the odds at which "
+        "one would act. A model is of use where it lies above both grey lines."
+    )
+    if any("calibration" in _series(c, variant) for variant in variants):
+        yield Plot("risks", "Calibration and decision curves", caption, partial(_draw_risks, c, variants))
+
+
+def _series(c: Comparison, variant: Variant) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
+    """Return the points of each line of its first seed."""
+    rows = c.rows("pictures", replace(variant, run_ids=variant.run_ids[:1]), "operating_point")
+    lines = rows.query("split == 'test' and picture == 'operating_point'").groupby("series", observed=True)
+    return {str(name): (line.x.to_numpy(), line.y.to_numpy()) for name, line in lines}
+
+
+def _draw_risks(c: Comparison, variants: list[Variant]) -> Figure:
+    models = [
+        RiskCurves(_series(c, v), c.mean(replace(v, run_ids=v.run_ids[:1]), "threshold"), look(v, variants))
+        for v in variants
+    ]
+    return draw_risks([model for model in models if "calibration" in model.series])
+
+
+def _against_comparators(c: Comparison, variants: list[Variant], comparators: list[str]) -> Artefact:
+    rows = []
+    for variant, name in product(variants, comparators):
+        row: dict[str, Any] = {"Model": variant.label, "Less": name}
+        for metric in ("auroc", "sensitivity", "specificity"):
+            ours, theirs = (
+                c.cell(variant, of, scale=100, digits=1) for of in (metric, comparator_metric(name, metric))
+            )
+            row[BINARY_SCORES[metric]] = Difference.paired(ours, theirs)
+        rows.append(row)
+    caption = (
+        "In points, on the test split. A column's direction and its threshold are set on validation, as a model's."
+    )
+    return table(c, "comparators", "Against existing scores", caption, rows)
 
 
 def _draw(c: Comparison, variants: list[Variant]) -> Figure:

@@ -12,8 +12,8 @@ from analysis.artefacts.kinds import Artefact, table
 from analysis.stats.answer import LEAST_SAMPLES
 from analysis.stats.cells import NOT_APPLICABLE, Cell, Rounded, interval_text
 from analysis.stats.comparison import Comparison
-from analysis.stats.uncertainty import SampleScores, over_seeds_and_samples
 from analysis.stats.variants import Variant
+from cbmcore.store.uncertainty import SampleScores, over_seeds_and_samples
 
 Members = dict[str, NDArray[np.integer]]
 """By run, the subgroup's positions in the test split."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from analysis.leaderboard.scores import AXES, Entrant, Scores, Setting
-from analysis.stats.uncertainty import over_seeds
+from cbmcore.store.uncertainty import over_seeds
 
 LEAST_SEEDS = 4
 _BYPASS, _ALL_RIGHT = ("bypass", "corrected_bypass"), 0.995

@@ -14,6 +14,7 @@ from analysis.stats.cells import Cell, Difference, lead_p_value
 from analysis.stats.comparison import Comparison
 from analysis.stats.people import RealAnswers, gain, real_answers
 from analysis.stats.variants import Variant
+from cbmcore.store.specs import comparator_metric, comparators_in
 
 BINARY_SCORES = {
     "sensitivity": "Sensitivity",
@@ -47,6 +48,8 @@ def beats_a_constant(c: Comparison, variant: Variant, metric: str, picked_from: 
     cell, constant = c.cell(variant, metric), c.cell(variant, f"majority_{metric.removeprefix('corrected_')}")
     if isinstance(cell, str) or isinstance(constant, str) or (p_value := lead_p_value(cell, constant)) is None:
         return None
+    if metric.endswith("r2") and cell.ends[0] <= 0:  # The training mean may be a poor one for the test split.
+        return False
     return p_value * picked_from < 0.05
 
 
@@ -89,13 +92,18 @@ class Answer:
             return self.void
         if self.is_useless:
             return [f"The scores below are those of {self.model.label}, the best on validation.", *self._misses()]
-        return [" ".join(filter(None, [self._reason(), self._rivals()])), *self._misses(), *self._answers()]
+        choice = " ".join(filter(None, [self._reason(), self._rivals()]))
+        return [choice, *self._misses(), *self._broken_promise(), *self._answers()]
 
     def export_command(self, results: str) -> str:
         """Empty if there is nothing worth exporting."""
         if self.void or self.is_useless or self.model.row["not_applicable"]:
             return ""
         return f"cbmsweep export {shlex.quote(results)} --run {self.model.row['run_id'][:8]} --out model"
+
+    def _broken_promise(self) -> list[str]:
+        notes = json.loads(self.model.row["data_notes"])
+        return [note.removeprefix("Warning: ") for note in notes if note.startswith("Warning: A sensitivity of")]
 
     def _reason(self) -> str:
         count = sum(not variant.is_chosen_by_fold for variant in self.c.variants)
@@ -172,8 +180,21 @@ class Answer:
 
     def _answers(self) -> list[str]:
         if self.people:
-            return list(filter(None, [self._real_answers(self.people), self._comparisons(self.people)]))
-        return [self._perfect_expert()]
+            said = [self._real_answers(self.people), self._at_the_threshold(), self._comparisons(self.people)]
+        else:
+            said = [self._perfect_expert(), self._at_the_threshold()]
+        return list(filter(None, said))
+
+    def _at_the_threshold(self) -> str:
+        """For two classes, what all of those answers do to the two kinds of error."""
+        policy = self.people.weighed.label if self.people else self.c.policy_for(self.model)
+        if not self.c.is_binary or policy is None:
+            return ""
+        ends = []
+        for name in ("sensitivity", "specificity"):
+            curve = 100 * self.c.curves(self.model, policy, column=name).mean(axis=1).dropna()
+            ends += [f"{name} from {curve.iloc[0]:.0f}% to {curve.iloc[-1]:.0f}%"] if len(curve) else []
+        return f"At the same threshold, they take {' and '.join(ends)}." if ends else ""
 
     def _real_answers(self, people: RealAnswers) -> str:
         curve = self.curve(self.model)
@@ -221,10 +242,12 @@ class Answer:
         c, columns = self.c, {"r2": "R²"}
         if c.is_classification:
             columns = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
+            columns |= {"weighted_kappa": "Weighted kappa"}
             columns = BINARY_SCORES if "sensitivity" in c.metrics else columns
         baselines = _BASELINES | ({} if c.is_classification else {"majority": "The mean"})
         rows = []
-        for prefix, label in {"": self.model.label, **{f"{name}_": text for name, text in baselines.items()}}.items():
+        labels = {"": self.model.label} | {comparator_metric(name, ""): name for name in comparators_in(c.metrics)}
+        for prefix, label in (labels | {f"{name}_": text for name, text in baselines.items()}).items():
             cells = {
                 f"{title} (%)": c.cell(self.model, prefix + metric, scale=100, digits=1, shows_interval=True)
                 for metric, title in columns.items()

@@ -9,7 +9,7 @@ from typing import Self
 
 import pandas as pd
 
-from analysis.stats.uncertainty import Estimate, SampleScores, holm, over_seeds, over_seeds_and_samples
+from cbmcore.store.uncertainty import Estimate, SampleScores, holm, over_seeds, over_seeds_and_samples
 
 MISSING, NOT_APPLICABLE = "missing", "n/a"
 _ROUNDING = 1e-5  # Two float32 percentages can differ by this much and mean the same.

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from analysis.stats.uncertainty import SampleScores, over_seeds_and_samples
+from cbmcore.store.uncertainty import SampleScores, over_seeds_and_samples
 
 MIN_TAIL, MIN_LEVELS = 20, 4
 _UNEVEN = 1.25  # Rounding to whole concepts leaves the ratios of geometric levels closer to their mean than this.

@@ -12,7 +12,6 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from analysis.stats.cells import MISSING, NOT_APPLICABLE, Cell
-from analysis.stats.uncertainty import SampleScores
 from analysis.stats.variants import Variant, variants_of
 from cbmcore.store.results import StoredResults
 from cbmcore.store.runs import PartKey, decode_keys, policy_part
@@ -20,6 +19,7 @@ from cbmcore.store.schema import LARGE_TABLES
 from cbmcore.store.selection import score
 from cbmcore.store.specs import MetricSpec, Policy, decode_specs
 from cbmcore.store.standing import Standing
+from cbmcore.store.uncertainty import SampleScores
 from cbmcore.store.upgrades import built_in_specs
 
 _MEANS_OVER_CLASSES = r"(balanced_accuracy|(?<!concept_)macro_f1|(?<!concept_)auroc)$"

@@ -36,6 +36,12 @@ def resolve_precision(precision: str, device: torch.device) -> str:
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
+def precision_on(device: torch.device, trained_in: str) -> str:
+    """Return the precision for a trained model here. One that the hardware would only emulate gives way to fp32."""
+    is_native = trained_in == resolve_precision("auto", device) or (trained_in, device.type) == ("fp16", "cuda")
+    return trained_in if is_native else "fp32"
+
+
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:
     half = torch.float16 if precision == "fp16" else torch.bfloat16
     return torch.autocast(device.type, half, enabled=precision != "fp32")

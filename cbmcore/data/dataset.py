@@ -10,7 +10,7 @@ import numpy as np
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
-from cbmcore.data.inputs import ImageFiles, Inputs, hashes_of, names_of
+from cbmcore.data.inputs import ImageFiles, Inputs, hashes_of, key_of, names_of
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.words import canonical
 
@@ -96,6 +96,14 @@ class Dataset:
     """[C, K] how often people say yes to each binary concept, for each class; NaN where that isn't known."""
     times: Array | None = None
     """[N] when each sample was taken, on any rising scale. Missing splits are then cut from the latest samples."""
+    comparators: tuple[tuple[str, Array], ...] = ()
+    """Existing scores [N] by name, such as a clinical checklist's, which are scored beside a model of two classes."""
+    class_order: tuple[str, ...] = ()
+    """The classes from the lowest to the highest, if they have an order."""
+    subject_names: Array | None = None
+    """[N] what the table calls each sample's subject. An export keeps a hash of each, to know them again."""
+    row_numbers: Array | None = None
+    """[N] each sample's row in its table, as a spreadsheet numbers it."""
     reading: dict[str, Any] = field(default_factory=dict)
     """How a table's columns were read. A model stores it, to read new tables in the same way."""
 
@@ -168,6 +176,9 @@ class Dataset:
             second_labels=None if self.second_labels is None else self.second_labels[rows],
             subgroups=tuple((variable, values[rows]) for variable, values in self.subgroups),
             ratings=self.ratings and self.ratings.take(rows),
+            comparators=tuple((name, scores[rows]) for name, scores in self.comparators),
+            subject_names=None if self.subject_names is None else self.subject_names[rows],
+            row_numbers=None if self.row_numbers is None else self.row_numbers[rows],
             times=None if self.times is None else self.times[rows],
         )
 
@@ -228,6 +239,19 @@ class Dataset:
         arrays = [self.answer_rates, self.ratings.concepts if self.ratings and self.second_labels is None else None]
         return digest(*arrays) if any(array is not None for array in arrays) else ""
 
+    @property
+    def rule_key(self) -> str:
+        """A key of what the decision rule of two classes is set for. Empty for any other target."""
+        return digest(self.positive, self.wanted_sensitivity) if len(self.target.values) == 2 else ""
+
+    @cached_property
+    def subject_hashes(self) -> Array | None:
+        """[N] 48 bits of a hash of each sample's subject, or 0 where it has no name."""
+        if self.subject_names is None:
+            return None
+        hashes = {name: int(key_of(name.encode())[:12], 16) if name else 0 for name in set(self.subject_names)}
+        return np.array([hashes[name] for name in self.subject_names], np.int64)
+
     @cached_property
     def test_set(self) -> str:
         """A key of which samples are tested, whatever is done to them."""
@@ -277,7 +301,7 @@ class Dataset:
         values = [variable.values for variable in (*self.concepts, *self.nuisances, self.target)]
         scoring = [self.positive_class, self.wanted_sensitivity, getattr(self.inputs, "decimal", "")]
         scoring += [self.reading] if self.reading else []
-        return digest(files, values, scoring, *(part for subgroup in self.subgroups for part in subgroup))
+        return digest(files, values, scoring, *(part for pair in self.subgroups + self.comparators for part in pair))
 
     @cached_property
     def fingerprint(self) -> str:

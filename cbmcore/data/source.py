@@ -72,10 +72,13 @@ class DataSource(Section):
     positive: Annotated[str, Mark.NOT_IN_ID] = ""
     """Of two classes, the one that matters, such as the disease. Default: the rarer one."""
     sensitivity: Annotated[float | None, Mark.NOT_IN_ID] = Field(None, gt=0, le=1)
-    """The share of that class which the operating point must find on validation. Default: it is set for the best
-    balanced accuracy."""
+    """The share of that class to find among new cases. The threshold keeps that promise four times in five. Default: it
+    is set for the best balanced accuracy."""
     subgroups: Annotated[Names, Mark.NOT_IN_ID] = ""
     """Columns, concepts or nuisances by whose values the report also gives the scores, such as `site,sex`."""
+    comparators: Annotated[Names, Mark.NOT_IN_ID] = ""
+    """For two classes, a table's columns that hold an existing score, such as a clinical checklist's. Each is scored
+    beside the models."""
     concepts: Names = ""
     """Use only these concepts, or groups of concepts, separated by commas."""
     keep_groups: PositiveInt | None = None
@@ -172,7 +175,7 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
     source = source.drawn()
     dataset = source.read(path)
     if names := listed(source.common("subgroups")):
-        dataset = _with_subgroups(dataset, names)
+        dataset = with_subgroups(dataset, names)
     if names := listed(source.common("concepts")):
         dataset = _with_only(dataset, names)
     if source.keep_groups is not None:
@@ -255,6 +258,8 @@ def limited(source: DataSource, dataset: Dataset) -> Dataset:
 
 def with_positive_class(source: DataSource, dataset: Dataset) -> Dataset:
     name, sensitivity, classes = source.common("positive"), source.common("sensitivity"), dataset.target.values
+    if source.common("comparators") and not (dataset.comparators and len(classes) == 2):
+        raise UserError("data.comparators names columns of a table whose target has two classes.")
     if not name and sensitivity is None:
         return dataset
     if len(classes) != 2:
@@ -265,7 +270,7 @@ def with_positive_class(source: DataSource, dataset: Dataset) -> Dataset:
     return replace(dataset, positive_class=name, wanted_sensitivity=sensitivity)
 
 
-def _with_subgroups(dataset: Dataset, names: list[str]) -> Dataset:
+def with_subgroups(dataset: Dataset, names: list[str]) -> Dataset:
     """A table's reader has added its own columns already."""
     variables = zip(
         dataset.concepts + dataset.nuisances, [*dataset.concept_values.T, *dataset.nuisance_values.T], strict=True

@@ -103,11 +103,23 @@ OF_PARTS = {
     ),
     "operating_point": About(
         """Every replicate with two classes gets these. The class that matters is `data.positive`. A sample is flagged
-        if its probability of that class exceeds `threshold`. That is set on validation: to the highest value that
-        reaches `data.sensitivity` if you give one, and otherwise for the best balanced accuracy. The predictive values
-        hold only where the class is as common as in your test split.""",
+        if its calibrated risk exceeds `threshold`, and every other metric of the run counts that as its answer. The
+        threshold is set on validation: to keep the promise of `data.sensitivity` if you give one, and otherwise for the
+        best balanced accuracy. `calibration_slope` is that of a logistic regression of the class on the log odds, and
+        `calibration_intercept` is fitted with that slope held at 1. The predictive values hold only where the class is
+        as common as in your test split.""",
         r"\text{sensitivity} = P(\text{flagged} \mid \text{positive}), \quad "
         r"\text{specificity} = P(\text{not flagged} \mid \text{negative})",
+    ),
+    "comparators": About(
+        """Each column of `data.comparators` gets the rates of `operating_point`, its ROC area and average precision.
+        Validation says whether its high or its low values mean the positive class, and sets its threshold.""",
+        r"\text{flagged} = [\pm \text{column} > \text{threshold}]",
+    ),
+    "ordered_classes": About(
+        """A target with `kind: ordinal` gets these. Each class counts as its place in the order, from 0. The kappa is
+        Cohen's, with quadratic weights. Training doesn't use the order.""",
+        r"\kappa = 1 - \frac{\mathrm{mean}_i \, (\hat y_i - y_i)^2}{\mathrm{mean}_{i,j} \, (\hat y_i - y_j)^2}",
     ),
     "baselines": About(
         """Every replicate gets three references, each with the same scores as a model. `majority` always answers the

@@ -18,10 +18,12 @@ from cbmcore.evaluation.metrics.anec import ANEC
 from cbmcore.evaluation.metrics.baselines import BASELINES
 from cbmcore.evaluation.metrics.bypass import BYPASS
 from cbmcore.evaluation.metrics.calibration import CALIBRATION
+from cbmcore.evaluation.metrics.comparators import COMPARATORS
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.leakage import AUTHORS_URR, LEAKAGE
 from cbmcore.evaluation.metrics.niching import NIS
 from cbmcore.evaluation.metrics.operating_point import OPERATING_POINT
+from cbmcore.evaluation.metrics.ordered_classes import ORDERED_CLASSES
 from cbmcore.evaluation.metrics.shared_information import CTL, ICL
 from cbmcore.evaluation.metrics.side_channel import SIDE_CHANNEL
 from cbmcore.evaluation.metrics.task import BALANCED_SCORE, CORRECTION_SCORE, FULL_SCORE, LEVELS
@@ -43,6 +45,8 @@ _PARTS = (
     BALANCED_SCORE,
     IMBALANCE,
     OPERATING_POINT,
+    COMPARATORS,
+    ORDERED_CLASSES,
     BASELINES,
     DETAILS,
     QUESTIONS,
@@ -181,6 +185,11 @@ def model_parts(model: type[ConceptModel], expert_errors: Iterable[float]) -> li
     labels = [INFORMATION.label, *(f"{INFORMATION.label}:error={error:g}" for error in sorted(expert_errors))]
     parts = [*map(policy_part, map(parse_policy, labels)), QUESTIONS] if model.offers("answer_chances") else []
     return parts + ([SIDE_CHANNEL] if model.offers("side_channel_output") else [])
+
+
+def data_parts(dataset: Dataset) -> list[Part]:
+    """The parts that a run gets because its data has comparators, or classes in an order."""
+    return [COMPARATORS] * bool(dataset.comparators) + [ORDERED_CLASSES] * bool(dataset.class_order)
 
 
 def people_parts(model: type[ConceptModel], dataset: Dataset) -> list[Part]:

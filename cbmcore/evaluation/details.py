@@ -25,7 +25,9 @@ _MOST_ROWS, _LEAST_ROWS, _PASSES_A_CHUNK, _NUMBERS_AT_ONCE = 2000, 100, 200, 2**
 def _details(seen: Observed, _: Context) -> Iterator[Rows]:
     if seen.is_correctable:
         yield from _concept_rows(seen)
-    yield from _subgroup_rows(seen)
+    for name, item, members in subgroups_of(seen):
+        place = {"split": seen.split, "by": "subgroup", "name": name, "item": item}
+        yield Rows("details", place | {"samples": len(members), "members": members[None]})
     if (table := class_table(seen.model)) is not None:
         classes, columns = seen.dataset.target.values, column_names(seen.model)
         cells = {"name": np.repeat(classes, len(columns)), "item": np.tile(columns, len(classes))}
@@ -48,12 +50,23 @@ def class_table(model: ConceptModel) -> Array | None:
     return None if table is None else (table * model.columns.std + model.columns.mean).double().cpu().numpy()
 
 
-def _concept_rows(seen: Observed) -> Iterator[Rows]:
-    concepts = seen.model.problem.concepts
+def _scores_of_concepts(seen: Observed) -> dict[str, Array]:
     truth = seen.dataset.concept_values[seen.rows][:, seen.order]
     predicted = seen.model.columns.decode(seen.probabilities).cpu().numpy()
-    scores = np.array([_concept_scores(*columns) for columns in zip(concepts, truth.T, predicted.T, strict=True)])
-    values = dict(zip(("prevalence", "score", "baseline", "half_width"), scores.T, strict=True))
+    columns = zip(seen.model.problem.concepts, truth.T, predicted.T, strict=True)
+    scores = np.array([_concept_scores(*of_concept) for of_concept in columns])
+    return dict(zip(("prevalence", "score", "baseline", "half_width"), scores.T, strict=True))
+
+
+def not_learnt(seen: Observed) -> Array:
+    """Return [K] whether a concept is predicted no better than by a constant, as far as these samples show."""
+    scores = _scores_of_concepts(seen)
+    return scores["score"] - scores["half_width"] <= scores["baseline"]
+
+
+def _concept_rows(seen: Observed) -> Iterator[Rows]:
+    concepts, values = seen.model.problem.concepts, _scores_of_concepts(seen)
+    truth = seen.dataset.concept_values[seen.rows][:, seen.order]
     common = {
         "split": seen.split,
         "by": "concept",
@@ -93,20 +106,20 @@ def _gains(seen: Observed, truth: Tensor) -> Array:
     whole = Situation(model, seen.state[rows], torch.full_like(truth[rows], torch.nan), units, torch.Generator())
     size, changes = max(1, _NUMBERS_AT_ONCE // (count * model.outputs)), []
     for some, answers, labels in zip(whole.split(size), truth[rows].split(size), target.split(size), strict=True):
-        after, before = some.outputs_if_each(answers), some.output()[:, None]
+        after = seen.decisive(some.outputs_if_each(answers), share=(~answers.isnan()).double() / count)
+        before = seen.decisive(some.output()[:, None])
         changes.append(judge(after, labels, variance)[..., 0] - judge(before, labels, variance)[..., 0])
     weights = 1 / target.bincount()[target] if model.is_classifier else torch.ones_like(target)
     return (weights @ torch.cat(changes) / weights.sum()).double().cpu().numpy()
 
 
-def _subgroup_rows(seen: Observed) -> Iterator[Rows]:
-    """`members` are positions in the split, as in `sample_scores`."""
+def subgroups_of(seen: Observed) -> Iterator[tuple[str, str, Array]]:
+    """Yield each subgroup's column, its value, and its members' positions in the split, as in `sample_scores`."""
     for variable, column in seen.dataset.subgroups:
         codes, count = discretise(column, variable, bins=4)
         for code, item in enumerate(value_names(variable, column, codes, count)):
             if len(members := np.flatnonzero(codes[seen.rows] == code)):
-                place = {"split": seen.split, "by": "subgroup", "name": variable.name, "item": item}
-                yield Rows("details", place | {"samples": len(members), "members": members[None]})
+                yield variable.name, str(item), members
 
 
 DETAILS = Part("details", _details, stores_names=True)

@@ -10,7 +10,7 @@ from pydantic import PositiveInt, field_validator
 
 from cbmcore.base.progress import PULSE
 from cbmcore.base.section import Mark, Section
-from cbmcore.evaluation.catalogue import find_part, parts_for, spec_in
+from cbmcore.evaluation.catalogue import data_parts, find_part, parts_for, spec_in
 from cbmcore.evaluation.correcting.corrections import policy_part
 from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.costs import Costs
@@ -124,8 +124,9 @@ class Evaluation:
         in_training: bool = False,
     ) -> None:
         self.observed = {"train": run.calibrate(CALIBRATION_ROWS if in_training else None)}
-        for split in sorted({"val", *splits}):  # Sorted, since all workers must gather the splits in one order.
-            self.observed[split] = run.observe(split)
+        self.observed["val"] = run.observe("val")
+        for split in sorted({*splits} - {"val"}):  # Sorted, since all workers must gather the splits in one order.
+            self.observed[split] = run.observe(split, validation=self.observed["val"])
         self._context = Context(
             self.observed.__getitem__, score_levels=score_levels, in_training=in_training, features=run.features_alone
         )
@@ -176,7 +177,7 @@ def evaluate(run: Run, split: str = "test", metrics: Iterable[str] = ()) -> dict
         True
     """
     names = [metrics] if isinstance(metrics, str) else list(metrics)
-    parts = EvalConfig(metrics=tuple(names), policies=(), predictions=False).parts()
+    parts = EvalConfig(metrics=tuple(names), policies=(), predictions=False).parts() + data_parts(run.dataset)
     evaluation = Evaluation(run, [split])
     results = without_hidden([evaluation.measure(part, split) for part in parts])
     return {(m.metric, m.level): m.value for result in results for m in result.measurements}

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Variable
@@ -33,7 +34,7 @@ class WrongConcept:
 @torch.no_grad()
 def _mistakes(seen: Observed, _: Context) -> Iterator[Rows]:
     """They are the first in one fixed shuffle, so models that share a mistake tend to show it."""
-    predicted = seen.output().argmax(1)
+    predicted = seen.decided().argmax(1)
     shuffled = torch.randperm(len(seen), generator=torch.Generator().manual_seed(0)).to(predicted.device)
     chosen = shuffled[(predicted != seen.truth.target)[shuffled]][:_SHOWN]
     if not len(chosen):
@@ -71,15 +72,20 @@ def _mend(seen: Observed, row: int, truth: Array) -> str:
     values, chosen = torch.full_like(answers, torch.nan), []
     for _ in range(min(_MOST_CORRECTIONS, count)):
         tried = torch.where(units[:, None] == units, answers, values)  # [K, K] each row adds one concept.
-        output = Situation(seen.model, state, tried, units, torch.Generator()).output()
+        output = _decided(seen, state, tried)
         merit = (output.argmax(1) == target) + output.softmax(1)[:, target]
         best = int(merit.masked_fill(~values.isnan() | answers.isnan(), -1).argmax())
         values = tried[best]
         chosen.append(seen.model.problem.concepts[best].name)
         if output[best].argmax() == target:
             return json.dumps(chosen)
-    output = Situation(seen.model, state[:1], answers[None], units, torch.Generator()).output()
-    return json.dumps("all" if output[0].argmax() == target else None)
+    return json.dumps("all" if _decided(seen, state[:1], answers[None]).argmax() == target else None)
+
+
+def _decided(seen: Observed, state: Tensor, answers: Tensor) -> Tensor:
+    units = torch.arange(answers.shape[1], device=answers.device)
+    output = Situation(seen.model, state, answers, units, torch.Generator()).output()
+    return seen.decisive(output, share=(~answers.isnan()).double().mean(1))
 
 
 def _inputs(inputs: Inputs, rows: Array) -> dict[str, list[object]]:

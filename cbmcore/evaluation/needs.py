@@ -15,6 +15,7 @@ class Need(StrEnum):
 
     CLASSES = "classes"
     TWO_CLASSES = "two_classes"
+    ORDERED_CLASSES = "ordered_classes"
     CONTINUOUS_TARGET = "continuous_target"
     CONCEPTS = "concepts"
     """The model predicts the dataset's concepts."""
@@ -51,6 +52,7 @@ def unmet_needs(
     checks = [
         (Need.CLASSES, dataset.is_classification, "the target is continuous"),
         (Need.TWO_CLASSES, len(dataset.target.values) == 2, "the target hasn't two classes"),
+        (Need.ORDERED_CLASSES, bool(dataset.class_order), "the target hasn't `kind: ordinal`"),
         (Need.ANSWER_CHANCES, model.offers("answer_chances"), "it has no joint distribution of concepts and class"),
         (Need.CONTINUOUS_TARGET, not dataset.is_classification, "the target is a class"),
         (Need.CONCEPTS, not model.no_concepts, model.no_concepts),

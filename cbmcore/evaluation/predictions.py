@@ -27,9 +27,8 @@ def _predictions(seen: Observed, _: Context) -> Iterator[Rows]:
     if dataset.groups is not None:
         common["group"] = dataset.groups[seen.rows]
     for level in model.levels:
-        corrected = None if model.no_concepts else seen.output(level, level)
         describe = _class_columns if model.is_classifier else _number_columns
-        yield Rows("predictions", common | {"level": level} | describe(seen, seen.output(level), corrected))
+        yield Rows("predictions", common | {"level": level} | describe(seen, level))
     if not model.no_concepts:
         yield _concept_rows(seen)
 
@@ -38,9 +37,9 @@ def _named(indices: Array, names: Sequence[str]) -> pa.Array:
     return pa.DictionaryArray.from_arrays(indices.astype(np.int32), pa.array(names, pa.string()))
 
 
-def _class_columns(seen: Observed, output: Tensor, corrected: Tensor | None) -> dict[str, object]:
+def _class_columns(seen: Observed, level: int) -> dict[str, object]:
     names, target = seen.dataset.target.values, seen.truth.target
-    probabilities = output.softmax(1)
+    output, probabilities = seen.decided(level), seen.class_probabilities(level)
     if len(names) <= ALL_CLASSES_UP_TO:
         listed = torch.arange(len(names), device=target.device).expand_as(output)
         kept = torch.ones_like(listed, dtype=torch.bool)
@@ -55,19 +54,22 @@ def _class_columns(seen: Observed, output: Tensor, corrected: Tensor | None) -> 
         "classes": pa.ListArray.from_arrays(ends, pa.array(names).take(listed[kept].cpu().numpy())),
         "probabilities": pa.ListArray.from_arrays(ends, probabilities.gather(1, listed)[kept].cpu().numpy()),
     }
-    if corrected is not None:
-        columns["corrected"] = _named(corrected.argmax(1).cpu().numpy(), names)
+    if not seen.model.no_concepts:
+        columns["corrected"] = _named(seen.decided(level, level).argmax(1).cpu().numpy(), names)
+    if not seen.model.no_concepts and len(names) == 2:
+        corrected = seen.class_probabilities(level, level).flatten().cpu().numpy()
+        columns["corrected_probabilities"] = pa.ListArray.from_arrays(ends, corrected)
     return columns
 
 
-def _number_columns(seen: Observed, output: Tensor, corrected: Tensor | None) -> dict[str, object]:
+def _number_columns(seen: Observed, level: int) -> dict[str, object]:
     mean, scale = seen.network.target_scale
     columns: dict[str, object] = {
         "target_number": seen.dataset.labels[seen.rows],
-        "predicted_number": (output[:, 0] * scale + mean).cpu().numpy(),
+        "predicted_number": (seen.output(level)[:, 0] * scale + mean).cpu().numpy(),
     }
-    if corrected is not None:
-        columns["corrected_number"] = (corrected[:, 0] * scale + mean).cpu().numpy()
+    if not seen.model.no_concepts:
+        columns["corrected_number"] = (seen.output(level, level)[:, 0] * scale + mean).cpu().numpy()
     return columns
 
 

@@ -39,7 +39,8 @@ def stages(model: ConceptModel, budget: int) -> list[tuple[int, int]]:
 
 
 def outcomes(seen: Observed, plan: list[tuple[int, int]]) -> Outcomes:
-    confidence, predicted = torch.stack([seen.output(head, k) for k, head in plan]).softmax(2).max(2)
+    verdicts = [seen.verdict(seen.output(head, k), head, seen.corrected_share(head, k)) for k, head in plan]
+    confidence, predicted = map(torch.stack, zip(*verdicts, strict=True))
     return Outcomes(confidence.cpu(), (predicted == seen.truth.target).cpu())
 
 

@@ -31,8 +31,13 @@ class Decision(NamedTuple):
     """[N, C] the logits."""
     labels: Tensor
     """[N]"""
-    probability: Tensor
-    """[N] of those labels, calibrated."""
+    probabilities: Tensor
+    """[N, C] calibrated."""
+
+    @property
+    def probability(self) -> Tensor:
+        """[N] of those labels."""
+        return self.probabilities.gather(1, self.labels[:, None])[:, 0]
 
 
 class Answering(ABC):
@@ -44,6 +49,10 @@ class Answering(ABC):
     def level(self, is_answered: list[bool]) -> int:
         """Return the head that answers."""
         return self._model.levels[-1]
+
+    def corrected_share(self, answers: Tensor, level: int) -> Tensor:
+        """Return [N] the share of the head's concepts that it reads from the answers."""
+        return torch.zeros_like(answers[:, 0])
 
     @abstractmethod
     def output(self, state: Tensor, answers: Tensor, level: int | None = None) -> Tensor:
@@ -167,10 +176,14 @@ class AsFacts(Answering):
         super().__init__(model)
         self._rule, self._single_questions = description["stopping_rule"], description["interview"]
         self._stages = [_Stage(**stage) for stage in self._rule["stages"]] if self._rule else []
+        self._stops_on_risks = bool(description["operating_point"]) and description["operating_point"]["sets_stops"]
 
     def level(self, is_answered: list[bool]) -> int:
         """With a whole prefix of concepts corrected, the head matched to it answers; otherwise the largest does."""
         return self._progress(is_answered).level
+
+    def corrected_share(self, answers: Tensor, level: int) -> Tensor:
+        return (~answers[:, :level].isnan()).double().mean(1)
 
     def _progress(self, is_answered: list[bool]) -> _Progress:
         top = self._model.levels[-1]
@@ -211,13 +224,20 @@ class AsFacts(Answering):
         if self._model.offers("answer_chances") and not is_answered.all():
             threshold = self._single_questions["confidence"]
             pending = [(j,) for j in self.next_concepts(state, answers, is_answered).tolist()]
-        confidence, likeliest = decision.output.softmax(1).max(1)
-        meets_the_rule = ((confidence >= threshold) & (decision.labels == likeliest)).tolist()
+        confidence, of_the_full_head = self._confidences(state, answers, decision)
+        meets_the_rule = (confidence >= threshold).tolist()
         to_check = [() if is_met else left for is_met, left in zip(meets_the_rule, pending, strict=True)]
 
         if self._single_questions:
-            is_sure = self.output(state, answers).softmax(1).amax(1) >= self._single_questions["confidence"]
+            is_sure = of_the_full_head >= self._single_questions["confidence"]
         else:
             is_sure = torch.tensor([not left for left in to_check], device=state.device)
         is_sure &= decision.probability >= self._rule["target_accuracy"]
         return list(map(Advice, is_sure.tolist(), to_check))
+
+    def _confidences(self, state: Tensor, answers: Tensor, decision: Decision) -> tuple[Tensor, Tensor]:
+        """Return [N] those of the answering head and of the full one, on the scale that the thresholds were set on."""
+        if self._stops_on_risks:
+            return decision.probability, decision.probability
+        highest, likeliest = decision.output.softmax(1).max(1)
+        return torch.where(decision.labels == likeliest, highest, -1), self.output(state, answers).softmax(1).amax(1)

@@ -39,10 +39,10 @@ def _first_outcomes(seen: Observed, policy: str) -> Outcomes:
     situation = replace(
         situation_of(seen.model, seen.state, torch.full_like(truth, torch.nan)), _predicted=seen.probabilities
     )
-    is_asked, outputs = torch.zeros_like(truth, dtype=torch.bool), [seen.output()]
+    is_asked, verdicts = torch.zeros_like(truth, dtype=torch.bool), [seen.verdict(seen.output())]
     for _ in range(min(_MOST_QUESTIONS, truth.shape[1])):
         is_asked = is_asked.scatter(1, next_concept(policy, situation, is_asked)[:, None], True)
         situation = replace(situation, values=torch.where(is_asked, truth, torch.nan))
-        outputs.append(situation.output())
-    confidence, predicted = torch.stack(outputs).softmax(2).max(2)
+        verdicts.append(seen.verdict(situation.output(), share=(~situation.values.isnan()).double().mean(1)))
+    confidence, predicted = map(torch.stack, zip(*verdicts, strict=True))
     return Outcomes(confidence.cpu(), (predicted == seen.truth.target).cpu())

@@ -5,16 +5,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cbmcore.base.device import autocast
+from cbmcore.base.device import autocast, precision_on
 from cbmcore.data.clip import PhraseScorer
 from cbmcore.evaluation.experts.interview import Weighing
-from cbmcore.evaluation.metrics.operating_point import margins
 from cbmcore.evaluation.temperature import Calibration
-from cbmcore.exporting.answering import Answering, AsFacts, Weighed
+from cbmcore.exporting.answering import Answering, AsFacts, Decision, Weighed
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.familiarity import Familiarity
 from cbmcore.exporting.trust_record import FittedTrust
 from cbmcore.training.config import within
+from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.network import Blueprint, Network
 
 
@@ -24,7 +24,10 @@ class Deployed(nn.Module):
     def __init__(self, export: Export, device: torch.device, precision: str | None = None) -> None:
         super().__init__()
         self.description: dict[str, Any] = export.description
-        self.blueprint = Blueprint.from_json(self.description | ({"precision": precision} if precision else {}))
+        precision = precision or precision_on(device, self.description["precision"])
+        self.blueprint = Blueprint.from_json(self.description | {"precision": precision})
+        self.rules = self._decision_rules()
+        """For two classes, by level."""
         self.network = Network(self.blueprint, load_weights=False)
         self.network.load_state_dict(within(export.tensors, "network"))
         self.frozen: nn.Module | None = None
@@ -52,25 +55,35 @@ class Deployed(nn.Module):
                 inputs = self.frozen(blueprint.preprocessing(inputs) if blueprint.preprocessing else inputs)[0].float()
         features = self.network.features(self.network.standardise(inputs) if blueprint.vector_size else inputs)[0]
         never = torch.zeros_like(features[:, 0], dtype=torch.bool)
-        return self.network.model.encode(features), self.familiarity.is_unfamiliar(
-            features
-        ) if self.familiarity else never
+        is_unfamiliar = self.familiarity.is_unfamiliar(features) if self.familiarity else never
+        return self.network.model.encode(features), is_unfamiliar
 
-    def probabilities(self, output: Tensor, level: int) -> Tensor:
+    def decision(self, output: Tensor, answers: Tensor | None = None, level: int | None = None) -> Decision:
+        """From the output of the head at `level`, after these answers, to the probabilities and the answered class."""
+        level = level or self.network.model.levels[-1]
+        if rule := self.rules.get(level):
+            share = 0.0 if answers is None else self.answering.corrected_share(answers, level)
+            return Decision(output, rule.decisive(output, share).argmax(1), rule.probabilities(output, share))
         if not self.description["calibration"]:
-            return output.softmax(1)
-        return self._calibration(level, output.device).log_probabilities(output).exp()
+            return Decision(output, output.argmax(1), output.softmax(1))
+        return Decision(
+            output, output.argmax(1), self._calibration(level, output.device).log_probabilities(output).exp()
+        )
 
     def _calibration(self, level: int, device: torch.device) -> Calibration:
+        if level in self.rules:
+            return Calibration.of_rule(self.rules[level], device)
         stored = self.description["calibration"]
-        return Calibration(stored["temperatures"][str(level)], torch.tensor(stored["offsets"], device=device))
+        return Calibration(
+            stored["temperatures"][str(level)], torch.tensor(stored["offsets"][str(level)], device=device)
+        )
 
-    def labels(self, output: Tensor) -> Tensor:
-        """The likeliest class, or of two classes the one that the operating point gives."""
-        if not (point := self.description["operating_point"]):
-            return output.argmax(1)
+    def _decision_rules(self) -> dict[int, DecisionRule]:
+        point = self.description["operating_point"]
+        if not point:
+            return {}
         positive = self.blueprint.target.values.index(point["positive"])
-        return torch.where(margins(output, positive) > point["log_odds"], positive, 1 - positive)
+        return {int(level): DecisionRule(positive, **fields) for level, fields in point["heads"].items()}
 
     def numbers(self, output: Tensor) -> Tensor:
         """A continuous target in its own unit."""
@@ -81,5 +94,14 @@ class Deployed(nn.Module):
         (state, is_unfamiliar), model = self.encode(inputs), self.network.model
         output = self.answering.output(state, corrections)
         concepts = self.answering.concept_probabilities(state, corrections) * model.columns.std + model.columns.mean
-        classes = self.probabilities(output, model.levels[-1]) if model.is_classifier else self.numbers(output)
-        return concepts, classes, torch.where(is_unfamiliar, -1, self.labels(output))
+        decision = self.decision(output, corrections)
+        classes = decision.probabilities if model.is_classifier else self.numbers(output)
+        has_no_answer = is_unfamiliar | output.isnan().any(1) | self._lacks_a_number(inputs)
+        return concepts, classes, torch.where(has_no_answer, -1, decision.labels)
+
+    def _lacks_a_number(self, inputs: Tensor) -> Tensor:
+        """[N] whether a feature is NaN that was never empty in training."""
+        if self.blueprint.reads != "features":
+            return torch.zeros_like(inputs.flatten(1)[:, 0], dtype=torch.bool)
+        is_required = [place not in self.blueprint.gaps for place in range(self.blueprint.vector_size)]
+        return (inputs.isnan() & torch.tensor(is_required, device=inputs.device)).any(1)

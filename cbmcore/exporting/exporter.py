@@ -3,8 +3,8 @@
 import csv
 import io
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -18,7 +18,8 @@ from cbmcore.built_in import MODELS
 from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.details import class_table, column_names
 from cbmcore.evaluation.questions import stopping_confidence
-from cbmcore.exporting.model_card import AS_FACTS, SCORE_TITLES, model_card
+from cbmcore.exporting.figures import AS_FACTS, ScoredSamples
+from cbmcore.exporting.model_card import model_card
 from cbmcore.exporting.phrases import with_clip_as_backbone, with_phrases_as_concepts
 from cbmcore.exporting.trust_record import FittedTrust
 from cbmcore.exporting.weights import Weights
@@ -28,15 +29,19 @@ from cbmcore.models.parts.hub_encoders import tokeniser_of
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.output import Output, committed_file
 from cbmcore.training.config import within
+from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.network import Blueprint, Network
-from cbmcore.training.upgrades import FORMAT_VERSION, upgraded, upgraded_tensors
+from cbmcore.training.upgrades import FORMAT_VERSION, upgraded, upgraded_decisions, upgraded_tensors
 
 TENSORS, DESCRIPTION, TOKENISER = "model.safetensors", "model.json", "tokenizer.json"
 CLASS_TABLE, MODEL_CARD, ONNX = "class_table.csv", "MODEL_CARD.md", "model.onnx"
 
-Scores = Mapping[tuple[str, int], float]
-"""A run's test metrics, by name and level."""
+_FACTS = ("class_counts", "subject_counts", "not_learnt")
 TrustMode = Literal["weighed", "full"]
+
+
+def files_of_export(folder: Path) -> list[Path]:
+    return [folder / name for name in (TENSORS, DESCRIPTION, TOKENISER, CLASS_TABLE, MODEL_CARD, ONNX)]
 
 
 class NeedsData(UserError):
@@ -93,7 +98,7 @@ def cut_to_budget(
     budget: int | None,
     target_accuracy: float,
     provenance: dict[str, Any],
-    scores: Scores | None = None,
+    scored: ScoredSamples | None = None,
     trust: TrustMode = "weighed",
 ) -> Export:
     """Keep the first `budget` concepts, or all, and set how answers count and when asking stops."""
@@ -134,11 +139,9 @@ def cut_to_budget(
     if small.encoder:  # A prompt is part of the model, whatever it looks like.
         description["encoder"]["prompt"] = small.encoder.prompt
     description |= _set_on_validation(weights, model, budget, target_accuracy)
-    scores, level = scores or {}, trained_top if budget == top else budget
-    kept = {
-        name: scores.get((name, trained_top if name == "samples" else level)) for name in (*SCORE_TITLES, "samples")
-    }
-    description["test_scores"] = {name: value for name, value in kept.items() if value is not None}
+    description |= _facts_of_the_data(weights, budget)
+    level = trained_top if budget == top else budget
+    description |= _tested(scored or ScoredSamples(), level, trained_top, blueprint, provenance.get("void", ()))
     tokeniser = tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else ""
     export = Export(description, tensors, tokeniser, _class_table_csv(model))
     if not weighs_answers(blueprint, trust):
@@ -168,13 +171,51 @@ def _set_on_validation(weights: Weights, model: ConceptModel, budget: int, targe
         policy = next(iter(asked)).partition(".")[0]
         confidence = stopping_confidence(stopping_rule.Outcomes(**within(asked, policy)), target_accuracy)
         found["interview"] = {"policy": policy, "confidence": confidence}
-    if "positive" in stored:
-        positive = model.problem.target.values[int(stored["positive"])]
-        found["operating_point"] = {"positive": positive, "log_odds": stored[f"threshold.{budget}"].item()}
+    return found | _decisions(weights, budget)
+
+
+def _decisions(weights: Weights, budget: int) -> dict[str, Any]:
+    """Return the entries `operating_point` and `calibration`."""
+
+    def by_head(name: str) -> dict[str, Any]:
+        return {head: t.tolist() for head, t in within(weights.validation, name).items() if int(head) <= budget}
+
+    stored, temperatures = weights.validation, by_head("temperature")
+    positive = weights.blueprint.target.values[int(stored["positive"])] if "positive" in stored else None
     if "offsets" in stored:
-        temperatures = {head: t.item() for head, t in within(stored, "temperature").items() if int(head) <= budget}
-        found["calibration"] = {"temperatures": temperatures, "offsets": stored["offsets"].tolist()}
-    return found
+        point = {"positive": positive, "log_odds": stored[f"threshold.{budget}"].item()} if positive else None
+        calibration = {"temperatures": temperatures, "offsets": stored["offsets"].tolist()}
+        return upgraded_decisions(point, calibration, weights.blueprint.target.values)
+    if rules := by_head("rule"):
+        names = [field.name for field in fields(DecisionRule)[1:]]
+        heads = {head: dict(zip(names, values, strict=True)) for head, values in rules.items()}
+        return {"operating_point": {"positive": positive, "heads": heads, "sets_stops": True}}
+    return {"calibration": {"temperatures": temperatures, "offsets": by_head("offsets")}} if temperatures else {}
+
+
+def _facts_of_the_data(weights: Weights, budget: int) -> dict[str, Any]:
+    stored = {name: weights.validation[name].tolist() for name in _FACTS if name in weights.validation}
+    sizes = {"classes": stored.get("class_counts"), "subjects": stored.get("subject_counts")}
+    pairs = zip(weights.blueprint.concepts[:budget], stored.get("not_learnt", ()), strict=False)
+    not_learnt = [concept.name for concept, is_not_learnt in pairs if is_not_learnt]
+    return {"split_sizes": sizes if sizes["classes"] else None, "not_learnt": not_learnt}
+
+
+def _tested(scored: ScoredSamples, level: int, top: int, blueprint: Blueprint, void: Sequence[str]) -> dict[str, Any]:
+    """Return what the test split says of the head at `level`. Void results say nothing."""
+    warnings = [f"Its results are void, so it has no scores. {' '.join(void)}"] if void else []
+    scored = ScoredSamples() if void else scored
+    if not scored.beats_a_constant(top, len(blueprint.target.values)):
+        constant = "the same class" if blueprint.target.values else "the mean"
+        warnings.append(f"On its test split, it is no better than always answering {constant}, beyond chance.")
+    figures = scored.figures(level)
+    samples = {"samples": scored.values["samples", top]} if figures else {}
+    return {
+        "test_scores": {name: figure.value for name, figure in figures.items()} | samples,
+        "test_intervals": {name: figure[1:] for name, figure in figures.items()},
+        "test_subgroups": scored.subgroup_figures(level),
+        "warnings": warnings,
+    }
 
 
 def _class_table_csv(model: ConceptModel) -> str:

@@ -28,22 +28,23 @@ class Familiarity:
     threshold: Tensor
 
     @classmethod
-    def fit(cls, train: Tensor, validation: Tensor) -> Self:
-        """The threshold flags about one familiar input in 200, or one more than validation has samples."""
-        mean = train.mean(0)
-        centred, (rows, width) = train - mean, train.shape
+    def fit(cls, train: Tensor, train_classes: Tensor, validation: Tensor, validation_classes: Tensor) -> Self:
+        """Every class counts equally, so that a rare one is as familiar as a common one."""
+        weights = 1 / train_classes.bincount()[train_classes]
+        weights = (weights / weights.sum())[:, None]
+        mean = (weights * train).sum(0)
+        centred, (rows, width) = (train - mean) * weights.sqrt(), train.shape
         count = min(_MOST_DIRECTIONS, width, max(rows // _ROWS_A_DIRECTION, 1))
         start = torch.randn(width, count, generator=torch.Generator().manual_seed(0)).to(train.device)
         for _ in range(3):  # Subspace iteration, which is far cheaper than a whole decomposition.
             start = torch.linalg.qr(centred.T @ (centred @ start)).Q
-        along, rotation = torch.linalg.eigh((centred @ start).T @ (centred @ start) / rows)
-        total = centred.square().sum() / rows
+        along, rotation = torch.linalg.eigh((centred @ start).T @ (centred @ start))
+        total = centred.square().sum()
         others = (total - along.sum()) / max(width - count, 1)
         variances = torch.cat([along, others[None]]).clamp(min=1e-4 * total / width + 1e-12)
         fitted = cls(mean, start @ rotation, variances, mean.new_zeros(()))
-        distances = fitted.distance(validation).sort().values
-        place = min(math.ceil((len(distances) + 1) * (1 - _FLAGGED_SHARE)), len(distances))
-        return replace(fitted, threshold=1.01 * distances[place - 1])  # The margin absorbs rounding.
+        threshold = _threshold(fitted.distance(validation), validation_classes)
+        return replace(fitted, threshold=1.01 * threshold)  # The margin absorbs rounding.
 
     def distance(self, features: Tensor) -> Tensor:
         centred = features - self.mean
@@ -52,4 +53,23 @@ class Familiarity:
         return (torch.cat([along.square(), others], 1) / self.variances).sum(1)
 
     def is_unfamiliar(self, features: Tensor) -> Tensor:
-        return self.distance(features) > self.threshold
+        return ~(self.distance(features) <= self.threshold)  # So is NaN.
+
+
+def _rarely_exceeded(values: Tensor) -> Tensor:
+    """Return the value that about one more sample in 200 would exceed, or the highest if there are fewer."""
+    place = min(math.ceil((len(values) + 1) * (1 - _FLAGGED_SHARE)), len(values))
+    return values.sort().values[place - 1]
+
+
+def _threshold(distances: Tensor, classes: Tensor) -> Tensor:
+    """Return a distance that even the farthest class rarely exceeds.
+
+    A rare class has too few samples to show its own tail. So each class gives only its typical distance, and all
+    together how many times that a sample may lie out.
+    """
+    _, classes, counts = classes.unique(return_inverse=True, return_counts=True)
+    logs = distances.clamp(min=1e-12).log()
+    typical = torch.zeros_like(logs[: len(counts)]).index_add_(0, classes, logs) / counts
+    beyond = (logs - typical[classes]) * (counts / (counts - 1).clamp(min=1)).sqrt()[classes]
+    return torch.maximum((typical.max() + _rarely_exceeded(beyond)).exp(), _rarely_exceeded(distances))

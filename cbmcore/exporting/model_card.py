@@ -1,32 +1,18 @@
-"""An export's model card: its data, scores, operating point and limits, and how to load it."""
+"""An export's model card. It follows the items of TRIPOD+AI (Collins et al., 2024) whose facts a run knows."""
 
 import math
 import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from cbmcore.base.errors import some
 from cbmcore.built_in import MODELS
+from cbmcore.data.dataset import SPLITS
+from cbmcore.data.images import Preprocessing
+from cbmcore.exporting.figures import SCORE_TITLES, Figure, stored_figures
 from cbmcore.exporting.trust_record import trust_sentences
 
-SCORE_TITLES = {
-    "accuracy": "Accuracy",
-    "balanced_accuracy": "Balanced accuracy",
-    "macro_f1": "Macro F1",
-    "sensitivity": "Sensitivity",
-    "specificity": "Specificity",
-    "positive_predictive_value": "Positive predictive value",
-    "negative_predictive_value": "Negative predictive value",
-    "auroc": "AUROC",
-    "positive_average_precision": "Average precision",
-    "r2": "R²",
-    "concept_accuracy": "Concept accuracy",
-    "corrected_accuracy": "Accuracy, all corrected",
-    "corrected_r2": "R², all corrected",
-}
-"""The scores that an export keeps. All are shown in percent."""
-AS_FACTS = ("corrected_accuracy", "corrected_r2")
-"""Those of a perfect expert whose answers are taken as facts."""
-
+Description = dict[str, Any]
 _LOADING = """\
 ## How to load it
 
@@ -37,91 +23,168 @@ model = cbmcore.Predictor("THIS_FOLDER")
 print(model.predict(SAMPLE))
 ```
 
-`cbmsweep predict`, `cbmsweep score` and `cbmsweep serve` take this folder too. None of them needs a network.
-"""
+`cbmsweep predict`, `cbmsweep score` and `cbmsweep serve` take this folder too. None of them needs a network."""
 
 
 def _text(value: object) -> str:
     """A user's text, which Markdown must leave as it is."""
-    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(str(value).split()))
+    return re.sub(r"([\\`*_\[\]<>|&~$#!])", r"\\\1", " ".join(str(value).split()))
 
 
-def model_card(description: dict[str, Any], doubts: bool, has_onnx: bool) -> str:
-    sections = [_data(description), _scores(description), _limits(description, doubts), _LOADING]
-    return "\n".join([*sections, *([_onnx(description)] if has_onnx else [])])
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def _data(description: dict[str, Any]) -> str:
-    target, concepts, provenance = description["target"], description["concepts"], description["provenance"]
+def model_card(description: Description, doubts: bool, has_onnx: bool) -> str:
+    title = f"# A {_text(description['model']['model.name'])} model of {_text(description['target']['name'])}"
+    paragraphs = [title, *(f"**Warning.** {_text(warning)}" for warning in description["warnings"])]
+    for section in (_purpose, _model, _data, _decisions, _scores, _subgroups):
+        paragraphs += section(description)
+    paragraphs += [*_limits(description, doubts), _LOADING, *(_onnx(description) if has_onnx else [])]
+    return "\n\n".join(filter(None, paragraphs)) + "\n"
+
+
+def _purpose(description: Description) -> list[str]:
+    lines = []
+    for key, title in (("intended_use", "Intended use"), ("population", "Population")):
+        given = description["reading"].get(key)
+        lines.append(
+            f"- {title}: " + (_text(given) if given else f"not stated. Give `{key}` in the data's description.")
+        )
+    return ["## Purpose", "\n".join(lines)]
+
+
+def _model(description: Description) -> list[str]:
+    target, concepts, backbone = description["target"], description["concepts"], description["backbone"]
     inputs = "an image" if description["preprocessing"] else "a text" if description["encoder"] else "a row of features"
     classes = f"one of {len(target['values'])} classes ({_text(some(target['values'], 10))})"
-    names = _text(some([concept["name"] for concept in concepts], 10))
-    verb = (
-        "asks about"
-        if MODELS[description["model"]["model.name"]].no_concepts and description["answers"]
-        else "predicts"
-    )
-    use = " ".join(trust_sentences(description["answers"]))
+    only_asks = MODELS[description["model"]["model.name"]].no_concepts and description["answers"]
+    sentences = [
+        f"It reads {inputs}, {'asks about' if only_asks else 'predicts'} {len(concepts)} concept(s) "
+        f"({_text(some([concept['name'] for concept in concepts], 10))}), and answers with "
+        f"{classes if target['values'] else 'a number'}."
+    ]
     if description["side_inputs"]:
-        use = "They are CLIP phrases, which can't be corrected."
-    return (
-        f"# A {_text(description['model']['model.name'])} model of {_text(target['name'])}\n\n"
-        f"It reads {inputs}, {verb} {len(concepts)} concept(s) ({names}), and answers with "
-        f"{classes if target['values'] else 'a number'}. {use}\n\n## Data\n\n"
+        sentences.append("They are CLIP phrases, which can't be corrected.")
+    else:
+        sentences += trust_sentences(description["answers"])
+    if description["not_learnt"]:
+        sentences.append(f"On validation, it hadn't learnt to predict {_text(some(description['not_learnt'], 20))}.")
+    if description["preprocessing"] or description["encoder"]:
+        training = "stayed frozen" if backbone["backbone.frozen"] else "was trained with it"
+        sentences.append(f"Its encoder is {_text(backbone['backbone.name'])}, which {training}.")
+    if date := description["provenance"].get("finished"):
+        sentences.append(f"It was trained on {date[:10]}. `model.json` has every setting.")
+    return ["## Model", " ".join(sentences)]
+
+
+def _data(description: Description) -> list[str]:
+    provenance, sizes = description["provenance"], description["split_sizes"]
+    paragraphs = [
+        "## Data",
         f"It was trained on the dataset {_text(provenance['config']['data.name'])}, with the fingerprint "
-        f"{provenance['data_fingerprint']}. {_text(' '.join(provenance['data_notes']))}\n"
-    )
+        f"{provenance['data_fingerprint']}. {_text(' '.join(provenance['data_notes']))}".strip(),
+    ]
+    if not sizes:
+        return paragraphs
+    columns = {"Split": list(SPLITS), "Samples": [f"{sum(counts):,}" for counts in sizes["classes"]]}
+    if sizes["subjects"]:
+        columns["Subjects"] = [f"{count:,}" for count in sizes["subjects"]]
+    classes = description["target"]["values"]
+    for place, name in enumerate(classes if len(classes) <= 10 else ()):
+        columns[f"“{_text(name)}”"] = [f"{c[place]:,} ({c[place] / sum(c):.1%})" for c in sizes["classes"]]
+    return [*paragraphs, _table(list(columns), zip(*columns.values(), strict=True))]
 
 
-def _scores(description: dict[str, Any]) -> str:
-    scores = description["test_scores"]
-    lines = ["## Scores", "", f"On {scores.get('samples', 0):,.0f} test samples, for this one run.", ""]
-    lines += ["| Score | % |", "|---|---|"]
-    lines += [f"| {title} | {100 * scores[name]:.1f} |" for name, title in SCORE_TITLES.items() if name in scores]
+def _decisions(description: Description) -> list[str]:
     if point := description["operating_point"]:
-        lines.append(
-            f"\nIt answers {_text(point['positive'])} if that class's uncalibrated probability exceeds "
-            f"{(1 + math.tanh(point['log_odds'] / 2)) / 2:.3g}. That operating point was set on validation. Accuracy "
-            "is that of the likelier class."
-        )
-    return "\n".join([*lines, ""])
-
-
-def _limits(description: dict[str, Any], doubts: bool) -> str:
-    limits = ["The scores hold for data like its test split. Check it on your own with `cbmsweep score`."]
+        threshold = point["heads"][str(len(description["concepts"]))]["threshold"]
+        wanted = description["provenance"]["config"].get("data.sensitivity")
+        aim = f"a sensitivity of {100 * wanted:g}%" if wanted else "the best balanced accuracy"
+        return [
+            "## Decision rule",
+            f"It answers “{_text(point['positive'])}” if that risk exceeds {50 + 50 * math.tanh(threshold / 2):.3g}%. "
+            f"The threshold was set on validation for {aim}, and the risks were calibrated there. They are true only "
+            "where the class is as common as it was there.",
+        ]
     if description["calibration"]:
-        limits.append("Its probabilities were calibrated on validation, without corrections, at that mix of classes.")
+        return [
+            "## Decision rule",
+            "It answers the head's best class. Its probabilities were calibrated on validation.",
+        ]
+    return []
+
+
+def _scores(description: Description) -> list[str]:
+    figures = stored_figures(description)
+    if not figures:
+        return []
+    samples = description["test_scores"].get("samples", 0)
+    ideal = " True risks have a calibration slope of 1, and an intercept of 0." * ("brier" in figures)
+    return [
+        "## Scores",
+        f"On {samples:,.0f} test samples, for this one run. Brackets hold 95% intervals.{ideal}",
+        _table(["Score", "Value"], ((SCORE_TITLES[name], figure.text(name)) for name, figure in figures.items())),
+    ]
+
+
+def _subgroups(description: Description) -> list[str]:
+    rows = [
+        (_text(column), _text(value), SCORE_TITLES.get(metric, "RMSE"), f"{samples:,}", Figure(*figure).text(metric))
+        for column, value, metric, samples, figure in description["test_subgroups"]
+        if figure
+    ]
+    return ["## Subgroups", _table(["Column", "Value", "Score", "Samples", "Result"], rows)] if rows else []
+
+
+def _limits(description: Description, doubts: bool) -> list[str]:
+    limits = ["The scores hold for data like its test split. Check it on your own with `cbmsweep score`."]
     if doubts:
         limits.append(
             "It calls an input unfamiliar if that is far from its training data. A near one can still fool it."
         )
         limits.append(
-            "It holds no sample, only a hash of each. Whoever has an input can tell whether it was trained on."
+            "It holds no sample, only a hash of each input and subject. Whoever has one can tell whether it was "
+            "trained on."
         )
     else:
         limits.append(
             "It can't tell an unfamiliar input. Run its study again, which retrains nothing, and export anew."
         )
-    return "\n".join(["## Limits", "", *(f"- {limit}" for limit in limits), ""])
+    return ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
 
 
-def _onnx(description: dict[str, Any]) -> str:
-    if preprocessing := description["preprocessing"]:
-        height, width = (
-            max(preprocessing["resized"], preprocessing["size"]) if preprocessing["crop"] else preprocessing["resized"]
-        )
-        inputs = (
-            f"uint8 RGB [batch, {height}, {width}, 3], as `Predictor.prepare` gives it (fit: {preprocessing['fit']})"
-        )
+def _onnx(description: Description) -> list[str]:
+    if description["preprocessing"]:
+        inputs = _pixels(Preprocessing.from_json(description["preprocessing"]))
     elif encoder := description["encoder"]:
-        inputs = f"token ids [batch, {encoder['max_tokens']}], padded with -1, as `Predictor.prepare` gives them"
+        prompt = f", after the prompt “{_text(encoder['prompt'])}”" if encoder.get("prompt") else ""
+        inputs = f"int32 [batch, {encoder['max_tokens']}]: the ids of tokenizer.json{prompt}, cut or padded with -1"
     else:
         inputs = f"float [batch, {description['vector_size']}], in the order of `input_names` in model.json"
-    return (
-        f"## model.onnx\n\n- `input`: {inputs}.\n"
+    return [
+        "## model.onnx",
+        f"- `input`: {inputs}. `Predictor.prepare` gives the same.\n"
         "- `corrections`: float [batch, concepts], with NaN where there is none. A category is its index.\n"
         "  They count as a person's answers do in `Predictor.predict`.\n"
         "- `concepts`: a probability for each binary concept and each category, and a value for each number.\n"
         "- `classes`: calibrated probabilities in the order of `target` in model.json, or the number.\n"
-        "- `answer`: the index of the class that it answers, or -1 for an unfamiliar input.\n"
+        "- `answer`: the index of the class that it answers, or -1 for an input that is unfamiliar or holds no number.",
+    ]
+
+
+def _pixels(preprocessing: Preprocessing) -> str:
+    (height, width), (resized_height, resized_width) = preprocessing.stored, preprocessing.resized
+    shape, border = f"{resized_height} high and {resized_width} wide", [round(255 * v) for v in preprocessing.mean]
+    fits = {
+        "stretch": f"Resize all of it to {shape}",
+        "pad": f"Resize it in proportion to fit within {shape}, and centre it on the colour {border}",
+        "crop": f"Resize it in proportion to cover {shape}, and take the centre",
+    }
+    window = preprocessing.decoding.window
+    deep = f" Map deep pixels from {window[0]:g} (black) to {window[1]:g} (white)." if window else ""
+    return (
+        f"uint8 RGB [batch, {height}, {width}, 3]. Turn the image upright, and show any transparency on white.{deep} "
+        f"{fits[preprocessing.fit]}. The filter is Pillow's `{preprocessing.interpolation.upper()}`, which smooths as "
+        "it shrinks. The graph does any further crop, and the normalisation"
     )

@@ -1,7 +1,7 @@
-"""Scoring an export on new labelled data. Nothing is fitted."""
+"""Reading new labelled data in an export's own terms, without what the model was trained or tuned on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,73 +18,44 @@ from cbmcore.data.dataset import TEST, Dataset
 from cbmcore.data.image_checks import present
 from cbmcore.data.inputs import ImageArray, ImageFiles, hashes_of, kind_of
 from cbmcore.data.ratings import Ratings
-from cbmcore.data.recoding import recoded
-from cbmcore.data.source import DataSource
+from cbmcore.data.recoding import code_of, recoded
+from cbmcore.data.source import DataSource, with_subgroups
 from cbmcore.data.table.description import SUFFIXES
 from cbmcore.data.table.source import Table
-from cbmcore.data.words import fold
-from cbmcore.evaluation.experts.simulated import in_the_models_order
-from cbmcore.evaluation.measurement import Measurement
-from cbmcore.evaluation.metrics.imbalance import IMBALANCE
-from cbmcore.evaluation.metrics.operating_point import binary_measurements, margins
-from cbmcore.evaluation.metrics.task import LEVELS
-from cbmcore.evaluation.part import Context
+from cbmcore.data.words import fold, listed
 from cbmcore.exporting.cases import trained_of
-from cbmcore.exporting.model_card import AS_FACTS
 from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.models.parts.batch import Batch
 from cbmcore.training.config import within
 from cbmcore.training.observed import Observed
 
 _BATCH = 32
-_KEYS_OF_NEW_DATA = {"name", "group", "missing_images"}
+_KEYS_OF_NEW_DATA = {"name", "group", "missing_images", "subgroups", "comparators"}
 
 
-@dataclass(frozen=True)
-class EffectOfAnswers:
-    """Whether each sample is right before and after its answers [N], or NaN where it has none."""
-
-    before: Array
-    after: Array
-    """The mean over its raters, each answering alone."""
-
-
-@dataclass(frozen=True)
-class OutsideScores:
-    """An export's metrics on new data."""
-
-    dataset: Dataset
-    """The rows that were scored, in the model's own terms."""
-    measurements: dict[str, Measurement]
-    unfamiliar: int
-    """How many of those rows it would refuse. They are scored all the same, by its guess."""
-    answers: EffectOfAnswers | None
-    """None if the data has no answers, or the model takes none."""
-
-
-def observe_outside_data(model: Predictor, path: Path, keys: Mapping[str, Any]) -> tuple[Observed, int]:
-    """Encode the labelled rows that the model wasn't trained or tuned on. Also count the unfamiliar ones."""
-    dataset = _unseen(model, _in_the_models_terms(model, _read(model, path, keys)))
-    inputs, network = dataset.inputs, model.deployed.network
+def observe_outside_data(model: Predictor, path: Path, keys: Mapping[str, Any]) -> tuple[Observed, Tensor]:
+    """Encode the labelled rows that are new to the model. Also return [N] which of them are unfamiliar to it."""
+    dataset = _in_the_models_terms(model, _of_known_classes(model, _read(model, path, keys)))
+    dataset = _of_new_subjects(model, _with_new_inputs(model, dataset))
+    dataset = replace(dataset, groups=same_subjects(first_copies(dataset.inputs), dataset.groups))
+    inputs, deployed = dataset.inputs, model.deployed
     assert not isinstance(inputs, ImageArray)
     samples: list[Sample] = list(inputs.samples() if isinstance(inputs, ImageFiles) else inputs.values)
     if cut := sum(map(model.is_cut, samples)):
         dataset = dataset.noting(f"{cut:,} of {len(samples):,} texts are too long for the encoder, and are cut.")
-    starts = range(0, len(samples), _BATCH)
-    batches = (
-        list(map(model.prepare, samples[start : start + _BATCH])) for start in progress(starts, "Encoding", len(starts))
-    )
-    encoded = [sample for batch in batches for sample in model.encode_prepared(batch)]
+    starts, encoded = range(0, len(samples), _BATCH), []
+    for start in progress(starts, "Encoding", len(starts)):
+        encoded += model.encode_prepared(list(map(model.prepare, samples[start : start + _BATCH])))
 
-    state = torch.stack([sample.state for sample in encoded])
-    concepts, target = (
-        torch.from_numpy(values).to(state.device) for values in (dataset.concept_values, dataset.labels)
-    )
+    state, network = torch.stack([sample.state for sample in encoded]), deployed.network
+    concepts = torch.from_numpy(dataset.concept_values).to(state.device)
+    target = torch.from_numpy(dataset.labels).to(state.device)
     if not dataset.is_classification:
         target = (target - network.target_scale[0]) / network.target_scale[1]
     order, truth = np.arange(len(dataset.concepts)), Batch(*network.model.columns.encode(concepts), target)
-    seen = Observed(network, dataset, order, 0, "test", np.arange(len(dataset)), state, truth)
-    return seen, sum(sample.is_unfamiliar for sample in encoded)
+    rule_of = deployed.rules.__getitem__ if deployed.rules else None
+    seen = Observed(network, dataset, order, 0, "test", np.arange(len(dataset)), state, truth, rule_of)
+    return seen, torch.tensor([sample.is_unfamiliar for sample in encoded], device=state.device)
 
 
 def peoples_answers(dataset: Dataset) -> Array:
@@ -92,58 +63,47 @@ def peoples_answers(dataset: Dataset) -> Array:
     return dataset.ratings.concepts if dataset.ratings else dataset.concept_values[:, None]
 
 
-def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> OutsideScores:
-    seen, unfamiliar = observe_outside_data(model, path, keys)
-    dataset, order, target = seen.dataset, seen.order, seen.truth.target
-    found = [item for part in (LEVELS, IMBALANCE) for item in part.compute(seen, Context(lambda split: seen))]
-    if point := model.description["operating_point"]:
-        positive = dataset.target.values.index(point["positive"])
-        found += binary_measurements(
-            margins(seen.output(), positive), target == positive, point["log_odds"], len(order)
-        )
-    at_the_top = {
-        m.metric: m for m in found if isinstance(m, Measurement) and m.level == len(order) and not np.isnan(m.value)
-    }
-    if model.description["answers"]:
-        at_the_top = {name: measurement for name, measurement in at_the_top.items() if name not in AS_FACTS}
-    return OutsideScores(dataset, at_the_top, unfamiliar, _effect_of_answers(model, seen))
-
-
-def _effect_of_answers(model: Predictor, seen: Observed) -> EffectOfAnswers | None:
-    if model.no_corrections or not seen.model.is_classifier or not seen.truth.known.any():
-        return None
-    deployed, answers = model.deployed, in_the_models_order(seen, peoples_answers(seen.dataset))
-
-    def is_right(of_one_person: Tensor) -> Tensor:
-        return (deployed.labels(seen.map(deployed.answering.output, of_one_person)) == seen.truth.target).double()
-
-    has_answers = ~answers.isnan().all(2)
-    by_person = torch.stack(list(map(is_right, answers.unbind(1))), 1)
-    after = torch.where(has_answers, by_person, torch.nan).nanmean(1)
-    before = torch.where(after.isnan(), torch.nan, is_right(torch.full_like(answers[:, 0], torch.nan)))
-    return EffectOfAnswers(before.cpu().numpy(), after.cpu().numpy())
-
-
 def _read(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Dataset:
     """A table is read as the training table was, unless the keys or a description say otherwise."""
-    name = keys.get("data.name", "table")
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a table, its description, or a built-in dataset's folder.")
-    for key in within(keys, "data").keys() & DataSource.model_fields.keys() - _KEYS_OF_NEW_DATA:
+    given, blueprint = within(keys, "data"), model.deployed.blueprint
+    for key in given.keys() & DataSource.model_fields.keys() - _KEYS_OF_NEW_DATA:
         raise UserError(f"data.{key} is for training. A model reads and scores new data as it was trained to.")
-    if name != "table":
-        source = SOURCES[name].parse(within(keys, "data"))
-        return present(source.read(path), source.is_built_in or source.common("missing_images") == "drop")
-    blueprint = model.deployed.blueprint
-    as_trained = (
-        {} if path.suffix.lower() in SUFFIXES else {"target": blueprint.target.name, "decimal": blueprint.decimal}
-    )
-    table = Table.parse(as_trained | within(keys, "data"))
-    return present(table.read(path, trained_of(model)), table.missing_images == "drop")
+    source: DataSource
+    if given.get("name", "table") == "table":
+        as_trained = {"subgroups": model.description["provenance"].get("config", {}).get("data.subgroups", "")}
+        if path.suffix.lower() not in SUFFIXES:
+            as_trained |= {"target": blueprint.target.name, "decimal": blueprint.decimal}
+        source = Table.parse(as_trained | given)
+        dataset = source.read(path, trained_of(model))
+    else:
+        source = SOURCES[given["name"]].parse(given)
+        dataset = source.read(path)
+    if "subgroups" in given:
+        dataset = with_subgroups(dataset, listed(source.common("subgroups")))
+    if source.common("comparators") and not (dataset.comparators and model.deployed.rules):
+        raise UserError("data.comparators names columns of a table, for a model of two classes.")
+    return present(dataset, source.is_built_in or source.common("missing_images") == "drop")
+
+
+def _of_known_classes(model: Predictor, dataset: Dataset) -> Dataset:
+    target = model.deployed.blueprint.target
+    if not dataset.is_classification or not target.values:
+        return dataset
+    is_known = np.array([code_of(name, target) is not None for name in dataset.target.values])
+    counts = np.bincount(dataset.labels, minlength=len(is_known))
+    lacking = some((f"{dataset.target.values[c]} ({counts[c]:,})" for c in np.flatnonzero(counts * ~is_known)), 20)
+    if not counts[is_known].any():
+        raise UserError(f"The model knows none of these classes: {lacking}. It knows {some(target.values, 20)}.")
+    if not lacking:
+        return dataset
+    note = f"{counts[~is_known].sum():,} of {len(dataset):,} rows are of classes that the model lacks, and are left out"
+    return dataset.take(np.flatnonzero(is_known[dataset.labels])).noting(f"{note}: {lacking}.")
 
 
 def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
-    """With its features, concepts and classes, in its order. A concept that the data lacks is unknown."""
+    """With its concepts and classes, in its order. A concept that the data lacks is unknown."""
     blueprint, inputs = model.deployed.blueprint, dataset.inputs
     if kind_of(inputs) != model.reads or isinstance(inputs, ImageArray):
         raise UserError(f"The model reads {model.reads}, and this data has no column of those. Name it with --set.")
@@ -167,6 +127,7 @@ def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
         concept_values=in_its_codes(dataset.concept_values),
         target=blueprint.target,
         labels=recoded(dataset.labels, dataset.target, blueprint.target, "the model"),
+        class_order=trained_of(model).description.target.categories,
         split=np.full(len(dataset), TEST),
         second_labels=None,
         ratings=ratings and Ratings(in_its_codes(ratings.concepts), np.full_like(ratings.target, np.nan)),
@@ -178,17 +139,29 @@ def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
     return converted
 
 
-def _unseen(model: Predictor, dataset: Dataset) -> Dataset:
+def _with_new_inputs(model: Predictor, dataset: Dataset) -> Dataset:
     if model.seen_hashes is None:
         raise UserError(
             "This export doesn't know which rows it was trained on, so its scores could be inflated. Run its study "
             "again, which retrains nothing, and export it anew."
         )
     is_seen = np.isin(hashes_of(dataset.inputs), model.seen_hashes)
+    return _without(dataset, is_seen, "were in its training or validation data")
+
+
+def _of_new_subjects(model: Predictor, dataset: Dataset) -> Dataset:
+    hashes, danger = dataset.subject_hashes, "A subject that it was trained on would inflate these scores."
+    if model.seen_subjects is None:
+        return dataset.noting(f"The export doesn't know its subjects, so only identical inputs are left out. {danger}")
+    if hashes is None:
+        return dataset.noting(f"Subjects can't be checked. {danger} Name their column with --set data.group=COLUMN.")
+    is_seen = np.isin(hashes, model.seen_subjects) & (hashes != 0)
+    subjects = len(np.unique(hashes[is_seen]))
+    return _without(dataset, is_seen, f"are of {subjects:,} subject(s) that it was trained or tuned on")
+
+
+def _without(dataset: Dataset, is_seen: Array, reason: str) -> Dataset:
+    count = f"{is_seen.sum():,} of {len(dataset):,} rows {reason}"
     if (~is_seen).sum() < 2:
-        raise UserError(
-            f"The model was trained or tuned on {is_seen.sum():,} of the {len(dataset):,} rows. Give it new ones."
-        )
-    note = f"{is_seen.sum():,} of {len(dataset):,} rows were in its training or validation data, and are left out."
-    unseen = dataset.take(np.flatnonzero(~is_seen)).noting(*[note] * bool(is_seen.any()))
-    return replace(unseen, groups=same_subjects(first_copies(unseen.inputs), unseen.groups))
+        raise UserError(f"{count}. Give it new ones.")
+    return dataset.take(np.flatnonzero(~is_seen)).noting(f"{count}, and are left out.") if is_seen.any() else dataset

@@ -17,7 +17,8 @@ def with_phrases_as_concepts(weights: Weights) -> Weights:
     names = blueprint.side_names or [f"phrase {number}" for number in range(1, count + 1)]
     concepts = tuple(Variable(name, "continuous") for name in names)
     unscaled = {"model.columns.mean": torch.zeros(count), "model.columns.std": torch.ones(count)}
-    of_the_head = {f"{name}.{len(blueprint.concepts)}": f"{name}.{count}" for name in ("temperature", "threshold")}
+    by_head = ("temperature", "offsets", "threshold", "rule")
+    of_the_head = {f"{name}.{len(blueprint.concepts)}": f"{name}.{count}" for name in by_head}
     validation = {of_the_head.get(name, name): tensor for name, tensor in weights.validation.items()}
     model = blueprint.model.model_copy(update={"top_k": None})
     return Weights(replace(blueprint, model=model, concepts=concepts), weights.network | unscaled, validation)

@@ -14,6 +14,19 @@ class ConceptReading:
     contribution: float | None
     """What it adds to the answered class's logit, against the mean class, or to a continuous prediction."""
     corrected: bool
+    is_learnt: bool = True
+    """False if, on validation, the model predicted it no better than a constant would."""
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """Of two classes, the model answers `positive` if that class's probability exceeds `risk`."""
+
+    positive: str
+    risk: float
+
+    def __str__(self) -> str:
+        return f"It answers “{self.positive}” above a risk of {100 * self.risk:.3g}%."
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,7 @@ class Prediction:
     """Whether it is sure enough to stop asking: on validation, such answers were right as often as the target asks."""
     is_cut: bool = False
     """Whether the sample is a text so long that the model has read only its start."""
+    threshold: Threshold | None = None
 
     def by_influence(self) -> list[ConceptReading]:
         """Its concepts, those with the largest contribution either way first."""

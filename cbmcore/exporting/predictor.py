@@ -21,10 +21,9 @@ from cbmcore.data.inputs import Region, open_image
 from cbmcore.data.recoding import code_of
 from cbmcore.data.tokens import trimmed
 from cbmcore.data.words import fold
-from cbmcore.exporting.answering import Decision
 from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
-from cbmcore.exporting.prediction import ConceptReading, Explanation, Prediction
+from cbmcore.exporting.prediction import ConceptReading, Explanation, Prediction, Threshold
 
 Sample = str | PathLike[str] | Region | Sequence[float] | Array
 _BATCH = 16
@@ -74,6 +73,8 @@ class Predictor:
         """If it takes no corrections, why."""
         self.seen_hashes = export.tensors["seen"].numpy() if "seen" in export.tensors else None
         """Of the inputs that it was trained or tuned on."""
+        self.seen_subjects = export.tensors["seen_subjects"].numpy() if "seen_subjects" in export.tensors else None
+        """The same of their subjects' names, if they had any."""
 
     def predict(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> Prediction:
         """Predict one sample. A person's answers are weighed, unless the model was exported with `trust="full"`.
@@ -271,9 +272,8 @@ class Predictor:
     def _answers(self, state: Tensor, answers: Tensor, is_answered: list[bool]) -> Iterator[Prediction]:
         level = self._answering.level(is_answered)
         outputs = self._answering.output(state, answers, level)
-        labels = self.deployed.labels(outputs)
-        chances = self.deployed.probabilities(outputs, level)
-        decision = Decision(outputs, labels, chances.gather(1, labels[:, None])[:, 0])
+        decision = self.deployed.decision(outputs, answers, level)
+        labels, chances, rule = decision.labels, decision.probabilities, self.deployed.rules.get(level)
         advice = self._answering.advice(state, answers, decision)
         readings = self._readings(state, answers, level, labels)
         names = self._model.problem.target.values
@@ -293,6 +293,7 @@ class Predictor:
                 guess=label,
                 probabilities=of_classes,
                 is_sure=advice[row].is_sure,
+                threshold=Threshold(names[rule.positive], rule.threshold_risk) if rule else None,
             )
 
     def _readings(
@@ -311,6 +312,7 @@ class Predictor:
                     confidence=None if concept.kind == "continuous" else confidence[i][j],
                     contribution=None if math.isnan(contributions[i][j]) else contributions[i][j],
                     corrected=is_answered[i][j],
+                    is_learnt=concept.name not in self.description["not_learnt"],
                 )
                 for j, concept in enumerate(columns.concepts)
             )

@@ -1,16 +1,18 @@
 """A trained run as one file: enough to evaluate it again, or to export it without its data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Self, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.data.dataset import Dataset
+from cbmcore.data.dataset import SPLITS, TRAIN, VAL, Dataset
+from cbmcore.data.splits import places, strata
 from cbmcore.evaluation import stopping_rule
+from cbmcore.evaluation.details import not_learnt
 from cbmcore.evaluation.experts.trust import AssumedPeople, count_stops
-from cbmcore.evaluation.metrics.operating_point import threshold_of
 from cbmcore.evaluation.temperature import Calibration
 from cbmcore.exporting.asking import best_interview
 from cbmcore.exporting.familiarity import MOST_ROWS, Familiarity
@@ -39,20 +41,25 @@ class Weights:
 
     - `CHECKED.HEAD.confidence` and `.right`: the stopping rule's outcomes, for every budget.
     - `asked.POLICY.confidence` and `.right`: the same for the best policy of single questions.
-    - `temperature.HEAD` and `offsets`: the calibration.
-    - `threshold.HEAD` and `positive`: the operating point, for two classes.
+    - `temperature.HEAD` and `offsets.HEAD`: the calibration of more than two classes.
+    - `rule.HEAD` and `positive`: the fields of `DecisionRule`, for two classes.
     - `answers.HEAD.*`: how that head weighs a person's answers, as `FittedTrust` holds it.
     - `familiarity.*`: the fields of `Familiarity`.
-    - `seen`: a hash of each training and validation input.
+    - `seen` and `seen_subjects`: a hash of each training and validation input, and of their subjects' names.
+    - `class_counts` and `subject_counts`: by split.
+    - `not_learnt`: a mask of the concepts.
     """
 
     @classmethod
     def of(cls, run: Run, validation: Observed | None = None, budget: int | None = None) -> Self:
         """It needs no other worker if `validation` is given. `budget` is a further size to fit the trust for."""
         validation, model = validation or run.observe("val"), run.model
-        features = (run.features_alone(split, MOST_ROWS, model.reads_side_inputs) for split in ("train", "val"))
-        tensors = {f"familiarity.{name}": value for name, value in vars(Familiarity.fit(*features)).items()}
-        tensors["seen"] = torch.from_numpy(run.dataset.seen_hashes)
+        familiarity = Familiarity.fit(*_features_of_every_class(run, "train"), *_features_of_every_class(run, "val"))
+        tensors = {f"familiarity.{name}": value for name, value in vars(familiarity).items()} | _of_the_data(
+            run.dataset
+        )
+        if validation.is_correctable:
+            tensors["not_learnt"] = torch.from_numpy(not_learnt(validation))
         if model.is_classifier:
             tensors |= _of_heads(validation) | ({} if model.no_concepts else _of_corrections(validation.labelled()))
         if model.is_classifier and not isinstance(model, PhraseModel):
@@ -64,6 +71,11 @@ class Weights:
         run = kind(config, dataset, seed, trained=self.blueprint)
         run.network.load_state_dict(self.network)
         return run
+
+    @property
+    def lacks_its_rule(self) -> bool:
+        """Whether it has two classes, and was stored before risks were calibrated with an intercept."""
+        return len(self.blueprint.target.values) == 2 and not within(self.validation, "rule")
 
     def fitted_trust(self, budget: int) -> FittedTrust | None:
         """None for weights of format 3 or earlier, and for a size that a shared head wasn't trained at."""
@@ -99,16 +111,35 @@ def _some(seen: Observed) -> Observed:
     return seen.take(torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS])
 
 
+def _features_of_every_class(run: Run, split: str) -> tuple[Tensor, Tensor]:
+    """Return the features and the classes of some rows. The classes take turns, so that a rare one is whole."""
+    classes = strata(run.dataset)[run.dataset.rows(split)]
+    index = np.argsort(places(classes, [0])[0], kind="stable")[:MOST_ROWS]
+    features = run.features_alone(split, torch.from_numpy(index), run.model.reads_side_inputs)
+    return features, torch.from_numpy(classes[index]).to(features.device)
+
+
+def _of_the_data(dataset: Dataset) -> dict[str, Tensor]:
+    classes, splits = max(len(dataset.target.values), 1), list(map(dataset.rows, SPLITS))
+    arrays = {"seen": dataset.seen_hashes}
+    arrays["class_counts"] = np.stack([np.bincount(strata(dataset)[rows], minlength=classes) for rows in splits])
+    if dataset.subject_hashes is not None and dataset.groups is not None:
+        arrays["seen_subjects"] = np.unique(dataset.subject_hashes[np.isin(dataset.split, (TRAIN, VAL))])
+        arrays["subject_counts"] = np.array([len(np.unique(dataset.groups[rows])) for rows in splits])
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
+
+
 def _of_heads(validation: Observed) -> dict[str, Tensor]:
-    model, sample = validation.model, _some(validation)
+    sample = _some(validation)
     tensors: dict[str, Tensor] = {}
-    for head in _budgets(model):
-        calibration = Calibration.fit(sample, head)
-        tensors[f"temperature.{head}"] = torch.tensor(calibration.temperature)
-        tensors["offsets"] = calibration.offsets
-        if model.outputs == 2:
-            tensors[f"threshold.{head}"] = torch.tensor(threshold_of(validation, head), dtype=torch.double)
-            tensors["positive"] = torch.tensor(validation.dataset.positive)
+    for head in _budgets(validation.model):
+        if rule := validation.rule(head):
+            positive, *fields = astuple(rule)
+            tensors |= {"positive": torch.tensor(positive), f"rule.{head}": torch.tensor(fields, dtype=torch.double)}
+        else:
+            calibration = Calibration.fit(sample, head)
+            tensors[f"temperature.{head}"] = torch.tensor(calibration.temperature)
+            tensors[f"offsets.{head}"] = calibration.offsets
     return tensors
 
 

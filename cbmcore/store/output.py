@@ -93,12 +93,13 @@ class Output:
             os.fsync(file.fileno())
 
     def write_folder(self, folder: Path, files: Mapping[str, bytes], stale: Iterable[str] = ()) -> None:
-        """Replace these files all at once, and delete the `stale` ones if they are ours. Other files stay."""
+        """Replace these files all at once, and delete the others that `stale` names. Any further file stays."""
         if folder.exists() and not folder.is_dir():
             raise UserError(f"{folder} is a file. Name a folder.")
         _finish_replacing(folder)
-        for name in files:
-            self.check(folder / name)
+        leftovers = [folder / name for name in stale if name not in files]
+        for path in (*(folder / name for name in files), *leftovers):
+            self.check(path)
         is_new = not folder.exists()
         staging = (folder.parent if is_new else folder) / f".partial-{secrets.token_hex(4)}"
         staging.mkdir(parents=True)
@@ -106,13 +107,12 @@ class Output:
             for name, data in files.items():
                 _keep_receipt(folder / name, data)
                 (staging / name).write_bytes(data)
+            for path in leftovers:  # First, so that none ever lies beside the new files.
+                path.unlink(missing_ok=True)
             staging.rename(folder if is_new else folder / _COMMITTED)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
         _finish_replacing(folder)
-        for path in (folder / name for name in stale if name not in files):
-            if path.is_file() and _receipt(path, path.read_bytes()).exists():
-                path.unlink()
 
     def write_report(self, out: "Folder", files: Mapping[str, bytes], studies: Collection[str]) -> None:
         """Replace an earlier report of these studies, which may be in a bucket. A manifest lists its files."""

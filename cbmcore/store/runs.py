@@ -43,6 +43,8 @@ class PartKey:
     """A key of the names that it stores, which a run id leaves out: of files, feature columns and classes."""
     people: str = ""
     """A key of the recorded answers and the answer rates, which a run id leaves out too."""
+    rule: str = ""
+    """For two classes, a key of what the decision rule is set for."""
 
     def agrees_with(self, other: "PartKey") -> bool:
         """Names count only where both keys have them."""

@@ -36,7 +36,7 @@ TABLES = {
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "interventions": _table(
         split=_TEXT, policy=_TEXT, head=_TEXT, k=_INT, accuracy=_REAL, r2=_REAL, cross_entropy=_REAL, shift=_REAL,
-        cost=_REAL, balanced_accuracy=_REAL,
+        cost=_REAL, balanced_accuracy=_REAL, sensitivity=_REAL, specificity=_REAL,
     ),
     "stopping": _table(split=_TEXT, sample=_INT, k=_INT, level=_INT, own_cost=_INT, head=_TEXT),
     "ranking": _table(rank=_INT, concept=_TEXT, score=_REAL, relevance=_REAL, redundancy=_REAL, head_weight=_REAL),
@@ -49,6 +49,7 @@ TABLES = {
     "predictions": _table(
         run_id=_NAME, split=_NAME, sample=_INDEX, path=_NAME, group=_INDEX, level=_INDEX,
         target=_NAME, predicted=_NAME, corrected=_NAME, classes=pa.list_(_TEXT), probabilities=pa.list_(_SINGLE),
+        corrected_probabilities=pa.list_(_SINGLE),
         target_number=_SINGLE, predicted_number=_SINGLE, corrected_number=_SINGLE,
     ),
     "concept_predictions": _table(

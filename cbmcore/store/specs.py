@@ -1,7 +1,8 @@
 """What is known of a metric or a correction policy beside its values. A run's row holds this for each metric."""
 
 import json
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import lru_cache
 from typing import Any, Literal, Self
@@ -100,3 +101,12 @@ def decode_specs(text: str) -> Specs:
 
 def encode_specs(specs: Specs) -> str:
     return json.dumps([changed_fields(specs[name]) for name in sorted(specs)], default=vars, separators=(",", ":"))
+
+
+def comparator_metric(column: str, metric: str) -> str:
+    """Return the name under which a run stores one score of a column of `data.comparators`."""
+    return f"comparator[{column}]_{metric}"
+
+
+def comparators_in(metrics: Iterable[str]) -> list[str]:
+    return [found[1] for metric in metrics if (found := re.fullmatch(r"comparator\[(.*)\]_auroc", metric))]

@@ -57,7 +57,7 @@ def monitored(run: Run, phase: Phase, monitor: str) -> float:
     """Higher is better. `score` is as the metric of that name, over all of the model's levels."""
     if monitor == "score":
         run.calibrate(CALIBRATION_ROWS)
-    seen, model = run.observe("val"), run.model
+    seen, model = run.observe_states("val"), run.model
     if monitor == "loss":
         return -_loss(seen, phase, run.config.train.batch_size)
     if monitor == "accuracy":

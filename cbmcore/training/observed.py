@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Self
 
 import torch
@@ -13,7 +13,9 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import Dataset
 from cbmcore.models.protocol import Batch, ConceptModel, Correction
+from cbmcore.training.decision_rule import DecisionRule, Share, fit_line, margins
 from cbmcore.training.network import Network
+from cbmcore.training.operating_threshold import positive_subjects
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,8 @@ class Observed:
     """[N] the dataset's index of each sample."""
     state: Tensor
     truth: Batch
+    rule_of: Callable[[int], DecisionRule] | None = None
+    """For two classes, gives the decision rule of the head at each level."""
 
     @property
     def model(self) -> ConceptModel:
@@ -78,9 +82,57 @@ class Observed:
             self._full_outputs[corrected] = self._output(level, corrected)
         return self._full_outputs[corrected].clone()
 
+    def rule(self, level: int | None = None) -> DecisionRule | None:
+        return self.rule_of(level or self.model.levels[-1]) if self.rule_of else None
+
+    def as_validation(self) -> Self:
+        """With two classes, return these samples with the decision rules that are fitted to them."""
+        return replace(self, rule_of=cache(self._fit_rule)) if len(self.dataset.target.values) == 2 else self
+
+    def _fit_rule(self, level: int) -> DecisionRule:
+        dataset, subjects = self.dataset, positive_subjects(self.dataset, self.rows)
+        output, target = self.output(level), self.truth.target
+        rule = DecisionRule.fit(output, target, dataset.positive, dataset.wanted_sensitivity, subjects)
+        labelled = self.labelled()
+        if not self.is_correctable or len(labelled.truth.target.unique()) < 2:
+            return rule
+        corrected = margins(labelled.output(level, level), rule.positive)
+        slope, intercept = fit_line(corrected, labelled.truth.target == rule.positive)
+        return replace(rule, corrected_slope=slope, corrected_intercept=intercept)
+
+    def corrected_share(self, level: int | None, corrected: int) -> Share:
+        """[N] the share of a head's concepts that are corrected, if the first so many are wherever they are known."""
+        if not corrected or self.rule_of is None:
+            return 0.0
+        level = level or self.model.levels[-1]
+        firsts = self.model.columns.offsets[: min(corrected, level)]
+        return self.truth.known[:, firsts].sum(1).double() / level
+
+    def decisive(self, output: Tensor, level: int | None = None, share: Share = 0.0) -> Tensor:
+        """From a head's output to scores whose highest is its answer. They differ only for two classes."""
+        rule = self.rule(level)
+        return output if rule is None else rule.decisive(output, share)
+
+    def decided(self, level: int | None = None, corrected: int = 0) -> Tensor:
+        """[N, C] as `output`, but the highest score is the class that the run answers, by its decision rule."""
+        return self.decisive(self.output(level, corrected), level, self.corrected_share(level, corrected))
+
+    def class_probabilities(self, level: int | None = None, corrected: int = 0) -> Tensor:
+        """[N, C] of the same head. Those of two classes are calibrated."""
+        return self._probabilities(self.output(level, corrected), level, self.corrected_share(level, corrected))
+
+    def _probabilities(self, output: Tensor, level: int | None, share: Share) -> Tensor:
+        rule = self.rule(level)
+        return output.softmax(-1) if rule is None else rule.probabilities(output, share)
+
+    def verdict(self, output: Tensor, level: int | None = None, share: Share = 0.0) -> tuple[Tensor, Tensor]:
+        """From a head's output [..., C] to the probability of its answer, and that answer."""
+        predicted = self.decisive(output, level, share).argmax(-1)
+        return self._probabilities(output, level, share).gather(-1, predicted[..., None])[..., 0], predicted
+
     def headline(self, level: int, corrected: bool = False) -> float:
         """The accuracy of the head at `level`, or its R², without or with that level's concepts corrected."""
-        output, target = self.output(level, level * corrected), self.truth.target
+        output, target = self.decided(level, level * corrected), self.truth.target
         if not self.model.is_classifier:
             return 1 - ((output[:, 0] - target).double().square().mean() / target.var(correction=0)).item()
         return (output.argmax(1) == target).sum().item() / len(target) if output.isfinite().all() else math.nan

@@ -26,6 +26,7 @@ from cbmcore.training.features import Extraction, network_inputs
 from cbmcore.training.feed import RESIDENT_BYTES, Feed, MappedRows
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.observed import Observed
+from cbmcore.training.operating_threshold import check_validation
 from cbmcore.training.parallel import SingleProcess
 
 CALIBRATION_ROWS = 2048
@@ -99,6 +100,7 @@ class Run:
             self.order = self.ranking.order[: config.concept_count(dataset)]
             pipeline = pipeline_of(config, inputs)
             check_texts(config.backbone, inputs)
+            check_validation(dataset)
         self._inputs = network_inputs(inputs, pipeline)
         self._has_vectors = config.backbone.frozen or isinstance(inputs, Vectors)
         self._side = config.model.side_inputs(dataset)
@@ -196,15 +198,26 @@ class Run:
             parts.append(finish(self.network.features(feed.select(part)[0])[0]))
         return self.parallel.concatenate(torch.cat(parts)[: len(mine)])
 
-    def features_alone(self, split: str, most: int | None = None, side: bool = False) -> Tensor:
-        """The backbone's features, or the side inputs, of at most so many of a split's rows, without other workers."""
-        alone, count = copy(self), len(self.feed(split))
+    def features_alone(self, split: str, index: Tensor | None = None, side: bool = False) -> Tensor:
+        """The backbone's features, or the side inputs, of a split or of some of its rows, without other workers."""
+        alone = copy(self)
         alone.parallel = SingleProcess()
-        index = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:most] if most else None
         return alone.infer(split, "features", index).tensor_split([self.model.problem.features], 1)[side]
 
-    def observe(self, split: str, most: int | None = None) -> Observed:
-        """The model's states on a split, or on a seeded sample of at most so many rows, those with concepts first."""
+    def observe(self, split: str, most: int | None = None, validation: Observed | None = None) -> Observed:
+        """The model's states on a split, or on a seeded sample of at most so many rows, those with concepts first.
+
+        Two classes are decided by a rule that is fitted to `validation`, which is observed here unless it is given.
+        """
+        seen = self.observe_states(split, most)
+        if len(self.dataset.target.values) != 2:
+            return seen
+        is_validation = split == "val" and len(seen) == len(self.feed(split))
+        validation = validation or (seen if is_validation else self.observe_states("val")).as_validation()
+        return replace(seen, rule_of=validation.rule_of)
+
+    def observe_states(self, split: str, most: int | None = None) -> Observed:
+        """The same, with no decision rule: each answer is the head's likeliest class."""
         feed, rows = self.feed(split), self.dataset.rows(split)
         index = torch.arange(len(feed))
         if most is not None and len(feed) > most:
@@ -217,6 +230,6 @@ class Run:
 
     def calibrate(self, most: int | None = None) -> Observed:
         """Set the values that corrections write, from the training set, whose observation is returned."""
-        train = self.observe("train", most)
+        train = self.observe_states("train", most)
         self.model.calibrate(train.state, train.truth)
         return train

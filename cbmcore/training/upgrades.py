@@ -1,7 +1,7 @@
 """Bringing a weights file, a checkpoint or an export from its format version to the latest."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -49,12 +49,38 @@ def _from_version_2(blueprint: Json) -> Json:
 
 def _from_version_3(blueprint: Json) -> Json:
     """Version 4 lets an export weigh a person's answers. An earlier one takes them as facts. It also stores how
-    the training table was read, and reads some DICOM and TIFF files otherwise."""
+    the training table was read, has a decision rule for each head, and reads some DICOM and TIFF files otherwise."""
     preprocessing = blueprint["preprocessing"]
     if preprocessing:
         decoding = preprocessing["decoding"] | {"refuses_misread_files": True}
         preprocessing = preprocessing | {"decoding": decoding}
-    return blueprint | {"answers": None, "preprocessing": preprocessing, "reading": _reading_of(blueprint)}
+    point, calibration = blueprint.get("operating_point"), blueprint.get("calibration")
+    return (
+        blueprint
+        | {"answers": None, "preprocessing": preprocessing, "reading": _reading_of(blueprint)}
+        | {"split_sizes": None, "not_learnt": [], "test_intervals": {}, "test_subgroups": [], "warnings": []}
+        | upgraded_decisions(point, calibration, blueprint["target"]["values"])
+    )
+
+
+def upgraded_decisions(point: Json | None, calibration: Json | None, classes: Sequence[str]) -> Json:
+    """Version 3 had one set of offsets, and one threshold on the heads' own log odds. Return the same answers and
+    probabilities in today's form."""
+    if calibration is None:
+        return {"operating_point": None, "calibration": None}
+    temperatures, offsets = calibration["temperatures"], calibration["offsets"]
+    if not point:
+        by_head = dict.fromkeys(temperatures, offsets)
+        return {"operating_point": None, "calibration": {"temperatures": temperatures, "offsets": by_head}}
+    positive, heads = classes.index(point["positive"]), {}
+    for head, temperature in temperatures.items():
+        line = {"slope": 1 / temperature, "intercept": offsets[positive] - offsets[1 - positive]}
+        threshold = line["slope"] * point["log_odds"] + line["intercept"]
+        heads[head] = line | {f"corrected_{name}": value for name, value in line.items()} | {"threshold": threshold}
+    return {
+        "operating_point": {"positive": point["positive"], "heads": heads, "sets_stops": False},
+        "calibration": None,
+    }
 
 
 def _reading_of(blueprint: Json) -> Json:

@@ -302,6 +302,10 @@ def score(
     pinned: Annotated[
         list[str] | None, Option("--set", metavar="KEY=VALUE", help="A data.* key that says how to read it.")
     ] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Save the scores, each row's prediction and the plots here.")
+    ] = None,
+    overwrite: Overwrite = False,
     study: OwnCode = None,
 ) -> None:
     """Score an exported model on new labelled data, beside its own test scores."""
@@ -309,7 +313,7 @@ def score(
 
     if study:
         find_study(study)
-    score_model(model, data, _pinned(pinned))
+    score_model(model, data, _pinned(pinned), out, overwrite)
 
 
 @app.command()

@@ -85,7 +85,7 @@ def test_the_answer_names_the_run_that_export_takes_and_what_it_misses(screened,
     said = np.array([prediction.guess for _, prediction in default.predict_many(features)]) == POSITIVE
     assert said.tolist() == (scores > stored(results, run_id).threshold).tolist() != (scores > 0.5).tolist()
 
-    reason, misses, corrections = answer.sentences()
+    reason, misses, corrections, _ = answer.sentences()
     missed = np.mean([stored(results, run_id).misses for run_id in answer.model.run_ids])
     assert f"misses {missed:.0f} of {ill.sum()} “{POSITIVE}” (the rarer class)" in misses
     assert "can't tell it from" in reason and "minimal" not in reason and "balanced accuracy" in corrections
@@ -122,7 +122,7 @@ def test_a_wanted_sensitivity_and_another_positive_class_retrain_nothing(tmp_pat
     assert sweep_here(study, tmp_path / "out", data=table, pinned={"data.sensitivity": 0.97}).trained == []
     results = analysis.load(tmp_path / "out")
     (scores, ill, _), threshold = chances(results, run_id, "val"), stored(results, run_id).threshold
-    assert (scores[ill] > threshold).mean() >= 0.97 > (scores[ill] > scores[ill & (scores > threshold)].min()).mean()
+    assert (scores[ill] > threshold).all() and "takes 53 positive cases" in answer_in(results).sentences()[2]
     assert sweep_here(study, tmp_path / "out", data=table, pinned={"data.positive": "Benign"}).trained == []
     assert "“benign”, with" in answer_in(analysis.load(tmp_path / "out")).sentences()[1]
     description = json.loads((cbmcore.export(tmp_path / "out", tmp_path / "model") / "model.json").read_text())
@@ -141,15 +141,35 @@ def test_on_noise_no_model_is_called_best(kind, tmp_path):
     answer, constant = answer_in(results), "mean" if kind == "number" else "commonest class"
     assert answer.verdict == f"No model beats always answering the {constant} beyond chance."
     assert not answer.export_command("out") and "best" not in " ".join(verdicts.answer(named(results)["test"]))
+    assert "no better than always answering" in invoke("export", tmp_path / "out", "--out", tmp_path / "model")
+    assert "Warning: On its test split" in invoke("predict", tmp_path / "model", tmp_path / "table.csv", "--json")
+
+
+def test_a_regression_that_only_beats_a_misplaced_training_mean_is_not_recommended(tmp_path):
+    frame = noise(600, features=4).assign(split=["train"] * 300 + ["val"] * 100 + ["test"] * 200)
+    frame["feature:0"] += 0.3 * (frame.split == "test") * 5
+    frame["label"] = (frame["feature:0"] + 4 * (frame.split == "test") + 0.1 * frame["feature:1"]).round(4)
+    answer = answer_in(swept(tmp_path, frame.assign(red=frame["feature:0"] > 0), [Arm("a")], 2))
+    assert answer.c.mean(answer.model, "majority_r2") < answer.c.mean(answer.model, "r2") < 0
+    assert answer.verdict.startswith("No model beats")
 
 
 def test_what_makes_the_results_void_is_the_first_thing_that_the_report_says(tmp_path):
     frame = screening().drop(columns="site")
-    swept(tmp_path, frame.assign(outcome=frame.label == POSITIVE), [Arm("a")], 1, **{"eval.metrics": ""})
+    swept(
+        tmp_path,
+        frame.assign(outcome=frame.label == POSITIVE),
+        [Arm("a")],
+        1,
+        **{"eval.metrics": "", "data.giveaways": "keep"},
+    )
     assert report.main([str(tmp_path / "out")]) == 0
     body = (tmp_path / "out/report/index.html").read_text().partition("<body>")[2]
     assert body.index("These results are void") < body.index("equals the target") < body.index("<h1>")
     assert "cbmsweep export" not in body and "best test" not in body
+    assert "Warning: Its results are void" in invoke("export", tmp_path / "out", "--out", tmp_path / "model")
+    card = (tmp_path / "model/MODEL_CARD.md").read_text()
+    assert card.index("results are void") < card.index("## Purpose") and "## Scores" not in card
 
 
 @pytest.mark.parametrize("known", [0, 0.5])

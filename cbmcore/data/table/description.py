@@ -20,6 +20,7 @@ SPLIT_WORDS = {
 }  # fmt: skip
 CONCEPT, FEATURE, NUISANCE = "concept:", "feature:", "nuisance:"
 KINDS = ("binary", "categorical", "continuous")
+ORDINAL = "ordinal"
 ONE_CLASS_A_SAMPLE = (
     "cbmsweep predicts one class a sample, so a multi-label target needs one study a label. In a description, name one "
     "column as `target`, or map the cells to classes with its `values`."
@@ -92,7 +93,7 @@ class Cells(_Keys):
 
     column: str | None = None
     """For a concept, only if that differs from its name."""
-    kind: Annotated[str, _among("kind", KINDS)] | None = None
+    kind: Annotated[str, _among("kind", (*KINDS, ORDINAL))] | None = None
     values: dict[str, str] | None = None
     """What each value, or each pattern with `*`, becomes."""
     other: str | None = None
@@ -106,7 +107,8 @@ class Cells(_Keys):
     exact: bool = False
     """Values that differ in any way are different, and only an empty cell is unknown."""
     categories: Names = ()
-    """For a feature of words, or a column of lists: the words that each get a column."""
+    """For a feature of words, or a column of lists: the words that each get a column. For ordered classes: all
+    of them, from the lowest."""
 
     @property
     def has_settings(self) -> bool:
@@ -115,7 +117,7 @@ class Cells(_Keys):
     @model_validator(mode="before")
     @classmethod
     def _not_a_kind(cls, given: Any) -> Any:
-        return {"kind": given} if isinstance(given, str) and given in KINDS else given
+        return {"kind": given} if isinstance(given, str) and given in (*KINDS, ORDINAL) else given
 
 
 class File(_Keys):
@@ -254,6 +256,9 @@ class Description(File):
     rater: Rater | None = None
     second_labelling: SecondLabelling | None = None
     answer_rates: AnswerRates | None = None
+    intended_use: str | None = None
+    population: str | None = None
+    """Both are for an export's model card."""
     class_columns: Names = ()
     """A list under `target`: one column a class, of which each row ticks one."""
 
@@ -275,6 +280,9 @@ class Description(File):
             raise ValueError("target: It needs a `column`.")
         if self.target.separator:
             raise ValueError(f"target: It takes no `separator`. {ONE_CLASS_A_SAMPLE}")
+        others = [*(self.concepts or {}).values(), *self.nuisances.values(), *self.features.values()]
+        if any(cells.kind == ORDINAL for cells in others):
+            raise ValueError("Only the target may be `ordinal`. Any other column is `categorical` or `continuous`.")
         roles = [set(self.ignore), set(self.concepts or ()), set(self.nuisances)]
         if twice := (roles[0] & (roles[1] | roles[2] | set(self.features))) | (roles[1] & roles[2]):
             raise ValueError(f"'{min(twice)}' is listed with two roles that exclude each other. Keep one.")

@@ -25,7 +25,14 @@ from cbmcore.data.table.roles import Overrides, Roles, Use
 from cbmcore.data.table.times import time_ranks
 from cbmcore.data.table.trained import Trained, reading_of
 from cbmcore.data.table.unassigned import Role, described, is_named_like_a_subject, likely_role, repeated_rows
-from cbmcore.data.table.variables import drops_rows, kept_rows, read_target, read_variables
+from cbmcore.data.table.variables import (
+    class_order,
+    code_for_unknown,
+    drops_rows,
+    kept_rows,
+    read_target,
+    read_variables,
+)
 from cbmcore.data.table_formats import read_table
 from cbmcore.data.text_table import is_text
 from cbmcore.data.words import first_match
@@ -114,7 +121,7 @@ class _Reader:
                 f"{np.isnan(inputs.values).sum():,} empty cell(s) of {names} "
                 "are filled with the training mean. The model is also told which cells were empty."
             )
-        split, groups = self._split(), self._groups()
+        split, (groups, subject_names) = self._split(), self._subjects()
         return Dataset(
             inputs,
             *concepts,
@@ -129,6 +136,10 @@ class _Reader:
             is_from_text=True,
             has_independent_rows=roles.has_independent_rows,
             subgroups=tuple(map(self._subgroup, roles.subgroups)),
+            comparators=tuple((name, self._comparator(name)) for name in roles.comparators),
+            class_order=class_order(target, cells),
+            subject_names=subject_names,
+            row_numbers=next(iter(self._samples.table.places.values())).lines,
             ratings=Ratings(concepts[1][:, None], given[:, None]) if roles.rater else None,
             times=time_ranks(self._column(roles.time), time.format) if time and roles.time else None,
         )
@@ -194,7 +205,8 @@ class _Reader:
         for use in self._roles.concepts:
             listed = [c.name.removeprefix(f"{use.name}::") for c in dataset.concepts if c.group == use.name != c.name]
             concepts[use.name] = use.cells.model_copy(update={"column": use.column, "categories": tuple(listed)})
-        read = {"target": self._roles.target.cells, "concepts": concepts, "features": self._inputs.features}
+        target = self._roles.target.cells.model_copy(update={"categories": dataset.class_order})
+        read = {"target": target, "concepts": concepts, "features": self._inputs.features}
         return reading_of(self._description.model_copy(update=read))
 
     def _subgroup(self, name: str) -> tuple[Variable, Array]:
@@ -202,6 +214,13 @@ class _Reader:
         column = self._column(name)
         is_amount = len(column.spellings) > _MOST_CODES and column.holds_numbers
         return column.read(name, "continuous" if is_amount else "categorical")
+
+    def _comparator(self, name: str) -> Array:
+        column = self._column(name)
+        is_no_score = np.isnan(column.numbers) | (np.arange(len(column.counts)) == code_for_unknown(column, True))
+        if is_no_score.any():
+            raise column.error(is_no_score, "is no score, and data.comparators needs a number in every row.")
+        return column.numbers[column.codes]
 
     def _sample_of_each_row(self, inputs: Inputs) -> Array:
         """Give the rows of one sample one number: by the column that names samples, or else by their input."""
@@ -233,10 +252,10 @@ class _Reader:
             raise column.error(np.array([match is None for match in matches]), f"is not train, val or test. {fix}")
         return np.array([SPLITS.index(words[match or ""]) for match in matches])[column.codes]
 
-    def _groups(self) -> Array | None:
-        """Numbered in the order of their names, so that the order of the rows doesn't decide the split."""
+    def _subjects(self) -> tuple[Array, Array] | tuple[None, None]:
+        """Return each row's subject as a number, and as a name. The order of the rows decides neither."""
         if self._roles.group is None:
-            return None
+            return None, None
         column, given = self._column(self._roles.group), self._description.group
         subjects = pc.utf8_lower(column.spellings)
         if given and given.pattern:
@@ -254,4 +273,4 @@ class _Reader:
         if (blanks := np.flatnonzero(column.missing[column.codes])).size:
             self._findings.notes.append(f"{blanks.size:,} rows have no '{column.name}'. Each is a subject of its own.")
             groups[blanks] = groups.max() + 1 + np.arange(blanks.size)
-        return groups
+        return groups, np.where(column.missing, "", subjects.to_numpy(zero_copy_only=False))[column.codes]

@@ -23,6 +23,7 @@ class Overrides:
     ordinary: list[str] = field(default_factory=list)
     """`image` or `split`, if a column of that name has no special role."""
     subgroups: list[str] = field(default_factory=list)
+    comparators: list[str] = field(default_factory=list)
     takes_any_concept: bool = False
     """Whether every column without another role is a concept, whatever it holds."""
 
@@ -59,6 +60,8 @@ class Roles:
         self.nuisances = [] if is_trained else self._nuisances(description, overrides)
         self.subgroups = [name for name in map(samples.find, overrides.subgroups) if name]
         """Whatever other role they have."""
+        self.comparators = self._all(overrides.comparators, "data.comparators")
+        self.other = dict.fromkeys(self.comparators, "comparator") | self.other
         self.concepts = self._concepts(description, overrides)
 
         used = {use.column for use in (self.target, *self.concepts, *self.nuisances)} | set(self.features)

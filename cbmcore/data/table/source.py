@@ -71,6 +71,7 @@ class Table(DataSource):
             concepts=listed(self.concepts),
             ordinary=[key for key in ("image", "split") if not getattr(self, key)],
             subgroups=listed(self.subgroups),
+            comparators=listed(self.comparators),
             takes_any_concept=self.unassigned == "concepts",
         )
         dataset = read_dataset(description, root, overrides, trained, self._draft_command(path))

@@ -14,6 +14,7 @@ from cbmcore.data.text_table import either, is_text
 from cbmcore.data.words import fold
 
 _KEPT = {"target", "class_columns", "concepts", "features", "image", "text", "box", "group", "rater", "decimal"}
+_KEPT |= {"intended_use", "population"}
 
 
 def reading_of(description: Description) -> dict[str, Any]:
@@ -98,7 +99,8 @@ class Trained:
             join_class_columns(samples, stored.class_columns)
         column = samples.find(given.target.column or "") or samples.find("label") or given.target.column
         cells = given.target if given.target.has_settings else _also_in_its_own_words(stored.target, self.target)
-        return cells.model_copy(update={"column": column, "kind": self.target.kind})
+        other = "drop" if cells.values is not None and cells.other is None else cells.other  # A class that it lacks.
+        return cells.model_copy(update={"column": column, "kind": self.target.kind, "other": other})
 
     def cells_of(self, concept: Variable) -> Cells:
         """Return how the training table's column of a concept was read."""

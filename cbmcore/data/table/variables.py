@@ -10,10 +10,10 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, some
 from cbmcore.data.dataset import Variable
 from cbmcore.data.table.column import FEW, MAX_CATEGORIES, MAX_CLASSES, Column
-from cbmcore.data.table.description import CONCEPT, ONE_CLASS_A_SAMPLE, Cells
+from cbmcore.data.table.description import CONCEPT, ONE_CLASS_A_SAMPLE, ORDINAL, Cells
 from cbmcore.data.table.findings import Findings
 from cbmcore.data.table.structured import fields_in, labels_in, structures
-from cbmcore.data.words import MISSING, canonical, first_match, fold, truth_value
+from cbmcore.data.words import MISSING, NUMBER, canonical, first_match, fold, same_value, truth_value
 
 _DROP, _NULL = "drop", ("", "null", "~")
 _LIST_MARKS = "|;&+,"
@@ -232,3 +232,17 @@ def read_target(column: Column, cells: Cells, findings: Findings, of_raters: boo
         whole = f"To make each combination a class: --set 'data.categorical={column.name}'."
         raise column.error(is_list, f"lists several classes. {ONE_CLASS_A_SAMPLE} {whole}")
     return variable, labels
+
+
+def class_order(target: Variable, cells: Cells) -> tuple[str, ...]:
+    """Return the classes of an ordinal target from the lowest: by its `categories`, or else as numbers."""
+    if cells.kind != ORDINAL:
+        return ()
+    if not cells.categories and all(re.match(NUMBER, name) for name in target.values):
+        return tuple(sorted(target.values, key=float))
+    order = tuple(same_value(name, target.values) or name for name in cells.categories)
+    if lacking := [name for name in target.values if name not in order]:
+        raise UserError(
+            f"target: List the ordered classes from the lowest under `categories`. It lacks {some(lacking)}."
+        )
+    return order

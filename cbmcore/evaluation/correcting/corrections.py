@@ -137,7 +137,11 @@ def _balanced(seen: Observed, curve: Curve) -> dict[str, Array]:
     is_scored = ~curve.score[:, 0].isnan()
     target = seen.truth.target[is_scored]
     weights = 1 / target.bincount()[target].double()
-    return {"balanced_accuracy": (weights @ curve.score[is_scored] / weights.sum()).cpu().numpy()}
+    columns = {"balanced_accuracy": (weights @ curve.score[is_scored] / weights.sum()).cpu().numpy()}
+    if seen.model.outputs == 2:
+        is_positive = seen.truth.target == seen.dataset.positive
+        columns |= {"sensitivity": _mean(curve.score[is_positive]), "specificity": _mean(curve.score[~is_positive])}
+    return columns
 
 
 def _mean(per_sample: Tensor) -> Array:

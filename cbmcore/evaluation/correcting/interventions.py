@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from cbmcore.base.progress import PULSE
@@ -21,6 +22,7 @@ from cbmcore.evaluation.experts.trust import answered_samples
 from cbmcore.models.parts.summed import summing
 from cbmcore.models.protocol import Correction
 from cbmcore.store.specs import Policy
+from cbmcore.training.decision_rule import margins
 from cbmcore.training.observed import Observed
 
 _NEVER, _NUMBERS_REMEMBERED = 2**30, 2**21
@@ -75,13 +77,37 @@ class Simulation:
         else:
             turn = self._turns(answers)
             result = self._realigned(answers, turn) if self._tuning.realign else self._along(answers, turn, matched)
+        if self._seen.rule_of:
+            result = self._by_the_rule(result, self._corrected_shares(answers, turn, matched), matched)
         return Curve(result[..., 0], result[..., 1], self._cost(turn))
+
+    def _corrected_shares(self, answers: Tensor, turn: Tensor, matched: bool = False) -> Tensor:
+        """Return [N, units + 1] the share of the head's concepts that each number of corrections has set."""
+        counts = torch.zeros(len(turn), self.count + 2, dtype=torch.double, device=turn.device)
+        if not self._policy.weighs_answers:
+            counts.scatter_add_(1, turn[:, self._units].clamp(max=self.count) + 1, (~answers.isnan()).double())
+        return (counts.cumsum(1)[:, :-1] / counts.new_tensor(self._heads(matched))).clamp(max=1)
+
+    def _heads(self, matched: bool) -> list[int]:
+        model = self._seen.model
+        return [model.head_for(k) if matched else model.levels[-1] for k in range(self.count + 1)]
+
+    def _by_the_rule(self, outputs: Tensor, shares: Tensor, matched: bool) -> Tensor:
+        """From the logits of two classes [N, units + 1, 2] to the score and the bits that the decision rule gives."""
+        target, results = self._seen.truth.target, []
+        for output, share, head in zip(outputs.unbind(1), shares.unbind(1), self._heads(matched), strict=True):
+            rule = self._seen.rule(head)
+            assert rule is not None
+            log_odds = rule.log_odds(margins(output, rule.positive), share)
+            bits = -F.logsigmoid(torch.where(target == rule.positive, log_odds, -log_odds)) / math.log(2)
+            results.append(torch.stack([rule.decisive(output, share).argmax(1) == target, bits], 1))
+        return torch.stack(results, 1).float()
 
     def _interviewed(self, answers: Tensor) -> tuple[Tensor, Tensor]:
         """Return each unit's turn [N, units], and the score and bits [N, units + 1, 2] as the answers are weighed."""
         weighing = self._tuning.fitted
         assert isinstance(weighing, Weighing)
-        temperature, turns, results = weighing.calibration.temperature, [], []
+        temperature, turns, results = 1 if self._seen.rule_of else weighing.calibration.temperature, [], []
         for some, interview in answered_samples(self._seen, answers).interviews(weighing):
             order, judged = [], [self._judged(some.output[:, None] / temperature, some.classes)]
             for unit, heard in interview.ask(some.answers, self._units, self._tuning.costs):
@@ -93,16 +119,17 @@ class Simulation:
 
     @torch.no_grad()
     def verdicts(self) -> tuple[Tensor, Tensor]:
-        """After each number of corrections, the likeliest class's probability and whether it is right, [k + 1, N]."""
+        """After each number of corrections, the answered class's probability and whether it is right, [k + 1, N]."""
         seen, answers = self._seen, expert_answers(self._seen, self._policy, self._generator)
         values, known = seen.model.columns.encode(answers)
 
-        def along(state: Tensor, values: Tensor, turn: Tensor) -> Tensor:
-            outputs = seen.model.predict_along(state, values, turn, self.count)
-            return torch.stack([torch.stack(output.softmax(1).max(1), 1) for output in outputs], 1)
+        def along(state: Tensor, values: Tensor, turn: Tensor, shares: Tensor) -> Tensor:
+            steps = zip(seen.model.predict_along(state, values, turn, self.count), shares.unbind(1), strict=True)
+            return torch.stack([torch.stack(seen.verdict(output, share=share), 1) for output, share in steps], 1)
 
-        turn = torch.where(known, self._by_column(self._turns(answers)), _NEVER)
-        confidence, predicted = seen.map(along, values, turn).permute(2, 1, 0)
+        turn = self._turns(answers)
+        shares, turn = self._corrected_shares(answers, turn), torch.where(known, self._by_column(turn), _NEVER)
+        confidence, predicted = seen.map(along, values, turn, shares).permute(2, 1, 0)
         return confidence.cpu(), (predicted == seen.truth.target).cpu()
 
     @torch.no_grad()
@@ -187,8 +214,9 @@ class Simulation:
         return result
 
     def _judged(self, outputs: Tensor, target: Tensor) -> Tensor:
+        """Two classes keep their logits, since their decision rule must know how many concepts are corrected."""
         PULSE.beat()
-        return judge(outputs, target, self._variance)
+        return outputs if self._seen.rule_of else judge(outputs, target, self._variance)
 
     def _through_full_head(self, state: Tensor, values: Tensor, turn: Tensor, target: Tensor, steps: int) -> Tensor:
         model = self._seen.model
@@ -257,4 +285,4 @@ def shift_penalty(seen: Observed) -> Tensor:
     extreme = torch.stack([(seen.probabilities <= 0.1) & known, (seen.probabilities >= 0.9) & known]).sum(1)
     terms = torch.xlogy(given, given * (count + 1) / (extreme + 0.5)).sum(0).clamp(min=0)
     totals = torch.where(columns.continuous, math.nan, terms).cumsum(0)
-    return torch.nn.functional.pad(totals, (1, 0))[columns.offsets]
+    return F.pad(totals, (1, 0))[columns.offsets]

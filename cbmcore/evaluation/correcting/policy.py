@@ -112,11 +112,13 @@ def _oracle(seen: Situation, corrected: Tensor) -> Tensor:
     merits = torch.full((len(seen), int(seen.units.max()) + 1), -torch.inf, device=corrected.device)
     is_classifier, target = seen.model.is_classifier, seen.truth.target
     rows = torch.arange(len(seen), device=corrected.device)
+    decisive, share = seen._secret("truth")[0].decisive, (~seen.values.isnan()).double().mean(1)
     if is_classifier:
-        rows = rows[seen.output().argmax(1) != target]
+        rows = rows[decisive(seen.output(), share=share).argmax(1) != target]
     for chunk in rows.split(max(1, 2**21 // (merits.shape[1] * seen.model.outputs))) if len(rows) else ():
         outputs = seen._take(chunk).outputs_if_each(seen.answers[chunk], by_unit=True)
         if is_classifier:
+            outputs = decisive(outputs, share=share[chunk, None] + 1 / merits.shape[1])
             is_right, bits = judge_classes(outputs, target[chunk])
             merits[chunk] = 1e3 * is_right - bits.nan_to_num().clamp(max=500)
         else:

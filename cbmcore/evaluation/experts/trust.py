@@ -112,9 +112,9 @@ def count_stops(panels: Sequence[Panel]) -> Stops:
     for weighing, samples in panels:
         for some, interview in samples.interviews(weighing):
             outputs = (some.output, *map(interview.output, _heard_in_turn(some, interview)))
-            verdicts = [weighing.calibration.log_probabilities(output).max(1) for output in outputs]
-            confidence = torch.stack([verdict.values.exp() for verdict in verdicts], 1).cpu()
-            is_right = torch.stack([verdict.indices == some.classes for verdict in verdicts], 1).cpu()
+            verdicts = [weighing.calibration.verdict(output) for output in outputs]
+            confidence = torch.stack([probability for probability, _ in verdicts], 1).cpu()
+            is_right = torch.stack([labels == some.classes for _, labels in verdicts], 1).cpu()
             stop = torch.searchsorted(confidence.cummax(1).values, THRESHOLDS.repeat(len(some), 1))
             is_sure = stop < len(verdicts)
             ends_right = is_right.gather(1, stop.clamp(max=len(verdicts) - 1))

@@ -19,13 +19,14 @@ from cbmcore.base.cache import cached_rows, digest
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import Dataset, numeric_concepts
 from cbmcore.evaluation.measurement import Measurement
-from cbmcore.evaluation.metrics.operating_point import BINARY_SPECS, binary_measurements, choose_threshold, margins
-from cbmcore.evaluation.metrics.ranking import Ranked
+from cbmcore.evaluation.metrics.operating_point import BINARY_SPECS, decision_measurements, ranking_measurements
 from cbmcore.evaluation.metrics.task import balanced_accuracy, task_measurements
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
 from cbmcore.store.specs import MetricSpec
+from cbmcore.training.decision_rule import DecisionRule, margins
 from cbmcore.training.observed import Observed
+from cbmcore.training.operating_threshold import positive_subjects
 
 _MOST_ROWS, _STRENGTHS, _VERSION = 10_000, (0.003, 0.03, 0.3), 1
 _FOREST = {"n_estimators": 50, "min_samples_leaf": 2, "max_leaf_nodes": 1000, "random_state": 0}
@@ -86,15 +87,16 @@ def _outputs(splits: list[Observed], inputs: list[Array], with_forest: bool) -> 
 
 def _measured(seen: Observed, validation: Observed, on_validation: Tensor, output: Tensor) -> Iterator[Measurement]:
     top, target, dataset = len(seen.order), seen.truth.target, seen.dataset
+    if seen.model.outputs == 2:
+        subjects = positive_subjects(dataset, validation.rows)
+        promise = dataset.positive, dataset.wanted_sensitivity, subjects
+        rule = DecisionRule.fit(on_validation, validation.truth.target, *promise)
+        yield from ranking_measurements(margins(output, rule.positive), target == rule.positive, top)
+        output = rule.decisive(output)
+        yield from decision_measurements(output.argmax(1), target, rule.positive, top)
     yield task_measurements(seen, output, top)[0]
     if seen.model.is_classifier:
         yield balanced_accuracy(output.argmax(1), target, top)
-    if seen.model.outputs == 2:
-        scores, is_positive = margins(output, dataset.positive), target == dataset.positive
-        ranked = Ranked(scores, is_positive, torch.ones_like(is_positive))
-        yield Measurement("auroc", top, ranked.auroc().item(), ranked.auroc_scores)
-        known = margins(on_validation, dataset.positive), validation.truth.target == dataset.positive
-        yield from binary_measurements(scores, is_positive, choose_threshold(*known, dataset.wanted_sensitivity), top)
 
 
 def _baselines(seen: Observed, context: Context) -> Iterator[Measurement]:

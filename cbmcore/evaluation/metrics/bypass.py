@@ -49,7 +49,7 @@ def _bypass(seen: Observed, _: Context) -> Iterator[Measurement]:
     top, labels = len(seen.order), seen.truth.target.cpu().numpy()
     patterns = concept_patterns(seen.dataset.concept_values[seen.rows][:, seen.order])
     for name, corrected in (("bypass", 0), ("corrected_bypass", top)):
-        scores = bypass_scores(patterns, seen.output(corrected=corrected).argmax(1).cpu().numpy(), labels)
+        scores = bypass_scores(patterns, seen.decided(corrected=corrected).argmax(1).cpu().numpy(), labels)
         if np.isfinite(scores).sum() >= _LEAST_SAMPLES:
             yield Measurement.mean_of(name, top, torch.from_numpy(scores))
 

@@ -28,8 +28,7 @@ _MOST_CLASSES_IN_GROUPS = 10
 
 def _imbalance(seen: Observed, context: Context) -> Output:
     if seen.model.is_classifier:
-        probabilities = seen.output().softmax(1)
-        predicted = seen.output().argmax(1)
+        probabilities, predicted = seen.class_probabilities(), seen.decided().argmax(1)
         yield from _by_class(seen, probabilities, predicted)
         if not context.in_training:
             yield _confusion(seen, predicted)
@@ -54,10 +53,12 @@ def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Outpu
     claims = predicted.bincount(minlength=classes)
     recall = hits / support
 
+    logits = seen.output()
+    ranks = logits - logits.flip(1) if classes == 2 else probabilities  # Log odds don't saturate.
     areas, precisions = [], []
     area_scores = torch.zeros(len(target), dtype=torch.double, device=target.device)
     for chunk in torch.arange(classes, device=target.device).split(max(1, _CELLS_AT_ONCE // len(target))):
-        ranked = Ranked(probabilities[:, chunk].T, target == chunk[:, None], torch.ones_like(right))
+        ranked = Ranked(ranks[:, chunk].T, target == chunk[:, None], torch.ones_like(right))
         areas.append(ranked.auroc())
         precisions.append(ranked.average_precision())
         area_scores += ranked.auroc_scores().nansum(0)
@@ -66,7 +67,7 @@ def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Outpu
     yield Measurement("auroc", top, area.nanmean().item(), lambda: area_scores / area.isfinite().sum())
     yield Measurement("average_precision", top, average_precision.nanmean().item())
     yield balanced_accuracy(predicted, target, top)
-    yield Measurement("task_ece", top, calibration_error(probabilities.amax(1), right))
+    yield Measurement("task_ece", top, calibration_error(probabilities.gather(1, predicted[:, None])[:, 0], right))
     per_class = {
         "recall": recall,
         "precision": hits / claims,

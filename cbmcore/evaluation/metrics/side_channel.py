@@ -25,7 +25,8 @@ def _side_channel(seen: Observed, _: Context) -> Iterator[Measurement]:
 
     concepts, known, target = seen.truth
     for (is_open, is_corrected), name in _NAMES.items():
-        predicted = seen.map(partial(output, is_open), concepts, known & is_corrected).argmax(1)
+        logits = seen.map(partial(output, is_open), concepts, known & is_corrected)
+        predicted = seen.decisive(logits, share=seen.corrected_share(None, len(seen.order) * is_corrected)).argmax(1)
         yield Measurement.mean_of(name, len(seen.order), (predicted == target).double())
 
 

@@ -18,26 +18,21 @@ from cbmcore.training.loop import Diverged
 from cbmcore.training.observed import Observed
 
 
-def macro_f1(predicted: Tensor, target: Tensor, classes: int) -> float:
-    """The mean F1 over the classes that occur or are predicted."""
-    hits, mentions = _f1_counts(predicted, target, classes)
-    return (2 * hits / mentions).nanmean().item()
+def macro_f1(predicted: Tensor, target: Tensor, level: int, only_occurring: bool = False) -> Measurement:
+    """The mean F1 over the classes that occur or are predicted, or else over only those that occur."""
+    classes = int(torch.maximum(predicted.max(), target.max())) + 1
+    right, support = (predicted == target).double(), target.bincount(minlength=classes)
+    mentions = predicted.bincount(minlength=classes) + support
+    is_counted = (support if only_occurring else mentions) > 0
+    f1 = torch.where(is_counted, 2 * target.bincount(right, classes) / mentions, 0)
+    mean = f1.sum() / is_counted.sum()
 
+    def scores() -> Tensor:
+        """A sample changes the F1 of its true class and of its predicted one."""
+        effect = (2 * right - f1[target]) / mentions[target] - f1[predicted] / mentions[predicted]
+        return mean + effect * len(target) / is_counted.sum()
 
-def _f1_counts(predicted: Tensor, target: Tensor, classes: int) -> tuple[Tensor, Tensor]:
-    """Per class, how often it is rightly predicted, and how often it is predicted plus how often it is true."""
-    hits = target[predicted == target].bincount(minlength=classes)
-    mentions = predicted.bincount(minlength=classes) + target.bincount(minlength=classes)
-    return hits.double(), mentions.double()
-
-
-def macro_f1_scores(predicted: Tensor, target: Tensor, classes: int) -> Tensor:
-    """A sample changes the F1 of its true class and of its predicted one."""
-    hits, mentions = _f1_counts(predicted, target, classes)
-    f1 = 2 * hits / mentions
-    right = (predicted == target).double()
-    effect = (2 * right - f1[target]) / mentions[target] - f1[predicted] / mentions[predicted]
-    return f1.nanmean() + effect * len(target) / mentions.count_nonzero()
+    return Measurement("macro_f1", level, mean.item(), scores)
 
 
 def balanced_accuracy(predicted: Tensor, target: Tensor, level: int) -> Measurement:
@@ -56,14 +51,10 @@ def task_measurements(seen: Observed, output: Tensor, level: int) -> list[Measur
     """The first is the headline: accuracy, or R² for a continuous target."""
     target = seen.truth.target
     if seen.model.is_classifier:
-        predicted, classes = output.argmax(1), seen.model.outputs
+        predicted = output.argmax(1)
         right = predicted == target
         accuracy = right.sum().item() / len(target) if output.isfinite().all() else math.nan
-        f1_scores = partial(macro_f1_scores, predicted, target, classes)
-        return [
-            Measurement("accuracy", level, accuracy, lambda: right),
-            Measurement("macro_f1", level, macro_f1(predicted, target, classes), f1_scores),
-        ]
+        return [Measurement("accuracy", level, accuracy, lambda: right), macro_f1(predicted, target, level)]
     errors = (output[:, 0] - target).double().square()
     error, variance = errors.mean(), target.var(correction=0)
     r2, rmse = 1 - error / variance, error.sqrt() * seen.network.target_scale[1]
@@ -86,15 +77,15 @@ def _levels(seen: Observed, context: Context) -> Iterator[Measurement]:
     model, top = seen.model, seen.model.levels[-1]
     headlines = {}
     for level in model.levels:
-        plain = task_measurements(seen, seen.output(level), level)
+        plain = task_measurements(seen, seen.decided(level), level)
         yield from plain
         headlines[level, False] = plain[0].value
         if seen.is_correctable:
-            matched = task_measurements(seen, seen.output(level, level), level)
+            matched = task_measurements(seen, seen.decided(level, level), level)
             yield from _renamed(matched, "corrected_{}")
             headlines[level, True] = matched[0].value
             if not context.in_training:
-                yield from _renamed(task_measurements(seen, seen.output(top, level), level), "corrected_{}_full")
+                yield from _renamed(task_measurements(seen, seen.decided(top, level), level), "corrected_{}_full")
         if not context.in_training and (math.isnan(plain[0].value) or not seen.state.isfinite().all()):
             _refuse_diverged(seen)
     levels = context.score_levels or model.levels
@@ -179,7 +170,7 @@ def _balanced_score(seen: Observed, context: Context) -> Iterator[Measurement]:
     def headline(level: int, corrected: bool = False) -> float:
         if not seen.model.is_classifier:
             return seen.headline(level, corrected)
-        output = seen.output(level, level * corrected)
+        output = seen.decided(level, level * corrected)
         return (
             balanced_accuracy(output.argmax(1), seen.truth.target, level).value if output.isfinite().all() else math.nan
         )

@@ -120,6 +120,8 @@ class _Evaluator:
         requester = Requester(config.model_type, asked.code, costs, names)
         if any(part.reads_people for part, _ in parts.values()):
             requester = replace(requester, people=source.dataset(asked.data).people_key)
+        if source.row["classes"] == 2:
+            requester = replace(requester, rule=source.dataset(asked.data).rule_key)
         return {
             name: requester.request(*settings, with_scores="predictions" in parts) for name, settings in parts.items()
         }

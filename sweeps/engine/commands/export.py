@@ -33,4 +33,6 @@ def export_run(
     export.write(out, overwrite, to_onnx(export) if onnx else b"")
     if not export.description["side_inputs"]:
         say(" ".join(trust_sentences(export.description["answers"])))
+    for warning in export.description["warnings"]:
+        say(f"Warning: {warning}")
     say(f"Wrote {out} with {export.budget} concepts. Next: cbmsweep predict {shlex.quote(str(out))} INPUT")

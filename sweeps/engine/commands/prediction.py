@@ -12,6 +12,7 @@ from typing import Any
 
 from cbmcore.base.errors import UserError
 from cbmcore.data.decoding import ImageSearch
+from cbmcore.exporting.exporter import files_of_export
 from cbmcore.exporting.prediction import ConceptReading, Prediction, shown
 from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.exporting.trust_record import out_of_reach
@@ -43,12 +44,14 @@ class Wanted:
 
 def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
     """Returns the exit status: 1 if a sample couldn't be read."""
-    output = Output(wanted.overwrite, [Path(given) for given in inputs if os.path.isfile(given)])
+    output = Output(
+        wanted.overwrite, [*(Path(given) for given in inputs if os.path.isfile(given)), *files_of_export(folder)]
+    )
     if wanted.out:
         if wanted.out.suffix.lower() not in (".csv", ".parquet"):
             raise UserError(f"--out {wanted.out} must be a .csv or .parquet file.")
         output.check(wanted.out)
-    model = Predictor(folder)
+    model = _with_its_warnings(folder)
     model.predict_many([], wanted.corrections)
     if notice := out_of_reach(model.description["answers"]):
         print(f"Note: {notice}", file=sys.stderr)
@@ -73,7 +76,7 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
 
 
 def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
-    model = Predictor(folder)
+    model = _with_its_warnings(folder)
     cases = [case for given in inputs for case in _cases(model, given, wanted)]
     if len(cases) != 1 or wanted.out:
         raise UserError(f"--explain takes one input and no --out, and this has {len(cases):,} input(s).")
@@ -87,6 +90,8 @@ def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
     say(_headline(names, found.prediction))
     if found.prediction.unfamiliar:
         return
+    if threshold := found.prediction.threshold:
+        say(f"{threshold} This one has {found.prediction.probabilities[threshold.positive]:.1%}.")
     for side, concepts in (("For", found.supporting), ("Against", found.opposing)):
         listed = concepts if wanted.all_concepts else concepts[:_IN_A_CELL]
         say(f"{side}: {'; '.join(map(_reason, listed)) or 'no concept'}")
@@ -95,6 +100,13 @@ def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
         after = "" if chance is None else f", and {shown(found.prediction.label)} would have {chance:.1%}"
         say(f"The correction that would change most: {name}={shown(value)}.")
         say(f"It would then answer {shown(found.then.label)}{after}.")
+
+
+def _with_its_warnings(folder: Path) -> Predictor:
+    model = Predictor(folder)
+    for warning in model.description["warnings"]:
+        print(f"Warning: {warning}", file=sys.stderr)
+    return model
 
 
 def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, Sample | UserError, dict[str, str]]]:
@@ -143,7 +155,11 @@ def _predicted(prediction: Prediction) -> str | float | None:
 
 
 def _reason(concept: ConceptReading) -> str:
-    return f"{concept.name}={shown(concept.value)} ({_contribution(concept)})"
+    return f"{concept.name}={shown(concept.value)} ({_contribution(concept)}{_if_not_learnt(concept)})"
+
+
+def _if_not_learnt(concept: ConceptReading) -> str:
+    return "" if concept.is_learnt or concept.corrected else ", not learnt"
 
 
 def _row(names: Row, result: Prediction | UserError, wanted: Wanted, model: Predictor) -> Row:
@@ -198,6 +214,8 @@ def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, model:
     say(_headline(names, prediction))
     if prediction.unfamiliar:
         return
+    if prediction.threshold:
+        say(str(prediction.threshold))
     if wanted.probabilities:
         ranked = sorted(prediction.probabilities.items(), key=lambda item: -item[1])
         show_table(["class", "probability"], [(name, f"{chance:.1%}") for name, chance in ranked])
@@ -208,6 +226,7 @@ def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, model:
     rows = []
     for concept in listed:
         confidence = "" if concept.confidence is None else f"{concept.confidence:.0%}"
+        confidence = (confidence + _if_not_learnt(concept)).removeprefix(", ")
         rows.append(
             (
                 concept.name,

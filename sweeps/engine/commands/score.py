@@ -1,49 +1,110 @@
 """The `score` command."""
 
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from analysis.stats.cells import Cell
-from analysis.stats.uncertainty import SampleScores, over_seeds_and_samples
+from analysis.artefacts.kinds import Plot
+from analysis.render.formats import to_csv
+from analysis.render.risk_plots import RiskCurves, draw_risks
 from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError
-from cbmcore.exporting.model_card import SCORE_TITLES
-from cbmcore.exporting.outside_data import EffectOfAnswers, OutsideScores, score_export
+from cbmcore.base.errors import UserError, some
+from cbmcore.data.inputs import ImageFiles, Texts
+from cbmcore.exporting.exporter import files_of_export
+from cbmcore.exporting.figures import AS_FACTS, SCORE_TITLES, Figure, stored_figures, with_interval
+from cbmcore.exporting.outside_scores import EffectOfAnswers, OutsideScores, score_export, unfamiliar_by_class
 from cbmcore.exporting.predictor import Predictor
+from cbmcore.store.output import Output
+from cbmcore.store.specs import comparator_metric
+from cbmcore.store.uncertainty import SampleScores, over_seeds_and_samples
 from sweeps.engine.commands.display import say, show_table
 
-_MEANS_OVER_CLASSES = ("balanced_accuracy", "macro_f1", "auroc")
+_FILES = ("scores.csv", "predictions.csv", "subgroups.csv", "risks.png")
 
 
-def score_model(folder: Path, data: Path, keys: dict[str, Any]) -> None:
+def score_model(folder: Path, data: Path, keys: dict[str, Any], out: Path | None, overwrite: bool) -> None:
     if strangers := [key for key in keys if not key.startswith("data.")]:
         raise UserError(f"--set {strangers[0]} has no effect here. This command takes data.* keys.")
+    output = Output(overwrite, [data, *files_of_export(folder)])
+    for name in _FILES if out else ():
+        output.check(Path(out or "") / name)
     model = Predictor(folder)
-    found, own_test = score_export(model, data, keys), model.description["test_scores"]
-    for note in (*found.dataset.notes, *found.dataset.cautions):
+    found = score_export(model, data, keys)
+    figures = found.scored.figures(len(model.concept_names))
+    if model.description["answers"]:
+        figures = {name: figure for name, figure in figures.items() if name not in AS_FACTS}
+
+    for warning in model.description["warnings"]:
+        say(f"Warning: {warning}")
+    for note in found.notes:
         say(f"Note: {note}")
+    _show_scores(model, found, figures)
+    _show_subgroups(found)
+    for sentence in _sentences(model, found):
+        say(sentence)
+    if out:
+        files = _files(model, found, figures)
+        output.write_folder(out, files, stale=_FILES)
+        say(f"Wrote {', '.join(files)} to {out}.")
+    elif found.curves:
+        say("--out FOLDER saves these, each row's prediction, a calibration plot and a decision curve.")
+
+
+def _show_scores(model: Predictor, found: OutsideScores, figures: dict[str, Figure]) -> None:
+    own, own_samples = stored_figures(model.description), model.description["test_scores"].get("samples", 0)
     rows = [
-        (title, cell_of(found, name), f"{100 * own_test[name]:.1f}" if name in own_test else "")
+        (title, *(of[name].text(name) if name in of else "n/a" for of in (figures, own)))
         for name, title in SCORE_TITLES.items()
-        if name in found.measurements or name in own_test
+        if name in figures or name in own
     ]
-    show_table(
-        ["score, %", f"these {len(found.dataset):,} rows", f"its {own_test.get('samples', 0):,.0f} test rows"], rows
-    )
+    show_table(["score", f"these {len(found.seen):,} rows", f"its {own_samples:,.0f} test rows"], rows)
     say("Brackets hold 95% intervals.")
-    if "misses" in found.measurements:
-        misses, alarms = (found.measurements[name].value for name in ("misses", "false_alarms"))
-        positive = model.description["operating_point"]["positive"]
-        say(f"At its stored operating point it misses {misses:.0f} “{positive}”, with {alarms:.0f} false alarms.")
+
+
+def _show_subgroups(found: OutsideScores) -> None:
+    rows = [
+        (column, value, SCORE_TITLES.get(metric, "RMSE"), f"{samples:,}", figure.text(metric) if figure else "n/a")
+        for column, value, metric, samples, figure in found.scored.subgroup_figures(len(found.seen.order))
+    ]
+    if rows:
+        show_table(["column", "value", "score", "rows", "result"], rows)
+
+
+def _sentences(model: Predictor, found: OutsideScores) -> list[str]:
+    seen, top, sentences = found.seen, len(found.seen.order), []
+    if rule := seen.rule():
+        misses, alarms = (found.scored.values[name, top] for name in ("misses", "false_alarms"))
+        sentences.append(
+            f"At its threshold, a risk of {100 * rule.threshold_risk:.3g}%, it misses {misses:.0f} "
+            f"“{seen.dataset.target.values[rule.positive]}”, with {alarms:.0f} false alarms."
+        )
+    if by_class := unfamiliar_by_class(found):
+        counts = some((f"{count:,} of {rows:,} “{name}”" for name, (count, rows) in by_class.items()), 20)
+        sentences.append(
+            f"It gives no class to {found.is_unfamiliar.sum():,} unfamiliar rows, which count as wrong: {counts}."
+        )
+    elif seen.model.is_classifier:
+        sentences.append("No row is unfamiliar to it.")
+    if ("auroc", top) in found.scored.values:
+        sentences += [_comparison(found, name) for name, _ in seen.dataset.comparators]
     if found.answers:
-        assert found.dataset.groups is not None
-        say(answers_verdict(found.answers, found.dataset.groups))
-    if 0 < (known := found.dataset.known_on_test) < 0.995:
-        say(f"Only known concepts are corrected: {known:.0%} of them.")
-    say(f"{found.unfamiliar:,} of the rows are unfamiliar to it. They are scored by its best guess.")
+        assert found.scored.groups is not None
+        sentences.append(answers_verdict(found.answers, found.scored.groups))
+    if 0 < (known := seen.dataset.known_on_test) < 0.995:
+        sentences.append(f"Only known concepts are corrected: {known:.0%} of them.")
+    return sentences
+
+
+def _comparison(found: OutsideScores, column: str) -> str:
+    scored, top = found.scored, len(found.seen.order)
+    assert scored.groups is not None
+    theirs, ours = scored.scores[comparator_metric(column, "auroc"), top], scored.scores["auroc", top]
+    lead = with_interval((ours - theirs).mean(), SampleScores(ours - theirs, scored.groups), is_rate=False)
+    return f"'{column}' has an AUROC of {theirs.mean():.1%}. The model's, less that, is {lead.text('auroc')}."
 
 
 def answers_verdict(effect: EffectOfAnswers, groups: Array) -> str:
@@ -60,16 +121,32 @@ def answers_verdict(effect: EffectOfAnswers, groups: Array) -> str:
     )
 
 
-def cell_of(found: OutsideScores, metric: str) -> Cell | str:
-    measurement, dataset = found.measurements.get(metric), found.dataset
-    if measurement is None or measurement.scores is None:
-        return "n/a"
-    assert dataset.groups is not None
-    scores, worth = SampleScores(measurement.scores().double().cpu().numpy(), dataset.groups), np.inf
-    if metric in _MEANS_OVER_CLASSES:
-        counts = np.unique(dataset.labels, return_counts=True)[1]
-        worth = len(counts) ** 2 / (1 / counts).sum()
-    is_rate = not metric.endswith("r2")
-    return Cell(
-        {"": measurement.value}, scores_of=lambda _: scores, is_rate=is_rate, most_samples=worth, shows_interval=True
-    )
+def _files(model: Predictor, found: OutsideScores, figures: dict[str, Figure]) -> dict[str, bytes]:
+    tables = {
+        "scores.csv": pd.DataFrame([{"score": name} | figure._asdict() for name, figure in figures.items()]),
+        "predictions.csv": _predictions(model, found),
+    }
+    if subgroups := found.scored.subgroup_figures(len(found.seen.order)):
+        rows = [(*subgroup[:4], *(subgroup.figure or [None] * 3)) for subgroup in subgroups]
+        tables["subgroups.csv"] = pd.DataFrame(rows, columns=["column", "subgroup", "score", "rows", *Figure._fields])
+    files = {name: to_csv(table).encode() for name, table in tables.items()}
+    if rule := found.curves and found.seen.rule():
+        curves = RiskCurves(found.curves, rule.threshold_risk, {"label": "the model"})
+        files["risks.png"] = Plot("risks", "", "", partial(draw_risks, [curves])).files()["png"]
+    return files
+
+
+def _predictions(model: Predictor, found: OutsideScores) -> pd.DataFrame:
+    seen, dataset, deployed = found.seen, found.seen.dataset, model.deployed
+    columns: dict[str, Any] = {} if dataset.row_numbers is None else {"row": dataset.row_numbers[seen.rows]}
+    inputs = dataset.inputs.take(seen.rows)
+    if isinstance(inputs, ImageFiles | Texts):
+        columns |= {"image": inputs.names} if isinstance(inputs, ImageFiles) else {"text": inputs.values}
+    if not seen.model.is_classifier:
+        numbers = deployed.numbers(seen.output())[:, 0].cpu().numpy()
+        return pd.DataFrame(columns | {"target": dataset.labels[seen.rows], "predicted": numbers})
+    names, decision = np.array(dataset.target.values, object), deployed.decision(seen.output())
+    columns["target"] = names[dataset.labels[seen.rows]]
+    columns["predicted"] = np.where(found.is_unfamiliar, "unfamiliar", names[decision.labels.cpu().numpy()])
+    chances = decision.probabilities.T.cpu().numpy()
+    return pd.DataFrame(columns | {f"probability:{name}": of for name, of in zip(names, chances, strict=True)})

@@ -26,6 +26,10 @@ def check_objectives(arm: ArmPlan, config: RunConfig, dataset: Dataset) -> None:
                     f"The arm {arm.name} can't be searched on {objective.metric.name}: {reason}. "
                     "Choose another --objective."
                 )
+        if objective.metric.name == "specificity" and dataset.wanted_sensitivity is None:
+            raise UserError(
+                "Specificity is chosen at a wanted sensitivity. Add one, such as --set data.sensitivity=0.9."
+            )
 
 
 class EvaluationChecks:

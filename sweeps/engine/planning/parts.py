@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from cbmcore.base.cache import digest
 from cbmcore.base.errors import UserError
 from cbmcore.data.dataset import Dataset
-from cbmcore.evaluation.catalogue import find_part, model_parts, objective_spec, people_parts
+from cbmcore.evaluation.catalogue import data_parts, find_part, model_parts, objective_spec, people_parts
 from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.evaluator import EvalConfig
@@ -43,6 +43,8 @@ class Requester:
     """The dataset's `names_key`."""
     people: str = ""
     """Its `people_key`."""
+    rule: str = ""
+    """Its `rule_key`."""
 
     def key(self, part: Part, repeats: int) -> PartKey:
         return PartKey(
@@ -52,6 +54,7 @@ class Requester:
             costs=digest(self.costs) if self.costs and part.is_curve else "",
             names=self.names if part.stores_names else "",
             people=self.people if part.reads_people else "",
+            rule="" if part.reads_representation else self.rule,
         )
 
     def request(self, part: Part, repeats: int, with_scores: bool, on_validation: bool = False) -> PartRequest:
@@ -70,11 +73,12 @@ class Requester:
         return requests
 
     def _unasked(self, evaluation: EvalConfig, dataset: Dataset | None) -> list[Part]:
-        """The curves that the model and the data bring. A run with no curves, or only `eval.under_noise`, gets none."""
+        """The parts that the model and the data bring. With no curves, or only `eval.under_noise`, none is a curve."""
+        parts = data_parts(dataset) if dataset else []
         if evaluation.policies in ((), evaluation.under_noise):
-            return []
+            return parts
         errors = {parse_policy(label).error for label in evaluation.policies} - {0}
-        return model_parts(self.model, errors) + (people_parts(self.model, dataset) if dataset else [])
+        return parts + model_parts(self.model, errors) + (people_parts(self.model, dataset) if dataset else [])
 
 
 def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:
@@ -87,7 +91,7 @@ def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:
 def search_settings(key: PartKey) -> str:
     """What a search's id hashes of its objective's key. A new version of a metric doesn't restart a search."""
     words = [key.code, f"{key.repeats} repeats" if key.repeats else "", f"costs {key.costs}" if key.costs else ""]
-    return ", ".join(filter(None, [*words, key.people]))
+    return ", ".join(filter(None, [*words, key.people, key.rule]))
 
 
 def trial_parts(objectives: Iterable[Objective]) -> list[Part]:

@@ -24,6 +24,7 @@ from cbmcore.store.reading import record_of
 from cbmcore.store.record import ArmRecord, Labels, StudyRecord
 from cbmcore.store.runs import StoredRun
 from cbmcore.training.config import RunConfig, Unsuited
+from cbmcore.training.operating_threshold import check_validation
 from cbmcore.training.revisions import revision_tags, training_version
 from sweeps.engine.planning import arms, grid
 from sweeps.engine.planning.commands import repeat_command
@@ -56,7 +57,8 @@ class Setup:
     def notes(self) -> list[str]:
         if self.dataset is None:
             return []
-        return [*self.dataset.notes, *check_texts(self.config.backbone, self.dataset.inputs)]
+        warnings = [f"Warning: {warning}" for warning in check_validation(self.dataset)]
+        return [*self.dataset.notes, *check_texts(self.config.backbone, self.dataset.inputs), *warnings]
 
 
 @dataclass(frozen=True)
@@ -259,7 +261,8 @@ class Plan:
         requester = Requester(setup.config.model_type, self.code, read_costs(evaluation.costs))
         if setup.dataset is None:
             return requester
-        return replace(requester, names=setup.dataset.names_key, people=setup.dataset.people_key)
+        dataset = setup.dataset
+        return replace(requester, names=dataset.names_key, people=dataset.people_key, rule=dataset.rule_key)
 
     def search_id(self, point: GridPoint) -> str:
         """The same for any budget, so that a larger one continues the search."""

@@ -109,9 +109,8 @@ class Visit:
     def html(self) -> str:
         """The message is shown once."""
         message, self.message = self.message or (self.pile.answers.problem if self.pile else ""), ""
-        return _template().render(
-            {"message": message, "case": self.case} | (self._facts(self.case) if self.case else {})
-        )
+        always = {"message": message, "warnings": self.model.description["warnings"], "case": self.case}
+        return _template().render(always | (self._facts(self.case) if self.case else {}))
 
     def _facts(self, case: Case) -> dict[str, Any]:
         blueprint, said = self.model.deployed.blueprint, self.said

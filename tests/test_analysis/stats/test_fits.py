@@ -10,8 +10,8 @@ from analysis.stats.agreement import prefix_iou, rank_correlation, rank_correlat
 from analysis.stats.decay import fit_decay, hellman_raviv
 from analysis.stats.efficiency import pooled_efficiency
 from analysis.stats.importance import importance
-from analysis.stats.uncertainty import SampleScores
 from cbmcore.store.selection import Objective, front
+from cbmcore.store.uncertainty import SampleScores
 from cbmcore.store.upgrades import built_in_specs
 
 LEVELS = [7, 14, 28, 56, 112]

@@ -8,7 +8,7 @@ from scipy import stats
 from analysis.artefacts.subgroups import mean_square_interval
 from analysis.stats.agreement import rank_correlation_interval
 from analysis.stats.cells import Cell, Difference, mark_winner, with_bold
-from analysis.stats.uncertainty import Estimate, SampleScores, holm, over_seeds_and_samples
+from cbmcore.store.uncertainty import Estimate, SampleScores, holm, over_seeds_and_samples
 
 # A sample's difficulty has a part that all models share, one for each model, and one for each run. The last entry is
 # the spread of a run's skill. With frozen features the seeds nearly agree.

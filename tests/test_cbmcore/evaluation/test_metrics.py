@@ -44,7 +44,7 @@ def run_urr(z, concepts, nuisances):
 def test_simple_measures_equal_scikit_learn(seed):
     rng = np.random.default_rng(seed)
     truth, guess = rng.integers(5, size=60), rng.integers(1, 6, size=60)
-    assert macro_f1(torch.tensor(guess), torch.tensor(truth), 8) == pytest.approx(
+    assert macro_f1(torch.tensor(guess), torch.tensor(truth), 8).value == pytest.approx(
         metrics.f1_score(truth, guess, average="macro")
     )
     scores, positive, known = rng.integers(8, size=60) / 8, truth > 2, guess > 1

@@ -11,7 +11,7 @@ import cbmcore
 from cbmcore import Dataset, Variable, Vectors
 from cbmcore.evaluation import predictions
 from cbmcore.evaluation.metrics.ranking import Ranked
-from cbmcore.evaluation.metrics.task import macro_f1, macro_f1_scores
+from cbmcore.evaluation.metrics.task import macro_f1
 from sweeps import Arm, Study
 
 from support import blobs, sweep_here
@@ -136,7 +136,7 @@ def test_scores_are_each_samples_effect_on_a_metric_that_is_no_mean():
 
     everything = torch.arange(2000)
     cases = [
-        (lambda rows: macro_f1(predicted[rows], target[rows], 4), macro_f1_scores(predicted, target, 4)),
+        (lambda rows: macro_f1(predicted[rows], target[rows], 4).value, macro_f1(predicted, target, 4).scores()),
         (lambda rows: ranked(rows).auroc().item(), ranked(everything).auroc_scores()),
     ]
     for metric, scores in cases:

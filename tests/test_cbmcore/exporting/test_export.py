@@ -29,13 +29,16 @@ def test_an_export_predicts_what_the_runs_head_did(name, extra, budget, table, t
     model, seen = exported(run, tmp_path, budget), run.observe("test", 10)
     vectors = run.dataset.inputs.values[seen.rows]
     temperature = model.description["calibration"]["temperatures"][str(budget)]
-    expected = (seen.output(budget) / temperature).softmax(1).max(1)
+    offsets = torch.tensor(model.description["calibration"]["offsets"][str(budget)])
+    chances, labels = (seen.output(budget) / temperature + offsets).softmax(1), seen.output(budget).argmax(1)
     predictions = [prediction for _, prediction in model.predict_many(vectors)]
-    assert [p.guess for p in predictions] == [run.dataset.target.values[i] for i in expected.indices]
-    assert [p.probabilities[p.guess] for p in predictions] == pytest.approx(expected.values.tolist(), abs=1e-4)
+    assert [p.guess for p in predictions] == [run.dataset.target.values[i] for i in labels]
+    assert [p.probabilities[p.guess] for p in predictions] == pytest.approx(
+        chances[range(10), labels].tolist(), abs=1e-4
+    )
     truth = dict(zip(model.concept_names, seen.truth.concepts[0].tolist(), strict=False))
     corrected = model.predict(vectors[0], truth)
-    expected = (seen.output(budget, budget) / temperature).softmax(1)[0]
+    expected = (seen.output(budget, budget) / temperature + offsets).softmax(1)[0]
     assert list(corrected.probabilities.values()) == pytest.approx(expected.tolist(), abs=1e-4)
     assert corrected.check_next == ()
     if budget < 8:
@@ -85,7 +88,7 @@ def test_images_and_a_bad_one_among_them(frozen, generated, tmp_path):
     ]
     assert isinstance(results[0], UserError)
     found = torch.tensor([list(result.probabilities.values()) for result in results[1:]])
-    torch.testing.assert_close(found, model.deployed.probabilities(seen.output(16), 16), atol=1e-4, rtol=0)
+    torch.testing.assert_close(found, model.deployed.decision(seen.output(16)).probabilities, atol=1e-4, rtol=0)
     with pytest.raises(UserError, match=r"no head for a budget of 20. It has: 8, 16, 32, 64, 112"):
         exported(run, tmp_path / "other", 20)
     shutil.copytree(tmp_path / "model", tmp_path / "newer")

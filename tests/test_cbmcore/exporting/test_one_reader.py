@@ -67,13 +67,12 @@ def test_score_and_predict_read_a_bare_table_as_its_description_would(folder, tm
     np.testing.assert_equal(np.stack(read_cases(tmp_path / "train.csv", model).samples), described.inputs.values)
 
 
-def test_a_word_or_a_class_that_the_model_lacks_is_refused_and_is_no_zero(folder, tmp_path):
+def test_a_word_or_a_class_that_the_model_lacks_is_never_read_as_another(folder, tmp_path):
     cases(50, 1).replace({">5": ">6"}).to_csv(tmp_path / "t.csv", index=False)
     with pytest.raises(UserError, match="'>6' is none of the model's words: <=5, >5, x=y"):
         invoke("score", folder, tmp_path / "t.csv")
     cases(50, 1).replace({"fail": "AB"}).to_csv(tmp_path / "t.csv", index=False)
-    with pytest.raises(UserError, match="'AB' is not among its `values`"):
-        invoke("score", folder, tmp_path / "t.csv")
+    assert re.search(r"\d+ rows were dropped whose 'grade' is 'AB'", invoke("score", folder, tmp_path / "t.csv"))
     with pytest.raises(UserError, match=r"data\.max_classes is for training"):
         invoke("score", folder, tmp_path / "t.csv", "--set", "data.max_classes=2")
 

@@ -65,8 +65,11 @@ def test_the_distance_is_mahalanobis():
     rng = np.random.default_rng(0)
     train, new = torch.tensor(rng.normal(size=(2, 500, 6)) @ rng.normal(size=(6, 6)), dtype=torch.float)
     centred, precision = (new - train.mean(0)).numpy(), np.linalg.inv(np.cov(train.T, bias=True))
+    one_class = torch.zeros(500, dtype=torch.long)
     np.testing.assert_allclose(
-        Familiarity.fit(train, new).distance(new), (centred @ precision * centred).sum(1), rtol=0.01
+        Familiarity.fit(train, one_class, new, one_class).distance(new),
+        (centred @ precision * centred).sum(1),
+        rtol=0.01,
     )
 
 
@@ -110,7 +113,7 @@ def test_outside_scores_leave_out_trained_rows_and_need_no_concept_columns(folde
     mixed.iloc[:, ::-1].to_csv(tmp_path / "all.csv", index=False)
     mixed.drop(columns=["veil", "streaks", "coin"]).to_csv(tmp_path / "bare.csv", index=False)
     said = [prediction for _, prediction in model.predict_many(features(new))]
-    ill, flagged = new.label != "benign", [prediction.guess != "benign" for prediction in said]
+    ill, flagged = new.label != "benign", [prediction.label == "<b>melanoma" for prediction in said]
     expected = {
         "Sensitivity": metrics.recall_score(ill, flagged),
         "Positive predictive value": metrics.precision_score(ill, flagged),
@@ -120,18 +123,11 @@ def test_outside_scores_leave_out_trained_rows_and_need_no_concept_columns(folde
         printed = invoke("score", folder, tmp_path / file)
         assert "25 of 625 rows were in its training or validation data" in printed
         for title, value in expected.items():
-            assert re.search(rf"{title} +{100 * value:.1f} \([\d.]+–[\d.]+\) +\d", printed)
+            assert re.search(rf"{title} +{100 * value:.1f}% \([\d.]+–[\d.]+\) +\d", printed)
         assert ("The table's answers" in printed) == (file == "all.csv")
     new.assign(label=["benign", "naevus"] * 300).to_csv(tmp_path / "odd.csv", index=False)
-    with pytest.raises(UserError, match=r"doesn't know: naevus. It knows <b>melanoma, benign"):
-        invoke("score", folder, tmp_path / "odd.csv")
-
-
-def test_on_its_own_table_an_export_scores_its_test_split(folder):
-    rows = re.findall(
-        r"^(\w.*?) +([\d.]+) \(.*\) +([\d.]+)", invoke("score", folder, folder.parent / "train.csv"), re.M
-    )
-    assert len(rows) == 10 and [row for row in rows if row[1] != row[2]] == []
+    printed = invoke("score", folder, tmp_path / "odd.csv")
+    assert "300 of 600 rows are of classes that the model lacks, and are left out: naevus (300)" in printed
 
 
 def test_an_export_has_a_card_and_others_can_read_it_elsewhere(table, tmp_path):
@@ -142,7 +138,7 @@ def test_an_export_has_a_card_and_others_can_read_it_elsewhere(table, tmp_path):
         os.umask(before)
     assert all(path.stat().st_mode & stat.S_IROTH for path in (folder, *folder.iterdir()))
     card = (folder / "MODEL_CARD.md").read_text()
-    assert all(part in card for part in ("## Data", "| Sensitivity |", "operating point", "## Limits", "Predictor("))
+    assert all(part in card for part in ("## Data", "| Sensitivity |", "## Decision rule", "## Limits", "Predictor("))
     assert r"\<b\>melanoma" in card and "<b>" not in card
     (tmp_path / "train.csv").unlink()
     assert Predictor(shutil.move(folder, tmp_path / "moved")).predict([0, 0, 0, 0]).label

@@ -1,0 +1,90 @@
+"""For two classes, a head's one calibration and its one decision rule. Every score and every export goes through it.
+
+    log odds = slope · (logit of the positive class − the other's) + intercept
+
+One line is fitted on validation without corrections, and one with all of them. A sample lies between the two by the
+share of its concepts that are corrected. It is flagged if its log odds exceed the threshold.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from cbmcore.training.logistic import fit_logistic, log_loss
+from cbmcore.training.operating_threshold import choose_threshold
+
+Share = Tensor | float
+_LEAST_SPREAD = 0.01  # Of the log odds. A slope must stay positive, or it would turn the ranking round.
+
+
+def margins(output: Tensor, positive: int) -> Tensor:
+    """From logits [..., 2] to the head's own log odds of the positive class. Unlike a risk, they don't saturate."""
+    return (output[..., positive] - output[..., 1 - positive]).double()
+
+
+def fit_line(margins: Tensor, is_positive: Tensor) -> tuple[float, float]:
+    """Return the slope and the intercept. The mean risk is then the rate, and the log loss is no worse than it was.
+
+    The slope is Platt's, which counts one error in each class more than was seen, so that it stays finite.
+    """
+    margins, outcomes = margins.cpu(), is_positive.cpu().double()
+    positives, negatives, spread = outcomes.sum(), (1 - outcomes).sum(), margins.std().item()
+    if not (positives and negatives and spread > 0):
+        return 1.0, 0.0
+    ones = torch.ones_like(margins)[:, None]
+    softened = torch.where(outcomes > 0, (positives + 1) / (positives + 2), 1 / (negatives + 2))
+    standardised = (margins - margins.mean())[:, None] / spread
+    platts = max(fit_logistic(torch.cat([standardised, ones], 1), softened)[0].item(), _LEAST_SPREAD) / spread
+
+    def with_intercept(slope: float) -> tuple[float, float]:
+        return slope, fit_logistic(ones, outcomes, slope * margins).item()
+
+    slope, intercept = with_intercept(platts)
+    is_worse = log_loss(slope * margins + intercept, outcomes) > log_loss(margins, outcomes)
+    return with_intercept(1.0) if is_worse else (slope, intercept)
+
+
+@dataclass(frozen=True)
+class DecisionRule:
+    """From one head's logits to risks, and to the class that it answers."""
+
+    positive: int
+    """The index of the class that matters."""
+    slope: float
+    intercept: float
+    corrected_slope: float
+    corrected_intercept: float
+    threshold: float
+    """In log odds."""
+
+    @classmethod
+    def fit(cls, output: Tensor, target: Tensor, positive: int, sensitivity: float | None, subjects: int = 0) -> Self:
+        """Fit it to validation's logits [N, 2] without corrections. `subjects` counts those of the positive samples."""
+        own, is_positive = margins(output, positive), target == positive
+        slope, intercept = fit_line(own, is_positive)
+        threshold = choose_threshold(slope * own + intercept, is_positive, sensitivity, subjects)
+        return cls(positive, slope, intercept, slope, intercept, threshold)
+
+    @property
+    def threshold_risk(self) -> float:
+        return torch.tensor(self.threshold, dtype=torch.double).sigmoid().item()
+
+    def log_odds(self, margins: Tensor, corrected: Share = 0.0) -> Tensor:
+        """`corrected` is the share of the head's concepts that are, for all samples or for each."""
+        slope = self.slope + corrected * (self.corrected_slope - self.slope)
+        return slope * margins + self.intercept + corrected * (self.corrected_intercept - self.intercept)
+
+    def probabilities(self, output: Tensor, corrected: Share = 0.0) -> Tensor:
+        """Return [..., 2] the calibrated probabilities."""
+        log_odds = self.log_odds(margins(output, self.positive), corrected)
+        return self._in_class_order(log_odds, -log_odds).sigmoid().float()
+
+    def decisive(self, output: Tensor, corrected: Share = 0.0) -> Tensor:
+        """Return [..., 2] scores of which the answered class has the higher."""
+        excess = self.log_odds(margins(output, self.positive), corrected) - self.threshold
+        return self._in_class_order(excess, torch.full_like(excess, 1e-12)).float()
+
+    def _in_class_order(self, of_positive: Tensor, of_other: Tensor) -> Tensor:
+        return torch.stack([of_other, of_positive] if self.positive else [of_positive, of_other], -1)
