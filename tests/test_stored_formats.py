@@ -220,6 +220,26 @@ class TestPaddedEvidence:
         assert losses == pytest.approx(self.expected["losses"], rel=2e-3)
 
 
+class TestTwoClassesOfVersion3:
+    """Version 3 had one threshold on the heads' own log odds, and a calibration without an intercept."""
+
+    folder = V3 / "two_classes"
+    expected = json.loads((folder / "expected.json").read_text())
+
+    def assert_answers_as_it_did(self, model):
+        for sample, answers, label, risk, check_next in self.expected:
+            said = model.predict(sample, answers)
+            assert (said.guess, list(said.check_next)) == (label, check_next)
+            assert said.probabilities["benign"] == pytest.approx(risk, abs=1e-5)
+
+    def test_its_export(self):
+        self.assert_answers_as_it_did(Predictor(self.folder / "export"))
+
+    def test_its_weights_without_their_data(self):
+        weights = Weights.from_bytes((self.folder / "weights.safetensors").read_bytes(), "weights")
+        self.assert_answers_as_it_did(Predictor(cut_to_budget(weights, None, 0.9, {}, trust="full")))
+
+
 @pytest.mark.parametrize("sample", [V2, V3], ids=lambda sample: sample.name)
 def test_a_store_with_a_record_opens_whole_and_needs_no_training(sample, tmp_path):
     results = analysis.load(store := shutil.copytree(sample / "results", tmp_path / "results"))

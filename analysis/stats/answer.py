@@ -45,6 +45,7 @@ def beats_a_constant(c: Comparison, variant: Variant, metric: str, picked_from: 
 
     `picked_from` is the number of models among which the test split picked it.
     """
+    metric = "auroc" if metric == "specificity" else metric  # A constant has all the specificity, and finds no case.
     cell, constant = c.cell(variant, metric), c.cell(variant, f"majority_{metric.removeprefix('corrected_')}")
     if isinstance(cell, str) or isinstance(constant, str) or (p_value := lead_p_value(cell, constant)) is None:
         return None
@@ -182,8 +183,20 @@ class Answer:
         if self.people:
             said = [self._real_answers(self.people), self._at_the_threshold(), self._comparisons(self.people)]
         else:
-            said = [self._perfect_expert(), self._at_the_threshold()]
+            said = [self._perfect_expert(), self._at_the_threshold(), self._weighed_labels()]
         return list(filter(None, said))
+
+    def _weighed_labels(self) -> str:
+        """Set the chosen model beside the control, with both asking and weighing in the same way."""
+        probes = [v for v in self.c.best_per_model if v.model == "probe" != self.model.model]
+        curves = [self._curve(variant, "interview") for variant in (self.model, *probes[:1])]
+        if len(curves) < 2 or not all(map(len, curves)):
+            return ""
+        few = min(_A_FEW, *(curve.index[-1] for curve in curves))
+        ours, control = (curve[few] for curve in curves)
+        return (
+            f"Weighed as its export does, {few} answers give {ours:.1f}%, and {control:.1f}% with a mere linear probe."
+        )
 
     def _at_the_threshold(self) -> str:
         """For two classes, what all of those answers do to the two kinds of error."""

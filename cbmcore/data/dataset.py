@@ -242,7 +242,9 @@ class Dataset:
     @property
     def rule_key(self) -> str:
         """A key of what the decision rule of two classes is set for. Empty for any other target."""
-        return digest(self.positive, self.wanted_sensitivity) if len(self.target.values) == 2 else ""
+        if len(self.target.values) != 2:
+            return ""
+        return digest(self.positive, self.wanted_sensitivity) if self.wanted_sensitivity else "balanced"
 
     @cached_property
     def subject_hashes(self) -> Array | None:

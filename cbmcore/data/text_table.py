@@ -88,7 +88,7 @@ def check_size(what: object, rows: int, columns: int) -> None:
 
 
 def either(names: Sequence[str]) -> str:
-    return " or ".join(f"'{name}'" for name in names)
+    return " or ".join(f"'{name}'" for name in names[:4])
 
 
 def _filled(row: list[str]) -> int:

@@ -104,8 +104,9 @@ OF_PARTS = {
     "operating_point": About(
         """Every replicate with two classes gets these. The class that matters is `data.positive`. A sample is flagged
         if its calibrated risk exceeds `threshold`, and every other metric of the run counts that as its answer. The
-        threshold is set on validation: to keep the promise of `data.sensitivity` if you give one, and otherwise for the
-        best balanced accuracy. `calibration_slope` is that of a logistic regression of the class on the log odds, and
+        threshold is set on validation: to keep the promise of `data.sensitivity` if you give one, and otherwise to the
+        class's rate, which is best for balanced accuracy if the risks are true.
+        `calibration_slope` is that of a logistic regression of the class on the log odds, and
         `calibration_intercept` is fitted with that slope held at 1. The predictive values hold only where the class is
         as common as in your test split.""",
         r"\text{sensitivity} = P(\text{flagged} \mid \text{positive}), \quad "

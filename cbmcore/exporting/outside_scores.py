@@ -72,7 +72,7 @@ def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Outsi
         ScoredSamples.of(seen, [*measurements, *_of_comparators(seen)]),
         is_unfamiliar.cpu().numpy(),
         {picture["series"]: (picture["x"], picture["y"]) for picture in pictures},
-        _effect_of_answers(model, seen),
+        _effect_of_answers(model, seen, is_unfamiliar),
         notes,
     )
 
@@ -99,14 +99,14 @@ def _of_comparators(seen: Observed) -> Iterator[Measurement]:
         yield Measurement(comparator_metric(name, "auroc"), best.level, best.value, best.scores)
 
 
-def _effect_of_answers(model: Predictor, seen: Observed) -> EffectOfAnswers | None:
+def _effect_of_answers(model: Predictor, seen: Observed, is_unfamiliar: Tensor) -> EffectOfAnswers | None:
     if model.no_corrections or not seen.model.is_classifier or not seen.truth.known.any():
         return None
     deployed, answers = model.deployed, in_the_models_order(seen, peoples_answers(seen.dataset))
 
     def is_right(of_one_person: Tensor) -> Tensor:
         output = seen.map(deployed.answering.output, of_one_person)
-        return (deployed.decision(output, of_one_person).labels == seen.truth.target).double()
+        return ((deployed.decision(output, of_one_person).labels == seen.truth.target) & ~is_unfamiliar).double()
 
     has_answers = ~answers.isnan().all(2)
     by_person = torch.stack(list(map(is_right, answers.unbind(1))), 1)

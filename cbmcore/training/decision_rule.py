@@ -64,7 +64,12 @@ class DecisionRule:
         """Fit it to validation's logits [N, 2] without corrections. `subjects` counts those of the positive samples."""
         own, is_positive = margins(output, positive), target == positive
         slope, intercept = fit_line(own, is_positive)
-        threshold = choose_threshold(slope * own + intercept, is_positive, sensitivity, subjects)
+        if sensitivity is not None:
+            threshold = choose_threshold(slope * own + intercept, is_positive, sensitivity, subjects)
+        else:
+            # With true risks, their mean is the best threshold for balanced accuracy. It varies far less with the
+            # sample than the one that happens to do best on it.
+            threshold = is_positive.double().mean().logit(1e-9).item() if own.std() > 0 else 0.0
         return cls(positive, slope, intercept, slope, intercept, threshold)
 
     @property

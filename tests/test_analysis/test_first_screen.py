@@ -46,14 +46,11 @@ def stored(results, run_id):
     return results.metrics.query("run_id == @run_id and split == 'test'").set_index("metric").value
 
 
-def test_the_scores_are_scikit_learns_at_the_threshold_that_is_best_on_validation(screened):
+def test_the_scores_are_scikit_learns_at_a_threshold_of_validations_rate(screened):
     _, results = screened
     for run_id in results.runs.query("arm != 'untrained'").run_id:
         ours, (scores, ill, _) = stored(results, run_id), chances(results, run_id, "val")
-        alarms, found, _ = metrics.roc_curve(ill, scores)
-        assert metrics.balanced_accuracy_score(ill, scores > ours.threshold) == pytest.approx(
-            (1 + max(found - alarms)) / 2
-        )
+        assert [ours.threshold, scores.mean()] == pytest.approx([ill.mean()] * 2)
         scores, ill, _ = chances(results, run_id, "test")
         flagged = scores > ours.threshold
         expected = {

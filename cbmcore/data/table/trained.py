@@ -46,7 +46,8 @@ class Trained:
             return [*columns_in(stored.image or "")[:1], "image", "path", "file_name", "filename"]
         if self.reads == "text":
             return [*self.input_names, "text"]
-        return [prefix + name for name in (*stored.features, *self.input_names) for prefix in ("", FEATURE)]
+        names = [*stored.features, *self.input_names]
+        return list(dict.fromkeys([*names, *(FEATURE + name for name in names if not fold(name).startswith(FEATURE))]))
 
     def adapted(self, given: Description, samples: Samples, root: Path) -> Description:
         """Fill in what the new data's description leaves unsaid, as far as its table has those columns."""

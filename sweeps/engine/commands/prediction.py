@@ -92,7 +92,10 @@ def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
         return
     if threshold := found.prediction.threshold:
         say(f"{threshold} This one has {found.prediction.probabilities[threshold.positive]:.1%}.")
-    for side, concepts in (("For", found.supporting), ("Against", found.opposing)):
+    sides = {"For": found.supporting, "Against": found.opposing}
+    if not any(sides.values()):
+        say("This model doesn't say which concepts speak for its answer.")
+    for side, concepts in sides.items() if any(sides.values()) else ():
         listed = concepts if wanted.all_concepts else concepts[:_IN_A_CELL]
         say(f"{side}: {'; '.join(map(_reason, listed)) or 'no concept'}")
     for name, value in found.correction.items():

@@ -47,12 +47,13 @@ class Requester:
     """Its `rule_key`."""
 
     def key(self, part: Part, repeats: int) -> PartKey:
+        names_the_positive_class = bool(self.rule) and part.is_curve
         return PartKey(
             version=part.version_for(self.model),
             code=", ".join(filter(None, dict.fromkeys(map(self.code.key_of, part.own_functions)))),
             repeats=repeats if part.is_random else 0,
             costs=digest(self.costs) if self.costs and part.is_curve else "",
-            names=self.names if part.stores_names else "",
+            names=self.names if part.stores_names or names_the_positive_class else "",
             people=self.people if part.reads_people else "",
             rule="" if part.reads_representation else self.rule,
         )

@@ -28,7 +28,7 @@ from cbmcore.training.operating_threshold import check_validation
 from cbmcore.training.revisions import revision_tags, training_version
 from sweeps.engine.planning import arms, grid
 from sweeps.engine.planning.commands import repeat_command
-from sweeps.engine.planning.evaluation_checks import EvaluationChecks, check_objectives, unmet_by
+from sweeps.engine.planning.evaluation_checks import EvaluationChecks, check_augmentation, check_objectives, unmet_by
 from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.job import Dispatch, Job, RunFacts, evaluation_of, split_config
 from sweeps.engine.planning.options import Options
@@ -157,6 +157,7 @@ class Plan:
                 self._leave_out(point.arm.name, str(error))
                 continue
             if (setup := self._checked[point].corners[0]).dataset is not None:
+                check_augmentation(point, setup.config)
                 checks.check(point.arm, evaluation_of(point.values), setup.config, setup.dataset)
             other = first_arm.setdefault(self.search_id(point), point.arm.name)
             if other != point.arm.name:

@@ -11,7 +11,7 @@ import cbmcore
 from cbmcore import UserError
 from cbmcore.data.inputs import open_image
 
-from support import blobs, invoke, noise, photo_table
+from support import blobs, invoke, noise, photo_table, sweep_here
 
 RNG = np.random.default_rng(0)
 ROWS = np.arange(200)
@@ -197,6 +197,11 @@ def test_a_file_name_matches_in_either_unicode_form(tmp_path):
     table = photo_table(tmp_path, "cafe\u0301")
     table.write_text(table.read_text().replace("e\u0301", "é"))
     assert len(cbmcore.load("table", table)) == 96
+
+
+def test_a_frozen_backbone_is_not_augmented(tmp_path):
+    with pytest.raises(UserError, match="a frozen backbone isn't augmented"):
+        sweep_here("custom", tmp_path, data=photo_table(tmp_path), grid={"train.augment": ["none", "flip"]})
 
 
 def test_describe_and_rank_honour_the_keys_that_choose_rows(table):
