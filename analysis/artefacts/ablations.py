@@ -1,10 +1,11 @@
 """Paired differences: between configs that differ in one key, and between the combined model and its parents."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 from analysis.artefacts.kinds import Artefact, table
-from analysis.stats.cells import Cell, Difference
+from analysis.stats.cells import Difference
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant, describe
 
@@ -67,11 +68,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
                 )
                 for k in child.levels[:-1][:2]
             }
-            times = (
-                Cell({i: seconds[i] for i in variant.run_ids}, 1, seed_of=c.seed_of, is_of_samples=False)
-                for variant in (child, parent)
-            )
-            return corrected | _differences(c, child, parent) | {"Training seconds": Difference.paired(*times)}
+            # The runs of a pack share one timing, so these are no replicates, and get no interval.
+            of_child, of_parent = (fmean(seconds[i] for i in variant.run_ids) for variant in (child, parent))
+            return corrected | _differences(c, child, parent) | {"Training seconds": f"{of_child - of_parent:+z.1f}"}
 
         columns = {f"Less {parent.label}": column(parent) for parent in parents}
         rows = [

@@ -1,6 +1,7 @@
 """Giving each run of a pack the random numbers that it would have drawn alone."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from cbmcore.base.device import seed_device
+from cbmcore.training.stacked_ops import outside_vmap
 
 _FROM_A_SHAPE = {torch.rand, torch.randn, torch.randint, torch.randperm}
 _LIKE_A_TENSOR = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
@@ -17,7 +19,7 @@ _LIKE_A_TENSOR = {torch.rand_like: torch.rand, torch.randn_like: torch.randn}
 class OwnDraws(TorchFunctionMode):
     """Within `vmap`, makes each random call once for each run, from that run's own state of the generator.
 
-    A call that isn't listed here gives all runs one draw. A pack finds that out in its trial step.
+    A model that packs makes no random call but those listed here.
     """
 
     def __init__(self, device: torch.device, seeds: Sequence[int]) -> None:
@@ -44,8 +46,8 @@ class OwnDraws(TorchFunctionMode):
             values, rates = arguments[0], self.numbers.get(id(keywords["p"])) or [keywords["p"]] * len(self._states)
             if not any(rates):
                 return values
-            ones = torch.ones(values.shape, dtype=values.dtype, device=values.device)
-            return values * self._for_each(lambda run: F.dropout(ones, rates[run]), is_alike=len(set(rates)) == 1)
+            ones = partial(torch.ones, values.shape, dtype=values.dtype, device=values.device)
+            return values * self._for_each(lambda run: F.dropout(ones(), rates[run]), is_alike=len(set(rates)) == 1)
         return function(*arguments, **keywords)
 
     def _state(self) -> Tensor:
@@ -60,7 +62,8 @@ class OwnDraws(TorchFunctionMode):
                 torch.cuda.set_rng_state(state, self._device)
             else:
                 torch.set_rng_state(state)
-            drawn.append(draw(run))
+            with outside_vmap():  # Within it, dropout on CUDA has another kernel, which draws other numbers.
+                drawn.append(draw(run))
             self._states[run] = self._state()
             if self._is_one_seed:
                 self._states = [self._states[0]] * len(self._states)

@@ -6,23 +6,22 @@ the batches and the noise that it would see alone, so its weights differ from th
 
 import math
 import time
-import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, vmap
 
-from cbmcore.base.device import denormals_flushed, seed_device
+from cbmcore.base.device import denormals_flushed
 from cbmcore.base.progress import PULSE
 from cbmcore.base.section import Section
 from cbmcore.models.parts.batch import Batch
 from cbmcore.models.protocol import Step
 from cbmcore.training.loop import Epoch, EpochPlan, Trainer, mean_losses
 from cbmcore.training.own_draws import OwnDraws
+from cbmcore.training.packable import pack_key
 from cbmcore.training.run import Run
 from cbmcore.training.stacked_ops import StackedOps
 
@@ -108,7 +107,7 @@ class Pack:
             if is_one_seed:
                 inputs, batch = self._feed.select(plans[0].batches[number])
                 data = [inputs, *batch]
-            else:  # Each has another `draw`. A model that reads it fails its trial step.
+            else:  # Each has another `draw`, which no model that packs reads.
                 inputs, batch = self._feed.select(torch.cat([plan.batches[number] for plan in plans]))
                 data, step = [t.unflatten(0, (len(plans), -1)) for t in (inputs, *batch)], step._replace(draw=math.nan)
             yield together(step, self._stacked | buffers, self._tensors, self._members, *data)
@@ -134,48 +133,24 @@ class Pack:
         for trainer, of_run in zip(self.trainers, means, strict=True):
             trainer.packed_epoch = Epoch(trainer.done + 1, mean_losses(terms, of_run), seconds)
 
-    def passes_a_trial_step(self) -> bool:
-        """Whether each run has the loss terms that it has alone, and a step changes nothing but gradients."""
-        plans, alone, is_changed = self._plans(), [], False
-        for network, plan in zip(self._networks, plans, strict=True):
-            buffers, numbers = [buffer.clone() for buffer in network.buffers()], _numbers(network)
-            inputs, batch = self._feed.select(plan.batches[0])
-            seed_device(self._device, plan.seed)
-            alone.append(torch.stack(list(network.train()(inputs, "inputs", batch, plan.steps[0]).values())).detach())
-            for buffer, before in zip(network.buffers(), buffers, strict=True):
-                is_changed |= not buffer.equal(before)
-                buffer.copy_(before)
-            if is_changed or numbers != _numbers(network):
-                return False
-        packed = torch.stack(list(next(self._steps(plans)).values()), 1)
-        torch.autograd.grad(
-            packed.sum(), [stacked for stacked in self._stacked.values() if stacked.requires_grad], allow_unused=True
-        )
-        return torch.allclose(packed, torch.stack(alone), rtol=1e-5, atol=1e-6)
-
 
 def can_be_packed(trainer: Trainer) -> bool:
     """Whether its next epoch is one that a pack could train."""
-    first, is_plain = trainer.phases[0], trainer.run.network.backbone is None and trainer.config.accumulation == 1
-    return is_plain and trainer.done < first.epochs and (first.starts_at, first.split) == ("inputs", "train")
+    return trainer.done < trainer.phases[0].epochs and pack_key(trainer.run.config.dotted()) is not None
 
 
 def packs_of(trainers: Sequence[Trainer]) -> list[Pack]:
-    """One pack of them all if that works, and otherwise one for each config. A run that is in none trains alone.
+    """The packs that these runs form. A run that is in none trains alone."""
+    packable = [trainer for trainer in trainers if can_be_packed(trainer)]
+    alike = _grouped(packable, lambda run: (pack_key(run.config.dotted()), tuple(run.order)))
+    return [Pack(members) for group in alike for members in _by_seed_if_faster(group) if len(members) > 1]
 
-    Runs of one seed share their batches and their noise. On a CPU that saves more than a larger pack would.
-    """
-    if len(trainers) < 2:
-        return []
+
+def _by_seed_if_faster(trainers: list[Trainer]) -> list[list[Trainer]]:
+    """Runs of one seed share their batches and their noise. On a CPU that saves more than a larger pack would."""
     by_seed = _grouped(trainers, lambda run: run.seed)
-    if trainers[0].run.device.type == "cpu" and 1 < len(by_seed) <= len(trainers) / _ENOUGH_OF_A_SEED:
-        return [pack for group in by_seed for pack in packs_of(group)]
-    if all(np.array_equal(trainer.run.order, trainers[0].run.order) for trainer in trainers):
-        with warnings.catch_warnings(action="ignore"), suppress(Exception):  # Such as from control flow on a value.
-            if (pack := Pack(trainers)).passes_a_trial_step():
-                return [pack]
-    by_config = _grouped(trainers, lambda run: repr(run.config.model))
-    return [pack for group in by_config if len(by_config) > 1 for pack in packs_of(group)]
+    is_faster = trainers[0].run.device.type == "cpu" and len(by_seed) <= len(trainers) / _ENOUGH_OF_A_SEED
+    return by_seed if is_faster else [trainers]
 
 
 def _grouped(trainers: Sequence[Trainer], key: Callable[[Run], Hashable]) -> list[list[Trainer]]:

@@ -11,6 +11,7 @@ from cbmcore.data.dataset import ENOUGH_KNOWN, Dataset
 from cbmcore.data.inputs import ImageFiles, Texts, Vectors
 from cbmcore.data.ordering import is_reordered_by_gaps
 from cbmcore.models.baselines.hard import Hard
+from cbmcore.models.baselines.intcem import IntCem
 from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.cbm import BottleneckConfig
 from cbmcore.models.parts import hub_encoders
@@ -75,6 +76,12 @@ def _has_deep_or_paged_images(config: RunConfig, dataset: Dataset) -> bool:
     )
 
 
+def _was_packed_without_proof(config: RunConfig, dataset: Dataset) -> bool:
+    is_own = bool(config.model.extra_loss) or not config.model_type.__module__.startswith("cbmcore.")
+    is_short_intcem = config.model_type is IntCem and config.concept_count(dataset) <= 2
+    return bool(config.backbone.frozen) and (is_own or is_short_intcem)
+
+
 # Entries with a tag are never removed or reordered. A change that every config of a model feels raises that model's
 # `training_version` instead.
 REVISIONS = (
@@ -115,6 +122,7 @@ REVISIONS = (
     Revision(
         "identical inputs and near copies stay in one split", lambda _, dataset: dataset.has_copies, changes_data=True
     ),
+    Revision("a model whose training a pack may change is trained alone", _was_packed_without_proof),
     Revision("deep pixels and all pages of an image are read", _has_deep_or_paged_images, changes_data=True),
 )
 

@@ -4,10 +4,11 @@ torch's own rules copy a shared input for every run, transpose each weight's gra
 dozen passes. Each rule here gets the runs' stacked tensors, with the runs first, and gives the same values.
 
 This is the one module that uses private names of torch. The public way, an `autograd.Function` with a `vmap` method,
-costs more than the rules save. If those names change, a pack fails its trial step and its runs train alone.
+costs more than the rules save. If those names change, a pack fails, and a sweep then trains its runs alone.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.overrides import TorchFunctionMode
+
+
+def outside_vmap() -> AbstractContextManager[object]:
+    """Within this, torch picks the kernels that it would pick for a run alone."""
+    return temporarily_pop_interpreter_stack()
 
 
 def _linear(inputs: Tensor, weights: Tensor, biases: Tensor) -> Tensor:
@@ -51,7 +57,7 @@ class StackedOps(TorchFunctionMode):
     def _by_rule(self, rule: Callable[..., Tensor], tensors: Sequence[Tensor]) -> Tensor:
         level = torch._C._functorch.current_level()
         stacks = [torch._C._functorch._remove_batch_dim(tensor, level, self._runs, 0) for tensor in tensors]
-        with temporarily_pop_interpreter_stack():  # Or torch would still take the loss apart.
+        with outside_vmap():  # Or torch would still take the loss apart.
             result = rule(*stacks)
         return torch._C._functorch._add_batch_dim(result, 0, level)
 

@@ -3,6 +3,7 @@
 import math
 from itertools import islice
 
+from cbmcore.training.packable import pack_key
 from sweeps.engine.planning.job import Job
 from sweeps.engine.scheduling.schedule import Schedule, State
 
@@ -11,13 +12,9 @@ _BYTES_ON_A_CPU, _LARGEST_ON_A_CPU, _BYTES_ON_A_GPU = 24e6, 2.5e6, 1e9
 _LOOKED_AT = 500
 
 
-def pack_key(job: Job) -> tuple[object, ...]:
+def _key(job: Job) -> tuple[object, ...]:
     """Jobs with one key differ only in their seed, their rates and the weights of their losses."""
-
-    def may_differ(key: str, value: object) -> bool:
-        return key == "model.level_weights" or (isinstance(value, float) and key.startswith(("model.", "train.")))
-
-    return job.facts.data_fingerprint, *(item for item in job.config.items() if not may_differ(*item))
+    return job.facts.data_fingerprint, pack_key(job.config)
 
 
 class Packer:
@@ -31,7 +28,7 @@ class Packer:
         """The sizes of the next packs, which are equal so that the workers end together."""
 
     def _can_pack(self, job: Job) -> bool:
-        return job.config["backbone.frozen"] and self._most.get(job.run_id) != 1 and self._schedule.trains(job)
+        return pack_key(job.config) is not None and self._most.get(job.run_id) != 1 and self._schedule.trains(job)
 
     def pack_for(self, job: Job, workers: int, checkpoint_bytes: int | None, on_gpu: bool) -> list[Job]:
         """The job, and any companions. Without a rehearsal's measure of its size, it has none."""
@@ -46,9 +43,9 @@ class Packer:
             self._wave = [math.ceil(pending / (workers * math.ceil(pending / (most * workers))))] * workers
         size = min(self._wave.pop(), most)
         schedule.ask_along_with(job, size)
-        key, ready = pack_key(job), [run.job for run in islice(schedule.runs_in(State.READY), _LOOKED_AT)]
+        key, ready = _key(job), [run.job for run in islice(schedule.runs_in(State.READY), _LOOKED_AT)]
         ready.sort(key=lambda other: (other.labels.seed != job.labels.seed, other.labels.seed))  # Those pack best.
-        companions = (other for other in ready if other is not job and pack_key(other) == key and self._can_pack(other))
+        companions = (other for other in ready if other is not job and _key(other) == key and self._can_pack(other))
         return [job, *islice(companions, size - 1)]
 
     def failed(self, run_ids: list[str], size: int, for_memory: bool) -> None:
