@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs test test-slow test-gpu test-cluster test-install bench
+.PHONY: demo docs test test-slow test-gpu test-cluster test-install test-oldest bench
 
 demo: .venv/ready
 	$(BIN)/cbmsweep run demo --preset quick
@@ -36,6 +36,17 @@ test-cluster: .venv/ready-dev
 
 test-install: .venv/ready-dev
 	$(BIN)/pytest tests/manual/install.py
+
+# The lowest version that each range in pyproject.toml allows. OLDEST_PYTHON may name an older 3.11 than this one.
+OLDEST_PYTHON ?= $(PYTHON)
+QUICK_TESTS := tests/test_stored_formats.py tests/test_cbmcore/data tests/test_cbmcore/exporting \
+	tests/test_cbmcore/training/test_pack.py tests/test_cbmcore/models/test_backbones.py \
+	tests/test_cbmcore/models/test_encoders.py tests/test_analysis/test_one_rule.py tests/test_environment.py
+test-oldest: .venv/ready-dev
+	$(BIN)/uv venv -q --allow-existing --python $(OLDEST_PYTHON) .venv/oldest
+	$(BIN)/uv pip install -q --exact --python .venv/oldest --resolution lowest-direct \
+		-e '.[clip,hf,medical,onnx,serve]' 'pytest>=8.3' 'pytest-xdist>=3.6'
+	.venv/oldest/bin/pytest -n 2 -m "not slow" $(QUICK_TESTS)
 
 bench: .venv/ready-bench
 	$(BIN)/python -m benchmarks $(ONLY)

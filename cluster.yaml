@@ -38,23 +38,32 @@ available_node_types:
       InstanceType: g5.2xlarge
       InstanceMarketOptions: {MarketType: spot}
 
+# Not all of `.`: Ray hashes every file below a mount, also those that rsync leaves out. Add your own studies here.
 file_mounts:
-  ~/cbmsweep: .
-rsync_exclude: ["**/.git", "**/.venv", "**/results", "**/__pycache__"]
-rsync_filter: [.gitignore]
+  ~/cbmsweep/analysis: analysis
+  ~/cbmsweep/cbmcore: cbmcore
+  ~/cbmsweep/examples: examples
+  ~/cbmsweep/sweeps: sweeps
+  ~/cbmsweep/constraints.txt: constraints.txt
+  ~/cbmsweep/pyproject.toml: pyproject.toml
+  ~/cbmsweep/LICENSE: LICENSE
+  ~/cbmsweep/README.md: README.md
+rsync_exclude: ["**/__pycache__"]
 cluster_synced_files: []
 
 setup_commands:
-  # A new machine is still updating itself, and holds apt's locks.
-  - sudo timeout 600 sh -c 'until apt-get update -q && apt-get install -qy nfs-common python3-venv tmux; do sleep 5; done'
+  # A new machine is still updating itself, and holds apt's locks. train.compile needs gcc and Python's headers.
+  - >-
+    sudo timeout 600 sh -c 'until apt-get update -q &&
+    apt-get install -qy build-essential nfs-common python3-dev python3-venv tmux; do sleep 5; done'
   # EDIT: an EFS file system whose mount targets are in that security group. It holds the data and the results.
   - >-
     sudo mkdir -p /mnt/shared && (mountpoint -q /mnt/shared ||
     sudo mount -t nfs4 -o nfsvers=4.1,hard,lookupcache=positive fs-00000000000000000.efs.us-east-1.amazonaws.com:/ /mnt/shared)
   - sudo chown "$USER" /mnt/shared && mkdir -p /mnt/shared/results
   - ln -sfn /mnt/shared/results ~/cbmsweep/results && ln -sfn /mnt/shared/results ~/results
-  # CLIP's rounding differs between a CPU and a GPU, so all nodes share one copy of its labels.
-  - mkdir -p /mnt/shared/results/.clip ~/.cache/cbmsweep && ln -sfn /mnt/shared/results/.clip ~/.cache/cbmsweep/clip
+  # The head downloads each dataset and each encoder once, for all nodes.
+  - grep -q CBMSWEEP_DOWNLOADS ~/.bashrc || echo 'export CBMSWEEP_DOWNLOADS=/mnt/shared/downloads HF_HUB_CACHE=/mnt/shared/hub' >> ~/.bashrc
   - test -d ~/venv || python3 -m venv ~/venv
   - cd ~/cbmsweep && ~/venv/bin/pip install -q -c constraints.txt -e '.[clip,hf,watch]' boto3
   - grep -q venv/bin/activate ~/.bashrc || echo 'source ~/venv/bin/activate' >> ~/.bashrc

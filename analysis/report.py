@@ -50,12 +50,17 @@ def main(arguments: list[str] | None = None) -> int:
         only = asked.results[0] if len(asked.results) == 1 else "results"
         out = Folder(asked.out) if asked.out else Folder(only).below("report")
         results = load_for_report(asked.results, asked.all_runs, asked.every_config)
-        shared = for_sharing(results, [str(Folder(location)) for location in asked.results], asked.samples)
-        notices = results.problems + results.notices + write_report(shared, out, asked.overwrite)
+        notices = results.problems + results.notices
+        if asked.samples:
+            from analysis.samples import with_samples
+
+            results = with_samples(results, notices)
+        shared = for_sharing(results, [str(Folder(location)) for location in asked.results])
+        notices.extend(write_report(shared, out, asked.overwrite))
     except UserError as error:
         print(f"Error: {error}", file=sys.stderr)
         return 2
-    for notice in notices:
+    for notice in dict.fromkeys(notices):
         print(f"Note: {notice}")
     print(f"Wrote {out}/index.html")
     return 0

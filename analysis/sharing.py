@@ -10,12 +10,12 @@ from cbmcore.base.privacy import PATH, is_path, shareable, unmarked
 from cbmcore.store.results import StoredResults
 
 
-def for_sharing(results: StoredResults, locations: list[str], with_samples: bool) -> StoredResults:
-    """The results without absolute paths. Without samples, they also lack the user's file names, images and texts.
+def for_sharing(results: StoredResults, locations: list[str]) -> StoredResults:
+    """The results without absolute paths. Unless they show samples, they also lack the user's file names.
 
     `locations` are the folders that the results were read from.
     """
-    runs, shown = results.runs.copy(), unmarked if with_samples else str
+    runs, shown = results.runs.copy(), unmarked if results.shows_samples else str
     for column in (column for column in runs if "." in column or column == "data_path"):
         paths = sorted(filter(is_path, runs[column].dropna().unique()))
         if paths:  # Numbered, so that configs which differ in a file still do.
@@ -37,7 +37,7 @@ def for_sharing(results: StoredResults, locations: list[str], with_samples: bool
         for name, record in results.records.items()
     }
     problems, notices = (list(map(without_folders, texts)) for texts in (results.problems, results.notices))
-    return replace(results, runs=runs, records=records, problems=problems, notices=notices, shows_samples=with_samples)
+    return replace(results, runs=runs, records=records, problems=problems, notices=notices)
 
 
 def _cause(error: str | None, status: str) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from cbmcore.base.device import best_device, resolve_precision
+from cbmcore.base.device import best_device, fine_tuning_precision
 from sweeps.engine.cluster import local_capacity
 
 NAMES = [
@@ -38,8 +38,7 @@ if __name__ == "__main__":
     if strangers := set(sys.argv[1:]) - set(NAMES):
         sys.exit(f"Unknown benchmark {', '.join(strangers)}. Choose from: {', '.join(NAMES)}.")
     print(
-        f"{platform.machine()}, {local_capacity()}, torch {torch.__version__}, "
-        f"{resolve_precision('auto', best_device())}"
+        f"{platform.machine()}, {local_capacity()}, torch {torch.__version__}, {fine_tuning_precision(best_device())}"
     )
     threads = torch.get_num_threads()
     for name in sys.argv[1:] or NAMES:

@@ -1,7 +1,15 @@
 """Concept bottleneck models, their data and their metrics. The names in `__all__` are the public interface."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+if sys.platform == "win32":
+    raise ImportError(
+        "cbmsweep doesn't run on Windows itself. Install it in WSL: run `wsl --install`, and clone it there."
+    )
+
+__version__ = "0.1.0"
 
 if TYPE_CHECKING:
     from cbmcore.api import *  # noqa: F403

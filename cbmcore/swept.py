@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, get_args
 from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError, unknown
 from cbmcore.base.registry import is_builtin
-from cbmcore.built_in import MODELS
+from cbmcore.built_in import MODELS, SOURCES
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, load_dataset
 from cbmcore.evaluation.correcting.corrections import mean_curve, policy_part
@@ -30,7 +30,7 @@ from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_row
 from cbmcore.store.rows import Row
 from cbmcore.store.schema import table_file, weights_file
-from cbmcore.training.config import RunConfig, section_types
+from cbmcore.training.config import RunConfig, section_types, within
 from cbmcore.training.run import Run
 
 if TYPE_CHECKING:
@@ -173,6 +173,14 @@ def _stored_in(results: "StoredResults", run_id: str) -> Stored:
     for entry in (entry for record in results.records.values() for entry in record.entries if entry.run_id == run_id):
         return Stored(folder, row | {"study": entry.labels.study, "arm": entry.labels.arm} | entry.fresh_columns)
     return Stored(folder, row)
+
+
+def data_of_run(results: "StoredResults", run_id: str) -> Dataset:
+    """Load a run's data. The run's model may be one of the user's that hasn't been imported."""
+    stored = _stored_in(results, run_id)
+    config = stored.config_for({"data.name": stored.row["data.name"], "model.name": "cbm"})
+    source = SOURCES[config["data.name"]].parse(within(config, "data"))
+    return planned_dataset(source, stored.row["data_path"], stored.row["data_fingerprint"])
 
 
 def find_run(location: Location, run_id: str) -> Stored:

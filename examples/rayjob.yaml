@@ -1,4 +1,4 @@
-# A sweep on Kubernetes, with the KubeRay operator: kubectl apply -f examples/rayjob.yaml
+# A sweep on Kubernetes, with the KubeRay operator 1.6 or later: kubectl apply -f examples/rayjob.yaml
 # Edit the two lines marked EDIT. The cluster starts without workers, and is deleted when the sweep ends.
 apiVersion: ray.io/v1
 kind: RayJob
@@ -12,6 +12,7 @@ spec:
   rayClusterSpec:
     rayVersion: 2.61.0
     enableInTreeAutoscaling: true
+    authOptions: {mode: token}  # KubeRay makes the token that Ray demands, and gives it to every pod.
     headGroupSpec:
       rayStartParams: {disable-usage-stats: "true"}
       template:
@@ -19,6 +20,8 @@ spec:
           containers:
             - name: head
               image: &image registry.example.com/cbmsweep:latest  # EDIT: an image with cbmsweep installed.
+              env:
+                - {name: CBMSWEEP_DOWNLOADS, value: /mnt/shared/downloads}
               resources:
                 limits: {cpu: "4", memory: 16Gi}
               volumeMounts: &mounts

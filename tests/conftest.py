@@ -127,3 +127,20 @@ def page(browser):
         context.on("weberror", lambda error: problems.append(error.error))
         yield context.new_page()
     assert problems == []
+
+
+@pytest.fixture
+def bucket(monkeypatch):
+    """The URI of a folder in a mock S3 server on loopback."""
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
+    for name, value in (keys | {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}).items():
+        monkeypatch.setenv(name, value)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = "127.0.0.1:{1}".format(*server.get_host_and_port())
+    boto3.client("s3", endpoint_url=f"http://{endpoint}").create_bucket(Bucket="results")
+    yield f"s3://test:hidden@results/sweep?endpoint_override={endpoint}&scheme=http&region=us-east-1"
+    server.stop()

@@ -19,8 +19,11 @@ _MOST_CONCEPTS = 6
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     by_arm = {}
     for variant in c.plotted_arms:
-        rows = c.results.read("mistakes", c.runs_with(variant, "mistakes")[:1])
+        run_ids = c.runs_with(variant, "mistakes")[:1]
+        rows = c.results.read("mistakes", run_ids)
         if len(rows):
+            if c.results.fetch_samples and variant.row["public_data"] is not True:
+                rows = c.results.fetch_samples(run_ids[0], rows)
             with_input = c.results.shows_samples or variant.row["public_data"] is True
             by_arm[variant.label] = [_mistake(row, with_input) for row in rows.astype(object).to_dict("records")]
     if by_arm:

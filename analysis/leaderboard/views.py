@@ -59,6 +59,8 @@ def _cell(entrant: Entrant, axis: str) -> Cell | str:
     values = {f"seed {i}": value for i, value in enumerate(entrant.scores[axis])}
     if NEVER in values.values():
         return "never" if set(values.values()) == {NEVER} else "not always"
+    if axis == "seconds":  # The runs of a pack share one time, so their spread says nothing.
+        values = {"mean": sum(values.values()) / len(values)}
     return Cell(values, AXES[axis].scale, AXES[axis].digits, shows_count=False)
 
 

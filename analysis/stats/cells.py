@@ -26,8 +26,6 @@ class Cell:
     seed_of: Mapping[str, int] = field(default_factory=dict)
     scores_of: Callable[[str], SampleScores | None] = field(default=lambda run_id: None, compare=False)
     """Gives a run's score on each test sample, if those were stored."""
-    is_of_samples: bool = True
-    """False for a value, such as a time, that other test samples wouldn't change."""
     p_value: float | None = None
     """Set on the best cell of a column: of its not being ahead of every other."""
     bold: bool = False
@@ -125,7 +123,7 @@ class Difference:
         mean = first.scale * by_seeds.mean
         if len(pairs) < 2:
             return cls(mean, None, None, ids)
-        complete = _with_samples(first, second, pairs) if first.is_of_samples else by_seeds
+        complete = _with_samples(first, second, pairs)
         half_width = first.scale * (complete or by_seeds).half_width
         return cls(mean, mean - half_width, mean + half_width, ids, complete.p_value if complete else None)
 

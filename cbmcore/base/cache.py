@@ -17,6 +17,9 @@ from cbmcore.base.arrays import Array
 from cbmcore.base.errors import UserError
 from cbmcore.base.progress import PULSE
 
+DOWNLOADS_VARIABLE = "CBMSWEEP_DOWNLOADS"
+PARTIAL_PREFIX = ".partial-"
+
 
 def cache_root() -> Path:
     return Path(os.environ.get("CBMSWEEP_CACHE") or Path.home() / ".cache" / "cbmsweep")
@@ -52,19 +55,30 @@ def _content(path: Path, stamp: object) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def downloads_root() -> Path:
+    """Where datasets are downloaded to. On a cluster it should be shared storage, so that one download serves all."""
+    return Path(os.environ.get(DOWNLOADS_VARIABLE) or cache_root() / "downloads")
+
+
 def cached(name: str, build: Callable[[Path], object]) -> Path:
-    """The path of entry `name`. If it is missing, one process builds it while the others wait."""
-    path = cache_root() / name
-    if not path.exists():
-        with locked(path):
-            if not path.exists():
-                partial = path.with_name(f".partial-{path.name}")
-                try:
-                    build(partial)
-                except BaseException:
-                    _remove(partial)
-                    raise
-                partial.replace(path)
+    """Return the path of the cache's entry `name`, after building it if it is missing."""
+    return built_once(cache_root() / name, build)
+
+
+def built_once(path: Path, build: Callable[[Path], object]) -> Path:
+    """Return the path. If it is missing, one process builds it under another name while the others wait."""
+    if path.exists():
+        return path
+    with locked(path):
+        if not path.exists():
+            partial = path.with_name(f"{PARTIAL_PREFIX}{path.name}")
+            _remove(partial)  # A killed process may have left it.
+            try:
+                build(partial)
+            except BaseException:
+                _remove(partial)
+                raise
+            partial.replace(path)
     return path
 
 

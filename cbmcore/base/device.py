@@ -1,5 +1,6 @@
 """Choosing the device and the precision. This file has the one private name of torch that we use."""
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -17,29 +18,50 @@ def seed_device(device: torch.device, seed: int) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def unusable_gpu() -> str | None:
-    """Why torch can't compute on a GPU here, if it can't."""
+def unusable_gpu(precision: str = "fp32") -> str | None:
+    """Say why torch can't compute on this machine's GPU at this precision, and what helps. None if it can."""
+    if torch.cuda.is_available():
+        name = torch.cuda.get_device_name()
+        major, minor = torch.cuda.get_device_capability()
+        built_for = [int(re.sub(r"\D", "", architecture)) for architecture in torch.cuda.get_arch_list()]
+        if built_for and 10 * major + minor < min(built_for):
+            return (
+                f"torch {torch.__version__} has no kernels for the {name}, of compute capability {major}.{minor}. "
+                "A newer driver won't help. Take a newer GPU, or a torch that is built for CUDA 12.6."
+            )
+        if precision == "bf16" and not is_native("bf16", torch.device("cuda")):
+            return f"The {name} has no bf16, which fine-tuning uses by default. Add --set train.precision=fp16."
     try:
         torch.ones(1, device="cuda").add_(1).item()
     except (AssertionError, RuntimeError) as error:  # A build without CUDA raises the former.
         build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
-        return f"torch {torch.__version__}, {build}, says: {str(error).splitlines()[0][:300]}"
+        cause = str(error).splitlines()[0][:300].rstrip(".")
+        return (
+            f"torch {torch.__version__}, {build}, says: {cause}. Update the node's NVIDIA driver, or install a torch "
+            "built for the CUDA version that nvidia-smi shows."
+        )
     return None
 
 
-def resolve_precision(precision: str, device: torch.device) -> str:
-    """`auto` is bf16 where the hardware computes it natively. Otherwise it is fp16 on a GPU, and fp32 on a CPU."""
-    if precision != "auto":
-        return precision
+def is_native(precision: str, device: torch.device) -> bool:
+    """Whether the hardware computes at this precision, as opposed to emulating it slowly."""
+    if precision == "fp32":
+        return True
     if device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+        return precision == "fp16" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "bf16" and torch.cpu._is_avx512_bf16_supported()
+
+
+def fine_tuning_precision(device: torch.device) -> str:
+    """Return what `train.precision=auto` means for a backbone that is trained on this device."""
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if is_native("bf16", device) else "fp16"
 
 
 def precision_on(device: torch.device, trained_in: str) -> str:
     """Return the precision for a trained model here. One that the hardware would only emulate gives way to fp32."""
-    is_native = trained_in == resolve_precision("auto", device) or (trained_in, device.type) == ("fp16", "cuda")
-    return trained_in if is_native else "fp32"
+    return trained_in if is_native(trained_in, device) else "fp32"
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[object]:

@@ -8,6 +8,10 @@ class UserError(ValueError):
     """Bad input. The message names the cause and the fix, and is shown without a traceback."""
 
 
+class Unavailable(UserError):
+    """A download that failed. It is no fault of a config, and may succeed later."""
+
+
 class ResultsError(UserError):
     """Results that can't be read or written. The message names the cause and the fix."""
 

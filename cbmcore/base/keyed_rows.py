@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from cbmcore.base.arrays import Array
-from cbmcore.base.cache import cache_root, cached_rows, locked, open_rows
+from cbmcore.base.cache import PARTIAL_PREFIX, cache_root, cached_rows, locked, open_rows
 
-_SMALL_FILE_BYTES = 256 * 2**20
+_MERGED_BYTES = 64 * 2**20
 
 
 class ScatteredRows:
@@ -45,12 +45,11 @@ class KeyedRows:
         return locked(self._folder)
 
     def _files(self) -> dict[Path, tuple[Array, Array]]:
+        """Open the folder's files, and let go of those that are gone, which frees their room on the disk."""
         with self.locked():
-            for path in (paths := sorted(self._folder.glob("[!.]*.npy"))):
-                if path not in self._opened:
-                    records = open_rows(path)
-                    self._opened[path] = records, np.array(records["key"])
-        return {path: self._opened[path] for path in paths}
+            paths = sorted(self._folder.glob("[!.]*.npy"))
+            self._opened = {path: self._opened.get(path) or _open(path) for path in paths}
+        return self._opened
 
     def has(self, keys: Sequence[str]) -> Array:
         """[N] whether each key has a row."""
@@ -69,13 +68,26 @@ class KeyedRows:
             Path(f"{path}.lock").unlink(missing_ok=True)
 
     def merge(self) -> None:
-        """Join the small files. A process that has one of them open can go on reading it."""
+        """Join the small files, a few at a time so that it needs little room, and delete what killed writers left.
+
+        A process that has one of the small files open can go on reading it.
+        """
         with self.locked():
-            small = {path: rows for path, (rows, _) in self._files().items() if rows.nbytes < _SMALL_FILE_BYTES}
-            if len(small) > 1:
-                self._write(list(small.values()))
-                for path in small:
+            for leftover in [*self._folder.glob(f"{PARTIAL_PREFIX}*"), *self._folder.glob("*.lock")]:
+                leftover.unlink()
+            group = self._next_to_merge()
+            while len(group) > 1:
+                self._write([self._opened[path][0] for path in group])
+                for path in group:
                     path.unlink()
+                group = self._next_to_merge()
+
+    def _next_to_merge(self) -> list[Path]:
+        """Return the smallest files, as many as fit into one merged file."""
+        sizes = {path: records.nbytes for path, (records, _) in self._files().items()}
+        by_size = sorted(sizes, key=sizes.__getitem__)
+        totals = np.cumsum([sizes[path] for path in by_size])
+        return by_size[: int((totals <= _MERGED_BYTES).sum())]
 
     def rows(self, keys: Sequence[str]) -> ScatteredRows:
         """The rows of these keys, which must all be here."""
@@ -85,6 +97,11 @@ class KeyedRows:
         positions = order[np.searchsorted(stored, _as_numbers(keys), sorter=order)]
         file_of_row = np.searchsorted(starts, positions, side="right") - 1
         return ScatteredRows(list(files), file_of_row, positions - starts[file_of_row])
+
+
+def _open(path: Path) -> tuple[Array, Array]:
+    records = open_rows(path)
+    return records, np.array(records["key"])
 
 
 def _as_numbers(keys: Sequence[str]) -> Array:

@@ -64,8 +64,8 @@ class TrainConfig(Section):
     augment: Literal["none", "flip", "crop"] = "none"
     """Augmentation while a backbone trains. `flip`: colour jitter and flips. `crop`: also random resized crops."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """Precision of a pretrained backbone; the rest is always fp32. `auto` is bf16 where the hardware has it, else fp16
-    with loss scaling on a GPU, else fp32."""
+    """Precision of a pretrained backbone; the rest is always fp32. `auto` is bf16 for fine-tuning on GPUs, and
+    otherwise fp32. `fp16` uses loss scaling."""
     compile: bool = False
     """Pass a trained backbone through `torch.compile`."""
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from cbmcore.base.arrays import Array
 from cbmcore.base.cache import cached_rows, digest, file_digest
 from cbmcore.base.device import best_device
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import Unavailable, UserError
 from cbmcore.data.files import read_lines
 from cbmcore.data.images import Preprocessing, pil_chunks
 from cbmcore.data.inputs import Fit, Inputs, Texts, Vectors
@@ -19,6 +20,8 @@ from cbmcore.data.inputs import Fit, Inputs, Texts, Vectors
 Architecture = dict[str, Any]
 """The arguments of open_clip's `CLIP` that shape its image tower."""
 _NO_TEXT_TOWER = {"context_length": 1, "vocab_size": 1, "width": 1, "heads": 1, "layers": 1}
+ROUNDING_MARGIN = 1e-5
+"""Well above the error of a cosine that is computed in single precision."""
 _FITS: dict[str, Fit] = {"shortest": "crop", "squash": "stretch"}
 
 
@@ -27,32 +30,54 @@ def read_phrases(path: Path) -> list[str]:
     return read_lines(path, str)
 
 
-def similarities(inputs: Inputs, phrases: list[str], clip: str) -> Array:
-    """[N, phrases] cosines. `clip` is `ARCHITECTURE/WEIGHTS`, or a folder in open_clip's format."""
+def similarities(inputs: Inputs, phrases: list[str], clip: str, dtype: torch.dtype = torch.float32) -> Array:
+    """Return the cosines [N, phrases]. `clip` is `ARCHITECTURE/WEIGHTS`, or a folder in open_clip's format."""
     if isinstance(inputs, Vectors | Texts):
         raise UserError("CLIP needs images, and this dataset has feature columns. Give model.similarities.")
 
     @torch.no_grad()
     def chunks() -> Iterator[Array]:
+        device = best_device()
         model, preprocess, _ = _load(clip)
-        model.to(device := best_device())
+        model.to(device, dtype)
         for images in pil_chunks(inputs, "Encoding images with CLIP"):
-            pixels = torch.stack([preprocess(image) for image in images]).to(device)
-            yield model.encode_image(pixels, normalize=True).float().cpu().numpy()
+            pixels = torch.stack([preprocess(image) for image in images]).to(device, dtype)
+            with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                embeddings = model.encode_image(pixels, normalize=True)
+            yield embeddings.cpu().numpy()
 
-    images = cached_rows(f"clip/{digest(inputs.fingerprint, _key(clip))}.npy", len(inputs), chunks)
-    return images @ _embedded(phrases, clip).T
+    images = cached_rows(f"clip/{digest(inputs.fingerprint, _key(clip), dtype)}.npy", len(inputs), chunks)
+    return images @ _embedded(phrases, clip, dtype).T
 
 
-def _embedded(phrases: list[str], clip: str) -> Array:
-    """[phrases, E] of unit length."""
+def phrase_labels(inputs: Inputs, phrases: list[str], clip: str) -> Array:
+    """Return whether each image is nearer to each phrase than to its negation [N, phrases], alike on all hardware.
+
+    An image with a margin so small that rounding could decide it is encoded again, in double precision.
+    """
+    both = phrases + [f"not {phrase}" for phrase in phrases]
+
+    def margins(images: Inputs, dtype: torch.dtype) -> Array:
+        positive, negative = np.hsplit(similarities(images, both, clip, dtype), 2)
+        return positive - negative
+
+    found = margins(inputs, torch.float32)
+    labels = found > 0
+    doubtful = np.flatnonzero((np.abs(found) < ROUNDING_MARGIN).any(axis=1))
+    if len(doubtful):
+        labels[doubtful] = margins(inputs.take(doubtful), torch.float64) > 0
+    return labels
+
+
+def _embedded(phrases: list[str], clip: str, dtype: torch.dtype = torch.float32) -> Array:
+    """Return the phrases' embeddings [phrases, E], of unit length."""
 
     @torch.no_grad()
     def chunks() -> Iterator[Array]:
         model, _, tokenize = _load(clip)
-        yield model.encode_text(tokenize(phrases), normalize=True).numpy()
+        yield model.to(dtype).encode_text(tokenize(phrases), normalize=True).numpy()
 
-    return cached_rows(f"clip/{digest(phrases, _key(clip))}.npy", len(phrases), chunks)
+    return cached_rows(f"clip/{digest(phrases, _key(clip), dtype)}.npy", len(phrases), chunks)
 
 
 def _key(clip: str) -> str:
@@ -118,7 +143,7 @@ def _load(clip: str) -> tuple[Any, Any, Any]:
             name, pretrained=weights or None, force_quick_gelu=lacks_quick_gelu(clip)
         )
     except (RuntimeError, OSError, ValueError) as error:
-        raise UserError(
+        raise Unavailable(
             f"Could not load the CLIP model '{clip}': {str(error).splitlines()[0][:200]}\n"
             "Name it as ARCHITECTURE/WEIGHTS, such as ViT-B-32-quickgelu/openai, or give a folder in open_clip's "
             "format."

@@ -104,6 +104,8 @@ class Dataset:
     """[N] what the table calls each sample's subject. An export keeps a hash of each, to know them again."""
     row_numbers: Array | None = None
     """[N] each sample's row in its table, as a spreadsheet numbers it."""
+    is_public: bool = False
+    """Whether it is one of our built-in datasets, of which results may hold a few samples."""
     reading: dict[str, Any] = field(default_factory=dict)
     """How a table's columns were read. A model stores it, to read new tables in the same way."""
 

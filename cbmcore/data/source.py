@@ -239,7 +239,8 @@ def load_dataset(source: DataSource, path: Path | None) -> Dataset:
     window = [float(end) for end in listed(source.common("window"))]
     fit: Fit = source.common("fit") or ("crop" if source.is_built_in else "stretch")
     dataset = with_decoding(dataset, (window[0], window[1]) if window else None, source.common("fourth_band"), fit)
-    return ablated(source, with_positive_class(source, dataset))
+    dataset = ablated(source, with_positive_class(source, dataset))
+    return replace(dataset, is_public=source.is_built_in)
 
 
 def limited(source: DataSource, dataset: Dataset) -> Dataset:

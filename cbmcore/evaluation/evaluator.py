@@ -48,7 +48,7 @@ class EvalConfig(Section):
     predictions: bool = True
     """Store each replicate's predictions and scores for every sample. The report's intervals need them."""
     mistakes: bool = True
-    """With the predictions, store a few wrong test samples for the report, with a copy of each image or text."""
+    """With the predictions, store the row numbers of a few wrong test samples, for the report."""
 
     @field_validator("metrics", "policies", "under_noise", mode="before")
     @classmethod

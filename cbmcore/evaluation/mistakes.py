@@ -52,7 +52,9 @@ def _mistakes(seen: Observed, _: Context) -> Iterator[Rows]:
             _wrong_concepts(seen.model.problem.concepts, *pair) for pair in zip(said, truth, strict=True)
         ]
         columns["mended_by"] = [_mend(seen, i, truth[i]) for i in range(len(seen))]
-    yield Rows("mistakes", {"split": seen.split} | columns | _inputs(seen.dataset.inputs, seen.rows))
+    if seen.dataset.is_public:  # The user's own images and texts stay out of the store.
+        columns |= previews(seen.dataset.inputs, seen.rows)
+    yield Rows("mistakes", {"split": seen.split} | columns)
 
 
 def _wrong_concepts(concepts: tuple[Variable, ...], said: Array, truth: Array) -> str:
@@ -88,7 +90,8 @@ def _decided(seen: Observed, state: Tensor, answers: Tensor) -> Tensor:
     return seen.decisive(output, share=(~answers.isnan()).double().mean(1))
 
 
-def _inputs(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
+def previews(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
+    """Return the columns `text` and `image` for some samples: a short text or a file's name, and a small JPEG."""
     if isinstance(inputs, Texts):
         return {"text": [text[:_LETTERS] + "…" * (len(text) > _LETTERS) for text in inputs.values[rows]]}
     if isinstance(inputs, ImageFiles):

@@ -5,6 +5,7 @@ import secrets
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -18,6 +19,10 @@ from cbmcore.store.schema import FORMAT_VERSION, VERSION_KEY, table_file
 T = TypeVar("T")
 _SECONDS_BEFORE_RETRIES = (0.2, 1, 3)
 _DAMAGED_FOLDER = "damaged"
+_GCS_RETRY_SECONDS = 15
+"""How long one request to GCS is retried. Its client would spend 15 minutes on bad credentials."""
+_GCS_SECONDS_BETWEEN_WRITES = 1.1
+"""GCS allows one write a second to a name."""
 
 
 def without_credentials(text: str) -> str:
@@ -25,25 +30,37 @@ def without_credentials(text: str) -> str:
     return re.sub(r"://[^?\s]*@", "://", text)
 
 
+def _cause(error: OSError) -> str:
+    return without_credentials(str(error).rpartition("Detail: ")[2])
+
+
 def version_of(table: pa.Table) -> int:
     return int((table.schema.metadata or {})[VERSION_KEY])
 
 
+def _file_system(location: str) -> tuple[fs.FileSystem, str]:
+    """Return the file system of a path or URI, and the path within it."""
+    if "://" not in location:
+        return fs.LocalFileSystem(), location
+    if location.startswith(("gs://", "gcs://")) and "retry_limit_seconds=" not in location:
+        separator = "&" if "?" in location else "?"
+        location = f"{location}{separator}retry_limit_seconds={_GCS_RETRY_SECONDS}"
+    return fs.FileSystem.from_uri(location)
+
+
 class Folder:
-    """Files by name below a path or URI. A read that fails is tried again, and a write is whole or absent."""
+    """Files by name below a path or URI. A request that fails is tried again, and a write is whole or absent."""
 
     root: str
 
     def __init__(self, location: str | Path) -> None:
         self.location = str(location) if "://" in str(location) else str(Path(location).expanduser().absolute())
         try:
-            remote = "://" in self.location
-            self.files, self.root = (
-                fs.FileSystem.from_uri(self.location) if remote else (fs.LocalFileSystem(), self.location)
-            )
+            self.files, self.root = _file_system(self.location)
         except (pa.ArrowException, OSError) as error:
             raise ResultsError(f"{self} can't be opened: {without_credentials(str(error))}") from None
         self.is_local = isinstance(self.files, fs.LocalFileSystem)
+        self._written_at: dict[str, float] = {}
 
     def __str__(self) -> str:
         shown = without_credentials(self.location)
@@ -129,22 +146,32 @@ class Folder:
             return False
 
     def write(self, name: str, data: bytes) -> None:
-        """The file appears whole or not at all. A bucket guarantees that by itself."""
-        path = self._path(name)
-        parent, base = path.rsplit("/", 1)
-        target = f"{parent}/.{base}.{secrets.token_hex(4)}.tmp" if self.is_local else path
+        """Write a file, which appears whole or not at all. A bucket guarantees that by itself."""
+        write = self._write_and_rename if self.is_local else self._upload
         try:
-            if self.is_local:
-                self.files.create_dir(parent or "/")
-            with self.files.open_output_stream(target, compression=None) as stream:
-                stream.write(data)
-            if self.is_local:
-                self.files.move(target, path)
+            self._retried(partial(write, data), self._path(name))
         except OSError as error:
-            if self.is_local:
-                with suppress(OSError):
-                    self.files.delete_file(target)
-            raise ResultsError(f"Could not write {name} in {self}: {str(error).rpartition('Detail: ')[2]}") from None
+            raise ResultsError(f"Could not write {name} in {self}: {_cause(error)}") from None
+
+    def _write_and_rename(self, data: bytes, path: str) -> None:
+        parent, base = path.rsplit("/", 1)
+        temporary = f"{parent}/.{base}.{secrets.token_hex(4)}.tmp"
+        try:
+            self.files.create_dir(parent or "/")
+            with self.files.open_output_stream(temporary, compression=None) as stream:
+                stream.write(data)
+            self.files.move(temporary, path)
+        except OSError:
+            with suppress(OSError):
+                self.files.delete_file(temporary)
+            raise
+
+    def _upload(self, data: bytes, path: str) -> None:
+        if self.files.type_name == "gcs" and path in self._written_at:
+            time.sleep(max(self._written_at[path] + _GCS_SECONDS_BETWEEN_WRITES - time.monotonic(), 0))
+        with self.files.open_output_stream(path, compression=None) as stream:
+            stream.write(data)
+        self._written_at[path] = time.monotonic()
 
     def write_table(self, table: str, stem: str, rows: pa.Table) -> None:
         sink = pa.BufferOutputStream()
@@ -163,8 +190,32 @@ class Folder:
         self.write(table_file(table, stem), sink.getvalue().to_pybytes())
 
     def delete(self, name: str) -> None:
+        """Delete a file, if it exists."""
+        try:
+            self._retried(self._delete_if_present, self._path(name))
+        except OSError as error:
+            raise ResultsError(f"Could not delete {name} in {self}: {_cause(error)}") from None
+
+    def _delete_if_present(self, path: str) -> None:
         with suppress(FileNotFoundError):
-            self.files.delete_file(self._path(name))
+            self.files.delete_file(path)
+
+    def _retried(self, change: Callable[[str], None], path: str) -> None:
+        """Apply a change to a path. In a bucket, one that fails is tried again a few times."""
+        for seconds in () if self.is_local else _SECONDS_BEFORE_RETRIES:
+            try:
+                return change(path)
+            except OSError:
+                time.sleep(seconds)
+        change(path)
+
+    def check_rights(self) -> None:
+        """Write, read, list and delete a file, so that a missing right shows before any work depends on it."""
+        name = f"checkpoints/.probe-{secrets.token_hex(8)}"
+        self.write(name, b"probe")
+        self.read(name)
+        self.listing("checkpoints")
+        self.delete(name)
 
     def set_aside(self, name: str) -> None:
         """Move a file, if it exists, to where nothing reads or replaces it."""

@@ -15,14 +15,17 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from cbmcore.base.cache import cache_root
-from cbmcore.base.errors import ResultsError
+from cbmcore.base.errors import Damaged, NewerFormat, ResultsError
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_status, unwritten_records
 from cbmcore.store.record import write_record
 from cbmcore.store.schema import FORMAT_VERSION, STATUS_FILE
 
 JOURNAL_FILE = "optuna.log"
-_SECONDS_BETWEEN_WRITES, _BEAT_SECONDS, _STALE_SECONDS = 0.5, 5, 60
+_SECONDS_BETWEEN_WRITES = 0.5
+_SECONDS_BETWEEN_UPLOADS = 2
+_BEAT_SECONDS = 5
+_STALE_SECONDS = 60
 
 
 def work_folder(store: Folder) -> Path:
@@ -73,6 +76,17 @@ def is_live(status: dict[str, Any]) -> bool:
     return True
 
 
+def _is_our_run(store: Folder, run_id: str) -> bool:
+    """Whether a file under `runs/` carries our format version. A user's own Parquet files may lie there."""
+    try:
+        store.read_table("runs", run_id)
+    except NewerFormat:
+        return True
+    except Damaged:
+        return False
+    return True
+
+
 class Lease:
     """The right to write to a store.
 
@@ -89,7 +103,9 @@ class Lease:
         self._write_if_due()
 
     def _write_if_due(self) -> None:
-        wait = _BEAT_SECONDS if self._activity == self._activity_written else _SECONDS_BETWEEN_WRITES
+        wait: float = _BEAT_SECONDS
+        if self._activity != self._activity_written:
+            wait = _SECONDS_BETWEEN_WRITES if self._store.is_local else _SECONDS_BETWEEN_UPLOADS
         if time.monotonic() - self._written > wait:
             self._write(active=True)
 
@@ -148,9 +164,9 @@ class Lease:
             lock.release()
 
     def _refuse_others_files(self) -> None:
-        """A folder without our status file or any run is someone else's, and so are these files in it."""
+        """A folder without our status file or a run of ours is someone else's, and so are these files in it."""
         store = self._store
-        if self._overwrite or read_status(store) or store.run_ids():
+        if self._overwrite or read_status(store) or any(_is_our_run(store, name) for name in store.run_ids()):
             return
         for name in (STATUS_FILE, JOURNAL_FILE):
             if store.exists(name):

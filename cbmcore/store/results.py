@@ -1,6 +1,6 @@
 """A study's results, as DataFrames."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -55,10 +55,14 @@ class StoredResults:
     """What was left out, and why."""
     records: dict[str, StudyRecord] = field(default_factory=dict, repr=False)
     files: dict[str, RunFiles] = field(default_factory=dict, repr=False)
-    shows_samples: bool = field(default=False, repr=False)
-    """For a report: whether it may show the user's own images, texts and file names."""
+    fetch_samples: Callable[[str, pd.DataFrame], pd.DataFrame] | None = field(default=None, repr=False)
+    """For a report that may show the user's own data: adds the images and texts to a run's table of mistakes."""
     detailed: frozenset[str] | None = field(default=None, repr=False)
     """For the report of a very large study: the only runs whose curves, histories and samples are read."""
+
+    @property
+    def shows_samples(self) -> bool:
+        return self.fetch_samples is not None
 
     @cached_property
     def predictions(self) -> pd.DataFrame:

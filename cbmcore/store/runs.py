@@ -92,6 +92,7 @@ class StoredRun:
     metric_specs: str = "[]"
     is_blameless: bool = False
     """Whether it failed for a reason that isn't known to lie in its config."""
+    seconds: float | None = None
 
     @classmethod
     def of(cls, row: Row) -> Self:
@@ -109,6 +110,7 @@ class StoredRun:
             parts={name: PartState(key, name in validated, name in scored) for name, key in keys.items()},
             metric_specs=row.get("metric_specs") or "[]",
             is_blameless=row.get("blame") == "other",
+            seconds=row.get("seconds"),
         )
 
     @property

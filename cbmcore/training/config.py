@@ -78,6 +78,13 @@ class RunConfig:
     def identity(self) -> dict[str, Any]:
         return {section.prefix: section.identity() for section in self.sections}
 
+    def on_gpus(self) -> Self:
+        """Spell out the precision of fine-tuning on GPUs, so that the run's id differs from that of a CPU's run."""
+        is_fine_tuning = not self.backbone.frozen and self.backbone.family != "built_in"
+        if not is_fine_tuning or self.train.precision != "auto":
+            return self
+        return replace(self, train=self.train.model_copy(update={"precision": "bf16"}))
+
     def concept_count(self, dataset: Dataset) -> int:
         return self.model.top_k or len(dataset.concepts)
 

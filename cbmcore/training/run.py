@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from cbmcore.base.arrays import Array
-from cbmcore.base.device import best_device, resolve_precision
+from cbmcore.base.device import best_device, fine_tuning_precision
 from cbmcore.base.keyed_rows import ScatteredRows
 from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import Dataset, Variable
@@ -35,8 +35,11 @@ CALIBRATION_ROWS = 2048
 
 def pipeline_of(config: RunConfig, inputs: Inputs) -> Pipeline:
     """The pipeline with which a new run of this config reads the inputs."""
-    is_small = config.backbone.name in BUILT_IN or isinstance(inputs, Vectors)
-    precision = "fp32" if is_small else resolve_precision(config.train.precision, best_device())
+    precision: str = config.train.precision
+    if config.backbone.name in BUILT_IN or isinstance(inputs, Vectors):
+        precision = "fp32"
+    elif precision == "auto":
+        precision = "fp32" if config.backbone.frozen else fine_tuning_precision(best_device())
     return Pipeline.of(config.backbone, inputs, precision)
 
 

@@ -66,9 +66,9 @@ def _one(data: list[Path] | None) -> Path | None:
 
 def _version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
+        from cbmcore import __version__
 
-        print(f"cbmsweep {version('cbmsweep')}")
+        print(f"cbmsweep {__version__}")
         raise typer.Exit
 
 

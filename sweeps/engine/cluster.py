@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+from cbmcore.base.cache import DOWNLOADS_VARIABLE
 from cbmcore.base.errors import UserError
 from sweeps.engine import ray_internals
 from sweeps.engine.planning.capacity import Capacity
@@ -31,6 +32,8 @@ _SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
+_FORWARDED = (DOWNLOADS_VARIABLE, "WANDB_BASE_URL", "WANDB_ENTITY")
+"""The driver's variables that a cluster's workers need too. Ray forwards W&B's key, but not its server."""
 _LONGEST_TEMP_FOLDER = 25  # A socket's path may have 103 bytes, and Ray adds nearly 80.
 
 
@@ -144,7 +147,8 @@ def _join(address: str, code: Path) -> list[str]:
     # The workers run this very copy of the project, whatever is installed on them.
     packages = [str(Path(import_module(package).__file__ or "").parent) for package in OUR_PACKAGES]
     job = job_environment()
-    environment: dict[str, Any] = {"py_modules": [*packages, *job.get("py_modules", [])], "env_vars": _SETTINGS}
+    variables = _SETTINGS | {name: os.environ[name] for name in _FORWARDED if name in os.environ}
+    environment: dict[str, Any] = {"py_modules": [*packages, *job.get("py_modules", [])], "env_vars": variables}
     os.environ["RAY_OVERRIDE_JOB_RUNTIME_ENV"] = "1"  # Ray otherwise refuses a key that the job has set too.
     if "working_dir" in job:  # It stays, since the data may be in it.
         environment["py_modules"] += map(str, code.iterdir())

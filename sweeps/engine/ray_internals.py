@@ -3,6 +3,7 @@
 Ray is imported inside the functions, since it reads its settings when it is first imported.
 """
 
+import secrets
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -151,6 +152,54 @@ def autoscaler_status() -> Any:
     from ray.autoscaler.v2.sdk import get_cluster_status
 
     return get_cluster_status(ray.get_runtime_context().gcs_address, timeout=5)
+
+
+def logs_folder() -> Path:
+    """Return the folder of this node's Ray logs. On the head it holds the autoscaler's."""
+    from ray._private import worker
+
+    return Path(worker._global_node.get_logs_dir_path())
+
+
+def torch_config(timeout_seconds: int) -> Any:
+    """Return a `TorchConfig` whose workers meet through a file if they share a node.
+
+    Torch's usual rendezvous listens on every interface, whatever address it is given.
+    """
+    import ray
+    from ray.train.torch import config
+
+    class FileBackend(config._TorchBackend):
+        """Sets up the process group of the workers on one node, and leaves other groups to Ray."""
+
+        def on_start(self, worker_group: Any, backend_config: Any) -> None:
+            nodes = worker_group.execute(lambda: ray.get_runtime_context().get_node_id())
+            if len(set(nodes)) > 1:
+                super().on_start(worker_group, backend_config)
+                return
+            file = worker_group.execute_single(0, lambda: logs_folder() / f"rendezvous-{secrets.token_hex(8)}")
+            worker_group.execute(config._set_torch_distributed_env_vars)
+            settings = {
+                "backend": "nccl" if worker_group.get_resources_per_worker().get("GPU") else "gloo",
+                "world_size": len(nodes),
+                "init_method": f"file://{file}",
+                "timeout_s": backend_config.timeout_s,
+            }
+            ray.get(
+                [
+                    worker_group.execute_single_async(
+                        rank, config._setup_torch_process_group, world_rank=rank, **settings
+                    )
+                    for rank in range(len(nodes))
+                ]
+            )
+
+    class FileConfig(config.TorchConfig):
+        """A `TorchConfig` with that backend."""
+
+        backend_cls = FileBackend
+
+    return FileConfig(timeout_s=timeout_seconds)
 
 
 def first_pending_trial(tune_controller: Any) -> Any:

@@ -74,6 +74,19 @@ def test_samples_are_shown_when_asked_for_without_their_metadata(marked, tmp_pat
     assert b"comment" not in data and str(marked.parent).encode() not in data
 
 
+def test_the_store_holds_no_copy_of_a_sample_and_a_report_says_when_the_data_has_gone(tmp_path, capsys):
+    table = photo_table(tmp_path, MARKER)
+    sweep_here(Study("?", [Arm("a")], PHOTOS, seeds=1), tmp_path / "out", data=table)
+    mistakes = pd.read_parquet(tmp_path / "out/mistakes")
+    assert len(mistakes) == 4
+    assert mistakes[["text", "image"]].isna().all(axis=None)
+
+    table.unlink()
+    planned_dataset.cache_clear()
+    assert report.main([str(tmp_path / "out"), "--samples"]) == 0
+    assert "Some samples can't be shown" in capsys.readouterr().out
+
+
 def test_turning_stored_samples_off_removes_them(tmp_path):
     study, table = Study("?", [Arm("a")], PHOTOS, seeds=1), photo_table(tmp_path)
     sweep_here(study, tmp_path / "out", data=table, pinned={"train.lr": 0.1})

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-from cbmcore.base.device import resolve_precision, unusable_gpu
+from cbmcore.base.device import fine_tuning_precision, unusable_gpu
 from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset, Variable
@@ -256,7 +256,7 @@ def test_loss_scaling_keeps_gradients_that_fp16_would_lose(photos, monkeypatch):
 def test_a_card_without_bf16_gets_fp16(monkeypatch):
     for has_bf16, precision in ((True, "bf16"), (False, "fp16")):
         monkeypatch.setattr("torch.cuda.is_bf16_supported", lambda including_emulation, has=has_bf16: has)
-        assert resolve_precision("auto", torch.device("cuda")) == precision
+        assert fine_tuning_precision(torch.device("cuda")) == precision
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.05), ("fp16", 0.01)])

@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 
 from cbmcore import register_loss
+from cbmcore.base.errors import Unavailable
 from sweeps import Arm, LogUniform, Study
 
 FOLDER = Path(os.environ.get("FAULTS", "."))
 
 
-KINDS = ["die", "nan", "memory", "hang", "always_die", "fill", "broken", "poison", "slow", "too_big"]
+KINDS = ["die", "nan", "memory", "hang", "always_die", "fill", "broken", "poison", "slow", "too_big", "offline"]
 poisoned = []
 
 
@@ -43,6 +44,9 @@ def fault(model, state, batch):
             torch.empty(2**55)
         if kind == "broken":
             raise OSError(f"Process {os.getpid()} lost its disk")
+        if kind == "offline":
+            trigger.unlink()
+            raise Unavailable("The hub did not answer.")
         if kind == "poison":
             trigger.unlink()
             poisoned.append(True)

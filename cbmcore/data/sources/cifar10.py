@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from cbmcore.base.arrays import Array
-from cbmcore.base.cache import cache_root, digest
-from cbmcore.base.errors import UserError
-from cbmcore.data.clip import read_phrases, similarities
+from cbmcore.base.cache import digest, downloads_root
+from cbmcore.base.errors import Unavailable
+from cbmcore.data.clip import phrase_labels, read_phrases
 from cbmcore.data.dataset import TEST, TRAIN, Dataset, Variable
 from cbmcore.data.files import damaged, locate
 from cbmcore.data.inputs import ImageArray
@@ -38,11 +38,10 @@ class Cifar10(DataSource):
         binary = path / "cifar-10-batches-bin" if path else None
         pixels, labels, split = _binary(binary) if binary and binary.is_dir() else _torchvision(path)
         inputs = ImageArray(digest(pixels), 32, np.arange(len(pixels)), lambda rows: [pixels[rows]])
-        scores = similarities(inputs, phrases + [f"not {phrase}" for phrase in phrases], self.clip)
         return Dataset(
             inputs=inputs,
             concepts=tuple(Variable(phrase) for phrase in phrases),
-            concept_values=scores[:, : len(phrases)] > scores[:, len(phrases) :],
+            concept_values=phrase_labels(inputs, phrases, self.clip),
             target=Variable("class", "categorical", CLASSES),
             labels=labels,
             split=split,
@@ -55,11 +54,11 @@ def _torchvision(path: Path | None) -> tuple[Array, Array, Array]:
     from torchvision.datasets import CIFAR10
 
     local = path is not None and (path / CIFAR10.base_folder).is_dir()
-    root = path if local else cache_root() / "downloads" / "cifar10"
+    root = path if local else downloads_root() / "cifar10"
     try:
         train, test = (CIFAR10(root, train=part, download=not local) for part in (True, False))
     except (RuntimeError, OSError) as error:
-        raise UserError(
+        raise Unavailable(
             f"Could not load CIFAR-10 from {root} ({error}).\nUnpack {CIFAR10.url} into the --data folder."
         ) from None
     split = np.repeat([TRAIN, TEST], [len(train), len(test)])

@@ -20,7 +20,7 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from cbmcore.base.cache import cached_json, digest, file_digest, file_stamp
-from cbmcore.base.errors import UserError
+from cbmcore.base.errors import Unavailable, UserError
 from cbmcore.data.images import Preprocessing
 from cbmcore.data.inputs import Fit
 from cbmcore.models.parts.sentence_modules import WEIGHTS_FILE, ModuleSpec, build_modules, read_specs
@@ -87,7 +87,7 @@ def _snapshot(repository: str) -> Path:
         with disable_progress_bars():
             return Path(snapshot_download(repository, allow_patterns=wanted))
     except (OSError, ValueError) as error:
-        raise UserError(
+        raise Unavailable(
             f"{PREFIX}{repository} is no folder with a config.json, and could not be fetched from Hugging Face "
             f"({str(error).splitlines()[0][:160]}). Check the name. A gated model needs HF_TOKEN. Offline, download it "
             "elsewhere and give its folder as backbone.name."

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from cbmcore.base.cache import cached_json, digest
-from cbmcore.base.errors import UserError, some, unknown
+from cbmcore.base.errors import Unavailable, UserError, some, unknown
 from cbmcore.data.images import Preprocessing
 from cbmcore.data.inputs import Fit
 from cbmcore.models.parts.own_backbones import BACKBONES
@@ -101,7 +101,7 @@ def _created(name: str, pretrained: bool, weights: str, options: dict[str, Any])
             raise UserError(f"backbone.weights={weights} doesn't fit {name}: {cause}") from None
         if not pretrained:
             raise UserError(f"The backbone {name} can't be built: {cause}") from None
-        raise UserError(
+        raise Unavailable(
             f"Could not load the weights of {name}: {cause}\n"
             "Offline, pass them with --set backbone.weights=FILE.safetensors."
         ) from None

@@ -62,10 +62,10 @@ def callbacks(plan: Plan, folder: Path) -> list[Any]:
         found += [TensorBoard(folder / _EVENTS, ["arm", "role", "seed", *varied]), NamedTasks()]
     if "mlflow" in options.log:
         os.environ.update(_MLFLOW_DEFAULTS | os.environ)
-        from ray.air.integrations.mlflow import MLflowLoggerCallback
+        from sweeps.engine.ray_backend.mlflow_logger import MlflowLogger
 
         experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", study)
-        found.append(MLflowLoggerCallback(_mlflow_store(folder), experiment_name=experiment))
+        found.append(MlflowLogger(_mlflow_store(folder), experiment_name=experiment))
     if "wandb" in options.log:
         from ray.air.integrations.wandb import WandbLoggerCallback
 

@@ -3,7 +3,6 @@
 import time
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
-from datetime import timedelta
 
 from rich.console import Group
 from rich.live import Live
@@ -14,6 +13,7 @@ from sweeps.engine.execution.messages import EpochReport, Outcome
 from sweeps.engine.planning.grid import GridPoint, replicate_count
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
+from sweeps.engine.scheduling.eta import estimate_eta
 from sweeps.engine.scheduling.recorder import Recorder, counts_of
 from sweeps.engine.scheduling.rehearsals import Forecast
 from sweeps.engine.scheduling.schedule import Schedule, State
@@ -48,7 +48,8 @@ class Progress:
 
     def __init__(self, schedule: Schedule, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._schedule, self._started, self._already = schedule, time.monotonic(), schedule.settled
+        self._schedule = schedule
+        self._forecast: Forecast | None = None
         self._shares: dict[str, float] = {}
         self._next_drawing = 0.0
         self._live = Live(console=console, transient=True, refresh_per_second=2)
@@ -57,14 +58,10 @@ class Progress:
         return self._live if console.is_terminal else nullcontext()
 
     def _eta(self) -> str:
-        ended = self._schedule.settled + sum(self._shares.values())
-        if ended - self._already < 0.01:
-            return "ETA unknown"
-        pace = (time.monotonic() - self._started) / (ended - self._already)
-        return f"ETA {timedelta(seconds=round(pace * (self._schedule.total - ended)))}"
+        return str(estimate_eta(self._schedule, self._forecast, self._shares)) if self._forecast else "ETA unknown"
 
     def rehearsed(self, forecast: Forecast) -> None:
-        self._started = time.monotonic()
+        self._forecast = forecast
         say(
             f"Expected time: {_duration(forecast.sweep_seconds)}, for {_duration(forecast.run_seconds)} of runs in "
             "all. Pruning shortens that, and correction curves and probes add to it."

@@ -147,7 +147,7 @@ def _report_failures(store: Store) -> list[str]:
     from analysis.sharing import for_sharing
 
     try:
-        write_report(for_sharing(load(store.location), [], with_samples=False), store.below("report"))
+        write_report(for_sharing(load(store.location), []), store.below("report"))
     except Exception as error:
         return [_failed_at("the report", error)]
     return []

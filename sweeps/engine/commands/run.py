@@ -72,7 +72,7 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
     if preset == "smoke" and _holds_real_results(store):
         store = Store(out := store.below("smoke").location)
         say(f"Note: A smoke test never takes the place of real results, so this one goes to {store}.")
-    plan = Plan(file, preset, options, store.location)
+    plan = Plan(file, preset, options, store.location, on_gpus=capacity.gpus > 0)
     _show_notes(plan)
     show_plan(plan)
     backbones = {setup.config.backbone for setup in plan.setups()}
@@ -101,7 +101,7 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
             for line in (hints if options.dashboard else []) + dashboards.commands(options, work_folder(store)):
                 say(line)
             # Ray may count fewer CPUs than this process sees, as under a container's limit.
-            warm = 1 if address else at_once  # A cluster starts no further node before a rehearsal has passed.
+            warm = 0 if address else at_once
             stop_reason = _run(schedule, recorder, _largest_seen(full_size, is_local=not address), limits, warm)
     return summarise(schedule, out, stop_reason)
 

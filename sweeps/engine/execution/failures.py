@@ -6,7 +6,7 @@ import traceback
 import torch
 
 from cbmcore.base.device import unusable_gpu
-from cbmcore.base.errors import ResultsError, UserError
+from cbmcore.base.errors import ResultsError, Unavailable, UserError
 from sweeps.engine.execution.messages import Ended, Failure, Paused, StoreProblem
 from sweeps.engine.planning.job import RESTARTS, Job
 
@@ -16,12 +16,11 @@ _LOST_PEER = ("gloo", "NCCL", "Connection closed by peer", "Connection reset by 
 
 def require_gpu(job: Job) -> None:
     """Otherwise a run would train on the CPU of a machine that is billed for its GPU."""
-    if job.dispatch.request.gpus and (problem := unusable_gpu()):
-        text = (
-            f"Ray gave this worker a GPU that torch can't use. {problem.rstrip('.')}. Update the node's NVIDIA driver, "
-            "or install a torch built for the CUDA version that nvidia-smi shows."
-        )
-        raise Ended(Failure(text, "gpu"))
+    if not job.dispatch.request.gpus:
+        return
+    problem = unusable_gpu(job.config["train.precision"])
+    if problem:
+        raise Ended(Failure(f"Ray gave this worker a GPU that torch can't use. {problem}", "gpu"))
 
 
 def message_for(error: Exception, job: Job) -> Failure | Paused | StoreProblem:
@@ -35,6 +34,8 @@ def message_for(error: Exception, job: Job) -> Failure | Paused | StoreProblem:
     where = "".join(traceback.format_exception(error))[-3000:]
     if _is_out_of_memory(error):
         return Failure(f"{headline} {memory_advice(job)}\n\n{where}", "memory")
+    if isinstance(error, Unavailable):
+        return Failure(f"{headline}\n\n{where}", "download")
     return Failure(f"{headline}\n\n{where}", "config" if isinstance(error, UserError) else "other")
 
 

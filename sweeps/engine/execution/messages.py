@@ -74,8 +74,8 @@ class Failure:
 
     text: str
     """One line, then any traceback."""
-    cause: Literal["memory", "config", "gpu", "other"] = "other"
-    """`config`: one that the code refused. `gpu`: one that torch can't use."""
+    cause: Literal["memory", "config", "gpu", "download", "other"] = "other"
+    """`config`: one that the code refused. `gpu`: one that torch can't use. `download`: the network's."""
     kind: Literal["failure"] = "failure"
 
     @property

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from cbmcore.store.writer import Store
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import CALIBRATION_ROWS, Run
 from sweeps.engine.execution.messages import Rehearsed
@@ -18,6 +19,7 @@ _BYTES_A_LEVEL, _BYTES_A_CONCEPT = 35, 2  # Of one sample's stored predictions, 
 
 def rehearse(job: Job) -> Rehearsed:
     """One worker takes its own share of each batch."""
+    Store(job.out).check_rights()
     config, settings, dataset = open_job(job)
     workers, whole_batch = job.dispatch.request.processes, config.train.batch_size
     share = max(math.ceil(whole_batch / workers), 2)

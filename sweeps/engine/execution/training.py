@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
-from cbmcore.base.errors import Damaged
+from cbmcore.base.errors import Damaged, ResultsError
 from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
 from cbmcore.store.rows import Rows
@@ -25,6 +25,7 @@ from sweeps.engine.planning.job import Job
 RUNGS = {1: 1 / 6, 2: 1 / 3}
 _EARLIEST_RUNG = 3  # Before this epoch a model is often still at chance, and pruning would be a lottery.
 _SECONDS_BETWEEN_PAUSE_CHECKS = 5
+_MOST_FAILED_UPLOADS = 3
 
 
 class HistoryPoint(NamedTuple):
@@ -69,6 +70,7 @@ class Training:
         self._validate_every = validate_every
         self._saved = self._reported = self._counted = self._asked = started
         self._seconds_to_save = 0.0
+        self._failed_uploads = 0
         self.share = 1.0
         """Of the time that passes, how much is spent on this run. It is less in a pack."""
         self.is_between_epochs = False
@@ -112,6 +114,18 @@ class Training:
         self._saved = time.monotonic()
         self._seconds_to_save = self._saved - started
 
+    def _save_in_passing(self) -> None:
+        """Save a checkpoint. If a bucket refuses it, train on: the next may succeed, and this one is only insurance."""
+        try:
+            self.save()
+        except ResultsError:
+            self._failed_uploads += 1
+            if self.store.is_local or self._failed_uploads > _MOST_FAILED_UPLOADS:
+                raise
+            self._saved = time.monotonic()
+        else:
+            self._failed_uploads = 0
+
     def _is_checkpoint_due(self) -> bool:
         waited = time.monotonic() - self._saved
         if self.job.dispatch.checkpoint_seconds is not None:
@@ -149,7 +163,7 @@ class Training:
             return False
         self.is_between_epochs = True
         if self._is_checkpoint_due():
-            self.save()
+            self._save_in_passing()
         is_due = time.monotonic() - self._reported >= self.job.dispatch.report_seconds
         if is_due or message.rung or self.job.is_on_train:  # Workers must all report in the same epochs.
             self._reported, self._is_pruned = time.monotonic(), report(message)

@@ -14,6 +14,7 @@ from itertools import groupby
 
 import torch
 
+from cbmcore import __version__
 from cbmcore.base.errors import ResultsError
 from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation.concept_order import ranking_rows
@@ -191,7 +192,8 @@ def _first_row(job: Job) -> Row:
 
 @cache
 def _environment() -> Row:
-    packages = ("cbmsweep", "torch", "timm", "ray", "optuna", "numpy")
-    versions = {"python": platform.python_version()} | {package: version(package) for package in packages}
+    """The versions and the processor. A worker may have only a shipped copy of cbmsweep, which isn't installed."""
+    versions = {"python": platform.python_version(), "cbmsweep": __version__}
+    versions |= {package: version(package) for package in ("torch", "timm", "ray", "optuna", "numpy")}
     processor = torch.cuda.get_device_name() if torch.cuda.is_initialized() else f"{platform.machine()} CPU"
     return {"versions": json.dumps(versions), "hardware": processor}

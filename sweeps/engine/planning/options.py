@@ -99,8 +99,8 @@ class Options:
     )
     max_hours: float | None = _flag(None, "Stop after this long. The sweep can be resumed.", is_positive=True)
     max_failures: int = _flag(5, "Stop after this many failed runs in a row; 0 never stops.", whole=(0, _NO_LIMIT))
-    run_timeout: float | None = _flag(
-        None, "Fail a run that makes no progress for this long.", metavar="SECONDS", is_positive=True
+    run_timeout: float = _flag(
+        7200, "Fail a run that makes no progress for this long.", metavar="SECONDS", is_positive=True
     )
     node_timeout: float = _flag(
         1200, "Give up if the cluster has no node for any run for this long.", metavar="SECONDS", is_positive=True

@@ -75,7 +75,8 @@ class _Checked:
 class Plan:
     """A study's grid points under some options. Building one checks all that can be checked without training."""
 
-    def __init__(self, file: StudyFile, preset: str, options: Options, out: str) -> None:
+    def __init__(self, file: StudyFile, preset: str, options: Options, out: str, on_gpus: bool = False) -> None:
+        self._on_gpus = on_gpus
         self.file, self.options, self.out = file, replace(options, preset=preset), out
         self.study = pick(file.study, preset)
         self.code = OwnCode(file.path)
@@ -220,6 +221,8 @@ class Plan:
         config = split_config(values)[0]
         dataset = self._dataset(config.data, data_path)
         config = config.resolve(dataset)
+        if self._on_gpus:
+            config = config.on_gpus()
         fingerprint = None if dataset is None else dataset.fingerprint
         tags = () if dataset is None else revision_tags(config, dataset)
         config_id = digest(config.identity(), fingerprint, self.code.key_of_config(config), *tags)
@@ -290,6 +293,8 @@ class Plan:
             f"{s.prefix}.{name}": str(path.absolute()) for s in config.sections for name, path in s.paths().items()
         }
         values |= files
+        if config.train.precision != "auto":
+            values["train.precision"] = config.train.precision
         trained = {key: value for key, value in values.items() if not key.startswith("eval.")}
         labels = Labels(
             study=self.file.name,

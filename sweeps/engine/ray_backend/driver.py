@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
@@ -27,7 +27,7 @@ from sweeps.engine.execution.messages import (
 )
 from sweeps.engine.execution.worker import record_failure
 from sweeps.engine.planning.capacity import Capacity
-from sweeps.engine.planning.job import Dispatch, Job, Request
+from sweeps.engine.planning.job import RESTARTS, Dispatch, Job, Request
 from sweeps.engine.ray_backend.nodes import NodeWatch
 from sweeps.engine.ray_backend.trial import MESSAGE
 from sweeps.engine.scheduling import liveness
@@ -92,7 +92,12 @@ class Driver:
     def __init__(
         self, schedule: Schedule, capacity: Callable[[], Capacity], limits: Limits, listener: Listener, warm: int = 1
     ):
-        """`warm` is how many runs' workers to start at once, before the rehearsals are over."""
+        """`warm` is how many runs' workers to start at once, before the rehearsals are over.
+
+        With 0, the first rehearsal runs alone, so that one node shows a bad image or role before others are started.
+        """
+        self._first_goes_alone = warm == 0
+        self._failed_downloads: Counter[str] = Counter()
         self.schedule, self.capacity, self.listener = schedule, capacity, listener
         self.live: dict[str, _Live] = {}
         self.stop_reason: str | None = None
@@ -120,7 +125,7 @@ class Driver:
         if job is None or taken + (share := 1 / self._at_once(job)) > 1 + 1e-6:
             return None
         request = self._request(job)
-        heartbeat = min(Dispatch.heartbeat_seconds, (self._options.run_timeout or float("inf")) / 5)
+        heartbeat = min(Dispatch.heartbeat_seconds, self._options.run_timeout / 5)
         settings = {"request": request, "heartbeat_seconds": heartbeat, "pause_flag": self._pause_flag}
         jobs = self._take(job, request)
         if len(jobs) > 1:
@@ -146,6 +151,8 @@ class Driver:
 
     def _peek(self) -> Job | None:
         if self._rehearsals:
+            if self._first_goes_alone and any(not live.is_silent for live in self.live.values()):
+                return None
             if self._rehearsals.waiting:
                 return self._rehearsals.waiting[0]
             if any(not live.is_silent and self._rehearsals.awaits(live.job) for live in self.live.values()):
@@ -196,6 +203,7 @@ class Driver:
                     self.listener.epoch(job, epoch)
             case Rehearsed() as found:
                 job = self._release(trial_id)
+                self._first_goes_alone = False
                 if self._rehearsals:
                     self._rehearsals.add(job, found)
             case Paused():
@@ -240,12 +248,21 @@ class Driver:
             self._packer.failed(pack, len(pack), for_memory=failure.cause == "memory")
             self._put_back(trial_id)
             return
+        if self._may_download_again(self.live[trial_id].job, failure):
+            self._put_back(trial_id)
+            return
         job = self._release(trial_id)
         if not job.dispatch.is_rehearsal and not job.dispatch.is_replay:
             self._finish(record_failure(job, failure))
         elif self._rehearsals and self._rehearsals.awaits(job):
             self._rehearsals.add(job, None)
             self.listener.warn(verdict_on(job, failure))
+
+    def _may_download_again(self, job: Job, failure: Failure) -> bool:
+        if failure.cause != "download" or job.dispatch.is_rehearsal:
+            return False
+        self._failed_downloads[job.run_id] += 1
+        return self._failed_downloads[job.run_id] <= RESTARTS
 
     def _finish(self, outcome: Outcome) -> None:
         self.schedule.finish(outcome)
@@ -298,13 +315,13 @@ class Driver:
         for trial_id, live in list(self.live.items()):
             seconds = live.life.silent_seconds() if live.life else 0
             live.is_silent = seconds > liveness.SILENT_AFTER_SECONDS
-            if timeout and seconds > timeout:
+            if seconds > timeout:
                 self._kill(trial_id)
                 self._fail(trial_id, Failure(f"It timed out: no sign of life for {timeout:g} s (--run-timeout)."))
             elif live.is_silent:
                 concerns.append(
                     f"The run {live.job.name} has shown no sign of life for {liveness.SILENT_AFTER_SECONDS:g} s, and "
-                    "may hang. --run-timeout SECONDS ends such runs."
+                    f"may hang. It is ended after {timeout:g} s (--run-timeout)."
                 )
         return concerns
 

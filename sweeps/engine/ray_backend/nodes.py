@@ -10,6 +10,7 @@ from cbmcore.base.errors import UserError
 from sweeps.engine import ray_internals
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.job import Request
+from sweeps.engine.ray_backend.autoscaler_log import AutoscalerLog
 
 _SECONDS_BETWEEN_QUESTIONS = 5
 
@@ -26,6 +27,7 @@ class NodeWatch:
         self._timeout = timeout
         self._stalled_since: float | None = None
         self._reason, self._next_question = "", 0.0
+        self._log = AutoscalerLog(ray_internals.logs_folder())
 
     def shortage(self, waiting: Sequence[Request], placed: Sequence[Request]) -> str | None:
         """What the cluster lacks for these runs. Raises once it has held none of them for the whole timeout."""
@@ -37,9 +39,13 @@ class NodeWatch:
             self._stalled_since = self._stalled_since or time.monotonic()
             missing = missing or f"a node with {waiting[0].cpus} CPUs and {waiting[0].gpus:g} GPUs"
         if missing is None:
+            if self._reason:
+                self._log.forget()
+                self._reason, self._next_question = "", 0.0
             return None
         if time.monotonic() >= self._next_question:
-            self._reason, self._next_question = _autoscalers_reason(), time.monotonic() + _SECONDS_BETWEEN_QUESTIONS
+            self._reason = self._log.failure() or _autoscalers_activity()
+            self._next_question = time.monotonic() + _SECONDS_BETWEEN_QUESTIONS
         if self._stalled_since and time.monotonic() - self._stalled_since > self._timeout:
             raise UserError(
                 f"Gave up waiting for {missing} after {self._timeout:g} s. {self._reason} "
@@ -57,15 +63,11 @@ def _missing(requests: Sequence[Request], present: Capacity) -> str | None:
     return None
 
 
-def _autoscalers_reason() -> str:
+def _autoscalers_activity() -> str:
     try:
         status = ray_internals.autoscaler_status()
     except ray.exceptions.RpcError:
         return "The autoscaler doesn't answer."
-    if status.failed_launches:
-        failed = max(status.failed_launches, key=lambda launch: launch.failed_ts_s or 0)
-        details = " ".join((failed.details or "no reason given").split())[:400].rstrip(".")
-        return f"The autoscaler could not start a {failed.instance_type_name or failed.ray_node_type_name}: {details}."
     if status.pending_launches or status.pending_nodes:
         return "The autoscaler is starting nodes."
     return "No autoscaler reports that it is starting a node: see `ray status`, or the pods' events on Kubernetes."

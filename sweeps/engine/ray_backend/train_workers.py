@@ -17,6 +17,7 @@ from ray.util.queue import Empty, Queue
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from cbmcore.training.parallel import DataParallel, SingleProcess
+from sweeps.engine import ray_internals
 from sweeps.engine.execution.failures import death, is_from_lost_peer, message_for, require_gpu
 from sweeps.engine.execution.heartbeat import heartbeat
 from sweeps.engine.execution.messages import IDLE_SECONDS, EpochReport, Message, Paused, Report, Workers
@@ -26,7 +27,7 @@ from sweeps.engine.planning.job import RESTARTS, Job, Request
 
 # The other workers wait in a collective while the first evaluates, which can outlast Ray's default of 30 minutes. A
 # dead worker is found by Ray, and a hanging one by its heartbeat.
-_TORCH_CONFIG = ray.train.torch.TorchConfig(timeout_s=7 * 24 * 3600)
+_COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600
 _crews: dict[Request, "_Crew"] = {}
 
 
@@ -68,7 +69,7 @@ class _Crew:
                 ray.train.torch.TorchTrainer(
                     _worker,
                     train_loop_config=queues,
-                    torch_config=_TORCH_CONFIG,
+                    torch_config=ray_internals.torch_config(_COLLECTIVE_TIMEOUT_SECONDS),
                     scaling_config=scaling,
                     run_config=settings,
                 ).fit()

@@ -1,6 +1,6 @@
 """Which configs to rehearse before a sweep, and what their rehearsals say of its time and storage."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle, islice
@@ -40,6 +40,8 @@ class Forecast:
     """The largest."""
     checkpoint_seconds: float
     """The time between those."""
+    seconds_by_arm: dict[str, float]
+    """The mean time of an arm's run."""
 
 
 class Rehearsals:
@@ -73,6 +75,7 @@ class Rehearsals:
         if not self._found:
             return None
         run_seconds = sweep_seconds = longest = results_bytes = 0.0
+        by_arm: dict[str, list[float]] = defaultdict(list)
         for upcoming in self._upcoming:
             job, shape = upcoming.job, shape_of(upcoming.job)
             alike = [self._found[shape]] if shape in self._found else self._found.values()
@@ -80,6 +83,7 @@ class Rehearsals:
             seconds = an_epoch * job.config["train.epochs"]
             run_seconds += upcoming.runs * seconds
             sweep_seconds += upcoming.runs * seconds / at_once(job)
+            by_arm[job.labels.arm].append(seconds)
             longest = max(longest, seconds)
             kept = {"all": upcoming.runs, "replicates": upcoming.replicates, "none": 0}[self._options.keep]
             results_bytes += kept * mean(found.weights_bytes for _, found in alike)
@@ -87,7 +91,8 @@ class Rehearsals:
         largest = max(found.checkpoint_bytes for _, found in self._found.values())
         given = self._options.checkpoint_seconds
         interval = checkpoint_interval(largest) if given is None else given
-        return Forecast(run_seconds, max(sweep_seconds, longest), results_bytes, largest, interval)
+        seconds_by_arm = {arm: mean(times) for arm, times in by_arm.items()}
+        return Forecast(run_seconds, max(sweep_seconds, longest), results_bytes, largest, interval, seconds_by_arm)
 
 
 def verdict_on(job: Job, failure: Failure) -> str:

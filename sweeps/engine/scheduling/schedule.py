@@ -94,7 +94,7 @@ class Schedule:
                     searches[key] = Search(self.plan, point, self.store, storage if point.arm.selected else None)
         return [search for search in searches.values() if search.proposals or not search.point.arm.is_optional]
 
-    def _open_searches(self) -> list[Search]:
+    def open_searches(self) -> list[Search]:
         return [search for search in self.searches if search.is_selected and not search.finished]
 
     def runs_in(self, state: State) -> Collection[PlannedRun]:
@@ -116,12 +116,12 @@ class Schedule:
 
     @property
     def finished(self) -> bool:
-        return not self.runs_in(State.READY) and not self.runs_in(State.RUNNING) and not self._open_searches()
+        return not self.runs_in(State.READY) and not self.runs_in(State.RUNNING) and not self.open_searches()
 
     def unproposed(self, selected_only: bool = False) -> Counter[str]:
         """By arm, how many runs the unfinished searches will add if each has one winner."""
         counts: Counter[str] = Counter()
-        for search in self._open_searches() if selected_only else self.searches:
+        for search in self.open_searches() if selected_only else self.searches:
             if not search.finished:
                 counts[search.point.arm.name] += search.budget - search.asked + replicate_count(search.points)
         return counts
@@ -135,7 +135,7 @@ class Schedule:
         """Trials and replicates. Every trial of a search on two objectives may end up on its front."""
         trials = sum(run.job.is_trial for run in self.runs_in(State.READY))
         replicates = len(self.runs_in(State.READY)) - trials
-        for search in self._open_searches():
+        for search in self.open_searches():
             arm = search.point.arm
             trials += search.budget - search.asked
             replicates += len(arm.seeds) * (search.budget if len(arm.objectives) > 1 else 1)
@@ -151,7 +151,7 @@ class Schedule:
         for job in (run.job for run in self.runs_in(State.READY)):
             trains = self.trains(job)
             yield Upcoming(job, trials=int(trains and job.is_trial), replicates=int(trains and not job.is_trial))
-        for search in self._open_searches():
+        for search in self.open_searches():
             corners = list(search.point.corners())
             trials, replicates = search.budget - search.asked, len(search.point.arm.seeds)
             for corner in corners:
@@ -161,7 +161,7 @@ class Schedule:
 
     def peek(self) -> Job | None:
         """The job that `start` would give. A search is asked only now, so that it has seen the most results."""
-        while not self._next() and (searches := [s for s in self._open_searches() if s.asked < s.budget]):
+        while not self._next() and (searches := [s for s in self.open_searches() if s.asked < s.budget]):
             self._ask(min(searches, key=lambda search: (len(search.open), search.asked)))
         return self._next()
 

@@ -148,19 +148,6 @@ def test_a_lead_without_seed_variance_or_without_scores_is_not_bold():
     assert str(Difference.paired(*unscored)) == "+3.0 [+3.0, +3.0]* (3)"
 
 
-def test_a_value_that_involves_no_samples_follows_the_paired_t_test():
-    first, second = np.random.default_rng(0).normal([[7], [6]], 0.4, (2, 4))
-    seed_of = {f"{name}{i}": i for name in "ab" for i in range(4)}
-    cells = [
-        Cell({f"{name}{i}": v for i, v in enumerate(values)}, 1, seed_of=seed_of, is_of_samples=False)
-        for name, values in (("a", first), ("b", second))
-    ]
-    difference, test = Difference.paired(*cells), stats.ttest_rel(first, second)
-    assert (difference.low, difference.high, difference.p_value) == pytest.approx(
-        (*test.confidence_interval(), test.pvalue)
-    )
-
-
 def test_without_sampling_error_the_generalised_p_value_is_students():
     for seeds, lead in ((3, 5.0), (3, 30.0), (10, 4.0)):
         estimate = Estimate(lead, seeds, spread=1.0, groups=10**6)

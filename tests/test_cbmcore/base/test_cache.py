@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from cbmcore import UserError
+from cbmcore.base import keyed_rows
 from cbmcore.base.cache import cache_root, cached_json, cached_rows, digest
 from cbmcore.base.keyed_rows import KeyedRows
 
@@ -51,3 +52,27 @@ def test_keyed_rows_come_back_in_any_order_before_and_after_a_merge(tmp_path, mo
     assert len(list(tmp_path.glob("rows/*"))) == 1
     for found in (opened, KeyedRows("rows").rows([keys[i] for i in wanted])):
         assert np.array_equal(found[:], rows[wanted])
+
+
+def test_a_merge_needs_little_room_and_clears_what_a_kill_left(tmp_path, monkeypatch):
+    monkeypatch.setenv("CBMSWEEP_CACHE", str(tmp_path))
+    monkeypatch.setattr(keyed_rows, "_MERGED_BYTES", 4 * 4008)
+    cache = KeyedRows("rows")
+    keys = [digest(number) for number in range(20)]
+    rows = np.random.default_rng(0).random((20, 1000), np.float32)
+    for key, row in zip(keys, rows, strict=True):
+        cache.add([key], row[None])
+    (tmp_path / "rows/.partial-0123.npy").write_bytes(b"half")
+
+    sizes = []
+    write = cache._write
+
+    def measured(pieces):
+        write(pieces)
+        sizes.append(sum(file.stat().st_size for file in (tmp_path / "rows").iterdir()))
+
+    monkeypatch.setattr(cache, "_write", measured)
+    cache.merge()
+    assert max(sizes) < 1.3 * rows.nbytes
+    assert [file.suffix for file in (tmp_path / "rows").iterdir()] == [".npy"] * 5
+    assert np.array_equal(cache.rows(keys)[:], rows)

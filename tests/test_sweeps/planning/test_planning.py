@@ -24,7 +24,7 @@ from sweeps.engine.planning.study_files import StudyFile
 from sweeps.engine.ray_backend import preflight
 from sweeps.engine.scheduling.schedule import Schedule
 
-from support import ROOT, cli, invoke, sweep_here
+from support import ROOT, cli, invoke, photo_table, sweep_here
 
 BASE = {"data.name": "table", "train.epochs": 9, "train.lr": 0.02, "eval.policies": "prefix", "eval.metrics": ""}
 GRID = Study("?", [Arm("cbm", {"model.name": "cbm"}, grid={"model.concept_weight": [0.5, 1]})], BASE, seeds=2)
@@ -236,3 +236,23 @@ def test_cluster_yaml_passes_rays_schema_and_opens_no_port():
     config = yaml.safe_load((ROOT / "cluster.yaml").read_text())
     assert all(kind["node_config"]["SecurityGroupIds"] for kind in config["available_node_types"].values())
     assert "0.0.0.0" not in json.dumps(config)
+
+
+def test_one_run_id_has_one_precision_on_any_hardware(tmp_path):
+    def job(frozen, on_gpus):
+        keys = {"data.name": "table", "model.name": "cbm", "backbone.name": "resnet18", "backbone.frozen": frozen}
+        plan = Plan(StudyFile("test", Study("?", [Arm("a")], keys)), "quick", Options(data=photos), "", on_gpus)
+        return plan.job(plan.points[0], {}, 0)
+
+    photos = photo_table(tmp_path)
+    assert job(True, on_gpus=True).run_id == job(True, on_gpus=False).run_id
+    assert job(False, on_gpus=True).run_id != job(False, on_gpus=False).run_id
+    assert job(False, on_gpus=True).values["train.precision"] == "bf16"
+
+
+def test_ray_up_sends_and_hashes_what_an_install_needs_and_no_venv():
+    mounts = yaml.safe_load((ROOT / "cluster.yaml").read_text())["file_mounts"]
+    assert {"analysis", "cbmcore", "sweeps", "pyproject.toml", "constraints.txt", "README.md"} <= {*mounts.values()}
+    assert all(
+        (ROOT / source).exists() and not (ROOT / ".venv").is_relative_to(ROOT / source) for source in mounts.values()
+    )

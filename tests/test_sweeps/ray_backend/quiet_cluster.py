@@ -1,6 +1,7 @@
 """A Ray cluster on loopback. It prints its address and its dashboard's, and then obeys a command a line."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,9 +9,7 @@ assert os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
 assert (Path.home() / "ray_bootstrap_config.yaml").exists(), "without it, Ray asks the clouds' metadata services"
 
 # Only once the start is known to be quiet:
-from ray._raylet import GcsClient  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
-from ray.core.generated.autoscaler_pb2 import AutoscalingState  # noqa: E402
 
 small = {"object_store_memory": 100 * 2**20, "dashboard_agent_listen_port": 0, "num_cpus": 1}
 quick = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000, "health_check_failure_threshold": 3}
@@ -23,9 +22,8 @@ for line in sys.stdin:
         node = cluster.add_node(num_gpus=int(text), **small)
     elif command == "kill":
         cluster.remove_node(node, allow_graceful=False)
-    elif command == "refuse":  # What an autoscaler tells the head when its cloud refuses a machine.
-        failed = {"instance_type_name": "g5.2xlarge", "ray_node_type_name": "gpu", "count": 1, "reason": text}
-        state = AutoscalingState(autoscaler_state_version=1, failed_instance_requests=[failed])
-        GcsClient(address=cluster.address).report_autoscaling_state(state.SerializeToString())
+    elif command == "refuse":
+        script = Path(__file__).with_name("autoscaler_failures.py")
+        subprocess.run([sys.executable, script, cluster.head_node.get_logs_dir_path(), "refuse"], check=True)
     print("done", flush=True)
 cluster.shutdown()

@@ -7,28 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-import boto3
 import pytest
 import torch
-from moto.server import ThreadedMotoServer
 
 import analysis
 from analysis import report
 from cbmcore.store.folder import Folder
 
 from support import cli, figures_of, undisturbed, wait_for
-
-
-@pytest.fixture
-def bucket(monkeypatch):
-    keys = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_DEFAULT_REGION": "us-east-1"}
-    for name, value in (keys | {"AWS_EC2_METADATA_DISABLED": "true", "no_proxy": "127.0.0.1"}).items():
-        monkeypatch.setenv(name, value)
-    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
-    endpoint = "127.0.0.1:{1}".format(*server.get_host_and_port())
-    boto3.client("s3", endpoint_url=f"http://{endpoint}").create_bucket(Bucket="results")
-    yield f"s3://test:hidden@results/sweep?endpoint_override={endpoint}&scheme=http&region=us-east-1"
-    server.stop()
 
 
 @contextmanager
@@ -93,16 +79,19 @@ def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucke
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a GPU that torch can't use")
 @pytest.mark.slow
 def test_a_gpu_that_never_comes_and_one_that_torch_cannot_use(faulty, nodes):
-    nodes.tell("refuse MaxSpotInstanceCountExceeded")
-    # Eight shapes of config, each asking for a whole GPU.
+    nodes.tell("refuse")
+    # Eight shapes of config, each asking for a whole GPU. Only one is asked for until a rehearsal has passed.
     flags = ["--address", nodes.address, "--cluster-gpus", 8, "--runs-per-gpu", 1]
     flags += ["--grid", "train.batch_size=" + ",".join(map(str, range(50, 58)))]
-    waiting = "waiting for 8 GPUs. The autoscaler could not start a g5.2xlarge: MaxSpotInstanceCountExceeded."
     output = cli(*faulty.arguments(["plain"], *flags, "--node-timeout", 3), expect=2)
-    assert waiting in output and "Gave up waiting for 8 GPUs after 3 s" in output
+    assert "Gave up waiting for 1 GPU after 3 s" in output
+    assert "MaxSpotInstanceCountExceeded" not in output, "that refusal is older than the sweep"
 
     driver = faulty.start(["plain"], *flags)
-    wait_for(lambda: waiting in (status := cli("status", faulty.out)) and "0 running" in status)
+    wait_for(lambda: (faulty.out / "status.json").exists() and "waiting for 1 GPU" in cli("status", faulty.out))
+    nodes.tell("refuse")
+    wait_for(lambda: "MaxSpotInstanceCountExceeded" in cli("status", faulty.out))
+    assert "0 running" in cli("status", faulty.out)
     nodes.tell("add 1")
     output = driver.communicate(timeout=200)[0]
     assert driver.returncode == 2 and "Ray gave this worker a GPU that torch can't use" in output, output
@@ -126,3 +115,23 @@ def test_a_submitted_job_runs_a_users_study_and_its_results_outlast_it(faulty, m
         done = subprocess.run([*submit, "--", *sweep, "--arm", "nan"], capture_output=True, text=True, timeout=300)
     assert done.returncode == 0 and "1 done" in done.stdout, done.stdout + done.stderr
     assert analysis.load(Path.home() / "results/faulty_study").runs.status.tolist() == ["done"]
+
+
+@pytest.mark.slow
+def test_an_actor_with_its_own_environment_keeps_the_drivers_wandb_server(faulty, nodes, monkeypatch):
+    """Ray starts W&B's logging actors so, with the key alone."""
+    monkeypatch.setenv("WANDB_BASE_URL", "http://127.0.0.1:9")
+    monkeypatch.setenv("WANDB_ENTITY", "lab")
+    code = f"""
+import os
+from sweeps.engine.cluster import connected
+with connected({nodes.address!r}):
+    import ray
+    read = ray.remote(runtime_env={{"env_vars": {{"WANDB_API_KEY": "key"}}}})(lambda: dict(os.environ))
+    seen = ray.get(read.remote())
+print(seen["WANDB_BASE_URL"], seen["WANDB_ENTITY"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split()[-2:] == [
+        "http://127.0.0.1:9",
+        "lab",
+    ]

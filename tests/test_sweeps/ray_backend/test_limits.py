@@ -86,3 +86,10 @@ def test_a_signal_ends_a_sweep_as_ctrl_c_does_and_a_confined_sweep_keeps_to_its_
     assert driver.returncode == 130
     wait_for(lambda: not processes_of(driver.pid), 60)
     assert "stopped" in cli("status", faulty.out) and not list(faulty.out.glob("runs/*"))
+
+
+@pytest.mark.slow
+def test_a_failed_download_is_tried_again_and_fails_no_run(faulty):
+    faulty.arm("offline")
+    assert "1 done, 0 failed" in cli(*faulty.arguments(["offline"]))
+    assert not (faulty.folder / "offline").exists()

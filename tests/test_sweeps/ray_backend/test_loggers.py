@@ -97,3 +97,19 @@ def test_ray_stays_on_loopback_even_if_a_callback_imported_it_first():
         "with confined_to_this_machine(): assert ray.util.get_node_ip_address() == '127.0.0.1'"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.slow
+def test_mlflow_takes_a_metric_with_an_at_sign(tmp_path):
+    code = """
+from unittest.mock import MagicMock
+from sweeps.engine.ray_backend.mlflow_logger import MlflowLogger
+logger = MlflowLogger("sqlite:///mlflow.db", experiment_name="study")
+logger.setup()
+trial = MagicMock(config={})
+logger.log_trial_start(trial)
+logger.log_trial_result(0, trial, {"training_iteration": 1, "val_accuracy@8": 0.5})
+"""
+    subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=os.environ | OFFLINE, check=True)
+    with closing(sqlite3.connect(tmp_path / "mlflow.db")) as database:
+        assert ("val_accuracy_at_8", 0.5) in database.execute("select key, value from metrics").fetchall()

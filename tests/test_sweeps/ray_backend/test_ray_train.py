@@ -1,5 +1,6 @@
 import os
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -12,7 +13,7 @@ from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
 from sweeps.protocols import AS_PUBLISHED
 
-from support import cli, sweep_here
+from support import cli, sweep_here, wait_for
 
 
 def test_ray_train_resumes_a_dead_worker_and_gives_the_weights_of_a_single_one(faulty):
@@ -77,3 +78,15 @@ def test_ray_train_does_not_repeat_an_error_and_a_timeout_frees_its_workers(faul
     assert runs.arm.tolist() == ["hang", "broken"]
     assert "no sign of life" in runs.error.iloc[0] and runs.error.iloc[1].startswith("OSError: Process")
     assert faulty.steps("hang") == faulty.steps("broken") == 14
+
+
+@pytest.mark.slow
+def test_two_workers_on_one_machine_listen_on_loopback_alone(faulty):
+    faulty.arm("hang")
+    driver = faulty.start(["hang"], "--workers", 2)
+    wait_for(lambda: faulty.hanging() == 2)
+    workers = [psutil.Process(int(file.name.partition("-")[2])) for file in faulty.folder.glob("hanging-*")]
+    sockets = [found for worker in workers for found in worker.net_connections() if found.status == "LISTEN"]
+    assert {found.laddr.ip.removeprefix("::ffff:") for found in sockets} == {"127.0.0.1"}
+    (faulty.folder / "hang").unlink()
+    assert "1 done" in driver.communicate(timeout=200)[0]

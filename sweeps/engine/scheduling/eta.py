@@ -1,0 +1,75 @@
+"""How long a sweep has left, judged by what each arm's own runs have taken."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from statistics import mean
+
+from sweeps.engine.planning.grid import replicate_count
+from sweeps.engine.scheduling.rehearsals import Forecast
+from sweeps.engine.scheduling.schedule import Schedule, State
+
+Kind = tuple[str, str]
+"""A run's arm and its role. Replicates take longer than trials, since they are never pruned and are fully evaluated."""
+
+
+@dataclass(frozen=True)
+class Eta:
+    """The expected time to the end of a sweep."""
+
+    seconds: float
+    is_lower_bound: bool
+    """Whether replicates are left and none has ended, so that the time of their evaluation is unknown."""
+
+    def __str__(self) -> str:
+        time = timedelta(seconds=round(self.seconds))
+        return f"ETA at least {time}" if self.is_lower_bound else f"ETA {time}"
+
+
+def estimate_eta(schedule: Schedule, forecast: Forecast, shares_done: Mapping[str, float]) -> Eta:
+    """Add up the expected times of the runs that are left. `shares_done` has each running run's share of its epochs."""
+    times = _times_taken(schedule)
+    left = _runs_left(schedule, shares_done)
+    evaluation_times = [
+        max(mean(seconds) - _training_seconds(arm, times, forecast), 0)
+        for (arm, role), seconds in times.items()
+        if role == "replicate"
+    ]
+
+    def expected_seconds(arm: str, role: str) -> float:
+        if (arm, role) in times:
+            return mean(times[arm, role])
+        training = _training_seconds(arm, times, forecast)
+        return training + mean(evaluation_times) if role == "replicate" and evaluation_times else training
+
+    run_seconds = sum(count * expected_seconds(*kind) for kind, count in left.items())
+    runs_at_once = min(forecast.run_seconds / forecast.sweep_seconds, max(sum(left.values()), 1))
+    has_replicates_left = any(role == "replicate" for _, role in left)
+    return Eta(run_seconds / runs_at_once, has_replicates_left and not evaluation_times)
+
+
+def _training_seconds(arm: str, times: Mapping[Kind, list[float]], forecast: Forecast) -> float:
+    """Return the time of a whole training: that of the arm's longest trial, or else what its rehearsal predicts."""
+    if (arm, "search") in times:
+        return max(times[arm, "search"])
+    return forecast.seconds_by_arm.get(arm) or mean(forecast.seconds_by_arm.values())
+
+
+def _times_taken(schedule: Schedule) -> dict[Kind, list[float]]:
+    times = defaultdict(list)
+    for run in schedule.runs_in(State.SETTLED):
+        if run.outcome and run.outcome.run.seconds is not None:
+            times[run.job.labels.arm, run.job.labels.role].append(run.outcome.run.seconds)
+    return dict(times)
+
+
+def _runs_left(schedule: Schedule, shares_done: Mapping[str, float]) -> dict[Kind, float]:
+    left: dict[Kind, float] = defaultdict(float)
+    for run in (*schedule.runs_in(State.READY), *schedule.runs_in(State.RUNNING)):
+        left[run.job.labels.arm, run.job.labels.role] += 1 - shares_done.get(run.job.run_id, 0)
+    for search in schedule.open_searches():
+        arm = search.point.arm.name
+        left[arm, "search"] += search.budget - search.asked
+        left[arm, "replicate"] += replicate_count(search.points)
+    return left
