@@ -11,6 +11,7 @@ import analysis
 import cbmcore
 from analysis import artefacts, report
 from cbmcore.base.privacy import private, shareable
+from cbmcore.swept import planned_dataset
 from sweeps import Arm, Study
 from sweeps.engine.execution.failures import message_for
 from sweeps.engine.execution.worker import record_failure
