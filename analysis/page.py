@@ -107,7 +107,8 @@ def _artefact(section: str, artefact: Artefact, files: dict[str, bytes]) -> dict
     if isinstance(artefact, Gallery):
         return shown | {"by_arm": artefact.by_arm, "links": {}}
     if isinstance(artefact, Table):
-        cells, stem = artefact.cells, f"{section}/tables/{artefact.key}"
+        cells = artefact.cells
+        stem = f"{section}/tables/{artefact.key}"
         written = {
             "tex": to_latex(cells, artefact.title, artefact.caption, f"{section}/{artefact.key}").encode(),
             "md": formats.to_markdown(cells, artefact.title, artefact.caption).encode(),
@@ -120,7 +121,8 @@ def _artefact(section: str, artefact: Artefact, files: dict[str, bytes]) -> dict
         ]
         shown |= {"header": list(cells.columns), "rows": cells.to_numpy(object).tolist(), "is_text": is_text}
     else:
-        stem, written = f"{section}/figures/{artefact.key}", artefact.files()
+        stem = f"{section}/figures/{artefact.key}"
+        written = artefact.files()
         width = Image.open(io.BytesIO(written["png"])).width * 2 // 3
         shown |= {"image": base64.b64encode(written["png"]).decode(), "width": width}
     files |= {f"{stem}.{kind}": data for kind, data in written.items()}

@@ -15,7 +15,8 @@ def for_sharing(results: StoredResults, locations: list[str]) -> StoredResults:
 
     `locations` are the folders that the results were read from.
     """
-    runs, shown = results.runs.copy(), unmarked if results.shows_samples else str
+    runs = results.runs.copy()
+    shown = unmarked if results.shows_samples else str
     for column in (column for column in runs if "." in column or column == "data_path"):
         paths = sorted(filter(is_path, runs[column].dropna().unique()))
         if paths:  # Numbered, so that configs which differ in a file still do.

@@ -35,7 +35,8 @@ NAMES = [
 ]
 
 if __name__ == "__main__":
-    if strangers := set(sys.argv[1:]) - set(NAMES):
+    strangers = set(sys.argv[1:]) - set(NAMES)
+    if strangers:
         sys.exit(f"Unknown benchmark {', '.join(strangers)}. Choose from: {', '.join(NAMES)}.")
     print(
         f"{platform.machine()}, {local_capacity()}, torch {torch.__version__}, {fine_tuning_precision(best_device())}"

@@ -24,22 +24,26 @@ _TRAINING = {"data.name": "arrays", "train.epochs": 36, "train.head_lr": 1e-2}
 
 
 def run(scratch: Path) -> Iterator[str]:
-    if (folder := workloads.cub_folder()) is None:
+    folder = workloads.cub_folder()
+    if folder is None:
         yield "It needs CUB's photographs, in CBMSWEEP_TEST_DATA."
         return
     task = TASKS["quick"]["cub"]
     data = cbmcore.load("cub", folder, votes=task["data.votes"], max_classes=task["data.max_classes"])
     features = network_inputs(data.inputs, Pipeline.of(BackboneConfig(name=task["backbone.name"]), data.inputs))[:]
-    train, cosines = data.rows("train"), similarities(data.inputs, read_phrases(BIRD_PHRASES), SMALL_CLIP)
+    train = data.rows("train")
+    cosines = similarities(data.inputs, read_phrases(BIRD_PHRASES), SMALL_CLIP)
     by_class = np.stack([cosines[train[data.labels[train] == y]].mean(0) for y in range(len(data.target.values))])
-    scores, truth = (by_class - by_class.mean(0))[data.labels[train]], data.concept_values[train]
+    scores = (by_class - by_class.mean(0))[data.labels[train]]
+    truth = data.concept_values[train]
     areas = [roc_auc_score(true, score) for true, score in zip(truth.T, scores.T, strict=True) if true.std()]
     yield f"CLIP's class means against people's labels: AUROC {fmean(areas):.2f}"
     for labeller, labels in (("people", truth), ("CLIP", scores > 0)):
         values = data.concept_values.copy()
         values[train] = labels
         labelled = replace(data, inputs=cbmcore.Vectors(np.array(features)), concept_values=values)
-        workloads.save(labelled, file := scratch / f"{labeller}.npz")
+        file = scratch / f"{labeller}.npz"
+        workloads.save(labelled, file)
         for name in ("cbm", "minimal", "evidence"):
             found = cbmcore.evaluate(cbmcore.train(_TRAINING | {"model.name": name}, file))
             plain, corrected = (found[metric, len(data.concepts)] for metric in ("accuracy", "corrected_accuracy"))

@@ -15,7 +15,8 @@ def run(scratch: Path) -> Iterator[str]:
     torch.set_num_threads(1)
     times = []
     for concepts in (112, 1120):
-        workloads.save(workloads.cub_shaped((1200, 300, 1400), 50, concepts), file := scratch / f"{concepts}.npz")
+        file = scratch / f"{concepts}.npz"
+        workloads.save(workloads.cub_shaped((1200, 300, 1400), 50, concepts), file)
         trained = cbmcore.train({"data.name": "arrays", "model.name": "matryoshka", "train.epochs": 2}, file)
         curves = partial(cbmcore.evaluate, trained, metrics=["correction_auc@prefix", "correction_auc@random"])
         times += medians([curves], 3)

@@ -28,7 +28,8 @@ def bare_tune(runs: str) -> None:
 
 
 def run(scratch: Path) -> Iterator[str]:
-    workloads.save(workloads.cub_shaped((16, 8, 8), 4), file := scratch / "data.npz")
+    file = scratch / "data.npz"
+    workloads.save(workloads.cub_shaped((16, 8, 8), 4), file)
     yield f"bare Tune, 200 runs: {float(call(bare_tune, 200)[2].split()[-1]):.3f} s a run"
     for runs in (200, 2000):
         empty = ["--set", "train.epochs=1", "--set", "eval.policies=", "--set", "model.top_k=4", "--address", "local"]

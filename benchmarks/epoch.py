@@ -14,7 +14,8 @@ from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import Run
 
-EPOCHS, CONCEPT_WEIGHT = 10, 0.1
+EPOCHS = 10
+CONCEPT_WEIGHT = 0.1
 # The peer's CEM has one embedding of 16 a concept and ours has two, so two of 9 is the same size.
 # Of four rates from 2.5e-4 to 2e-3, 1e-3 was the best on validation for both.
 MODELS: dict[str, dict[str, Any]] = {
@@ -25,8 +26,11 @@ MODELS: dict[str, dict[str, Any]] = {
 
 def run(scratch: Path) -> Iterator[str]:
     torch.set_num_threads(1)
-    workloads.save(data := workloads.cub_shaped(), file := scratch / "data.npz")
-    train, test = plain_torch.tensors(file, 0), plain_torch.tensors(file, 2)
+    data = workloads.cub_shaped()
+    file = scratch / "data.npz"
+    workloads.save(data, file)
+    train = plain_torch.tensors(file, 0)
+    test = plain_torch.tensors(file, 2)
     for name, keys in MODELS.items():
         config = keys | {"data.name": "arrays", "model.name": name, "train.batch_size": plain_torch.BATCH}
         config |= {"model.concept_weight": CONCEPT_WEIGHT, "train.epochs": EPOCHS}

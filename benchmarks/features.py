@@ -60,7 +60,8 @@ def _table(scratch: Path, images: int) -> Path:
     for i, path in enumerate([] if folder else paths):
         pixels = np.random.default_rng(i).integers(256, size=(38, 50, 3), dtype="u1")
         Image.fromarray(pixels).resize((500, 380)).save(path)
-    rows, table = np.arange(images), scratch / f"{images}.csv"
+    rows = np.arange(images)
+    table = scratch / f"{images}.csv"
     pd.DataFrame({"image": paths, "label": rows % 2, "c": rows // 2 % 2}).to_csv(table, index=False)
     return table
 
@@ -92,7 +93,8 @@ def _cluster(home: Path, caches: list[Path]) -> Iterator[tuple[str, dict[str, st
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(16),
     }
-    command, environment = [sys.executable, "-c", _CLUSTER, *map(str, caches)], os.environ | settings
+    command = [sys.executable, "-c", _CLUSTER, *map(str, caches)]
+    environment = os.environ | settings
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
     ) as cluster:
@@ -131,8 +133,10 @@ def _gain_of_a_second_core() -> float:
 
 
 def run(scratch: Path) -> Iterator[str]:
-    table, larger = _table(scratch, IMAGES), _table(scratch, round(1.01 * IMAGES))
-    (old, new), cache = released.sides(scratch).values(), scratch / "cache"
+    table = _table(scratch, IMAGES)
+    larger = _table(scratch, round(1.01 * IMAGES))
+    (old, new) = released.sides(scratch).values()
+    cache = scratch / "cache"
     rounds = [[*_seconds(old, cache, table), *_seconds(new, cache, table, larger)] for _ in range(3)]
     before, now, again = np.median(rounds, axis=0)
     yield f"{IMAGES / now:.1f} images/s, against {IMAGES / before:.1f} at {released.COMMIT} ({before / now:.2f}x)"

@@ -21,13 +21,15 @@ from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import Run
 
-BATCH, ROUNDS = 32, 3
+BATCH = 32
+ROUNDS = 3
 IMAGES = 4096 if torch.cuda.is_available() else 128
 
 
 def photos(folder: Path) -> Dataset:
     """Smooth random images of a CUB photo's usual size."""
-    rng, labels = np.random.default_rng(0), np.arange(IMAGES) % 8
+    rng = np.random.default_rng(0)
+    labels = np.arange(IMAGES) % 8
     names = [f"{label}/{i}.jpg" for i, label in enumerate(labels)]
     for name in names:
         (folder / name).parent.mkdir(exist_ok=True)
@@ -52,7 +54,8 @@ def tuned(data: Dataset, **changes: Any) -> Run:
 
 
 def run(scratch: Path) -> Iterator[str]:
-    ours, device = tuned(photos(scratch)), best_device()
+    ours = tuned(photos(scratch))
+    device = best_device()
     precision = ours.network.blueprint.precision
     steps = [
         transforms.RandomResizedCrop(224),

@@ -17,9 +17,12 @@ STUDY = Study("?", [Arm("cbm")], keys, seeds=2)
 
 
 def run(scratch: Path) -> Iterator[str]:
-    workloads.save_as_table(workloads.cub_shaped((64, 16, 16), 4), table := scratch / "table.parquet")
-    (study := scratch / "empty.py").write_text(_STUDY)
-    sides, numbers = released.sides(scratch), count()
+    table = scratch / "table.parquet"
+    workloads.save_as_table(workloads.cub_shaped((64, 16, 16), 4), table)
+    study = scratch / "empty.py"
+    study.write_text(_STUDY)
+    sides = released.sides(scratch)
+    numbers = count()
 
     def sweep(code: Path, name: str = "") -> None:
         out = scratch / (name or f"out-{next(numbers)}")

@@ -33,7 +33,8 @@ def run(scratch: Path) -> Iterator[str]:
     ):
         yield f"fine-tuning with {name}: {len(data) / time:.0f} images/s"
 
-    workloads.save(workloads.cub_shaped(), file := scratch / "data.npz")
+    file = scratch / "data.npz"
+    workloads.save(workloads.cub_shaped(), file)
     for share in (1, 2, 4, 8):
         flags = ["--out", scratch / f"{share}", "--seeds", 24, "--runs-per-gpu", share, "--pack", 1]
         flags += ["--address", "local"]

@@ -11,7 +11,8 @@ from benchmarks.whole_sweep import grid, timed_sweep
 
 def run(scratch: Path) -> Iterator[str]:
     data, origin = workloads.cub_features()
-    workloads.save(data, file := scratch / "data.npz")
+    file = scratch / "data.npz"
+    workloads.save(data, file)
     rounds = [
         [timed_sweep(file, scratch / f"{size}-{number}", *grid(4), "--pack", size) for size in (16, 1)]
         for number in range(3)

@@ -26,7 +26,9 @@ from cbmcore.training.run import Run
 from sweeps.mcbm_cub import DINO
 from sweeps.protocols import FROZEN
 
-SEEDS, REPEATS, QUESTIONS = range(3), 3, (0, 1, 2, 4)
+SEEDS = range(3)
+REPEATS = 3
+QUESTIONS = (0, 1, 2, 4)
 TRAINING = {key: value for key, value in FROZEN.items() if not key.startswith("eval.")}
 MODELS: dict[str, dict[str, Any]] = {
     "cbm": {"model.concept_weight": 0.1},
@@ -57,7 +59,8 @@ def _on_recorded_answers(run: Run) -> dict[str, Array]:
 
 def on_answer_rates(run: Run) -> dict[str, Array]:
     """With the rates known to the model, withheld from it, and with the class table trusted as a fact."""
-    seen, validation = run.observe("test"), run.observe("val")
+    seen = run.observe("test")
+    validation = run.observe("val")
     at_the_rates = fit_weighing(validation)
     cautious = fit_weighing(replace(validation, dataset=replace(run.dataset, answer_rates=None)))
 

@@ -9,7 +9,8 @@ from benchmarks.whole_sweep import STUDY
 
 
 def run(scratch: Path) -> Iterator[str]:
-    workloads.save(workloads.cub_shaped((160, 80, 80), 4), file := scratch / "data.npz")
+    file = scratch / "data.npz"
+    workloads.save(workloads.cub_shaped((160, 80, 80), 4), file)
 
     def seconds(points: int) -> float:
         rates, dropouts = (",".join(str((i + 1) / 1000) for i in range(count)) for count in (points // 100, 100))

@@ -18,7 +18,8 @@ def run(scratch: Path) -> Iterator[str]:
         process(*CBMSWEEP, "run", STUDY, "--data", file, "--out", out, "--address", "local", *flags)
         return out
 
-    workloads.save(workloads.cub_shaped(), whole := scratch / "whole.npz")
+    whole = scratch / "whole.npz"
+    workloads.save(workloads.cub_shaped(), whole)
     keys = ["model.name=matryoshka", "model.nesting=8-16-24-32-64-112", "eval.policies=prefix,random,confidence,oracle"]
     out = sweep(whole, "--seeds", 1, *(word for key in keys for word in ("--set", key)))
     tables = ("predictions", "concept_predictions", "sample_scores", "breakdowns")
@@ -27,7 +28,8 @@ def run(scratch: Path) -> Iterator[str]:
     yield f"a run with six levels on data of CUB's shape: {sum(sizes.values()):.2f} MB ({listed})"
 
     data, origin = workloads.cub_features()
-    workloads.save(data, file := scratch / "data.npz")
+    file = scratch / "data.npz"
+    workloads.save(data, file)
     on, off = medians(
         [partial(sweep, file, *grid(3), "--set", f"eval.predictions={kept}") for kept in (True, False)], 3
     )

@@ -16,7 +16,9 @@ from cbmcore.evaluation.metrics.alignment import disentanglement, linear_cka
 from cbmcore.evaluation.metrics.ois import ois, purity_matrices
 from cbmcore.evaluation.metrics.urr import ProbeData, Urr, urr
 
-ROWS, CONCEPTS, NUISANCES = 5800, 112, 64
+ROWS = 5800
+CONCEPTS = 112
+NUISANCES = 64
 
 
 def _data() -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -37,7 +39,8 @@ def _urr(z: torch.Tensor, concepts: torch.Tensor, nuisances: torch.Tensor) -> Ur
 
 def all_four() -> None:
     z, concepts, nuisances = _data()
-    test, truth = z[ROWS:, :, None], concepts[ROWS:]
+    test = z[ROWS:, :, None]
+    truth = concepts[ROWS:]
     started = time.perf_counter()
     (
         _urr(z, concepts, nuisances),
@@ -55,10 +58,8 @@ def run(scratch: Path) -> Iterator[str]:
     warnings.simplefilter("ignore")
     z, concepts, nuisances = _data()
     started = time.perf_counter()
-    purity, ratios = (
-        purity_matrices(z[ROWS:, :, None], concepts[ROWS:], concepts[ROWS:] >= 0)[0],
-        _urr(z, concepts, nuisances),
-    )
+    purity = purity_matrices(z[ROWS:, :, None], concepts[ROWS:], concepts[ROWS:] >= 0)[0]
+    ratios = _urr(z, concepts, nuisances)
     mine = time.perf_counter() - started
 
     fit, held = (
@@ -66,7 +67,8 @@ def run(scratch: Path) -> Iterator[str]:
         for part in torch.randperm(ROWS, generator=torch.Generator().manual_seed(0)).tensor_split([ROWS * 4 // 5])
     )
     z = (z - z[:ROWS].mean(0)) / z[:ROWS].std(0)
-    gaps, pair_times = [], []
+    gaps = []
+    pair_times = []
     for i, j in [(first, first + step) for first in range(0, CONCEPTS, 14) for step in (0, -1, 7)]:
         probe = MLPClassifier((32,), batch_size=512, max_iter=25, learning_rate_init=1e-2, random_state=0)
         pair_times.append(seconds(lambda: probe.fit(z[fit, i, None], concepts[fit, j])))  # noqa: B023
@@ -74,9 +76,11 @@ def run(scratch: Path) -> Iterator[str]:
             abs(roc_auc_score(concepts[held, j], probe.predict_proba(z[held, i, None])[:, 1]) - purity[i, j].item())
         )
 
-    theirs, nuisance_times = [], []
+    theirs = []
+    nuisance_times = []
     for column in nuisances.T[:4]:
-        started, losses = time.perf_counter(), []
+        started = time.perf_counter()
+        losses = []
         for inputs in (concepts, torch.cat([z, concepts], 1)):
             inputs = (inputs - inputs.mean(0)) / inputs.std(0)
             sizes = [math.floor(inputs.shape[1] + share * (2 - inputs.shape[1]) / 3) for share in (1, 2)]

@@ -22,7 +22,9 @@ def curve(file: str) -> None:
 
 
 def run(scratch: Path) -> Iterator[str]:
-    workloads.save(data := workloads.cub_shaped((3620, 905, _TEST_SAMPLES)), file := scratch / "data.npz")
+    data = workloads.cub_shaped((3620, 905, _TEST_SAMPLES))
+    file = scratch / "data.npz"
+    workloads.save(data, file)
     time, memory = map(float, call(curve, file)[2].split())
     yield f"the `information` curve of {_TEST_SAMPLES:,} samples: {time:.1f} s, {memory:.2f} GB"
     for name in ("evidence", "matryoshka"):

@@ -21,7 +21,8 @@ _KEYS = ("model.name=matryoshka", "eval.policies=prefix,random,confidence", "eva
 
 def _copy(one: Store, many: Store) -> None:
     """The report doesn't read the tables of predictions, so they are left out."""
-    (record,), row = read_records(one), one.row(one.run_ids()[0]) or {}
+    (record,) = read_records(one)
+    row = one.row(one.run_ids()[0]) or {}
     tables = {name: one.read_table(name, row["run_id"]) for name in tables_of(row) if "predictions" not in name}
     entries = []
     for i in range(5000):
@@ -37,7 +38,8 @@ def _copy(one: Store, many: Store) -> None:
 
 
 def run(scratch: Path) -> Iterator[str]:
-    workloads.save(workloads.cub_shaped((1200, 300, 1400), 50), file := scratch / "data.npz")
+    file = scratch / "data.npz"
+    workloads.save(workloads.cub_shaped((1200, 300, 1400), 50), file)
     flags = ["--seeds", 1, "--address", "local", *(word for key in _KEYS for word in ("--set", key))]
     process(*CBMSWEEP, "run", STUDY, "--data", file, "--out", scratch / "one", *flags)
     _copy(Store(scratch / "one"), Store(scratch / "many"))

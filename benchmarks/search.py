@@ -21,9 +21,12 @@ from sweeps.engine.planning.study_files import StudyFile
 from sweeps.engine.scheduling.packing import Packer
 from sweeps.engine.scheduling.schedule import Schedule
 
-SEARCH_SEEDS, EPOCHS, TRIALS = 8, 27, 24
+SEARCH_SEEDS = 8
+EPOCHS = 27
+TRIALS = 24
 # Random search gets three times the epochs, or the comparison couldn't show a ratio of three.
-OUR_BUDGET, RANDOM_BUDGET = 810, 2430
+OUR_BUDGET = 810
+RANDOM_BUDGET = 2430
 SPACE = {
     "model.concept_weight": LogUniform(0.01, 10),
     "model.dropout": Uniform(0, 0.8),
@@ -49,11 +52,13 @@ def _schedule(file: Path, seed: int, side: str, options: Options) -> Schedule:
 
 
 def _best_score(file: Path, seed: int, pack: int) -> float:
-    schedule, scores = _schedule(file, seed, f"pack-{pack}", Options(data=file, samples=TRIALS, pack=pack)), []
+    schedule = _schedule(file, seed, f"pack-{pack}", Options(data=file, samples=TRIALS, pack=pack))
+    scores = []
     packer = Packer(schedule)
     while (first := schedule.peek()) and first.is_trial:
         for job in list(map(schedule.start, packer.pack_for(first, 1, 1, on_gpu=False))):
-            schedule.finish(outcome := execute(job, partial(schedule.is_pruned, job.run_id)))
+            outcome = execute(job, partial(schedule.is_pruned, job.run_id))
+            schedule.finish(outcome)
             scores.append(outcome.run.objectives[0] or 0)
     return max(scores)
 
@@ -69,20 +74,23 @@ def _trace(file: Path, seed: int, ours: bool) -> list[tuple[int, float]]:
     """After each finished trial: the epochs spent so far, and its score."""
     sampler = "tpe" if ours else "random"
     schedule = _schedule(file, seed, sampler, Options(data=file, samples=1000, sampler=sampler, prune=ours))
-    spent, trace = 0, []
+    spent = 0
+    trace = []
     while spent < (OUR_BUDGET if ours else RANDOM_BUDGET) and schedule.peek():
         job = schedule.start()
         outcome = execute(job, partial(schedule.is_pruned, job.run_id))
         schedule.finish(outcome)
         spent += outcome.run.epochs or 0
-        if (score := outcome.run.objectives[0]) is not None:
+        score = outcome.run.objectives[0]
+        if score is not None:
             trace.append((spent, score))
     return trace
 
 
 def run(scratch: Path) -> Iterator[str]:
     data, origin = workloads.cub_features()
-    workloads.save(data, file := scratch / "data.npz")
+    file = scratch / "data.npz"
+    workloads.save(data, file)
     with multiprocessing.get_context("spawn").Pool() as pool:
         traces = pool.starmap(_trace, [(file, seed, ours) for seed in range(SEARCH_SEEDS) for ours in (True, False)], 1)
     spent: list[list[float]] = [[], []]

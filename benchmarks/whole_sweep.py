@@ -15,7 +15,9 @@ import torch
 from benchmarks.harness import plain_torch, workloads
 from benchmarks.harness.measuring import CBMSWEEP, call, process
 
-WEIGHTS, SEEDS, EPOCHS = (0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 3), (3, 12), 60
+WEIGHTS = (0.05, 0.1, 0.2, 0.3, 0.5, 1, 2, 3)
+SEEDS = (3, 12)
+EPOCHS = 60
 STUDY = Path(__file__).parent / "harness/study.py"
 
 
@@ -33,7 +35,8 @@ def timed_sweep(file: Path, out: Path, *flags: object) -> tuple[float, float]:
 
 def _one_run(file: str, weight: float, seed: int) -> list[float]:
     torch.manual_seed(seed)
-    train, test = plain_torch.tensors(file, 0), plain_torch.tensors(file, 2)
+    train = plain_torch.tensors(file, 0)
+    test = plain_torch.tensors(file, 2)
     shape = train[0].shape[1], train[1].shape[1], int(train[2].max()) + 1
     model = plain_torch.Peer("cbm", *shape)
     list(plain_torch.epochs(model, train, EPOCHS, weight))
@@ -51,7 +54,8 @@ def serial_peer(file: str) -> None:
 
 def run(scratch: Path) -> Iterator[str]:
     data, origin = workloads.cub_features()
-    workloads.save(data, file := scratch / "data.npz")
+    file = scratch / "data.npz"
+    workloads.save(data, file)
     ours = [timed_sweep(file, scratch / f"{seeds}", *grid(seeds)) for seeds in SEEDS]
     started = time.time()
     lines = call(serial_peer, file)[2].splitlines()[-len(SEEDS) :]

@@ -51,7 +51,8 @@ class SweptRun(Run):
             split: `"val"` or `"test"`.
             repeats: How often a random policy is simulated.
         """
-        parsed, seen = parse_policy(policy), self.observe(split)
+        parsed = parse_policy(policy)
+        seen = self.observe(split)
         unmet = unmet_needs(self.dataset, self.model.problem.concepts, type(self.model), self.model.config)
         for need in policy_part(parsed).needs:
             if need in unmet:
@@ -104,7 +105,8 @@ class Stored:
         return config
 
     def weights(self) -> Weights:
-        row, name = self.row, weights_file(self.row["run_id"])
+        row = self.row
+        name = weights_file(self.row["run_id"])
         if not self.folder.exists(name):
             raise UserError(
                 f"Run {row['run_id']} ({row['role']}, {row['status']}) kept no weights. Choose a replicate."
@@ -128,11 +130,14 @@ class Stored:
 
     def export(self, budget: int | None, target_accuracy: float, trust: TrustMode = "weighed") -> Export:
         """Cut its weights to a budget. Its data is read only if they lack something."""
-        weights, scored, provenance = self.weights(), self.scored_samples(), self.provenance()
+        weights = self.weights()
+        scored = self.scored_samples()
+        provenance = self.provenance()
         if weights.lacks_its_rule:
             with suppress(UserError):  # Without its data, it keeps the calibration that it was stored with.
                 run = self.open()
-                weights, scored = Weights.of(run, budget=budget), ScoredSamples.of_run(run)
+                weights = Weights.of(run, budget=budget)
+                scored = ScoredSamples.of_run(run)
         settings = (budget, target_accuracy, provenance, scored, trust)
         try:
             return cut_to_budget(weights, *settings)

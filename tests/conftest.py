@@ -110,7 +110,8 @@ def browser():
     """The machine's own Chromium, which can reach nothing but loopback."""
     from playwright.sync_api import sync_playwright
 
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+    program = shutil.which("chromium") or shutil.which("google-chrome")
+    if not program:
         pytest.skip("needs chromium")
     with sync_playwright() as playwright:
         rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"

@@ -62,7 +62,8 @@ class Project:
         (code,) = re.findall(
             r"```python\n(import pandas as pd\n.*?)```", (ROOT / "docs/reference/store.md").read_text(), re.S
         )
-        exec(code.replace("results/demo", str(self.out)), variables := {})
+        variables = {}
+        exec(code.replace("results/demo", str(self.out)), variables)
         return variables["values"]
 
     def exported_run(self):

@@ -38,7 +38,9 @@ def wbcatt(folder, each=8):
     for split in ("train", "val", "test"):
         lines = ["img_name,label," + ",".join(f"attribute_{j}" for j in range(11)) + ",path"]
         for label in ["Basophil", "Monocyte", "Neutrophil"] * each:
-            _image(folder / (path := f"PBC/{(number := number + 1)}.jpg"), number)
+            number = number + 1
+            path = f"PBC/{number}.jpg"
+            _image(folder / path, number)
             lines.append(",".join([f"{number}.jpg", label, *rng.choice(["small", "big"], 11), path]))
         _lines(folder / f"pbc_attr_v1_{split}.csv", lines)
 

@@ -93,9 +93,11 @@ def changed_under_one_version(pinned, measured):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        blobs().to_csv(table := Path(folder) / "table.csv", index=False)
+        table = Path(folder) / "table.csv"
+        blobs().to_csv(table, index=False)
         new = {case: measure(case, table) for case in CASES}
     for case, old in json.loads(FILE.read_text()).items():
-        if parts := changed_under_one_version(old, new[case]):
+        parts = changed_under_one_version(old, new[case])
+        if parts:
             sys.exit(f"{case}: raise the version of {', '.join(parts)}, whose values have changed.")
     FILE.write_text(json.dumps(new, indent=1) + "\n")

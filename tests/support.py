@@ -184,7 +184,8 @@ def model_config(name, table):
         features = blobs().filter(like="feature:").to_numpy()
         planted = 0.01 * (features - features.mean(0))
         noise = np.random.default_rng(0).normal(0, 0.02, (len(planted), 2))
-        np.save(file := table.with_name("similarities.npy"), np.hstack([0.25 + planted, noise + np.array([0.3, 0.05])]))
+        file = table.with_name("similarities.npy")
+        np.save(file, np.hstack([0.25 + planted, noise + np.array([0.3, 0.05])]))
         config |= {"model.similarities": str(file), "train.epochs": 60}
     own = {
         "label_free": {"train.optimizer": "sgd", "train.momentum": 0, "train.lr": 0.5, "train.weight_decay": 0},
@@ -215,7 +216,8 @@ def undisturbed(faulty, arm):
         "import sys, torch, pathlib, support; torch.set_num_threads(1); support.sweep_here(sys.argv[1], sys.argv[2], "
         "'quick', data=pathlib.Path(sys.argv[3]), arms=(sys.argv[4],))"
     )
-    (calm := faulty.folder / "calm").mkdir()
+    calm = faulty.folder / "calm"
+    calm.mkdir()
     environment = os.environ | {"FAULTS": str(calm), "PYTHONPATH": str(ROOT / "tests")}
     subprocess.run(
         [sys.executable, "-c", code, faulty.study, calm / "out", faulty.table, arm], check=True, env=environment

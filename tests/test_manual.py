@@ -74,7 +74,8 @@ def follow(page, folder):
 
 @pytest.fixture(scope="module")
 def after_the_tutorial(tmp_path_factory):
-    follow(DOCS / "tutorial.md", folder := tmp_path_factory.mktemp("tutorial"))
+    folder = tmp_path_factory.mktemp("tutorial")
+    follow(DOCS / "tutorial.md", folder)
     return folder
 
 

@@ -83,7 +83,8 @@ def assert_has_the_stored_values(table, file):
 
 def test_the_stored_sweep_gives_the_stored_tables():
     tables = analysis.tables(analysis.load(V1 / "results"))
-    for file in (files := list(V1.glob("tables/*.csv"))):
+    files = list(V1.glob("tables/*.csv"))
+    for file in files:
         assert_has_the_stored_values(tables[f"test/{file.stem}"], file)
     assert len(files) > 10
 
@@ -119,7 +120,8 @@ def test_the_stored_checkpoint_resumes(sample, tmp_path, monkeypatch):
 
 def test_a_checkpoint_in_a_newer_format_is_refused_and_left_alone(tmp_path):
     (file,) = shutil.copytree(V1 / "checkpoints", tmp_path / "checkpoints").iterdir()
-    file.write_bytes(newer := file.read_bytes().replace(b'"format_version":"1"', b'"format_version":"9"'))
+    newer = file.read_bytes().replace(b'"format_version":"1"', b'"format_version":"9"')
+    file.write_bytes(newer)
     with pytest.raises(analysis.ResultsError, match=r"format version 9\. Upgrade cbmsweep"):
         sweep_here(STUDY, tmp_path, arms=("matryoshka",), seeds=1)
     assert file.read_bytes() == newer and not list(tmp_path.glob("runs/*"))
@@ -242,7 +244,8 @@ class TestTwoClassesOfVersion3:
 
 @pytest.mark.parametrize("sample", [V2, V3], ids=lambda sample: sample.name)
 def test_a_store_with_a_record_opens_whole_and_needs_no_training(sample, tmp_path):
-    results = analysis.load(store := shutil.copytree(sample / "results", tmp_path / "results"))
+    store = shutil.copytree(sample / "results", tmp_path / "results")
+    results = analysis.load(store)
     assert (len(results.runs), len(results.records), results.problems) == (4, 1, [])
     for name in ("metrics", "history", "interventions", "predictions", "concept_predictions", "breakdowns"):
         assert len(getattr(results, name)) == len(pd.read_parquet(store / name)) > 0

@@ -67,7 +67,8 @@ _PAPERS = {
 
 def chapters(section: Section) -> dict[str, list[Artefact]]:
     c = section.main
-    if (answer := answer_of(c)) is None:
+    answer = answer_of(c)
+    if answer is None:
         built = {"Search": list(search.artefacts(c))}
     else:
         built = {FIRST_SCREEN: list(filter(None, [first_screen.scores(answer), first_screen.curves(answer)]))}
@@ -100,7 +101,8 @@ def named(results: StoredResults) -> dict[str, Section]:
 
     by_name: dict[str, Section] = {}
     for section in found:  # Names that differ only in their punctuation or letter case would share a folder.
-        taken, wanted = set(map(str.casefold, by_name)), name(section.main)
+        taken = set(map(str.casefold, by_name))
+        wanted = name(section.main)
         candidates = (wanted if number == 1 else f"{wanted}-{number}" for number in count(1))
         by_name[next(candidate for candidate in candidates if candidate.casefold() not in taken)] = section
     return by_name

@@ -58,7 +58,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
     best = {variant.model: variant for variant in c.best_per_model}
     parents = [best[name] for name in ("matryoshka", "minimal") if name in best]
-    if (child := best.get("minimal_matryoshka")) and parents:
+    child = best.get("minimal_matryoshka")
+    if child and parents:
         seconds = dict(zip(c.runs.run_id, c.runs.train_seconds, strict=True))
 
         def column(parent: Variant) -> dict[str, Any]:

@@ -32,9 +32,11 @@ def artefacts(sections: dict[str, Comparison]) -> Iterator[Table]:
         return
     columns = {_DATASETS[c.dataset] if datasets.count(c.dataset) == 1 else name: c for name, c in leaky}
     for number, (metric, title, meaning) in _TABLES.items():
-        if having := {name: c for name, c in columns.items() if metric in c.metrics}:
+        having = {name: c for name, c in columns.items() if metric in c.metrics}
+        if having:
             yield _table(number, title, f"{meaning} {_gammas(having)}", _per_model(having, metric), having)
-    if having := {name: c for name, c in columns.items() if ALIGNMENT.keys() & c.metrics}:
+    having = {name: c for name, c in columns.items() if ALIGNMENT.keys() & c.metrics}
+    if having:
         caption = (
             "Spearman's ρ with task-related URR across each dataset's configs. The two-sided p in brackets takes each "
             "model as one point, and the published one each config."
@@ -87,7 +89,8 @@ def _per_model(columns: dict[str, Comparison], metric: str) -> pd.DataFrame:
 def _correlations(columns: dict[str, Comparison]) -> pd.DataFrame:
     rows = []
     for metric, label in ALIGNMENT.items():
-        rows.append(row := {"Metric": label})
+        row = {"Metric": label}
+        rows.append(row)
         for name, c in columns.items():
             found = correlation(c, metric)
             p_value = "too few models" if math.isnan(found.p_value) else f"{found.p_value:.2g}"

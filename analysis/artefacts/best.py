@@ -27,7 +27,8 @@ def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:
             level: score for level in part.levels if not math.isnan(score := c.mean(part, c.measure, level, "val"))
         }
         levels.append(next((k for k, score in scores.items() if score >= max(scores.values()) - 1), part.levels[-1]))
-        if not isinstance(cell := c.cell(part, c.measure, levels[-1]), Cell):
+        cell = c.cell(part, c.measure, levels[-1])
+        if not isinstance(cell, Cell):
             return {"Fewest concepts": levels[-1], "Accuracy with that many": cell}
         values |= cell.values
     return {"Fewest concepts": median_high(levels), "Accuracy with that many": Cell(values)}

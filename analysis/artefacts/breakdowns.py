@@ -31,7 +31,8 @@ _BY_CLASS = {
     "auroc": "AUROC",
     "average_precision": "Average precision",
 }
-_MOST_NAMED_CLASSES, _MOST_CONFUSIONS = 20, 50
+_MOST_NAMED_CLASSES = 20
+_MOST_CONFUSIONS = 50
 
 Breakdowns = dict[Variant, pd.DataFrame]
 
@@ -61,15 +62,18 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             if len(rows)
         }
 
-    if classes := by("class"):
+    classes = by("class")
+    if classes:
         caption = (
             "Each model's best config on the test split, in percent, when it answers the likeliest class. A class with "
             f"under {LEAST_SAMPLES} samples is n/a, and one that is never predicted has no precision."
         )
         yield table(c, "by_class", "Results by class", caption, _class_rows(classes))
-    if confusions := by("confusion"):
+    confusions = by("confusion")
+    if confusions:
         yield from _confusion(c, confusions, next(iter(classes.values())).name.unique().tolist())
-    if nuisances := by("nuisance"):
+    nuisances = by("nuisance")
+    if nuisances:
         yield from _by_nuisance(c, nuisances, by("nuisance and class"))
 
 
@@ -138,7 +142,8 @@ def _draw_confusion(counts: dict[Variant, pd.DataFrame]) -> Figure:
 
 
 def _by_nuisance(c: Comparison, stored: Breakdowns, crossed: Breakdowns) -> Iterator[Artefact]:
-    values, worst = [], []
+    values = []
+    worst = []
     for variant, rows in stored.items():
         cells = _cells(rows, "name", "item")
         for name, item, samples in rows.drop_duplicates(["name", "item"])[["name", "item", "samples"]].to_numpy():

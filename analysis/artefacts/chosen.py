@@ -169,14 +169,10 @@ def table(choice: Choice, metrics: Metrics | None, level: int | None, split: str
     for metric, name in _renamed(default if metrics is None else metrics).items():
         metric, at = metric if isinstance(metric, tuple) else (metric, level)
         if policy and metric == _AREA:
-            metric, at = (
-                next(
-                    row.comparison.policies[policies[0]]
-                    for row in choice.rows
-                    if policies[0] in row.comparison.policies
-                ),
-                None,
+            metric = next(
+                row.comparison.policies[policies[0]] for row in choice.rows if policies[0] in row.comparison.policies
             )
+            at = None
         choice.check_metric(metric)
         if split == "val" and not any(metric in row.comparison.validation_metrics for row in choice.rows):
             raise ResultsError(f"{metric} is stored for validation only where it is the study's --objective.")
@@ -216,7 +212,8 @@ def correction_curves(choice: Choice, policies: Names, head: str, by_cost: bool)
     rows = {row: label for row, label in choice.rows.items() if not row.variant.no_concepts}
     with mpl.rc_context(COLUMN_STYLE):
         figure = ColumnFigure()
-        axes, most = figure.subplots(), 0
+        axes = figure.subplots()
+        most = 0
         for row, label in rows.items():
             for place, (policy, name) in enumerate(chosen.items()):
                 curves = 100 * row.comparison.curves(row.variant, policy.label, head)
@@ -251,7 +248,8 @@ def _costs(row: Placed, policy: str, head: str) -> pd.Series:
 
 def curves_against(choice: Choice, key: str, metric: str | None) -> Figure:
     main = choice.section.main
-    choice.check_metric(metric := metric or main.measure)
+    metric = metric or main.measure
+    choice.check_metric(metric)
     series: dict[str, dict[Any, Placed]] = {}
     for row, label in choice.rows.items():
         if key in row.variant.config:
@@ -265,7 +263,8 @@ def curves_against(choice: Choice, key: str, metric: str | None) -> Figure:
         lines.append((cells, look(first, firsts, markers=True) | {"label": label}))
     with mpl.rc_context(COLUMN_STYLE):
         figure = ColumnFigure()
-        against_values(axes := figure.subplots(), lines)
+        axes = figure.subplots()
+        against_values(axes, lines)
         axes.set(xlabel=key.partition(".")[2].replace("_", " ").capitalize(), ylabel=_title(main, metric))
         axes.legend(axes.lines, [str(line.get_label()) for line in axes.lines])
     return figure

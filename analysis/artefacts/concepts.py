@@ -11,7 +11,8 @@ from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 
 _SCORES = {"accuracy": "Accuracy", "macro_f1": "Macro F1", "auroc": "AUROC"}
-_MOST_CELLS, _LISTED = 1500, 6
+_MOST_CELLS = 1500
+_LISTED = 6
 
 
 def _rows(c: Comparison, name: str, variant: Variant, part: str, by: str) -> pd.DataFrame:
@@ -21,7 +22,8 @@ def _rows(c: Comparison, name: str, variant: Variant, part: str, by: str) -> pd.
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
     models = sorted(c.best_per_model, key=lambda variant: c.choice is None or variant.model != c.choice.model)
-    if rows := [row for variant in models for row in _concepts(c, variant)]:
+    rows = [row for variant in models for row in _concepts(c, variant)]
+    if rows:
         caption = (
             "Each model's best config, on the test samples whose value is known, in percent. The balanced score is "
             "the mean recall of a concept's values, or R² for a number, and the baseline is what a constant gets. A "
@@ -30,16 +32,15 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         )
         yield table(c, "by_concept", "Results by concept", caption, rows)
     for variant in models:
-        if len(beliefs := _rows(c, "details", variant, "details", "class table")):
+        beliefs = _rows(c, "details", variant, "details", "class table")
+        if len(beliefs):
             yield _class_table(c, variant, beliefs[beliefs.run_id == beliefs.run_id.iloc[0]])
             break
 
 
 def _concepts(c: Comparison, variant: Variant) -> Iterator[dict[str, Any]]:
-    plain, details = (
-        _rows(c, "breakdowns", variant, "imbalance", "concept"),
-        _rows(c, "details", variant, "details", "concept"),
-    )
+    plain = _rows(c, "breakdowns", variant, "imbalance", "concept")
+    details = _rows(c, "details", variant, "details", "concept")
     by_run: dict[tuple[str, str], dict[str, float]] = {}
     for rows, column in ((plain, "metric"), (details, "item")):
         for run_id, name, metric, value in rows.dropna(subset="value")[["run_id", "name", column, "value"]].to_numpy():

@@ -36,7 +36,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         if any(variant.model == "ecbm" for variant in usable):
             caption += " From its first correction on, ecbm classifies from the concepts alone, as its authors' does."
         yield Plot("corrections", "Correction curves", caption, partial(_prefix_curves, c, usable))
-    if len(policies := [policy for policy in c.policies if not policy.by_group]) > 1:
+    policies = [policy for policy in c.policies if not policy.by_group]
+    if len(policies) > 1:
         shown = [variant for variant in c.plotted_arms if variant in usable]
         caption = (
             "Each arm's best config, through the full head. prefix is the model's own order, random a new order per "
@@ -51,11 +52,13 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             caption,
             partial(_policies, c, shown, policies),
         )
-    if priced := [variant for variant in c.plotted_arms if c.rows("interventions", variant).cost.notna().any()]:
+    priced = [variant for variant in c.plotted_arms if c.rows("interventions", variant).cost.notna().any()]
+    if priced:
         caption = "Each arm's best config, against the mean cost of the corrections so far." + policy_notes(c.policies)
         yield Plot("costs", "Policies by cost", caption, partial(_policies, c, priced, list(c.policies), by_cost=True))
     for name, (number, title) in _ERROR_FIGURES.items():
-        if faultless := [policy for policy in c.policies if policy.name == name and policy.has_perfect_expert]:
+        faultless = [policy for policy in c.policies if policy.name == name and policy.has_perfect_expert]
+        if faultless:
             caption = (
                 f"Test error through the full head as a perfect expert corrects concepts or whole groups of them, "
                 f"{title.lower()}. Lines are means over seeds."
@@ -72,7 +75,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     }
     caption = f"{c.measure_name} through the full head, averaged over every number of corrections from none to all."
     caption += policy_notes(c.policies)
-    if (known := usable[0].row["known_concepts"]) < 0.995:
+    known = usable[0].row["known_concepts"]
+    if known < 0.995:
         caption += f" Only the {known:.0%} of test concepts that are known can be corrected."
     yield table(c, "correction_areas", "Area under each correction curve", caption, by_variant(c, columns))
     if "lazy_checked" in c.metrics:
@@ -128,7 +132,8 @@ def _policies(c: Comparison, variants: list[Variant], policies: list[Policy], by
     for variant, axes in all_axes.items():
         for place, policy in enumerate(policies):
             curve = 100 * c.curves(variant, policy.label).mean(axis=1)
-            dashes, width = DASHES[place % len(DASHES)], 1.5 if place < len(DASHES) else 0.7
+            dashes = DASHES[place % len(DASHES)]
+            width = 1.5 if place < len(DASHES) else 0.7
             x = c.curves(variant, policy.label, column="cost").mean(axis=1) if by_cost else curve.index
             keyed_line(axes, variant, policy.marked, x, curve, linestyle=dashes, linewidth=width)
         if not by_cost:
@@ -158,7 +163,8 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
     rows = []
     for variant in variants:
         for rule, name in (rules | {"lazy": "Oracle"}).items():
-            checked, accuracy = c.cell(variant, f"{rule}_checked", digits=1), c.cell(variant, f"{rule}_accuracy")
+            checked = c.cell(variant, f"{rule}_checked", digits=1)
+            accuracy = c.cell(variant, f"{rule}_accuracy")
             row: dict[str, object] = {
                 "Model": variant.label,
                 "Rule": name,
@@ -170,10 +176,8 @@ def _stopping_rule(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]
                 row |= {"Fixed budget of that cost": fixed, "Rule less fixed": Difference.paired(accuracy, fixed)}
             rows.append(row)
         for target in targets if isinstance(c.cell(variant, f"ask@{targets[0]}_checked"), Cell) else ():
-            asked, accuracy = (
-                c.cell(variant, f"ask@{target}_checked", digits=1),
-                c.cell(variant, f"ask@{target}_accuracy"),
-            )
+            asked = c.cell(variant, f"ask@{target}_checked", digits=1)
+            accuracy = c.cell(variant, f"ask@{target}_accuracy")
             row = {"Model": variant.label, "Rule": f"By information, for {target:.0%}"}
             rows.append(row | {"Concepts checked": asked, "Accuracy (%)": accuracy})
     caption = (

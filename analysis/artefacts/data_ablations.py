@@ -13,7 +13,8 @@ from analysis.stats.cells import Difference
 from analysis.stats.sections import Placed, Section
 from analysis.stats.variants import describe
 
-_MOST_LINES, _FEW_LABELS = 16, "data.concept_fraction"
+_MOST_LINES = 16
+_FEW_LABELS = "data.concept_fraction"
 
 
 def artefacts(section: Section) -> Iterator[Artefact]:
@@ -28,7 +29,8 @@ def artefacts(section: Section) -> Iterator[Artefact]:
         name: title for name, title in titles.items() if name in main.metrics
     }
     for key in section.data_keys:
-        series, name = section.series(key), key.removeprefix("data.")
+        series = section.series(key)
+        name = key.removeprefix("data.")
         if not series:
             continue
         reference = main.first[key]
@@ -53,7 +55,8 @@ def artefacts(section: Section) -> Iterator[Artefact]:
 
 
 def _row(label: str, key: str, placed: Placed, reference: Placed | None, metrics: dict[str, str]) -> dict[str, Any]:
-    c, variant = placed.comparison, placed.variant
+    c = placed.comparison
+    variant = placed.variant
     row = {"Model": label, key: describe(variant.row, [key]).partition("=")[2]}
     if key == _FEW_LABELS:
         row["Labelled rows"] = variant.row["labelled_rows"]

@@ -67,7 +67,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     rows = [_decay_row(c, variant, errors[variant], fits[variant]) for variant in variants]
     yield table(c, "decay_per_concept", "Decay per concept (Matryoshka D.6)", caption, rows, "matryoshka")
 
-    if shown := [variant for variant in c.plotted_arms if len(errors.get(variant, ()))]:
+    shown = [variant for variant in c.plotted_arms if len(errors.get(variant, ()))]
+    if shown:
         caption = (
             "Among initially wrong test samples: the share fixed by k corrections, the accuracy that the k-th adds, "
             "and the share first fixed at k (dots) with its geometric fit."
@@ -90,7 +91,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 def _decay(c: Comparison, variant: Variant, wrong: pd.DataFrame) -> DecayFit | None:
     """The pooled fit, with its interval widened by how much the seeds' own fits differ."""
     steps = variant.levels[-1]
-    if (fit := fit_decay(wrong.k.to_numpy(), steps, len(c.runs_with(variant, _PART)))) is None:
+    fit = fit_decay(wrong.k.to_numpy(), steps, len(c.runs_with(variant, _PART)))
+    if fit is None:
         return None
     rates = [1 - k.count() / k.fillna(steps).sum() for _, k in wrong.groupby("run_id", observed=True).k]
     seeds = np.nan_to_num(over_seeds(rates).half_width)
@@ -168,13 +170,16 @@ def _recovery(
 ) -> Figure:
     figure, (fixed, gain, decay) = panels(3)
     for variant in variants:
-        first, ks, style = errors[variant].k, np.arange(1, variant.levels[-1] + 1), look(variant, variants)
+        first = errors[variant].k
+        ks = np.arange(1, variant.levels[-1] + 1)
+        style = look(variant, variants)
         shares = 100 * first.value_counts().reindex(ks, fill_value=0).to_numpy() / len(first)
         fixed.plot([0, *ks], [0, *shares.cumsum()], **style)
         accuracy = c.curves(variant, "prefix", _head(variant, errors[variant])).mean(axis=1)
         gain.plot(100 * accuracy.diff(), linewidth=1, **style)
         decay.plot(ks[shares > 0], shares[shares > 0], ".", color=style["color"], alpha=0.5)
-        if fit := fits[variant]:
+        fit = fits[variant]
+        if fit:
             fitted = 100 * (1 - fit.decay_rate) * fit.decay_rate ** (ks - 1)
             decay.plot(ks, np.where(fitted > 30 / len(first), fitted, np.nan), **style)
     for axes, name in ((fixed, "Errors fixed (%)"), (gain, "Accuracy gained (points)")):

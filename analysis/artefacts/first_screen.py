@@ -32,13 +32,16 @@ def curves(answer: Answer) -> Plot | None:
 
 
 def _draw(answer: Answer) -> Figure:
-    c, figure = answer.c, Figure((4.7, 3.5), layout="constrained")
-    axes, most = figure.subplots(), 0
+    c = answer.c
+    figure = Figure((4.7, 3.5), layout="constrained")
+    axes = figure.subplots()
+    most = 0
     rivals = [v for v in c.ranked if v in c.best_per_model and v.model != answer.model.model]
     if not answer.people:  # A model without concepts can only weigh answers, which would compare two policies.
         rivals = [rival for rival in rivals if not rival.no_concepts]
     for variant in (answer.model, *rivals[:_MOST_RIVALS]):
-        if len(curve := answer.curve(variant)):
+        curve = answer.curve(variant)
+        if len(curve):
             width = 2.6 if variant is answer.model else 1.1
             axes.plot(curve, color=colour(variant.model), label=variant.model, linewidth=width, zorder=1 + width)
             most = max(most, len(curve) - 1)

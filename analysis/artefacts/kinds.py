@@ -47,10 +47,12 @@ class Plot:
 
     def files(self, dpi: int = 150) -> dict[str, bytes]:
         """The plot as `png` and as `pdf`."""
-        figure, files = self.figure(), {}
+        figure = self.figure()
+        files = {}
         with mpl.rc_context(STYLE):
             for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
-                figure.savefig(buffer := io.BytesIO(), format=kind, dpi=dpi, metadata=metadata)
+                buffer = io.BytesIO()
+                figure.savefig(buffer, format=kind, dpi=dpi, metadata=metadata)
                 figure.set_layout_engine("none")  # Laid out once.
                 files[kind] = buffer.getvalue()
         return files
@@ -108,7 +110,8 @@ def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
     differences = [value for value in values if isinstance(value, Difference)]
     if any(cell.shows_interval for cell in means):
         notes.append("Brackets hold 95% intervals, over seeds and test samples.")
-    if means := [cell for cell in means if not cell.shows_interval]:
+    means = [cell for cell in means if not cell.shows_interval]
+    if means:
         seeds = "seeds, with their number" if means[0].shows_count else f"{len(means[0].values)} seed(s)"
         notes.append(f"Cells are the mean ± the standard deviation over {seeds}. The ± is no error bar.")
     if any(cell.p_value is not None for cell in means):

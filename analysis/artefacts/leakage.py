@@ -83,7 +83,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             )
         yield table(c, "minimal_table_6", "Task accuracy (Minimal Table 6)", caption, by_variant(c, columns), "minimal")
 
-    if measured := {metric: name for metric, name in ALIGNMENT.items() if metric in c.metrics}:
+    measured = {metric: name for metric, name in ALIGNMENT.items() if metric in c.metrics}
+    if measured:
         columns = {name: ours(metric) for metric, name in measured.items()}
         caption = (
             "Between z and the true concepts on the test split. Higher is better for CKA and disentanglement, lower "
@@ -141,7 +142,8 @@ def _leakage(c: Comparison, metric: str, number: int, name: str) -> Artefact:
         caption += " The authors' estimator is theirs, which also counts a probe's overconfidence as leakage."
     elif any(published("minimal", c, variant, metric) for variant in c.variants):
         caption += " The published values come from another estimator, and are shown with eval.metrics=urr_authors."
-    if binary := [model for model in _READ_BITS if any(variant.model == model for variant in c.variants)]:
+    binary = [model for model in _READ_BITS if any(variant.model == model for variant in c.variants)]
+    if binary:
         caption += f" For {', '.join(binary)}, z is the concept logits, but the head reads only 0/1 values."
     title = f"Leakage of {name} nuisances (Minimal Table {number})"
     return table(c, f"minimal_table_{number}", title, caption, by_variant(c, columns), "minimal")
@@ -225,7 +227,8 @@ def _bars(c: Comparison, measured: dict[str, str]) -> Figure:
     figure.set_figwidth(figure.get_figwidth() + 1.5)
     for axes, (metric, name) in zip(all_axes, measured.items(), strict=True):
         for place, variant in enumerate(c.plotted):
-            if isinstance(cell := c.cell(variant, metric), Cell):
+            cell = c.cell(variant, metric)
+            if isinstance(cell, Cell):
                 axes.barh(place, cell.mean, xerr=cell.sd, color=colour(variant.model), ecolor="#555555")
             else:
                 axes.text(0, place, f" {cell}", va="center")

@@ -70,7 +70,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     )
     yield table(c, "matryoshka_table_2", "Results per level (Matryoshka Table 2 and D.2)", caption, rows, "matryoshka")
 
-    matched, full = f"corrected_{c.measure}", f"corrected_{c.measure}_full"
+    matched = f"corrected_{c.measure}"
+    full = f"corrected_{c.measure}_full"
     rows = [
         {
             "Model": variant.label,
@@ -120,7 +121,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
 
 def _level_sampling(c: Comparison) -> Iterator[Artefact]:
-    rows, ratios = [], []
+    rows = []
+    ratios = []
     seconds = dict(zip(c.runs.run_id, c.runs.train_seconds, strict=True))
     for family in c.families("model.level_sampling"):
         every, random = sorted(family, key=lambda variant: variant.config["model.level_sampling"])

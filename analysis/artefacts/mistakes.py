@@ -60,5 +60,6 @@ def _mistake(row: dict[str, Any], with_input: bool) -> Mistake:
 def _without_metadata(jpeg: bytes) -> bytes:
     image = Image.open(io.BytesIO(jpeg))
     image.info.clear()
-    image.save(buffer := io.BytesIO(), "JPEG", quality="keep")
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality="keep")
     return buffer.getvalue()

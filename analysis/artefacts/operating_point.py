@@ -34,7 +34,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         }
         for variant in variants
     ]
-    positive, wanted = variants[0].row["positive"], variants[0].config.get("data.sensitivity")
+    positive = variants[0].row["positive"]
+    wanted = variants[0].config.get("data.sensitivity")
     caption = (
         f"A test sample is flagged as “{positive}” if its risk exceeds the threshold. That is set on validation "
         f"for {f'a sensitivity of {wanted:.0%}' if wanted else 'the best balanced accuracy'}; data.positive and "
@@ -46,7 +47,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     yield Plot("operating_point", "ROC and precision-recall curves", caption, partial(_draw, c, variants))
     if "brier" in c.metrics:
         yield from _risks(c, variants)
-    if comparators := comparators_in(c.metrics):
+    comparators = comparators_in(c.metrics)
+    if comparators:
         yield _against_comparators(c, variants, comparators)
 
 
@@ -105,7 +107,8 @@ def _against_comparators(c: Comparison, variants: list[Variant], comparators: li
 def _draw(c: Comparison, variants: list[Variant]) -> Figure:
     figure, (roc, precision) = panels(2, height=3.2)
     for variant in variants:
-        first, style = replace(variant, run_ids=variant.run_ids[:1]), look(variant, variants)
+        first = replace(variant, run_ids=variant.run_ids[:1])
+        style = look(variant, variants)
         rows = c.rows("pictures", first, "operating_point").query("split == 'test' and picture == 'operating_point'")
         found, passed, right = (c.mean(first, name) for name in list(BINARY_SCORES)[:3])
         for axes, series, point in ((roc, "roc", (100 - passed, found)), (precision, "precision", (found, right))):

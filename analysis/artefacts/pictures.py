@@ -23,7 +23,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         }
         return {variant: rows for variant, rows in found.items() if len(rows)}
 
-    if maps := stored("decision_map"):
+    maps = stored("decision_map")
+    if maps:
         caption = (
             "Over the plane of the two inputs, for the first seed: the first concept's likeliest value, a colour each, "
             "with the test samples in their true value's colour; then its highest and second-highest probability. "
@@ -35,7 +36,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             caption,
             lambda: _maps(maps),
         )
-    if densities := stored("latent_density"):
+    densities = stored("latent_density")
+    if densities:
         caption = (
             "The test distribution of the first concept's z given its true value. The vertical lines are the 5th and "
             "95th percentiles, which Koh et al. write as corrections in place of those distributions."

@@ -40,7 +40,8 @@ def _experts(c: Comparison) -> Iterator[Expert]:
     def asking_by(policy: Policy) -> dict[Variant, str]:
         return {v: policy.label for v in c.best_per_model if isinstance(c.cell(v, c.policies[policy]), Cell)}
 
-    if people := real_answers(c):
+    people = real_answers(c)
+    if people:
         who = "Recorded answers" if people.weighed.second else "People's rates"
         yield Expert(f"{who}, weighed", asking_by(people.weighed))
         if people.as_facts:
@@ -52,7 +53,8 @@ def _experts(c: Comparison) -> Iterator[Expert]:
 
 def _caption(c: Comparison) -> str:
     caption = "The test split after so many questions about single concepts."
-    if people := real_answers(c):
+    people = real_answers(c)
+    if people:
         caption += (
             f" The first results are with {people.name}. Weighed, an answer counts as evidence about the class, as it "
             "does in an export. Taken as a fact, it overwrites the concept."
@@ -67,7 +69,8 @@ def _caption(c: Comparison) -> str:
 
 
 def _row(c: Comparison, expert: Expert, variant: Variant) -> dict[str, object]:
-    policy, concepts = expert.policies[variant], variant.levels[-1]
+    policy = expert.policies[variant]
+    concepts = variant.levels[-1]
     few = min(_A_FEW, concepts)
     return {
         "Expert": expert.name,

@@ -31,7 +31,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         return
     rows = []
     for name, trials in searches.items():
-        done, keys = trials[trials.status == "done"], _keys(trials)
+        done = trials[trials.status == "done"]
+        keys = _keys(trials)
         ranks = _ranks(c, trials)
         shares = importance(trials.loc[ranks.index, keys], ranks)
         best = c.unbeaten(trials).iloc[0] if len(done) else None
@@ -64,7 +65,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         "The best validation objective against the epochs spent, pruned trials included.",
         partial(_progress, c, shown),
     )
-    if pareto := {name: trials for name, trials in shown.items() if len(c.objectives_of(trials)) == 2}:
+    pareto = {name: trials for name, trials in shown.items() if len(c.objectives_of(trials)) == 2}
+    if pareto:
         yield Plot(
             "pareto",
             "The Pareto front",
@@ -89,7 +91,8 @@ def _axis_name(objective: Objective) -> str:
 def _ranks(c: Comparison, trials: pd.DataFrame) -> pd.Series:
     """From 0 to 100. A pruned trial has no final value, so trials rank by how far they got, then by their value
     there."""
-    sign, scored = c.objectives_of(trials)[0].sign, trials[trials.status.isin(["done", "pruned"])]
+    sign = c.objectives_of(trials)[0].sign
+    scored = trials[trials.status.isin(["done", "pruned"])]
     reached = [
         (math.inf, sign * trial.objective)
         if trial.status == "done"
@@ -109,7 +112,8 @@ def _effects(c: Comparison, searches: Searches) -> Figure:
         labels = sorted(set(map(str, values)))
         for place, (name, trials) in enumerate(having.items()):
             x = trials[key] if is_number else trials[key].map(lambda value, labels=labels: labels.index(str(value)))
-            done, shade = trials.status == "done", colour(trials["model.name"].iloc[0])
+            done = trials.status == "done"
+            shade = colour(trials["model.name"].iloc[0])
             ranks = _ranks(c, trials).reindex(trials.index, fill_value=0)
             x = x if is_number else x + 0.1 * (place - (len(having) - 1) / 2)
             axes.plot(x[done], ranks[done], "o", color=shade, label=name)
@@ -129,7 +133,8 @@ def _effects(c: Comparison, searches: Searches) -> Figure:
 def _progress(c: Comparison, searches: Searches) -> Figure:
     figure, (axes,) = panels(1, height=2.6)
     for place, (name, trials) in enumerate(searches.items()):
-        model, sign = trials["model.name"].iloc[0], c.objectives_of(trials)[0].sign
+        model = trials["model.name"].iloc[0]
+        sign = c.objectives_of(trials)[0].sign
         earlier = sum(other["model.name"].iloc[0] == model for other in list(searches.values())[:place])
         best = sign * (sign * trials.objective.where(trials.status == "done")).cummax().ffill()
         axes.step(
@@ -148,7 +153,9 @@ def _progress(c: Comparison, searches: Searches) -> Figure:
 def _pareto(c: Comparison, searches: Searches) -> Figure:
     figure, (axes,) = panels(1)
     for name, trials in searches.items():
-        done, best, shade = trials[trials.status == "done"], c.unbeaten(trials), colour(trials["model.name"].iloc[0])
+        done = trials[trials.status == "done"]
+        best = c.unbeaten(trials)
+        shade = colour(trials["model.name"].iloc[0])
         up, across = map(_scale, c.objectives_of(trials))
         axes.plot(across * done.objective_2, up * done.objective, "o", color=shade, alpha=0.35)
         axes.plot(across * best.objective_2, up * best.objective, "o-", color=shade, label=name)

@@ -20,7 +20,8 @@ Members = dict[str, NDArray[np.integer]]
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    if rows := [row for variant in c.best_per_model for row in _rows(c, variant)]:
+    rows = [row for variant in c.best_per_model for row in _rows(c, variant)]
+    if rows:
         caption = (
             f"Each model's best config on the test split. A score needs {LEAST_SAMPLES} samples, and is n/a with "
             "fewer. A column of many numbers is cut into quarters."
@@ -55,10 +56,12 @@ def _count(scores: dict[str, SampleScores]) -> int:
 def _rate(c: Comparison, part: str, metric: str, members: Members) -> tuple[int, Cell | str]:
     scores = {}
     for run_id, places in members.items():
-        if whole := c.sample_scores(part, metric, None, run_id):
+        whole = c.sample_scores(part, metric, None, run_id)
+        if whole:
             scores[run_id] = SampleScores(whole.scores[places], whole.groups[places]).scored()
     scores = {run_id: run for run_id, run in scores.items() if len(run.scores)}
-    if (count := _count(scores)) < LEAST_SAMPLES:
+    count = _count(scores)
+    if count < LEAST_SAMPLES:
         return count, NOT_APPLICABLE
     values = {run_id: float(run.scores.mean()) for run_id, run in scores.items()}
     return count, Cell(values, scores_of=scores.get, is_rate=True, shows_interval=True)
@@ -67,10 +70,12 @@ def _rate(c: Comparison, part: str, metric: str, members: Members) -> tuple[int,
 def _errors(c: Comparison, members: Members) -> dict[str, Any]:
     squares = {}
     for run_id, places in members.items():
-        if whole := c.sample_scores("levels", "rmse", None, run_id):  # A sample's score is (rmse + e² / rmse) / 2.
+        whole = c.sample_scores("levels", "rmse", None, run_id)
+        if whole:  # A sample's score is (rmse + e² / rmse) / 2.
             rmse = whole.scores.mean()
             squares[run_id] = SampleScores((2 * whole.scores[places] - rmse) * rmse, whole.groups[places])
-    if (count := _count(squares)) < LEAST_SAMPLES:
+    count = _count(squares)
+    if count < LEAST_SAMPLES:
         return {"Samples": count, "RMSE": NOT_APPLICABLE}
     mean, low, high = map(math.sqrt, mean_square_interval(list(squares.values())))
     return {"Samples": count, "RMSE": Rounded(mean, 3), "95% interval": interval_text((low, high), 3)}
@@ -81,7 +86,8 @@ def mean_square_interval(runs: list[SampleScores]) -> tuple[float, float, float]
     from scipy.special import chdtri
 
     estimate = over_seeds_and_samples(runs)
-    mean, freedom = max(estimate.mean, 0), max(estimate.groups, 1.0)
+    mean = max(estimate.mean, 0)
+    freedom = max(estimate.groups, 1.0)
     if estimate.half_width > 0:
         freedom = min(freedom, max(2 * (1.96 * mean / estimate.half_width) ** 2, 1))
     return mean, mean * freedom / chdtri(freedom, 0.025), mean * freedom / chdtri(freedom, 0.975)

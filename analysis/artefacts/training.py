@@ -13,7 +13,8 @@ from analysis.stats.variants import Variant
 
 
 def artefacts(c: Comparison) -> Iterator[Artefact]:
-    if variants := [variant for variant in c.plotted_arms if len(c.rows("history", variant))]:
+    variants = [variant for variant in c.plotted_arms if len(c.rows("history", variant))]
+    if variants:
         caption = (
             "Each arm's best config, through its full head. Bands are one standard deviation over seeds. Models have "
             "different losses, so only a loss curve's shape compares."
@@ -27,7 +28,8 @@ def _curves(c: Comparison, variants: list[Variant]) -> Figure:
     figure, (train, val) = panels(2)
     kept = dict(zip(c.runs.run_id, c.runs.best_epoch, strict=True))
     for variant in variants:
-        history, style = c.rows("history", variant), look(variant, variants)
+        history = c.rows("history", variant)
+        style = look(variant, variants)
         losses = history[(history.split == "train") & (history.metric == "loss")]
         scores = history[(history.split == "val") & (history.metric == c.measure)]
         scores = scores[scores.level == scores.run_id.astype(str).map(c.top_of)]

@@ -41,7 +41,8 @@ def _lead(c: Comparison, metric: str, cells: dict[Variant, Cell], topic: str, si
         return f"In {topic}, no model beats {constant_answer(c)} beyond chance. The highest is {best.plain}."
     if not rest:
         return f"The {topic} of {first.label} is {best.plain}."
-    (second, next_best), top = rest[0], "best" if is_useful else "highest" if sign > 0 else "lowest"
+    (second, next_best) = rest[0]
+    top = "best" if is_useful else "highest" if sign > 0 else "lowest"
     if next_best.plain == best.plain:
         tied = [variant.label for variant, cell in cells.items() if cell.plain == best.plain]
         return f"{listing(tied)} share the {top} {topic}, {best.plain}."
@@ -58,7 +59,8 @@ def _lead(c: Comparison, metric: str, cells: dict[Variant, Cell], topic: str, si
 def _data_effects(section: Section, plain: str) -> Iterator[str]:
     """From the main value of a numeric key to the one farthest from it."""
     for key in section.data_keys if section.main.variants else ():
-        start, series = section.main.variants[0].config.get(key), section.series(key)
+        start = section.main.variants[0].config.get(key)
+        series = section.series(key)
         values = {value for points in series.values() for value in points}
         if not all(isinstance(value, int | float) for value in {start, *values}) or not values:
             continue
@@ -81,14 +83,16 @@ def cautions(c: Comparison) -> list[str]:
 
 def _made_worse(c: Comparison, variants: list[Variant]) -> Iterator[str]:
     for variant in (variant for variant in variants if not variant.no_concepts and not variant.is_chosen_by_fold):
-        if falls := list(_falls(c, variant)):
+        falls = list(_falls(c, variant))
+        if falls:
             yield f"Corrections make {variant.label} worse: {falls[0]}."
 
 
 def _falls(c: Comparison, variant: Variant) -> Iterator[str]:
     """Each fall of a point or more with all concepts corrected, and of two points on the way there."""
     for metric, name in _WATCHED.items():
-        plain, fixed = c.cell(variant, metric), c.cell(variant, f"corrected_{metric}")
+        plain = c.cell(variant, metric)
+        fixed = c.cell(variant, f"corrected_{metric}")
         change = Difference.paired(fixed, plain)
         if isinstance(plain, str) or isinstance(fixed, str) or isinstance(change, str):
             continue
@@ -111,7 +115,8 @@ def _still_improving(c: Comparison, variants: list[Variant]) -> Iterator[str]:
         if len(epochs) > 1 and epochs.value.iloc[-1] > epochs.value.iloc[:-1].max():
             improving.add(run_id)
     counts = {variant: len(improving.intersection(variant.run_ids)) for variant in variants}
-    if names := [f"{v.label} ({count} of {len(v.run_ids)} seeds)" for v, count in counts.items() if count]:
+    names = [f"{v.label} ({count} of {len(v.run_ids)} seeds)" for v, count in counts.items() if count]
+    if names:
         yield f"The best validation score came in the last epoch for {listing(names)}. More train.epochs may help."
 
 

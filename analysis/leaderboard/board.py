@@ -12,7 +12,8 @@ from analysis.leaderboard.scores import AXES, Entrant, Scores, Setting
 from cbmcore.store.uncertainty import over_seeds
 
 LEAST_SEEDS = 4
-_BYPASS, _ALL_RIGHT = ("bypass", "corrected_bypass"), 0.995
+_BYPASS = ("bypass", "corrected_bypass")
+_ALL_RIGHT = 0.995
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ def boards(scores: Scores, shipped: Scores | None) -> tuple[list[Board], list[st
     for entrant in scores.entrants:
         if entrant.setting:
             by_setting[entrant.task, entrant.setting].append(entrant)
-    found, notices = [], []
+    found = []
+    notices = []
     for (task, setting), entrants in by_setting.items():
         models = ", ".join(entrant.model for entrant in entrants)
         theirs = [entrant for entrant in shipped.entrants if entrant.task == task] if shipped else []
@@ -73,7 +75,8 @@ def boards(scores: Scores, shipped: Scores | None) -> tuple[list[Board], list[st
         absent = [e for e in [*added, *scores.entrants] if e.task == task and not e.setting and e.model not in shown]
         rows = [*entrants, *(e for e in added if e.setting), *{entrant.model: entrant for entrant in absent}.values()]
         found.append(Board(task, setting, rows, frozenset(entrant.model for entrant in added)))
-        if few := [entrant.model for entrant in entrants if len(entrant.scores["accuracy"]) < LEAST_SEEDS]:
+        few = [entrant.model for entrant in entrants if len(entrant.scores["accuracy"]) < LEAST_SEEDS]
+        if few:
             notices.append(
                 f"On {task}, the protocol asks for {LEAST_SEEDS} seeds, and these have fewer: {', '.join(few)}."
             )

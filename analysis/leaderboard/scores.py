@@ -167,7 +167,8 @@ def _by_run(row: Placed | None, metric: str) -> dict[str, float]:
 
 
 def _scored(entrant: Entrant, record: StudyRecord, clean: Placed, noisy: Placed | None) -> Entrant:
-    c, variant = clean.comparison, clean.variant
+    c = clean.comparison
+    variant = clean.variant
     values = {axis: _by_run(clean, metric) for axis, metric in _METRICS.items()}
     values["noisy_area"] = _by_run(noisy, _METRICS["random_area"])
     for axis, metric in _QUESTIONS.items():
@@ -196,7 +197,8 @@ def _winner(areas: dict[str, dict[str, float]], run_id: str) -> str:
 
 def _setting(record: StudyRecord, clean: Placed, noisy: Placed | None) -> Setting:
     """It doesn't set a model apart that it needs fixed features, or has no corrections to be selected by."""
-    row, flags = clean.variant.row, record.arms[clean.variant.arm].flags
+    row = clean.variant.row
+    flags = record.arms[clean.variant.arm].flags
     entries = [entry for entry in record.entries if entry.labels.arm == clean.variant.arm]
     keys: dict[str, Any] = entries[0].config
     encoder = [f"{key.removeprefix('backbone.')}={value}" for key, value in keys.items() if key.startswith("backbone.")]

@@ -79,7 +79,8 @@ def _rows(board: Board) -> list[dict[str, object]]:
 
 def _caption(board: Board) -> str:
     scored = board.having("accuracy")
-    accuracy, samples = max(fmean(entrant.scores["accuracy"]) for entrant in scored), scored[0].test_samples
+    accuracy = max(fmean(entrant.scores["accuracy"]) for entrant in scored)
+    samples = scored[0].test_samples
     seeds = " or ".join(map(str, sorted({len(entrant.scores["accuracy"]) for entrant in scored})))
     sentences = [
         f"Encoder: {board.setting.encoder}. {_rule([board])} Cells are the mean ± the standard deviation over {seeds} "
@@ -87,7 +88,8 @@ def _caption(board: Board) -> str:
         f"about {196 * math.sqrt(accuracy * (1 - accuracy) / samples):.1f} points. † marks the Pareto front of "
         "accuracy and random area."
     ]
-    if floor := next((entrant for entrant in board.having("bypass") if entrant.model == "hard"), None):
+    floor = next((entrant for entrant in board.having("bypass") if entrant.model == "hard"), None)
+    if floor:
         bypass = [f"{100 * fmean(floor.scores[axis]):z.1f}" for axis in ("bypass", "corrected_bypass")]
         sentences.append(f"Nothing can bypass the concepts of hard, so its {' and '.join(bypass)} are the floor.")
     if board.concepts_give_the_class:

@@ -30,7 +30,8 @@ class ColumnFigure(Figure):
 
 def banded_line(axes: Axes, x: Any, means: Any, spreads: Any, style: Mapping[str, Any]) -> None:
     axes.plot(x, means, **style)
-    means, spreads = np.asarray(means, float), np.nan_to_num(np.asarray(spreads, float))
+    means = np.asarray(means, float)
+    spreads = np.nan_to_num(np.asarray(spreads, float))
     axes.fill_between(x, means - spreads, means + spreads, color=style["color"], alpha=0.18, linewidth=0)
 
 

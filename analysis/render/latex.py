@@ -52,7 +52,8 @@ def to_latex(cells: pd.DataFrame, title: str, caption: str, name: str) -> str:
             room = _LINES_A_PAGE
         pages[-1].append(" & ".join(row) + r" \\")
         room -= height
-    title, label = _escaped(title), re.sub(r"[^\w/.-]", "-", name, flags=re.ASCII)
+    title = _escaped(title)
+    label = re.sub(r"[^\w/.-]", "-", name, flags=re.ASCII)
     first = rf"\caption[{title}]{{{title}. {_escaped(caption)}}}\label{{tab:{label}}}"
     later = rf"\addtocounter{{table}}{{-1}}\caption[]{{{title}, continued.}}"
     return "".join(

@@ -118,7 +118,8 @@ def level_lines(axes: Axes, c: Comparison, variants: Sequence[Variant], metric: 
     for variant in variants:
         cells = {level: cell for level in variant.levels if isinstance(cell := c.cell(variant, metric, level), Cell)}
         if cells:
-            means, spreads = [cell.mean for cell in cells.values()], [cell.sd or 0 for cell in cells.values()]
+            means = [cell.mean for cell in cells.values()]
+            spreads = [cell.sd or 0 for cell in cells.values()]
             style = look(variant, variants, markers=True)
             if len(cells) == 1:  # Each flat model's dots start elsewhere, so that equal ones don't hide each other.
                 style["linestyle"] = (2 * variants.index(variant), (1, 4))

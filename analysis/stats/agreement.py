@@ -19,7 +19,8 @@ def rank_correlation(first: ArrayLike, second: ArrayLike) -> tuple[float, float]
     poor."""
     from scipy import stats
 
-    x, y = stats.rankdata(first), stats.rankdata(second)
+    x = stats.rankdata(first)
+    y = stats.rankdata(second)
     if len(x) < 3 or not x.std() or not y.std():
         return math.nan, math.nan
     method = stats.PermutationMethod(50_000, rng=np.random.default_rng(0)) if len(x) < 12 else None

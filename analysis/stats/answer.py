@@ -27,7 +27,8 @@ BINARY_SCORES = {
 LEAST_SAMPLES = 5
 """A class or a subgroup with fewer test samples isn't scored."""
 _BASELINES = {"majority": "Commonest class", "probe": "Linear probe", "concepts": "True concepts"}
-_A_FEW, _MOST_NAMED = 4, 4
+_A_FEW = 4
+_MOST_NAMED = 4
 
 
 def listing(names: list[str]) -> str:
@@ -46,7 +47,8 @@ def beats_a_constant(c: Comparison, variant: Variant, metric: str, picked_from: 
     `picked_from` is the number of models among which the test split picked it.
     """
     metric = "auroc" if metric == "specificity" else metric  # A constant has all the specificity, and finds no case.
-    cell, constant = c.cell(variant, metric), c.cell(variant, f"majority_{metric.removeprefix('corrected_')}")
+    cell = c.cell(variant, metric)
+    constant = c.cell(variant, f"majority_{metric.removeprefix('corrected_')}")
     if isinstance(cell, str) or isinstance(constant, str) or (p_value := lead_p_value(cell, constant)) is None:
         return None
     if metric.endswith("r2") and cell.ends[0] <= 0:  # The training mean may be a poor one for the test split.
@@ -113,7 +115,9 @@ class Answer:
         return f"It is the best of {count} on validation." if count > 1 else "It is the only one that was tried."
 
     def _rivals(self) -> str:
-        ours, level, ahead = self.c.cell(self.model, self.headline), [], []
+        ours = self.c.cell(self.model, self.headline)
+        level = []
+        ahead = []
         for rival in self.c.best_per_model:
             lead = Difference.paired(ours, self.c.cell(rival, self.headline))
             if rival.model == self.model.model or isinstance(lead, str):
@@ -129,29 +133,30 @@ class Answer:
         return f"Without corrections, {'; '.join(parts)}." if parts else ""
 
     def _misses(self) -> list[str]:
-        c, model = self.c, self.model
+        c = self.c
+        model = self.model
         rows = c.rows("breakdowns", model, "imbalance").query(
             "split == 'test' and by == 'class' and metric == 'recall'"
         )
         share = 1 if model.is_pooled and "data.folds" in model.config else len(model.run_ids)  # Folds add up.
         rows = rows.assign(name=rows.name.astype(str), found=rows.value * rows.samples)
         classes = rows.groupby("name")[["found", "samples"]].sum() / share
-        misses, alarms = c.cell(model, "misses"), c.cell(model, "false_alarms")
+        misses = c.cell(model, "misses")
+        alarms = c.cell(model, "false_alarms")
         if (
             isinstance(misses, Cell)
             and isinstance(alarms, Cell)
             and (positive := model.row["positive"]) in classes.index
         ):
-            cases, default = (
-                classes.samples[positive],
-                "" if model.config.get("data.positive") else " (the rarer class)",
-            )
+            cases = classes.samples[positive]
+            default = "" if model.config.get("data.positive") else " (the rarer class)"
             return [
                 f"At a threshold set on validation, it misses {sum(misses.values.values()) / share:.0f} of {cases:.0f} "
                 f"“{positive}”{default}, with {sum(alarms.values.values()) / share:.0f} false alarms among "
                 f"{classes.samples.sum() - cases:.0f} others."
             ]
-        if (classes := classes[classes.samples >= LEAST_SAMPLES]).empty:
+        classes = classes[classes.samples >= LEAST_SAMPLES]
+        if classes.empty:
             return []
         name = (classes.found / classes.samples).idxmin()
         found, samples = classes.loc[name]
@@ -237,12 +242,14 @@ class Answer:
         return " ".join(sentences)
 
     def _perfect_expert(self) -> str:
-        curve, name = self.curve(self.model), self.curve_name
+        curve = self.curve(self.model)
+        name = self.curve_name
         if self.model.no_concepts and (curve.empty or self.model.row["known_concepts"] == 0):
             return f"Corrected scores are n/a: {self.model.no_concepts}."
         if curve.empty:
             ends = [self.c.mean(self.model, f"{prefix}{self.c.measure}") for prefix in ("", "corrected_")]
-            curve, name = pd.Series(ends, [0, self.model.levels[-1]]), "accuracy" if self.c.is_classification else "R²"
+            curve = pd.Series(ends, [0, self.model.levels[-1]])
+            name = "accuracy" if self.c.is_classification else "R²"
         verb = "Corrections make it worse: they take" if curve.iloc[-1] <= curve[0] - 1 else "Corrections take"
         sentence = f"{verb} {name} from {_along(curve)}. That is an upper bound: a perfect expert reads out the labels."
         known = self.model.row["known_concepts"]
@@ -252,7 +259,8 @@ class Answer:
 
     def scores(self) -> pd.DataFrame:
         """The model's row, and one for each baseline."""
-        c, columns = self.c, {"r2": "R²"}
+        c = self.c
+        columns = {"r2": "R²"}
         if c.is_classification:
             columns = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
             columns |= {"weighted_kappa": "Weighted kappa"}

@@ -11,7 +11,8 @@ import pandas as pd
 
 from cbmcore.store.uncertainty import Estimate, SampleScores, holm, over_seeds, over_seeds_and_samples
 
-MISSING, NOT_APPLICABLE = "missing", "n/a"
+MISSING = "missing"
+NOT_APPLICABLE = "n/a"
 _ROUNDING = 1e-5  # Two float32 percentages can differ by this much and mean the same.
 
 
@@ -145,7 +146,8 @@ def _pairs(first: Cell, second: Cell) -> list[tuple[str, str]]:
 def _with_samples(first: Cell, second: Cell, pairs: list[tuple[str, str]]) -> Estimate | None:
     differences = []
     for first_id, second_id in pairs:
-        ours, theirs = first.scores_of(first_id), second.scores_of(second_id)
+        ours = first.scores_of(first_id)
+        theirs = second.scores_of(second_id)
         if ours is None or theirs is None:
             return None
         differences.append(SampleScores(ours.scores - theirs.scores, ours.groups))

@@ -76,7 +76,8 @@ class Comparison(Values):
     @cached_property
     def objective(self) -> Objective:
         """What the study selects by."""
-        if record := self.results.records.get(self.study):
+        record = self.results.records.get(self.study)
+        if record:
             return Objective.parse(record.objectives[0], self.spec)
         return self.objectives_of(self.runs.sort_values("finished").tail(1))[0]
 

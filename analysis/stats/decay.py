@@ -52,19 +52,28 @@ def fit_decay(first_fix: ArrayLike, steps: int, runs: int = 1) -> DecayFit | Non
     counts = _counts(first_fix, steps)
     if counts[:-1].sum() < MIN_FIXED * runs or steps < 2:
         return None
-    step, total = np.arange(1, steps + 1), counts.sum()
+    step = np.arange(1, steps + 1)
+    total = counts.sum()
 
     def explained(observed: NDArray[np.generic], fitted: NDArray[np.generic]) -> float:
         seen = observed.astype(float)
         return float(1 - ((seen - fitted) ** 2).sum() / (seen.var() * len(seen))) if seen.var() else math.nan
 
-    fixed, tries = counts[:-1].sum(), counts @ np.append(step, steps)
-    gamma, misses, hits = float(1 - fixed / tries), (tries - fixed) / runs, fixed / runs
-    low, high = betaincinv(misses, hits + 1, 0.025) if misses else 0, betaincinv(misses + 1, hits, 0.975)
-    seen, log_rate, log_fit = counts[:-1] > 0, math.nan, math.nan
+    fixed = counts[:-1].sum()
+    tries = counts @ np.append(step, steps)
+    gamma = float(1 - fixed / tries)
+    misses = (tries - fixed) / runs
+    hits = fixed / runs
+    low = betaincinv(misses, hits + 1, 0.025) if misses else 0
+    high = betaincinv(misses + 1, hits, 0.975)
+    seen = counts[:-1] > 0
+    log_rate = math.nan
+    log_fit = math.nan
     if seen.sum() > 1:
-        line = np.polyfit(step[seen], logs := np.log(counts[:-1][seen]), 1)
-        log_rate, log_fit = math.exp(line[0]), explained(logs, np.polyval(line, step[seen]))
+        logs = np.log(counts[:-1][seen])
+        line = np.polyfit(step[seen], logs, 1)
+        log_rate = math.exp(line[0])
+        log_fit = explained(logs, np.polyval(line, step[seen]))
     fit = explained(counts[:-1], total * (1 - gamma) * gamma ** (step - 1))
     return DecayFit(gamma, float(low), float(high), fit, log_rate, log_fit, int(total), int(counts[-1]))
 

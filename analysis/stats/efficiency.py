@@ -14,7 +14,8 @@ from numpy.typing import ArrayLike, NDArray
 
 from cbmcore.store.uncertainty import SampleScores, over_seeds_and_samples
 
-MIN_TAIL, MIN_LEVELS = 20, 4
+MIN_TAIL = 20
+MIN_LEVELS = 4
 _UNEVEN = 1.25  # Rounding to whole concepts leaves the ratios of geometric levels closer to their mean than this.
 _LOG_RATES = np.linspace(-8, 8, 16_001)
 
@@ -87,7 +88,8 @@ def pooled_efficiency(runs: Sequence[SampleScores], levels: Sequence[int]) -> Ef
     if not steps:
         return Efficiency(math.nan, (math.nan, math.nan), math.nan, "undecided", "there are no errors")
     cost_of_step = np.append(sizes, sizes[-1]).astype(float)
-    least, span = float(sizes[0]), max(float(sizes[-1] - sizes[0]), 1e-9)
+    least = float(sizes[0])
+    span = max(float(sizes[-1] - sizes[0]), 1e-9)
     # A cost is skewed and bounded as a rate is, so it gets a rate's interval.
     cost = over_seeds_and_samples(
         [SampleScores((cost_of_step[run.scores] - least) / span, run.groups) for run in steps]

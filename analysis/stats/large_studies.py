@@ -9,7 +9,8 @@ from cbmcore.store.folder import Folder
 from cbmcore.store.reader import SMALL_TABLES, Reader
 from cbmcore.store.results import StoredResults, as_frame
 
-MOST_RUNS, MOST_CONFIGS = 1000, 32
+MOST_RUNS = 1000
+MOST_CONFIGS = 32
 
 
 def load_for_report(locations: Sequence[str], all_runs: bool, every_config: bool) -> StoredResults:

@@ -58,10 +58,12 @@ def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> s
             f"Published figures are for other data ({_STANDS_IN_FOR[comparison.dataset]}) and show only the pattern "
             "to expect."
         )
-    recipe, dataset = RECIPES[paper, comparison.dataset], comparison.dataset
+    recipe = RECIPES[paper, comparison.dataset]
+    dataset = comparison.dataset
     names = {name for source, data, name, _, _ in _figures() if (source, data) == (paper, dataset)}
     variants = [variant for variant in comparison.variants if _papers_name(variant) in names] or comparison.variants
-    avoidable, departures = False, {}
+    avoidable = False
+    departures = {}
     for variant in variants:
         found = [*data_departures(recipe, variant), *(training_departures(paper, recipe, variant) if trained else ())]
         avoidable |= bool(found)

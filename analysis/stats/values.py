@@ -42,7 +42,8 @@ class Values:
     """The metrics, curves and rows of some runs, by variant."""
 
     def __init__(self, results: StoredResults, runs: pd.DataFrame) -> None:
-        self.results, self.runs = results, runs
+        self.results = results
+        self.runs = runs
         self.first: dict[str, Any] = runs.iloc[0].to_dict()
         self.study, self.dataset = self.first["study"], self.first["data.name"]
         self.data_id = (
@@ -214,7 +215,8 @@ class Values:
             if scores.is_valid:
                 stored.scores[key] = scores.values.to_numpy()
             else:
-                stored.samples, stored.groups = samples.values.to_numpy(), groups.values.to_numpy()
+                stored.samples = samples.values.to_numpy()
+                stored.groups = groups.values.to_numpy()
         return stored
 
     def mean(self, variant: Variant, metric: str, level: int | None = None, split: str = "test") -> float:

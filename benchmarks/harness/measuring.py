@@ -27,7 +27,8 @@ def medians(sides: list[Callable[[], object]], rounds: int) -> list[float]:
 
 def process(*command: object) -> tuple[float, float, str]:
     """A command's seconds, its own peak memory in GB (Linux), and its output."""
-    started, peak = time.perf_counter(), 0.0
+    started = time.perf_counter()
+    peak = 0.0
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, env=os.environ) as child:
         while True:
             peak = max(peak, _high_water_mark(child.pid))

@@ -13,13 +13,15 @@ from torch import Tensor, nn
 
 from cbmcore.base.optimisation import TrainConfig
 
-LR, BATCH = 1e-2, 128
+LR = 1e-2
+BATCH = 128
 _SCHEDULE = TrainConfig()
 
 
 def tensors(file: str | Path, split: int) -> tuple[Tensor, Tensor, Tensor]:
     arrays = np.load(file)
-    train, rows = arrays["features"][arrays["split"] == 0], arrays["split"] == split
+    train = arrays["features"][arrays["split"] == 0]
+    rows = arrays["split"] == split
     features = (arrays["features"][rows] - train.mean(0)) / train.std(0).clip(min=1e-6)
     return torch.tensor(features), torch.tensor(arrays["concepts"][rows]), torch.tensor(arrays["labels"][rows])
 
@@ -29,7 +31,8 @@ class BareCbm(nn.Module):
 
     def __init__(self, features: int, concepts: int, classes: int) -> None:
         super().__init__()
-        self.encoder, self.head = nn.Linear(features, concepts), nn.Linear(concepts, classes)
+        self.encoder = nn.Linear(features, concepts)
+        self.head = nn.Linear(concepts, classes)
 
     def forward(self, features: Tensor, given: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Concept and class logits, with the first concepts replaced by `given` [B, k]."""

@@ -12,7 +12,8 @@ ROOT = Path(__file__).parents[2]
 
 def sides(scratch: Path) -> dict[str, Path]:
     """The folder of each side's code."""
-    (released := scratch / COMMIT).mkdir()
+    released = scratch / COMMIT
+    released.mkdir()
     archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT], check=True, capture_output=True).stdout
     subprocess.run(["tar", "-x", "-C", released], input=archive, check=True)
     found = {COMMIT: released, "now": ROOT}

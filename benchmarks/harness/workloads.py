@@ -38,7 +38,8 @@ def cub_shaped(sizes: tuple[int, int, int] = (4796, 1198, 5794), classes: int = 
 
 def cub_features() -> tuple[Dataset, str]:
     """Real ResNet-18 features of the CUB copy under `CBMSWEEP_TEST_DATA`, or else a synthetic stand-in."""
-    if (folder := cub_folder()) is None:
+    folder = cub_folder()
+    if folder is None:
         return cub_shaped((1200, 300, 1400), 50), "synthetic features"
     data = cbmcore.load("cub", folder)
     features = network_inputs(data.inputs, Pipeline.of(BackboneConfig(name="resnet18.a1_in1k"), data.inputs))[:]

@@ -18,7 +18,8 @@ class DirectAdam:
     def __init__(self, groups: list[dict[str, Any]], weight_decay: float, is_decoupled: bool) -> None:
         self.param_groups = groups
         self.state: dict[Tensor, dict[str, Tensor]] = {}
-        self._weight_decay, self._update = weight_decay, adamw if is_decoupled else adam
+        self._weight_decay = weight_decay
+        self._update = adamw if is_decoupled else adam
 
     def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
         if parameter not in self.state:

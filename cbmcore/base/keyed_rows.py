@@ -17,14 +17,17 @@ class ScatteredRows:
     """Rows that lie in several memory-mapped files, and that are read by indexing as a [N, width] array is."""
 
     def __init__(self, files: list[Array], file_of_row: Array, place_of_row: Array) -> None:
-        self._files, self._file_of_row, self._place_of_row = files, file_of_row, place_of_row
+        self._files = files
+        self._file_of_row = file_of_row
+        self._place_of_row = place_of_row
         self.shape = len(file_of_row), files[0]["row"].shape[1]
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, rows: Array | slice) -> Array:
-        file_of_row, places = self._file_of_row[rows], self._place_of_row[rows]
+        file_of_row = self._file_of_row[rows]
+        places = self._place_of_row[rows]
         values = np.empty((len(places), self.shape[1]), np.float32)
         for number in np.unique(file_of_row):
             is_here = file_of_row == number
@@ -36,7 +39,8 @@ class KeyedRows:
     """One folder of the cache. Each addition is a file of its own, and `merge` keeps those few and large."""
 
     def __init__(self, name: str) -> None:
-        self._name, self._folder = name, cache_root() / name
+        self._name = name
+        self._folder = cache_root() / name
         self._opened: dict[Path, tuple[Array, Array]] = {}
         """Each file's records, and a copy of their keys."""
 
@@ -58,7 +62,8 @@ class KeyedRows:
 
     def add(self, keys: Sequence[str], rows: Array) -> None:
         records = np.empty(len(keys), [("key", np.uint64), ("row", np.float32, rows.shape[1:])])
-        records["key"], records["row"] = _as_numbers(keys), rows
+        records["key"] = _as_numbers(keys)
+        records["row"] = rows
         self._write([records])
 
     def _write(self, pieces: list[Array]) -> None:
@@ -92,7 +97,8 @@ class KeyedRows:
     def rows(self, keys: Sequence[str]) -> ScatteredRows:
         """The rows of these keys, which must all be here."""
         files, keys_by_file = zip(*self._files().values(), strict=True)
-        stored, starts = np.concatenate(keys_by_file), np.cumsum([0, *map(len, files)])
+        stored = np.concatenate(keys_by_file)
+        starts = np.cumsum([0, *map(len, files)])
         order = np.argsort(stored, kind="stable")
         positions = order[np.searchsorted(stored, _as_numbers(keys), sorter=order)]
         file_of_row = np.searchsorted(starts, positions, side="right") - 1

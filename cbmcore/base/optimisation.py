@@ -77,7 +77,8 @@ class TrainConfig(Section):
         self, network: nn.Module, head: Iterable[nn.Parameter], backbone: Iterable[nn.Parameter]
     ) -> torch.optim.Optimizer | DirectAdam:
         """One group each for the head, the backbone and the rest. A group keeps its full rate under `peak`."""
-        in_head, in_backbone = set(head), set(backbone)
+        in_head = set(head)
+        in_backbone = set(backbone)
         in_rest = set(network.parameters()) - in_head - in_backbone
         groups = []
         for members, rate in ((in_head, self.head_lr), (in_backbone, self.backbone_lr), (in_rest, self.lr)):

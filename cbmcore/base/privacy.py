@@ -3,7 +3,9 @@
 import re
 from typing import Any
 
-_START, _END = "\u2068", "\u2069"  # Unicode's marks around quoted text. They have no width.
+# Unicode's marks around quoted text. They have no width.
+_START = "\u2068"
+_END = "\u2069"
 _LOCATION = r"(?:hf:)?(?:\w+://|/|~/|[A-Za-z]:\\)"
 _QUOTED_PATH = re.compile(rf"""(['"])([\w.]+=)?{_LOCATION}(?:'"'"'|\\.|.)*?\1(?!"'")""")
 _BARE_PATH = re.compile(rf"(?<![^\s=(,]){_LOCATION}[^\s,)]+")

@@ -22,7 +22,9 @@ class Registry(Generic[T]):
     def __init__(
         self, what: str, reserved: Iterable[str] = (), is_own: Callable[[T], bool] = lambda entry: not is_builtin(entry)
     ) -> None:
-        self.what, self._reserved, self._is_own = what, set(reserved), is_own
+        self.what = what
+        self._reserved = set(reserved)
+        self._is_own = is_own
         self.entries: dict[str, T] = {}
         REGISTRIES[what] = self
 

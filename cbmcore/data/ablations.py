@@ -30,7 +30,8 @@ def with_concept_fraction(dataset: Dataset, fraction: float, seed: int) -> Datas
 
     The classes take turns, so that a rare one has labels as soon as a common one does.
     """
-    rows, rng = dataset.rows("train"), np.random.default_rng([seed, len(dataset)])
+    rows = dataset.rows("train")
+    rng = np.random.default_rng([seed, len(dataset)])
     place, _ = places(strata(dataset)[rows], [seed, UNUSED + 1])
     count = max(round(fraction * len(rows)), 1)
     values = dataset.concept_values.copy()
@@ -41,7 +42,8 @@ def with_concept_fraction(dataset: Dataset, fraction: float, seed: int) -> Datas
 
 def with_concept_noise(dataset: Dataset, chance: float, seed: int) -> Dataset:
     """A wrong value is another category, or another sample's number. A larger chance spoils the same cells and more."""
-    rows, values = dataset.rows("train"), dataset.concept_values.copy()
+    rows = dataset.rows("train")
+    values = dataset.concept_values.copy()
     for j, concept in enumerate(dataset.concepts):
         slips, picks = np.random.default_rng([seed, j]).random((2, len(rows)))
         column = values[rows, j]

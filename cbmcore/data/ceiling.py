@@ -30,7 +30,8 @@ class ConceptPredictor:
 
     def scores(self, rows: Array) -> Array:
         """One a row, whose mean is the accuracy, or R²."""
-        answers, truth = self.answer(rows), self.dataset.labels[rows]
+        answers = self.answer(rows)
+        truth = self.dataset.labels[rows]
         if self.dataset.is_classification:
             return (answers == truth).astype(float)
         return 1 - (answers - truth).astype(float) ** 2 / truth.var()
@@ -42,7 +43,8 @@ def true_concept_predictor(dataset: Dataset, order: tuple[int, ...]) -> ConceptP
     lookup = ConceptPredictor(
         "a lookup table", dataset, lambda rows: lookup_answers(dataset, np.array(order), rows)[-1]
     )
-    train, validation = dataset.labelled(dataset.rows("train")), _some(dataset.rows("val"))
+    train = dataset.labelled(dataset.rows("train"))
+    validation = _some(dataset.rows("val"))
     varying = [j for j in order if not dataset.is_constant[j]]
     if (
         len(validation) == 0
@@ -124,7 +126,9 @@ def lookup_answers(dataset: Dataset, order: Array, rows: Array) -> Array:
             pattern = _refined(pattern, dataset, samples[active], order[k - 1])
         in_train = active < len(train)
         shared = _on_both_sides(pattern, in_train)
-        active, pattern, in_train = active[shared], pattern[shared], in_train[shared]
+        active = active[shared]
+        pattern = pattern[shared]
+        in_train = in_train[shared]
         if len(active):
             summarise = _most_common if dataset.is_classification else _mean
             table = summarise(pattern[in_train], dataset.labels[samples[active[in_train]]])

@@ -101,8 +101,10 @@ class PhraseScorer(nn.Module):
 
 def pretrained_scorer(phrases: list[str], clip: str) -> tuple[PhraseScorer, Preprocessing]:
     """What gives the cosines of `similarities` for a new image."""
-    open_clip, model = _open_clip(), _load(clip)[0]
-    config, steps = open_clip.get_model_config(_name_and_weights(clip)[0]), open_clip.get_model_preprocess_cfg(model)
+    open_clip = _open_clip()
+    model = _load(clip)[0]
+    config = open_clip.get_model_config(_name_and_weights(clip)[0])
+    steps = open_clip.get_model_preprocess_cfg(model)
     if steps["resize_mode"] not in _FITS:
         raise UserError(f"The CLIP model '{clip}' pads its images in a way that an export can't.")
     architecture = {name: config[name] for name in ("embed_dim", "vision_cfg")}
@@ -137,7 +139,8 @@ def _name_and_weights(clip: str) -> tuple[str, str]:
 
 
 def _load(clip: str) -> tuple[Any, Any, Any]:
-    open_clip, (name, weights) = _open_clip(), _name_and_weights(clip)
+    open_clip = _open_clip()
+    (name, weights) = _name_and_weights(clip)
     try:
         model, preprocess = open_clip.create_model_from_pretrained(
             name, pretrained=weights or None, force_quick_gelu=lacks_quick_gelu(clip)

@@ -11,7 +11,10 @@ from cbmcore.data.images import Preprocessing, pixel_chunks
 from cbmcore.data.inputs import ImageArray, ImageFiles
 from cbmcore.data.splits import strata
 
-_MOST_CLASSES, _A_CLASS, _SIDE, _CAPTION = 20, 8, 128, 16
+_MOST_CLASSES = 20
+_A_CLASS = 8
+_SIDE = 128
+_CAPTION = 16
 
 
 def contact_sheet(dataset: Dataset, preprocessing: Preprocessing) -> Image.Image:
@@ -23,7 +26,8 @@ def contact_sheet(dataset: Dataset, preprocessing: Preprocessing) -> Image.Image
     sheet = Image.new("RGB", (_A_CLASS * (_SIDE + 2), len(shown) * (_SIDE + _CAPTION)), "white")
     unscaled = replace(preprocessing, mean=(0.0, 0.0, 0.0), std=(1.0, 1.0, 1.0))
     for row, label in enumerate(shown):
-        top, name = row * (_SIDE + _CAPTION), dataset.target.values[label] if dataset.is_classification else ""
+        top = row * (_SIDE + _CAPTION)
+        name = dataset.target.values[label] if dataset.is_classification else ""
         ImageDraw.Draw(sheet).text((2, top + 2), name, "black")
         chosen = dataset.inputs.take(np.sort(train[classes == label][:_A_CLASS]))
         pixels = torch.from_numpy(np.concatenate(list(pixel_chunks(chosen, preprocessing))))

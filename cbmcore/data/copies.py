@@ -44,7 +44,8 @@ def with_copies_together(dataset: Dataset, keeps_its_split: bool, with_near_copi
     if keeps_its_split:
         earliest = np.full(len(first), TEST)
         np.minimum.at(earliest, first, dataset.split)
-        if (is_late := dataset.split > earliest[first]).any():
+        is_late = dataset.split > earliest[first]
+        if is_late.any():
             dataset = _without_late_copies(dataset, is_late)
             first = first[~is_late]
             is_repeated = np.bincount(first)[first] > 1
@@ -150,9 +151,11 @@ def first_copies(inputs: Inputs) -> Array:
         rows = np.flatnonzero(np.isin(hashes, ordered[1:][ordered[1:] == ordered[:-1]]))
         keys: Iterable[object] = (row.tobytes() for row in np.asarray(inputs.values[rows], np.float32) + 0)
     elif isinstance(inputs, Texts):
-        rows, keys = np.arange(len(inputs)), inputs.values
+        rows = np.arange(len(inputs))
+        keys = inputs.values
     elif isinstance(inputs, ImageFiles):
-        rows, keys = np.arange(len(inputs)), _image_keys(inputs)
+        rows = np.arange(len(inputs))
+        keys = _image_keys(inputs)
     else:
         return first
     seen: dict[object, int] = {}
@@ -169,7 +172,8 @@ def _row_hashes(values: Array) -> Array:
 
 def _image_keys(inputs: ImageFiles) -> Iterable[object]:
     """An image is known by its file's bytes, or by its name if the file is missing, and by its box."""
-    keys, present = np.array(inputs.names, object), np.flatnonzero(inputs.present())
+    keys = np.array(inputs.names, object)
+    present = np.flatnonzero(inputs.present())
     keys[present] = [f"\0{key}" for key in _file_keys(inputs.take(present).paths())]
     return keys if inputs.boxes is None else zip(keys, map(tuple, inputs.boxes.tolist()), strict=True)
 

@@ -320,7 +320,8 @@ class Dataset:
 
 def _named(variable: Variable, indices: Array) -> Variable:
     known = indices[~np.isnan(indices)]
-    lowest, highest = int(known.min(initial=0)), int(known.max(initial=0))
+    lowest = int(known.min(initial=0))
+    highest = int(known.max(initial=0))
     if not variable.values:
         variable = replace(variable, kind="categorical", values=tuple(map(str, range(max(highest + 1, 2)))))
     if lowest < 0 or highest >= len(variable.values):
@@ -335,7 +336,8 @@ def numeric_concepts(dataset: Dataset, rows: Array, concepts: Iterable[int], lik
     """Some concepts as inputs for scikit-learn: one-hot, or standardised as on the rows `like`, and 0 if unknown."""
     blocks = []
     for j in concepts:
-        concept, column = dataset.concepts[j], dataset.concept_values[rows, j].astype(float)
+        concept = dataset.concepts[j]
+        column = dataset.concept_values[rows, j].astype(float)
         if concept.kind == "continuous":
             reference = dataset.concept_values[like, j].astype(float)
             column = (column - np.nanmean(reference)) / (np.nanstd(reference) or 1)

@@ -95,10 +95,12 @@ def _depth(planes: Planes) -> Depth:
 
 def window_of(depths: list[Depth]) -> Window | None:
     """From the darkest to the brightest of these images, but for one in a hundred at each end."""
-    if not (extents := [depth.extent for depth in depths if depth.extent]):
+    extents = [depth.extent for depth in depths if depth.extent]
+    if not extents:
         return None
     lows, highs = zip(*extents, strict=True)
-    low, high = float(np.quantile(lows, 0.01, method="lower")), float(np.quantile(highs, 0.99, method="higher"))
+    low = float(np.quantile(lows, 0.01, method="lower"))
+    high = float(np.quantile(highs, 0.99, method="higher"))
     return low, high if high > low else low + 1
 
 
@@ -225,7 +227,8 @@ class ImageSearch:
     def notes(self) -> list[str]:
         """Say which files were passed over. Raises if some of those may be images."""
         counted = {suffix: f"{count:,} ({suffix})" for suffix, count in self._others.most_common()}
-        if doubtful := [text for suffix, text in counted.items() if suffix not in _OTHER_SUFFIXES]:
+        doubtful = [text for suffix, text in counted.items() if suffix not in _OTHER_SUFFIXES]
+        if doubtful:
             raise UserError(
                 f"The folders hold files that may be images, and that cbmsweep can't read: {some(doubtful, 10)}. "
                 "Convert them to PNG or TIFF, or move them away."

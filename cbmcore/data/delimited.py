@@ -36,8 +36,11 @@ def read_delimited(path: Path, data: bytes, layout: Layout) -> TextTable:
     if not headers:
         raise missing_header(path, layout)
     header = max(headers, key=lambda found: (-found.rows_above_data if layout.landmarks else 0, len(found.names)))
-    above, separator, width = header.rows_above_data, header.separator, len(header.names)
-    body = pa.py_buffer(data := _with_quotes_first(data, separator))[header.bytes_above_data :]
+    above = header.rows_above_data
+    separator = header.separator
+    width = len(header.names)
+    data = _with_quotes_first(data, separator)
+    body = pa.py_buffer(data)[header.bytes_above_data :]
     lines = data.count(b"\n", header.bytes_above_data) + (not data.endswith(b"\n"))
     check_size(path, lines, width)
     if not body[:10_000].to_pybytes().strip():
@@ -81,7 +84,8 @@ def _parse(data: pa.Buffer, separator: str, width: int) -> tuple[list[pa.Chunked
 
 def _header(top: bytes, separator: str, layout: Layout) -> _Header | None:
     """The rows above a header may have any width, so each is parsed alone."""
-    top, mark = _with_quotes_first(top, separator), re.escape(separator.encode())
+    top = _with_quotes_first(top, separator)
+    mark = re.escape(separator.encode())
     cell = rb"(?:%s)?+[^\n%s]*+" % (_QUOTED, mark)
     texts = [found[0] for found in islice(re.finditer(rb"%s(?:%s%s)*+\n?" % (cell, mark, cell), top), TITLE_ROWS)]
     found = header_of([_cells(text, separator) for text in texts], layout)
@@ -91,7 +95,8 @@ def _header(top: bytes, separator: str, layout: Layout) -> _Header | None:
 def _cells(row: bytes, separator: str) -> list[str]:
     if b'"' not in row:
         return row.decode().rstrip("\n").split(separator)
-    columns, odd_rows = _parse(data := pa.py_buffer(row + b"\n"), separator, 1)
+    data = pa.py_buffer(row + b"\n")
+    columns, odd_rows = _parse(data, separator, 1)
     if odd_rows:
         columns, _ = _parse(data, separator, odd_rows[0].actual_columns)
     return [column[0].as_py() for column in columns if len(column)]
@@ -107,7 +112,8 @@ def _with_quotes_first(data: bytes, separator: str) -> bytes:
 
 def _refuse_open_quotes(path: Path, body: bytes, header: _Header) -> None:
     """A cell may hold line breaks. But its quote must close where a cell ends, and its lines mustn't be whole rows."""
-    separator, breaks_in_cells = header.separator.encode(), 0
+    separator = header.separator.encode()
+    breaks_in_cells = 0
     mark = re.escape(separator)
     for cell in re.finditer(rb'(?<![^\n%s])"((?:[^"]|"")*+)(" *(?![^\n%s]))?' % (mark, mark), body):
         first, *lines = cell[1].split(b"\n")

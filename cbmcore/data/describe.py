@@ -15,7 +15,8 @@ from cbmcore.data.leaks import void_reasons
 from cbmcore.data.listing import Agreement, ClassCounts, ColumnFacts, agreements, aligned, class_counts, column_facts
 from cbmcore.data.ordering import mrmr
 
-_SPARSE, _MOST_LISTED = 0.1, 200
+_SPARSE = 0.1
+_MOST_LISTED = 200
 
 
 @dataclass(frozen=True, repr=False)
@@ -79,7 +80,8 @@ def lack_of_inputs(dataset: Dataset) -> str | None:
 def _facts(dataset: Dataset) -> dict[str, str]:
     """Baselines are fitted on train and scored on validation, so the test split stays unseen."""
     names = [concept.name for concept in dataset.concepts]
-    values, train = dataset.concept_values, dataset.rows("train")
+    values = dataset.concept_values
+    train = dataset.rows("train")
     kinds = Counter(concept.kind for concept in dataset.concepts)
     same = defaultdict(list)
     for name, column, is_constant in zip(names, values.T, dataset.is_constant, strict=True):
@@ -110,7 +112,8 @@ def _facts(dataset: Dataset) -> dict[str, str]:
     facts["Nuisances"] = f"{related} task-related, {len(dataset.nuisances) - related} unrelated"
 
     scored_on = "val" if len(dataset.rows("val")) else "train"
-    rows, order = dataset.rows(scored_on), mrmr(dataset, train).order
+    rows = dataset.rows(scored_on)
+    order = mrmr(dataset, train).order
     baseline = concept_ceiling(dataset, order[:0], rows)[0]
     predictor = true_concept_predictor(dataset, tuple(order.tolist()))
     measure, baseline_name = ("accuracy", "Majority baseline") if dataset.is_classification else ("R²", "Mean baseline")
@@ -135,7 +138,8 @@ def ranking_warnings(dataset: Dataset) -> list[str]:
     """Those that need no images."""
     found = list(dataset.cautions)
     known = (~np.isnan(dataset.concept_values)).sum(0)
-    if len(sparse := np.flatnonzero(known < _SPARSE * known.max())):
+    sparse = np.flatnonzero(known < _SPARSE * known.max())
+    if len(sparse):
         listed = some(f"'{dataset.concepts[j].name}' ({known[j]:,})" for j in sparse)
         found.append(
             f"{len(sparse)} concept(s) are known in few of the {len(dataset):,} rows, and rank lower for that: "

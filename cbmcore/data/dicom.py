@@ -16,7 +16,8 @@ def read_dicom(data: bytes, uses_own_window: bool) -> Planes:
         file = pydicom.dcmread(io.BytesIO(data), force=True)
         frames = int(file.get("NumberOfFrames") or 1)
         check_size(file.Columns, file.Rows, frames * file.SamplesPerPixel)
-        stored, kind = file.pixel_array, file.PhotometricInterpretation
+        stored = file.pixel_array
+        kind = file.PhotometricInterpretation
         if kind == "PALETTE COLOR":
             return _through_palette(file, stored)
         if file.SamplesPerPixel > 1:

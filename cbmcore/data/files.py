@@ -35,7 +35,8 @@ def read_lines(path: Path, parse: Callable[[str], T], expected: int | None = Non
     rows = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         try:
-            if line := line.strip():
+            line = line.strip()
+            if line:
                 rows.append(parse(line))
         except (ValueError, IndexError, KeyError):
             raise damaged(path, f"line {number} ('{line[:50]}') is not in the expected format") from None

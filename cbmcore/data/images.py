@@ -120,7 +120,8 @@ def _first_stored_pixel(side: int, seen: int, stored: int) -> int:
 
 def _random_crop(images: Tensor, size: Shape, draws: Tensor) -> Tensor:
     """A random resized crop (8 to 100% of the area, aspect 3:4 to 4:3) of a whole batch on its device."""
-    area, aspect = 0.08 + 0.92 * draws[:, 0], (4 / 3) ** (2 * draws[:, 1] - 1)
+    area = 0.08 + 0.92 * draws[:, 0]
+    aspect = (4 / 3) ** (2 * draws[:, 1] - 1)
     extent = torch.stack([area * aspect, area / aspect], 1).sqrt().clamp(max=1)
     centre = (1 - extent) * (2 * draws[:, 2:4] - 1)
     affine = torch.cat([torch.diag_embed(extent), centre[..., None]], 2)
@@ -148,7 +149,8 @@ def _file_chunks(inputs: ImageFiles, decoding: Decoding, convert: Callable[[Imag
     with ThreadPoolExecutor() as pool:
         ahead = pool.map(load, files[:_CHUNK])
         for start in range(_CHUNK, len(files) + _CHUNK, _CHUNK):
-            current, ahead = ahead, pool.map(load, files[start : start + _CHUNK])
+            current = ahead
+            ahead = pool.map(load, files[start : start + _CHUNK])
             yield list(current)
 
 

@@ -102,7 +102,8 @@ def _from_counts(joint: Array, row_starts: Array, column_starts: Array) -> Array
     def n_log_n(counts: Array) -> Array:
         return counts * np.log(np.maximum(counts, 1))
 
-    row_margins, column_margins = sum_columns(joint), sum_rows(joint)
+    row_margins = sum_columns(joint)
+    column_margins = sum_rows(joint)
     total = sum_rows(row_margins)
     nats = sum_rows(sum_columns(n_log_n(joint))) - sum_rows(n_log_n(row_margins)) - sum_columns(n_log_n(column_margins))
     return ((nats + n_log_n(total)) / np.maximum(total, 1)).clip(min=0)

@@ -242,7 +242,8 @@ def _check(paths: list[Path], decoding: Decoding) -> list[tuple[str, Depth]]:
 
     def check(path: Path) -> tuple[str, Depth]:
         try:
-            return key_of(data := _read(path)), depth_of(path, data, decoding)
+            data = _read(path)
+            return key_of(data), depth_of(path, data, decoding)
         except UserError as error:
             problems.append(str(error))
             return "", Depth()

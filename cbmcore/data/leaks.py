@@ -10,7 +10,9 @@ from cbmcore.base.errors import UserError, some
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.inputs import Vectors
 
-_SCREENED_ROWS, _LEAST_ROWS, _LEAST_ROWS_A_VALUE = 1000, 20, 10
+_SCREENED_ROWS = 1000
+_LEAST_ROWS = 20
+_LEAST_ROWS_A_VALUE = 10
 
 
 def equals_target(variable: Variable, values: Array, target: Variable, labels: Array) -> bool:
@@ -29,7 +31,8 @@ def equals_target(variable: Variable, values: Array, target: Variable, labels: A
 
 def _differ(variable: Variable, values: Array, target: Variable, labels: Array) -> bool:
     known = ~np.isnan(values)
-    values, labels = values[known], labels[known]
+    values = values[known]
+    labels = labels[known]
     if len(values) < 2:
         return False
     if variable.kind == target.kind == "continuous" and values.std() > 0 and labels.std() > 0:
@@ -42,7 +45,8 @@ def decides_class(values: Array, labels: Array) -> bool:
     """Whether most rows have a value, many rows share each, and all rows with one value have one class."""
     for step in (len(values) // _SCREENED_ROWS + 1, 1):
         known = ~np.isnan(values[::step])
-        some_values, some_labels = values[::step][known], labels[::step][known]
+        some_values = values[::step][known]
+        some_labels = labels[::step][known]
         distinct = len(np.unique(some_values))
         if len(np.unique(some_values.astype(float) + 1j * some_labels)) > distinct or distinct > known.sum() / 2:
             return False
@@ -67,7 +71,8 @@ def refuse_giveaways(dataset: Dataset) -> None:
         is_finer = dataset.is_classification and decides_class(values, dataset.labels)
         if is_finer or equals_target(variable, values, dataset.target, dataset.labels):
             known = np.flatnonzero(~np.isnan(values))
-            value, label = _word(variable, values[known[0]]), _word(dataset.target, dataset.labels[known[0]])
+            value = _word(variable, values[known[0]])
+            label = _word(dataset.target, dataset.labels[known[0]])
             found.append(
                 f"The {role} '{variable.name}' gives the target away in all {len(known):,} rows that have it: for "
                 f"example, {value} always goes with {label}."

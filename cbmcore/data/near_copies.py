@@ -16,7 +16,8 @@ from cbmcore.base.errors import UserError
 from cbmcore.base.progress import progress
 from cbmcore.data.decoding import rough_view
 
-_SIDE, _HASHED_SIDE = 16, 32
+_SIDE = 16
+_HASHED_SIDE = 32
 _MOST_DIFFERING_BITS = 14  # Of 64.
 _MOST_CANDIDATES = 32
 _LEAST_CORRELATION = 0.97
@@ -79,13 +80,15 @@ def _correlations(thumbnail: Array, others: Array) -> Array:
 
     It leaves out the values that are nearly white in either, since brightening cuts those off.
     """
-    turns, others = np.stack(_turned(thumbnail)).reshape(8, -1, 3), others.reshape(len(others), 1, -1, 3)
+    turns = np.stack(_turned(thumbnail)).reshape(8, -1, 3)
+    others = others.reshape(len(others), 1, -1, 3)
     counts = ((turns < _CLIPPED) & (others < _CLIPPED)).astype(np.float32)
 
     def centred(images: Array) -> Array:
         means = (images * counts).sum(2, keepdims=True) / np.maximum(counts.sum(2, keepdims=True), 1)
         return ((images - means) * counts).reshape(len(others), 8, -1)
 
-    first, second = centred(turns), centred(others)
+    first = centred(turns)
+    second = centred(others)
     correlations = np.vecdot(first, second) / np.sqrt(np.vecdot(first, first) * np.vecdot(second, second) + 1)
     return np.where(counts.mean((2, 3)) > 0.1, correlations, 0).max(1)

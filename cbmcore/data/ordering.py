@@ -66,11 +66,13 @@ class _Information:
     def order(self, method: str) -> Array:
         """Greedily. In a tie the lower index wins. A constant's score of 0 would beat a redundant concept's."""
         order: list[int] = []
-        total, left = np.zeros(len(self.known)), np.ones(len(self.known), bool)
+        total = np.zeros(len(self.known))
+        left = np.ones(len(self.known), bool)
         for taken in range(len(self.known)):
             varying = left & ~self.is_constant
             score = np.where(varying if varying.any() else left, self.relevance - total / max(taken, 1), -np.inf)
-            order.append(best := int(np.argmax(score >= score.max() - _TIE)))
+            best = int(np.argmax(score >= score.max() - _TIE))
+            order.append(best)
             left[best] = False
             total += self.shared[best] if method == "mrmr" else 0
         return np.array(order)

@@ -20,8 +20,10 @@ def check_width(dataset: Dataset) -> None:
 
 def check_cells(dataset: Dataset) -> None:
     """Evaluation holds a number for each sample and class, and for each sample and concept column."""
-    columns, classes = sum(concept.width for concept in dataset.concepts), len(dataset.target.values)
-    if (cells := len(dataset) * (columns + classes)) > MOST_CELLS:
+    columns = sum(concept.width for concept in dataset.concepts)
+    classes = len(dataset.target.values)
+    cells = len(dataset) * (columns + classes)
+    if cells > MOST_CELLS:
         raise UserError(
             f"{len(dataset):,} samples x ({classes:,} classes + {columns:,} concept columns) is {cells:,}, and the "
             f"limit for training is {MOST_CELLS:,}. Use fewer, with --set data.max_per_class=N or data.max_classes=N."

@@ -174,9 +174,11 @@ def load_annotations(source: DataSource, path: Path | None) -> Dataset:
         raise UserError(f"--data {path} does not exist. Point it at your copy of {source.name}.")
     source = source.drawn()
     dataset = source.read(path)
-    if names := listed(source.common("subgroups")):
+    names = listed(source.common("subgroups"))
+    if names:
         dataset = with_subgroups(dataset, names)
-    if names := listed(source.common("concepts")):
+    names = listed(source.common("concepts"))
+    if names:
         dataset = _with_only(dataset, names)
     if source.keep_groups is not None:
         groups = group_ids(dataset.concepts)
@@ -215,7 +217,8 @@ def _has_independent_rows(source: DataSource, dataset: Dataset) -> bool:
 
 def _with_only(dataset: Dataset, names: list[str]) -> Dataset:
     known = {name for concept in dataset.concepts for name in (concept.name, concept.group) if name}
-    if strangers := [name for name in names if fold(name) not in set(map(fold, known))]:
+    strangers = [name for name in names if fold(name) not in set(map(fold, known))]
+    if strangers:
         raise UserError("\n".join(str(unknown("concept in data.concepts:", name, known)) for name in strangers))
     wanted = set(map(fold, names))
     return dataset.with_concepts(np.array([bool({fold(c.name), fold(c.group)} & wanted) for c in dataset.concepts]))
@@ -258,7 +261,9 @@ def limited(source: DataSource, dataset: Dataset) -> Dataset:
 
 
 def with_positive_class(source: DataSource, dataset: Dataset) -> Dataset:
-    name, sensitivity, classes = source.common("positive"), source.common("sensitivity"), dataset.target.values
+    name = source.common("positive")
+    sensitivity = source.common("sensitivity")
+    classes = dataset.target.values
     if source.common("comparators") and not (dataset.comparators and len(classes) == 2):
         raise UserError("data.comparators names columns of a table whose target has two classes.")
     if not name and sensitivity is None:
@@ -285,13 +290,17 @@ def with_subgroups(dataset: Dataset, names: list[str]) -> Dataset:
 
 def ablated(source: DataSource, dataset: Dataset) -> Dataset:
     seed = source.drawn().split_seed
-    if chance := source.common("concept_noise"):  # First, so that every share of train has the same wrong labels.
+    chance = source.common("concept_noise")
+    if chance:  # First, so that every share of train has the same wrong labels.
         dataset = with_concept_noise(dataset, chance, seed)
-    if (fraction := source.common("train_fraction")) < 1:
+    fraction = source.common("train_fraction")
+    if fraction < 1:
         dataset = with_train_fraction(dataset, fraction, seed)
-    if (fraction := source.common("concept_fraction")) < 1:
+    fraction = source.common("concept_fraction")
+    if fraction < 1:
         dataset = with_concept_fraction(dataset, fraction, seed)
-    if share := source.common("test_noise"):
+    share = source.common("test_noise")
+    if share:
         dataset = with_test_noise(dataset, share)
     return dataset
 
@@ -306,7 +315,8 @@ def _without_empty_classes(dataset: Dataset) -> Dataset:
     if not dataset.is_classification:
         return dataset
     require_two_classes(dataset)
-    used, classes = np.unique(dataset.labels), len(dataset.target.values)
+    used = np.unique(dataset.labels)
+    classes = len(dataset.target.values)
     if len(used) == classes:
         return dataset
     return dataset.with_classes(used).noting(f"{len(used)} of the {classes} classes are used.")

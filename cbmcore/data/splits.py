@@ -64,7 +64,8 @@ def _whole_subjects(groups: Array, labels: Array, fraction: float, seed: list[in
     """[N] a mask of whole subjects, to about `fraction` of each class. The rounding error goes to the next class."""
     subject, sizes, stratum = subjects(groups, labels)
     order = np.lexsort((np.random.default_rng(seed).random(len(sizes)), stratum))
-    chosen, owed = np.zeros(len(sizes), bool), 0.0
+    chosen = np.zeros(len(sizes), bool)
+    owed = 0.0
     for members in np.split(order, np.flatnonzero(np.diff(stratum[order])) + 1):
         owed += fraction * sizes[members].sum()
         candidates = members[:-1]
@@ -94,7 +95,8 @@ def refuse_broken_groups(dataset: Dataset) -> None:
         return
     present = np.zeros((dataset.groups.max() + 1, len(SPLITS)), bool)
     present[dataset.groups, dataset.split] = True
-    if (broken := present.sum(1) > 1).any():
+    broken = present.sum(1) > 1
+    if broken.any():
         column = next((f" of '{name}'" for name, role in dataset.other_columns.items() if role == "group"), "")
         raise UserError(
             f"The given split has {broken.sum():,} of the {len(present):,} subjects{column}, with "

@@ -61,7 +61,8 @@ def chunks(path: Path) -> Iterator[bytes]:
     size = 0
     with _opened(path) as stream:
         for chunk in iter(partial(stream.read, 1 << 24), b""):
-            check_bytes(path, size := size + len(chunk))
+            size = size + len(chunk)
+            check_bytes(path, size)
             yield chunk
 
 

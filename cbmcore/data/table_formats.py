@@ -51,7 +51,8 @@ def read_table(path: Path, layout: Layout) -> TextTable:
 def text_of(path: Path, layout: Layout) -> str:
     lines = 0
     for chunk in table_files.chunks(path):  # A first pass keeps nothing, so that a refusal costs no memory.
-        check_size(f"The start of {path}", (lines := lines + chunk.count(b"\n")) - TITLE_ROWS, 0)
+        lines = lines + chunk.count(b"\n")
+        check_size(f"The start of {path}", lines - TITLE_ROWS, 0)
     data = b"".join(table_files.chunks(path))
     try:
         return io.TextIOWrapper(io.BytesIO(data), layout.encoding).read()
@@ -123,7 +124,8 @@ def _workbook(path: Path, layout: Layout) -> TextTable:
     chosen = _chosen_sheet(path, sheets, layout)
     width = max(map(len, sheets[chosen]), default=0)
     rows = [row + [""] * (width - len(row)) for row in sheets[chosen]]
-    if (header := header_of(rows[:TITLE_ROWS], layout)) is None:
+    header = header_of(rows[:TITLE_ROWS], layout)
+    if header is None:
         raise missing_header(path, layout)
     names, above = header
     columns = [pa.chunked_array([[row[place] for row in rows[above:]]], pa.string()) for place in range(width)]
@@ -136,7 +138,8 @@ def _workbook(path: Path, layout: Layout) -> TextTable:
 
 def _chosen_sheet(path: Path, sheets: dict[str, list[list[str]]], layout: Layout) -> str:
     if layout.sheet is not None:
-        if not (named := [name for name in sheets if fold(name) == fold(layout.sheet)]):
+        named = [name for name in sheets if fold(name) == fold(layout.sheet)]
+        if not named:
             raise unknown(f"sheet of {path}:", layout.sheet, sheets)
         return named[0]
     places = {name: header_row(rows[:TITLE_ROWS], layout) for name, rows in sheets.items()}

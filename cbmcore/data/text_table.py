@@ -114,7 +114,8 @@ def header_row(rows: list[list[str]], layout: Layout) -> int | None:
 
 def header_of(rows: list[list[str]], layout: Layout) -> tuple[list[str], int] | None:
     """The columns' names, and how many of these rows are above the data."""
-    if (place := header_row(rows, layout)) is None:
+    place = header_row(rows, layout)
+    if place is None:
         return None
     names = [*layout.columns, *rows[place][len(layout.columns) :]]
     return names, place + (list(map(fold, names)) == list(map(fold, rows[place])))
@@ -188,7 +189,8 @@ def tidy(
 
 
 def _with_doubts(table: TextTable, layout: Layout) -> TextTable:
-    columns, last = list(table.columns.values()), len(table) - 1
+    columns = list(table.columns.values())
+    last = len(table) - 1
     doubts = {0: "units"} if _starts_with_units(columns) else {}
     doubts |= {last: "totals"} if last and _ends_with_totals(columns, last) else {}
     if doubts and not layout.keeps_doubtful_rows:

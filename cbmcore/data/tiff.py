@@ -8,8 +8,10 @@ import numpy as np
 from cbmcore.base.arrays import Array
 from cbmcore.data.planes import Planes, check_size
 
-_WHITE_IS_ZERO, _PALETTE = 0, 3
-_NO_DATA, _ORIENTATION = 42113, 274
+_WHITE_IS_ZERO = 0
+_PALETTE = 3
+_NO_DATA = 42113
+_ORIENTATION = 274
 _COLOUR_BANDS = {0: 1, 1: 1, 2: 3, 3: 1, 5: 4, 6: 3, 8: 3}  # By photometric interpretation.
 _ALPHAS = (1, 2)
 

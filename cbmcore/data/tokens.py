@@ -93,8 +93,10 @@ class Tokeniser:
                 chain.from_iterable(map(self._encode, self._chunks(texts, "Measuring texts")))
             ):
                 tokens = self._own_tokens(encoding)
-                longest, cut = max(longest, len(encoding)), cut + bool(encoding.overflowing)
-                unknown, total = unknown + sum(is_unknown for is_unknown, _ in tokens), total + len(tokens)
+                longest = max(longest, len(encoding))
+                cut = cut + bool(encoding.overflowing)
+                unknown = unknown + sum(is_unknown for is_unknown, _ in tokens)
+                total = total + len(tokens)
                 unread += [row] if _is_mostly_unknown(tokens) else []
             return Survey(longest, cut, unread, unknown / max(total, 1))
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—")
-TRUE, FALSE = ("true", "yes", "y", "+"), ("false", "no", "n", "-")
+TRUE = ("true", "yes", "y", "+")
+FALSE = ("false", "no", "n", "-")
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 

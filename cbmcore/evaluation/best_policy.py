@@ -22,7 +22,8 @@ from cbmcore.training.observed import Observed
 
 _PLAIN = ("confidence", "prefix", "random", "cctp", "learned", "information")
 _CANDIDATES = [*(f"{name}:group" for name in _PLAIN + LOOKING_AHEAD), "confidence:group:realign"]
-_EXPERT_ERROR, _MOST_PASSES = 0.1, 200
+_EXPERT_ERROR = 0.1
+_MOST_PASSES = 200
 
 
 def questions_to_halve(accuracy: Tensor) -> float:
@@ -43,7 +44,8 @@ def _passes(val: Observed, policy: Policy) -> float:
     seen = Situation(val.model, val.state, nothing, torch.arange(len(concepts)), torch.Generator())
     if seen.adds_up:
         return 0
-    rule, answers = rule_of(policy), sum(max(concept.width, 2) for concept in concepts)
+    rule = rule_of(policy)
+    answers = sum(max(concept.width, 2) for concept in concepts)
     return answers * len(concepts) / 2 * (1 + len(rule.settings(False))) if rule.settings else answers
 
 
@@ -53,7 +55,8 @@ def _candidates(val: Observed) -> list[Policy]:
 
 
 def _best_policy(seen: Observed, context: Context) -> Iterator[Measurement]:
-    top, val = len(seen.order), context.observe("val")
+    top = len(seen.order)
+    val = context.observe("val")
     context = replace(context, costs=())
     areas = {policy: mean_curve(val, policy, context).areas.mean().item() for policy in _candidates(val)}
     yield from (Measurement(f"tried@{policy.label}", top, area) for policy, area in areas.items())

@@ -25,8 +25,10 @@ def ranking_rows(run: Run) -> Rows:
 
 
 def _resampled_orders(seen: Observed, _: Context) -> Iterator[Rows]:
-    dataset, rng = seen.dataset, np.random.default_rng(seen.seed)
-    train, names = dataset.rows("train"), np.array([concept.name for concept in dataset.concepts])
+    dataset = seen.dataset
+    rng = np.random.default_rng(seen.seed)
+    train = dataset.rows("train")
+    names = np.array([concept.name for concept in dataset.concepts])
     for resample in range(_RESAMPLES):
         order = mrmr(dataset, rng.choice(train, len(train))).order
         yield Rows("resamples", {"resample": resample, "rank": np.arange(1, len(order) + 1), "concept": names[order]})

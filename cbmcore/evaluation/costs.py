@@ -33,19 +33,23 @@ def _read(path: Path, content: str) -> Costs:
     if not {"concept", "cost"} <= names.keys():
         raise UserError(f"{path} needs the columns concept and cost. It has: {', '.join(table.columns)}.")
     concepts, costs = (Column.of(table, names[name]) for name in ("concept", "cost"))
-    if (is_bad := ~(np.isfinite(costs.numbers) & (costs.numbers > 0))).any():
+    is_bad = ~(np.isfinite(costs.numbers) & (costs.numbers > 0))
+    if is_bad.any():
         raise costs.error(is_bad, "is no positive number.")
-    if (is_empty := np.array(concepts.texts) == "").any():
+    is_empty = np.array(concepts.texts) == ""
+    if is_empty.any():
         raise concepts.error(is_empty, "is empty, and each cost needs a concept.")
     keys = [fold(text) for text in concepts.texts]
-    if (is_repeated := (concepts.counts > 1) | np.array([keys.count(key) > 1 for key in keys])).any():
+    is_repeated = (concepts.counts > 1) | np.array([keys.count(key) > 1 for key in keys])
+    if is_repeated.any():
         raise concepts.error(is_repeated, "has more than one cost.")
     return tuple(sorted((keys[i], float(costs.numbers[j])) for i, j in zip(concepts.codes, costs.codes, strict=True)))
 
 
 def cost_of_each(costs: Costs, concepts: tuple[Variable, ...]) -> Array:
     """[K] a group's cost is shared among its concepts. One that isn't listed costs 1."""
-    listed, groups = dict(costs), [fold(concept.group) for concept in concepts]
+    listed = dict(costs)
+    groups = [fold(concept.group) for concept in concepts]
     shares = {group: listed[group] / groups.count(group) for group in groups if group in listed}
     pairs = zip(concepts, groups, strict=True)
     return np.array([listed.get(fold(concept.name), shares.get(group, 1)) for concept, group in pairs], np.float32)

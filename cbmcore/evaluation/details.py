@@ -19,7 +19,10 @@ from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.rows import Rows
 from cbmcore.training.observed import Observed
 
-_MOST_ROWS, _LEAST_ROWS, _PASSES_A_CHUNK, _NUMBERS_AT_ONCE = 2000, 100, 200, 2**21
+_MOST_ROWS = 2000
+_LEAST_ROWS = 100
+_PASSES_A_CHUNK = 200
+_NUMBERS_AT_ONCE = 2**21
 
 
 def _details(seen: Observed, _: Context) -> Iterator[Rows]:
@@ -28,8 +31,10 @@ def _details(seen: Observed, _: Context) -> Iterator[Rows]:
     for name, item, members in subgroups_of(seen):
         place = {"split": seen.split, "by": "subgroup", "name": name, "item": item}
         yield Rows("details", place | {"samples": len(members), "members": members[None]})
-    if (table := class_table(seen.model)) is not None:
-        classes, columns = seen.dataset.target.values, column_names(seen.model)
+    table = class_table(seen.model)
+    if table is not None:
+        classes = seen.dataset.target.values
+        columns = column_names(seen.model)
         cells = {"name": np.repeat(classes, len(columns)), "item": np.tile(columns, len(classes))}
         yield Rows("details", {"split": seen.split, "by": "class table", "value": table.ravel()} | cells)
 
@@ -65,7 +70,8 @@ def not_learnt(seen: Observed) -> Array:
 
 
 def _concept_rows(seen: Observed) -> Iterator[Rows]:
-    concepts, values = seen.model.problem.concepts, _scores_of_concepts(seen)
+    concepts = seen.model.problem.concepts
+    values = _scores_of_concepts(seen)
     truth = seen.dataset.concept_values[seen.rows][:, seen.order]
     common = {
         "split": seen.split,
@@ -96,15 +102,18 @@ def _concept_scores(concept: Variable, truth: Array, predicted: Array) -> tuple[
 @torch.no_grad()
 def _gains(seen: Observed, truth: Tensor) -> Array:
     """[K] what correcting only that concept adds to balanced accuracy, or to R². NaN if the model is too slow."""
-    model, count = seen.model, truth.shape[1]
+    model = seen.model
+    count = truth.shape[1]
     most = _MOST_ROWS if summing(model) else min(_MOST_ROWS, _PASSES_A_CHUNK * model.rows_at_once // count)
     if most < min(_LEAST_ROWS, len(seen)):
         return np.full(count, math.nan)
     rows = torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))[:most].to(truth.device)
-    target, units = seen.truth.target[rows], torch.arange(count, device=truth.device)
+    target = seen.truth.target[rows]
+    units = torch.arange(count, device=truth.device)
     variance = None if model.is_classifier else target.var(correction=0)
     whole = Situation(model, seen.state[rows], torch.full_like(truth[rows], torch.nan), units, torch.Generator())
-    size, changes = max(1, _NUMBERS_AT_ONCE // (count * model.outputs)), []
+    size = max(1, _NUMBERS_AT_ONCE // (count * model.outputs))
+    changes = []
     for some, answers, labels in zip(whole.split(size), truth[rows].split(size), target.split(size), strict=True):
         after = seen.decisive(some.outputs_if_each(answers), share=(~answers.isnan()).double() / count)
         before = seen.decisive(some.output()[:, None])
@@ -118,7 +127,8 @@ def subgroups_of(seen: Observed) -> Iterator[tuple[str, str, Array]]:
     for variable, column in seen.dataset.subgroups:
         codes, count = discretise(column, variable, bins=4)
         for code, item in enumerate(value_names(variable, column, codes, count)):
-            if len(members := np.flatnonzero(codes[seen.rows] == code)):
+            members = np.flatnonzero(codes[seen.rows] == code)
+            if len(members):
                 yield variable.name, str(item), members
 
 

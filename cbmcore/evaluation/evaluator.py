@@ -103,7 +103,8 @@ class PartResult:
         columns = {"part": self.part.name, "scores": np.stack(list(scores.values()))}
         rows = [Rows("sample_scores", self._keys(list(scores)) | columns)]
         if self.part.name == "levels":  # One further row says which sample and subject each position stands for.
-            seen, groups = self.seen, self.seen.dataset.groups
+            seen = self.seen
+            groups = self.seen.dataset.groups
             subjects = seen.rows if groups is None else groups[seen.rows]
             listing = {"part": "levels", "metric": "samples", "samples": seen.rows[None], "groups": subjects[None]}
             rows.append(Rows("sample_scores", {"split": seen.split} | listing))

@@ -19,7 +19,10 @@ from cbmcore.evaluation.part import Context, Part
 from cbmcore.store.rows import Rows
 from cbmcore.training.observed import Observed
 
-_SHOWN, _MOST_CORRECTIONS, _SIDE, _LETTERS = 4, 5, 128, 400
+_SHOWN = 4
+_MOST_CORRECTIONS = 5
+_SIDE = 128
+_LETTERS = 400
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,14 @@ def _wrong_concepts(concepts: tuple[Variable, ...], said: Array, truth: Array) -
 
 def _mend(seen: Observed, row: int, truth: Array) -> str:
     """JSON: the concepts whose correction makes the class right, chosen greedily; or `"all"`, or null if none do."""
-    device, count, target = seen.state.device, len(truth), int(seen.truth.target[row])
+    device = seen.state.device
+    count = len(truth)
+    target = int(seen.truth.target[row])
     answers = torch.from_numpy(truth).to(device)
-    units, state = torch.arange(count, device=device), seen.state[row].expand(count, -1)
-    values, chosen = torch.full_like(answers, torch.nan), []
+    units = torch.arange(count, device=device)
+    state = seen.state[row].expand(count, -1)
+    values = torch.full_like(answers, torch.nan)
+    chosen = []
     for _ in range(min(_MOST_CORRECTIONS, count)):
         tried = torch.where(units[:, None] == units, answers, values)  # [K, K] each row adds one concept.
         output = _decided(seen, state, tried)
@@ -109,7 +116,8 @@ def previews(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
 def _jpeg(image: Image.Image) -> bytes:
     image.thumbnail((_SIDE, _SIDE))
     image.info.clear()  # A comment would be saved with it.
-    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=80)
     return buffer.getvalue()
 
 

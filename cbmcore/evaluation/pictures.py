@@ -12,7 +12,8 @@ from cbmcore.evaluation.part import Context, Part
 from cbmcore.store.rows import Rows
 from cbmcore.training.observed import Observed
 
-_GRID, _BINS = 64, 40
+_GRID = 64
+_BINS = 40
 
 
 def _series(seen: Observed, picture: str, series: str, **columns: Array) -> Rows:
@@ -22,7 +23,9 @@ def _series(seen: Observed, picture: str, series: str, **columns: Array) -> Rows
 @torch.no_grad()
 def _decision_map(seen: Observed, _: Context) -> Iterator[Rows]:
     """For two input features: the first concept's likeliest value and its two highest probabilities, on a grid."""
-    inputs, model, network = seen.dataset.inputs, seen.model, seen.network
+    inputs = seen.dataset.inputs
+    model = seen.model
+    network = seen.network
     width = model.columns.offsets[1]
     if not isinstance(inputs, Vectors) or inputs.values.shape[1] != 2 or inputs.gaps or width < 2:
         return
@@ -41,7 +44,8 @@ def _latent_density(seen: Observed, _: Context) -> Iterator[Rows]:
     if seen.representation.shape[2] > 1 or seen.model.columns.continuous[0]:
         return
     z = seen.representation[:, 0, 0].cpu().numpy()
-    truth, known = seen.truth.concepts[:, 0].cpu().numpy(), seen.truth.known[:, 0].cpu().numpy()
+    truth = seen.truth.concepts[:, 0].cpu().numpy()
+    known = seen.truth.known[:, 0].cpu().numpy()
     edges = np.histogram_bin_edges(z.astype(float), _BINS)
     for value, series in enumerate(("absent", "present")):
         chosen = known & (truth == value)

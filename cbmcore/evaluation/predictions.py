@@ -14,13 +14,16 @@ from cbmcore.evaluation.part import Context, Part
 from cbmcore.store.rows import Rows
 from cbmcore.training.observed import Observed
 
-ALL_CLASSES_UP_TO, TOP_CLASSES = 20, 5
+ALL_CLASSES_UP_TO = 20
+TOP_CLASSES = 5
 EXACT_CELLS_UP_TO = 250_000
-_LOGIT_STEP, _LARGEST_LOGIT = 1 / 64, 16
+_LOGIT_STEP = 1 / 64
+_LARGEST_LOGIT = 16
 
 
 def _predictions(seen: Observed, _: Context) -> Iterator[Rows]:
-    dataset, model = seen.dataset, seen.model
+    dataset = seen.dataset
+    model = seen.model
     common: dict[str, object] = {"split": seen.split, "sample": seen.rows}
     if isinstance(dataset.inputs, ImageFiles):
         common["path"] = pa.array([str(name) for name in np.asarray(dataset.inputs.names)[seen.rows]])
@@ -38,8 +41,10 @@ def _named(indices: Array, names: Sequence[str]) -> pa.Array:
 
 
 def _class_columns(seen: Observed, level: int) -> dict[str, object]:
-    names, target = seen.dataset.target.values, seen.truth.target
-    output, probabilities = seen.decided(level), seen.class_probabilities(level)
+    names = seen.dataset.target.values
+    target = seen.truth.target
+    output = seen.decided(level)
+    probabilities = seen.class_probabilities(level)
     if len(names) <= ALL_CLASSES_UP_TO:
         listed = torch.arange(len(names), device=target.device).expand_as(output)
         kept = torch.ones_like(listed, dtype=torch.bool)

@@ -38,7 +38,8 @@ def stopping_confidence(validation: Outcomes, target: float) -> float:
 
 
 def _questions(seen: Observed, context: Context) -> Iterator[Measurement]:
-    validation, outcomes = interviews(context.observe("val").labelled()), interviews(seen)
+    validation = interviews(context.observe("val").labelled())
+    outcomes = interviews(seen)
     for target in TARGETS:
         asked, right = _stopped(outcomes, stopping_confidence(validation, target))
         yield Measurement.mean_of(f"ask@{target}_checked", len(seen.order), asked)

@@ -71,7 +71,8 @@ def at_fixed_cost(checked: Tensor, right: Tensor, validation: Outcomes, plan: li
     A cost between two stages is met by giving some samples, drawn at random, the one and the rest the other. Of the
     pairs of stages that can meet it, the best on validation is taken.
     """
-    cost, budgets = checked.mean().item(), [k for k, _ in plan]
+    cost = checked.mean().item()
+    budgets = [k for k, _ in plan]
     accuracy = validation.right.double().mean(1).tolist()
     mixtures = []
     for low, high in combinations(range(len(plan)), 2):
@@ -79,7 +80,8 @@ def at_fixed_cost(checked: Tensor, right: Tensor, validation: Outcomes, plan: li
             share = (cost - budgets[low]) / (budgets[high] - budgets[low])
             mixtures.append((accuracy[low] + share * (accuracy[high] - accuracy[low]), low, high, share))
     _, low, high, share = max(mixtures)
-    at_low, at_high = right[low].double(), right[high].double()
+    at_low = right[low].double()
+    at_high = right[high].double()
     slope = (at_high - at_low).mean() / (budgets[high] - budgets[low])
     # The last term has a mean of 0. It carries the sampling error of the cost itself.
     return at_low.lerp(at_high, share) + slope * (checked - cost)

@@ -10,7 +10,8 @@ from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.observed import Observed
 
 _TEMPERATURES = 2 ** torch.linspace(-2, 4, 25)
-_LEAST_A_CLASS, _MOST_ROUNDS = 10, 200
+_LEAST_A_CLASS = 10
+_MOST_ROUNDS = 200
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,11 @@ class Calibration:
     @classmethod
     def fit(cls, validation: Observed, level: int | None = None) -> Self:
         """Where a class has too few samples for an intercept, the offsets only take out training's class weights."""
-        if rule := validation.rule(level):
+        rule = validation.rule(level)
+        if rule:
             return cls.of_rule(rule, validation.state.device)
-        output, target = validation.output(level), validation.truth.target
+        output = validation.output(level)
+        target = validation.truth.target
         class_weight = validation.model.class_weight
         offsets = output.new_zeros(output.shape[1]) if class_weight is None else -class_weight.log()
         fitted = cls(1.0, offsets)._with_temperature(output, target)

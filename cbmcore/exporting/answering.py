@@ -83,7 +83,8 @@ class Answering(ABC):
 
     def _own_contributions(self, state: Tensor, answers: Tensor, level: int, labels: Tensor) -> Tensor:
         """The model explains its own likeliest class. Of two classes, what speaks for one speaks against the other."""
-        model, correction = self._model, self._correction(answers)
+        model = self._model
+        correction = self._correction(answers)
         by_column = model.contributions(state, correction, level)
         if by_column is None:
             return torch.full_like(answers, math.nan)
@@ -110,7 +111,8 @@ class Weighed(Answering):
 
     def concept_probabilities(self, state: Tensor, answers: Tensor) -> Tensor:
         """A model without concepts gives the answers that its likely classes lead it to expect."""
-        model, answer_model = self._model, self.weighing.answer_model
+        model = self._model
+        answer_model = self.weighing.answer_model
         if not model.no_concepts:
             return corrected(model.concept_probabilities(state), self._correction(answers))
         expected = self.weighing.calibration.log_probabilities(self.output(state, answers)).exp() @ answer_model.table
@@ -174,7 +176,8 @@ class AsFacts(Answering):
 
     def __init__(self, model: ConceptModel, description: dict[str, Any]) -> None:
         super().__init__(model)
-        self._rule, self._single_questions = description["stopping_rule"], description["interview"]
+        self._rule = description["stopping_rule"]
+        self._single_questions = description["interview"]
         self._stages = [_Stage(**stage) for stage in self._rule["stages"]] if self._rule else []
         self._stops_on_risks = bool(description["operating_point"]) and description["operating_point"]["sets_stops"]
 
@@ -220,7 +223,8 @@ class AsFacts(Answering):
         progress = self._progress(is_answered[0].tolist())
         if not self._rule:
             return [Advice(False, progress.pending)] * len(state)
-        threshold, pending = progress.threshold, [progress.pending] * len(state)
+        threshold = progress.threshold
+        pending = [progress.pending] * len(state)
         if self._model.offers("answer_chances") and not is_answered.all():
             threshold = self._single_questions["confidence"]
             pending = [(j,) for j in self.next_concepts(state, answers, is_answered).tolist()]

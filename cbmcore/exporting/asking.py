@@ -12,7 +12,8 @@ from cbmcore.evaluation.stopping_rule import Outcomes
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.training.observed import Observed
 
-_MOST_QUESTIONS, _MOST_ROWS = 12, 500
+_MOST_QUESTIONS = 12
+_MOST_ROWS = 500
 
 
 def next_concept(policy: str, situation: Situation, is_asked: Tensor) -> Tensor:
@@ -39,7 +40,8 @@ def _first_outcomes(seen: Observed, policy: str) -> Outcomes:
     situation = replace(
         situation_of(seen.model, seen.state, torch.full_like(truth, torch.nan)), _predicted=seen.probabilities
     )
-    is_asked, verdicts = torch.zeros_like(truth, dtype=torch.bool), [seen.verdict(seen.output())]
+    is_asked = torch.zeros_like(truth, dtype=torch.bool)
+    verdicts = [seen.verdict(seen.output())]
     for _ in range(min(_MOST_QUESTIONS, truth.shape[1])):
         is_asked = is_asked.scatter(1, next_concept(policy, situation, is_asked)[:, None], True)
         situation = replace(situation, values=torch.where(is_asked, truth, torch.nan))

@@ -51,7 +51,8 @@ def trained_of(model: Predictor) -> Trained:
 
 def read_cases(path: Path, model: Predictor, column: str | None = None, encoding: str = "utf-8-sig") -> Cases:
     """Only a column called `correct:CONCEPT` corrects, so that a table's own annotations can't do so unnoticed."""
-    trained, decimal = trained_of(model), model.deployed.blueprint.decimal
+    trained = trained_of(model)
+    decimal = model.deployed.blueprint.decimal
     if column and model.reads == "features":
         raise UserError("--column names a column of paths or texts, and this model reads features.")
     landmarks = [column] if column else trained.input_columns
@@ -85,7 +86,8 @@ def _input_reader(path: Path, samples: Samples, trained: Trained, column: str | 
 
 
 def _concept_of(header: str, trained: Trained, path: Path) -> Variable:
-    concepts, name = {fold(concept.name): concept for concept in trained.concepts}, fold(header)[len(CORRECTION) :]
+    concepts = {fold(concept.name): concept for concept in trained.concepts}
+    name = fold(header)[len(CORRECTION) :]
     if name not in concepts:
         raise unknown(f"concept in {path.name}:", name, [concept.name for concept in trained.concepts])
     return concepts[name]

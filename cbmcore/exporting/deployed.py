@@ -32,7 +32,8 @@ class Deployed(nn.Module):
         self.network.load_state_dict(within(export.tensors, "network"))
         self.frozen: nn.Module | None = None
         if self.blueprint.backbone.frozen and self.blueprint.reads != "features":
-            if clip := self.description["clip"]:
+            clip = self.description["clip"]
+            if clip:
                 self.frozen = PhraseScorer(clip, self.blueprint.side_inputs)
             else:
                 self.frozen = self.blueprint.pipeline.build(load_weights=False)
@@ -61,7 +62,8 @@ class Deployed(nn.Module):
     def decision(self, output: Tensor, answers: Tensor | None = None, level: int | None = None) -> Decision:
         """From the output of the head at `level`, after these answers, to the probabilities and the answered class."""
         level = level or self.network.model.levels[-1]
-        if rule := self.rules.get(level):
+        rule = self.rules.get(level)
+        if rule:
             share = 0.0 if answers is None else self.answering.corrected_share(answers, level)
             return Decision(output, rule.decisive(output, share).argmax(1), rule.probabilities(output, share))
         if not self.description["calibration"]:
@@ -91,7 +93,8 @@ class Deployed(nn.Module):
 
     def forward(self, inputs: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Through the full head: the concepts' columns, the classes' probabilities or the number, and the answer."""
-        (state, is_unfamiliar), model = self.encode(inputs), self.network.model
+        (state, is_unfamiliar) = self.encode(inputs)
+        model = self.network.model
         output = self.answering.output(state, corrections)
         concepts = self.answering.concept_probabilities(state, corrections) * model.columns.std + model.columns.mean
         decision = self.decision(output, corrections)

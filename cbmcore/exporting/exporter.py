@@ -33,8 +33,12 @@ from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.upgrades import FORMAT_VERSION, upgraded, upgraded_decisions, upgraded_tensors
 
-TENSORS, DESCRIPTION, TOKENISER = "model.safetensors", "model.json", "tokenizer.json"
-CLASS_TABLE, MODEL_CARD, ONNX = "class_table.csv", "MODEL_CARD.md", "model.onnx"
+TENSORS = "model.safetensors"
+DESCRIPTION = "model.json"
+TOKENISER = "tokenizer.json"
+CLASS_TABLE = "class_table.csv"
+MODEL_CARD = "MODEL_CARD.md"
+ONNX = "model.onnx"
 
 _FACTS = ("class_counts", "subject_counts", "not_learnt")
 TrustMode = Literal["weighed", "full"]
@@ -102,7 +106,9 @@ def cut_to_budget(
     trust: TrustMode = "weighed",
 ) -> Export:
     """Keep the first `budget` concepts, or all, and set how answers count and when asking stops."""
-    kind, trained_top, scorer = MODELS[weights.blueprint.model.name], len(weights.blueprint.concepts), None
+    kind = MODELS[weights.blueprint.model.name]
+    trained_top = len(weights.blueprint.concepts)
+    scorer = None
     if issubclass(kind, PhraseModel):
         weights = with_phrases_as_concepts(weights)
         if kind.reads_side_inputs:
@@ -167,7 +173,8 @@ def _set_on_validation(weights: Weights, model: ConceptModel, budget: int, targe
         thresholds = stopping_rule.calibrate(weights.outcomes(plan), target_accuracy)
         stages = [{"checked": k, "head": head, "threshold": t} for (k, head), t in zip(plan, thresholds, strict=True)]
         found["stopping_rule"] = {"target_accuracy": target_accuracy, "stages": stages}
-    if (asked := within(stored, "asked")) and budget == model.levels[-1]:
+    asked = within(stored, "asked")
+    if asked and budget == model.levels[-1]:
         policy = next(iter(asked)).partition(".")[0]
         confidence = stopping_confidence(stopping_rule.Outcomes(**within(asked, policy)), target_accuracy)
         found["interview"] = {"policy": policy, "confidence": confidence}
@@ -180,13 +187,15 @@ def _decisions(weights: Weights, budget: int) -> dict[str, Any]:
     def by_head(name: str) -> dict[str, Any]:
         return {head: t.tolist() for head, t in within(weights.validation, name).items() if int(head) <= budget}
 
-    stored, temperatures = weights.validation, by_head("temperature")
+    stored = weights.validation
+    temperatures = by_head("temperature")
     positive = weights.blueprint.target.values[int(stored["positive"])] if "positive" in stored else None
     if "offsets" in stored:
         point = {"positive": positive, "log_odds": stored[f"threshold.{budget}"].item()} if positive else None
         calibration = {"temperatures": temperatures, "offsets": stored["offsets"].tolist()}
         return upgraded_decisions(point, calibration, weights.blueprint.target.values)
-    if rules := by_head("rule"):
+    rules = by_head("rule")
+    if rules:
         names = [field.name for field in fields(DecisionRule)[1:]]
         heads = {head: dict(zip(names, values, strict=True)) for head, values in rules.items()}
         return {"operating_point": {"positive": positive, "heads": heads, "sets_stops": True}}
@@ -219,10 +228,12 @@ def _tested(scored: ScoredSamples, level: int, top: int, blueprint: Blueprint, v
 
 
 def _class_table_csv(model: ConceptModel) -> str:
-    if (table := class_table(model)) is None:
+    table = class_table(model)
+    if table is None:
         return ""
     rows = [[name, *values.round(4)] for name, values in zip(model.problem.target.values, table, strict=True)]
-    csv.writer(text := io.StringIO()).writerows(map(defused, row) for row in [["class", *column_names(model)], *rows])
+    text = io.StringIO()
+    csv.writer(text).writerows(map(defused, row) for row in [["class", *column_names(model)], *rows])
     return text.getvalue()
 
 

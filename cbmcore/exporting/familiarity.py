@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 MOST_ROWS = 2048
-_MOST_DIRECTIONS, _ROWS_A_DIRECTION, _FLAGGED_SHARE = 64, 10, 0.005
+_MOST_DIRECTIONS = 64
+_ROWS_A_DIRECTION = 10
+_FLAGGED_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Familiarity:
         weights = 1 / train_classes.bincount()[train_classes]
         weights = (weights / weights.sum())[:, None]
         mean = (weights * train).sum(0)
-        centred, (rows, width) = (train - mean) * weights.sqrt(), train.shape
+        centred = (train - mean) * weights.sqrt()
+        (rows, width) = train.shape
         count = min(_MOST_DIRECTIONS, width, max(rows // _ROWS_A_DIRECTION, 1))
         start = torch.randn(width, count, generator=torch.Generator().manual_seed(0)).to(train.device)
         for _ in range(3):  # Subspace iteration, which is far cheaper than a whole decomposition.

@@ -118,7 +118,8 @@ class ScoredSamples:
         return {name: self.figure(name, level) for name in SCORE_TITLES if (name, level) in self.values}
 
     def figure(self, metric: str, level: int) -> Figure:
-        value, scores = self.values[metric, level], self.scores.get((metric, level))
+        value = self.values[metric, level]
+        scores = self.scores.get((metric, level))
         if scores is None or self.groups is None:
             return Figure(value)
         worth = self.balanced_samples if metric in _MEANS_OVER_CLASSES else math.inf
@@ -161,5 +162,6 @@ def with_interval(value: float, scores: SampleScores, is_rate: bool, most_sample
 
 def stored_figures(description: dict[str, Any]) -> dict[str, Figure]:
     """Return an export's own test scores."""
-    scores, intervals = description["test_scores"], description["test_intervals"]
+    scores = description["test_scores"]
+    intervals = description["test_intervals"]
     return {name: Figure(scores[name], *intervals.get(name, ())) for name in SCORE_TITLES if name in scores}

@@ -55,7 +55,9 @@ def _purpose(description: Description) -> list[str]:
 
 
 def _model(description: Description) -> list[str]:
-    target, concepts, backbone = description["target"], description["concepts"], description["backbone"]
+    target = description["target"]
+    concepts = description["concepts"]
+    backbone = description["backbone"]
     inputs = "an image" if description["preprocessing"] else "a text" if description["encoder"] else "a row of features"
     classes = f"one of {len(target['values'])} classes ({_text(some(target['values'], 10))})"
     only_asks = MODELS[description["model"]["model.name"]].no_concepts and description["answers"]
@@ -73,13 +75,15 @@ def _model(description: Description) -> list[str]:
     if description["preprocessing"] or description["encoder"]:
         training = "stayed frozen" if backbone["backbone.frozen"] else "was trained with it"
         sentences.append(f"Its encoder is {_text(backbone['backbone.name'])}, which {training}.")
-    if date := description["provenance"].get("finished"):
+    date = description["provenance"].get("finished")
+    if date:
         sentences.append(f"It was trained on {date[:10]}. `model.json` has every setting.")
     return ["## Model", " ".join(sentences)]
 
 
 def _data(description: Description) -> list[str]:
-    provenance, sizes = description["provenance"], description["split_sizes"]
+    provenance = description["provenance"]
+    sizes = description["split_sizes"]
     paragraphs = [
         "## Data",
         f"It was trained on the dataset {_text(provenance['config']['data.name'])}, with the fingerprint "
@@ -97,7 +101,8 @@ def _data(description: Description) -> list[str]:
 
 
 def _decisions(description: Description) -> list[str]:
-    if point := description["operating_point"]:
+    point = description["operating_point"]
+    if point:
         threshold = point["heads"][str(len(description["concepts"]))]["threshold"]
         wanted = description["provenance"]["config"].get("data.sensitivity")
         aim = f"a sensitivity of {100 * wanted:g}%" if wanted else "the best balanced accuracy"
@@ -174,8 +179,10 @@ def _onnx(description: Description) -> list[str]:
 
 
 def _pixels(preprocessing: Preprocessing) -> str:
-    (height, width), (resized_height, resized_width) = preprocessing.stored, preprocessing.resized
-    shape, border = f"{resized_height} high and {resized_width} wide", [round(255 * v) for v in preprocessing.mean]
+    (height, width) = preprocessing.stored
+    (resized_height, resized_width) = preprocessing.resized
+    shape = f"{resized_height} high and {resized_width} wide"
+    border = [round(255 * v) for v in preprocessing.mean]
     fits = {
         "stretch": f"Resize all of it to {shape}",
         "pad": f"Resize it in proportion to fit within {shape}, and centre it on the colour {border}",

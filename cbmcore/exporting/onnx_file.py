@@ -12,8 +12,10 @@ from cbmcore.data.tokens import PADDING
 from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
 
-_INPUTS, _OUTPUTS = ("input", "corrections"), ("concepts", "classes", "answer")
-_TRACED_BATCH, _CHECKED_BATCHES = 3, (1, 5)
+_INPUTS = ("input", "corrections")
+_OUTPUTS = ("concepts", "classes", "answer")
+_TRACED_BATCH = 3
+_CHECKED_BATCHES = (1, 5)
 
 
 def to_onnx(export: Export) -> bytes:
@@ -27,7 +29,8 @@ def to_onnx(export: Export) -> bytes:
     onnxruntime.disable_telemetry_events()
     module = Deployed(export, torch.device("cpu"), "fp32").requires_grad_(False)
     refusal = f"{module.blueprint.model.name} can't be exported to ONNX"
-    if reason := module.network.model.no_onnx:
+    reason = module.network.model.no_onnx
+    if reason:
         raise UserError(f"{refusal}: {reason}. Export it without --onnx.")
     try:
         data = _traced(module)
@@ -66,7 +69,8 @@ def _traced(module: Deployed) -> bytes:
 
 def _example(module: Deployed, batch: int) -> tuple[Tensor, Tensor]:
     """Random inputs, with a third of the concepts corrected."""
-    blueprint, generator = module.blueprint, torch.Generator().manual_seed(batch)
+    blueprint = module.blueprint
+    generator = torch.Generator().manual_seed(batch)
     if blueprint.preprocessing:
         inputs = torch.randint(256, (batch, *blueprint.preprocessing.stored, 3), generator=generator, dtype=torch.uint8)
     elif blueprint.encoder:

@@ -38,21 +38,26 @@ def observe_outside_data(model: Predictor, path: Path, keys: Mapping[str, Any]) 
     dataset = _in_the_models_terms(model, _of_known_classes(model, _read(model, path, keys)))
     dataset = _of_new_subjects(model, _with_new_inputs(model, dataset))
     dataset = replace(dataset, groups=same_subjects(first_copies(dataset.inputs), dataset.groups))
-    inputs, deployed = dataset.inputs, model.deployed
+    inputs = dataset.inputs
+    deployed = model.deployed
     assert not isinstance(inputs, ImageArray)
     samples: list[Sample] = list(inputs.samples() if isinstance(inputs, ImageFiles) else inputs.values)
-    if cut := sum(map(model.is_cut, samples)):
+    cut = sum(map(model.is_cut, samples))
+    if cut:
         dataset = dataset.noting(f"{cut:,} of {len(samples):,} texts are too long for the encoder, and are cut.")
-    starts, encoded = range(0, len(samples), _BATCH), []
+    starts = range(0, len(samples), _BATCH)
+    encoded = []
     for start in progress(starts, "Encoding", len(starts)):
         encoded += model.encode_prepared(list(map(model.prepare, samples[start : start + _BATCH])))
 
-    state, network = torch.stack([sample.state for sample in encoded]), deployed.network
+    state = torch.stack([sample.state for sample in encoded])
+    network = deployed.network
     concepts = torch.from_numpy(dataset.concept_values).to(state.device)
     target = torch.from_numpy(dataset.labels).to(state.device)
     if not dataset.is_classification:
         target = (target - network.target_scale[0]) / network.target_scale[1]
-    order, truth = np.arange(len(dataset.concepts)), Batch(*network.model.columns.encode(concepts), target)
+    order = np.arange(len(dataset.concepts))
+    truth = Batch(*network.model.columns.encode(concepts), target)
     rule_of = deployed.rules.__getitem__ if deployed.rules else None
     seen = Observed(network, dataset, order, 0, "test", np.arange(len(dataset)), state, truth, rule_of)
     return seen, torch.tensor([sample.is_unfamiliar for sample in encoded], device=state.device)
@@ -67,7 +72,8 @@ def _read(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Dataset:
     """A table is read as the training table was, unless the keys or a description say otherwise."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a table, its description, or a built-in dataset's folder.")
-    given, blueprint = within(keys, "data"), model.deployed.blueprint
+    given = within(keys, "data")
+    blueprint = model.deployed.blueprint
     for key in given.keys() & DataSource.model_fields.keys() - _KEYS_OF_NEW_DATA:
         raise UserError(f"data.{key} is for training. A model reads and scores new data as it was trained to.")
     source: DataSource
@@ -104,7 +110,8 @@ def _of_known_classes(model: Predictor, dataset: Dataset) -> Dataset:
 
 def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
     """With its concepts and classes, in its order. A concept that the data lacks is unknown."""
-    blueprint, inputs = model.deployed.blueprint, dataset.inputs
+    blueprint = model.deployed.blueprint
+    inputs = dataset.inputs
     if kind_of(inputs) != model.reads or isinstance(inputs, ImageArray):
         raise UserError(f"The model reads {model.reads}, and this data has no column of those. Name it with --set.")
     if isinstance(inputs, ImageFiles) and blueprint.preprocessing:
@@ -115,7 +122,8 @@ def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
         """From the data's concepts [..., K] to the model's."""
         columns = np.full((*values.shape[:-1], len(blueprint.concepts)), np.nan, np.float32)
         for place, concept in enumerate(blueprint.concepts):
-            if (j := places.get(fold(concept.name))) is not None:
+            j = places.get(fold(concept.name))
+            if j is not None:
                 columns[..., place] = recoded(values[..., j], dataset.concepts[j], concept, "the model")
         return columns
 
@@ -150,7 +158,8 @@ def _with_new_inputs(model: Predictor, dataset: Dataset) -> Dataset:
 
 
 def _of_new_subjects(model: Predictor, dataset: Dataset) -> Dataset:
-    hashes, danger = dataset.subject_hashes, "A subject that it was trained on would inflate these scores."
+    hashes = dataset.subject_hashes
+    danger = "A subject that it was trained on would inflate these scores."
     if model.seen_subjects is None:
         return dataset.noting(f"The export doesn't know its subjects, so only identical inputs are left out. {danger}")
     if hashes is None:

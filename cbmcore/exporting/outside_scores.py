@@ -59,7 +59,8 @@ def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Outsi
         if (~is_unfamiliar).sum() < 2:
             raise UserError(f"{count}.")
         notes = (*notes, f"{count}. They are left out.")
-        seen, is_unfamiliar = seen.take(~is_unfamiliar), is_unfamiliar[~is_unfamiliar]
+        seen = seen.take(~is_unfamiliar)
+        is_unfamiliar = is_unfamiliar[~is_unfamiliar]
 
     parts = (LEVELS, IMBALANCE, OPERATING_POINT, ORDERED_CLASSES)
     found = [item for part in parts for item in part.compute(seen, Context(lambda split: seen))]
@@ -79,12 +80,15 @@ def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Outsi
 
 def _of_its_answers(seen: Observed, is_unfamiliar: Tensor) -> Iterator[Measurement]:
     """These take the place of the scores of its guesses. Means are over the classes that occur."""
-    top, target, no_class = len(seen.order), seen.truth.target, seen.model.outputs
+    top = len(seen.order)
+    target = seen.truth.target
+    no_class = seen.model.outputs
     predicted = torch.where(is_unfamiliar, no_class, seen.decided().argmax(1))
     yield Measurement.mean_of("accuracy", top, (predicted == target).double())
     yield balanced_accuracy(predicted, target, top)
     yield macro_f1(predicted, target, top, only_occurring=True)
-    if rule := seen.rule():
+    rule = seen.rule()
+    if rule:
         yield from decision_measurements(predicted, target, rule.positive, top)
 
 
@@ -93,7 +97,8 @@ def _of_comparators(seen: Observed) -> Iterator[Measurement]:
     rule = seen.rule()
     for name, column in seen.dataset.comparators if rule else ():
         assert rule is not None
-        scores, is_positive = torch.from_numpy(column[seen.rows]), seen.truth.target.cpu() == rule.positive
+        scores = torch.from_numpy(column[seen.rows])
+        is_positive = seen.truth.target.cpu() == rule.positive
         areas = (ranking_measurements(sign * scores, is_positive, len(seen.order))[0] for sign in (1, -1))
         best = max(areas, key=lambda area: area.value)
         yield Measurement(comparator_metric(name, "auroc"), best.level, best.value, best.scores)
@@ -102,7 +107,8 @@ def _of_comparators(seen: Observed) -> Iterator[Measurement]:
 def _effect_of_answers(model: Predictor, seen: Observed, is_unfamiliar: Tensor) -> EffectOfAnswers | None:
     if model.no_corrections or not seen.model.is_classifier or not seen.truth.known.any():
         return None
-    deployed, answers = model.deployed, in_the_models_order(seen, peoples_answers(seen.dataset))
+    deployed = model.deployed
+    answers = in_the_models_order(seen, peoples_answers(seen.dataset))
 
     def is_right(of_one_person: Tensor) -> Tensor:
         output = seen.map(deployed.answering.output, of_one_person)
@@ -117,6 +123,7 @@ def _effect_of_answers(model: Predictor, seen: Observed, is_unfamiliar: Tensor) 
 
 def unfamiliar_by_class(found: OutsideScores) -> dict[str, tuple[int, int]]:
     """Return, for each class that has any unfamiliar row, how many it has, and how many rows in all."""
-    labels, names = found.seen.dataset.labels[found.seen.rows], found.seen.dataset.target.values
+    labels = found.seen.dataset.labels[found.seen.rows]
+    names = found.seen.dataset.target.values
     classes, counts = np.unique(labels[found.is_unfamiliar], return_counts=True)
     return {names[c]: (int(count), int((labels == c).sum())) for c, count in zip(classes, counts, strict=True)}

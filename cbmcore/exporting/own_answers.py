@@ -44,7 +44,8 @@ def fitted_to_answers(export: Export, table: Path, keys: Mapping[str, Any]) -> t
         return export, [*notes, f"{too_few} The default stays."]
 
     weighing = model.deployed.answering.weighing
-    labels, classes = in_the_models_order(seen, seen.dataset.concept_values), seen.truth.target
+    labels = in_the_models_order(seen, seen.dataset.concept_values)
+    classes = seen.truth.target
 
     def panel(is_held_out: Tensor) -> Panel:
         """Answers are tried with an answer model that hasn't counted them."""

@@ -13,7 +13,8 @@ from cbmcore.models.baselines.phrases import PhrasesConfig
 
 def with_phrases_as_concepts(weights: Weights) -> Weights:
     """Phrases whose names weren't stored are numbered."""
-    blueprint, count = weights.blueprint, weights.blueprint.side_inputs
+    blueprint = weights.blueprint
+    count = weights.blueprint.side_inputs
     names = blueprint.side_names or [f"phrase {number}" for number in range(1, count + 1)]
     concepts = tuple(Variable(name, "continuous") for name in names)
     unscaled = {"model.columns.mean": torch.zeros(count), "model.columns.std": torch.ones(count)}
@@ -26,7 +27,9 @@ def with_phrases_as_concepts(weights: Weights) -> Weights:
 
 def with_clip_as_backbone(weights: Weights) -> tuple[Weights, PhraseScorer]:
     """For a model that predicts from CLIP's cosines. They take the place of the features, which it never read."""
-    blueprint, config, count = weights.blueprint, weights.blueprint.model, weights.blueprint.side_inputs
+    blueprint = weights.blueprint
+    config = weights.blueprint.model
+    count = weights.blueprint.side_inputs
     assert isinstance(config, PhrasesConfig)
     if config.similarities:
         raise UserError(f"{config.name} read model.similarities, so it can't score a new image. Use model.phrases.")

@@ -113,7 +113,8 @@ class Predictor:
             sample: As in `predict`.
             corrections: As in `predict`.
         """
-        encoded, corrections = self.encode(sample), dict(corrections or {})
+        encoded = self.encode(sample)
+        corrections = dict(corrections or {})
         prediction = self.predict(encoded, corrections)
         pivot = (
             {} if self.no_corrections else self._pivot(encoded.state[None], self._given(corrections)[None], prediction)
@@ -127,8 +128,10 @@ class Predictor:
 
         A continuous concept is tried two standard deviations either side of its mean.
         """
-        model, columns = self._model, self._model.columns
-        firsts, sizes = columns.offsets[:-1], [max(concept.width, 2) for concept in columns.concepts]
+        model = self._model
+        columns = self._model.columns
+        firsts = columns.offsets[:-1]
+        sizes = [max(concept.width, 2) for concept in columns.concepts]
         present = columns.decode(self._answering.concept_probabilities(state, answers))[0]
         best: tuple[float, dict[str, bool | str | float]] = (-math.inf, {})
         for value in range(max(sizes)):
@@ -155,7 +158,8 @@ class Predictor:
             corrections: The answers so far.
             skipped: The concepts that the expert couldn't tell.
         """
-        encoded, answers = self.encode(sample), self._given(corrections or {})[None]
+        encoded = self.encode(sample)
+        answers = self._given(corrections or {})[None]
         is_asked = ~answers.isnan() | answers.new_tensor([name in skipped for name in self.concept_names]).bool()
         if self.no_corrections or is_asked.all() or self.is_sure(encoded, corrections):
             return None
@@ -193,7 +197,9 @@ class Predictor:
         """
         remaining = iter(cases)
         while batch := list(islice(remaining, _BATCH)):
-            loaded, given, errors = [], [], {}
+            loaded = []
+            given = []
+            errors = {}
             for position, (sample, corrections) in enumerate(batch):
                 try:
                     values = self._given(corrections)
@@ -228,7 +234,8 @@ class Predictor:
             raise UserError(f"This model takes a vector of {blueprint.vector_size} features, or a table of them.")
         values = np.asarray(sample, float)
         is_gap = np.isnan(values) & np.isin(np.arange(len(values)), blueprint.gaps)
-        if (bad := np.flatnonzero(~np.isfinite(values) & ~is_gap)).size:
+        bad = np.flatnonzero(~np.isfinite(values) & ~is_gap)
+        if bad.size:
             name = f"'{blueprint.input_names[bad[0]]}'" if blueprint.input_names else f"Feature {bad[0]}"
             is_empty = np.isnan(values[bad[0]])
             raise UserError(
@@ -257,7 +264,8 @@ class Predictor:
 
     @torch.no_grad()
     def _predict(self, encoded: list[Encoded], given: list[Tensor]) -> list[Prediction]:
-        state, values = torch.stack([sample.state for sample in encoded]), torch.stack(given)
+        state = torch.stack([sample.state for sample in encoded])
+        values = torch.stack(given)
         masks = [tuple(mask) for mask in (~values.isnan()).tolist()]
         predictions: dict[int, Prediction] = {}
         for mask in set(masks):  # Which concepts are corrected decides which head answers.
@@ -273,7 +281,9 @@ class Predictor:
         level = self._answering.level(is_answered)
         outputs = self._answering.output(state, answers, level)
         decision = self.deployed.decision(outputs, answers, level)
-        labels, chances, rule = decision.labels, decision.probabilities, self.deployed.rules.get(level)
+        labels = decision.labels
+        chances = decision.probabilities
+        rule = self.deployed.rules.get(level)
         advice = self._answering.advice(state, answers, decision)
         readings = self._readings(state, answers, level, labels)
         names = self._model.problem.target.values
@@ -283,7 +293,8 @@ class Predictor:
                 number = self.deployed.numbers(outputs[row]).item()
                 yield Prediction(number, None, level, concepts, check_next, guess=number)
                 continue
-            label, of_classes = names[labels[row]], dict(zip(names, chances[row].tolist(), strict=True))
+            label = names[labels[row]]
+            of_classes = dict(zip(names, chances[row].tolist(), strict=True))
             yield Prediction(
                 label,
                 of_classes[label],
@@ -299,9 +310,11 @@ class Predictor:
     def _readings(
         self, state: Tensor, answers: Tensor, level: int, labels: Tensor
     ) -> Iterator[tuple[ConceptReading, ...]]:
-        columns, unit = self._model.columns, self.deployed.network.target_scale[1]
+        columns = self._model.columns
+        unit = self.deployed.network.target_scale[1]
         probabilities = self._answering.concept_probabilities(state, answers)
-        values, confidence = columns.decode(probabilities).tolist(), columns.confidence(probabilities).tolist()
+        values = columns.decode(probabilities).tolist()
+        confidence = columns.confidence(probabilities).tolist()
         contributions = (unit * self._answering.contributions(state, answers, level, labels)).tolist()
         is_answered = (~answers.isnan()).tolist()
         for i in range(len(state)):

@@ -62,7 +62,8 @@ def trust_sentences(answers: dict[str, Any] | None) -> list[str]:
     """Say how an export takes answers, from its description's entry `answers`."""
     if answers is None:
         return ["It takes a person's answers as facts. A wrong one can mislead it."]
-    source, samples = Source(answers["source"]), answers["real_samples"]
+    source = Source(answers["source"])
+    samples = answers["real_samples"]
     sentences = [f"It weighs a person's answers by {_PEOPLE[source]}."]
     if samples >= LEAST_SAMPLES:
         sentences.append(f"Their weight, {answers['weight']:g}, was fitted on {samples:,} samples.")

@@ -40,5 +40,6 @@ def as_parquet(frame: pd.DataFrame, sources: list[Path], as_text: Collection[str
                 columns[name] = cells if source_type == pa.string() else texts.cast(source_type)
         elif texts.null_count < len(texts) and (numbers := _as_numbers(texts)) is not None:
             columns[name] = numbers
-    pyarrow.parquet.write_table(pa.table(columns), file := io.BytesIO())
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pa.table(columns), file)
     return file.getvalue()

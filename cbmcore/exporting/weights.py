@@ -53,7 +53,8 @@ class Weights:
     @classmethod
     def of(cls, run: Run, validation: Observed | None = None, budget: int | None = None) -> Self:
         """It needs no other worker if `validation` is given. `budget` is a further size to fit the trust for."""
-        validation, model = validation or run.observe("val"), run.model
+        validation = validation or run.observe("val")
+        model = run.model
         familiarity = Familiarity.fit(*_features_of_every_class(run, "train"), *_features_of_every_class(run, "val"))
         tensors = {f"familiarity.{name}": value for name, value in vars(familiarity).items()} | _of_the_data(
             run.dataset
@@ -120,7 +121,8 @@ def _features_of_every_class(run: Run, split: str) -> tuple[Tensor, Tensor]:
 
 
 def _of_the_data(dataset: Dataset) -> dict[str, Tensor]:
-    classes, splits = max(len(dataset.target.values), 1), list(map(dataset.rows, SPLITS))
+    classes = max(len(dataset.target.values), 1)
+    splits = list(map(dataset.rows, SPLITS))
     arrays = {"seen": dataset.seen_hashes}
     arrays["class_counts"] = np.stack([np.bincount(strata(dataset)[rows], minlength=classes) for rows in splits])
     if dataset.subject_hashes is not None and dataset.groups is not None:
@@ -133,7 +135,8 @@ def _of_heads(validation: Observed) -> dict[str, Tensor]:
     sample = _some(validation)
     tensors: dict[str, Tensor] = {}
     for head in _budgets(validation.model):
-        if rule := validation.rule(head):
+        rule = validation.rule(head)
+        if rule:
             positive, *fields = astuple(rule)
             tensors |= {"positive": torch.tensor(positive), f"rule.{head}": torch.tensor(fields, dtype=torch.double)}
         else:
@@ -155,7 +158,8 @@ def _of_people(validation: Observed, levels: list[int]) -> dict[str, Tensor]:
 
 
 def _of_corrections(validation: Observed) -> dict[str, Tensor]:
-    model, sample = validation.model, _some(validation)
+    model = validation.model
+    sample = _some(validation)
     tensors: dict[str, Tensor] = {}
     for k, head in sorted({stage for budget in _budgets(model) for stage in stopping_rule.stages(model, budget)}):
         confidence, right = stopping_rule.outcomes(sample, [(k, head)])

@@ -132,7 +132,8 @@ class BottleneckModel(ConceptModel, SummingModel):
         super().__init__(config, problem)
         nested = config if isinstance(config, NestedConfig) else NestedConfig()
         self.level_weights = parse_level_weights(nested.level_weights, self.levels)
-        self.one_level_a_step, self.any_level = nested.level_sampling == "random", nested.shared_head
+        self.one_level_a_step = nested.level_sampling == "random"
+        self.any_level = nested.shared_head
         self.softmax = config.categorical == "softmax"
         self.encoder = config.encoder(problem.features, self.columns.width)
         self.bottleneck = config.bottleneck(self.columns)
@@ -202,7 +203,8 @@ class BottleneckModel(ConceptModel, SummingModel):
     def _training_input(self, z: Tensor, batch: Batch) -> Tensor:
         """What the heads are trained on: the codes, with some corrected, so that the heads learn to trust those."""
         codes = self.bottleneck.read(z, self.columns)
-        if not (rate := self.config.training_corrections):
+        rate = self.config.training_corrections
+        if not rate:
             return codes
         draws = torch.rand(len(z), 1 + len(self.problem.concepts), device=z.device)
         share = 2 - 2 * draws[:, :1] / rate  # Uniform from 0 to 2 for that share of the samples, else negative.

@@ -145,7 +145,8 @@ class ConceptModel(nn.Module, ABC):
 
     def __init__(self, config: ModelConfig, problem: Problem) -> None:
         super().__init__()
-        self.config, self.problem = config, problem
+        self.config = config
+        self.problem = problem
         self.columns = Columns(problem.concepts)
         self.levels = config.levels(len(problem.concepts))
         self.is_classifier = problem.target.kind != "continuous"

@@ -106,7 +106,8 @@ class Folder:
         return [folder for folder in map(self.below, names) if folder.run_ids()]
 
     def required_stores(self) -> list["Folder"]:
-        if not (stores := self.stores()):
+        stores = self.stores()
+        if not stores:
             raise ResultsError(f"{self} holds no finished runs. Give the folder that a sweep's --out named.")
         return stores
 
@@ -123,10 +124,12 @@ class Folder:
 
     def read_table(self, table: str, stem: str) -> pa.Table:
         """A Parquet file as it is stored, in whatever format version."""
-        data = self.read(name := table_file(table, stem))
+        name = table_file(table, stem)
+        data = self.read(name)
         try:
             file = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False, page_checksum_verification=True)
-            version = version_of(found := file.read(use_threads=False))
+            found = file.read(use_threads=False)
+            version = version_of(found)
         except (pa.ArrowException, OSError, KeyError) as error:
             raise Damaged(f"{self}/{name} is damaged ({str(error)[:90]}).") from None
         if version > FORMAT_VERSION:

@@ -18,7 +18,8 @@ from cbmcore.store.runs import tables_of
 from cbmcore.store.schema import FORMAT_VERSION, TABLES, VERSION_KEY
 
 LEAST_RUNS = 300
-_FOLDER, _STEM = "index", "runs"
+_FOLDER = "index"
+_STEM = "runs"
 _METRICS = TABLES["metrics"]
 
 
@@ -38,12 +39,15 @@ class Index:
     """A store's rows and metrics, from the index where that is up to date and else from the runs' own files."""
 
     def __init__(self, folder: Folder, run_count: int) -> None:
-        self._folder, self._is_large, self._has_changed = folder, run_count >= LEAST_RUNS, False
+        self._folder = folder
+        self._is_large = run_count >= LEAST_RUNS
+        self._has_changed = False
         self._stamps: dict[str, str] = {}
         self._entries: dict[str, Indexed] = {}
         if self._is_large:
             # Listed before any file is read, so that one which changes meanwhile gets an outdated stamp.
-            rows, metrics = _stamps(folder, "runs"), _stamps(folder, "metrics")
+            rows = _stamps(folder, "runs")
+            metrics = _stamps(folder, "metrics")
             self._stamps = {name.removesuffix(".parquet"): f"{rows[name]} {metrics.get(name)}" for name in rows}
             with suppress(ResultsError):
                 self._entries = self._stored()
@@ -53,7 +57,8 @@ class Index:
         if version_of(table) != FORMAT_VERSION:
             return {}
         columns = [table[f"metrics.{name}"].combine_chunks() for name in _METRICS.names]
-        metrics, ends = pa.table([column.values for column in columns], _METRICS), columns[0].offsets.to_pylist()
+        metrics = pa.table([column.values for column in columns], _METRICS)
+        ends = columns[0].offsets.to_pylist()
         entries = {}
         for i, (stamp, text) in enumerate(zip(table["stamp"].to_pylist(), table["row"].to_pylist(), strict=True)):
             row = json.loads(text)
@@ -69,7 +74,8 @@ class Index:
         metrics = read_rows(self._folder, "metrics", run_id) if has_metrics else _METRICS.empty_table()
         entry = Indexed(self._stamps.get(run_id, ""), row, metrics)
         if self._is_large:
-            self._entries[run_id], self._has_changed = entry, True
+            self._entries[run_id] = entry
+            self._has_changed = True
         return entry
 
     def save(self) -> None:
@@ -77,7 +83,8 @@ class Index:
         if not self._has_changed:
             return
         entries = list(self._entries.values())
-        metrics, ends = pa.concat_tables(entry.metrics for entry in entries), [0]
+        metrics = pa.concat_tables(entry.metrics for entry in entries)
+        ends = [0]
         for entry in entries:
             ends.append(ends[-1] + len(entry.metrics))
         columns = {"stamp": [entry.stamp for entry in entries], "row": [json.dumps(entry.row) for entry in entries]}

@@ -95,7 +95,9 @@ class Lease:
 
     def __init__(self, store: Folder, overwrite: bool = False) -> None:
         self._overwrite = overwrite
-        self._store, self._guard, self._written = store, threading.Lock(), 0.0
+        self._store = store
+        self._guard = threading.Lock()
+        self._written = 0.0
         self._activity = self._activity_written = Activity()
 
     def update(self, activity: Activity) -> None:

@@ -21,7 +21,8 @@ from cbmcore.base.errors import UserError, some
 if TYPE_CHECKING:  # It needs pyarrow, which an export doesn't.
     from cbmcore.store.folder import Folder
 
-_MANIFEST, _COMMITTED = ".files.json", ".replacing"
+_MANIFEST = ".files.json"
+_COMMITTED = ".replacing"
 
 
 def _hash(data: bytes) -> str:
@@ -35,7 +36,8 @@ def _receipt(path: Path, data: bytes) -> Path:
 
 def _keep_receipt(path: Path, data: bytes) -> None:
     with suppress(OSError):  # Without one, the next write is refused, which is safe.
-        (receipt := _receipt(path, data)).parent.mkdir(parents=True, exist_ok=True)
+        receipt = _receipt(path, data)
+        receipt.parent.mkdir(parents=True, exist_ok=True)
         receipt.touch()
 
 
@@ -136,7 +138,8 @@ class Output:
 
 
 def _finish_replacing(folder: Path) -> None:
-    if (committed := folder / _COMMITTED).is_dir():
+    committed = folder / _COMMITTED
+    if committed.is_dir():
         for file in committed.iterdir():
             file.replace(folder / file.name)
         committed.rmdir()

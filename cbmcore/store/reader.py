@@ -49,7 +49,8 @@ class Reader:
     ) -> None:
         self._wanted = SMALL_TABLES if tables is None else [name for name in tables if name in SMALL_TABLES]
         self._only = None if run_ids is None else set(run_ids)
-        self._all_runs, self._study = all_runs or run_ids is not None, study
+        self._all_runs = all_runs or run_ids is not None
+        self._study = study
         self.rows: dict[tuple[str, str, str], Row] = {}
         self.problems: list[str] = []
         self.notices: list[str] = []
@@ -75,11 +76,13 @@ class Reader:
         roster = Roster(records)
         statuses = dict.fromkeys(folder.run_ids(), "done")
         ids = [run_id for run_id in statuses if self._only is None or run_id in self._only]
-        retired, index = 0, Index(folder, len(ids))
+        retired = 0
+        index = Index(folder, len(ids))
         self._indexes.append(index)
         with ThreadPoolExecutor(2 if folder.is_local else 16) as pool:
             for start in range(0, len(ids), _RUNS_AT_ONCE):
-                chunk, runs = ids[start : start + _RUNS_AT_ONCE], []
+                chunk = ids[start : start + _RUNS_AT_ONCE]
+                runs = []
                 for run_id, run in zip(
                     chunk, pool.map(partial(self._read_run, folder, roster, index), chunk), strict=True
                 ):
@@ -93,7 +96,8 @@ class Reader:
                 self._keep(runs)
 
         for record in records:
-            self._records[record.name], self._pending[record.name] = record, record.pending_by_arm(statuses)
+            self._records[record.name] = record
+            self._pending[record.name] = record.pending_by_arm(statuses)
         self.notices += roster.notices.texts(statuses, self._study)
         for record in pending_records(folder):
             self.notices.append(f"{record.name}: its latest sweep has no result yet, so the earlier runs are shown.")
@@ -151,7 +155,8 @@ class Reader:
                 else:
                     self.rows.setdefault(key, _limited_to(use, self._files[run_id]))
         for name in self._wanted:
-            if pieces := [run.tables[name] for run in fresh if name in run.tables]:
+            pieces = [run.tables[name] for run in fresh if name in run.tables]
+            if pieces:
                 self._pieces[name].append(compact(pieces))
 
     def results(self) -> StoredResults:

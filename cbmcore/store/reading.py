@@ -30,7 +30,8 @@ def read_row(folder: Folder, run_id: str) -> Row:
 
 def read_rows(folder: Folder, table: str, run_id: str) -> pa.Table:
     """A run's table, with nulls in any column that is newer than its file."""
-    rows, schema = folder.read_table(table, run_id), TABLES[table]
+    rows = folder.read_table(table, run_id)
+    schema = TABLES[table]
     if rows.column_names == schema.names:
         return rows
     return pa.concat_tables([schema.empty_table(), rows], promote_options="default")
@@ -58,7 +59,8 @@ def pending_records(folder: Folder) -> list[StudyRecord]:
 
 def unwritten_records(folder: Folder) -> list[StudyRecord]:
     """A record for each study that has runs here and was last swept before stores kept records."""
-    stems, status = folder.run_ids(PLAN), upgrades.version_1_status(read_status(folder))
+    stems = folder.run_ids(PLAN)
+    status = upgrades.version_1_status(read_status(folder))
     if (stems or folder.run_ids(PENDING)) and not status:
         return []
     rows = defaultdict(list)

@@ -157,7 +157,9 @@ class StudyRecord:
         return counts
 
 
-_TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
+_TEXT = pa.string()
+_INT = pa.int64()
+_REAL = pa.float64()
 _JSON_COLUMNS = ("config", "point", "fresh_columns")
 _SCHEMA = pa.schema({
     "run_id": _TEXT, "study": _TEXT, "preset": _TEXT, "arm": _TEXT, "role": _TEXT, "seed": _INT, "command": _TEXT,

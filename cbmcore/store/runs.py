@@ -96,7 +96,8 @@ class StoredRun:
 
     @classmethod
     def of(cls, row: Row) -> Self:
-        validated, scored = json.loads(row.get("validated") or "[]"), json.loads(row.get("scored") or "[]")
+        validated = json.loads(row.get("validated") or "[]")
+        scored = json.loads(row.get("scored") or "[]")
         keys = decode_keys(row.get("evaluated") or "{}")
         return cls(
             run_id=row["run_id"],

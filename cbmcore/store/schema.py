@@ -9,8 +9,13 @@ FORMAT_VERSION = 4
 VERSION_KEY = b"cbmsweep_format_version"
 STATUS_FILE = "status.json"
 
-_TEXT, _INT, _REAL = pa.string(), pa.int64(), pa.float64()
-_NAME, _INDEX, _SINGLE = pa.dictionary(pa.int32(), _TEXT), pa.int32(), pa.float32()  # For the long tables.
+_TEXT = pa.string()
+_INT = pa.int64()
+_REAL = pa.float64()
+# For the long tables.
+_NAME = pa.dictionary(pa.int32(), _TEXT)
+_INDEX = pa.int32()
+_SINGLE = pa.float32()
 
 
 def _table(**columns: pa.DataType) -> pa.Schema:

@@ -73,7 +73,8 @@ class _Notices:
         """Per study and part, the arm of each run."""
 
     def add(self, entry: Entry, is_outdated: bool, outdated_parts: set[str]) -> None:
-        study, arm = entry.labels.study, entry.labels.arm
+        study = entry.labels.study
+        arm = entry.labels.arm
         if is_outdated:
             self.outdated_runs[study].append(arm)
         for part in outdated_parts:
@@ -86,12 +87,14 @@ class _Notices:
                 continue
             if record.arms_not_run:
                 texts.append(f"{record.name}: not run yet: {', '.join(record.arms_not_run)}.")
-            if pending := Counter(record.pending_by_arm(statuses)):
+            pending = Counter(record.pending_by_arm(statuses))
+            if pending:
                 texts.append(
                     f"{record.name}: {_runs_of(pending)} are not done for the study as it now stands, and are left "
                     "out. Running it again does them."
                 )
-            if outdated := Counter(self.outdated_runs[record.name]):
+            outdated = Counter(self.outdated_runs[record.name])
+            if outdated:
                 texts.append(
                     f"{record.name}: {_runs_of(outdated)} were trained by a version of cbmsweep that has since been "
                     f"corrected. They are marked, and never averaged with newer runs. To retrain: {record.redo_command}"

@@ -68,7 +68,8 @@ class Estimate:
     def rate_interval(self, most_samples: float = math.inf) -> tuple[float, float]:
         """The 95% interval of a mean from 0 to 1: Wilson's, with a correction for continuity, for as many independent
         samples as would be this precise. `most_samples` caps those."""
-        rate, half_width = min(max(self.mean, 0), 1), self.half_width
+        rate = min(max(self.mean, 0), 1)
+        half_width = self.half_width
         has_spread = 0 < rate < 1 and half_width > 1e-9
         count = _Z**2 * rate * (1 - rate) / half_width**2 if has_spread else self.groups
         if count > self.groups > 0:  # What seeds add must hold if two more groups were wrong in all of them.
@@ -119,7 +120,8 @@ def over_seeds(values: Sequence[float]) -> Estimate:
 def over_seeds_and_samples(runs: Sequence[SampleScores]) -> Estimate:
     """The runs may score the same samples, or different ones as folds do."""
     runs = [run.scored() for run in runs]
-    seeds, means = len(runs), [run.scores.mean() for run in runs]
+    seeds = len(runs)
+    means = [run.scores.mean() for run in runs]
     size = max(run.groups.max() for run in runs) + 1
     shares = np.stack([run.shares(size) for run in runs]) / seeds  # [seeds, groups]
     groups = len(np.unique(np.concatenate([run.groups for run in runs])))

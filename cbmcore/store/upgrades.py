@@ -131,7 +131,8 @@ def record_of_rows(rows: list[Row], status: dict[str, Any]) -> StudyRecord:
     """The record of a study that has none, from its runs' rows and its `version_1_status`."""
     latest = max(rows, key=lambda row: row["finished"])
     status = status if status.get("study") == latest["study"] else {}
-    code, waiting = status.get("code", {}), status.get("left", {})
+    code = status.get("code", {})
+    waiting = status.get("left", {})
     rows = [row for row in rows if not row["code"] or row["code"] in code.get(row["arm"], [row["code"]])]
 
     searches: dict[str | None, list[Row]] = defaultdict(list)
@@ -145,7 +146,8 @@ def record_of_rows(rows: list[Row], status: dict[str, Any]) -> StudyRecord:
         ]
 
     arms = {arm: ArmRecord({}, [], unproposed=waiting.get(arm, 0)) for arm in (*(row["arm"] for row in rows), *waiting)}
-    objectives, redo = latest["objective_name"].split(","), "run the study again with --redo-outdated"
+    objectives = latest["objective_name"].split(",")
+    redo = "run the study again with --redo-outdated"
     return StudyRecord(latest["study"], "", objectives, redo, arms, [], {}, entries, papers=_BOTH_PAPERS)
 
 

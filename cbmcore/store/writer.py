@@ -68,7 +68,8 @@ class Store(Folder):
 
     def commit(self, row: Row, key_types: KeyTypes, rows: Iterable[Rows] = ()) -> None:
         """Write a new run's tables, and then its row."""
-        run_id, tables = row["run_id"], _joined(row["run_id"], rows)
+        run_id = row["run_id"]
+        tables = _joined(row["run_id"], rows)
         for name, table in tables.items():
             self.write_table(name, run_id, table)
         for name in TABLES.keys() - tables.keys() - {"runs"}:  # Left by an earlier attempt.
@@ -80,12 +81,14 @@ class Store(Folder):
 
         They are struck from the stored row first, so that no crash leaves new values under an old key.
         """
-        run_id, stored = row["run_id"], StoredRun.of(row)
+        run_id = row["run_id"]
+        stored = StoredRun.of(row)
         kept = {name: state for name, state in stored.parts.items() if name not in parts}
         row = row | part_columns(kept)
         if len(kept) < len(stored.parts):
             self.write_row(row, key_types)
-        present, added = tables_of(row), _joined(run_id, rows)
+        present = tables_of(row)
+        added = _joined(run_id, rows)
         for name in {*present, *added}:
             pieces = [added[name]] if name in added else []
             if name not in present:  # Any file of that name was cut short.
@@ -114,7 +117,8 @@ class Store(Folder):
 
     def remove_table(self, row: Row, key_types: KeyTypes, table: str) -> Row:
         """Delete a large table of a run, with the part that gave it. Returns the new row."""
-        self.write_row(row := _without_tables(row, [table]), key_types)
+        row = _without_tables(row, [table])
+        self.write_row(row, key_types)
         self.delete(table_file(table, row["run_id"]))
         return row
 

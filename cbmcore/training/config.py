@@ -28,7 +28,8 @@ def section_types(values: Mapping[str, Any]) -> dict[str, type[Section]]:
     for key in ("data.name", "model.name"):
         if key not in values:
             raise UserError(f"The config needs {key}.")
-    source, model = SOURCES[values["data.name"]], MODELS[values["model.name"]]
+    source = SOURCES[values["data.name"]]
+    model = MODELS[values["model.name"]]
     return {"data": source, "backbone": BackboneConfig, "model": model.Config, "train": TrainConfig}
 
 
@@ -59,7 +60,8 @@ class RunConfig:
     def parse(cls, values: Mapping[str, Any]) -> Self:
         types = section_types(values)
         keys = [key for section in types.values() for key in section.dotted_keys()]
-        if strangers := values.keys() - keys:
+        strangers = values.keys() - keys
+        if strangers:
             raise unknown("key", min(strangers), keys)
         sections: dict[str, Any] = {prefix: section.parse(within(values, prefix)) for prefix, section in types.items()}
         return cls(**sections)
@@ -91,7 +93,8 @@ class RunConfig:
     def resolve(self, dataset: Dataset | None) -> Self:
         """Refuse what can't work, and settle what depends on other keys or on the data."""
         config = replace(self, backbone=self.backbone.resolve(dataset.inputs if dataset else None))
-        model, name = self.model_type, self.model.name
+        model = self.model_type
+        name = self.model.name
         if self.train.mode not in model.modes:
             raise UserError(f"{name} has no train.mode={self.train.mode}. It offers: {', '.join(model.modes)}.")
         if model.needs_frozen_backbone and not config.backbone.frozen:
@@ -105,8 +108,11 @@ class RunConfig:
         return config
 
     def _check_against(self, dataset: Dataset) -> None:
-        model, name, count = self.model_type, self.model.name, len(dataset.concepts)
-        if problem := lack_of_inputs(dataset):
+        model = self.model_type
+        name = self.model.name
+        count = len(dataset.concepts)
+        problem = lack_of_inputs(dataset)
+        if problem:
             raise UserError(problem)
         check_cells(dataset)
         if self.concept_count(dataset) > count:

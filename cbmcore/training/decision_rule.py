@@ -29,8 +29,11 @@ def fit_line(margins: Tensor, is_positive: Tensor) -> tuple[float, float]:
 
     The slope is Platt's, which counts one error in each class more than was seen, so that it stays finite.
     """
-    margins, outcomes = margins.cpu(), is_positive.cpu().double()
-    positives, negatives, spread = outcomes.sum(), (1 - outcomes).sum(), margins.std().item()
+    margins = margins.cpu()
+    outcomes = is_positive.cpu().double()
+    positives = outcomes.sum()
+    negatives = (1 - outcomes).sum()
+    spread = margins.std().item()
     if not (positives and negatives and spread > 0):
         return 1.0, 0.0
     ones = torch.ones_like(margins)[:, None]
@@ -62,7 +65,8 @@ class DecisionRule:
     @classmethod
     def fit(cls, output: Tensor, target: Tensor, positive: int, sensitivity: float | None, subjects: int = 0) -> Self:
         """Fit it to validation's logits [N, 2] without corrections. `subjects` counts those of the positive samples."""
-        own, is_positive = margins(output, positive), target == positive
+        own = margins(output, positive)
+        is_positive = target == positive
         slope, intercept = fit_line(own, is_positive)
         if sensitivity is not None:
             threshold = choose_threshold(slope * own + intercept, is_positive, sensitivity, subjects)

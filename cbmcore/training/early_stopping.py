@@ -33,14 +33,18 @@ class EarlyStopping:
         config = run.config.train
         value = monitored(run, phase, config.monitor if has_head else "loss")
         if run.parallel.broadcast(value > self.best_value):
-            self.best_value, self.best_epoch, self.since_best, self.since_change = value, number, 0, 0
+            self.best_value = value
+            self.best_epoch = number
+            self.since_best = 0
+            self.since_change = 0
             if config.keep == "best":
                 self.best_weights = {name: tensor.clone() for name, tensor in run.network.state_dict().items()}
             return
         self.since_best += 1
         self.since_change += 1
         if config.schedule == "plateau" and self.since_change >= config.plateau_epochs:
-            self.drops, self.since_change = self.drops + 1, 0
+            self.drops = self.drops + 1
+            self.since_change = 0
 
     def state(self) -> dict[str, Tensor]:
         counts = torch.tensor([getattr(self, name) for name in _COUNTS], dtype=torch.float64)
@@ -57,7 +61,8 @@ def monitored(run: Run, phase: Phase, monitor: str) -> float:
     """Higher is better. `score` is as the metric of that name, over all of the model's levels."""
     if monitor == "score":
         run.calibrate(CALIBRATION_ROWS)
-    seen, model = run.observe_states("val"), run.model
+    seen = run.observe_states("val")
+    model = run.model
     if monitor == "loss":
         return -_loss(seen, phase, run.config.train.batch_size)
     if monitor == "accuracy":

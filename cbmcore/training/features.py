@@ -21,8 +21,11 @@ from cbmcore.models.parts.backbones import Backbone
 from cbmcore.models.parts.pipeline import Pipeline
 from cbmcore.training.inference import frozen_trace
 
-_TEXTS_SORTED_AT_ONCE, _TEXTS_A_BATCH = 1024, 32
-_LEAST_IN_A_SHARD, _MOST_SHARDS, _LEAST_FOR_A_TRACE = 64, 128, 200
+_TEXTS_SORTED_AT_ONCE = 1024
+_TEXTS_A_BATCH = 32
+_LEAST_IN_A_SHARD = 64
+_MOST_SHARDS = 128
+_LEAST_FOR_A_TRACE = 200
 
 
 def network_inputs(inputs: Inputs, pipeline: Pipeline, noise: Noise = CLEAN) -> Array | ScatteredRows:
@@ -97,7 +100,8 @@ class Extraction:
 
     @torch.no_grad()
     def _of_images(self, rows: Array) -> Iterator[Array]:
-        device, preprocessing = best_device(), self.pipeline.preprocessing
+        device = best_device()
+        preprocessing = self.pipeline.preprocessing
         assert preprocessing and not isinstance(self.inputs, Texts)
         for pixels in self.noise.on(pixel_chunks(self.inputs.take(rows), preprocessing), rows.tolist()):
             PULSE.beat()
@@ -120,7 +124,8 @@ class Extraction:
     @torch.no_grad()
     def _of_texts(self, rows: Array) -> Array:
         assert isinstance(self.inputs, Texts)
-        device, ids = best_device(), self.pipeline.tokeniser()(list(self.inputs.take(rows).values))
+        device = best_device()
+        ids = self.pipeline.tokeniser()(list(self.inputs.take(rows).values))
         features = np.empty((len(ids), self._network.width), np.float32)
         by_length = np.argsort((ids != PADDING).sum(1), kind="stable")  # Texts of one length need little padding.
         for batch in np.split(by_length, range(_TEXTS_A_BATCH, len(ids), _TEXTS_A_BATCH)):

@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_MOST_STEPS, _LONGEST_STEP, _DONE = 100, 5, 1e-9
+_MOST_STEPS = 100
+_LONGEST_STEP = 5
+_DONE = 1e-9
 
 
 def log_loss(log_odds: Tensor, outcomes: Tensor) -> float:

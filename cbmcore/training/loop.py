@@ -62,7 +62,8 @@ class Trainer:
     """
 
     def __init__(self, run: Run) -> None:
-        self.run, self.config = run, run.config.train
+        self.run = run
+        self.config = run.config.train
         self.phases = [phase for phase in run.model.phases(self.config) if phase.epochs]
         self.head_phase = [phase for phase in self.phases if phase.split == "train"][-1]
         """Before it the model has no trained head, and can't be validated."""
@@ -80,7 +81,8 @@ class Trainer:
         if self.config.compile and run.network.backbone:
             run.network.backbone.compile()
         self._wrapped = run.parallel.wrap(run.network)
-        if problem := unused_head_rate(run.config, run.model):
+        problem = unused_head_rate(run.config, run.model)
+        if problem:
             warnings.warn(problem, stacklevel=2)
         backbone = run.network.backbone.parameters() if run.network.backbone else ()
         self._optimiser = self.config.optimiser(run.network, run.model.head_parameters(), backbone)
@@ -107,7 +109,8 @@ class Trainer:
             self._optimiser.state.clear()
             self._stopping = EarlyStopping()
         while self.done < first + phase.epochs:
-            epoch, self.packed_epoch = self.packed_epoch, None
+            epoch = self.packed_epoch
+            self.packed_epoch = None
             if epoch is None:
                 started = time.perf_counter()
                 losses = self._epoch(phase, self.done - first, feed)
@@ -140,25 +143,30 @@ class Trainer:
 
     def plan(self, phase: Phase, epoch: int, rows: int) -> EpochPlan:
         """Of the next epoch, which is this one of its phase."""
-        config, shared = self.config, np.random.default_rng([self.run.seed, self.done])
+        config = self.config
+        shared = np.random.default_rng([self.run.seed, self.done])
         seed = int(shared.integers(2**62)) + self.run.parallel.rank
         augment = config.augment if self.run.network.preprocessing and phase.starts_at == "inputs" else "none"
         draws = torch.from_numpy(shared.random((rows, 7), np.float32)) if augment != "none" else None
         batches = list(torch.from_numpy(shared.permutation(rows)).split(config.batch_size))
         if len(batches) > 1 and len(batches[-1]) < 2 * config.accumulation:  # Too few for batch normalisation.
             batches[-2:] = [torch.cat(batches[-2:])]
-        numbers, total = range(epoch * len(batches), (epoch + 1) * len(batches)), phase.epochs * len(batches)
+        numbers = range(epoch * len(batches), (epoch + 1) * len(batches))
+        total = phase.epochs * len(batches)
         steps = [Step(phase.name, number / total, shared.random()) for number in numbers]
         rates = [config.rate(number, total, epoch) * config.step_factor**self._stopping.drops for number in numbers]
         return EpochPlan(seed, augment, draws, batches, steps, rates)
 
     @denormals_flushed()
     def _epoch(self, phase: Phase, epoch: int, feed: Feed, most_steps: int | None = None) -> dict[str, float]:
-        run, config, parallel = self.run, self.config, self.run.parallel
+        run = self.run
+        config = self.config
+        parallel = self.run.parallel
         seed, augment, draws, batches, steps, rates = self.plan(phase, epoch, len(feed))
         seed_device(run.device, seed)
         run.network.train()
-        recorded, weights = [], []
+        recorded = []
+        weights = []
         for index, step, rate in zip(batches[:most_steps], steps, rates, strict=False):
             PULSE.beat()
             count = parallel.size * config.accumulation
@@ -213,7 +221,9 @@ class Trainer:
         return tensors | {"epochs_done": torch.tensor(self.done), "epochs_trained": torch.tensor(self.trained)}
 
     def restore(self, tensors: dict[str, Tensor]) -> None:
-        network, scaler, parameters = {}, self._scaler.state_dict(), self._parameters()
+        network = {}
+        scaler = self._scaler.state_dict()
+        parameters = self._parameters()
         for key, tensor in tensors.items():
             part, _, name = key.partition(".")
             if part == "network":

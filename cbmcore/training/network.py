@@ -131,7 +131,8 @@ class Network(nn.Module):
         for other in auxiliary:
             loss = torch.stack(list(self.model.loss_terms(other, batch, step).values())).sum()
             terms["auxiliary"] = self.blueprint.backbone.aux_weight * loss
-        if name := self.blueprint.model.extra_loss:
+        name = self.blueprint.model.extra_loss
+        if name:
             terms[name] = self.blueprint.model.extra_loss_weight * LOSSES[name](self.model, state, batch)
         return terms
 

@@ -90,8 +90,10 @@ class Observed:
         return replace(self, rule_of=cache(self._fit_rule)) if len(self.dataset.target.values) == 2 else self
 
     def _fit_rule(self, level: int) -> DecisionRule:
-        dataset, subjects = self.dataset, positive_subjects(self.dataset, self.rows)
-        output, target = self.output(level), self.truth.target
+        dataset = self.dataset
+        subjects = positive_subjects(self.dataset, self.rows)
+        output = self.output(level)
+        target = self.truth.target
         rule = DecisionRule.fit(output, target, dataset.positive, dataset.wanted_sensitivity, subjects)
         labelled = self.labelled()
         if not self.is_correctable or len(labelled.truth.target.unique()) < 2:
@@ -132,7 +134,8 @@ class Observed:
 
     def headline(self, level: int, corrected: bool = False) -> float:
         """The accuracy of the head at `level`, or its R², without or with that level's concepts corrected."""
-        output, target = self.decided(level, level * corrected), self.truth.target
+        output = self.decided(level, level * corrected)
+        target = self.truth.target
         if not self.model.is_classifier:
             return 1 - ((output[:, 0] - target).double().square().mean() / target.var(correction=0)).item()
         return (output.argmax(1) == target).sum().item() / len(target) if output.isfinite().all() else math.nan

@@ -69,7 +69,8 @@ def check_validation(dataset: Dataset) -> list[str]:
     """Refuse two classes of which validation lacks one. Return a warning if it is too small for the promise."""
     if len(dataset.target.values) != 2:
         return []
-    rows, wanted = dataset.rows("val"), dataset.wanted_sensitivity
+    rows = dataset.rows("val")
+    wanted = dataset.wanted_sensitivity
     counts = np.bincount(dataset.labels[rows], minlength=2)
     if not counts.all():
         raise UserError(

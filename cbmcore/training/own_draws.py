@@ -24,7 +24,9 @@ class OwnDraws(TorchFunctionMode):
 
     def __init__(self, device: torch.device, seeds: Sequence[int]) -> None:
         super().__init__()
-        self._device, self._states, self._is_one_seed = device, [], len(set(seeds)) == 1
+        self._device = device
+        self._states = []
+        self._is_one_seed = len(set(seeds)) == 1
         for seed in seeds:
             seed_device(device, seed)
             self._states.append(self._state())
@@ -38,12 +40,14 @@ class OwnDraws(TorchFunctionMode):
         if function in _FROM_A_SHAPE:
             return self._for_each(lambda run: function(*arguments, **keywords))
         if function in _LIKE_A_TENSOR:
-            like, draw = arguments[0], _LIKE_A_TENSOR[function]
+            like = arguments[0]
+            draw = _LIKE_A_TENSOR[function]
             return self._for_each(
                 lambda run: draw(like.shape, **{"dtype": like.dtype, "device": like.device} | keywords)
             )
         if function is F.dropout and keywords["training"]:
-            values, rates = arguments[0], self.numbers.get(id(keywords["p"])) or [keywords["p"]] * len(self._states)
+            values = arguments[0]
+            rates = self.numbers.get(id(keywords["p"])) or [keywords["p"]] * len(self._states)
             if not any(rates):
                 return values
             ones = partial(torch.ones, values.shape, dtype=values.dtype, device=values.device)

@@ -49,7 +49,8 @@ def _holding(network: nn.Module, numbers: dict[Place, Tensor]) -> Iterator[None]
     replaced = []
     for (path, name, key), tensor in numbers.items():
         attributes = vars(network.get_submodule(path))
-        replaced.append((attributes, name, old := attributes[name]))
+        old = attributes[name]
+        replaced.append((attributes, name, old))
         if isinstance(key, str):
             attributes[name] = old.model_copy(update={key: tensor})
         else:
@@ -65,9 +66,11 @@ class Pack:
     """Runs on the same fixed features, in the same epoch of their first phase."""
 
     def __init__(self, trainers: Sequence[Trainer]) -> None:
-        self.trainers, self._phase = list(trainers), trainers[0].phases[0]
+        self.trainers = list(trainers)
+        self._phase = trainers[0].phases[0]
         self._networks = [trainer.run.network for trainer in trainers]
-        self._feed, self._device = trainers[0].run.feed("train"), trainers[0].run.device
+        self._feed = trainers[0].run.feed("train")
+        self._device = trainers[0].run.device
         self._parameters = [list(network.parameters()) for network in self._networks]
         self._stacked: dict[str, Tensor] = {}
         for (name, _), *alike in zip(self._networks[0].named_parameters(), *self._parameters, strict=True):
@@ -92,11 +95,13 @@ class Pack:
 
     def _steps(self, plans: list[EpochPlan]) -> Iterator[dict[str, Tensor]]:
         """Each step's loss terms, [runs] each."""
-        network, draws = self._networks[0].train(), OwnDraws(self._device, [plan.seed for plan in plans])
+        network = self._networks[0].train()
+        draws = OwnDraws(self._device, [plan.seed for plan in plans])
         buffers = {name: torch.stack([n.get_buffer(name) for n in self._networks]) for name in self._differing_buffers}
 
         def terms(step: Step, state: dict[str, Tensor], settings: list[Tensor], member: Tensor, *data: Tensor) -> Any:
-            draws.member, draws.numbers = member, dict(zip(map(id, settings), self._settings.values(), strict=True))
+            draws.member = member
+            draws.numbers = dict(zip(map(id, settings), self._settings.values(), strict=True))
             with _holding(network, dict(zip(self._settings, settings, strict=True))), draws, StackedOps(len(plans)):
                 return functional_call(network, state, (data[0], "inputs", Batch(*data[1:]), step), tie_weights=False)
 
@@ -109,13 +114,16 @@ class Pack:
                 data = [inputs, *batch]
             else:  # Each has another `draw`, which no model that packs reads.
                 inputs, batch = self._feed.select(torch.cat([plan.batches[number] for plan in plans]))
-                data, step = [t.unflatten(0, (len(plans), -1)) for t in (inputs, *batch)], step._replace(draw=math.nan)
+                data = [t.unflatten(0, (len(plans), -1)) for t in (inputs, *batch)]
+                step = step._replace(draw=math.nan)
             yield together(step, self._stacked | buffers, self._tensors, self._members, *data)
 
     @denormals_flushed()
     def train_epoch(self) -> None:
         """Each trainer then gives this epoch as its next."""
-        started, plans, recorded = time.perf_counter(), self._plans(), []
+        started = time.perf_counter()
+        plans = self._plans()
+        recorded = []
         for number, terms in enumerate(self._steps(plans)):
             values = torch.stack(list(terms.values()), 1)
             values.sum().backward()
@@ -129,7 +137,8 @@ class Pack:
             for trainer, plan in zip(self.trainers, plans, strict=True):
                 trainer.update_weights(plan.rates[number])
         shares = self._on_device([len(batch) / len(self._feed) for batch in plans[0].batches])
-        means, seconds = (torch.stack(recorded, 2) @ shares).tolist(), (time.perf_counter() - started) / len(plans)
+        means = (torch.stack(recorded, 2) @ shares).tolist()
+        seconds = (time.perf_counter() - started) / len(plans)
         for trainer, of_run in zip(self.trainers, means, strict=True):
             trainer.packed_epoch = Epoch(trainer.done + 1, mean_losses(terms, of_run), seconds)
 

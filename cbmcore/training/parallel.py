@@ -14,7 +14,8 @@ T = TypeVar("T")
 class SingleProcess:
     """No-op collectives for training in one process."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
 
     def wrap(self, module: nn.Module) -> nn.Module:
         return module
@@ -52,7 +53,8 @@ class DataParallel(SingleProcess):
     """DDP over a process group that someone else, such as Ray Train, has set up."""
 
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
 
     def wrap(self, module: nn.Module) -> nn.Module:
         device = next(module.parameters()).device

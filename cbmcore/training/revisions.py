@@ -33,7 +33,8 @@ class Revision:
 
 
 def _has_other_preprocessing(config: RunConfig, dataset: Dataset) -> bool:
-    backbone, inputs = config.backbone, dataset.inputs
+    backbone = config.backbone
+    inputs = dataset.inputs
     if backbone.family not in ("timm", "hub") or isinstance(inputs, Vectors | Texts):
         return False
     preprocessing = preprocessing_for(backbone, inputs)
@@ -62,7 +63,8 @@ def _has_features_on_other_scales(dataset: Dataset) -> bool:
     if not isinstance(dataset.inputs, Vectors) or dataset.inputs.values.size == 0:
         return False
     values = np.asarray(dataset.inputs.values, np.float32)[dataset.rows("train")]
-    std, mean = values.std(0, dtype=float, ddof=1), values.mean(0, dtype=float)
+    std = values.std(0, dtype=float, ddof=1)
+    mean = values.mean(0, dtype=float)
     return bool(((std > 1e-6 * std.mean()) != (std > 1e-7 * np.abs(mean))).any())
 
 

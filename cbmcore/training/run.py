@@ -91,8 +91,11 @@ class Run:
         """`trained` is the blueprint of weights that are about to be loaded. The run then has their concepts, and
         reads its inputs as they did."""
         config = config.resolve(dataset)
-        self.config, self.dataset, self.seed = config, dataset, seed
-        self.parallel, self.device = parallel or SingleProcess(), best_device()
+        self.config = config
+        self.dataset = dataset
+        self.seed = seed
+        self.parallel = parallel or SingleProcess()
+        self.device = best_device()
         self.ranking = rank_concepts(dataset, config.model.order, seed)
 
         inputs = dataset.inputs
@@ -136,7 +139,8 @@ class Run:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
 
     def _fit_statistics(self) -> None:
-        rows, train = self.dataset.rows("train"), self.config.train
+        rows = self.dataset.rows("train")
+        train = self.config.train
         concepts = self._tensor(self.dataset.concept_values[rows][:, self.order])
         self.model.columns.fit(concepts, train.balance_concepts, train.balance_scope)
         if self._has_vectors:
@@ -171,7 +175,8 @@ class Run:
             self._feeds = other._feeds
 
     def _inputs_of(self, split: str) -> Tensor | MappedRows:
-        cache, rows = self._inputs, self.dataset.rows(split)
+        cache = self._inputs
+        rows = self.dataset.rows(split)
         if split == "test" and self.dataset.test_noise:
             cache = _noisy_test_inputs(self.dataset, self.network.blueprint.pipeline)
             rows = np.arange(len(cache))
@@ -221,7 +226,8 @@ class Run:
 
     def observe_states(self, split: str, most: int | None = None) -> Observed:
         """The same, with no decision rule: each answer is the head's likeliest class."""
-        feed, rows = self.feed(split), self.dataset.rows(split)
+        feed = self.feed(split)
+        rows = self.dataset.rows(split)
         index = torch.arange(len(feed))
         if most is not None and len(feed) > most:
             index = torch.randperm(len(feed), generator=torch.Generator().manual_seed(0))

@@ -21,7 +21,8 @@ def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any], i
     try:
         tensors = safetensors.torch.load(data)
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-        version, header = int(metadata["format_version"]), json.loads(metadata["header"])
+        version = int(metadata["format_version"])
+        header = json.loads(metadata["header"])
     except (SafetensorError, KeyError, ValueError) as error:
         raise Damaged(f"{name} is damaged ({error}).") from None
     if version > FORMAT_VERSION:

@@ -23,7 +23,8 @@ def _from_version_2(blueprint: Json) -> Json:
     """Version 3 has images that aren't square, a window for deep pixels, the pages of a TIFF file, a table's decimal
     mark, empty features, and a CLIP model's phrases. It pools text with the modules of sentence-transformers. An export
     has an operating point, a calibration, a policy of single questions, its test scores, and any CLIP tower."""
-    preprocessing, encoder = blueprint["preprocessing"], blueprint["encoder"]
+    preprocessing = blueprint["preprocessing"]
+    encoder = blueprint["encoder"]
     if preprocessing:
         kept = {name: preprocessing[name] for name in ("crop", "interpolation", "mean", "std")}
         shapes = {"size": [preprocessing["size"]] * 2, "resized": [preprocessing["stored"]] * 2}
@@ -54,7 +55,8 @@ def _from_version_3(blueprint: Json) -> Json:
     if preprocessing:
         decoding = preprocessing["decoding"] | {"refuses_misread_files": True}
         preprocessing = preprocessing | {"decoding": decoding}
-    point, calibration = blueprint.get("operating_point"), blueprint.get("calibration")
+    point = blueprint.get("operating_point")
+    calibration = blueprint.get("calibration")
     return (
         blueprint
         | {"answers": None, "preprocessing": preprocessing, "reading": _reading_of(blueprint)}
@@ -68,11 +70,13 @@ def upgraded_decisions(point: Json | None, calibration: Json | None, classes: Se
     probabilities in today's form."""
     if calibration is None:
         return {"operating_point": None, "calibration": None}
-    temperatures, offsets = calibration["temperatures"], calibration["offsets"]
+    temperatures = calibration["temperatures"]
+    offsets = calibration["offsets"]
     if not point:
         by_head = dict.fromkeys(temperatures, offsets)
         return {"operating_point": None, "calibration": {"temperatures": temperatures, "offsets": by_head}}
-    positive, heads = classes.index(point["positive"]), {}
+    positive = classes.index(point["positive"])
+    heads = {}
     for head, temperature in temperatures.items():
         line = {"slope": 1 / temperature, "intercept": offsets[positive] - offsets[1 - positive]}
         threshold = line["slope"] * point["log_odds"] + line["intercept"]

@@ -83,7 +83,8 @@ def _with_the_flags_of_options(command: Callable[..., None]) -> Callable[..., No
     """Give a command a flag for each field of `Options`, in place of its `**flags`."""
     parameters = [inspect.signature(command).parameters["study"]]
     for info in (info for info in fields(Options) if info.name in FLAGS):
-        flag, keyword = FLAGS[info.name], keyword_of(info.name)
+        flag = FLAGS[info.name]
+        keyword = keyword_of(info.name)
         names = [] if info.default is True else [f"--{keyword.replace('_', '-')}"]
         is_list = info.name == "data" or get_origin(info.type) in (dict, tuple)
         kind: Any = Annotated[

@@ -63,11 +63,13 @@ def environment_with(variables: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def _import_path_and_hooks() -> Iterator[None]:
-    path, excepthook = list(sys.path), sys.excepthook
+    path = list(sys.path)
+    excepthook = sys.excepthook
     try:
         yield
     finally:
-        sys.path[:], sys.excepthook = path, excepthook
+        sys.path[:] = path
+        sys.excepthook = excepthook
 
 
 @contextmanager
@@ -82,7 +84,8 @@ def _logging() -> Iterator[None]:
         logging.setLogRecordFactory(factory)
         for logger, (level, handlers, propagate) in before.items():
             logger.setLevel(level)
-            logger.handlers, logger.propagate = handlers, propagate
+            logger.handlers = handlers
+            logger.propagate = propagate
 
 
 @contextmanager

@@ -75,7 +75,8 @@ def prompt_start() -> AbstractContextManager[None]:
     get_node = services.get_node
 
     def get_it_promptly(address: str, node_id: str) -> Any:
-        client, deadline = GcsClient(address=address), time.monotonic() + 5
+        client = GcsClient(address=address)
+        deadline = time.monotonic() + 5
         while not client.get_all_node_info() and time.monotonic() < deadline:
             time.sleep(0.02)
         return get_node(address, node_id)

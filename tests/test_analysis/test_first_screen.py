@@ -77,7 +77,8 @@ def test_the_answer_names_the_run_that_export_takes_and_what_it_misses(screened,
     default = cbmcore.Predictor(cbmcore.export(folder / "out", tmp_path / "default"))
     assert default.description == cbmcore.Predictor(tmp_path / "named").description
 
-    scores, ill, samples = chances(results, run_id := default.description["provenance"]["run_id"], "test")
+    run_id = default.description["provenance"]["run_id"]
+    scores, ill, samples = chances(results, run_id, "test")
     features = screening().filter(like="feature:").to_numpy()[samples]
     said = np.array([prediction.guess for _, prediction in default.predict_many(features)]) == POSITIVE
     assert said.tolist() == (scores > stored(results, run_id).threshold).tolist() != (scores > 0.5).tolist()
@@ -114,7 +115,8 @@ def test_each_concept_and_each_subgroup_has_its_row(screened):
 
 def test_a_wanted_sensitivity_and_another_positive_class_retrain_nothing(tmp_path):
     study = Study("?", [Arm("a")], {"data.name": "table", "model.name": "cbm", "train.lr": 0.03} | KEYS, seeds=1)
-    screening().to_csv(table := tmp_path / "t.csv", index=False)
+    table = tmp_path / "t.csv"
+    screening().to_csv(table, index=False)
     (run_id,) = sweep_here(study, tmp_path / "out", data=table).trained
     assert sweep_here(study, tmp_path / "out", data=table, pinned={"data.sensitivity": 0.97}).trained == []
     results = analysis.load(tmp_path / "out")

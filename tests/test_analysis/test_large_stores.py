@@ -18,7 +18,8 @@ STUDY = Study("?", [Arm("cbm", grid={"train.lr": [1e-5, 0.05, 1e-4]})], KEYS, se
 
 @pytest.fixture(scope="module")
 def swept(table, tmp_path_factory):
-    sweep_here(STUDY, folder := tmp_path_factory.mktemp("large"), data=table)
+    folder = tmp_path_factory.mktemp("large")
+    sweep_here(STUDY, folder, data=table)
     return folder
 
 

@@ -65,7 +65,8 @@ def test_the_table_names_the_policy_that_won_and_says_when_errors_never_halve(sm
 
 
 def test_results_of_protocol_1_report_alone_and_say_what_to_do(smoke, tmp_path, monkeypatch):
-    (shipped := tmp_path / "shipped.json").write_text(scores_of(smoke[0]).to_json())
+    shipped = tmp_path / "shipped.json"
+    shipped.write_text(scores_of(smoke[0]).to_json())
     monkeypatch.setattr(views, "SHIPPED", shipped)
     study = replace(benchmark_of("cbm"), protocol="benchmark 1", objective="full_score")
     sweep_here(study, tmp_path / "out", pinned={"eval.metrics": "ctl", "eval.validate_policies": True})
@@ -86,7 +87,8 @@ def test_a_task_that_cannot_be_downloaded_is_left_out_if_it_is_not_there(tmp_pat
 def test_a_new_model_stands_beside_the_shipped_ones_only_under_their_setting(
     flags, reason, smoke, tmp_path, monkeypatch
 ):
-    (shipped := tmp_path / "shipped.json").write_text(scores_of(smoke[0]).to_json())
+    shipped = tmp_path / "shipped.json"
+    shipped.write_text(scores_of(smoke[0]).to_json())
     monkeypatch.setattr(views, "SHIPPED", shipped)
     cbmcore.register_model("mine")(Mine)
     schedule = sweep_here(benchmark_of("mine"), tmp_path / "out", **flags)
@@ -180,7 +182,8 @@ def test_the_shipped_results_are_on_the_data_that_the_benchmark_reads(real_data)
 
 
 def test_a_model_that_does_not_suit_the_data_is_left_out_only_where_the_arm_allows_it(tmp_path):
-    blobs().assign(size=np.linspace(0.5, 9, 600)).to_csv(table := tmp_path / "t.csv", index=False)
+    table = tmp_path / "t.csv"
+    blobs().assign(size=np.linspace(0.5, 9, 600)).to_csv(table, index=False)
 
     def plan(if_suited):
         arms = [Arm(name, {"model.name": name}, if_suited=if_suited) for name in ("cem", "cbm")]

@@ -217,7 +217,8 @@ STUDY = Study("?", [arm], {{"data.name": "table", "train.epochs": 4}}, 1, sample
 
 
 def test_an_own_policy_is_an_objective_is_added_later_and_is_checked_before_any_training(table, tmp_path):
-    (file := tmp_path / "policy_study.py").write_text(POLICY_STUDY.format(scores="seen.confidence[0]"))
+    file = tmp_path / "policy_study.py"
+    file.write_text(POLICY_STUDY.format(scores="seen.confidence[0]"))
     with pytest.raises(cbmcore.UserError, match="'mine' can't be used: it returned shape"):
         sweep_here(file, tmp_path / "out", data=table, objective="correction_auc@mine")
     assert not (tmp_path / "out/runs").exists()

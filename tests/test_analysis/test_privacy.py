@@ -32,15 +32,16 @@ def everything_in(folder):
 @pytest.fixture(scope="module")
 def marked(generated, tmp_path_factory):
     """Studies of images and of texts, with the marker in every path, file name, text and JPEG comment."""
-    (folder := tmp_path_factory.mktemp("home") / f"O'Neil's data {MARKER}").mkdir()
+    folder = tmp_path_factory.mktemp("home") / f"O'Neil's data {MARKER}"
+    folder.mkdir()
     table = photo_table(folder, f"Jo {MARKER}", f"comment {MARKER}".encode()).rename(folder / f"{MARKER}.csv")
     pd.read_csv(table).to_csv(table)  # With row numbers, which a note mentions.
     (folder / f"images/Jo {MARKER} 3.jpg").unlink()
-    (order := folder / f"order {MARKER}.txt").write_text("\n".join(f"{'ab'[j // 4]}::c{j}" for j in range(8)))
+    order = folder / f"order {MARKER}.txt"
+    order.write_text("\n".join(f"{'ab'[j // 4]}::c{j}" for j in range(8)))
     arms = [Arm("a", grid={"model.order": ["mrmr", str(order)]}), Arm("broken", {"model.dropout": 0.1})]
-    (study := folder / f"study_{MARKER}.py").write_text(
-        f"from sweeps import Arm, Study\nSTUDY = Study('?', {arms!r}, {PHOTOS!r}, seeds=1, name='photos')"
-    )
+    study = folder / f"study_{MARKER}.py"
+    study.write_text(f"from sweeps import Arm, Study\nSTUDY = Study('?', {arms!r}, {PHOTOS!r}, seeds=1, name='photos')")
     sweep_here(study, folder / "photos", data=table, pinned={"train.lr": 0.1})
     schedule = sweep_here(study, folder / "photos", data=table)
     (job,) = (run.job for run in schedule.runs.values() if "broken" in run.uses)

@@ -28,7 +28,8 @@ def mixed_table(tmp_path_factory):
     """With a categorical concept, and unknown values."""
     frame = blobs().assign(shape=lambda frame: frame.label.map(lambda label: "abcabcab"[int(label[-1])] * 4))
     frame.loc[::7, ["shape", "a::c1"]] = None
-    frame.to_csv(file := tmp_path_factory.mktemp("mixed") / "table.csv", index=False)
+    file = tmp_path_factory.mktemp("mixed") / "table.csv"
+    frame.to_csv(file, index=False)
     return file
 
 

@@ -117,7 +117,8 @@ def resumed(new_run):
     for epoch in trainer.epochs():
         if epoch.number == trainer.total - 1:
             checkpoint = pack(trainer.state(), {})
-    (second := Trainer(new_run())).restore(unpack(checkpoint, "checkpoint")[0])
+    second = Trainer(new_run())
+    second.restore(unpack(checkpoint, "checkpoint")[0])
     (again,) = second.epochs()
     return epoch.losses["loss"], again.losses["loss"]
 
@@ -145,7 +146,8 @@ def test_it_resumes_and_exports(case, vectors, folder, tmp_path):
     with gpu():
         first, second = resumed(lambda: vector_run(case, vectors, folder))
         assert first == pytest.approx(second, rel=1e-4)
-        fit(run := vector_run(case, vectors, folder))
+        run = vector_run(case, vectors, folder)
+        fit(run)
         if run.model.no_concepts:  # Its export, if any, needs images.
             return
         seen = run.observe("val")
@@ -204,7 +206,8 @@ def test_it_evaluates(case, vectors, folder):
     policies += ["learned:group"] if case == "intcem" else []
     parts = EvalConfig(metrics=("calibration", "stopping_rule", *probes), policies=tuple(policies)).parts()
     with gpu():
-        fit(run := vector_run(case, vectors, folder))
+        run = vector_run(case, vectors, folder)
+        fit(run)
         evaluation = Evaluation(run)
         results = [evaluation.measure(part, "test", repeats=1) for part in parts]
         assert all(result.rows(with_scores=True) for result in results if result.measurements)

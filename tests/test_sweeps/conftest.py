@@ -50,7 +50,8 @@ class Faulty:
 @pytest.fixture
 def faulty(tmp_path, table, monkeypatch):
     monkeypatch.setenv("FAULTS", str(tmp_path))
-    yield (runner := Faulty(tmp_path, table))
+    runner = Faulty(tmp_path, table)
+    yield runner
     for process in (process for session in runner.sessions for process in processes_of(session)):
         with suppress(OSError):
             os.kill(process, signal.SIGKILL)

@@ -32,7 +32,8 @@ class CelebA(DataSource):
         names, files, values = _attributes(attributes)
         partitions = _find(path, "list_eval_partition", "Eval")
         split = dict(read_lines(partitions, _partition))
-        if missing := [file for file in files if file not in split]:
+        missing = [file for file in files if file not in split]
+        if missing:
             raise damaged(partitions, f"it lacks {len(missing):,} images, such as {missing[0]}")
 
         lowered = [name.lower() for name in names]

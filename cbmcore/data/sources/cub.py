@@ -16,7 +16,9 @@ from cbmcore.data.source import DataSource, register_dataset
 
 URL = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"
 MD5 = "97eceeb196236b17998738112f37df78"
-CLASSES, IMAGES, ATTRIBUTES = 200, 11_788, 312
+CLASSES = 200
+IMAGES = 11_788
+ATTRIBUTES = 312
 _KOH_FILES = Path(__file__).with_name("koh")
 PER_IMAGE = "attributes/image_attribute_labels.txt"
 PER_CLASS = "attributes/class_attribute_labels_continuous.txt"

@@ -43,12 +43,14 @@ def lookup_dataset(
         chosen = [factors[j] for j in columns]
         return tuple(Variable.numbered(f.name, f.size, f.role != "unrelated nuisance") for f in chosen)
 
-    (target,), deciding = having("target"), having("concept", "task nuisance")
+    (target,) = having("target")
+    deciding = having("concept", "task nuisance")
     shape = [factors[j].size for j in deciding]
     combinations = int(np.prod(shape))
     table = np.random.default_rng(seed).permutation(combinations) * factors[target].size // combinations
     rows = np.flatnonzero(table[np.ravel_multi_index(tuple(values[:, deciding].T), shape)] == values[:, target])
-    concepts, nuisances = having("concept"), having("task nuisance", "unrelated nuisance")
+    concepts = having("concept")
+    nuisances = having("task nuisance", "unrelated nuisance")
     return Dataset(
         inputs=ImageArray(key, size, rows, read),
         concepts=variables(concepts),

@@ -38,7 +38,8 @@ class Shapes3D(DataSource):
         file = path if path.is_file() else locate(path, "3dshapes.h5", source=URL)
         try:
             with h5py.File(file) as h5:
-                labels, shape = h5["labels"][:], h5["images"].shape
+                labels = h5["labels"][:]
+                shape = h5["images"].shape
                 sample = h5["images"][:: max(1, len(labels) // 16)]
         except (OSError, KeyError) as error:
             raise damaged(file, str(error)) from None

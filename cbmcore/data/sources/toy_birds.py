@@ -18,7 +18,8 @@ from cbmcore.data.inputs import ImageArray
 from cbmcore.data.source import DataSource, register_dataset
 
 SIZE = 24
-SPECIES, TWINS = 48, 3
+SPECIES = 48
+TWINS = 3
 HIDDEN = 0.5
 # The top left corner of each 6 x 6 part.
 PARTS = {
@@ -76,7 +77,8 @@ def _render(visible: Array, habitat: Array, light: Array, seed: int) -> Array:
     for part, (top, left) in enumerate(PARTS.values()):
         images[:, top : top + 6, left : left + 6] = (70, 55, 45)
         for marking, colour in enumerate(MARKINGS.values()):
-            row, column = top + 3 * (marking // 2), left + 3 * (marking % 2)
+            row = top + 3 * (marking // 2)
+            column = left + 3 * (marking % 2)
             images[visible[:, 4 * part + marking], row : row + 3, column : column + 3] = colour
     images *= (0.6 + 0.2 * light)[:, None, None, None]
     images += 20 * np.random.default_rng(seed).standard_normal(images.shape, np.float32)

@@ -50,7 +50,8 @@ def _render(values: Array, seeds: Array) -> Array:
     floor, wall, hue, scale, shape, position = values.T[:, :, None, None]
     rows, columns = np.mgrid[:SIZE, :SIZE]
     radius = 5 + 2.5 * scale
-    down, across = (rows - 16) / radius, (columns - 12 - 2 * position) / radius
+    down = (rows - 16) / radius
+    across = (columns - 12 - 2 * position) / radius
     outlines = [
         np.maximum(abs(down), abs(across)) < 0.9,  # square
         down**2 + across**2 < 1,  # disc

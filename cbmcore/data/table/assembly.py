@@ -149,7 +149,8 @@ def _stacked(description: Description, root: Path, more_landmarks: Sequence[str]
     by_key = [{fold(name): cells for name, cells in table.columns.items()} for table in tables]
     shared = [name for name in tables[0].columns if all(fold(name) in table for table in by_key)]
     notes = [note for table in tables for note in table.notes]
-    if lacking := sorted({key for table in by_key for key in table} - set(map(fold, shared))):
+    lacking = sorted({key for table in by_key for key in table} - set(map(fold, shared)))
+    if lacking:
         notes.append(f"{len(lacking)} column(s) aren't in every split's table, and were left out: {some(lacking)}.")
     columns = {name: pa.chunked_array([c for table in by_key for c in table[fold(name)].chunks]) for name in shared}
     file = np.repeat(np.arange(len(tables), dtype=np.int8), list(map(len, tables)))
@@ -159,7 +160,8 @@ def _stacked(description: Description, root: Path, more_landmarks: Sequence[str]
 
 
 def _refuse_a_first_row_without_target(samples: Samples, target: str) -> None:
-    if name := samples.find(target):
+    name = samples.find(target)
+    if name:
         column = Column.of(samples.table, name)
         if column.missing[column.codes[0]] and column.counts[column.missing].sum() == 1:
             problem = (
@@ -170,32 +172,39 @@ def _refuse_a_first_row_without_target(samples: Samples, target: str) -> None:
 
 def join_class_columns(samples: Samples, names: tuple[str, ...]) -> None:
     """Replace the columns of ticks by one column `class`."""
-    table, found = samples.table, [samples.name(name, "target") for name in names]
+    table = samples.table
+    found = [samples.name(name, "target") for name in names]
     ticks = np.stack([Column.of(table, name).read(name, "binary")[1] == 1 for name in found], 1)
     places = table.places[found[0]]
-    if (odd := np.flatnonzero(ticks.sum(1) != 1)).size:
+    odd = np.flatnonzero(ticks.sum(1) != 1)
+    if odd.size:
         raise UserError(f"{places[odd[0]]} ticks {ticks[odd[0]].sum()} of the target's columns. {ONE_CLASS_A_SAMPLE}")
     for name in found:
         del table.columns[name], table.places[name]
-    table.columns["class"], table.places["class"] = pa.chunked_array([pa.array(found).take(ticks.argmax(1))]), places
+    table.columns["class"] = pa.chunked_array([pa.array(found).take(ticks.argmax(1))])
+    table.places["class"] = places
 
 
 def _split_by_lists(samples: Samples, files: dict[str, str], root: Path, findings: Findings) -> None:
     rows = len(samples.table)
-    split, times = np.full(rows, -1 if "train" in files else TRAIN), np.zeros(rows, int)
+    split = np.full(rows, -1 if "train" in files else TRAIN)
+    times = np.zeros(rows, int)
     for name, file in files.items():
         listed = row_numbers(root / file, findings)
-        if (outside := listed[(listed < 0) | (listed >= rows)]).size:
+        outside = listed[(listed < 0) | (listed >= rows)]
+        if outside.size:
             raise UserError(
                 f"{file} lists {outside.size:,} row(s) out of range, such as {outside[0]}. The table's rows are "
                 f"numbered from 0 to {rows - 1:,}."
             )
         times += np.bincount(listed, minlength=rows)
-        if (twice := np.flatnonzero(times > 1)).size:
+        twice = np.flatnonzero(times > 1)
+        if twice.size:
             raise UserError(f"{file} lists {twice.size:,} row(s) twice, or that another list has, such as {twice[0]}.")
         split[listed] = SPLITS.index(name)
     samples.split = split
-    if (unlisted := np.flatnonzero(split < 0)).size:
+    unlisted = np.flatnonzero(split < 0)
+    if unlisted.size:
         findings.warnings.append(
             f"{unlisted.size:,} rows are in no list of `split`, and were left out, such as row {unlisted[0]}."
         )
@@ -222,8 +231,10 @@ def _as_keys(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) -> None:
     other = Samples(table)
     keys = [other.name(name, f"the join of {join.table}") for name in columns_in(join.key)]
-    key, pattern = ", ".join(keys), join.matches or join.key
-    ours, theirs = _as_keys(samples.filled_in(pattern, "join")), _as_keys(other.filled_in(join.key, "join"))
+    key = ", ".join(keys)
+    pattern = join.matches or join.key
+    ours = _as_keys(samples.filled_in(pattern, "join"))
+    theirs = _as_keys(other.filled_in(join.key, "join"))
     counted = pc.value_counts(theirs.filter(pc.is_in(theirs, pc.unique(ours))))
     repeated = counted.filter(pc.greater(counted.field("counts"), 1))
     if len(repeated):
@@ -233,7 +244,8 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
             f"once, such as '{value}' ({count} times). Make the table with repeats the main one."
         )
     rows = pc.fill_null(pc.index_in(ours, theirs.combine_chunks()), -1).to_numpy()
-    if lost := (rows < 0).sum():
+    lost = (rows < 0).sum()
+    if lost:
         example = f"such as '{ours[int(rows.argmin())].as_py()}'"
         if join.unmatched is None:
             raise UserError(
@@ -247,11 +259,14 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
     added = table.take(rows[rows >= 0])
     samples.keys += [*keys, *(samples.name(name, "join") for name in columns_in(pattern))]
     for name, cells in added.columns.items():
-        if (same := samples.find(name)) is None:
-            samples.table.columns[name], samples.table.places[name] = cells, added.places[name]
+        same = samples.find(name)
+        if same is None:
+            samples.table.columns[name] = cells
+            samples.table.places[name] = added.places[name]
         elif name not in keys and not cells.equals(samples.table.columns[same]):
             qualified = f"{Path(join.table).name}:{name}"
-            samples.table.columns[qualified], samples.table.places[qualified] = cells, added.places[name]
+            samples.table.columns[qualified] = cells
+            samples.table.places[qualified] = added.places[name]
             findings.warnings.append(
                 f"The tables of a join differ in the column '{name}'. The joined one is {private(repr(qualified))}."
             )

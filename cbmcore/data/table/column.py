@@ -24,7 +24,8 @@ FEW = 64
 
 def text_cells(table: TextTable, name: str) -> pa.ChunkedArray:
     """A column as text. A list or a record becomes JSON."""
-    if is_text(cells := table.columns[name]):
+    cells = table.columns[name]
+    if is_text(cells):
         return cells
     try:
         return pa.chunked_array([["" if cell is None else json.dumps(cell) for cell in cells.to_pylist()]], pa.string())
@@ -73,7 +74,8 @@ class Column:
 
     def error(self, where: Array, problem: str) -> UserError:
         """An error at the first cell whose spelling is in the mask [V]."""
-        row, count = int(where[self.codes].argmax()), self.counts[where].sum()
+        row = int(where[self.codes].argmax())
+        count = self.counts[where].sum()
         cell = f"{self.places[row]}, column '{self.name}': '{self.spellings[self.codes[row]].as_py()[:60]}'"
         return UserError(f"{cell} {problem}" + (f" ({count:,} rows are like it.)" if count > 1 else ""))
 
@@ -187,7 +189,8 @@ class Column:
     def read(self, name: str, kind: str, most: int = MAX_CATEGORIES) -> tuple[Variable, Array]:
         """The variable and its values [N], with NaN for unknown."""
         if kind == "continuous":
-            if (bad := ~(np.abs(self.numbers) < 1e38) & ~self.missing).any():
+            bad = ~(np.abs(self.numbers) < 1e38) & ~self.missing
+            if bad.any():
                 raise self.error(bad, "is not a number. Correct the cell.")
             return Variable(name, "continuous"), self.numbers[self.codes]
         words, positions = self.words

@@ -18,7 +18,9 @@ SPLIT_WORDS = {
     "train": "train", "training": "train", "test": "test", "testing": "test",
     "val": "val", "valid": "val", "validation": "val", "dev": "val",
 }  # fmt: skip
-CONCEPT, FEATURE, NUISANCE = "concept:", "feature:", "nuisance:"
+CONCEPT = "concept:"
+FEATURE = "feature:"
+NUISANCE = "nuisance:"
 KINDS = ("binary", "categorical", "continuous")
 ORDINAL = "ordinal"
 ONE_CLASS_A_SAMPLE = (
@@ -284,7 +286,8 @@ class Description(File):
         if any(cells.kind == ORDINAL for cells in others):
             raise ValueError("Only the target may be `ordinal`. Any other column is `categorical` or `continuous`.")
         roles = [set(self.ignore), set(self.concepts or ()), set(self.nuisances)]
-        if twice := (roles[0] & (roles[1] | roles[2] | set(self.features))) | (roles[1] & roles[2]):
+        twice = (roles[0] & (roles[1] | roles[2] | set(self.features))) | (roles[1] & roles[2])
+        if twice:
             raise ValueError(f"'{min(twice)}' is listed with two roles that exclude each other. Keep one.")
         if "train" not in self.table:
             raise ValueError("table: It needs a `train` file.")
@@ -304,7 +307,8 @@ class _TextLoader(yaml.BaseLoader):
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         event = self.peek_event()
-        if tag := getattr(event, "tag", None):
+        tag = getattr(event, "tag", None)
+        if tag:
             raise yaml.MarkedYAMLError(
                 problem=f"it holds data only, and no tag such as {tag}", problem_mark=event.start_mark
             )

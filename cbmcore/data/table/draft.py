@@ -60,7 +60,8 @@ def draft(table_path: Path, folder: Path, target: str | None, encoding: str, dec
     columns = {name: Column.of(table, name, decimal) for name, cells in table.columns.items() if is_text(cells)}
     target_column = _target(columns, target)
     lines += [_target_line(target_column), *_split(columns)]
-    if rater := _named(columns, ("rater",)):
+    rater = _named(columns, ("rater",))
+    if rater:
         lines.append(_line(f"rater: {_text(rater.name)}", "by its name"))
     by_role: dict[Role | None, list[str]] = defaultdict(list)
     for name, column in columns.items():
@@ -89,16 +90,19 @@ def _target(columns: Columns, given: str | None) -> Column:
 
 def _target_line(column: Column) -> str:
     unlabelled = [column.texts[i] for i in np.flatnonzero(column.missing)]
-    if (code := code_for_unknown(column)) is not None:
+    code = code_for_unknown(column)
+    if code is not None:
         unlabelled.append(column.texts[code])
     if is_tick(column):
-        settings, guess = ", blank: 0", "a blank is taken for no"
+        settings = ", blank: 0"
+        guess = "a blank is taken for no"
     elif unlabelled:
         settings = f", unknown: {_list(list(filter(None, unlabelled)))}, other: drop"
         guess = f"this drops the rows with {some(map(repr, unlabelled))}. `unknown: []` keeps a word as a class"
     else:
         is_amount = column.holds_numbers and len(column.spellings) > 20
-        settings, guess = f", kind: {'continuous' if is_amount else 'categorical'}", _sample(column)
+        settings = f", kind: {'continuous' if is_amount else 'categorical'}"
+        guess = _sample(column)
     return _line(f"target: {{column: {_text(column.name)}{settings}}}", guess)
 
 
@@ -120,10 +124,12 @@ def _inputs(table: TextTable, columns: Columns, by_role: dict[Role | None, list[
             return [_line(f"image: {_text(name)}", "it holds files")]
         if "float" in str(cells.type) or "double" in str(cells.type):
             return [_line(f"features: {_list([name])}", "it holds vectors")]
-    if features := [columns.pop(name) for name in list(columns) if fold(name).startswith(FEATURE)]:
+    features = [columns.pop(name) for name in list(columns) if fold(name).startswith(FEATURE)]
+    if features:
         coded = [_entry(column) for column in features if code_for_unknown(column, is_feature=True) is not None]
         return [_line("features:", "by their names"), _line('  "feature:*":', f"{len(features):,} columns"), *coded]
-    if files := by_role[Role.FILES] or [name for name in columns if fold(name) == "image"]:
+    files = by_role[Role.FILES] or [name for name in columns if fold(name) == "image"]
+    if files:
         image = max(
             files, key=lambda name: (not re.search(_MASK_NAMES, name + columns[name].texts[0]), -files.index(name))
         )
@@ -172,7 +178,8 @@ def _settings(column: Column) -> tuple[str, str]:
         return "", f"lists or records, each value of which becomes a concept: {column.texts[0][:60]}"
     if is_tick(column):
         return "blank: 0", "one value or a blank, so a blank is taken for no"
-    if mark := list_mark(column):
+    mark = list_mark(column)
+    if mark:
         return f"separator: {_text(mark)}", f"lists, such as {next(text for text in column.texts if mark in text)[:60]}"
     odd = _odd_words(column)
     if odd:

@@ -35,7 +35,9 @@ def images_by_class(
     row_of = {fold(name): row for row, name in enumerate(names)} | {name: row for row, name in enumerate(names)}
     folders = _folders_in(root / top)
     by_split = any(map(_split_of, folders)) and not any(fold(folder.name) in row_of for folder in folders)
-    found, strangers, search = [], [], ImageSearch()
+    found = []
+    strangers = []
+    search = ImageSearch()
     for folder in folders:
         split = _split_of(folder) if by_split else "train"
         for inner in _folders_in(folder) if by_split and split else [folder]:
@@ -51,7 +53,8 @@ def images_by_class(
     if not found:
         raise UserError(f"{root / top} has no folder of images for any class. It should have: {some(names, 20)}.")
     splits, rows, paths = zip(*sorted(found, key=lambda image: image[:2]), strict=True)
-    if empty := [names[row] for row in sorted(set(range(len(names))) - set(rows))]:
+    empty = [names[row] for row in sorted(set(range(len(names))) - set(rows))]
+    if empty:
         findings.warnings.append(f"{len(empty)} class(es) have no images in `image_folders`: {some(empty, 50)}.")
     if strangers:
         raise UserError(
@@ -68,7 +71,8 @@ def beside_their_tables(paths: Array, split: Array | None, tables: dict[str, str
         rows = (
             np.arange(len(paths)) if split is None or len(tables) == 1 else np.flatnonzero(split == SPLITS.index(name))
         )
-        folder, tried = Path(table).parent, paths[rows[:: len(rows) // 50 + 1]]
+        folder = Path(table).parent
+        tried = paths[rows[:: len(rows) // 50 + 1]]
         if not any((root / path).is_file() for path in tried) and any((root / folder / p).is_file() for p in tried):
             paths[rows] = [(folder / path).as_posix() for path in paths[rows]]
     return paths
@@ -80,7 +84,8 @@ def split_tables(folder: Path) -> dict[str, str]:
     for inner in _folders_in(folder):
         found = [file for file in inner.iterdir() if file.suffix.lower() in (".csv", ".jsonl", ".parquet")]
         found = [file for file in found if not file.name.startswith(".")]
-        if (split := _split_of(inner)) and len(found) == 1:
+        split = _split_of(inner)
+        if split and len(found) == 1:
             tables[split] = found[0].relative_to(folder).as_posix()
         elif split:
             return {}

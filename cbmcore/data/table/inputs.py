@@ -50,7 +50,8 @@ class InputReader:
         return self._vectors()
 
     def _images(self) -> ImageFiles:
-        samples, pattern = self.samples, self.description.image or ""
+        samples = self.samples
+        pattern = self.description.image or ""
         if samples.images is not None:
             return ImageFiles(self.root, samples.images)
         names = [samples.name(name, "image") for name in columns_in(pattern)]
@@ -99,7 +100,8 @@ class InputReader:
             raise UserError(some(mistakes, 50, "\n"))
         if self.trained_features:
             columns = self._as_trained({fold(name): values for name, values in columns.items()}, self.trained_features)
-        names, values = tuple(columns), np.empty((len(self.samples.table), len(columns)), np.float32)
+        names = tuple(columns)
+        values = np.empty((len(self.samples.table), len(columns)), np.float32)
         for place, name in enumerate(names):
             values[:, place] = columns.pop(name)  # Popped, so that no column is held twice.
         return Vectors(values, names, self.description.decimal)
@@ -142,7 +144,8 @@ class InputReader:
         words = cells.categories or column.read(name, "categorical")[0].values
         self.features[name] = cells.model_copy(update={"categories": words})
         is_word = np.array(column.keys)[:, None] == np.array([column.key(word) for word in words])
-        is_bad, problem = ~is_word.any(1) & ~column.missing, f"is none of the model's words: {some(words, 10)}."
+        is_bad = ~is_word.any(1) & ~column.missing
+        problem = f"is none of the model's words: {some(words, 10)}."
         values = np.where(column.missing[:, None], np.nan, is_word)
         return {f"{name}={word}": self._checked(column, values[:, i], is_bad, problem) for i, word in enumerate(words)}
 

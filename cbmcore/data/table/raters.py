@@ -64,18 +64,21 @@ def read_second_labelling(
     concepts = np.full((len(other.table), len(first.concepts)), np.nan, np.float32)
     places = {fold(concept.name): j for j, concept in enumerate(first.concepts)}
     for use in roles.concepts:
-        name, cells = other.find(use.column), use.cells
+        name = other.find(use.column)
+        cells = use.cells
         if name is None:
             continue
         if fold(use.name) in places:
             cells = cells.model_copy(update={"kind": first.concepts[places[fold(use.name)]].kind})
         column = Column.of(other.table, name, description.decimal)
         for variable, values in read_variables(use.name, column, cells, Findings()):
-            if (j := places.get(fold(variable.name))) is not None:
+            j = places.get(fold(variable.name))
+            if j is not None:
                 concepts[:, j] = recoded(values, variable, first.concepts[j], "the first labelling")
 
     targets = np.full(len(other.table), np.nan)
-    if name := other.find(roles.target.column):
+    name = other.find(roles.target.column)
+    if name:
         column = Column.of(other.table, name, description.decimal)
         cells = roles.target.cells.model_copy(update={"kind": first.target.kind})
         variable, values = read_target(column, cells, Findings(), of_raters=True)
@@ -121,7 +124,8 @@ def rater_order(samples: Array, raters: Column | None) -> Array:
     rows = np.lexsort((names, samples))
     repeats = np.flatnonzero((np.diff(samples[rows]) == 0) & (np.diff(names[rows]) == 0))
     if raters is not None and repeats.size:
-        earlier, later = rows[repeats[0]], rows[repeats[0] + 1]
+        earlier = rows[repeats[0]]
+        later = rows[repeats[0] + 1]
         raise UserError(
             f"{raters.places[later]}: the rater '{raters.texts[raters.codes[later]]}' has already answered for this "
             f"sample, in {raters.places[earlier]}. Keep one row for each sample and rater. {repeats.size:,} row(s) "

@@ -37,7 +37,8 @@ from cbmcore.data.table_formats import read_table
 from cbmcore.data.text_table import is_text
 from cbmcore.data.words import first_match
 
-MAX_CONCEPTS, _MOST_CODES = 2000, 12
+MAX_CONCEPTS = 2000
+_MOST_CODES = 12
 _NEGLIGIBLE_REPEATS = 0.05
 
 
@@ -76,8 +77,12 @@ class _Reader:
     ) -> None:
         inputs = {"image": roles.image, "text": roles.text, "features": roles.features}
         self._description = description.model_copy(update=inputs)
-        self._root, self._samples, self._roles, self._findings = root, samples, roles, findings
-        self._trained, self._advice = trained, advice
+        self._root = root
+        self._samples = samples
+        self._roles = roles
+        self._findings = findings
+        self._trained = trained
+        self._advice = advice
         self._inputs = InputReader(samples, self._description, root, trained.input_names if trained else None)
         self._mistakes: list[str] = []
         self._without_role: list[str] = []
@@ -99,7 +104,8 @@ class _Reader:
 
     def _rows(self) -> Dataset:
         """Read each row as a sample. In a table of raters, the rows' own targets are in its `ratings`."""
-        roles, findings = self._roles, self._findings
+        roles = self._roles
+        findings = self._findings
         self._check_count(len(roles.concepts))
         for use in (roles.target, *roles.concepts, *roles.nuisances):
             if drops_rows(use.cells):
@@ -114,14 +120,16 @@ class _Reader:
         nuisances = self._variables(roles.nuisances, target, labels)
         self._refuse_mistakes()
         self._check_count(len(concepts[0]))
-        inputs, time = self._inputs.read(), self._description.time
+        inputs = self._inputs.read()
+        time = self._description.time
         if isinstance(inputs, Vectors) and inputs.gaps:
             names = some(repr(inputs.names[place]) for place in inputs.gaps)
             findings.notes.append(
                 f"{np.isnan(inputs.values).sum():,} empty cell(s) of {names} "
                 "are filled with the training mean. The model is also told which cells were empty."
             )
-        split, (groups, subject_names) = self._split(), self._subjects()
+        split = self._split()
+        (groups, subject_names) = self._subjects()
         return Dataset(
             inputs,
             *concepts,
@@ -153,7 +161,8 @@ class _Reader:
 
     def _variables(self, uses: list[Use], target: Variable, labels: Array) -> tuple[tuple[Variable, ...], Array]:
         """The columns as variables, and their values. Mistakes are kept, so that one message names them all."""
-        variables, columns = [], []
+        variables = []
+        columns = []
         for use in uses:
             try:
                 column = self._column(use.column)
@@ -244,7 +253,8 @@ class _Reader:
     def _split(self) -> Array:
         if self._samples.split is not None or self._roles.split is None:
             return np.full(len(self._samples.table), TRAIN) if self._samples.split is None else self._samples.split
-        column, given = self._column(self._roles.split), self._description.split
+        column = self._column(self._roles.split)
+        given = self._description.split
         words = given.values if given and given.values else SPLIT_WORDS
         matches = [first_match(text, list(words)) for text in column.texts]
         if None in matches:
@@ -256,7 +266,8 @@ class _Reader:
         """Return each row's subject as a number, and as a name. The order of the rows decides neither."""
         if self._roles.group is None:
             return None, None
-        column, given = self._column(self._roles.group), self._description.group
+        column = self._column(self._roles.group)
+        given = self._description.group
         subjects = pc.utf8_lower(column.spellings)
         if given and given.pattern:
             try:
@@ -270,7 +281,8 @@ class _Reader:
             raise column.error(is_unnamed, "names no subject by the `pattern` of `group`.")
         subjects = pc.replace_substring_regex(subjects, r"^(\d+)\.0$", r"\1")
         groups = pc.rank(subjects, tiebreaker="dense").to_numpy().astype(np.int64)[column.codes]
-        if (blanks := np.flatnonzero(column.missing[column.codes])).size:
+        blanks = np.flatnonzero(column.missing[column.codes])
+        if blanks.size:
             self._findings.notes.append(f"{blanks.size:,} rows have no '{column.name}'. Each is a subject of its own.")
             groups[blanks] = groups.max() + 1 + np.arange(blanks.size)
         return groups, np.where(column.missing, "", subjects.to_numpy(zero_copy_only=False))[column.codes]

@@ -44,7 +44,8 @@ class Roles:
     """The role of each column of a table. Columns are named as the table spells them."""
 
     def __init__(self, description: Description, overrides: Overrides, samples: Samples, is_trained: bool) -> None:
-        self._samples, self._ordinary = samples, overrides.ordinary
+        self._samples = samples
+        self._ordinary = overrides.ordinary
         self._by_key = {fold(name): name for name in samples.table.columns}
         self._mistakes: list[str] = []
         self._kinds = {n: kind for kind, names in overrides.kinds.items() for n in self._all(names, f"data.{kind}")}
@@ -53,7 +54,9 @@ class Roles:
         self.other = dict.fromkeys(samples.keys, "join key") | dict.fromkeys(self.ignored, "ignored")
         """The role of each column that becomes no variable."""
         self.other |= dict.fromkeys(self._all(list(description.where), "where"), "filter")
-        self.image, self.text, self.features = description.image, description.text, description.features
+        self.image = description.image
+        self.text = description.text
+        self.features = description.features
         if not is_trained:
             self._choose_inputs(description)
         self._choose_single_columns(description)
@@ -120,7 +123,8 @@ class Roles:
             self._one(name, "box")
         self.text = self._one(self.text, "text")
         self.time = self._one(description.time.column if description.time else None, "time")
-        split, rater = description.split, description.rater
+        split = description.split
+        rater = description.rater
         usual_split = None if self._samples.split is not None else "split" if split else self._by_default("split")
         self.split = self._one((split and split.column) or usual_split, "split")
         self.sample = self._one(rater.sample if rater else None, "sample")

@@ -16,11 +16,14 @@ from cbmcore.data.words import NUMBER, canonical
 def row_numbers(path: Path, findings: Findings) -> Array:
     """One a line, below any header. Words may follow it in other columns."""
     numbers: list[int] = []
-    above, with_words = [], []
+    above = []
+    with_words = []
     for place, line in enumerate(read_text(path).splitlines(), 1):
-        if not (text := line.strip(' ,;\t|"')):
+        text = line.strip(' ,;\t|"')
+        if not text:
             continue
-        if (number := _row_number(text)) is not None:
+        number = _row_number(text)
+        if number is not None:
             numbers.append(number)
             if re.search(r"[,;|\t].*[^\W\d]", text):
                 with_words.append(number)

@@ -99,7 +99,8 @@ def vectors_in(table: TextTable, name: str) -> Array | None:
     cells = table.columns[name]
     if not hasattr(cells.type, "value_type"):
         return None
-    lengths, is_present = pc.list_value_length(cells).drop_null().to_numpy(), cells.is_valid().to_numpy()
+    lengths = pc.list_value_length(cells).drop_null().to_numpy()
+    is_present = cells.is_valid().to_numpy()
     if len(np.unique(lengths)) != 1 or not pa.types.is_primitive(cells.type.value_type):
         return None
     vectors = np.full((len(cells), lengths[0]), np.nan, np.float32)

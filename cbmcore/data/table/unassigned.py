@@ -14,7 +14,8 @@ from cbmcore.data.table.column import Column
 from cbmcore.data.table.structured import fields_in, labels_in, structures
 from cbmcore.data.words import NUMBER, canonical, truth_value
 
-_MOST_VALUES, _LEAST_ROWS_A_VALUE = 20, 4
+_MOST_VALUES = 20
+_LEAST_ROWS_A_VALUE = 4
 _PEOPLE = r"patient|subject|participant"
 _SUBJECTS = rf"{_PEOPLE}|pat|pt|lesion|case|person|user|donor|animal|slide|study|video|speaker|author"
 _SUBJECT_NAME = rf"^({_PEOPLE}|mrn|pid)$|(^| )({_SUBJECTS}) ?(id|no|num|number|code|name|uid)$"

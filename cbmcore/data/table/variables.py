@@ -15,9 +15,11 @@ from cbmcore.data.table.findings import Findings
 from cbmcore.data.table.structured import fields_in, labels_in, structures
 from cbmcore.data.words import MISSING, NUMBER, canonical, first_match, fold, same_value, truth_value
 
-_DROP, _NULL = "drop", ("", "null", "~")
+_DROP = "drop"
+_NULL = ("", "null", "~")
 _LIST_MARKS = "|;&+,"
-_LOW_CODES, _HIGH_CODES = (-1, -9, -99, -999, -9999, -99999), (99, 999, 9999, 99999)
+_LOW_CODES = (-1, -9, -99, -999, -9999, -99999)
+_HIGH_CODES = (99, 999, 9999, 99999)
 _MOST_NUMBERED_CLASSES = 20
 _IN_A_DESCRIPTION = "under the column in a description, which `cbmsweep describe --write FILE.yaml` drafts."
 
@@ -47,7 +49,8 @@ def _results(column: Column, cells: Cells, is_target: bool) -> list[str | None]:
             results.append(text)
             continue
         else:
-            result, uncovered[i] = cells.other or "", cells.other is None
+            result = cells.other or ""
+            uncovered[i] = cells.other is None
         results.append(None if result == _DROP else "" if result in _NULL else result)
     if uncovered.any():
         others = some(f"'{column.texts[i]}'" for i in np.flatnonzero(uncovered))
@@ -85,7 +88,8 @@ def as_described(column: Column, cells: Cells, findings: Findings, is_target: bo
     if cells.values is None and truth_value(cells.blank or "") == 0 and len(ticks) == 1 and not cells.separator:
         results = ["1" if canonical(result) in ticks and truth_value(result) is None else result for result in results]
     changed = np.array([canonical(new) != canonical(old) for old, new in zip(column.texts, results, strict=True)])
-    if (changed := changed & np.array(list(map(bool, results)))).any():
+    changed = changed & np.array(list(map(bool, results)))
+    if changed.any():
         keys = " and ".join(f"`{key}`" for key in ("values", "blank") if getattr(cells, key) is not None) or "`other`"
         findings.notes.append(f"{column.counts[changed].sum():,} cells of '{column.name}' were changed by its {keys}.")
     return replace(column.respelt(results), unknown=(), exact=cells.exact or cells.values is not None)
@@ -95,7 +99,8 @@ def _note_merges(column: Column, findings: Findings) -> None:
     same = defaultdict(list)
     for i in np.flatnonzero(~column.missing):
         same[column.keys[i]].append(f"'{column.texts[i]}' ({column.counts[i]:,})")
-    if merged := [" = ".join(spellings) for spellings in same.values() if len(spellings) > 1]:
+    merged = [" = ".join(spellings) for spellings in same.values() if len(spellings) > 1]
+    if merged:
         findings.warnings.append(
             f"Spellings were merged: {some(merged, 10)} in '{column.name}'. To keep them apart, put `exact: true` "
             + _IN_A_DESCRIPTION
@@ -111,7 +116,8 @@ def code_for_unknown(column: Column, is_feature: bool = False) -> int | None:
     numbers = np.unique(column.numbers[~np.isnan(column.numbers)])
     if len(numbers) < 3:
         return None
-    lowest, highest = numbers[0], numbers[-1]
+    lowest = numbers[0]
+    highest = numbers[-1]
     is_low_code = lowest in _LOW_CODES and (numbers[1] >= 0 or numbers[1] - lowest > highest - numbers[1] > 2)
     if is_low_code and lowest == -1 and is_feature:  # A measurement may run on down to −1.
         rows_at = [column.counts[column.numbers == number].sum() for number in numbers[:2]]
@@ -162,7 +168,8 @@ def read_variables(name: str, column: Column, cells: Cells, findings: Findings) 
         cells = cells.model_copy(update={"blank": mark})
     column = as_described(column, cells, findings)
     if (mark or cells.kind != "categorical") and (parsed := structures(column)) is not None:
-        if (lists := labels_in(parsed)) is not None:
+        lists = labels_in(parsed)
+        if lists is not None:
             return _listed_values(name, column, lists, cells)
         inner = Cells(kind=cells.kind)
         fields = fields_in(name, column, parsed).items()
@@ -181,7 +188,8 @@ def read_variables(name: str, column: Column, cells: Cells, findings: Findings) 
 
 
 def _refuse_lists_and_ticks(column: Column) -> None:
-    if mark := list_mark(column):
+    mark = list_mark(column)
+    if mark:
         fix = f"To make each a binary concept, put `separator: '{mark}'`, or else `kind: categorical`,"
         raise column.error(
             np.array([mark in text for text in column.texts]), f"may list values. {fix} {_IN_A_DESCRIPTION}"
@@ -241,7 +249,8 @@ def class_order(target: Variable, cells: Cells) -> tuple[str, ...]:
     if not cells.categories and all(re.match(NUMBER, name) for name in target.values):
         return tuple(sorted(target.values, key=float))
     order = tuple(same_value(name, target.values) or name for name in cells.categories)
-    if lacking := [name for name in target.values if name not in order]:
+    lacking = [name for name in target.values if name not in order]
+    if lacking:
         raise UserError(
             f"target: List the ordered classes from the lowest under `categories`. It lacks {some(lacking)}."
         )

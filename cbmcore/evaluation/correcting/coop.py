@@ -58,7 +58,8 @@ class _Tabulated:
     """CooP for answers that add up. Each multiplies the classes' probabilities by factors that are found only once."""
 
     def __init__(self, seen: Situation) -> None:
-        self._chances, self._logits = value_chances(seen), seen.output()
+        self._chances = value_chances(seen)
+        self._logits = seen.output()
         self._is_told = torch.zeros_like(seen.values, dtype=torch.bool)
         size = max(1, NUMBERS_AT_ONCE // (len(seen.units) * seen.model.outputs))
         self._factors = torch.cat([self._factors_of(some) for some in seen.split(size)])  # [N, V, K, C]

@@ -26,8 +26,10 @@ from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec, Policy
 from cbmcore.training.observed import Observed
 
-PART_PREFIX, AREA_PREFIX = "policy:", "correction_auc@"
-_EARLY_CORRECTIONS, _REALIGNMENT_ROWS = 32, 4096
+PART_PREFIX = "policy:"
+AREA_PREFIX = "correction_auc@"
+_EARLY_CORRECTIONS = 32
+_REALIGNMENT_ROWS = 4096
 
 
 def policy_part(policy: Policy) -> Part:
@@ -70,7 +72,8 @@ def mean_curve(seen: Observed, policy: Policy, context: Context, matched: bool =
 
 def _tunings(seen: Observed, policy: Policy, context: Context) -> Iterator[tuple[Tensor, Tuning]]:
     """The rows to score, and a tuning of the policy that has seen none of them."""
-    rows, rule = torch.arange(len(seen), device=seen.state.device), rule_of(policy)
+    rows = torch.arange(len(seen), device=seen.state.device)
+    rule = rule_of(policy)
     is_scored = has_recorded_answers(seen) if policy.second else torch.ones_like(rows, dtype=torch.bool)
     if seen.split != "val" or not (rule.fit or rule.settings or policy.realign):
         if is_scored.any():
@@ -96,7 +99,8 @@ def _tuned(val: Observed, policy: Policy, context: Context) -> Tuning:
     if policy.realign:
         train = context.observe("train").labelled()
         rows = torch.randperm(len(train), generator=torch.Generator().manual_seed(0))[:_REALIGNMENT_ROWS]
-        on_train, on_val = Simulation(train.take(rows), policy, tuning), Simulation(val, policy, tuning)
+        on_train = Simulation(train.take(rows), policy, tuning)
+        on_val = Simulation(val, policy, tuning)
         realigner = fit_realigner(val.model.columns, on_train.rollouts(), on_val.rollouts(), on_val.count, val.seed)
         tuning = replace(tuning, realign=realigner)
     return tuning
@@ -104,7 +108,9 @@ def _tuned(val: Observed, policy: Policy, context: Context) -> Tuning:
 
 def _early_merit(curve: Curve) -> float:
     """The score after 1, 5, 25 and 50% of the corrections or their cost, each weighted by the share that is left."""
-    shares, score, cost = np.array([0.01, 0.05, 0.25, 0.5]), _mean(curve.score), _mean(curve.cost)
+    shares = np.array([0.01, 0.05, 0.25, 0.5])
+    score = _mean(curve.score)
+    cost = _mean(curve.cost)
     spent = cost / cost[-1] if cost[-1] else np.linspace(0, 1, len(score))
     return float(np.interp(shares, spent, score) @ (1 - shares))
 
@@ -169,7 +175,9 @@ def _first_fixes(seen: Observed, full: Curve, matched: Curve) -> Rows:
     right[:, 0] = ~wrong
     levels = np.array(geometric_levels(len(seen.order)))
     own_levels = np.array(seen.model.levels)
-    by_k, by_level, by_own = right[wrong], right[wrong][:, levels], right[wrong][:, own_levels]
+    by_k = right[wrong]
+    by_level = right[wrong][:, levels]
+    by_own = right[wrong][:, own_levels]
     columns = {
         "split": seen.split,
         "head": "matched",

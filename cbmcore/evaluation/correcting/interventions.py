@@ -25,7 +25,8 @@ from cbmcore.store.specs import Policy
 from cbmcore.training.decision_rule import margins
 from cbmcore.training.observed import Observed
 
-_NEVER, _NUMBERS_REMEMBERED = 2**30, 2**21
+_NEVER = 2**30
+_NUMBERS_REMEMBERED = 2**21
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ class Simulation:
     """
 
     def __init__(self, seen: Observed, policy: Policy, tuning: Tuning) -> None:
-        self._seen, self._policy, self._tuning = seen, policy, tuning
+        self._seen = seen
+        self._policy = policy
+        self._tuning = tuning
         groups = torch.from_numpy(group_ids(seen.model.problem.concepts))
         self._units = (groups if policy.by_group else torch.arange(len(groups))).to(seen.state.device)
         self._sizes = self._units.bincount()
@@ -94,7 +97,8 @@ class Simulation:
 
     def _by_the_rule(self, outputs: Tensor, shares: Tensor, matched: bool) -> Tensor:
         """From the logits of two classes [N, units + 1, 2] to the score and the bits that the decision rule gives."""
-        target, results = self._seen.truth.target, []
+        target = self._seen.truth.target
+        results = []
         for output, share, head in zip(outputs.unbind(1), shares.unbind(1), self._heads(matched), strict=True):
             rule = self._seen.rule(head)
             assert rule is not None
@@ -107,9 +111,12 @@ class Simulation:
         """Return each unit's turn [N, units], and the score and bits [N, units + 1, 2] as the answers are weighed."""
         weighing = self._tuning.fitted
         assert isinstance(weighing, Weighing)
-        temperature, turns, results = 1 if self._seen.rule_of else weighing.calibration.temperature, [], []
+        temperature = 1 if self._seen.rule_of else weighing.calibration.temperature
+        turns = []
+        results = []
         for some, interview in answered_samples(self._seen, answers).interviews(weighing):
-            order, judged = [], [self._judged(some.output[:, None] / temperature, some.classes)]
+            order = []
+            judged = [self._judged(some.output[:, None] / temperature, some.classes)]
             for unit, heard in interview.ask(some.answers, self._units, self._tuning.costs):
                 order.append(unit)
                 judged.append(self._judged(interview.output(heard)[:, None] / temperature, some.classes))
@@ -120,7 +127,8 @@ class Simulation:
     @torch.no_grad()
     def verdicts(self) -> tuple[Tensor, Tensor]:
         """After each number of corrections, the answered class's probability and whether it is right, [k + 1, N]."""
-        seen, answers = self._seen, expert_answers(self._seen, self._policy, self._generator)
+        seen = self._seen
+        answers = expert_answers(self._seen, self._policy, self._generator)
         values, known = seen.model.columns.encode(answers)
 
         def along(state: Tensor, values: Tensor, turn: Tensor, shares: Tensor) -> Tensor:
@@ -128,7 +136,8 @@ class Simulation:
             return torch.stack([torch.stack(seen.verdict(output, share=share), 1) for output, share in steps], 1)
 
         turn = self._turns(answers)
-        shares, turn = self._corrected_shares(answers, turn), torch.where(known, self._by_column(turn), _NEVER)
+        shares = self._corrected_shares(answers, turn)
+        turn = torch.where(known, self._by_column(turn), _NEVER)
         confidence, predicted = seen.map(along, values, turn, shares).permute(2, 1, 0)
         return confidence.cpu(), (predicted == seen.truth.target).cpu()
 
@@ -142,7 +151,8 @@ class Simulation:
         return turn[:, self._units[self._seen.model.columns.owner]]
 
     def _situation(self, rows: Tensor | slice, answers: Tensor, corrected: Tensor) -> Situation:
-        seen, tuning = self._seen, self._tuning
+        seen = self._seen
+        tuning = self._tuning
         some = seen if isinstance(rows, slice) else seen.take(rows)
         return Situation(
             seen.model,
@@ -170,7 +180,8 @@ class Simulation:
     def _turns(self, answers: Tensor) -> Tensor:
         """[N, units]"""
         turn = torch.full((len(answers), self.count), _NEVER, device=answers.device)
-        rule, nothing = rule_of(self._policy), torch.zeros_like(answers, dtype=torch.bool)
+        rule = rule_of(self._policy)
+        nothing = torch.zeros_like(answers, dtype=torch.bool)
         if rule.once and not self._tuning.realign:
             scores = self._scores(rule.choose, slice(None), answers, nothing)
             places = torch.arange(self.count, device=answers.device).expand_as(turn)
@@ -190,14 +201,16 @@ class Simulation:
             PULSE.beat()
             used = turn[rows] < k
             best, unit = self._scores(choose, rows, answers, used[:, self._units]).masked_fill(used, -torch.inf).max(1)
-            rows, unit = rows[best > -torch.inf], unit[best > -torch.inf]
+            rows = rows[best > -torch.inf]
+            unit = unit[best > -torch.inf]
             if not len(rows):
                 break
             turn[rows, unit] = k
 
     def _along(self, answers: Tensor, turn: Tensor, matched: bool) -> Tensor:
         """[N, units + 1, 2] each sample's score and bits after each number of corrections."""
-        seen, model = self._seen, self._seen.model
+        seen = self._seen
+        model = self._seen.model
         values, known = model.columns.encode(answers)
         turn = torch.where(known, self._by_column(turn), _NEVER)
         if matched and (summed := summing(model)):
@@ -220,7 +233,8 @@ class Simulation:
 
     def _through_full_head(self, state: Tensor, values: Tensor, turn: Tensor, target: Tensor, steps: int) -> Tensor:
         model = self._seen.model
-        if summed := summing(model):
+        summed = summing(model)
+        if summed:
             chunks = outputs_along(summed, state, values, turn, steps)
         else:
             pieces = zip(*(tensor.split(model.rows_at_once) for tensor in (state, values, turn)), strict=True)
@@ -228,7 +242,8 @@ class Simulation:
         return self._judged_in_turn(chunks, target)
 
     def _judged_in_turn(self, chunks: Iterable[Tensor], target: Tensor) -> Tensor:
-        results, start = [], 0
+        results = []
+        start = 0
         for outputs in chunks:
             results.append(self._judged(outputs, target[start : (start := start + len(outputs))]))
         return torch.cat(results)
@@ -280,7 +295,8 @@ def shift_penalty(seen: Observed) -> Tensor:
     from the first continuous concept on.
     """
     truth, known, _ = seen.truth
-    count, columns = known.sum(0).clamp(min=1), seen.model.columns
+    count = known.sum(0).clamp(min=1)
+    columns = seen.model.columns
     given = torch.stack([((1 - truth) * known).sum(0), (truth * known).sum(0)]) / count
     extreme = torch.stack([(seen.probabilities <= 0.1) & known, (seen.probabilities >= 0.9) & known]).sum(1)
     terms = torch.xlogy(given, given * (count + 1) / (extreme + 0.5)).sum(0).clamp(min=0)

@@ -16,7 +16,8 @@ def judge_classes(output: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     of_target = shifted.gather(2, index)[..., 0]
     is_right = of_target == 0
     total = shifted.exp2_().sum(2)
-    if (is_tied := is_right & (shifted.floor_().sum(2) > 1)).any():
+    is_tied = is_right & (shifted.floor_().sum(2) > 1)
+    if is_tied.any():
         is_right[is_tied] = output[is_tied].argmax(1) == index[..., 0][is_tied]
     return is_right, total.log2() - of_target
 

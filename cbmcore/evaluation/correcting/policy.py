@@ -110,9 +110,11 @@ def _confidence(seen: Situation, corrected: Tensor) -> Tensor:
 def _oracle(seen: Situation, corrected: Tensor) -> Tensor:
     """Knowing the label, correct whichever unit helps most, and stop once the class is right."""
     merits = torch.full((len(seen), int(seen.units.max()) + 1), -torch.inf, device=corrected.device)
-    is_classifier, target = seen.model.is_classifier, seen.truth.target
+    is_classifier = seen.model.is_classifier
+    target = seen.truth.target
     rows = torch.arange(len(seen), device=corrected.device)
-    decisive, share = seen._secret("truth")[0].decisive, (~seen.values.isnan()).double().mean(1)
+    decisive = seen._secret("truth")[0].decisive
+    share = (~seen.values.isnan()).double().mean(1)
     if is_classifier:
         rows = rows[decisive(seen.output(), share=share).argmax(1) != target]
     for chunk in rows.split(max(1, 2**21 // (merits.shape[1] * seen.model.outputs))) if len(rows) else ():

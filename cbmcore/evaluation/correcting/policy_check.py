@@ -16,7 +16,8 @@ from cbmcore.training.config import RunConfig
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.observed import Observed
 
-_ROWS, _FEATURES = 11, 16
+_ROWS = 11
+_FEATURES = 16
 
 
 def check_policy(policy: Policy, config: RunConfig, dataset: Dataset) -> str | None:
@@ -36,10 +37,12 @@ def check_policy(policy: Policy, config: RunConfig, dataset: Dataset) -> str | N
 
 @torch.no_grad()
 def _untrained(config: RunConfig, dataset: Dataset) -> Observed:
-    order, rows = np.arange(config.concept_count(dataset)), dataset.rows("train")
+    order = np.arange(config.concept_count(dataset))
+    rows = dataset.rows("train")
     concepts = dataset.concepts[: len(order)]
     network = Network(Blueprint(BackboneConfig(), config.model, concepts, dataset.target, None, _FEATURES, 0, "fp32"))
-    model, rows = network.eval().model, rows[np.linspace(0, len(rows) - 1, _ROWS).astype(int)]
+    model = network.eval().model
+    rows = rows[np.linspace(0, len(rows) - 1, _ROWS).astype(int)]
     values = torch.from_numpy(dataset.concept_values[rows][:, order])
     model.columns.fit(values, balance=False)
     truth = Batch(*model.columns.encode(values), torch.from_numpy(dataset.labels[rows]))

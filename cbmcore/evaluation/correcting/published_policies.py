@@ -19,10 +19,12 @@ NUMBERS_AT_ONCE = 2**21
 
 def value_chances(seen: Situation) -> Tensor:
     """[V, N, K] the probability of each value of each concept."""
-    columns, predicted = seen.model.columns, seen.probabilities
+    columns = seen.model.columns
+    predicted = seen.probabilities
     chances = predicted.new_zeros(max(2, *(concept.width for concept in columns.concepts)), *seen.values.shape)
     firsts = predicted[:, columns.offsets[:-1]]
-    chances[0], chances[1] = 1 - firsts, firsts
+    chances[0] = 1 - firsts
+    chances[1] = firsts
     for j, concept in enumerate(columns.concepts):
         if concept.kind == "categorical":
             shares = predicted[:, columns.offsets[j] : columns.offsets[j + 1]].clamp(min=1e-12)
@@ -39,7 +41,8 @@ def expected(seen: Situation, of: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     size = max(1, NUMBERS_AT_ONCE // (len(seen.units) * seen.model.outputs))
     results = []
     for some in seen.split(size):
-        now, total = some.output().log_softmax(1)[:, None], torch.zeros_like(some.values)
+        now = some.output().log_softmax(1)[:, None]
+        total = torch.zeros_like(some.values)
         for value, chance in enumerate(value_chances(some)):
             trying = torch.where((chance > 0) & some.values.isnan(), float(value), torch.nan)
             total += chance * of(some.outputs_if_each(trying).log_softmax(2), now)
@@ -80,7 +83,8 @@ def _score_with_each_alone(val: Observed) -> Tensor:
     truth = torch.where(val.truth.known[:, columns.offsets[:-1]], columns.decode(val.truth.concepts), torch.nan)
     units = torch.arange(truth.shape[1], device=truth.device)
     whole = Situation(val.model, val.state, torch.full_like(truth, torch.nan), units, torch.Generator())
-    size, total = max(1, NUMBERS_AT_ONCE // (len(units) * val.model.outputs)), torch.zeros_like(truth[0])
+    size = max(1, NUMBERS_AT_ONCE // (len(units) * val.model.outputs))
+    total = torch.zeros_like(truth[0])
     for some, answers, target in zip(whole.split(size), truth.split(size), val.truth.target.split(size), strict=True):
         outputs = some.outputs_if_each(answers)
         if val.model.is_classifier:

@@ -16,7 +16,10 @@ from cbmcore.base.progress import PULSE
 from cbmcore.models.parts.columns import Columns
 from cbmcore.models.protocol import Correction, corrected
 
-_BATCH, _MOST_CHECKS, _STEPS_A_CHECK, _PATIENCE = 256, 40, 25, 4
+_BATCH = 256
+_MOST_CHECKS = 40
+_STEPS_A_CHECK = 25
+_PATIENCE = 4
 
 
 class Rollouts(NamedTuple):
@@ -34,7 +37,8 @@ class Realigner(nn.Module):
 
     def __init__(self, columns: Columns) -> None:
         super().__init__()
-        self.columns, width = columns, max(64, columns.width)
+        self.columns = columns
+        width = max(64, columns.width)
         self.hidden = nn.Sequential(nn.Linear(2 * columns.width, width), nn.ReLU(), nn.Dropout(0.2))
         self.last = nn.Linear(width, columns.width)
         for parameter in self.last.parameters():
@@ -74,15 +78,20 @@ def fit_realigner(columns: Columns, train: Rollouts, val: Rollouts, count: int, 
         optimiser = torch.optim.Adam(realigner.parameters(), 3e-3, weight_decay=1e-5)
         val = Rollouts(*(values.repeat(4, 1) for values in val))
         val_steps = some_steps(len(val.truth))
-        least, best, best_check = realigner.eval().loss(val, val_steps).item(), deepcopy(realigner), 0
+        least = realigner.eval().loss(val, val_steps).item()
+        best = deepcopy(realigner)
+        best_check = 0
         for check in range(1, _MOST_CHECKS + 1):
             PULSE.beat()
             for rows in torch.randint(len(train.truth), (_STEPS_A_CHECK, _BATCH)).to(device):
                 optimiser.zero_grad()
                 realigner.train().loss(Rollouts(*(values[rows] for values in train)), some_steps(_BATCH)).backward()
                 optimiser.step()
-            if (loss := realigner.eval().loss(val, val_steps).item()) < least:
-                least, best, best_check = loss, deepcopy(realigner), check
+            loss = realigner.eval().loss(val, val_steps).item()
+            if loss < least:
+                least = loss
+                best = deepcopy(realigner)
+                best_check = check
             elif check - best_check >= _PATIENCE:
                 break
     return best

@@ -9,7 +9,8 @@ from torch import Tensor
 from cbmcore.models.parts.summed import Summed, SummingModel
 from cbmcore.models.protocol import Correction
 
-_NUMBERS_AT_ONCE, _FEW_NUMBERS = 2**20, 2000
+_NUMBERS_AT_ONCE = 2**20
+_FEW_NUMBERS = 2000
 
 
 def rows_at_once(model: SummingModel, state: Tensor, steps: int) -> int:

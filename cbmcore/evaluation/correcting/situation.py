@@ -97,7 +97,8 @@ class Situation:
             return self._with(trying).output()
         values, mask = self.correction
         if self._realign:
-            values, mask = self.probabilities, mask.any(1, keepdim=True).expand_as(mask)
+            values = self.probabilities
+            mask = mask.any(1, keepdim=True).expand_as(mask)
             if self.model.offers("answer_chances"):  # Such a model is told answers, not probabilities.
                 values = self.model.columns.encode(self.model.columns.decode(values))[0]
         chunks = zip(*(tensor.split(self.model.rows_at_once) for tensor in (self.state, values, mask)), strict=True)
@@ -120,7 +121,8 @@ class Situation:
         """
         units = self.units if by_unit else torch.arange(len(self.units), device=self.units.device)
         count = int(units.max()) + 1
-        if (model := summing(self.model)) and not self._realign:
+        model = summing(self.model)
+        if model and not self._realign:
             now, then = (model.summed(self.state, situation.correction) for situation in (self, self._with(trying)))
             effects = now.effects(then, units[None, self.model.columns.owner], count)
             return now.rest(effects.add_(now.total()[:, None]))

@@ -18,9 +18,13 @@ from cbmcore.models.parts.answer_slots import AnswerSlots
 _BINS = 5
 _SHRINKAGE = 0.1  # Of each class's chances, towards their mean over the classes.
 _PRIOR_ANSWERS = 5  # What the rates or the class table are worth beside counted answers.
-_CAUTIOUS_TRUE_YES, _CAUTIOUS_FALSE_YES = 0.65, 0.15  # About how CUB's workers answer.
-_PRIOR_ERROR, _PRIOR_COMPARISONS = 0.02, 20
-_MOST_ROWS, _ROWS_AT_ONCE = 100_000, 4096
+# About how CUB's workers answer.
+_CAUTIOUS_TRUE_YES = 0.65
+_CAUTIOUS_FALSE_YES = 0.15
+_PRIOR_ERROR = 0.02
+_PRIOR_COMPARISONS = 20
+_MOST_ROWS = 100_000
+_ROWS_AT_ONCE = 4096
 
 
 class Source(StrEnum):
@@ -58,9 +62,11 @@ class AnswerModel(nn.Module):
 
     def __init__(self, concepts: tuple[Variable, ...], classes: int, is_per_sample: bool) -> None:
         super().__init__()
-        self.concepts, self.is_per_sample = concepts, is_per_sample
+        self.concepts = concepts
+        self.is_per_sample = is_per_sample
         self.slots = AnswerSlots([_BINS if c.kind == "continuous" else max(c.width, 2) for c in concepts])
-        owner, value = self.slots.owner, self.slots.value
+        owner = self.slots.owner
+        value = self.slots.value
         widths = torch.tensor([concept.width for concept in concepts])
         is_binary = torch.tensor([concept.kind == "binary" for concept in concepts])
         layout = {
@@ -138,7 +144,8 @@ class AnswerModel(nn.Module):
         """Return the same for only the first so many concepts."""
         model = type(self)(self.concepts[:concepts], len(self.table), self.is_per_sample).to(self.table.device)
         model.table = self.table[:, : model.slots.count]
-        model.errors, model.edges = self.errors[:concepts], self.edges[:concepts]
+        model.errors = self.errors[:concepts]
+        model.edges = self.edges[:concepts]
         return model
 
 
@@ -163,7 +170,8 @@ def fit_answer_model(dataset: Dataset, order: Array) -> tuple[AnswerModel, Sourc
     if dataset.answer_rates is not None and (has_class_table or not is_recorded):
         rates = torch.from_numpy(dataset.answer_rates[:, order]).float()
         model.table = torch.where(rates.isnan()[:, model.slots.owner], model.table, model.slots.told(rates))
-        source, model.is_per_sample = Source.RATES, False
+        source = Source.RATES
+        model.is_per_sample = False
     if is_recorded:
         return model.updated(_training_answers(dataset, rows, order), labels, classes), Source.RECORDED
     return model, source

@@ -28,7 +28,8 @@ class InformationGain:
         count = int(units.max()) + 1
         self._costs = 1 if costs is None else units.bincount(costs)
         if count == len(units):
-            joint, self._unit_of_answer = chances, units[slots.owner]
+            joint = chances
+            self._unit_of_answer = units[slots.owner]
         else:
             joint, self._unit_of_answer = _joint_answers(chances, slots, units)
         noise = chances.new_zeros(len(chances), count, chances.shape[2])
@@ -46,8 +47,10 @@ class InformationGain:
         is_left = log_beliefs > _LOG_NEGLIGIBLE  # After a few answers, that is a handful of the classes.
         if self._is_shared:
             return (log_beliefs.clamp(min=_LOG_NEGLIGIBLE).exp() * is_left) @ self._by_class
-        places, counts = is_left.flatten().nonzero()[:, 0], is_left.sum(1)
-        beliefs, starts = log_beliefs.flatten()[places].exp(), counts.cumsum(0) - counts
+        places = is_left.flatten().nonzero()[:, 0]
+        counts = is_left.sum(1)
+        beliefs = log_beliefs.flatten()[places].exp()
+        starts = counts.cumsum(0) - counts
         return F.embedding_bag(places, self._by_class, starts, mode="sum", per_sample_weights=beliefs)
 
 

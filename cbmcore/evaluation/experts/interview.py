@@ -70,7 +70,8 @@ class Interview:
     """
 
     def __init__(self, weighing: Weighing, output: Tensor, concept_probabilities: Tensor | None) -> None:
-        self._weighing, self._output = weighing, output.float()
+        self._weighing = weighing
+        self._output = output.float()
         self._answer_model = weighing.answer_model
         class_probabilities = weighing.calibration.log_probabilities(output).exp()
         self._chances = self._answer_model.chances(class_probabilities, concept_probabilities)
@@ -113,7 +114,9 @@ class Interview:
             costs: [K] what it costs to ask for each concept.
             only_answered: Leave the concepts without an answer to the end, as in a table of answers already given.
         """
-        slots, told, is_answered = self._answer_model.slots, self._answer_model.told(answers), ~answers.isnan()
+        slots = self._answer_model.slots
+        told = self._answer_model.told(answers)
+        is_answered = ~answers.isnan()
         gain = InformationGain(self._chances, slots, units, costs)
         heard = Heard(torch.zeros_like(self._output), torch.zeros_like(answers[:, 0]))
         handicap = answers.new_zeros(len(answers), int(units.max()) + 1)

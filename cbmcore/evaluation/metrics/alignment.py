@@ -47,8 +47,10 @@ def lasso_importance(codes: Array, factors: Array) -> Array:
 
     def paths(rows: Array) -> tuple[Array, Array]:
         """Weights [codes, factors, penalties] and intercepts [factors, penalties]."""
-        x_mean, y_mean = codes[rows].mean(0), factors[rows].mean(0)
-        x, y = np.asfortranarray(codes[rows] - x_mean), np.ascontiguousarray((factors[rows] - y_mean).T)
+        x_mean = codes[rows].mean(0)
+        y_mean = factors[rows].mean(0)
+        x = np.asfortranarray(codes[rows] - x_mean)
+        y = np.ascontiguousarray((factors[rows] - y_mean).T)
         gram = np.ascontiguousarray(x.T @ x)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
             options = {"alphas": np.array(PENALTIES), "precompute": gram, "check_input": False, "copy_X": False}

@@ -21,23 +21,30 @@ from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 TARGETS = (5, 10, 15, 20, 25, 30)
-_L1_SHARE, _PATH_STEPS, _STEPS_EACH, _RANDOM_UNITS, _MOST_ROWS = 0.99, 150, 30, 512, 10_000
+_L1_SHARE = 0.99
+_PATH_STEPS = 150
+_STEPS_EACH = 30
+_RANDOM_UNITS = 512
+_MOST_ROWS = 10_000
 
 
 def elastic_net_path(codes: Tensor, labels: Tensor, classes: int) -> Iterator[tuple[float, Tensor, Tensor]]:
     """Each strength λ with its weights [C, D] and biases, by accelerated proximal gradient from the last solution."""
-    inputs, onehot = F.pad(codes, (0, 1), value=1), F.one_hot(labels, classes)
+    inputs = F.pad(codes, (0, 1), value=1)
+    onehot = F.one_hot(labels, classes)
     rate = 2 * len(inputs) / torch.linalg.matrix_norm(inputs, 2).item() ** 2
     is_weight = F.pad(codes.new_ones(codes.shape[1]), (0, 1))
     solution = inputs.new_zeros(classes, inputs.shape[1])
     solution[:, -1] = (onehot.float().mean(0) + 1e-6).log()
     for strength in (0.1 * 2 ** (-step / 10) for step in range(_PATH_STEPS)):
         PULSE.beat()
-        ahead, shrink = solution, rate * strength * is_weight
+        ahead = solution
+        shrink = rate * strength * is_weight
         for step in range(_STEPS_EACH):
             moved = ahead - rate / len(inputs) * ((inputs @ ahead.T).softmax(1) - onehot).T @ inputs
             sizes = (moved.abs() - _L1_SHARE * shrink).relu() / (1 + (1 - _L1_SHARE) * shrink)
-            before, solution = solution, moved.sign() * sizes
+            before = solution
+            solution = moved.sign() * sizes
             ahead = torch.lerp(solution, before, -step / (step + 3))
         yield strength, solution[:, :-1], solution[:, -1]
 
@@ -61,8 +68,10 @@ def sparse_accuracies(train: Tensor, labels: Tensor, test: Tensor, truth: Tensor
 @torch.no_grad()
 def _anec(seen: Observed, context: Context) -> Iterator[Measurement]:
     assert context.features is not None
-    train, generator = context.observe("train"), torch.Generator().manual_seed(seen.seed)
-    rows, features = torch.randperm(len(train), generator=generator)[:_MOST_ROWS], context.features("train")
+    train = context.observe("train")
+    generator = torch.Generator().manual_seed(seen.seed)
+    rows = torch.randperm(len(train), generator=generator)[:_MOST_ROWS]
+    features = context.features("train")
     random = torch.randn(features.shape[1], _RANDOM_UNITS, generator=generator).to(features.device)
     inputs = {
         "": (train.representation.flatten(1)[rows], seen.representation.flatten(1)),

@@ -36,7 +36,8 @@ def _predictive_entropy(train: Array, test: Array, nuisance: Array) -> float:
     from sklearn.preprocessing import StandardScaler
 
     known = nuisance >= 0
-    inputs, classes = train.shape[1], len(np.unique(nuisance[known]))
+    inputs = train.shape[1]
+    classes = len(np.unique(nuisance[known]))
     widths = [math.floor(inputs + layer * (classes - inputs) / 3) for layer in (1, 2)]
     probe = make_pipeline(StandardScaler(), MLPClassifier(widths, batch_size=256, max_iter=50, random_state=42))
     with warnings.catch_warnings(action="ignore"):  # It warns that 50 epochs are too few, and of small data.

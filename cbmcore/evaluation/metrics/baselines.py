@@ -28,7 +28,9 @@ from cbmcore.training.decision_rule import DecisionRule, margins
 from cbmcore.training.observed import Observed
 from cbmcore.training.operating_threshold import positive_subjects
 
-_MOST_ROWS, _STRENGTHS, _VERSION = 10_000, (0.003, 0.03, 0.3), 1
+_MOST_ROWS = 10_000
+_STRENGTHS = (0.003, 0.03, 0.3)
+_VERSION = 1
 _FOREST = {"n_estimators": 50, "min_samples_leaf": 2, "max_leaf_nodes": 1000, "random_state": 0}
 
 
@@ -53,7 +55,8 @@ def _candidates(dataset: Dataset, with_forest: bool) -> Iterator[Any]:
 
 def _fitted_outputs(dataset: Dataset, inputs: list[Array], targets: list[Array], with_forest: bool) -> Array:
     """[val + scored, C] logits or numbers of the candidate that is best on validation. The lists start with train."""
-    classes, validation = len(dataset.target.values), targets[1]
+    classes = len(dataset.target.values)
+    validation = targets[1]
     rest = np.concatenate(inputs[1:])
     best: tuple[float, Array] = (-math.inf, np.empty(0))
     for model in _candidates(dataset, with_forest):
@@ -74,9 +77,11 @@ def _fitted_outputs(dataset: Dataset, inputs: list[Array], targets: list[Array],
 
 def _outputs(splits: list[Observed], inputs: list[Array], with_forest: bool) -> tuple[Tensor, ...]:
     """On validation and on the scored split. Most runs of a study share them, so they are cached."""
-    dataset, targets = splits[0].dataset, [seen.truth.target.cpu().numpy() for seen in splits]
+    dataset = splits[0].dataset
+    targets = [seen.truth.target.cpu().numpy() for seen in splits]
     rows = np.random.default_rng(0).permutation(len(targets[0]))[:_MOST_ROWS]
-    inputs[0], targets[0] = inputs[0][rows], targets[0][rows]
+    inputs[0] = inputs[0][rows]
+    targets[0] = targets[0][rows]
     if len(np.unique(targets[0])) < 2:
         return ()
     key = digest(*inputs, *targets, dataset.target.values, dataset.is_unbalanced, with_forest, _VERSION)
@@ -86,7 +91,9 @@ def _outputs(splits: list[Observed], inputs: list[Array], with_forest: bool) -> 
 
 
 def _measured(seen: Observed, validation: Observed, on_validation: Tensor, output: Tensor) -> Iterator[Measurement]:
-    top, target, dataset = len(seen.order), seen.truth.target, seen.dataset
+    top = len(seen.order)
+    target = seen.truth.target
+    dataset = seen.dataset
     if seen.model.outputs == 2:
         subjects = positive_subjects(dataset, validation.rows)
         promise = dataset.positive, dataset.wanted_sensitivity, subjects
@@ -101,7 +108,9 @@ def _measured(seen: Observed, validation: Observed, on_validation: Tensor, outpu
 
 def _baselines(seen: Observed, context: Context) -> Iterator[Measurement]:
     assert context.features is not None
-    train, validation, dataset = context.observe("train"), context.observe("val"), seen.dataset
+    train = context.observe("train")
+    validation = context.observe("val")
+    dataset = seen.dataset
     target = train.truth.target
     constant = (
         target.bincount(minlength=seen.model.outputs).float() if seen.model.is_classifier else target.mean()[None]
@@ -110,7 +119,8 @@ def _baselines(seen: Observed, context: Context) -> Iterator[Measurement]:
     splits = [train, validation, seen]
     outputs["probe"] = _outputs(splits, [context.features(split.split).cpu().numpy() for split in splits], False)
     if seen.truth.known.any() and train.truth.known.any():
-        splits[0], concepts = train.labelled(), sorted(seen.order)
+        splits[0] = train.labelled()
+        concepts = sorted(seen.order)
         inputs = [numeric_concepts(dataset, split.rows, concepts, like=splits[0].rows) for split in splits]
         outputs["concepts"] = _outputs(splits, [values.astype(np.float32) for values in inputs], True)
     for name, pair in outputs.items():

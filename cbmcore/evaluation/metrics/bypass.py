@@ -27,7 +27,8 @@ def concept_patterns(values: Array) -> Array:
 def _matches(patterns: Array, these: Array, those: Array) -> Array:
     """[N] for each sample, how many samples of its pattern have its class of `these` as their class of `those`."""
     classes = max(these.max(), those.max()) + 1
-    sought, present = patterns * classes + these, np.sort(patterns * classes + those)
+    sought = patterns * classes + these
+    present = np.sort(patterns * classes + those)
     return np.searchsorted(present, sought, "right") - np.searchsorted(present, sought)
 
 
@@ -37,7 +38,8 @@ def bypass_scores(patterns: Array, predicted: Array, labels: Array) -> Array:
     A sample both receives predictions and gives its own to others. Its score counts both, so that the scores' spread
     is the sampling error.
     """
-    is_right, sizes = (predicted == labels).astype(float), np.bincount(patterns)[patterns]
+    is_right = (predicted == labels).astype(float)
+    sizes = np.bincount(patterns)[patterns]
     others = np.maximum(sizes - 1, 1)
     received = (_matches(patterns, labels, predicted) - is_right) / others
     given = (_matches(patterns, predicted, labels) - is_right) / others
@@ -46,7 +48,8 @@ def bypass_scores(patterns: Array, predicted: Array, labels: Array) -> Array:
 
 
 def _bypass(seen: Observed, _: Context) -> Iterator[Measurement]:
-    top, labels = len(seen.order), seen.truth.target.cpu().numpy()
+    top = len(seen.order)
+    labels = seen.truth.target.cpu().numpy()
     patterns = concept_patterns(seen.dataset.concept_values[seen.rows][:, seen.order])
     for name, corrected in (("bypass", 0), ("corrected_bypass", top)):
         scores = bypass_scores(patterns, seen.decided(corrected=corrected).argmax(1).cpu().numpy(), labels)

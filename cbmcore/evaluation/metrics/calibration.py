@@ -28,11 +28,13 @@ def brier(probabilities: Tensor, truth: Tensor) -> float:
 
 
 def _calibration(seen: Observed, _: Context) -> Iterator[Measurement]:
-    columns, top = seen.model.columns, seen.model.levels[-1]
+    columns = seen.model.columns
+    top = seen.model.levels[-1]
     truth, known, _target = seen.truth
     confidence = columns.confidence(seen.probabilities)
     right = columns.decode(seen.probabilities) == columns.decode(truth)
-    errors, scores = [], []
+    errors = []
+    scores = []
     for j, (start, stop) in enumerate(pairwise(columns.offsets)):
         rows = known[:, start]
         if not columns.continuous[start] and rows.any():

@@ -17,8 +17,11 @@ from cbmcore.training.operating_threshold import choose_threshold, positive_subj
 
 def _comparators(seen: Observed, context: Context) -> Iterator[Measurement]:
     """Validation says whether high or low values mean the positive class, and sets the threshold."""
-    dataset, validation, top = seen.dataset, context.observe("val"), len(seen.order)
-    is_positive, target = validation.truth.target.cpu() == dataset.positive, seen.truth.target.cpu()
+    dataset = seen.dataset
+    validation = context.observe("val")
+    top = len(seen.order)
+    is_positive = validation.truth.target.cpu() == dataset.positive
+    target = seen.truth.target.cpu()
     for name, column in dataset.comparators:
         scores = torch.from_numpy(column).double()
         scores = scores * direction(scores[validation.rows], is_positive)

@@ -28,7 +28,8 @@ _MOST_CLASSES_IN_GROUPS = 10
 
 def _imbalance(seen: Observed, context: Context) -> Output:
     if seen.model.is_classifier:
-        probabilities, predicted = seen.class_probabilities(), seen.decided().argmax(1)
+        probabilities = seen.class_probabilities()
+        predicted = seen.decided().argmax(1)
         yield from _by_class(seen, probabilities, predicted)
         if not context.in_training:
             yield _confusion(seen, predicted)
@@ -46,7 +47,9 @@ def _breakdown(seen: Observed, by: str, names: Array, samples: Array, values: di
 def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Output:
     """Means are over the classes that occur in the split. An absent class has no recall, ROC area or precision
     curve."""
-    target, classes, top = seen.truth.target, seen.model.outputs, seen.model.levels[-1]
+    target = seen.truth.target
+    classes = seen.model.outputs
+    top = seen.model.levels[-1]
     right = predicted == target
     support = target.bincount(minlength=classes)
     hits = target[right].bincount(minlength=classes).double()
@@ -55,14 +58,16 @@ def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Outpu
 
     logits = seen.output()
     ranks = logits - logits.flip(1) if classes == 2 else probabilities  # Log odds don't saturate.
-    areas, precisions = [], []
+    areas = []
+    precisions = []
     area_scores = torch.zeros(len(target), dtype=torch.double, device=target.device)
     for chunk in torch.arange(classes, device=target.device).split(max(1, _CELLS_AT_ONCE // len(target))):
         ranked = Ranked(ranks[:, chunk].T, target == chunk[:, None], torch.ones_like(right))
         areas.append(ranked.auroc())
         precisions.append(ranked.average_precision())
         area_scores += ranked.auroc_scores().nansum(0)
-    area, average_precision = torch.cat(areas), torch.cat(precisions)
+    area = torch.cat(areas)
+    average_precision = torch.cat(precisions)
 
     yield Measurement("auroc", top, area.nanmean().item(), lambda: area_scores / area.isfinite().sum())
     yield Measurement("average_precision", top, average_precision.nanmean().item())
@@ -81,7 +86,8 @@ def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Outpu
 
 def _confusion(seen: Observed, predicted: Tensor) -> Rows:
     """Only the cells that aren't empty. `value` is the share of the true class's samples."""
-    names, target = np.array(seen.dataset.target.values), seen.truth.target.cpu().numpy()
+    names = np.array(seen.dataset.target.values)
+    target = seen.truth.target.cpu().numpy()
     cells, counts = np.unique(target * len(names) + predicted.cpu().numpy(), return_counts=True)
     true, given = np.divmod(cells, len(names))
     columns = {
@@ -96,7 +102,8 @@ def _confusion(seen: Observed, predicted: Tensor) -> Rows:
 def _by_nuisance(seen: Observed, right: Array) -> Iterator[Rows]:
     """Accuracy for each value of a nuisance and, if the classes are few, for each class within that value."""
     dataset = seen.dataset
-    labels, class_names = dataset.labels[seen.rows], np.array(dataset.target.values)
+    labels = dataset.labels[seen.rows]
+    class_names = np.array(dataset.target.values)
     for nuisance, column in zip(dataset.nuisances, dataset.nuisance_values.T, strict=True):
         codes, count = discretise(column, nuisance)
         items = value_names(nuisance, column, codes, count)
@@ -128,8 +135,10 @@ def _by_concept(seen: Observed) -> Output:
     columns = seen.model.columns
     truth, known, _ = seen.truth
     predicted, _ = columns.encode(columns.decode(seen.probabilities))
-    given, true = (predicted > 0.5) & known, (truth > 0.5) & known
-    not_given, not_true = ~given & known, ~true & known
+    given = (predicted > 0.5) & known
+    true = (truth > 0.5) & known
+    not_given = ~given & known
+    not_true = ~true & known
     f1_present = (2 * (given & true).sum(0).double() / (given.sum(0) + true.sum(0))).cpu()
     f1_absent = (2 * (not_given & not_true).sum(0).double() / (not_given.sum(0) + not_true.sum(0))).cpu()
     areas = Ranked(seen.probabilities.T, true.T, known.T).auroc().cpu()
@@ -138,10 +147,12 @@ def _by_concept(seen: Observed) -> Output:
     samples = known[:, firsts].sum(0).cpu()
     right = (columns.decode(seen.probabilities) == columns.decode(truth)) & known[:, firsts]
     accuracy = right.sum(0).double().cpu() / samples
-    f1, area = torch.stack([f1_present, f1_absent]).nanmean(0)[firsts], areas[firsts]
+    f1 = torch.stack([f1_present, f1_absent]).nanmean(0)[firsts]
+    area = areas[firsts]
     for j, (start, stop) in enumerate(pairwise(columns.offsets)):
         if columns.concepts[j].kind == "categorical":
-            f1[j], area[j] = f1_present[start:stop].nanmean(), areas[start:stop].nanmean()
+            f1[j] = f1_present[start:stop].nanmean()
+            area[j] = areas[start:stop].nanmean()
         elif columns.concepts[j].kind == "continuous":
             accuracy[j] = f1[j] = area[j] = math.nan
 

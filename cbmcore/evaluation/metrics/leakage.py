@@ -73,7 +73,8 @@ def _kinds(dataset: Dataset) -> dict[str, Tensor]:
 def _probe(seen: Observed, context: Context) -> Urr:
     """The variants are z itself, shuffled z and, if the model trains with noise, z with that noise."""
     generator = torch.Generator().manual_seed(seen.seed)
-    codes, noise = _nuisance_codes(seen.dataset), seen.model.noise
+    codes = _nuisance_codes(seen.dataset)
+    noise = seen.model.noise
 
     def data(part: Observed) -> ProbeData:
         z = part.representation.flatten(1)
@@ -93,7 +94,8 @@ def _probe(seen: Observed, context: Context) -> Urr:
 def _urr(seen: Observed, context: Context) -> Iterator[Measurement]:
     if not seen.dataset.nuisances:
         return
-    result, top = _probe(seen, context), len(seen.order)
+    result = _probe(seen, context)
+    top = len(seen.order)
     for name, chosen in _kinds(seen.dataset).items():
         for suffix, shares in zip(("", "_floor", "_sampled"), result.scores.cpu(), strict=False):
             scores = torch.full((len(seen),), math.nan)
@@ -108,7 +110,8 @@ def _urr(seen: Observed, context: Context) -> Iterator[Measurement]:
 def _authors_urr(seen: Observed, context: Context) -> Iterator[Measurement]:
     if not seen.dataset.nuisances:
         return
-    train, scored = sample_of(context.observe("train")), sample_of(seen)
+    train = sample_of(context.observe("train"))
+    scored = sample_of(seen)
     z = train.representation.flatten(1).cpu().numpy(), scored.representation.flatten(1).cpu().numpy()
     concepts = filled(train).cpu().numpy(), filled(scored).cpu().numpy()
     ratios = torch.from_numpy(authors_urr(z, concepts, _nuisance_codes(seen.dataset)[train.rows]))

@@ -19,7 +19,10 @@ from cbmcore.evaluation.part import Context, Part
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
-_HIDDEN, _BATCH, _STEPS, _THRESHOLD_STEP = 20, 256, 1000, 0.05
+_HIDDEN = 20
+_BATCH = 256
+_STEPS = 1000
+_THRESHOLD_STEP = 0.05
 
 
 def nis(z: Tensor, concepts: Tensor, known: Tensor, seed: int = 0) -> float:
@@ -31,7 +34,8 @@ def nis(z: Tensor, concepts: Tensor, known: Tensor, seed: int = 0) -> float:
     mean, std = standardiser(concepts[fit], 0)
     correlation = torch.einsum("nde,nj->jde", z[fit], (concepts[fit] - mean) / std).abs().amax(2) / (len(fit) - 1)
     probe = _trained(z[fit].flatten(1), concepts[fit], known[fit], generator)
-    (first, second, last), biases = [weight[0] for weight in probe.weights], [bias[0] for bias in probe.biases]
+    (first, second, last) = [weight[0] for weight in probe.weights]
+    biases = [bias[0] for bias in probe.biases]
     from_each = torch.einsum("nde,deh->dnh", z[held], first.unflatten(0, z.shape[1:]))
 
     areas = []

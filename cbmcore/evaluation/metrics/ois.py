@@ -10,7 +10,9 @@ from torch import Tensor
 from cbmcore.evaluation.metrics.probes import Probes, standardiser
 from cbmcore.evaluation.metrics.ranking import auroc
 
-_HIDDEN, _BATCH, _STEPS = 32, 256, 250
+_HIDDEN = 32
+_BATCH = 256
+_STEPS = 250
 _GROUP = 16
 
 
@@ -25,8 +27,11 @@ def purity_matrices(z: Tensor, concepts: Tensor, known: Tensor, seed: int = 0) -
     fit, held = torch.randperm(len(z), generator=generator).tensor_split([len(z) * 4 // 5])
     inputs = z.transpose(0, 1)
     mean, std = standardiser(inputs[:, fit], 1)
-    inputs, width = (inputs - mean) / std, concepts.shape[1]
-    weight, positive, held_known = known.float(), concepts[held].T > 0.5, known[held].T
+    inputs = (inputs - mean) / std
+    width = concepts.shape[1]
+    weight = known.float()
+    positive = concepts[held].T > 0.5
+    held_known = known[held].T
     batches = fit[torch.randint(len(fit), (_STEPS, min(_BATCH, len(fit))), generator=generator)]
     rates = concepts[fit].sum(0) / weight[fit].sum(0).clamp(min=1)
 
@@ -55,7 +60,8 @@ def _oracle(present: Tensor, known: Tensor, fit: Tensor, held: Tensor) -> Tensor
 
     def lift(rows: Tensor) -> Tensor:
         """[i, j] P(c_i | c_j) − P(c_i | not c_j)"""
-        ones, absent = present[rows].double(), (known - present)[rows].double()
+        ones = present[rows].double()
+        absent = (known - present)[rows].double()
         return ones.T @ ones / ones.sum(0) - ones.T @ absent / absent.sum(0)
 
     return 0.5 + lift(fit).nan_to_num().sign() * lift(held) / 2

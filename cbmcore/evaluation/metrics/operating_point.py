@@ -26,7 +26,9 @@ RATES = ("sensitivity", "specificity", "positive_predictive_value", "negative_pr
 
 def decision_measurements(predicted: Tensor, target: Tensor, positive: int, level: int) -> Iterator[Measurement]:
     """Each rate is a mean over its own samples, so the others have no score. A sample may have neither class."""
-    is_positive, is_flagged, is_cleared = target == positive, predicted == positive, predicted == 1 - positive
+    is_positive = target == positive
+    is_flagged = predicted == positive
+    is_cleared = predicted == 1 - positive
     right = (predicted == target).double()
     for name, among in zip(RATES, (is_positive, ~is_positive, is_flagged, is_cleared), strict=True):
         yield Measurement.mean_of(name, level, torch.where(among, right, math.nan))
@@ -44,7 +46,9 @@ def ranking_measurements(scores: Tensor, is_positive: Tensor, level: int) -> tup
 
 
 def _operating_point(seen: Observed, context: Context) -> Iterator[Measurement | Rows]:
-    rule, top, target = seen.rule(), len(seen.order), seen.truth.target
+    rule = seen.rule()
+    top = len(seen.order)
+    target = seen.truth.target
     if rule is None:
         return
     yield from decision_measurements(seen.decided().argmax(1), target, rule.positive, top)
@@ -53,7 +57,8 @@ def _operating_point(seen: Observed, context: Context) -> Iterator[Measurement |
     if seen.is_correctable:
         corrected = decision_measurements(seen.decided(corrected=top).argmax(1), target, rule.positive, top)
         yield from (replace(m, metric=f"corrected_{m.metric}") for m in corrected if m.metric in RATES[:2])
-    log_odds, is_positive = rule.log_odds(margins(seen.output(), rule.positive)), target == rule.positive
+    log_odds = rule.log_odds(margins(seen.output(), rule.positive))
+    is_positive = target == rule.positive
     yield Measurement("threshold", top, rule.threshold_risk)
     yield ranking_measurements(log_odds, is_positive, top)[1]
     yield from risk_measurements(log_odds, is_positive, top)
@@ -67,7 +72,8 @@ def _curves(log_odds: Tensor, is_positive: Tensor) -> dict[str, tuple[Tensor, Te
     if not found[-1] or not alarms[-1]:
         return {}
     kept = torch.from_numpy(np.unique(np.linspace(0, len(found) - 1, _CURVE_POINTS).round().astype(int)))
-    sensitivity, risks = found[kept] / found[-1], log_odds.sigmoid()
+    sensitivity = found[kept] / found[-1]
+    risks = log_odds.sigmoid()
     return {
         "roc": (alarms[kept] / alarms[-1], sensitivity),
         "precision": (sensitivity, (found / (found + alarms))[kept]),

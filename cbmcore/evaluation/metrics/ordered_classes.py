@@ -16,8 +16,10 @@ from cbmcore.training.observed import Observed
 def _ordered_classes(seen: Observed, _: Context) -> Iterator[Measurement]:
     if not seen.dataset.class_order:
         return
-    top, ranks = len(seen.order), _ranks(seen.dataset).to(seen.state.device)
-    said, true = ranks[seen.decided().argmax(1)], ranks[seen.truth.target]
+    top = len(seen.order)
+    ranks = _ranks(seen.dataset).to(seen.state.device)
+    said = ranks[seen.decided().argmax(1)]
+    true = ranks[seen.truth.target]
     yield Measurement.mean_of("mean_absolute_error", top, (said - true).abs())
 
     # Cohen's kappa with quadratic weights sets the squared distances beside those of answers given at random.

@@ -34,7 +34,8 @@ class Ranked:
 
     def auroc_scores(self) -> Tensor:
         """[..., N] scores whose mean is the area, and whose variance is DeLong's estimate of its own."""
-        area, count = self.auroc()[..., None], self._order.shape[-1]
+        area = self.auroc()[..., None]
+        count = self._order.shape[-1]
         of_positives = (self._share_below(self._negative) - area) * self._positive / self._positives
         of_negatives = (1 - self._share_below(self._positive) - area) * self._negative / self._negatives
         scores = area + count * (of_positives + of_negatives)
@@ -54,7 +55,8 @@ class Ranked:
         """
         found = (self._positives - self._below(self._positive)[0]).double()
         flagged = found + self._negatives - self._below(self._negative)[0]
-        precision, average = found / flagged.clamp(min=1), self.average_precision()
+        precision = found / flagged.clamp(min=1)
+        average = self.average_precision()
         sums = F.pad((torch.stack([1 - precision, -precision]) * self._positive / flagged).cumsum(1), (1, 0))
         of_positive, of_negative = sums[:, self._tie_end]
         effects = torch.where(self._positive, precision - average + of_positive, of_negative * self._negative)

@@ -9,7 +9,8 @@ from torch import Tensor
 from cbmcore.evaluation.measurement import Measurement
 from cbmcore.training.logistic import fit_logistic, information
 
-_MOST_BINS, _LEAST_IN_A_BIN = 10, 20
+_MOST_BINS = 10
+_LEAST_IN_A_BIN = 20
 
 
 def risk_measurements(log_odds: Tensor, is_positive: Tensor, level: int) -> Iterator[Measurement]:
@@ -17,13 +18,16 @@ def risk_measurements(log_odds: Tensor, is_positive: Tensor, level: int) -> Iter
 
     The intercept is fitted with the slope held at 1. Risks that separate the classes have no slope.
     """
-    log_odds, is_positive = log_odds.cpu(), is_positive.cpu()
-    outcomes, ones = is_positive.double(), torch.ones_like(log_odds)
+    log_odds = log_odds.cpu()
+    is_positive = is_positive.cpu()
+    outcomes = is_positive.double()
+    ones = torch.ones_like(log_odds)
     yield Measurement.mean_of("brier", level, (log_odds.sigmoid() - outcomes).square())
     if is_positive.all() or not is_positive.any():
         return
     yield _first_coefficient("calibration_intercept", level, ones[:, None], outcomes, log_odds)
-    ill, well = log_odds[is_positive], log_odds[~is_positive]
+    ill = log_odds[is_positive]
+    well = log_odds[~is_positive]
     if ill.min() < well.max() and well.min() < ill.max():
         yield _first_coefficient("calibration_slope", level, torch.stack([log_odds, ones], 1), outcomes, 0 * ones)
 

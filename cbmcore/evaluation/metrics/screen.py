@@ -13,11 +13,13 @@ def leaking_entries(variants: Tensor, concepts: Tensor, nuisances: Tensor) -> Te
     """
     from scipy.special import fdtri
 
-    z, nuisances = variants.double().cpu(), nuisances.cpu()
+    z = variants.double().cpu()
+    nuisances = nuisances.cpu()
     given = _basis(torch.cat([torch.ones(len(nuisances), 1), concepts.cpu()], 1).double())
     indicators = torch.cat([column[:, None] == column.unique() for column in nuisances.T], 1).double()
     added = _basis(indicators - given @ (given.T @ indicators))
-    tested, left = added.shape[1], len(nuisances) - given.shape[1] - added.shape[1]
+    tested = added.shape[1]
+    left = len(nuisances) - given.shape[1] - added.shape[1]
     if tested == 0 or left <= 0:
         return torch.zeros_like(variants[:, 0], dtype=torch.bool)
 

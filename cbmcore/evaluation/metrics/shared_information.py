@@ -25,7 +25,9 @@ from cbmcore.evaluation.part import Context, Part
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
-_NEIGHBOURS, _ROWS, _PAIRS = 3, 1000, 100
+_NEIGHBOURS = 3
+_ROWS = 1000
+_PAIRS = 100
 
 
 def counted(a: Array, b: Array) -> float:
@@ -61,7 +63,9 @@ def ross(z: Array, labels: Array) -> float:
     is_kept = counts[inverse] > 1
     if not is_kept.any():
         return 0.0
-    z, sizes, neighbours = z[is_kept], counts[inverse][is_kept], np.minimum(counts[inverse][is_kept] - 1, _NEIGHBOURS)
+    z = z[is_kept]
+    sizes = counts[inverse][is_kept]
+    neighbours = np.minimum(counts[inverse][is_kept] - 1, _NEIGHBOURS)
     apart = np.column_stack([z, inverse[is_kept] * (2 * np.ptp(z) + 1)])  # No other label's point is near.
     terms = digamma(neighbours) - digamma(sizes) - digamma(_within(z, _radius(apart, neighbours)))
     return max(float(digamma(len(z)) + terms.mean()), 0.0)
@@ -94,7 +98,8 @@ class _Concept(NamedTuple):
 def _concepts(seen: Observed, rng: np.random.Generator) -> tuple[list[_Concept], Array]:
     """The discrete ones and the labels, on a sample. A jitter breaks ties between codes."""
     rows = np.random.default_rng(0).permutation(len(seen))[:_ROWS]
-    z, columns = seen.probabilities.cpu().numpy()[rows].astype(float), seen.model.columns
+    z = seen.probabilities.cpu().numpy()[rows].astype(float)
+    columns = seen.model.columns
     truth = seen.dataset.concept_values[seen.rows[rows]][:, seen.order]
     concepts = []
     for j, (start, stop) in enumerate(pairwise(columns.offsets)):
@@ -118,7 +123,8 @@ def _mutual_leakage(concepts: list[_Concept], labels: Array) -> Iterator[float]:
         PULSE.beat()
         first, second = pairs[position]
         known = ~np.isnan(first.truth) & ~np.isnan(second.truth)
-        a, b = first.truth[known], second.truth[known]
+        a = first.truth[known]
+        b = second.truth[known]
         if known.sum() > _NEIGHBOURS and (entropies := counted(a, a) * counted(b, b)) > 0:
             own_information = (1 / np.arange(_NEIGHBOURS, len(a))).sum()  # Kraskov's I(z; z) = ψ(N) − ψ(k).
             learnt = kraskov(first.code[known], second.code[known]) / own_information
@@ -130,7 +136,8 @@ def _part(name: str, leakage: Callable[[list[_Concept], Array], Iterator[float]]
         rng = np.random.default_rng(seen.seed)
         concepts, labels = _concepts(seen, rng)
         for metric, measured in ((name, concepts), (f"{name}_floor", [concept.shuffled(rng) for concept in concepts])):
-            if values := list(leakage(measured, labels)):
+            values = list(leakage(measured, labels))
+            if values:
                 yield Measurement(metric, len(seen.order), fmean(values))
 
     needs = (Need.CONCEPTS, Need.DISCRETE_CONCEPTS, *more_needs)

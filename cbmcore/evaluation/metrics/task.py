@@ -21,7 +21,8 @@ from cbmcore.training.observed import Observed
 def macro_f1(predicted: Tensor, target: Tensor, level: int, only_occurring: bool = False) -> Measurement:
     """The mean F1 over the classes that occur or are predicted, or else over only those that occur."""
     classes = int(torch.maximum(predicted.max(), target.max())) + 1
-    right, support = (predicted == target).double(), target.bincount(minlength=classes)
+    right = (predicted == target).double()
+    support = target.bincount(minlength=classes)
     mentions = predicted.bincount(minlength=classes) + support
     is_counted = (support if only_occurring else mentions) > 0
     f1 = torch.where(is_counted, 2 * target.bincount(right, classes) / mentions, 0)
@@ -37,7 +38,8 @@ def macro_f1(predicted: Tensor, target: Tensor, level: int, only_occurring: bool
 
 def balanced_accuracy(predicted: Tensor, target: Tensor, level: int) -> Measurement:
     """The mean recall over the classes that occur."""
-    right, support = (predicted == target).double(), target.bincount()
+    right = (predicted == target).double()
+    support = target.bincount()
     recall = target.bincount(right) / support
 
     def scores() -> Tensor:
@@ -56,8 +58,10 @@ def task_measurements(seen: Observed, output: Tensor, level: int) -> list[Measur
         accuracy = right.sum().item() / len(target) if output.isfinite().all() else math.nan
         return [Measurement("accuracy", level, accuracy, lambda: right), macro_f1(predicted, target, level)]
     errors = (output[:, 0] - target).double().square()
-    error, variance = errors.mean(), target.var(correction=0)
-    r2, rmse = 1 - error / variance, error.sqrt() * seen.network.target_scale[1]
+    error = errors.mean()
+    variance = target.var(correction=0)
+    r2 = 1 - error / variance
+    rmse = error.sqrt() * seen.network.target_scale[1]
 
     def r2_scores() -> Tensor:
         deviations = (target - target.mean()).square()
@@ -74,7 +78,8 @@ def _renamed(measurements: list[Measurement], pattern: str) -> list[Measurement]
 
 
 def _levels(seen: Observed, context: Context) -> Iterator[Measurement]:
-    model, top = seen.model, seen.model.levels[-1]
+    model = seen.model
+    top = seen.model.levels[-1]
     headlines = {}
     for level in model.levels:
         plain = task_measurements(seen, seen.decided(level), level)
@@ -104,7 +109,8 @@ def _refuse_diverged(seen: Observed) -> None:
 def _concept_measurements(seen: Observed) -> Iterator[Measurement]:
     columns = seen.model.columns
     firsts = columns.offsets[:-1]
-    known, continuous = seen.truth.known[:, firsts], columns.continuous[firsts]
+    known = seen.truth.known[:, firsts]
+    continuous = columns.continuous[firsts]
     right = (columns.decode(seen.probabilities) == columns.decode(seen.truth.concepts)) & known
     squares = (seen.probabilities - seen.truth.concepts)[:, firsts].square() * known
     accuracy = torch.where(continuous, math.nan, right.sum(0).double() / known.sum(0))
@@ -150,7 +156,8 @@ FULL_SCORE = Part("full_score", _full_score, (MetricSpec("full_score", "full_sco
 
 def _correction_score(seen: Observed, context: Context) -> Iterator[Measurement]:
     """Half the full head's uncorrected headline, and half the mean over the context's levels of the corrected one."""
-    top, levels = seen.model.levels[-1], context.score_levels or seen.model.levels
+    top = seen.model.levels[-1]
+    levels = context.score_levels or seen.model.levels
     plain = seen.headline(top)
     corrected = fmean(seen.headline(level, True) for level in levels) if seen.is_correctable else plain
     yield Measurement("correction_score", top, (plain + corrected) / 2)
@@ -165,7 +172,8 @@ CORRECTION_SCORE = Part(
 
 def _balanced_score(seen: Observed, context: Context) -> Iterator[Measurement]:
     """`correction_score` and `full_score`, with balanced accuracy in the place of accuracy."""
-    top, levels = seen.model.levels[-1], context.score_levels or seen.model.levels
+    top = seen.model.levels[-1]
+    levels = context.score_levels or seen.model.levels
 
     def headline(level: int, corrected: bool = False) -> float:
         if not seen.model.is_classifier:

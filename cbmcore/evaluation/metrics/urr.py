@@ -21,7 +21,10 @@ from torch import Tensor, nn
 from cbmcore.evaluation.metrics.probes import Probes, standardiser
 from cbmcore.evaluation.metrics.screen import leaking_entries
 
-_HIDDEN, _BATCH, _EPOCHS, _PATIENCE = 128, 256, 50, 5
+_HIDDEN = 128
+_BATCH = 256
+_EPOCHS = 50
+_PATIENCE = 5
 _MIN_STEPS_AN_EPOCH = 10
 _MOST_DEVIATIONS = 10  # An entry that is nearly constant on train can be hundreds of deviations out elsewhere.
 
@@ -98,7 +101,8 @@ def _inputs(part: ProbeData, fit: ProbeData, views: Tensor) -> Tensor:
         mean, std = standardiser(like, -2)
         return ((values - mean) / std).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
-    z, concepts = standardised(part.variants, fit.variants), standardised(part.concepts, fit.concepts)
+    z = standardised(part.variants, fit.variants)
+    concepts = standardised(part.concepts, fit.concepts)
     z = torch.cat([torch.zeros_like(z[:1]), *(gains[:, None] * z for gains in views)])
     return torch.cat([z, concepts.expand(len(z), -1, -1)], 2)
 
@@ -176,7 +180,8 @@ class _NuisanceProbes:
     @torch.no_grad()
     def train_and_score(self, fit: _Examples, stop: _Examples, score: _Examples) -> _Best:
         optimiser = torch.optim.Adam(self._probes.parameters(), 2e-3, weight_decay=1e-5, fused=True)
-        count, (samples, nuisances) = len(score.inputs), score.nuisances.shape
+        count = len(score.inputs)
+        (samples, nuisances) = score.nuisances.shape
         zeros = score.inputs.new_zeros(count, nuisances)
         best = _Best(zeros + math.inf, score.inputs.new_zeros(count, samples, nuisances), zeros)
         stale_epochs = 0

@@ -62,7 +62,8 @@ class Arcbm(SampledModel):
 
     def __init__(self, config: ArcbmConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        width, hidden = self.columns.width, config.concept_hidden
+        width = self.columns.width
+        hidden = config.concept_hidden
         self.encoder, features = config.hidden_layer(problem.features)
         self.from_features = nn.Linear(features, width * hidden)
         self.from_concepts = nn.Parameter(torch.empty(width, width, hidden).uniform_(-1, 1) / features**0.5)
@@ -133,7 +134,8 @@ class Arcbm(SampledModel):
             stale = is_stale.nonzero()[first[is_stale].argsort(stable=True)]
             for some in stale.split(len(stale) if state.is_cuda else _PARTICLES_IN_CACHE) if len(stale) else ():
                 image, sample = some.T.contiguous()
-                start, redrawn = int(first[image[0], sample[0]]), bits[image, sample]
+                start = int(first[image[0], sample[0]])
+                redrawn = bits[image, sample]
                 thresholds = (self.thresholds[sample] - CLAMP * sign[image]).T.contiguous()
                 logits[image, sample, start:] = self._redraw(image_terms, image, thresholds, redrawn, start)
                 bits[image, sample] = redrawn

@@ -73,7 +73,8 @@ class Cem(ConceptModel, SummingModel):
 
     def __init__(self, config: CemConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        size, width = config.embedding_size, self.columns.width
+        size = config.embedding_size
+        width = self.columns.width
         self.embed = config.encoder(problem.features, 2 * size * width).append(nn.LeakyReLU(inplace=True))
         self.scorer = nn.Linear(2 * size, 1)
         self.head = nn.Sequential(nn.Flatten(), *perceptron(size * width, config.head_hidden, self.outputs))

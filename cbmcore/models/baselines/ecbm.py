@@ -71,7 +71,8 @@ class Ecbm(ConceptModel):
 
     def __init__(self, config: EcbmConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        hidden, width = config.energy_width, self.columns.width
+        hidden = config.energy_width
+        width = self.columns.width
         self.project = config.encoder(problem.features, 2 * hidden).append(nn.Dropout(0.2))
         self.classes = nn.Parameter(torch.randn(self.outputs, hidden))
         self.states = nn.Parameter(torch.randn(width, 2, hidden))  # absent, present
@@ -196,7 +197,8 @@ class _Inference:
         The part of a class energy that doesn't depend on the class is left out: it cancels in every training loss, so
         it is never learnt, and its gradient would be noise.
         """
-        p, weights = (2 * point.concept_logits).sigmoid_(), point.class_logits.softmax(1)
+        p = (2 * point.concept_logits).sigmoid_()
+        weights = point.class_logits.softmax(1)
         share = self.model.config.correction_weight if corrected else 0.01
 
         # A class energy is (q · scores) / ‖q U‖, for the class weights q.

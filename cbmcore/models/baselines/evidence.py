@@ -135,7 +135,8 @@ class Evidence(ConceptModel):
     def _fit_bins(self, concept: int, values: Tensor) -> None:
         if not len(values):
             return
-        values, bins = values.sort().values, self.config.bins
+        values = values.sort().values
+        bins = self.config.bins
         self.edges[concept] = values[torch.arange(1, bins, device=values.device) * len(values) // bins]
         members = F.one_hot(torch.bucketize(values, self.edges[concept]), bins).float()
         first = self.slots.offsets[concept]

@@ -14,7 +14,9 @@ from cbmcore.base.ranges import Choice, LogUniform
 from cbmcore.models.baselines.cem import CEM_2025_TRAINING, CemConfig, GroupedCem
 from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_model
 
-_POLICY_WIDTHS, _LONGEST_ROLLOUT, _GROWTH = (128, 128, 64, 64), 6, 0.1
+_POLICY_WIDTHS = (128, 128, 64, 64)
+_LONGEST_ROLLOUT = 6
+_GROWTH = 0.1
 
 
 class IntCemConfig(CemConfig):
@@ -106,7 +108,8 @@ class IntCem(GroupedCem):
             scores = self._ask(now, mask[:, self.group_of_column])
             imitation = imitation + F.cross_entropy(scores, self._best_group(now, effects, mask, batch.target))
             mask = (mask + _sampled(scores)).clamp(max=1)
-        after, weight = self.task_loss(self.head(mixed(mask)), batch.target), self.config.discount**plan.rollout
+        after = self.task_loss(self.head(mixed(mask)), batch.target)
+        weight = self.config.discount**plan.rollout
         return {
             "task": (before + weight * after) / (1 + weight),
             "concept": self.config.concept_weight * self.columns.loss(logits, batch.concepts, batch.known),

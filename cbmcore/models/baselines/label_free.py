@@ -70,7 +70,8 @@ class LabelFree(PhraseModel):
         weights = nn.Parameter(torch.randn_like(self.projection) * 0.01 / sizes[0] ** 0.5)
         optimiser = torch.optim.Adam([weights], 1e-3)
         kept = cosines.topk(min(5, len(cosines)), 0).values.mean(0) > self.config.clip_cutoff
-        best, best_scores = weights.detach().clone(), torch.full_like(self.centre, -1)
+        best = weights.detach().clone()
+        best_scores = torch.full_like(self.centre, -1)
         for step in range(self.config.projection_steps):
             rows = torch.randperm(len(inputs))[:_PROJECTION_ROWS] if len(inputs) > _PROJECTION_ROWS else slice(None)
             optimiser.zero_grad()
@@ -80,7 +81,8 @@ class LabelFree(PhraseModel):
                 scores = cubed_cosine(val_inputs @ weights.detach(), val_cosines)
                 if not scores[kept].mean() > best_scores[kept].mean():
                     break
-                best, best_scores = weights.detach().clone(), scores
+                best = weights.detach().clone()
+                best_scores = scores
         kept &= best_scores > self.config.projection_cutoff
         if not kept.any():
             raise UserError("No phrase passed the filters. Lower model.clip_cutoff or model.projection_cutoff.")

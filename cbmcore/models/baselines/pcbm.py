@@ -17,7 +17,8 @@ from cbmcore.models.parts.heads import attribute
 from cbmcore.models.parts.summed import Summed, SummingModel
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
 
-_SVM_STEPS, _NEWTON_STEPS = 300, 25
+_SVM_STEPS = 300
+_NEWTON_STEPS = 25
 
 
 class PcbmConfig(ModelConfig):
@@ -37,7 +38,8 @@ def linear_svms(points: Tensor, signs: Tensor, c: float) -> tuple[Tensor, Tensor
 
     Accelerated projected gradient on the dual. Each machine's points are centred, and b is the weight of a constant.
     """
-    origin, used = points.mean(0), signs.abs()
+    origin = points.mean(0)
+    used = signs.abs()
     points = points - origin
     centres = used @ points / used.sum(1, keepdim=True).clamp(min=1)
 
@@ -55,7 +57,8 @@ def linear_svms(points: Tensor, signs: Tensor, c: float) -> tuple[Tensor, Tensor
     for step in range(_SVM_STEPS):
         PULSE.beat()
         weights, biases = planes(ahead)
-        before, alpha = alpha, (ahead + rate * (1 - signs * torch.addmm(biases, weights, points.T))).clamp(0, c)
+        before = alpha
+        alpha = (ahead + rate * (1 - signs * torch.addmm(biases, weights, points.T))).clamp(0, c)
         ahead = torch.lerp(alpha, before, -step / (step + 3))
     weights, biases = planes(alpha)
     return weights, biases[:, 0] - weights @ origin
@@ -64,10 +67,12 @@ def linear_svms(points: Tensor, signs: Tensor, c: float) -> tuple[Tensor, Tensor
 def platt_scaling(scores: Tensor, truth: Tensor, known: Tensor) -> Tensor:
     """[2, D] the slope and intercept that make logits of scores [N, D]. Platt's soft targets keep them finite."""
     weight = known.float()
-    positives, negatives = (truth * weight).sum(0), ((1 - truth) * weight).sum(0)
+    positives = (truth * weight).sum(0)
+    negatives = ((1 - truth) * weight).sum(0)
     target = torch.where(truth > 0.5, (positives + 1) / (positives + 2), 1 / (negatives + 2))
     inputs = torch.stack([scores, torch.ones_like(scores)])
-    fit, ridge = scores.new_zeros(2, 1, scores.shape[1]), 1e-3 * torch.eye(2, device=scores.device)
+    fit = scores.new_zeros(2, 1, scores.shape[1])
+    ridge = 1e-3 * torch.eye(2, device=scores.device)
     for _ in range(_NEWTON_STEPS):
         p = (fit * inputs).sum(0).sigmoid()
         gradient = (inputs * (p - target) * weight).sum(1)
@@ -121,7 +126,8 @@ class Pcbm(ConceptModel, SummingModel):
         is_used = signs.any(0)
         weights, biases = linear_svms(points[shuffled[is_used]], signs[:, is_used], self.config.svm_c)
         scale = ((signs.amax(1) > 0) & (signs.amin(1) < 0)) / weights.norm(dim=1).clamp(min=1e-9)
-        self.normals, self.offsets = weights * scale[:, None], biases * scale
+        self.normals = weights * scale[:, None]
+        self.offsets = biases * scale
         self.platt = platt_scaling(F.linear(points, self.normals, self.offsets), train.concepts, train.known)
 
     def encode(self, features: Tensor) -> Tensor:

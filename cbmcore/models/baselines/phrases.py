@@ -42,7 +42,8 @@ class PhrasesConfig(ModelConfig):
                 f"model.similarities must hold cosines in {len(dataset):,} rows, one a sample. "
                 f"It has the shape {given.shape} and values up to {np.abs(given).max():.3g}."
             )
-        if (names := self.side_names()) and len(names) != given.shape[1]:
+        names = self.side_names()
+        if names and len(names) != given.shape[1]:
             raise UserError(f"model.phrases has {len(names)} phrases, and model.similarities {given.shape[1]} columns.")
         return given
 

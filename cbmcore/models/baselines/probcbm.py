@@ -17,7 +17,9 @@ from cbmcore.models.parts.heads import attribute
 from cbmcore.models.parts.summed import Summed, SummingModel
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, Phase, Problem, Step, register_model
 
-_FIRST_LOG_VARIANCE, _MOST_LOG_VARIANCE, _FIRST_SCALE = -4.0, 10.0, 5.0
+_FIRST_LOG_VARIANCE = -4.0
+_MOST_LOG_VARIANCE = 10.0
+_FIRST_SCALE = 5.0
 
 
 class ProbCbmConfig(EncoderConfig):
@@ -57,7 +59,8 @@ class ProbCbm(ConceptModel, SummingModel):
 
     def __init__(self, config: ProbCbmConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        width, size = self.columns.width, config.embedding_size
+        width = self.columns.width
+        size = config.embedding_size
         self.encoder = config.encoder(problem.features, width * size).append(nn.ReLU())
         self.maps = nn.Parameter(torch.randn(width, size, 3 * size) / math.sqrt(3 * size))
         self.map_biases = nn.Parameter(torch.zeros(width, 1, 3 * size))
@@ -124,7 +127,8 @@ class ProbCbm(ConceptModel, SummingModel):
     def sampled_probabilities(self, state: Tensor, noise: Tensor) -> Tensor:
         """[B, D]. Expanding ‖μ − anchor + σ ε‖² gives matrix products, and no tensor of all samples."""
         mean, log_variance = (moment.transpose(0, 1) for moment in self._gaussian(state))  # [D, B, E]
-        noise, deviation = noise.permute(1, 2, 0), (log_variance / 2).exp()
+        noise = noise.permute(1, 2, 0)
+        deviation = (log_variance / 2).exp()
         gaps = mean - F.normalize(self.anchors, dim=2)[:, :, None]
         squares = gaps.square().sum(3, keepdim=True) + 2 * (gaps * deviation) @ noise
         to_absent, to_present = (squares + deviation.square() @ noise.square()).clamp(min=1e-10).sqrt()

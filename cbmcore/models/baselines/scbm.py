@@ -108,7 +108,8 @@ class Scbm(SampledModel):
 
     def gaussian(self, state: Tensor) -> tuple[Tensor, Tensor]:
         """μ [B, D] and L [B or 1, D, D]."""
-        width, entries = self.columns.width, self.entries[None]
+        width = self.columns.width
+        entries = self.entries[None]
         if self.from_features is not None:
             # The authors scale this layer's initial weights by 0.01. Scaling its input starts the same, and also
             # keeps Σ well conditioned at the learning rates that frozen features need.
@@ -159,7 +160,8 @@ class Scbm(SampledModel):
         fixed = turn.gather(1, order)[:, None] < torch.tensor(ks, device=turn.device)[:, None]  # [B, ks, D]
         sorted_mean = mean.gather(1, order)[:, None]
         sorted_sign = (2 * values - 1).gather(1, order)[:, None]
-        inverse, white = _inverse(sorted_factor).float(), torch.zeros_like(fixed, dtype=mean.dtype)
+        inverse = _inverse(sorted_factor).float()
+        white = torch.zeros_like(fixed, dtype=mean.dtype)
         for start in range(0, len(ks), _STEPS_AT_ONCE):  # Early steps fix few columns, and need only those.
             steps = slice(start, start + _STEPS_AT_ONCE)
             leading = slice(max(int(fixed[:, steps].sum(2).max()), 1))
@@ -210,7 +212,8 @@ class Scbm(SampledModel):
         """Each step takes the noise of its newly fixed columns out of the samples."""
         means, factor, fixed = self.conditionals(state, values, turn, ks)
         counts = fixed.sum(2)
-        fewest, most = counts.amin(0).tolist(), counts.amax(0).tolist()
+        fewest = counts.amin(0).tolist()
+        most = counts.amax(0).tolist()
         newly = torch.diff(fixed, dim=1, prepend=torch.zeros_like(fixed[:, :1])).float()
         columns = factor.mT.contiguous()
         noise = self.normal @ columns - self.thresholds

@@ -118,7 +118,8 @@ class BackboneConfig(Section):
             reads = ["images", "text"]
         else:
             reads = ["features" if self.name in FOR_VECTORS else "images"]
-        if (kind := kind_of(inputs)) not in reads:
+        kind = kind_of(inputs)
+        if kind not in reads:
             shown = "feature columns" if kind == "features" else kind
             raise UserError(f"backbone.name={self.name} can't read {shown}. Choose from: {_CHOICES[kind]}.")
         hub_encoder_for(self, inputs)

@@ -72,7 +72,8 @@ class Logits(Bottleneck):
             ranked = mean.sort(0).values
             self.absent, self.present = (ranked[round(q * (len(ranked) - 1))].clone() for q in (0.05, 0.95))
             return
-        is_absent, is_present = batch.known & (batch.concepts == 0), batch.known & (batch.concepts == 1)
+        is_absent = batch.known & (batch.concepts == 0)
+        is_present = batch.known & (batch.concepts == 1)
         absent = (mean * is_absent).sum(0) / is_absent.sum(0)
         present = (mean * is_present).sum(0) / is_present.sum(0)
         # A value never seen in training has no mean. It gets the mirror image of the other value's.
@@ -105,7 +106,9 @@ class Minimal(Bottleneck):
 
     def __init__(self, columns: Columns, scale: float, weight: float, softmax: bool) -> None:
         super().__init__()
-        self.scale, self.weight, self.softmax = scale, weight, softmax
+        self.scale = scale
+        self.weight = weight
+        self.softmax = softmax
         self.log_slope = nn.Parameter(torch.where(columns.continuous, 1 / scale, 1.0).log())
         self.bias = nn.Parameter(torch.zeros(columns.width))
 

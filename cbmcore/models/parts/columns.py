@@ -59,7 +59,8 @@ class Columns(nn.Module):
         self.weighted = weighted if balance else "none"
         if balance:
             columns, known = self.encode(values)
-            positives, negatives = columns.sum(0), known.sum(0) - columns.sum(0)
+            positives = columns.sum(0)
+            negatives = known.sum(0) - columns.sum(0)
             self.positive_weight = torch.where((positives > 0) & (negatives > 0), negatives / positives, 1)
 
     def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +73,8 @@ class Columns(nn.Module):
     def prior_logits(self, truth: Tensor, known: Tensor) -> Tensor:
         """[D] the constant logits with the least loss. An encoder's bias starts there: on centred features, a rare
         concept's would need thousands of steps to arrive."""
-        positives, negatives = (truth * known).sum(0), ((1 - truth) * known).sum(0)
+        positives = (truth * known).sum(0)
+        negatives = ((1 - truth) * known).sum(0)
         return torch.where(self.continuous, 0, ((positives + 1) / (negatives + 1)).log())
 
     def decode(self, probabilities: Tensor) -> Tensor:

@@ -121,7 +121,8 @@ def _transformers(name: str) -> Iterator[Any]:
     except ImportError:
         raise UserError(f"{name} needs transformers. In cbmsweep's folder, run: pip install '.[hf]'") from None
     logging = transformers.utils.logging
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity = logging.get_verbosity()
+    had_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
@@ -171,7 +172,8 @@ def _facts(name: str, reads: Literal["images", "text"]) -> dict[str, Any]:
             if model.main_input_name not in ("pixel_values", "input_ids") or (main_input != reads and not is_tower):
                 other = "sentence-transformers/all-MiniLM-L6-v2" if reads == "text" else "facebook/dinov2-small"
                 raise UserError(f"{name} is no encoder of {reads}, which the data holds. Try {PREFIX}{other}.")
-            if lacking := [key for key in missing if not key.startswith("pooler.")]:
+            lacking = [key for key in missing if not key.startswith("pooler.")]
+            if lacking:
                 raise UserError(f"{name} lacks {len(lacking)} of its network's weights, such as {lacking[0]}.")
             parameters = sum(parameter.numel() for parameter in model.parameters())
             encoder = HubEncoder(reads, config, "first" if missing else "own", identity(name), parameters)
@@ -189,7 +191,8 @@ def _text_facts(transformers: Any, folder: Path, encoder: HubEncoder) -> tuple[H
     from tokenizers import normalizers
 
     tokeniser = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    backend, settings = tokeniser.backend_tokenizer, _json(folder / "sentence_bert_config.json")
+    backend = tokeniser.backend_tokenizer
+    settings = _json(folder / "sentence_bert_config.json")
     if settings.get("do_lower_case"):
         backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
     limits = [
@@ -212,8 +215,10 @@ def _text_facts(transformers: Any, folder: Path, encoder: HubEncoder) -> tuple[H
 
 
 def _image_facts(name: str, processor: Any) -> dict[str, Any]:
-    size, crop = dict(processor.size), getattr(processor, "crop_size", None)
-    fit: Fit = "crop" if (edge := size.get("shortest_edge")) else "stretch"
+    size = dict(processor.size)
+    crop = getattr(processor, "crop_size", None)
+    edge = size.get("shortest_edge")
+    fit: Fit = "crop" if edge else "stretch"
     resized = seen = (edge, edge) if edge else (size["height"], size["width"])
     if getattr(processor, "do_center_crop", False) and crop:
         seen = dict(crop)["height"], dict(crop)["width"]
@@ -270,7 +275,9 @@ class Pooled(nn.Module):
         super().__init__()
         if load_weights and identity(name) != encoder.identity:
             raise UserError(f"The files of {name} are no longer those that this run was trained with.")
-        self.reads, self.pooling, self._prompt_tokens = encoder.reads, encoder.pooling, encoder.prompt_tokens
+        self.reads = encoder.reads
+        self.pooling = encoder.pooling
+        self._prompt_tokens = encoder.prompt_tokens
         with _transformers(name) as transformers:
             folder = _folder(name) if load_weights else None
             model, _ = _model(transformers, encoder.config, folder)

@@ -10,8 +10,11 @@ def parse_nesting(label: str, concepts: int) -> tuple[int, ...]:
     if label == "auto":
         first = next(first for first, above in ((8, 40), (4, 12), (2, 4), (1, 0)) if concepts > above)
         label = f"geometric:{first}:2"
-    if rule := re.fullmatch(r"geometric:([1-9]\d*):(\d+\.?\d*)", label):
-        size, ratio, found = float(rule[1]), float(rule[2]), {concepts}
+    rule = re.fullmatch(r"geometric:([1-9]\d*):(\d+\.?\d*)", label)
+    if rule:
+        size = float(rule[1])
+        ratio = float(rule[2])
+        found = {concepts}
         if ratio < 1.01:
             raise UserError(f"model.nesting={label}: the ratio must be above 1.")
         while size < concepts:
@@ -31,7 +34,8 @@ def parse_level_weights(label: str, levels: tuple[int, ...]) -> list[float]:
     """`uniform`; `power:P` for size^P, scaled to a mean of 1; or one weight a level, as `2-1-1`."""
     if label == "uniform":
         return [1.0] * len(levels)
-    if power := re.fullmatch(r"power:(-?\d+\.?\d*)", label):
+    power = re.fullmatch(r"power:(-?\d+\.?\d*)", label)
+    if power:
         raw = [level ** float(power[1]) for level in levels]
         return [weight * len(raw) / sum(raw) for weight in raw]
     if not re.fullmatch(r"(\d+\.?\d*-)*\d+\.?\d*", label) or label.count("-") != len(levels) - 1:

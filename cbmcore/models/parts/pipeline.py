@@ -61,7 +61,8 @@ def check_texts(backbone: BackboneConfig, inputs: Inputs) -> list[str]:
     if not isinstance(inputs, Texts):
         return []
     tokeniser = Pipeline.of(backbone, inputs).tokeniser()
-    survey, notes = tokeniser.survey(inputs), []
+    survey = tokeniser.survey(inputs)
+    notes = []
     unread = f"{len(survey.unread):,} of {len(inputs):,} texts become mostly [UNK], the token for unknown letters"
     if len(survey.unread) > _MOST_UNREAD * len(inputs):
         raise UserError(
@@ -104,7 +105,8 @@ def _usual_preprocessing(backbone: BackboneConfig, rendered_side: int | None) ->
         return usual.with_height(backbone.image_size or usual.size[0])
     if backbone.family == "own":
         registered = BACKBONES[backbone.name]
-        side, statistics = backbone.image_size or registered.image_size, (registered.mean, registered.std)
+        side = backbone.image_size or registered.image_size
+        statistics = (registered.mean, registered.std)
     else:
         side = backbone.image_size or (224 if backbone.name == "two_conv" else rendered_side or 64)
         statistics = IMAGENET

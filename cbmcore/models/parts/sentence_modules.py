@@ -41,11 +41,13 @@ def _module_class(kind: str) -> Any:
 
 def read_specs(folder: Path) -> list[ModuleSpec]:
     """A model without a list of modules gets the mean over its tokens."""
-    if not (listing := folder / "modules.json").is_file():
+    listing = folder / "modules.json"
+    if not listing.is_file():
         return [pooling_spec("mean")]
     specs = []
     for module in json.loads(listing.read_text("utf-8"))[1:]:
-        kind, path = module["type"].rpartition(".")[2], module["path"]
+        kind = module["type"].rpartition(".")[2]
+        path = module["path"]
         module_class = _module_class(kind)
         has_config = (folder / path / module_class.config_file_name).is_file()
         config = module_class.load_config(str(folder), subfolder=path, local_files_only=True) if has_config else {}
@@ -62,7 +64,8 @@ def build_modules(specs: list[ModuleSpec], folder: Path | None) -> nn.Sequential
             config["activation_function"] = getattr(nn, config["activation_function"].rpartition(".")[2])()
         module = _module_class(spec["kind"])(**config)
         if folder and module.state_dict():
-            if not (file := folder / spec["path"] / WEIGHTS_FILE).is_file():
+            file = folder / spec["path"] / WEIGHTS_FILE
+            if not file.is_file():
                 raise UserError(f"{file} is missing. Other weight files are pickles, which are never loaded.")
             module.load_state_dict(safetensors.torch.load_file(file))
         modules.append(module)

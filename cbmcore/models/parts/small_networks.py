@@ -43,7 +43,8 @@ class _Residual(nn.Module):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.stride, self.padding = outputs // inputs, (outputs - inputs) // 2
+        self.stride = outputs // inputs
+        self.padding = (outputs - inputs) // 2
         self.body = nn.Sequential(_convolution(inputs, outputs, self.stride), nn.ReLU(), _convolution(outputs, outputs))
 
     def forward(self, images: Tensor) -> Tensor:

@@ -52,7 +52,8 @@ class Summed(NamedTuple):
         rows = order[..., None] * size + torch.arange(size, device=order.device)
         counts = step.new_zeros(len(step), steps + 1).scatter_add_(1, step, torch.full_like(step, size))
         counts = counts.expand(batch, -1).flatten()
-        table, starts = self.weight.flatten(0, 1).contiguous(), counts.cumsum(0) - counts
+        table = self.weight.flatten(0, 1).contiguous()
+        starts = counts.cumsum(0) - counts
         sums = F.embedding_bag(rows.flatten(), table, starts, mode="sum", per_sample_weights=changes.flatten())
         return sums.view(batch, steps + 1, -1)[:, :steps]
 

@@ -111,5 +111,6 @@ def _require_loaded(name: str, weights: str, model: nn.Module, second: nn.Module
     """Without a classifier, timm leaves the layers that a file lacks at random. Two such models then differ."""
     tensors = second.state_dict()
     differing = [key for key, tensor in model.state_dict().items() if not torch.equal(tensor, tensors[key])]
-    if missing := [key for key in differing if not key.startswith(("fc.", "AuxLogits."))]:
+    missing = [key for key in differing if not key.startswith(("fc.", "AuxLogits."))]
+    if missing:
         raise UserError(f"backbone.weights={weights} doesn't fit {name}: it lacks {some(missing, 3)}.")

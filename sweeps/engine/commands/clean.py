@@ -41,7 +41,8 @@ def clean(location: str, delete: bool) -> None:
         for store in stores:
             _show(store)
         sizes = [sum(files.values()) for store in stores for files in store.files.values()]
-        amount, refusals = f"{len(sizes)} run(s), {_megabytes(sum(sizes))}", " ".join(s.refusal for s in stores).strip()
+        amount = f"{len(sizes)} run(s), {_megabytes(sum(sizes))}"
+        refusals = " ".join(s.refusal for s in stores).strip()
         if not sizes:
             say("Every stored run is in its study.")
         elif not delete:
@@ -57,12 +58,15 @@ def clean(location: str, delete: bool) -> None:
 
 
 def _retired_runs(folder: Folder) -> _Retired:
-    records, pending, committed = read_records(folder), pending_records(folder), set(folder.run_ids())
+    records = read_records(folder)
+    pending = pending_records(folder)
+    committed = set(folder.run_ids())
     listed = {entry.run_id for record in (*records, *pending) for entry in record.entries}
     files: dict[str, dict[str, int]] = defaultdict(dict)
     for subfolder in RUN_FOLDERS:
         for info in folder.listing(subfolder):
-            if (found := _RUN_FILE.fullmatch(info.base_name)) and found[1] not in listed:
+            found = _RUN_FILE.fullmatch(info.base_name)
+            if found and found[1] not in listed:
                 files[found[1]][f"{subfolder}/{info.base_name}"] = info.size
     rows = {}
     for run_id in committed & files.keys():
@@ -74,7 +78,8 @@ def _retired_runs(folder: Folder) -> _Retired:
 
 def _refusal(records: list[StudyRecord], pending: list[StudyRecord], committed: set[str]) -> str:
     ended = dict.fromkeys(committed, "done")
-    if unfinished := [*pending, *(record for record in records if record.pending_by_arm(ended))]:
+    unfinished = [*pending, *(record for record in records if record.pending_by_arm(ended))]
+    if unfinished:
         return f"The study {unfinished[0].name} is unfinished. Run it to its end, and then clean."
     for record in records:
         if not any(entry.labels.role == "replicate" and entry.status == "done" for entry in record.entries):

@@ -53,7 +53,8 @@ def _mlflow_store(folder: Path) -> str:
 
 def callbacks(plan: Plan, folder: Path) -> list[Any]:
     """Call this once Ray has started."""
-    options, study = plan.options, plan.file.name
+    options = plan.options
+    study = plan.file.name
     found = list(options.callbacks)
     if options.dashboard:
         from sweeps.engine.ray_backend.viewers import NamedTasks, TensorBoard

@@ -57,7 +57,8 @@ class _Evaluator:
     """Brings the runs of one store up to date."""
 
     def __init__(self, store: Store, asked: _Asked) -> None:
-        self._store, self._asked = store, asked
+        self._store = store
+        self._asked = asked
         reader = Reader(tables=[])
         reader.add(store)
         self._results = reader.results()
@@ -80,10 +81,12 @@ class _Evaluator:
                     write_record(self._store, self._updated(record))
 
     def _evaluate(self, run_id: str, arm: str) -> bool:
-        row, entry = self._store.row(run_id), self._entries[run_id][0]
+        row = self._store.row(run_id)
+        entry = self._entries[run_id][0]
         if row is None:
             return False
-        source, stored = Stored(self._store, row | entry.fresh_columns), StoredRun.of(row)
+        source = Stored(self._store, row | entry.fresh_columns)
+        stored = StoredRun.of(row)
         config = source.run_config()
         if self._asked.code.key_of_config(config) != row["code"]:
             say(f"{arm} {run_id} is skipped: your code has changed since it was trained. Run the study again.")
@@ -109,14 +112,16 @@ class _Evaluator:
         return is_evaluated
 
     def _requests_for(self, source: Stored, config: RunConfig, run_id: str) -> dict[str, PartRequest]:
-        entries, asked = self._entries[run_id], self._asked
+        entries = self._entries[run_id]
+        asked = self._asked
         keys = {name: key for entry in entries for name, key in entry.parts.items()}
         parts = {}
         for name, key in keys.items():
             with suppress(UserError):  # A metric from a file that wasn't given stays as it is.
                 parts[name] = find_part(name), key.repeats or 1
         parts |= {part.name: (part, asked.repeats) for part in asked.parts}
-        costs, names = read_costs(entries[0].config.get("eval.costs", "")), max(key.names for key in keys.values())
+        costs = read_costs(entries[0].config.get("eval.costs", ""))
+        names = max(key.names for key in keys.values())
         requester = Requester(config.model_type, asked.code, costs, names)
         if any(part.reads_people for part, _ in parts.values()):
             requester = replace(requester, people=source.dataset(asked.data).people_key)
@@ -127,7 +132,8 @@ class _Evaluator:
         }
 
     def _updated(self, record: StudyRecord) -> StudyRecord:
-        entries, added = [], dict(record.added_parts)
+        entries = []
+        added = dict(record.added_parts)
         for entry in record.entries:
             if entry.run_id in self._requests:
                 keys = {name: request.state.key for name, request in self._requests[entry.run_id].items()}

@@ -40,9 +40,11 @@ def write_description(name: str, path: Path | None, values: dict[str, Any], file
         raise UserError("--write drafts a description from your own table. Give that with --data.")
     if file.suffix.lower() not in SUFFIXES:
         raise UserError(f"--write {file} must name a .yaml file.")
-    if strangers := values.keys() - {f"data.{key}" for key in DRAFT_KEYS}:
+    strangers = values.keys() - {f"data.{key}" for key in DRAFT_KEYS}
+    if strangers:
         raise UserError(f"--set {min(strangers)} has no effect on a draft. Edit the draft instead.")
-    encoding, decimal = values.get("data.encoding", "utf-8-sig"), values.get("data.decimal", "auto")
+    encoding = values.get("data.encoding", "utf-8-sig")
+    decimal = values.get("data.decimal", "auto")
     text = draft(path, file.parent, values.get("data.target"), encoding, decimal)
     Output(overwrite, [path]).write_file(file, text.encode())
     say(f"{text}\nWrote {file}. Next: cbmsweep describe --data {shlex.quote(str(file))}")
@@ -53,11 +55,13 @@ def write_contact_sheet(name: str, path: Path | None, values: dict[str, Any], fi
         raise UserError(f"--sheet {file} must name a .png file.")
     data = {key: value for key, value in values.items() if not key.startswith("backbone.")}
     _check_keys(data, "backbone.*")
-    inputs = (dataset := api.load(name, path, **data)).inputs
+    dataset = api.load(name, path, **data)
+    inputs = dataset.inputs
     if not isinstance(inputs, ImageFiles | ImageArray):
         raise UserError("--sheet draws images, and this data has none.")
     backbone = BackboneConfig.parse(within(values, "backbone")).resolve(inputs)
-    contact_sheet(dataset, preprocessing_for(backbone, inputs)).save(picture := io.BytesIO(), "PNG")
+    picture = io.BytesIO()
+    contact_sheet(dataset, preprocessing_for(backbone, inputs)).save(picture, "PNG")
     images = inputs.paths() if isinstance(inputs, ImageFiles) else []
     Output(overwrite, [*_files_behind(path, values), *images]).write_file(file, picture.getvalue())
     say(f"Wrote {file}: what {backbone.name} sees of the training images.")

@@ -21,7 +21,9 @@ from sweeps.engine.commands.display import say, show_table
 
 _TABLES = (".csv", ".tsv", ".txt", ".xlsx", ".parquet", ".json", ".jsonl", ".gz")
 _FILE_NAME = r"\w\.[A-Za-z]\w{0,7}$|^\S*[/\\]\S*$"
-_SHOWN, _IN_A_CELL, _UNFAMILIAR = 10, 5, "unfamiliar"
+_SHOWN = 10
+_IN_A_CELL = 5
+_UNFAMILIAR = "unfamiliar"
 
 Row = dict[str, Any]
 Answer = tuple[Row, Prediction | UserError]
@@ -53,11 +55,16 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
         output.check(wanted.out)
     model = _with_its_warnings(folder)
     model.predict_many([], wanted.corrections)
-    if notice := out_of_reach(model.description["answers"]):
+    notice = out_of_reach(model.description["answers"])
+    if notice:
         print(f"Note: {notice}", file=sys.stderr)
-    rows, errors, seen, cut = [], 0, 0, 0
+    rows = []
+    errors = 0
+    seen = 0
+    cut = 0
     for names, result in (answer for given in inputs for answer in _answers(model, given, wanted)):
-        seen, errors = seen + 1, errors + isinstance(result, UserError)
+        seen = seen + 1
+        errors = errors + isinstance(result, UserError)
         cut += isinstance(result, Prediction) and result.is_cut
         if wanted.out:
             rows.append(_row(names, result, wanted, model))
@@ -90,7 +97,8 @@ def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
     say(_headline(names, found.prediction))
     if found.prediction.unfamiliar:
         return
-    if threshold := found.prediction.threshold:
+    threshold = found.prediction.threshold
+    if threshold:
         say(f"{threshold} This one has {found.prediction.probabilities[threshold.positive]:.1%}.")
     sides = {"For": found.supporting, "Against": found.opposing}
     if not any(sides.values()):
@@ -126,7 +134,8 @@ def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, 
         raise UserError(f"{given} looks like a file's name, but of no table ({', '.join(_TABLES)}).{as_text}")
     samples: list[Sample] = [given]
     if model.reads == "images" and os.path.isdir(given):
-        samples = list((search := ImageSearch()).below(Path(given)))
+        search = ImageSearch()
+        samples = list(search.below(Path(given)))
         for note in search.notes():
             print(f"Note: {note}", file=sys.stderr)
     for sample in samples:

@@ -92,7 +92,8 @@ class Progress:
         self._recorder.update(outcome)
 
     def _ended(self, outcome: Outcome) -> None:
-        schedule, run = self._schedule, outcome.run
+        schedule = self._schedule
+        run = outcome.run
         self._shares.pop(run.run_id, None)
         if outcome.error or not console.is_terminal:
             objective = "" if run.objectives[0] is None else f"{run.objectives[0]:.4f}"

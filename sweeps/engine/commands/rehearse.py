@@ -31,7 +31,9 @@ from sweeps.engine.scheduling.recorder import recording
 from sweeps.engine.scheduling.rehearsals import shape_keys, shape_of
 from sweeps.engine.scheduling.schedule import Schedule
 
-_CLASSES, _SAMPLES_A_CLASS, _EPOCHS = 3, 3, 2
+_CLASSES = 3
+_SAMPLES_A_CLASS = 3
+_EPOCHS = 2
 
 
 def rehearse_study(plan: Plan) -> int:
@@ -42,8 +44,10 @@ def rehearse_study(plan: Plan) -> int:
         say(f"Rehearsing {schedule.total} shapes of config, each on a few samples. Nothing is stored.")
         with Lease(store).held() as lease, recording(schedule, lease):
             while schedule.peek():
-                started, job = time.monotonic(), schedule.start()
-                schedule.finish(outcome := _Rehearsal(schedule, job, Path(scratch)).outcome())
+                started = time.monotonic()
+                job = schedule.start()
+                outcome = _Rehearsal(schedule, job, Path(scratch)).outcome()
+                schedule.finish(outcome)
                 place = f"[{schedule.settled}/{schedule.total}, {time.monotonic() - started:.0f} s]"
                 say(f"{place} {job.labels.arm}: {outcome.error or 'passed'}")
         failures = [f"{schedule.runs[o.run.run_id].job.labels.arm}: {o.error}" for o in schedule.outcomes if o.error]
@@ -89,7 +93,9 @@ class _Rehearsal:
     """One job's way through its steps. `step` is the one that is under way."""
 
     def __init__(self, schedule: Schedule, job: Job, scratch: Path) -> None:
-        self._schedule, self._job, self._scratch = schedule, job.dispatched(report_seconds=0), scratch
+        self._schedule = schedule
+        self._job = job.dispatched(report_seconds=0)
+        self._scratch = scratch
         self.step = "evaluation" if job.trained_as else "the first steps and their checkpoint"
 
     def outcome(self) -> Outcome:
@@ -120,11 +126,13 @@ class _Rehearsal:
         return execute(self._job, follow)
 
     def _export_and_predict(self) -> None:
-        job, store = self._job, self._schedule.store
+        job = self._job
+        store = self._schedule.store
         row = store.row(job.run_id)
         assert row is not None
         if not job.facts.not_applicable:
-            stored, folder = Stored(store, row), self._scratch / "export"
+            stored = Stored(store, row)
+            folder = self._scratch / "export"
             cut_to_budget(stored.weights(), None, 0.9, stored.provenance()).write(folder, overwrite=True)
             Predictor(folder).predict(self._first_sample(self._schedule.plan.opened(job)[1]))
         if all(run.job.trained_as != job.run_id for run in self._schedule.runs.values()):
@@ -136,7 +144,8 @@ class _Rehearsal:
         inputs = dataset.inputs.take(np.arange(1))
         if isinstance(inputs, ImageArray):
             (pixels,) = inputs.read(inputs.rows)
-            Image.fromarray(pixels[0]).save(file := self._scratch / "sample.png")
+            file = self._scratch / "sample.png"
+            Image.fromarray(pixels[0]).save(file)
             return file
         return inputs.samples()[0] if isinstance(inputs, ImageFiles) else inputs.values[0]
 

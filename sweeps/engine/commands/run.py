@@ -50,7 +50,8 @@ def sweep(file: StudyFile, options: Options) -> SweepResult:
 
 
 def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
-    limits, out = Limits(options), cluster.lasting_location(options.out or f"results/{file.name}")
+    limits = Limits(options)
+    out = cluster.lasting_location(options.out or f"results/{file.name}")
     store = Store(out)
     if options.rehearse and not options.dry_run:
         plan = Plan(file, _choose_preset(file, options, cluster.local_capacity()), options, "")
@@ -70,7 +71,8 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
 
     preset = _choose_preset(file, options, capacity)
     if preset == "smoke" and _holds_real_results(store):
-        store = Store(out := store.below("smoke").location)
+        out = store.below("smoke").location
+        store = Store(out)
         say(f"Note: A smoke test never takes the place of real results, so this one goes to {store}.")
     plan = Plan(file, preset, options, store.location, on_gpus=capacity.gpus > 0)
     _show_notes(plan)
@@ -91,7 +93,8 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
         say(f"Note: {note}")
     for line in departure_notes(schedule):
         say(line)
-    has_work, stop_reason = schedule.peek() is not None, None
+    has_work = schedule.peek() is not None
+    stop_reason = None
     if has_work:  # Before the record is replaced, so that a refusal leaves the report as it was.
         _prepare(schedule, at_once, capacity, on_cluster=address is not None)
     with recording(schedule, lease) as recorder:
@@ -123,11 +126,14 @@ def _full_size(options: Options, on_cluster: bool) -> Capacity | None:
 
 def _choose_preset(file: StudyFile, options: Options, capacity: Capacity) -> str:
     if options.preset:
-        preset, reason = options.preset, ""
+        preset = options.preset
+        reason = ""
     elif capacity.gpus:
-        preset, reason = "paper", " (the cluster has or can start GPUs)"
+        preset = "paper"
+        reason = " (the cluster has or can start GPUs)"
     else:
-        preset, reason = "quick", " (no GPUs were found)"
+        preset = "quick"
+        reason = " (no GPUs were found)"
     say(f"{file.name}: preset {preset}{reason}, on {capacity}.")
     return preset
 
@@ -148,7 +154,8 @@ def _show_notes(plan: Plan) -> None:
 
 def _largest_seen(fixed: Capacity | None, is_local: bool) -> Callable[[], Capacity]:
     """A fixed cluster may gain nodes. One that it loses may come back, so runs wait for it instead of being refused."""
-    seen, counted = fixed or cluster.live_capacity(), time.monotonic()
+    seen = fixed or cluster.live_capacity()
+    counted = time.monotonic()
 
     def current() -> Capacity:
         nonlocal seen, counted
@@ -163,7 +170,8 @@ def _largest_seen(fixed: Capacity | None, is_local: bool) -> Callable[[], Capaci
 
 
 def _prepare(schedule: Schedule, at_once: int, capacity: Capacity, on_cluster: bool) -> None:
-    plan, store = schedule.plan, schedule.store
+    plan = schedule.plan
+    store = schedule.store
     jobs = [upcoming.job for upcoming in schedule.upcoming()]
     trials, replicates = schedule.most_pending_runs()
     kept = {"all": replicates + trials, "replicates": replicates, "none": 0}[plan.options.keep]

@@ -27,7 +27,8 @@ _FILES = ("scores.csv", "predictions.csv", "subgroups.csv", "risks.png")
 
 
 def score_model(folder: Path, data: Path, keys: dict[str, Any], out: Path | None, overwrite: bool) -> None:
-    if strangers := [key for key in keys if not key.startswith("data.")]:
+    strangers = [key for key in keys if not key.startswith("data.")]
+    if strangers:
         raise UserError(f"--set {strangers[0]} has no effect here. This command takes data.* keys.")
     output = Output(overwrite, [data, *files_of_export(folder)])
     for name in _FILES if out else ():
@@ -55,7 +56,8 @@ def score_model(folder: Path, data: Path, keys: dict[str, Any], out: Path | None
 
 
 def _show_scores(model: Predictor, found: OutsideScores, figures: dict[str, Figure]) -> None:
-    own, own_samples = stored_figures(model.description), model.description["test_scores"].get("samples", 0)
+    own = stored_figures(model.description)
+    own_samples = model.description["test_scores"].get("samples", 0)
     rows = [
         (title, *(of[name].text(name) if name in of else "n/a" for of in (figures, own)))
         for name, title in SCORE_TITLES.items()
@@ -75,14 +77,18 @@ def _show_subgroups(found: OutsideScores) -> None:
 
 
 def _sentences(model: Predictor, found: OutsideScores) -> list[str]:
-    seen, top, sentences = found.seen, len(found.seen.order), []
-    if rule := seen.rule():
+    seen = found.seen
+    top = len(found.seen.order)
+    sentences = []
+    rule = seen.rule()
+    if rule:
         misses, alarms = (found.scored.values[name, top] for name in ("misses", "false_alarms"))
         sentences.append(
             f"At its threshold, a risk of {100 * rule.threshold_risk:.3g}%, it misses {misses:.0f} "
             f"“{seen.dataset.target.values[rule.positive]}”, with {alarms:.0f} false alarms."
         )
-    if by_class := unfamiliar_by_class(found):
+    by_class = unfamiliar_by_class(found)
+    if by_class:
         counts = some((f"{count:,} of {rows:,} “{name}”" for name, (count, rows) in by_class.items()), 20)
         sentences.append(
             f"It gives no class to {found.is_unfamiliar.sum():,} unfamiliar rows, which count as wrong: {counts}."
@@ -94,15 +100,18 @@ def _sentences(model: Predictor, found: OutsideScores) -> list[str]:
     if found.answers:
         assert found.scored.groups is not None
         sentences.append(answers_verdict(found.answers, found.scored.groups))
-    if 0 < (known := seen.dataset.known_on_test) < 0.995:
+    known = seen.dataset.known_on_test
+    if 0 < known < 0.995:
         sentences.append(f"Only known concepts are corrected: {known:.0%} of them.")
     return sentences
 
 
 def _comparison(found: OutsideScores, column: str) -> str:
-    scored, top = found.scored, len(found.seen.order)
+    scored = found.scored
+    top = len(found.seen.order)
     assert scored.groups is not None
-    theirs, ours = scored.scores[comparator_metric(column, "auroc"), top], scored.scores["auroc", top]
+    theirs = scored.scores[comparator_metric(column, "auroc"), top]
+    ours = scored.scores["auroc", top]
     lead = with_interval((ours - theirs).mean(), SampleScores(ours - theirs, scored.groups), is_rate=False)
     return f"'{column}' has an AUROC of {theirs.mean():.1%}. The model's, less that, is {lead.text('auroc')}."
 
@@ -111,9 +120,11 @@ def answers_verdict(effect: EffectOfAnswers, groups: Array) -> str:
     """Say whether the table's concept columns helped, when they are given to the model as a person's answers."""
     change = over_seeds_and_samples([SampleScores(effect.after - effect.before, groups)])
     change = replace(change, least_variance=1 / change.groups**2)
-    low, high = change.mean - change.half_width, change.mean + change.half_width
+    low = change.mean - change.half_width
+    high = change.mean + change.half_width
     verdict = "helped" if low > 0 else "did harm" if high < 0 else "made no significant difference"
-    before, after = np.nanmean(effect.before), np.nanmean(effect.after)
+    before = np.nanmean(effect.before)
+    after = np.nanmean(effect.after)
     return (
         f"The table's answers {verdict}: on the {np.isfinite(effect.after).sum():,} rows that have any, accuracy goes "
         f"from {before:.1%} to {after:.1%}, a change of {100 * change.mean:+.1f} points ({100 * low:+.1f} to "
@@ -126,18 +137,22 @@ def _files(model: Predictor, found: OutsideScores, figures: dict[str, Figure]) -
         "scores.csv": pd.DataFrame([{"score": name} | figure._asdict() for name, figure in figures.items()]),
         "predictions.csv": _predictions(model, found),
     }
-    if subgroups := found.scored.subgroup_figures(len(found.seen.order)):
+    subgroups = found.scored.subgroup_figures(len(found.seen.order))
+    if subgroups:
         rows = [(*subgroup[:4], *(subgroup.figure or [None] * 3)) for subgroup in subgroups]
         tables["subgroups.csv"] = pd.DataFrame(rows, columns=["column", "subgroup", "score", "rows", *Figure._fields])
     files = {name: to_csv(table).encode() for name, table in tables.items()}
-    if rule := found.curves and found.seen.rule():
+    rule = found.curves and found.seen.rule()
+    if rule:
         curves = RiskCurves(found.curves, rule.threshold_risk, {"label": "the model"})
         files["risks.png"] = Plot("risks", "", "", partial(draw_risks, [curves])).files()["png"]
     return files
 
 
 def _predictions(model: Predictor, found: OutsideScores) -> pd.DataFrame:
-    seen, dataset, deployed = found.seen, found.seen.dataset, model.deployed
+    seen = found.seen
+    dataset = found.seen.dataset
+    deployed = model.deployed
     columns: dict[str, Any] = {} if dataset.row_numbers is None else {"row": dataset.row_numbers[seen.rows]}
     inputs = dataset.inputs.take(seen.rows)
     if isinstance(inputs, ImageFiles | Texts):
@@ -145,7 +160,8 @@ def _predictions(model: Predictor, found: OutsideScores) -> pd.DataFrame:
     if not seen.model.is_classifier:
         numbers = deployed.numbers(seen.output())[:, 0].cpu().numpy()
         return pd.DataFrame(columns | {"target": dataset.labels[seen.rows], "predicted": numbers})
-    names, decision = np.array(dataset.target.values, object), deployed.decision(seen.output())
+    names = np.array(dataset.target.values, object)
+    decision = deployed.decision(seen.output())
     columns["target"] = names[dataset.labels[seen.rows]]
     columns["predicted"] = np.where(found.is_unfamiliar, "unfamiliar", names[decision.labels.cpu().numpy()])
     chances = decision.probabilities.T.cpu().numpy()

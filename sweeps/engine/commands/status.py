@@ -61,7 +61,8 @@ def _ended_runs(folder: Folder, record: StudyRecord) -> tuple[dict[str, str], li
     The record may be some seconds behind, so a row is read unless the record says that its run went well.
     """
     present = set(folder.run_ids())
-    statuses, errors = {}, []
+    statuses = {}
+    errors = []
     for entry in record.entries:
         if entry.run_id in statuses or entry.run_id not in present:
             continue

@@ -41,7 +41,8 @@ def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> S
     failed = sum(outcome.status == "failed" for outcome in schedule.outcomes)
     empty = [] if stop_reason else _arms_without_result(schedule)
     result = SweepResult(schedule.store, schedule.plan.file.name, exit_status=1 if failed or empty else 0)
-    results, shown = result.results(["metrics"]), shlex.quote(without_credentials(out))
+    results = result.results(["metrics"])
+    shown = shlex.quote(without_credentials(out))
 
     say(f"\n{counts_line(counts_of(schedule))}.")
     table = winners(results)
@@ -49,7 +50,8 @@ def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> S
         show_table(list(table.columns), table.itertuples(index=False))
     for notice in results.notices:
         say(f"Note: {notice}")
-    if lacking := [run.lacking_parts for run in schedule.runs.values() if run.lacking_parts]:
+    lacking = [run.lacking_parts for run in schedule.runs.values() if run.lacking_parts]
+    if lacking:
         parts = dict.fromkeys(part for missing in lacking for part in missing)
         say(
             f"Note: {len(lacking)} run(s) kept no weights, so they can't be given or brought up to date: {some(parts)}."
@@ -75,7 +77,8 @@ def _say_the_answer(results: "StoredResults", out: str) -> None:
         say("\n".join(["", answer.verdict, *answer.sentences(), ""]))
         scores = answer.scores()
         show_table(list(scores.columns), scores.itertuples(index=False))
-        if command := answer.export_command(out):
+        command = answer.export_command(out)
+        if command:
             say(f"To export it: {command}")
 
 

@@ -14,7 +14,9 @@ from sweeps.engine.planning.job import Job
 @contextmanager
 def heartbeat(job: Job) -> Iterator[None]:
     """Rewrite a small file in the store at intervals, but only while the work advances. A short run writes none."""
-    store, name, stop = Store(job.out), heartbeat_file(job.run_id), threading.Event()
+    store = Store(job.out)
+    name = heartbeat_file(job.run_id)
+    stop = threading.Event()
 
     def beat() -> None:
         seen = PULSE.count

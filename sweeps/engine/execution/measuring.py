@@ -49,7 +49,8 @@ def measure(
     evaluation: Evaluation, role: str, requests: Mapping[str, PartRequest], owners: Mapping[str, str] | None = None
 ) -> Measured:
     """Every part is computed on the run's last split, and on validation if it asks for that."""
-    splits, results = splits_of(role), []
+    splits = splits_of(role)
+    results = []
     for name, request in requests.items():
         for split in splits if request.state.on_validation else splits[-1:]:
             results.append(evaluation.measure(find_part(name), split, request.state.key.repeats or 1, request.costs))

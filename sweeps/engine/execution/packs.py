@@ -30,7 +30,8 @@ def execute_pack(
 
     try:
         for job in jobs:
-            unfinished.append(training := start_training(job, SingleProcess()))
+            training = start_training(job, SingleProcess())
+            unfinished.append(training)
             training.run.share_feeds(unfinished[0].run)
             training.count_time()
             training.share = 0
@@ -52,8 +53,10 @@ def _train_together(
     packs: list[Pack] = []
     while len(packable := [training for training in unfinished if can_be_packed(training.trainer)]) > 1:
         earliest = min(training.trainer.done for training in packable)
-        if (due := [training for training in packable if training.trainer.done == earliest]) != together:
-            together, packs = due, packs_of([training.trainer for training in due])
+        due = [training for training in packable if training.trainer.done == earliest]
+        if due != together:
+            together = due
+            packs = packs_of([training.trainer for training in due])
         for training in unfinished:
             training.count_time()
             training.share = (training in together) / len(together)

@@ -14,18 +14,22 @@ from sweeps.engine.execution.messages import Rehearsed
 from sweeps.engine.execution.worker import open_job
 from sweeps.engine.planning.job import Job
 
-_BYTES_A_LEVEL, _BYTES_A_CONCEPT = 35, 2  # Of one sample's stored predictions, as measured on CUB.
+# Of one sample's stored predictions, as measured on CUB.
+_BYTES_A_LEVEL = 35
+_BYTES_A_CONCEPT = 2
 
 
 def rehearse(job: Job) -> Rehearsed:
     """One worker takes its own share of each batch."""
     Store(job.out).check_rights()
     config, settings, dataset = open_job(job)
-    workers, whole_batch = job.dispatch.request.processes, config.train.batch_size
+    workers = job.dispatch.request.processes
+    whole_batch = config.train.batch_size
     share = max(math.ceil(whole_batch / workers), 2)
     run = Run(replace(config, train=config.train.model_copy(update={"batch_size": share})), dataset, job.labels.seed)
     trainer = Trainer(run)
-    train, val = len(dataset.rows("train")), len(dataset.rows("val"))
+    train = len(dataset.rows("train"))
+    val = len(dataset.rows("val"))
     steps = {"train": math.ceil(train / whole_batch), "val": math.ceil(val / whole_batch)}
     seconds = sum(phase.epochs * steps[phase.split] * trainer.seconds_per_step(phase) for phase in trainer.phases)
 

@@ -64,7 +64,9 @@ class Training:
     """One job's training, with its validation, checkpoints and reports."""
 
     def __init__(self, job: Job, store: Store, run: Run, validate_every: int, started: float) -> None:
-        self.job, self.store, self.run = job, store, run
+        self.job = job
+        self.store = store
+        self.run = run
         self.trainer = Trainer(run)
         self.log = Log(training_version=job.facts.training_version)
         self._validate_every = validate_every
@@ -76,10 +78,12 @@ class Training:
         self.is_between_epochs = False
         """Whether it has just trained and recorded a whole epoch, so that a checkpoint now would be sound."""
         self._resume()
-        self._epochs, self._is_pruned = self.trainer.epochs(), False
+        self._epochs = self.trainer.epochs()
+        self._is_pruned = False
         self._divergence: Diverged | None = None
 
-        last_phase, earlier = self.trainer.head_phase.epochs, self.trainer.phases.index(self.trainer.head_phase)
+        last_phase = self.trainer.head_phase.epochs
+        earlier = self.trainer.phases.index(self.trainer.head_phase)
         self._first_validated = 1 + sum(phase.epochs for phase in self.trainer.phases[:earlier])
         ends = {math.ceil(last_phase * share): step for step, share in RUNGS.items()} if job.prunable else {}
         self._rung_after = {
@@ -166,14 +170,16 @@ class Training:
             self._save_in_passing()
         is_due = time.monotonic() - self._reported >= self.job.dispatch.report_seconds
         if is_due or message.rung or self.job.is_on_train:  # Workers must all report in the same epochs.
-            self._reported, self._is_pruned = time.monotonic(), report(message)
+            self._reported = time.monotonic()
+            self._is_pruned = report(message)
         if not self._is_pruned and self.trainer.done < self.trainer.total and self._is_told_to_pause():
             self.save()
             raise Ended(Paused())
         return not self._is_pruned
 
     def _record(self, epoch: Epoch) -> EpochReport:
-        number, log = epoch.number, self.log
+        number = epoch.number
+        log = self.log
         log.train_seconds += epoch.seconds
         log.history += [HistoryPoint(number, "train", name, None, value) for name, value in epoch.losses.items()]
         if not self._is_validated(number):

@@ -87,7 +87,8 @@ def committed_outcome(job: Job) -> Outcome:
 def record_failure(job: Job, failure: Failure) -> Outcome:
     """Commit a failed run, unless it had finished before. Its checkpoint stays for a retry."""
     store = Store(job.out)
-    if (earlier := store.row(job.run_id)) is not None:
+    earlier = store.row(job.run_id)
+    if earlier is not None:
         return Outcome(StoredRun.of(earlier), failure=failure.text)
     blame = "config" if failure.cause in ("memory", "config") else "other"
     row = _first_row(job) | {"status": "failed", "error": failure.text, "blame": blame}
@@ -107,7 +108,9 @@ def start_training(job: Job, parallel: SingleProcess) -> Training:
 
 
 def finish_and_commit(training: Training, report: Report) -> Row:
-    job, store, parallel = training.job, training.store, training.run.parallel
+    job = training.job
+    store = training.store
+    parallel = training.run.parallel
     ending = _train_and_evaluate(training, report)
     training.count_time()
     log = training.log

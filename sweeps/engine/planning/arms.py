@@ -75,7 +75,8 @@ def is_selected(arm: Arm, options: Options) -> bool:
 def options_to_try(options: Options, earlier: ArmRecord | None) -> list[Options]:
     """For an arm that is left out. It takes today's `--data`, or else the data that it had, in case those differ."""
     flags = dict(earlier.flags if earlier else {})
-    if data := flags.pop("data", None):
+    data = flags.pop("data", None)
+    if data:
         return [replace(options, **flags), replace(options, **flags, data=Path(data))]
     return [replace(options, **flags), replace(options, **flags, data=None)] if flags else [options]
 
@@ -84,7 +85,8 @@ def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None, 
     """`study` has its preset picked. `objective` applies if neither it nor the options name one."""
     selected = is_selected(arm, options)
     seeds = tuple(range(options.first_seed, options.first_seed + (options.seeds or study.seeds)))
-    flagged, others = [], set()
+    flagged = []
+    others = set()
     if options.seeds or options.first_seed:
         flagged = sorted({*seeds, *(earlier.seeds if earlier else [])})
         others = {*flagged, *range(study.seeds)} - set(seeds)

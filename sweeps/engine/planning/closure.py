@@ -29,7 +29,8 @@ class Closure:
     """Describes a definition and all that it refers to as plain data, which holds no address and no line number."""
 
     def __init__(self, root: object, modules: LocalModules) -> None:
-        self._root_module, self._modules = root.__module__, modules
+        self._root_module = root.__module__
+        self._modules = modules
         self._seen: dict[int, object] = {}
 
     def describe(self, value: Any) -> object:

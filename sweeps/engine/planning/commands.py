@@ -23,7 +23,8 @@ def repeat_command(file: StudyFile, options: Options, arm: str, seed: int, value
 
 def sweep_command(file: StudyFile, options: Options, out: str, **more: Any) -> str:
     """The command that runs this sweep again, with any further options."""
-    keywords, defaults = {}, Options()
+    keywords = {}
+    defaults = Options()
     for name, flag in FLAGS.items():
         if (flag.defines_arm or flag.is_repeated) and getattr(options, name) != getattr(defaults, name):
             keywords[keyword_of(name)] = getattr(options, name)

@@ -54,7 +54,8 @@ class EvaluationChecks:
 
     def check(self, arm: ArmPlan, evaluation: EvalConfig, config: RunConfig, dataset: Dataset) -> None:
         unmet = unmet_by(config, dataset)
-        if (case := (arm.name, evaluation, config.model_type, dataset, *unmet)) in self._checked:
+        case = (arm.name, evaluation, config.model_type, dataset, *unmet)
+        if case in self._checked:
             return
         self._checked.add(case)
         check_costs(read_costs(evaluation.costs), dataset.concepts + dataset.nuisances)

@@ -19,7 +19,8 @@ from sweeps.engine.planning.arms import ArmPlan
 from sweeps.engine.planning.options import Options, as_text
 
 TEST_NOISE = "data.test_noise"
-MOST_POINTS, _MOST_CORNERS = 100_000, 2000
+MOST_POINTS = 100_000
+_MOST_CORNERS = 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +54,8 @@ class GridPoint:
 
 def check_base(base: dict[str, Any]) -> None:
     everywhere = _keys_of(all_section_types())
-    if strangers := base.keys() - everywhere:
+    strangers = base.keys() - everywhere
+    if strangers:
         raise unknown("key", min(strangers), everywhere)
 
 
@@ -86,7 +88,8 @@ def expand(plan: ArmPlan) -> list[GridPoint]:
     for key, span in arm.search.items():
         _check_range(arm.name, key, span)
     axes = {key: axis for key, axis in grid.items() if key not in pinned}
-    if (size := math.prod(map(len, axes.values()))) > MOST_POINTS:
+    size = math.prod(map(len, axes.values()))
+    if size > MOST_POINTS:
         sizes = " x ".join(f"{len(axis):,} ({key})" for key, axis in axes.items())
         raise UserError(
             f"Arm {arm.name}: the grid has {sizes} = {size:,} points, and the limit is {MOST_POINTS:,}. Search some "
@@ -118,7 +121,8 @@ def expand(plan: ArmPlan) -> list[GridPoint]:
 
 def _implied_by_data(plan: ArmPlan) -> dict[str, Any]:
     """A description given with `--data` takes the place of a study's built-in dataset."""
-    data, source = plan.options.data, SOURCES.entries.get((plan.base | plan.arm.config).get("data.name", ""))
+    data = plan.options.data
+    source = SOURCES.entries.get((plan.base | plan.arm.config).get("data.name", ""))
     is_description = data is not None and data.suffix.lower() in SUFFIXES
     is_replaced = is_description and source not in (None, SOURCES["table"]) and is_builtin(source)
     return {"data.name": "table"} if is_replaced else {}
@@ -156,7 +160,8 @@ def _by_draw(point: GridPoint) -> list[GridPoint]:
         return [point]
     if point.space and len(arm.objectives) > 1:
         raise UserError(f"Arm {arm.name}: each replicate has its own search here, so give one objective, not two.")
-    if folds := source.common("folds"):
+    folds = source.common("folds")
+    if folds:
         arm = replace(arm, seeds=tuple(range(folds)), other_seeds=())
     shares = {seed: replace(arm, seeds=(seed,), other_seeds=()) for seed in arm.seeds}
     for seed in arm.other_seeds:

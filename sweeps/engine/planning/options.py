@@ -117,9 +117,11 @@ class Options:
 
     def __post_init__(self) -> None:
         for name, flag in FLAGS.items():
-            if (value := getattr(self, name)) is not None:
+            value = getattr(self, name)
+            if value is not None:
                 _check(name, value, flag)
-        if both := self.pinned.keys() & self.grid.keys():
+        both = self.pinned.keys() & self.grid.keys()
+        if both:
             raise UserError(f"{min(both)} is in both --set and --grid. Use one of them.")
 
     @property

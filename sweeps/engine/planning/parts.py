@@ -65,7 +65,8 @@ class Requester:
     def requests(
         self, evaluation: EvalConfig, objectives: list[Objective], is_trial: bool, dataset: Dataset | None
     ) -> dict[str, PartRequest]:
-        requests, for_objectives = {}, trial_parts(objectives)
+        requests = {}
+        for_objectives = trial_parts(objectives)
         with_scores = evaluation.predictions and not is_trial
         for part in for_objectives + ([] if is_trial else evaluation.parts() + self._unasked(evaluation, dataset)):
             is_objective = any(part.name == other.name for other in for_objectives)

@@ -77,7 +77,9 @@ class Plan:
 
     def __init__(self, file: StudyFile, preset: str, options: Options, out: str, on_gpus: bool = False) -> None:
         self._on_gpus = on_gpus
-        self.file, self.options, self.out = file, replace(options, preset=preset), out
+        self.file = file
+        self.options = replace(options, preset=preset)
+        self.out = out
         self.study = pick(file.study, preset)
         self.code = OwnCode(file.path)
         self.notes: list[str] = []
@@ -157,7 +159,8 @@ class Plan:
                     raise
                 self._leave_out(point.arm.name, str(error))
                 continue
-            if (setup := self._checked[point].corners[0]).dataset is not None:
+            setup = self._checked[point].corners[0]
+            if setup.dataset is not None:
                 check_augmentation(point, setup.config)
                 checks.check(point.arm, evaluation_of(point.values), setup.config, setup.dataset)
             other = first_arm.setdefault(self.search_id(point), point.arm.name)
@@ -177,11 +180,13 @@ class Plan:
         for name in (name for name in dict.fromkeys(names) if name not in selected):
             choices = arms.options_to_try(self.options, self._earlier_arm(name))
             study = studies[str(choices[0].preset)]
-            if arm := next((arm for arm in study.arms if arm.name == name), None):
+            arm = next((arm for arm in study.arms if arm.name == name), None)
+            if arm:
                 self._plan_other_arm(study, arm, choices)
 
     def _plan_other_arm(self, study: Any, arm: Any, choices: list[Options]) -> None:
-        problem, has_run = None, self._earlier_arm(arm.name) is not None
+        problem = None
+        has_run = self._earlier_arm(arm.name) is not None
         if arm.task and not has_run:  # Another task's data may not be here, and mustn't be downloaded unasked.
             if self.earlier and arm.name in self.earlier.places:
                 self.left_out[arm.name] = self.earlier.places[arm.name].left_out
@@ -229,7 +234,8 @@ class Plan:
         return Setup(config, dataset, config_id)
 
     def opened(self, job: Job) -> tuple[RunConfig, Dataset]:
-        config, path = self.setup(job.values, job.facts.data_path).config, job.facts.data_path
+        config = self.setup(job.values, job.facts.data_path).config
+        path = job.facts.data_path
         return config, self._load(config.data, Path(path) if path else None)
 
     def _check(self, point: GridPoint) -> None:
@@ -283,10 +289,14 @@ class Plan:
         return self._setup_at(point, point.values | params).run_id(seed)
 
     def job(self, point: GridPoint, params: dict[str, Any], seed: int, trial: int | None = None) -> Job:
-        arm, options, is_trial = point.arm, self.options, trial is not None
-        values, clean = point.values | params, grid.without_test_noise(point.values | params)
+        arm = point.arm
+        options = self.options
+        is_trial = trial is not None
+        values = point.values | params
+        clean = grid.without_test_noise(point.values | params)
         if is_trial and clean:
-            values, clean = clean, None
+            values = clean
+            clean = None
         setup = self._setup_at(point, values)
         config = setup.config
         files = {

@@ -59,7 +59,8 @@ class LocalModules:
             case ast.Import(names):
                 return {found for alias in names for found in self.files_of(alias.name)}
             case ast.ImportFrom(module, names, level):
-                start, package = file.parents[level - 1] if level else None, f"{module}." if module else ""
+                start = file.parents[level - 1] if level else None
+                package = f"{module}." if module else ""
                 return {found for alias in names for found in self.files_of(package + alias.name, start)}
             case ast.Call(function, [ast.Constant(str(module))]):
                 return (
@@ -69,9 +70,11 @@ class LocalModules:
 
     def reached_from(self, files: Iterable[Path], without: Collection[Path] = ()) -> set[Path]:
         """These files and all that they import, also inside functions."""
-        reached, waiting = set(without), set(files)
+        reached = set(without)
+        waiting = set(files)
         while waiting := waiting - reached:
-            reached.add(file := waiting.pop())
+            file = waiting.pop()
+            reached.add(file)
             waiting |= {found for node in _nodes(_statements(file)) for found in self._imported_by(node, file)}
         return reached - set(without)
 
@@ -98,7 +101,8 @@ class LocalModules:
 
     def _changes_other_modules(self, file: Path) -> bool:
         """Whether importing it does something like `helper.SCALE = 2` or `torch.set_default_dtype(...)`."""
-        statements, modules = _statements(file), set()
+        statements = _statements(file)
+        modules = set()
         for node in statements:
             if self._imported_by(node, file) or any(name in ast.unparse(node) for name in _LIBRARIES_THAT_TRAIN):
                 modules |= _bound_names(node)

@@ -11,7 +11,8 @@ from cbmcore.training.config import RunConfig
 def sources_of(config: RunConfig, parts: Iterable[str]) -> list[str]:
     entries: list[object] = [config.model_type.about]
     for part in map(find_part, parts):
-        if policy := part.metrics[0].policy if part.metrics else None:
+        policy = part.metrics[0].policy if part.metrics else None
+        if policy:
             entries += [None if part.own_functions else OF_POLICIES[policy.name], policy.realign and OF_REALIGNMENT]
         elif not part.own_functions:
             entries.append(OF_PARTS.get(part.name))

@@ -98,10 +98,13 @@ class Driver:
         """
         self._first_goes_alone = warm == 0
         self._failed_downloads: Counter[str] = Counter()
-        self.schedule, self.capacity, self.listener = schedule, capacity, listener
+        self.schedule = schedule
+        self.capacity = capacity
+        self.listener = listener
         self.live: dict[str, _Live] = {}
         self.stop_reason: str | None = None
-        self._options, self._limits = schedule.plan.options, limits
+        self._options = schedule.plan.options
+        self._limits = limits
         self._rehearsals: Rehearsals | None = Rehearsals(schedule, warm)
         self._packer = Packer(schedule)
         self._checkpoint_bytes: dict[str, int] = {}
@@ -157,9 +160,11 @@ class Driver:
                 return self._rehearsals.waiting[0]
             if any(not live.is_silent and self._rehearsals.awaits(live.job) for live in self.live.values()):
                 return None
-            if forecast := self._rehearsals.forecast(self._at_once):
+            forecast = self._rehearsals.forecast(self._at_once)
+            if forecast:
                 self.listener.rehearsed(forecast)
-            self._checkpoint_bytes, self._rehearsals = self._rehearsals.checkpoint_bytes(), None
+            self._checkpoint_bytes = self._rehearsals.checkpoint_bytes()
+            self._rehearsals = None
         return self._replays[0] if self._replays else self.schedule.peek()
 
     def _request(self, job: Job) -> Request:
@@ -171,21 +176,24 @@ class Driver:
         return self.capacity().concurrency(self._request(job))
 
     def on_start(self, trial: Any) -> None:
-        if live := self.live.get(trial.trial_id):
+        live = self.live.get(trial.trial_id)
+        if live:
             live.trial = trial
             live.life = None if live.job.is_on_train else Liveness(live.job, self.schedule.store)
             if live.job.dispatch.is_rehearsal or live.pack:
                 ray_internals.forbid_restart(trial)
 
     def on_restart(self, trial: Any) -> None:
-        if live := self.live.get(trial.trial_id):
+        live = self.live.get(trial.trial_id)
+        if live:
             live.life = None
             live.free_workers()
 
     def on_result(self, trial_id: str, result: dict[str, Any]) -> None:
         if trial_id not in self.live:  # It was ended from here.
             return
-        live, store = self.live[trial_id], self.schedule.store
+        live = self.live[trial_id]
+        store = self.schedule.store
         if live.life:
             live.life.note_sign()
         match decode(result[MESSAGE]):
@@ -214,7 +222,8 @@ class Driver:
                 if not store.has_run(outcome.run.run_id):
                     where = f"What node {result['hostname']} writes to {store}"
                     raise ResultsError(f"{where} doesn't arrive here, or is deleted.")
-                if (member := live.pack.pop(outcome.run.run_id, None)) and self._options.is_watched:
+                member = live.pack.pop(outcome.run.run_id, None)
+                if member and self._options.is_watched:
                     self._replays.append(member.dispatched(is_packed=False, is_replay=True, report_seconds=0))
                 if not live.pack:
                     self._release(trial_id)
@@ -244,7 +253,8 @@ class Driver:
             _free(group)
 
     def _fail(self, trial_id: str, failure: Failure) -> None:
-        if pack := list(self.live[trial_id].pack):  # No run fails for its pack. Alone, the one at fault will.
+        pack = list(self.live[trial_id].pack)
+        if pack:  # No run fails for its pack. Alone, the one at fault will.
             self._packer.failed(pack, len(pack), for_memory=failure.cause == "memory")
             self._put_back(trial_id)
             return
@@ -271,7 +281,8 @@ class Driver:
         self._check_limits()
 
     def _put_back(self, trial_id: str) -> None:
-        pack, job = self.live[trial_id].pack, self._release(trial_id)
+        pack = self.live[trial_id].pack
+        job = self._release(trial_id)
         if not job.dispatch.is_rehearsal and not job.dispatch.is_replay:
             for run_id in pack or [job.run_id]:
                 self.schedule.put_back(run_id)
@@ -280,7 +291,8 @@ class Driver:
     def _kill(self, trial_id: str) -> None:
         """Tune's own stop waits for a trial's next report."""
         trial = self.live[trial_id].trial
-        if actor := trial and ray_internals.actor_of(trial):
+        actor = trial and ray_internals.actor_of(trial)
+        if actor:
             ray.kill(actor)
         self.live[trial_id].free_workers()
 
@@ -298,7 +310,8 @@ class Driver:
 
     def _check_limits(self) -> None:
         if self.has_more and (reason := self._limits.reached()):
-            self.stop_reason, self._pause_until = reason, time.monotonic() + _SECONDS_TO_PAUSE
+            self.stop_reason = reason
+            self._pause_until = time.monotonic() + _SECONDS_TO_PAUSE
             if self.live:
                 self.schedule.store.write(self._pause_flag, b"")
                 self.listener.warn("Stopping. Each run first ends its epoch and saves a checkpoint.")
@@ -311,7 +324,8 @@ class Driver:
                 self._put_back(trial_id)
 
     def _silent_runs(self) -> list[str]:
-        concerns, timeout = [], self._options.run_timeout
+        concerns = []
+        timeout = self._options.run_timeout
         for trial_id, live in list(self.live.items()):
             seconds = live.life.silent_seconds() if live.life else 0
             live.is_silent = seconds > liveness.SILENT_AFTER_SECONDS

@@ -26,7 +26,8 @@ class NodeWatch:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         self._stalled_since: float | None = None
-        self._reason, self._next_question = "", 0.0
+        self._reason = ""
+        self._next_question = 0.0
         self._log = AutoscalerLog(ray_internals.logs_folder())
 
     def shortage(self, waiting: Sequence[Request], placed: Sequence[Request]) -> str | None:
@@ -41,7 +42,8 @@ class NodeWatch:
         if missing is None:
             if self._reason:
                 self._log.forget()
-                self._reason, self._next_question = "", 0.0
+                self._reason = ""
+                self._next_question = 0.0
             return None
         if time.monotonic() >= self._next_question:
             self._reason = self._log.failure() or _autoscalers_activity()
@@ -58,7 +60,8 @@ def _missing(requests: Sequence[Request], present: Capacity) -> str | None:
     gpus = sum(request.gpus * request.processes for request in requests) - present.gpus
     cpus = sum(request.cpus * request.processes for request in requests) - present.cpus
     for name, amount in (("GPU", gpus), ("CPU", cpus)):
-        if (count := math.ceil(amount - 1e-3)) > 0:
+        count = math.ceil(amount - 1e-3)
+        if count > 0:
             return f"{count} {name}{'s' if count > 1 else ''}"
     return None
 

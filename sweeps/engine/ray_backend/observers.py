@@ -8,7 +8,8 @@ from ray import tune
 
 from sweeps.engine.ray_backend.trial import MESSAGE
 
-REHEARSAL, PACK = "rehearsal", "pack"
+REHEARSAL = "rehearsal"
+PACK = "pack"
 _MOST_ERRORS = 3
 
 
@@ -29,7 +30,8 @@ class Observer(NeverCopied, tune.Callback):
     """
 
     def __init__(self, callback: tune.Callback, warn: Callable[[str], None]) -> None:
-        self._callback, self._warn = callback, warn
+        self._callback = callback
+        self._warn = warn
         self._errors = 0
         self._latest: dict[str, dict[str, Any]] = {}
 

@@ -18,13 +18,15 @@ def share_out(key: str, starts: Iterable[int], missing: Mapping[Any, set[int]]) 
     A finished shard goes to every node at once, so a lost node costs only the shard that it was working on.
     """
     waiting = deque(start for start in starts if any(start in shards for shards in missing.values()))
-    alive, deliveries = list(missing), []
+    alive = list(missing)
+    deliveries = []
     working: dict[Any, tuple[Any, int]] = {}
     for _ in progress(range(len(waiting)), "Extracting features on every node", len(waiting)):
         while alive:
             busy = [node for node, _ in working.values()]
             for node in (node for node in alive if node not in busy):
-                if (start := _next_shard(node, waiting, alive, missing)) is not None:
+                start = _next_shard(node, waiting, alive, missing)
+                if start is not None:
                     waiting.remove(start)
                     working[node.shard.remote(key, start)] = node, start
             (done,), _ = ray.wait(list(working))

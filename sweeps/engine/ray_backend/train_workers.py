@@ -39,7 +39,8 @@ def execute_with_train(job: Job, report: Report, tell: Callable[[Workers], None]
         if job.dispatch.request not in _crews or _crews[job.dispatch.request].ended.done():
             _crews[job.dispatch.request] = _Crew(job.dispatch.request)
         try:
-            if message := _crews[job.dispatch.request].carry_out(job, report, tell):
+            message = _crews[job.dispatch.request].carry_out(job, report, tell)
+            if message:
                 return message
         except ray.train.TrainingFailedError as error:
             deaths += 1
@@ -54,7 +55,8 @@ class _Crew:
     def __init__(self, request: Request) -> None:
         here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = {"num_cpus": 0, "scheduling_strategy": here}
-        self._orders, self._messages = Queue(actor_options=options), Queue(actor_options=options)
+        self._orders = Queue(actor_options=options)
+        self._messages = Queue(actor_options=options)
         self.ended: Future[None] = Future()
         threading.Thread(target=self._fit, args=[request], daemon=True).start()
 
@@ -103,14 +105,16 @@ class _Crew:
 
 
 def _worker(config: dict[str, Any]) -> None:
-    orders, messages = config["orders"], config["messages"]
+    orders = config["orders"]
+    messages = config["messages"]
     parallel = DataParallel() if ray.train.get_context().get_world_size() > 1 else SingleProcess()
     while True:
         order = None
         if parallel.rank == 0:
             with suppress(Empty):
                 order = orders.get(timeout=IDLE_SECONDS)
-        if (order := parallel.broadcast(order)) is None:
+        order = parallel.broadcast(order)
+        if order is None:
             return
         job = Job.from_json(order)
         try:
@@ -118,7 +122,8 @@ def _worker(config: dict[str, Any]) -> None:
         except Exception as error:
             if is_from_lost_peer(error):
                 raise
-            messages.put((message := message_for(error, job), False))
+            message = message_for(error, job)
+            messages.put((message, False))
             if isinstance(message, Paused):
                 return
             raise  # The others may wait for this worker, so Ray Train must end them.

@@ -22,7 +22,8 @@ from sweeps.engine.ray_backend.observers import PACK, REHEARSAL, NeverCopied, Ob
 
 # Tune keeps every trial that it has seen in memory, so a very long sweep is a series of Tuners.
 _TRIALS_PER_TUNER = 5000
-_SECONDS_BETWEEN_LOOKS, _IDLE_ACTOR_SECONDS = 1, 30
+_SECONDS_BETWEEN_LOOKS = 1
+_IDLE_ACTOR_SECONDS = 30
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -95,7 +96,8 @@ class _Events(tune.Callback):
     """A Tune callback that tells the driver what its trials do."""
 
     def __init__(self, session: _Session) -> None:
-        self.session, self._next_look = session, 0.0
+        self.session = session
+        self._next_look = 0.0
 
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         if time.monotonic() >= self._next_look:

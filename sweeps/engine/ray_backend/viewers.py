@@ -19,7 +19,8 @@ class TensorBoard(LoggerCallback):
     """
 
     def __init__(self, folder: Path, keys: Sequence[str]) -> None:
-        self._folder, self._keys = folder, keys
+        self._folder = folder
+        self._keys = keys
         self._writers: dict[str, SummaryWriter] = {}
 
     def log_trial_start(self, trial: Any) -> None:
@@ -38,7 +39,8 @@ class TensorBoard(LoggerCallback):
                 self._writers[trial.trial_id].add_scalar(name, value, result["training_iteration"])
 
     def log_trial_end(self, trial: Any, failed: bool = False) -> None:
-        if writer := self._writers.pop(trial.trial_id, None):
+        writer = self._writers.pop(trial.trial_id, None)
+        if writer:
             writer.close()
 
 

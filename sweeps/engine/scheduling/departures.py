@@ -40,11 +40,13 @@ def departure_notes(schedule: Schedule) -> list[str]:
 
 
 def _reason(schedule: Schedule, entry: Entry) -> str:
-    plan, arm = schedule.plan, entry.labels.arm
+    plan = schedule.plan
+    arm = entry.labels.arm
     points = [point for point in plan.points if point.arm.name == arm]
     if not points:
         return f"the arm {arm} is no longer in the study"
-    if (preset := points[0].arm.options.preset) != entry.labels.preset:
+    preset = points[0].arm.options.preset
+    if preset != entry.labels.preset:
         return f"the preset is {preset}, not {entry.labels.preset}"
     point = min(points, key=lambda point: len(_changed_keys(entry.point, point.place)))
     job = plan.job(point, next(point.corners()), entry.labels.seed)
@@ -55,7 +57,8 @@ def _reason(schedule: Schedule, entry: Entry) -> str:
     now = {key: value for key, value in job.config.items() if key != "data.fit"}
     if isinstance(dataset.inputs, ImageFiles) and before["data.fit"] is not None:
         now["data.fit"] = dataset.inputs.fit or "crop"
-    if changed := [key for key in _changed_keys(before, now) if key not in searched]:
+    changed = [key for key in _changed_keys(before, now) if key not in searched]
+    if changed:
         return some((f"{key} is {as_text(now[key])}, not {as_text(before[key])}" for key in changed), 3)
     if job.facts.data_fingerprint != entry.data_fingerprint:
         reasons = [f"cbmsweep was corrected: {revision.reason}" for revision in corrections if revision.changes_data]

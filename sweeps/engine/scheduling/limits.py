@@ -12,7 +12,8 @@ class Limits:
     """Counts a sweep's hours and its failures in a row."""
 
     def __init__(self, options: Options) -> None:
-        self._options, self._started = options, time.monotonic()
+        self._options = options
+        self._started = time.monotonic()
         self._failures: list[str] = []
 
     def count(self, outcome: Outcome) -> None:
@@ -23,7 +24,8 @@ class Limits:
 
     def reached(self) -> str | None:
         """The reason to stop, if there is one."""
-        hours, most = self._options.max_hours, self._options.max_failures
+        hours = self._options.max_hours
+        most = self._options.max_failures
         if most and len(self._failures) >= most:
             return f"{len(self._failures)} runs in a row failed (--max-failures {most}). {self._common_cause()}"
         if hours and time.monotonic() - self._started >= 3600 * hours:

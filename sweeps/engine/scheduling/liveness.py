@@ -17,7 +17,8 @@ class Liveness:
     """
 
     def __init__(self, job: Job, store: Store) -> None:
-        self._job, self._store = job, store
+        self._job = job
+        self._store = store
         self._heartbeat = b""
         self._last_sign = self._last_look = time.monotonic()
 

@@ -8,7 +8,9 @@ from sweeps.engine.planning.job import Job
 from sweeps.engine.scheduling.schedule import Schedule, State
 
 # Of all the checkpoints of a pack's runs. A larger model keeps a CPU busy by itself, and gains nothing.
-_BYTES_ON_A_CPU, _LARGEST_ON_A_CPU, _BYTES_ON_A_GPU = 24e6, 2.5e6, 1e9
+_BYTES_ON_A_CPU = 24e6
+_LARGEST_ON_A_CPU = 2.5e6
+_BYTES_ON_A_GPU = 1e9
 _LOOKED_AT = 500
 
 
@@ -34,7 +36,8 @@ class Packer:
         """The job, and any companions. Without a rehearsal's measure of its size, it has none."""
         if checkpoint_bytes is None or not self._can_pack(job) or (checkpoint_bytes > _LARGEST_ON_A_CPU and not on_gpu):
             return [job]
-        schedule, fitting = self._schedule, (_BYTES_ON_A_GPU if on_gpu else _BYTES_ON_A_CPU) // checkpoint_bytes
+        schedule = self._schedule
+        fitting = (_BYTES_ON_A_GPU if on_gpu else _BYTES_ON_A_CPU) // checkpoint_bytes
         most = max(int(min(schedule.plan.options.pack, fitting, self._most.get(job.run_id, math.inf))), 1)
         if not self._wave:
             pending = len(schedule.runs_in(State.READY)) + sum(
@@ -43,7 +46,8 @@ class Packer:
             self._wave = [math.ceil(pending / (workers * math.ceil(pending / (most * workers))))] * workers
         size = min(self._wave.pop(), most)
         schedule.ask_along_with(job, size)
-        key, ready = _key(job), [run.job for run in islice(schedule.runs_in(State.READY), _LOOKED_AT)]
+        key = _key(job)
+        ready = [run.job for run in islice(schedule.runs_in(State.READY), _LOOKED_AT)]
         ready.sort(key=lambda other: (other.labels.seed != job.labels.seed, other.labels.seed))  # Those pack best.
         companions = (other for other in ready if other is not job and _key(other) == key and self._can_pack(other))
         return [job, *islice(companions, size - 1)]

@@ -80,7 +80,8 @@ def _ranges(space: dict[str, Range]) -> Iterator[tuple[str, SearchRange]]:
 
 def _entry(schedule: Schedule, job: Job) -> Entry:
     stored = schedule.stored.get(job.run_id)
-    if (run := schedule.runs[job.run_id]).state != State.LISTED:  # Two arms may want one part in two ways.
+    run = schedule.runs[job.run_id]
+    if run.state != State.LISTED:  # Two arms may want one part in two ways.
         job = replace(job, parts={name: run.job.parts.get(name, request) for name, request in job.parts.items()})
     entry = job.entry()
     if stored is not None and stored.status == "done" and stored.objective_name != job.labels.objective_name:
@@ -111,7 +112,8 @@ def _finished_replicates(entries: list[Entry], schedule: Schedule) -> set[str]:
 
 def _remove_unwanted_samples(schedule: Schedule) -> None:
     """Once a sweep turns `eval.mistakes` off, the images and texts that no study asks for are deleted."""
-    store, part = schedule.store, MISTAKES.name
+    store = schedule.store
+    part = MISTAKES.name
     if all(part in {p.name for p in evaluation_of(point.values).parts()} for point in schedule.plan.selected_points):
         return
     wanted = {run_id for run_id, run in schedule.runs.items() if any(part in job.parts for job in run.uses.values())}
@@ -135,8 +137,10 @@ class Recorder:
     """
 
     def __init__(self, schedule: Schedule, lease: Lease) -> None:
-        self._schedule, self._lease = schedule, lease
-        self._revision, self._next_write = -1, 0.0
+        self._schedule = schedule
+        self._lease = lease
+        self._revision = -1
+        self._next_write = 0.0
         self._before = dict(schedule.stored)
         self._failures: dict[str, RunNote] = {}
         self.concerns: tuple[str, ...] = ()
@@ -162,7 +166,8 @@ class Recorder:
 
     def _write(self) -> None:
         started = time.monotonic()
-        store, record = self._schedule.store, record_of_schedule(self._schedule)
+        store = self._schedule.store
+        record = record_of_schedule(self._schedule)
         if self._is_pending(record):
             write_record(store, record, PENDING)
         else:
@@ -173,7 +178,8 @@ class Recorder:
         self._next_write = started + max(_SECONDS_BETWEEN_WRITES, 100 * (time.monotonic() - started))
 
     def _is_pending(self, record: StudyRecord) -> bool:
-        schedule, results = self._schedule, _finished_replicates(record.entries, self._schedule)
+        schedule = self._schedule
+        results = _finished_replicates(record.entries, self._schedule)
         if self._earlier_results <= results or results - self._earlier_results:
             return False
         return not schedule.finished or any(outcome.error for outcome in schedule.outcomes)
@@ -181,7 +187,8 @@ class Recorder:
     def close(self) -> None:
         """Also bring up to date the records of other studies whose runs this sweep changed."""
         self._write()
-        store, stored = self._schedule.store, self._schedule.stored
+        store = self._schedule.store
+        stored = self._schedule.stored
         changed = {run_id for run_id, run in stored.items() if self._before.get(run_id) != run}
         if not changed:
             return

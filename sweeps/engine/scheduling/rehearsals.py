@@ -77,7 +77,8 @@ class Rehearsals:
         run_seconds = sweep_seconds = longest = results_bytes = 0.0
         by_arm: dict[str, list[float]] = defaultdict(list)
         for upcoming in self._upcoming:
-            job, shape = upcoming.job, shape_of(upcoming.job)
+            job = upcoming.job
+            shape = shape_of(upcoming.job)
             alike = [self._found[shape]] if shape in self._found else self._found.values()
             an_epoch = mean(found.seconds / rehearsed.config["train.epochs"] for rehearsed, found in alike)
             seconds = an_epoch * job.config["train.epochs"]

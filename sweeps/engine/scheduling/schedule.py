@@ -63,7 +63,8 @@ class Schedule:
     """The queue of runs still to do. A run that several arms share is trained once."""
 
     def __init__(self, plan: Plan, store: Store, storage: optuna.storages.BaseStorage | None = None) -> None:
-        self.plan, self.store = plan, store
+        self.plan = plan
+        self.store = store
         self.stored, damaged = store.stored_runs()
         """What the store holds of each run, whether or not it is in the study."""
         self.notes = [
@@ -104,7 +105,8 @@ class Schedule:
     def _move(self, run: PlannedRun, state: State) -> None:
         if run.state != state:
             del self._by_state[run.state][run.job.run_id]
-        run.state, self._by_state[state][run.job.run_id] = state, run
+        run.state = state
+        self._by_state[state][run.job.run_id] = run
 
     @property
     def settled(self) -> int:
@@ -153,7 +155,8 @@ class Schedule:
             yield Upcoming(job, trials=int(trains and job.is_trial), replicates=int(trains and not job.is_trial))
         for search in self.open_searches():
             corners = list(search.point.corners())
-            trials, replicates = search.budget - search.asked, len(search.point.arm.seeds)
+            trials = search.budget - search.asked
+            replicates = len(search.point.arm.seeds)
             for corner in corners:
                 yield Upcoming(self.plan.job(search.point, corner, 0), trials / len(corners), replicates / len(corners))
             for point in search.points[1:]:  # They use the winner's weights, but may test on other inputs.
@@ -167,7 +170,8 @@ class Schedule:
 
     def _next(self) -> Job | None:
         """A job that uses another run's weights waits for that run."""
-        ready, running = self._by_state[State.READY], self._by_state[State.RUNNING]
+        ready = self._by_state[State.READY]
+        running = self._by_state[State.RUNNING]
         jobs = (run.job for run in ready.values())
         return next((job for job in jobs if job.trained_as not in ready and job.trained_as not in running), None)
 
@@ -188,7 +192,8 @@ class Schedule:
             self.store.forget(job.run_id)
             del self.stored[job.run_id]
         run = self.runs[job.run_id]
-        run.started_as, run.is_unplaced = job, False
+        run.started_as = job
+        run.is_unplaced = False
         self._move(run, State.RUNNING)
         return job
 
@@ -234,7 +239,8 @@ class Schedule:
                 self._use(self.plan.job(point, params, seed), is_wanted=False)
 
     def _use(self, job: Job, is_wanted: bool) -> PlannedRun:
-        run_id, arm = job.run_id, job.labels.arm
+        run_id = job.run_id
+        arm = job.labels.arm
         if run_id in self.stored:
             job = job.with_parts(self.plan.added_parts(job, self.stored[run_id]))
         if run_id not in self.runs:

@@ -26,7 +26,8 @@ from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.plan import FIRST_SEARCH_SEED, Plan
 
 FORMAT_VERSION = 1
-_RANDOM_START, _MOST_LISTED = 4, 10_000
+_RANDOM_START = 4
+_MOST_LISTED = 10_000
 
 Params = dict[str, Any]
 
@@ -52,7 +53,9 @@ class Search:
 
     @_quietly()
     def __init__(self, plan: Plan, point: GridPoint, store: Store, storage: optuna.storages.BaseStorage | None) -> None:
-        self.point, self._store, self._is_dry = point, store, plan.options.dry_run
+        self.point = point
+        self._store = store
+        self._is_dry = plan.options.dry_run
         self.points = [point]
         """Every grid point that this search serves."""
         self.id = plan.search_id(point)
@@ -82,7 +85,8 @@ class Search:
             return []
         try:
             stored = json.loads(self._store.read(name))
-            version, proposals = stored["format_version"], stored["proposals"]
+            version = stored["format_version"]
+            proposals = stored["proposals"]
         except (json.JSONDecodeError, UnicodeDecodeError, KeyError):
             raise ResultsError(
                 f"{self._store}/{name} is damaged. Move it away to search anew; finished runs stay."
@@ -136,7 +140,8 @@ class Search:
 
     def _untried_options(self, number: int) -> Params:
         """For each `Choice` that has options which no trial has had, one of those."""
-        draws, fixed = random.Random(self.seed + number), {}
+        draws = random.Random(self.seed + number)
+        fixed = {}
         for key, span in self.point.space.items():
             tried = [proposal[key] for proposal in self.proposals]
             if isinstance(span, Choice) and (untried := [option for option in span.options if option not in tried]):

@@ -59,13 +59,18 @@ class Answers:
         self, path: Path, rows: pd.DataFrame, keys: list[str], output: Output, headers: dict[str, str] | None = None
     ) -> None:
         self._headers = {fold(name): header for name, header in (headers or {}).items()}
-        self.path, self._rows, self._keys, self._output = path, rows, keys, output
+        self.path = path
+        self._rows = rows
+        self._keys = keys
+        self._output = output
         self._journal = path.with_suffix(".answers.jsonl")
         self.said: dict[str, Said] = defaultdict(Said)
         self.latest: str | None = None
         self.problem = ""
         """Why the table can't be written just now. The journal has every answer all the same."""
-        self._lock, self._writer, self._is_stale = threading.Lock(), ThreadPoolExecutor(1), False
+        self._lock = threading.Lock()
+        self._writer = ThreadPoolExecutor(1)
+        self._is_stale = False
         output.check(path)
         self._read_journal()
         self._write_soon()
@@ -74,14 +79,16 @@ class Answers:
         if not self._journal.exists():
             self._output.write_file(self._journal, b'{"cbmsweep_answers": %d}\n' % FORMAT_VERSION)
         header, *lines = self._journal.read_bytes().split(b"\n")
-        if not (version := re.fullmatch(rb'\{"cbmsweep_answers": (\d+)\}\r?', header)):
+        version = re.fullmatch(rb'\{"cbmsweep_answers": (\d+)\}\r?', header)
+        if not version:
             raise UserError(f"{self._journal} holds no answers of cbmsweep. Give another --labels.")
         if int(version[1]) > FORMAT_VERSION:
             raise UserError(f"{self._journal} was written by a newer cbmsweep. Upgrade to continue it.")
         for line in lines:
             with suppress(ValueError):  # A kill may have cut a line short.
                 self._note(**json.loads(line))
-        if strangers := self.said.keys() - set(self._keys):
+        strangers = self.said.keys() - set(self._keys)
+        if strangers:
             raise UserError(
                 f"{self._journal} has answers on {len(strangers):,} sample(s) that this data lacks, and "
                 f"{self.path.name} would lose them. Give another --labels."
@@ -108,7 +115,8 @@ class Answers:
                 return
             self._is_stale, said = False, deepcopy(self.said)
         try:
-            if len(table := self._table(said)) or self.path.exists():
+            table = self._table(said)
+            if len(table) or self.path.exists():
                 self._output.write_file(self.path, table.to_csv(index=False, lineterminator="\n").encode())
             self.problem = ""
         except (UserError, OSError) as error:
@@ -116,7 +124,8 @@ class Answers:
 
     def _table(self, said: dict[str, Said]) -> pd.DataFrame:
         """The rows that have a class, and the columns that have a value."""
-        table, names = self._rows.copy(), {fold(name).removeprefix(CONCEPT): name for name in self._rows}
+        table = self._rows.copy()
+        names = {fold(name).removeprefix(CONCEPT): name for name in self._rows}
         for row, key in enumerate(self._keys):
             if key in said:
                 cells = said[key].concepts | ({} if said[key].label is None else {LABEL: said[key].label or ""})

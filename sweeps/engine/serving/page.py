@@ -18,7 +18,8 @@ from cbmcore.exporting.predictor import Predictor, Sample
 from sweeps.engine.serving.pile import Pile
 from sweeps.engine.serving.visit import Visit
 
-MOST_MEGABYTES, _MOST_LETTERS = 50, 20_000
+MOST_MEGABYTES = 50
+_MOST_LETTERS = 20_000
 _ROW_LABEL = "A row: numbers in the model's order, or a header and a row"
 
 
@@ -92,7 +93,8 @@ def build_page(model: Predictor, pile: Pile | None) -> gr.Blocks:
 
 def _row(model: Predictor, text: str) -> Sample:
     """Read as `predict` reads a table."""
-    names, lines = model.deployed.blueprint.input_names, text.strip().splitlines()
+    names = model.deployed.blueprint.input_names
+    lines = text.strip().splitlines()
     if len(lines) < 2:
         cells = re.split(r"\s*[,;\t]\s*| +", text.strip())
         if len(cells) != model.deployed.blueprint.vector_size or not all(re.match(NUMBER, c) for c in cells if c):
@@ -101,7 +103,8 @@ def _row(model: Predictor, text: str) -> Sample:
             )
         return [float(cell or "nan") for cell in cells]
     with TemporaryDirectory() as folder:
-        (table := Path(folder) / "row.csv").write_text(text, "utf-8")
+        table = Path(folder) / "row.csv"
+        table.write_text(text, "utf-8")
         try:
             return read_cases(table, model).samples[0]
         except UserError as error:

@@ -21,7 +21,8 @@ from cbmcore.store.output import Output
 from sweeps.engine.commands.display import say
 from sweeps.engine.serving.answers import LABEL, Answers
 
-MOST_SAMPLES, _BATCH = 50_000, 32
+MOST_SAMPLES = 50_000
+_BATCH = 32
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ def pile_of(model: Predictor, data: Path, labels: Path, overwrite: bool, column:
     headers = {c.name: CONCEPT + c.name for c in model.deployed.blueprint.concepts if c.kind != "binary"}
     answers = Answers(labels, _columns(model, given, labels.absolute().parent), keys, output, headers)
 
-    cases, starts = [], range(0, len(keys), _BATCH)
+    cases = []
+    starts = range(0, len(keys), _BATCH)
     problems = [f"row {row + 1}: {error}" for row, error in given.refusals.items()]
     for start in progress(starts, "Encoding", len(starts)):
         prepared: dict[int, Array] = {}
@@ -78,7 +80,8 @@ def _read(model: Predictor, data: Path, column: str | None, encoding: str) -> Ca
         return read_cases(data, model, column, encoding)
     if not data.is_dir() or model.reads != "images":
         raise UserError(f"--data {data} must be a table{', or a folder of images' * (model.reads == 'images')}.")
-    images: list[Sample] = list(islice((search := ImageSearch()).below(data), MOST_SAMPLES + 1))
+    search = ImageSearch()
+    images: list[Sample] = list(islice(search.below(data), MOST_SAMPLES + 1))
     for note in search.notes():
         say(f"Note: {note}")
     return Cases(images, {}, {})

@@ -42,7 +42,8 @@ def serve(folder: Path, flags: Serving) -> None:
         raise UserError(f"Others could reach --host {flags.host}. Set a password in the variable {PASSWORD_VARIABLE}.")
     with ExitStack() as stack:
         listener = stack.enter_context(_listening(flags.host, flags.port))
-        model, pile = Predictor(folder), None
+        model = Predictor(folder)
+        pile = None
         if model.no_corrections:
             raise UserError(
                 f"This model takes no corrections: {model.no_corrections}. Use `cbmsweep predict --explain`."

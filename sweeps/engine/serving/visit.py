@@ -21,7 +21,9 @@ from cbmcore.exporting.trust_record import out_of_reach
 from sweeps.engine.serving.answers import CANT_TELL, Said
 from sweeps.engine.serving.pile import Case, Pile
 
-_LIKELIEST, _SIDE, _MOST_FEATURES = 5, 420, 24
+_LIKELIEST = 5
+_SIDE = 420
+_MOST_FEATURES = 24
 
 
 @cache
@@ -76,16 +78,19 @@ class Visit:
 
     def _open(self, case: Case) -> None:
         self._picture = self._thumbnail(case.sample)
-        self.case, self._unsaved = case, Said()
+        self.case = case
+        self._unsaved = Said()
         self._order = [concept.name for concept in self.model.predict(case.encoded).by_influence()]
 
     def _thumbnail(self, sample: Sample) -> str:
-        if not (preprocessing := self.model.deployed.blueprint.preprocessing):
+        preprocessing = self.model.deployed.blueprint.preprocessing
+        if not preprocessing:
             return ""
         image = open_image(sample if isinstance(sample, Region) else Path(str(sample)), preprocessing.decoding)
         image.thumbnail((_SIDE, _SIDE))
         image.info.clear()
-        image.save(buffer := io.BytesIO(), "JPEG", quality=88)
+        buffer = io.BytesIO()
+        image.save(buffer, "JPEG", quality=88)
         return base64.b64encode(buffer.getvalue()).decode()
 
     def answer(self, concept: str | None, value: str | None) -> None:
@@ -108,12 +113,14 @@ class Visit:
 
     def html(self) -> str:
         """The message is shown once."""
-        message, self.message = self.message or (self.pile.answers.problem if self.pile else ""), ""
+        message = self.message or (self.pile.answers.problem if self.pile else "")
+        self.message = ""
         always = {"message": message, "warnings": self.model.description["warnings"], "case": self.case}
         return _template().render(always | (self._facts(self.case) if self.case else {}))
 
     def _facts(self, case: Case) -> dict[str, Any]:
-        blueprint, said = self.model.deployed.blueprint, self.said
+        blueprint = self.model.deployed.blueprint
+        said = self.said
         corrections = {name: value for name, value in said.corrections.items() if name in self.model.concept_names}
         prediction = self.model.predict(case.encoded, corrections)
         vector = np.asarray(case.sample, float).tolist() if self.model.reads == "features" else []

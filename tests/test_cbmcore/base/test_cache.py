@@ -30,7 +30,8 @@ def test_only_an_entry_that_does_not_open_is_called_damaged():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs sparse files, and Linux's accounting of memory")
 def test_an_entry_larger_than_memory_and_swap_opens():
     rows = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total) // 2**20
-    (file := cache_root() / "huge.npy").parent.mkdir(exist_ok=True)
+    file = cache_root() / "huge.npy"
+    file.parent.mkdir(exist_ok=True)
     with file.open("wb") as sparse:
         np.lib.format.write_array_header_1_0(sparse, {"descr": "|u1", "fortran_order": False, "shape": (rows, 2**20)})
         sparse.truncate(sparse.tell() + rows * 2**20)

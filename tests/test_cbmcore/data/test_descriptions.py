@@ -209,7 +209,8 @@ def test_a_drafts_guesses_and_a_users_text_in_it(tmp_path):
     columns = {"Patient ID": [i // 2 for i in ROWS], "file": MAIN.id + ".png", "serial": ROWS, odd: ["x", ""] * 12}
     columns |= {"set": [0, 0, 1, 2] * 6, "grade": [-1, 1, 2, 6] * 6, "Diagnosis": ["u", "v", "u", ""] * 6}
     pd.DataFrame(columns).to_csv(tmp_path / "t.csv", index=False)
-    invoke("describe", "custom", "--data", tmp_path / "t.csv", "--write", draft := tmp_path / "d.yaml")
+    draft = tmp_path / "d.yaml"
+    invoke("describe", "custom", "--data", tmp_path / "t.csv", "--write", draft)
     data = load_annotations(Table(), draft)
     assert [(concept.name, concept.kind) for concept in data.concepts] == [(odd, "binary"), ("grade", "continuous")]
     assert data.other_columns == {"Patient ID": "group", "file": "image", "serial": "ignored", "set": "split"}

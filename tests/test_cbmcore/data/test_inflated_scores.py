@@ -93,7 +93,8 @@ def test_equal_texts_and_equal_image_bytes_stay_together(tmp_path):
     texts = noise(200, features=0).assign(review=[f"text {row % 50}" for row in range(200)])
     dataset = cbmcore.load("table", saved(texts, tmp_path), text="review", conflicts="keep")
     assert len(set(zip(dataset.inputs.values, dataset.split, strict=True))) == 50
-    images = pd.read_csv(table := photo_table(tmp_path)).image
+    table = photo_table(tmp_path)
+    images = pd.read_csv(table).image
     for row in range(48):
         shutil.copy(tmp_path / images[row], tmp_path / images[row + 48])
     dataset = cbmcore.load("table", table, conflicts="keep")

@@ -40,7 +40,8 @@ def floats(rng, label, file):
 
 def paged(rng, label, file, pages=3):
     first, *others = (Image.fromarray((255 * scene(rng, label * (page > 0))).astype(np.uint8)) for page in range(pages))
-    first.save(file := file.with_suffix(".tif"), save_all=True, append_images=others)
+    file = file.with_suffix(".tif")
+    first.save(file, save_all=True, append_images=others)
     return file
 
 
@@ -88,7 +89,8 @@ def test_the_class_reaches_the_network_and_the_export_reads_as_training_did(save
 
 
 def test_one_window_comes_from_the_training_images_unless_it_is_given(tmp_path):
-    dataset = cbmcore.load("table", table := table_of(twelve_bit, tmp_path))
+    table = table_of(twelve_bit, tmp_path)
+    dataset = cbmcore.load("table", table)
     assert dataset.inputs.decoding.window == pytest.approx((1030, 1165), abs=1.5)
     Image.fromarray(np.full((16, 16), 4000, np.uint16)).save(dataset.inputs.paths()[dataset.rows("test")[0]])
     assert cbmcore.load("table", table).inputs.decoding == dataset.inputs.decoding
@@ -140,7 +142,8 @@ def by_class(tmp_path):
     rng = np.random.default_rng(0)
     for split in ("train", "valid", "test"):
         for label in range(2):
-            (folder := tmp_path / f"photos/{split}/kind {label}").mkdir(parents=True)
+            folder = tmp_path / f"photos/{split}/kind {label}"
+            folder.mkdir(parents=True)
             for row in range(3):
                 (heic if row else tall)(rng, label, folder / str(row))
     (tmp_path / "classes.csv").write_text("label,top\nkind 0,0\nkind 1,1\n")
@@ -168,7 +171,8 @@ def test_class_folders_in_split_folders_lose_no_photo_without_a_word(by_class):
 def test_the_defaults_learn_a_dataset_that_fits_in_one_batch(name, tmp_path):
     rng, labels = np.random.default_rng(0), np.arange(80) % 4
     frame = pd.DataFrame([scene(rng, label).ravel() for label in labels]).add_prefix("feature:")
-    frame.assign(label=labels, top=labels & 1, bottom=labels >> 1).to_csv(table := tmp_path / "t.csv", index=False)
+    table = tmp_path / "t.csv"
+    frame.assign(label=labels, top=labels & 1, bottom=labels >> 1).to_csv(table, index=False)
     for seed in range(3):
         values = cbmcore.evaluate(cbmcore.train({"data.name": "table", "model.name": name}, table, seed))
         assert min(values["accuracy", 2], values["corrected_accuracy", 2]) >= 0.9

@@ -90,7 +90,8 @@ def test_a_palette_of_16_bits(scale, tmp_path):
     ],
 )
 def test_lossless_jpeg(syntax, encode, tmp_path):
-    scan = scan_of(stored := (RAMP * 200).astype("u2"), bits=16)
+    stored = (RAMP * 200).astype("u2")
+    scan = scan_of(stored, bits=16)
     scan.PixelData = encapsulate([bytes(encode(stored))])
     scan.file_meta.TransferSyntaxUID = syntax
     np.testing.assert_allclose(shown(saved(scan, tmp_path))[..., 0], RAMP, atol=1)

@@ -73,7 +73,8 @@ def test_cub_votes(cub_copy):
         for i in range(72)
         for a in range(1, 313)
     ]
-    (file := cub_copy / "CUB_200_2011" / cub.PER_IMAGE).write_text("\n".join(rows))
+    file = cub_copy / "CUB_200_2011" / cub.PER_IMAGE
+    file.write_text("\n".join(rows))
     assert cbmcore.load("cub", cub_copy).concept_values[11, :4].tolist() == [0, 1, 1, 0]
     per_image = cbmcore.load("cub", cub_copy, votes="image", attributes="all")
     assert per_image.concept_values.shape == (72, 312)
@@ -146,7 +147,8 @@ def test_cifar_concepts_compare_each_phrase_with_its_negation(generated):
     import open_clip
 
     data = cbmcore.load("cifar10", generated("cifar10"), clip=str(generated("clip")))
-    model, preprocess = open_clip.create_model_from_pretrained(name := f"local-dir:{generated('clip')}")
+    name = f"local-dir:{generated('clip')}"
+    model, preprocess = open_clip.create_model_from_pretrained(name)
     images = torch.stack([preprocess(Image.fromarray(image)) for image in data.inputs.read(data.inputs.rows)[0]])
     texts = open_clip.get_tokenizer(name)([start + c.name for start in ("", "not ") for c in data.concepts])
     with torch.no_grad():

@@ -62,7 +62,8 @@ def test_a_given_split_that_breaks_the_groups_is_refused(tmp_path):
 
 
 def test_folds_are_one_comparison_and_no_search_sees_the_rows_that_its_winner_is_tested_on(tmp_path):
-    blobs().assign(patient=np.arange(600) // 5).to_csv(file := tmp_path / "t.csv", index=False)
+    file = tmp_path / "t.csv"
+    blobs().assign(patient=np.arange(600) // 5).to_csv(file, index=False)
     keys = {"data.name": "table", "data.group": "patient", "data.folds": 3, "model.name": "cbm", "train.epochs": 3}
     study = Study("?", [Arm("a", search={"train.lr": Choice(0.01, 0.03)}), Arm("b")], keys, seeds=1, samples=2)
     sweep_here(study, tmp_path / "out", data=file, keep="all")

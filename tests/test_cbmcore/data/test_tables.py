@@ -138,7 +138,8 @@ def test_what_spoils_a_study_is_pointed_out(tmp_path):
 
 
 def test_a_workbook_is_closed_also_when_it_is_refused(tmp_path):
-    blobs(40).to_excel(file := tmp_path / "table.xlsx", index=False)
+    file = tmp_path / "table.xlsx"
+    blobs(40).to_excel(file, index=False)
     gc.disable()  # Collecting a forgotten workbook would close it.
     try:
         cbmcore.load("table", file)

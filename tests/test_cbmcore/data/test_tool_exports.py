@@ -25,7 +25,8 @@ def load(folder, frame, description="", **keys):
 
 
 def png():
-    Image.fromarray(RNG.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(data := io.BytesIO(), "PNG")
+    data = io.BytesIO()
+    Image.fromarray(RNG.integers(256, size=(8, 8, 3), dtype=np.uint8)).save(data, "PNG")
     return data.getvalue()
 
 
@@ -162,9 +163,8 @@ def model(tmp_path_factory, table):
 
 @pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
 def test_the_advice_on_an_encoding_works_in_the_command_that_gave_it(encoding, model, tmp_path):
-    blobs(40).assign(**{"a::c0": ["doré", "bleuâtre"] * 20}).to_csv(
-        file := tmp_path / "t.txt", sep="\t", index=False, encoding=encoding
-    )
+    file = tmp_path / "t.txt"
+    blobs(40).assign(**{"a::c0": ["doré", "bleuâtre"] * 20}).to_csv(file, sep="\t", index=False, encoding=encoding)
     for command in (["describe", "--data", file], ["predict", model, file, "--json"]):
         with pytest.raises(UserError, match=encoding) as refusal:
             invoke(*command)

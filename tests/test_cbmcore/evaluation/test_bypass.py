@@ -22,7 +22,8 @@ def test_it_is_the_accuracy_lost_by_swapping_predictions(seed):
     predicted, labels = rng.integers(3, size=(2, 60))
     losses = []
     for i, row in enumerate(values):
-        if alike := [j for j, other in enumerate(values) if j != i and np.array_equal(row, other, equal_nan=True)]:
+        alike = [j for j, other in enumerate(values) if j != i and np.array_equal(row, other, equal_nan=True)]
+        if alike:
             losses.append((predicted[i] == labels[i]) - np.mean(predicted[alike] == labels[i]))
     scores = bypass_scores(concept_patterns(values), predicted, labels)
     assert np.isfinite(scores).sum() == len(losses) < 60 and np.nanmean(scores) == pytest.approx(np.mean(losses))
@@ -44,7 +45,8 @@ def incomplete(tmp_path_factory):
     bits = rng.integers(2, size=(1500, 3))
     frame = pd.DataFrame(bits + rng.normal(0, 0.1, bits.shape)).add_prefix("feature:")
     frame = frame.assign(c0=bits[:, 0], c1=bits[:, 2], label=[f"class {a}{b}" for a, b, _ in bits])
-    frame.to_csv(table := tmp_path_factory.mktemp("bypass") / "t.csv", index=False)
+    table = tmp_path_factory.mktemp("bypass") / "t.csv"
+    frame.to_csv(table, index=False)
     return table
 
 

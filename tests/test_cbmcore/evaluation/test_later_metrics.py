@@ -37,7 +37,8 @@ def seen(tmp_path_factory):
     """Four independent concepts, and a label that is independent of them."""
     bits = np.random.default_rng(0).integers(2, size=(4000, 5))
     frame = pd.DataFrame(bits, columns=["c0", "c1", "c2", "c3", "label"]).assign(**{"feature:0": np.arange(4000.0)})
-    frame.to_csv(table := tmp_path_factory.mktemp("bits") / "t.csv", index=False)
+    table = tmp_path_factory.mktemp("bits") / "t.csv"
+    frame.to_csv(table, index=False)
     return cbmcore.train(model_config("cbm", table) | {"train.epochs": 1}, table).observe("test")
 
 

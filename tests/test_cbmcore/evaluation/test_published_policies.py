@@ -35,7 +35,8 @@ def curve(run, label, costs=()):
 
 def test_the_scores_are_the_formulas_also_for_a_categorical_concept(tmp_path):
     frame = blobs().assign(shape=lambda frame: frame.label.map(lambda label: "abcabcab"[int(label[-1])] * 4))
-    frame.to_csv(table := tmp_path / "t.csv", index=False)
+    table = tmp_path / "t.csv"
+    frame.to_csv(table, index=False)
     seen = cbmcore.train(model_config("cbm", table) | {"model.categorical": "softmax"}, table).observe("val", 12)
     model, nothing = seen.model, torch.zeros(12, 9, dtype=torch.bool)
     known = Situation(
@@ -62,7 +63,8 @@ def test_the_scores_are_the_formulas_also_for_a_categorical_concept(tmp_path):
 @pytest.mark.parametrize("name", ["cbm", "hybrid", "mixcem", "pcbm_h", "evidence"])
 def test_answers_that_add_up_give_the_scores_of_trying_each(name, tmp_path):
     frame = blobs().assign(shape=lambda frame: frame.label.map(lambda label: "abcabcab"[int(label[-1])] * 4))
-    frame.to_csv(table := tmp_path / "t.csv", index=False)
+    table = tmp_path / "t.csv"
+    frame.to_csv(table, index=False)
     seen = cbmcore.train(model_config(name, table) | {"train.epochs": 4}, table).observe("val", 20)
     answers, rule = seen.model.columns.decode(seen.truth.concepts), POLICIES["coop"]
     turn = torch.rand(20, 9, generator=torch.Generator().manual_seed(0)).argsort(1)
@@ -125,7 +127,8 @@ def test_costs_are_shared_in_a_group_and_a_bad_file_is_named(table, tmp_path):
         ("concept,cost\na,1\n,2", "Row 3.*each cost needs a concept"),
         ("concept,price\na,1", "needs the columns"),
     ]:
-        (file := tmp_path / f"{len(message)}{message[0]}.csv").write_text(text)
+        file = tmp_path / f"{len(message)}{message[0]}.csv"
+        file.write_text(text)
         with pytest.raises(UserError, match=message):
             read_costs(str(file))
 

@@ -19,7 +19,8 @@ KEEP_ALL = {"model.clip_cutoff": -1, "model.projection_cutoff": -1, "model.proje
 @pytest.mark.parametrize("name", ["label_free", "sparse"])
 def test_an_export_predicts_from_an_image_alone_and_names_its_phrases(name, generated, tmp_path):
     phrases = ["a red wing", "a long bill", "water"]
-    (file := tmp_path / "phrases.txt").write_text("\n".join(phrases))
+    file = tmp_path / "phrases.txt"
+    file.write_text("\n".join(phrases))
     clip = shutil.copytree(generated("clip"), tmp_path / "clip")
     keys = KEYS | {"model.name": name, "model.phrases": str(file), "model.clip": str(clip)}
     run = cbmcore.train(keys | (KEEP_ALL if name == "label_free" else {}), generated("cub"))

@@ -40,7 +40,8 @@ def test_features_are_keyed_by_weights_and_transform(generated, tmp_path):
 
     inputs = cbmcore.load("cub", generated("cub")).inputs
     reference = timm.create_model("resnet10t").eval()
-    safetensors.torch.save_file(reference.state_dict(), file := str(tmp_path / "weights.safetensors"))
+    file = str(tmp_path / "weights.safetensors")
+    safetensors.torch.save_file(reference.state_dict(), file)
     config = BackboneConfig(name="resnet10t", weights=file, image_size=32).resolve(inputs)
     first, preprocessing = features(), preprocessing_for(config, inputs)
     pixels = preprocessing(torch.tensor(preprocessing.decode(Image.open(inputs.paths()[5]).convert("RGB")))[None])
@@ -62,7 +63,8 @@ def test_features_are_keyed_by_weights_and_transform(generated, tmp_path):
 )
 def test_weights_that_do_not_fit_are_refused(spoil, cause, tmp_path):
     tensors = timm.create_model("resnet10t", num_classes=3).state_dict()
-    config = BackboneConfig(name="resnet10t", weights=(file := str(tmp_path / "weights.safetensors")))
+    file = str(tmp_path / "weights.safetensors")
+    config = BackboneConfig(name="resnet10t", weights=file)
     safetensors.torch.save_file(tensors, file)
     assert torch.equal(Backbone(config, (32, 32)).body.conv1[0].weight, tensors["conv1.0.weight"])
     safetensors.torch.save_file(spoil(tensors), file)
@@ -82,7 +84,8 @@ def test_shapes(name, size, parameters):
 
 def test_inception_takes_its_auxiliary_layers_from_a_file_that_has_them(tmp_path):
     tensors = timm.create_model("inception_v3", aux_logits=True).state_dict()
-    safetensors.torch.save_file(tensors, file := str(tmp_path / "i.safetensors"))
+    file = str(tmp_path / "i.safetensors")
+    safetensors.torch.save_file(tensors, file)
     backbone = Backbone(BackboneConfig(name="inception_v3", frozen=False, weights=file, aux_weight=0.4), (299, 299))
     assert torch.equal(backbone.body.AuxLogits.conv0.conv.weight, tensors["AuxLogits.conv0.conv.weight"])
 

@@ -46,7 +46,8 @@ def new_run(name, extra, table, seed=0, **changes):
 
 @cache
 def trained(name, extra, table):
-    fit(run := new_run(name, extra, table))
+    run = new_run(name, extra, table)
+    fit(run)
     return run
 
 
@@ -79,7 +80,8 @@ def test_a_seed_repeats_also_through_a_checkpoint_after_any_epoch(name, extra, t
     def weights(seed, resume):
         trainer = Trainer(new_run(name, extra, table, seed, **{"train.epochs": 2}))
         while trainer.done < trainer.total:
-            next(epochs := trainer.epochs())
+            epochs = trainer.epochs()
+            next(epochs)
             if resume:
                 saved = pack(trainer.state(), {})
                 trainer = Trainer(new_run(name, extra, table, seed, **{"train.epochs": 2}))

@@ -162,7 +162,8 @@ def test_by_default_a_small_head_trusts_corrections_among_many_classes(name, lea
     concepts = {f"c{j}": label >> j & 1 for j in range(7)}
     features = rng.normal(size=(128, 48))[label] + rng.normal(0, 0.7, (len(label), 48))
     columns = {"label": [f"class {n}" for n in label]} | concepts | {f"feature:{j}": features[:, j] for j in range(48)}
-    pd.DataFrame(columns).to_csv(table := tmp_path / "table.csv", index=False)
+    table = tmp_path / "table.csv"
+    pd.DataFrame(columns).to_csv(table, index=False)
 
     def corrected(keys):
         config = {"data.name": "table", "model.name": name, "model.nesting": "3-7", "model.concept_weight": 0.1}

@@ -80,7 +80,8 @@ def sentence_transformer(bert, folder, pooling):
 
 @pytest.mark.parametrize("pooling", ["mean", "lasttoken"])
 def test_text_features_are_those_of_sentence_transformers(pooling, generated, reviews, tmp_path):
-    model = sentence_transformer(generated("bert"), folder := tmp_path / "encoder", pooling)
+    folder = tmp_path / "encoder"
+    model = sentence_transformer(generated("bert"), folder, pooling)
     dataset = cbmcore.load("table", reviews, text="review")
     expected = model.encode(list(dataset.inputs.values))
     np.testing.assert_allclose(features_of(dataset, name=str(folder)), expected, atol=1e-5)
@@ -171,7 +172,8 @@ def small_network():
 def test_an_own_backbone_with_its_checkpoint_is_frozen_and_exports(generated, tmp_path):
     cbmcore.register_backbone("mine", image_size=12, mean=(0, 0, 0), std=(1, 1, 1))(small_network)
     dataset, network = cbmcore.load("cub", generated("cub")), small_network()
-    safetensors.torch.save_file(network.state_dict(), file := tmp_path / "mine.safetensors")
+    file = tmp_path / "mine.safetensors"
+    safetensors.torch.save_file(network.state_dict(), file)
     keys = {"data.name": "cub", "backbone.name": "mine", "backbone.weights": str(file)}
     run = cbmcore.train(QUICK | keys, generated("cub"))
     assert run.network.backbone is None and run.model.problem.features == 5
@@ -185,7 +187,8 @@ def test_an_own_backbone_with_its_checkpoint_is_frozen_and_exports(generated, tm
     np.testing.assert_allclose(encoded.state, seen.state[0], atol=1e-4)
 
     assert cbmcore.train(QUICK | keys | {"backbone.weights": ""}, generated("cub")).network.backbone is not None
-    safetensors.torch.save_file({"0.bias": torch.zeros(5)}, partial := tmp_path / "partial.safetensors")
+    partial = tmp_path / "partial.safetensors"
+    safetensors.torch.save_file({"0.bias": torch.zeros(5)}, partial)
     with pytest.raises(UserError, match=r"lacks 1 of your backbone's weights: 0\.weight"):
         cbmcore.train(QUICK | keys | {"backbone.weights": str(partial)}, generated("cub"))
     cbmcore.register_backbone("unpooled", image_size=12)(lambda: nn.Conv2d(3, 5, 3))

@@ -273,7 +273,8 @@ def test_balancing_changes_the_loss_and_leaves_probabilities_calibrated(name, tm
     """The inputs say nothing of a concept that holds one time in ten. Shifted by ln 9, its probability would be 0.5."""
     rng = np.random.default_rng(0)
     frame = blobs().assign(rare=(rng.random(600) < 0.1).astype(int))
-    frame.to_csv(file := tmp_path / "table.csv", index=False)
+    file = tmp_path / "table.csv"
+    frame.to_csv(file, index=False)
     plain, balanced = (
         cbmcore.train(model_config(name, file) | {"train.balance_concepts": on}, file) for on in (False, True)
     )

@@ -71,7 +71,8 @@ def test_so_it_does_on_two_concepts_with_gaps_and_with_its_other_settings(name, 
     frame = blobs(200).drop(columns=[f"{'ab'[j // 4]}::c{j}" for j in range(2, 8)])
     frame["a::c0"] = frame["a::c0"].where(frame.index % 3 > 0)
     frame["a::c1"] = np.array(["red", "green", "blue"])[frame.index % 8 % 3]
-    frame.to_csv(table := tmp_path / "table.csv", index=False)
+    table = tmp_path / "table.csv"
+    frame.to_csv(table, index=False)
     keys = {"train.balance_concepts": True, "train.balance_classes": True, "train.batch_size": 48}
     keys |= {"model.shared_head": True, "model.head_hidden": 5, "model.encoder_hidden": 100, "model.side_probe": False}
     keys |= {"model.head_input": "probabilities", "model.categorical": "softmax", "model.nesting": "1-2"}
@@ -134,6 +135,7 @@ def test_many_runs_of_a_seed_are_a_pack_of_their_own_and_share_their_noise(table
         wide = {"model.dropout": 0.3, "train.batch_size": 8, "train.epochs": 1}
         return [trainer for seed in (0, 0, 1, 1) for trainer in trainers("minimal", table, [seed] * 3, **wide)]
 
-    packs = packs_of(members := twelve())
+    members = twelve()
+    packs = packs_of(members)
     assert [{trainer.run.seed for trainer in pack.trainers} for pack in packs] == [{0}, {1}]
     torch.testing.assert_close(trained(members, packs), trained(twelve(), []), atol=1e-4, rtol=1e-3)

@@ -134,7 +134,8 @@ def test_workers_import_a_file_only_if_that_gives_them_everything(ending, expect
 )
 def test_the_key_of_a_model_without_a_file(old, new, changes, tmp_path):
     def described(code):
-        exec(code, cell := {"__name__": "__main__"})
+        cell = {"__name__": "__main__"}
+        exec(code, cell)
         return Closure(cell["Own"], LocalModules(tmp_path)).describe(cell["Own"])
 
     assert (described(MODEL) != described(MODEL.replace(old, new))) == changes

@@ -96,7 +96,8 @@ def test_an_explanation_gives_the_correction_that_matters_most(name, table, tmp_
         left = [model.predict(sample, correction).probabilities[found.prediction.guess] for correction in tried]
         assert found.then.probabilities[found.prediction.guess] == pytest.approx(min(left), abs=0.02)
         assert min(c.contribution for c in found.supporting) > 0 > max([-1, *(c.contribution for c in found.opposing)])
-    blobs()[:1].to_csv(one := tmp_path / "one.csv", index=False)
+    one = tmp_path / "one.csv"
+    blobs()[:1].to_csv(one, index=False)
     assert re.search(
         r"(?s)For: .*Against: .*would change most: [ab]::c", invoke("predict", tmp_path / "model", one, "--explain")
     )

@@ -23,7 +23,8 @@ def cases():
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_each_row_gets_its_own_corrections_and_a_bad_row_costs_only_itself(suffix, model, tmp_path):
     cases().to_csv(tmp_path / "cases.csv", index=False)
-    printed = invoke("predict", model, tmp_path / "cases.csv", "--out", out := tmp_path / f"out.{suffix}", "--all")
+    out = tmp_path / f"out.{suffix}"
+    printed = invoke("predict", model, tmp_path / "cases.csv", "--out", out, "--all")
     assert "6 rows. 2 have an `error`" in " ".join(printed.split())
     found, predictor = getattr(pd, f"read_{suffix}")(out), cbmcore.Predictor(model)
     vectors = blobs(6).filter(like="feature:").to_numpy()
@@ -68,7 +69,8 @@ def test_tables_of_texts_and_of_paths(generated, tmp_path):
         ("text", cbmcore.train(text, reviews), reviews, pd.read_csv(reviews).review),
         ("images", cbmcore.train(images, generated("cub")), tmp_path / "paths.csv", paths),
     ]:
-        invoke("predict", folder := cbmcore.export(run, tmp_path / name), file, "--out", tmp_path / "out.csv")
+        folder = cbmcore.export(run, tmp_path / name)
+        invoke("predict", folder, file, "--out", tmp_path / "out.csv")
         expected = [result.probability or np.nan for _, result in cbmcore.Predictor(folder).predict_many(samples)]
         assert pd.read_csv(tmp_path / "out.csv").probability.tolist() == pytest.approx(expected, abs=1e-5, nan_ok=True)
     assert "from 2 concepts" in invoke("predict", tmp_path / "text", pd.read_csv(reviews).review[0])

@@ -25,7 +25,8 @@ BASE = {"data.name": "table", "model.name": "matryoshka", "train.epochs": 2, "ev
 
 @pytest.fixture(scope="module")
 def swept(table, tmp_path_factory):
-    sweep_here(Study("?", [Arm("a")], BASE, seeds=1), out := tmp_path_factory.mktemp("swept"), data=table)
+    out = tmp_path_factory.mktemp("swept")
+    sweep_here(Study("?", [Arm("a")], BASE, seeds=1), out, data=table)
     return out
 
 
@@ -65,7 +66,8 @@ WRITERS = {
 
 @pytest.mark.parametrize(("command", "file"), WRITERS.values(), ids=WRITERS)
 def test_only_our_own_unchanged_file_is_replaced_unasked(command, file, here):
-    (file := here / file).parent.mkdir(exist_ok=True)
+    file = here / file
+    file.parent.mkdir(exist_ok=True)
     file.write_text("mine")
     refused(f"{file.name}.*--overwrite", *command)
     invoke(*command, "--overwrite")
@@ -122,7 +124,8 @@ def test_a_report_replaces_only_its_own_unchanged_files(here, table, capsys, mon
 
     sweep_here(Study("?", [Arm("a")], BASE, seeds=1, name="other"), "other", data=table)
     assert "holds the report of test" in refusal("other", "--out", "results/report")
-    (edited := Path("results/report/test/runs.csv")).write_text("edited")
+    edited = Path("results/report/test/runs.csv")
+    edited.write_text("edited")
     assert "runs.csv" in refusal("results")
     assert report.main(["other", "--out", "results/report", "--overwrite"]) == 0 and not edited.exists()
 

@@ -26,7 +26,8 @@ ODD = "<img src=x onerror=alert(1)>${7*7}{{value}}"
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    table = photo_table(folder := tmp_path_factory.mktemp("photos"))
+    folder = tmp_path_factory.mktemp("photos")
+    table = photo_table(folder)
     pd.read_csv(table).rename(columns={"a::c0": ODD}).to_csv(table, index=False)
     keys = {"backbone.name": "small_cnn", "backbone.image_size": 12, "train.epochs": 2}
     cbmcore.export(cbmcore.train(model_config("evidence", table) | keys, table), folder / "model")
@@ -108,7 +109,8 @@ def test_two_visitors_share_nothing_and_a_damaged_upload_leaves_the_case(photos,
         expect(page.locator(".message")).to_have_text("large.jpg is over the limit of 50 MB.")
         expect(page.locator(".said")).to_have_count(1)
 
-        (second := page.context.new_page()).goto(address)
+        second = page.context.new_page()
+        second.goto(address)
         second.locator("input[type=file]").set_input_files(photos / "images/photo 0.jpg")
         expect(second.locator(".verdict")).to_have_text(chances, use_inner_text=True)
         second.close()

@@ -20,7 +20,8 @@ from support import cli, figures_of, undisturbed, wait_for
 @contextmanager
 def quiet_cluster(faulty, monkeypatch, *arguments):
     """A head with one CPU. `tell` gives quiet_cluster.py a command."""
-    (home := faulty.folder / "home").mkdir()
+    home = faulty.folder / "home"
+    home.mkdir()
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     quiet = {
         "RAY_USAGE_STATS_ENABLED": "0",
@@ -100,7 +101,8 @@ def test_a_gpu_that_never_comes_and_one_that_torch_cannot_use(faulty, nodes):
 
 @pytest.mark.slow
 def test_a_submitted_job_runs_a_users_study_and_its_results_outlast_it(faulty, monkeypatch):
-    (project := faulty.folder / "project").joinpath("studies").mkdir(parents=True)
+    project = faulty.folder / "project"
+    project.joinpath("studies").mkdir(parents=True)
     shutil.copy(faulty.study, project / "studies")
     shutil.copy(faulty.table, project / "table.csv")
     with quiet_cluster(faulty, monkeypatch, "dashboard") as cluster:

@@ -79,7 +79,8 @@ def test_a_dead_worker_nan_and_out_of_memory(faulty):
 
 @pytest.mark.slow
 def test_a_full_disk_stops_the_sweep_and_the_store_still_opens(faulty):
-    (disk := faulty.folder / "disk").mkdir()
+    disk = faulty.folder / "disk"
+    disk.mkdir()
     if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", disk], capture_output=True).returncode:
         pytest.skip("mounting a small disk needs root")
     try:

@@ -73,7 +73,8 @@ def test_the_hours_run_out_at_a_checkpoint_and_the_sweep_resumes(faulty):
 @pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])
 def test_a_signal_ends_a_sweep_as_ctrl_c_does_and_a_confined_sweep_keeps_to_its_cpus(stop, faulty):
     """Also with a TMPDIR that is too long for a socket's path."""
-    (long := faulty.folder / ("long" * 20)).mkdir()
+    long = faulty.folder / ("long" * 20)
+    long.mkdir()
     environment = {name: value for name, value in os.environ.items() if name != "RAY_TMPDIR"} | {"TMPDIR": str(long)}
     one_cpu = "import os; os.sched_setaffinity(0, {min(os.sched_getaffinity(0))}); "
     faulty.arm("hang")

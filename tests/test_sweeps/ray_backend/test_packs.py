@@ -61,7 +61,8 @@ def test_a_killed_pack_resumes_and_one_without_memory_is_split(table, tmp_path, 
 
     monkeypatch.setenv("FAULTS", str(tmp_path))
     monkeypatch.setattr(Pack, "train_epoch", Pack.train_epoch)
-    (study := tmp_path / "packed_study.py").write_text(STUDY)
+    study = tmp_path / "packed_study.py"
+    study.write_text(STUDY)
     command = ["run", study, "--data", table, "--out", tmp_path / "out", "--checkpoint-seconds", 0, "--preset", "quick"]
     (tmp_path / "hang").touch()
     with subprocess.Popen([*CBMSWEEP, *map(str, command)], stdout=subprocess.DEVNULL, start_new_session=True) as sweep:

@@ -56,7 +56,8 @@ def test_a_sweep_whose_runs_all_diverge_displaces_nothing_and_clean_leaves_somet
 def test_the_next_clean_finishes_one_that_was_killed(project, monkeypatch):
     (old,) = project.run(arms=("a",), seeds=1).trained
     project.run(arms=("a",), seeds=1, pinned=TYPO)
-    (mine := project.out / "weights/mine.safetensors").write_text("mine")
+    mine = project.out / "weights/mine.safetensors"
+    mine.write_text("mine")
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         delete = Folder.delete
         patch.setattr(Folder, "delete", lambda self, name: interrupt(name) or delete(self, name))

@@ -304,7 +304,8 @@ def test_after_any_edits_the_tables_are_those_of_a_fresh_folder(seed, project):
             project.run(preset=study["preset"], before_each=before_each, **narrowed)
     assert len(trained) == len(set(trained))
 
-    sweep_here(project.file, fresh := project.out.with_name("fresh"), study["preset"], data=project.table)
+    fresh = project.out.with_name("fresh")
+    sweep_here(project.file, fresh, study["preset"], data=project.table)
     names = [cbmcore.Predictor(cbmcore.export(out, out / "model")).description for out in (project.out, fresh)]
     assert [names[0][key] for key in ("input_names", "target")] == [names[1][key] for key in ("input_names", "target")]
     shown = [analysis.load(out).predictions[["path", "target"]].astype(str) for out in (project.out, fresh)]
