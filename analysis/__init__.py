@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 
 if TYPE_CHECKING:
     from analysis.artefacts import figures, tables

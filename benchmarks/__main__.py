@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from cbmcore.base.device import best_device, fine_tuning_precision
+from cbmcore.runtime.device import best_device, fine_tuning_precision
 from sweeps.engine.cluster import local_capacity
 
 NAMES = [

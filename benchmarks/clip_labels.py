@@ -15,8 +15,8 @@ from sklearn.metrics import roc_auc_score
 import cbmcore
 from benchmarks.harness import workloads
 from cbmcore.data.clip import read_phrases, similarities
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline
+from cbmcore.models.encoders.backbones import BackboneConfig
+from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
 from sweeps.benchmark import BIRD_PHRASES, SMALL_CLIP, TASKS
 

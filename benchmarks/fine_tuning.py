@@ -14,9 +14,9 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from benchmarks.harness.measuring import medians
-from cbmcore.base.device import autocast, best_device
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.data.inputs import ImageFiles
+from cbmcore.data.images.inputs import ImageFiles
+from cbmcore.runtime.device import autocast, best_device
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import Run

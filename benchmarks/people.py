@@ -14,14 +14,14 @@ import numpy as np
 import torch
 
 import cbmcore
-from cbmcore.base.arrays import Array
-from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.interventions import Simulation, Tuning
-from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.evaluation.curves.corrections import mean_curve
+from cbmcore.evaluation.curves.interventions import PolicyTuning, Simulation
 from cbmcore.evaluation.experts.interview import Trust
 from cbmcore.evaluation.experts.simulated import has_recorded_answers
 from cbmcore.evaluation.experts.trust import fit_weighing
 from cbmcore.evaluation.part import Context
+from cbmcore.evaluation.policies.policy import parse_policy
+from cbmcore.runtime.arrays import Array
 from cbmcore.training.run import Run
 from sweeps.mcbm_cub import DINO
 from sweeps.protocols import FROZEN
@@ -65,7 +65,7 @@ def on_answer_rates(run: Run) -> dict[str, Array]:
     cautious = fit_weighing(replace(validation, dataset=replace(run.dataset, answer_rates=None)))
 
     def curve(label: str, weighing: object) -> Array:
-        simulation = Simulation(seen, parse_policy(label), Tuning(weighing))
+        simulation = Simulation(seen, parse_policy(label), PolicyTuning(weighing))
         return torch.cat([simulation.curve().score for _ in range(REPEATS if ":" in label else 1)]).mean(0).numpy()
 
     curves = {

@@ -9,7 +9,7 @@ from pathlib import Path
 import cbmcore
 from benchmarks.harness import workloads
 from benchmarks.harness.measuring import call, medians, seconds
-from sweeps.engine.serving.visit import Visit
+from sweeps.serve.visit import Visit
 
 _TEST_SAMPLES = 1508  # A quarter of CUB-200-2010.
 

@@ -15,15 +15,15 @@ import pyarrow.csv
 import cbmcore
 from benchmarks.harness.measuring import CBMSWEEP, call, process, seconds
 from cbmcore import Dataset, Variable, Vectors
-from cbmcore.data.copies import with_conflicts_settled, with_copies_together
-from cbmcore.data.leaks import refuse_giveaways, void_reasons
-from cbmcore.data.ordering import mrmr
+from cbmcore.data.checks.copies import with_conflicts_settled, with_copies_together
+from cbmcore.data.checks.leaks import refuse_giveaways, void_reasons
 from cbmcore.data.splits import refuse_broken_groups
-from cbmcore.data.table.unassigned import likely_role
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline
+from cbmcore.data.statistics.ordering import mrmr
+from cbmcore.data.tables.unassigned import likely_role
+from cbmcore.models.encoders.backbones import BackboneConfig
+from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
-from sweeps.engine.commands.inspection import describe_dataset
+from sweeps.cli.inspection import describe_dataset
 
 _CHECKS = (
     with_copies_together,

@@ -9,20 +9,15 @@ from typing import TYPE_CHECKING, Any, get_args
 
 import numpy as np
 
-from cbmcore.base.errors import UserError as UserError
-from cbmcore.base.errors import unknown
-from cbmcore.base.privacy import unmarked
 from cbmcore.built_in import SOURCES
-from cbmcore.data import describe as describing
+from cbmcore.config.errors import UserError as UserError
+from cbmcore.config.errors import unknown
+from cbmcore.data.checks.leaks import void_reasons
 from cbmcore.data.dataset import Dataset as Dataset
 from cbmcore.data.dataset import Variable as Variable
-from cbmcore.data.inputs import ImageFiles as ImageFiles
-from cbmcore.data.inputs import Texts as Texts
+from cbmcore.data.images.inputs import ImageFiles as ImageFiles
 from cbmcore.data.inputs import Vectors as Vectors
-from cbmcore.data.leaks import void_reasons
-from cbmcore.data.ordering import rank_concepts
-from cbmcore.data.source import DataSource as DataSource
-from cbmcore.data.source import (
+from cbmcore.data.loading import (
     ablated,
     limited,
     load_annotations,
@@ -31,18 +26,22 @@ from cbmcore.data.source import (
     with_positive_class,
     with_validation,
 )
+from cbmcore.data.source import DataSource as DataSource
 from cbmcore.data.source import register_dataset as register_dataset
+from cbmcore.data.statistics.ordering import rank_concepts
+from cbmcore.data.summary import describe as describing
+from cbmcore.data.texts.inputs import Texts as Texts
 from cbmcore.evaluation.catalogue import register_metric as register_metric
-from cbmcore.evaluation.correcting.policy import register_policy as register_policy
-from cbmcore.evaluation.correcting.situation import Situation as Situation
 from cbmcore.evaluation.evaluator import evaluate as evaluate
+from cbmcore.evaluation.policies.policy import register_policy as register_policy
+from cbmcore.evaluation.policies.situation import Situation as Situation
 from cbmcore.exporting.exporter import TrustMode, cut_to_budget
 from cbmcore.exporting.figures import ScoredSamples
 from cbmcore.exporting.onnx_file import to_onnx
 from cbmcore.exporting.prediction import Prediction as Prediction
 from cbmcore.exporting.predictor import Predictor as Predictor
 from cbmcore.exporting.weights import Weights
-from cbmcore.models.parts.own_backbones import register_backbone as register_backbone
+from cbmcore.models.encoders.own_backbones import register_backbone as register_backbone
 from cbmcore.models.protocol import Batch as Batch
 from cbmcore.models.protocol import ConceptModel as ConceptModel
 from cbmcore.models.protocol import Correction as Correction
@@ -51,6 +50,7 @@ from cbmcore.models.protocol import Problem as Problem
 from cbmcore.models.protocol import Step as Step
 from cbmcore.models.protocol import register_loss as register_loss
 from cbmcore.models.protocol import register_model as register_model
+from cbmcore.store.privacy import unmarked
 from cbmcore.swept import SweptRun, choose_run, find_run
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import fit

@@ -3,8 +3,10 @@
 import pkgutil
 from importlib import import_module
 
-import cbmcore.data.table.source
-import cbmcore.models.cbm  # noqa: F401
+import cbmcore.data.tables.source
+import cbmcore.models.evidence.model
+import cbmcore.models.minimal
+import cbmcore.models.probe  # noqa: F401
 from cbmcore.data import sources
 from cbmcore.data.source import SOURCES
 from cbmcore.models import baselines

@@ -11,21 +11,22 @@ from pathlib import Path
 from types import NoneType
 from typing import TYPE_CHECKING, Any, get_args
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError, unknown
-from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS, SOURCES
+from cbmcore.config.errors import UserError, unknown
+from cbmcore.config.registry import is_builtin
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.source import DataSource, load_dataset
-from cbmcore.evaluation.correcting.corrections import mean_curve, policy_part
-from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.data.loading import load_dataset
+from cbmcore.data.source import DataSource
+from cbmcore.evaluation.curves.corrections import mean_curve, policy_part
 from cbmcore.evaluation.needs import unmet_needs
 from cbmcore.evaluation.part import Context
+from cbmcore.evaluation.policies.policy import parse_policy
 from cbmcore.exporting.exporter import Export, NeedsData, TrustMode, cut_to_budget
 from cbmcore.exporting.figures import ScoredSamples
 from cbmcore.exporting.prediction import Prediction
 from cbmcore.exporting.predictor import Predictor, Sample
 from cbmcore.exporting.weights import Weights
+from cbmcore.runtime.arrays import Array
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_row
 from cbmcore.store.rows import Row

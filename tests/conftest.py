@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import cbmcore.api  # noqa: F401  Creates the registries.
-from cbmcore.base.registry import REGISTRIES
+from cbmcore.config.registry import REGISTRIES
 
 from edited_project import Project
 from support import blobs

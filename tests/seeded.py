@@ -14,13 +14,13 @@ import pytest
 import torch
 
 import cbmcore
-from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
+from cbmcore.config.registry import is_builtin
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import fit
-from cbmcore.training.revisions import training_version
 from cbmcore.training.run import Run
+from cbmcore.training.versions import training_version
 from sweeps.protocols import AS_PUBLISHED
 
 from support import SAMPLES, blobs, model_config

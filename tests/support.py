@@ -19,7 +19,7 @@ from cbmcore.store.lease import Lease
 from cbmcore.store.writer import Store
 from cbmcore.swept import planned_dataset
 from sweeps import Study
-from sweeps.engine.cli import app
+from sweeps.cli.app import app
 from sweeps.engine.execution.worker import execute, needs_training
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
@@ -29,7 +29,7 @@ from sweeps.engine.scheduling.schedule import Schedule
 
 ROOT = Path(__file__).parent.parent
 SAMPLES = Path(__file__).parent / "samples"
-CBMSWEEP = [sys.executable, "-c", "from sweeps.engine.cli import main; main()"]
+CBMSWEEP = [sys.executable, "-c", "from sweeps.cli.app import main; main()"]
 
 
 def blobs(rows=600, seed=0):

@@ -14,14 +14,14 @@ from importlib import import_module
 import pytest
 from typer.testing import CliRunner
 
-from analysis import report
-from cbmcore.base.registry import REGISTRIES, is_builtin
+from analysis.report import command as report
 from cbmcore.built_in import MODELS
+from cbmcore.config.registry import REGISTRIES, is_builtin
 from cbmcore.evaluation.about import OF_POLICIES
-from cbmcore.evaluation.correcting.policy import POLICIES
+from cbmcore.evaluation.policies.policy import POLICIES
+from sweeps.cli import run
+from sweeps.cli.app import app
 from sweeps.engine import reference
-from sweeps.engine.cli import app
-from sweeps.engine.commands import run
 from sweeps.engine.planning.source_text import OUR_PACKAGES
 
 from support import ROOT, sweep_here
@@ -90,7 +90,7 @@ def test_a_recipe(page, after_the_tutorial, tmp_path):
 
 def test_the_reference_is_current():
     for name, text in reference.pages().items():
-        assert (DOCS / name).read_text("utf-8") == text, "run: python -m sweeps.engine.reference docs"
+        assert (DOCS / name).read_text("utf-8") == text, "run: python -m tools.reference docs"
 
 
 def test_every_model_and_policy_has_its_formula():

@@ -8,7 +8,7 @@ from dataclasses import replace
 import pytest
 import typer
 
-from sweeps.engine.cli import app
+from sweeps.cli.app import app
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study import pick

@@ -14,7 +14,7 @@ import torch
 import analysis
 from analysis.render.formats import to_csv
 from cbmcore import Predictor
-from cbmcore.base.registry import is_builtin
+from cbmcore.config.registry import is_builtin
 from cbmcore.evaluation.catalogue import find_metric
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.weights import Weights
@@ -23,7 +23,7 @@ from cbmcore.store.upgrades import built_in_specs, upgraded_row
 from cbmcore.training.config import all_section_types
 from cbmcore.training.loop import Trainer
 from sweeps import Arm, LogUniform, Study
-from sweeps.engine.commands.export import export_run
+from sweeps.cli.export import export_run
 from sweeps.protocols import AS_PUBLISHED
 
 from support import SAMPLES, invoke, sweep_here

@@ -11,26 +11,21 @@ from matplotlib.figure import Figure
 
 from analysis.artefacts import (
     ablations,
-    across,
     best,
     breakdowns,
     concepts,
     corrections,
     data_ablations,
-    efficiency,
     first_screen,
-    leakage,
-    levels,
     mistakes,
     operating_point,
-    ordering,
-    pictures,
     questions,
     search,
     subgroups,
     training,
 )
-from analysis.artefacts.kinds import Artefact, Plot, Table
+from analysis.papers import across, efficiency, leakage, levels, ordering, pictures
+from analysis.render.artefact import Artefact, Plot, Table
 from analysis.render.formats import numeric
 from analysis.stats.answer import answer_of
 from analysis.stats.comparison import Comparison

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
 
-from analysis.artefacts.kinds import Artefact, table
+from analysis.render.artefact import Artefact, table
 from analysis.stats.cells import Difference
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant, describe

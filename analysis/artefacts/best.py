@@ -7,7 +7,7 @@ from statistics import median_high
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.plotting import legend, level_lines, panels
 from analysis.stats.cells import MISSING, Cell
 from analysis.stats.comparison import Comparison

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
+from analysis.render.artefact import Artefact, Plot, by_variant, table
 from analysis.render.plotting import panels, wrapped
 from analysis.stats.answer import LEAST_SAMPLES
 from analysis.stats.cells import NOT_APPLICABLE, Cell, Rounded, mark_winner

@@ -14,14 +14,14 @@ from matplotlib.figure import Figure
 
 from analysis.artefacts import named
 from analysis.artefacts.corrections import policy_notes
-from analysis.artefacts.kinds import cell_notes
 from analysis.render import formats, latex
+from analysis.render.artefact import cell_notes
 from analysis.render.bands import COLUMN_STYLE, ColumnFigure, against_values, banded_line
 from analysis.render.plotting import DASHES, correction_axis, look
 from analysis.stats.cells import Cell, mark_winner, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.sections import Placed, Section
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.store.output import Output
 from cbmcore.store.results import StoredResults
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.artefacts.kinds import Artefact, table
+from analysis.render.artefact import Artefact, table
 from analysis.stats.cells import NOT_APPLICABLE, Cell, Rounded
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant

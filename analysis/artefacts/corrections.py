@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, by_variant, table
+from analysis.render.artefact import Artefact, Plot, by_variant, table
 from analysis.render.plotting import DASHES, GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
 from analysis.stats.cells import Cell, Difference, mark_winner
 from analysis.stats.comparison import Comparison

@@ -6,7 +6,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.bands import against_values, sorted_values
 from analysis.render.plotting import legend, look, panels, wrapped
 from analysis.stats.cells import Difference

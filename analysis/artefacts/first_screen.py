@@ -4,7 +4,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Plot, Table
+from analysis.render.artefact import Plot, Table
 from analysis.render.plotting import GREY, colour, correction_axis
 from analysis.stats.answer import Answer
 

@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 from PIL import Image
 
-from analysis.artefacts.kinds import Artefact, Gallery, Mistake
+from analysis.render.artefact import Artefact, Gallery, Mistake
 from analysis.stats.comparison import Comparison
-from cbmcore.base.privacy import is_path
+from cbmcore.store.privacy import is_path
 
 _MOST_CONCEPTS = 6
 

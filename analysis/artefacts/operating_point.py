@@ -9,7 +9,7 @@ from typing import Any
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.plotting import legend, look, panels
 from analysis.render.risk_plots import RiskCurves, draw_risks
 from analysis.stats.answer import BINARY_SCORES

@@ -6,7 +6,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.plotting import colour, legend, panels, wrapped
 from analysis.stats.cells import Cell, Difference
 from analysis.stats.comparison import Comparison

@@ -8,7 +8,7 @@ from functools import partial
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, table
+from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.plotting import DASHES, colour, legend, panels
 from analysis.stats.comparison import Comparison
 from analysis.stats.importance import MIN_TRIALS, importance

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from analysis.artefacts.kinds import Artefact, table
+from analysis.render.artefact import Artefact, table
 from analysis.stats.answer import LEAST_SAMPLES
 from analysis.stats.cells import NOT_APPLICABLE, Cell, Rounded, interval_text
 from analysis.stats.comparison import Comparison

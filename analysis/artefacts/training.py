@@ -5,7 +5,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot
+from analysis.render.artefact import Artefact, Plot
 from analysis.render.bands import banded_line
 from analysis.render.plotting import legend, look, panels
 from analysis.stats.comparison import Comparison

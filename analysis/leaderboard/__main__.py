@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
-from analysis.artefacts.kinds import Plot, Table
 from analysis.leaderboard.board import boards
 from analysis.leaderboard.scores import SHIPPED, Scores, scores_of
 from analysis.leaderboard.views import artefacts
+from analysis.render.artefact import Plot, Table
 from analysis.render.formats import to_markdown
 from analysis.results import load
 from cbmcore.store.output import Output

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from analysis.stats.cells import Cell
 from analysis.stats.sections import Placed, sections
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.store.record import StudyRecord
 from cbmcore.store.results import StoredResults
 

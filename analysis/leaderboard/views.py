@@ -9,9 +9,9 @@ from statistics import fmean
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.artefacts.kinds import Artefact, Plot, Table
 from analysis.leaderboard.board import Board, boards, mean_ranks
 from analysis.leaderboard.scores import AXES, NEVER, REFERENCES, SHIPPED, Entrant, Scores, scores_of
+from analysis.render.artefact import Artefact, Plot, Table
 from analysis.render.plotting import GREY, colour, legend, panels
 from analysis.stats.cells import NOT_APPLICABLE, Cell
 from cbmcore.store.results import StoredResults

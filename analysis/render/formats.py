@@ -6,7 +6,7 @@ from numbers import Real
 import pandas as pd
 
 from analysis.stats.cells import Cell, Difference, Rounded
-from cbmcore.base.spreadsheets import defused
+from cbmcore.store.spreadsheets import defused
 
 
 def text_of(value: object) -> str:

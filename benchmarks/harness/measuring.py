@@ -9,7 +9,7 @@ from statistics import median
 
 import torch
 
-CBMSWEEP = [sys.executable, "-c", "from sweeps.engine.cli import main; main()"]
+CBMSWEEP = [sys.executable, "-c", "from sweeps.cli.app import main; main()"]
 
 
 def seconds(work: Callable[[], object]) -> float:

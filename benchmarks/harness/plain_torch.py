@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cbmcore.base.optimisation import TrainConfig
+from cbmcore.config.train import TrainConfig
 
 LR = 1e-2
 BATCH = 128

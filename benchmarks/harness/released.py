@@ -30,4 +30,4 @@ def python_of(folder: Path, *settings: str) -> list[object]:
 
 
 def cbmsweep_of(folder: Path, *settings: str) -> list[object]:
-    return [*python_of(folder, *settings), "-c", "from sweeps.engine.cli import main; main()"]
+    return [*python_of(folder, *settings), "-c", "from sweeps.cli.app import main; main()"]

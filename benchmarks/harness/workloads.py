@@ -9,8 +9,8 @@ import pandas as pd
 
 import cbmcore
 from cbmcore import Dataset, DataSource, Variable, Vectors, register_dataset
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline
+from cbmcore.models.encoders.backbones import BackboneConfig
+from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
 
 

@@ -1,17 +1,20 @@
-"""Spoiling a dataset on purpose. Validation stays as it is, and so does the choice of test samples."""
+"""Data ablations: less training data, fewer or wrong concept labels, and noisy test images.
+
+Validation never changes.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 from cbmcore.data.dataset import UNUSED, Dataset
-from cbmcore.data.inputs import kind_of
+from cbmcore.data.inputs import input_kind
 from cbmcore.data.splits import places, strata, subjects
 
 
 def with_train_fraction(dataset: Dataset, fraction: float, seed: int) -> Dataset:
-    """That share of each class's training subjects, and at least one. A smaller share is part of a larger one.
+    """Keep a share of each class's training subjects, and at least one. A smaller share is a subset of a larger one.
 
     The other rows stay in the dataset, so that all shares have one feature cache and one numbering of samples.
     """
@@ -26,7 +29,7 @@ def with_train_fraction(dataset: Dataset, fraction: float, seed: int) -> Dataset
 
 
 def with_concept_fraction(dataset: Dataset, fraction: float, seed: int) -> Dataset:
-    """Forget the concepts of all but that share of the training rows. A smaller share is part of a larger one.
+    """Keep the concept labels of only a share of the training rows. A smaller share is a subset of a larger one.
 
     The classes take turns, so that a rare one has labels as soon as a common one does.
     """
@@ -41,7 +44,10 @@ def with_concept_fraction(dataset: Dataset, fraction: float, seed: int) -> Datas
 
 
 def with_concept_noise(dataset: Dataset, chance: float, seed: int) -> Dataset:
-    """A wrong value is another category, or another sample's number. A larger chance spoils the same cells and more."""
+    """Make each training concept label wrong with some chance.
+
+    A wrong value is another category, or another sample's number. A larger chance spoils the same cells and more.
+    """
     rows = dataset.rows("train")
     values = dataset.concept_values.copy()
     for j, concept in enumerate(dataset.concepts):
@@ -60,6 +66,6 @@ def with_concept_noise(dataset: Dataset, chance: float, seed: int) -> Dataset:
 
 
 def with_test_noise(dataset: Dataset, share: float) -> Dataset:
-    if kind_of(dataset.inputs) != "images":
-        raise UserError(f"data.test_noise spoils images, and this data holds {kind_of(dataset.inputs)}.")
+    if input_kind(dataset.inputs) != "images":
+        raise UserError(f"data.test_noise spoils images, and this data holds {input_kind(dataset.inputs)}.")
     return replace(dataset, test_noise=share).noting(f"Salt-and-pepper noise covers {share:g} of each test image.")

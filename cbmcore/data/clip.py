@@ -9,13 +9,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import cached_rows, digest, file_digest
-from cbmcore.base.device import best_device
-from cbmcore.base.errors import Unavailable, UserError
+from cbmcore.config.digests import digest, file_digest
+from cbmcore.config.errors import Unavailable, UserError
 from cbmcore.data.files import read_lines
-from cbmcore.data.images import Preprocessing, pil_chunks
-from cbmcore.data.inputs import Fit, Inputs, Texts, Vectors
+from cbmcore.data.images.inputs import Fit
+from cbmcore.data.images.pixels import pil_chunks
+from cbmcore.data.images.preprocessing import Preprocessing
+from cbmcore.data.inputs import Inputs, Vectors
+from cbmcore.data.texts.inputs import Texts
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.cache import cached_rows
+from cbmcore.runtime.device import best_device
 
 Architecture = dict[str, Any]
 """The arguments of open_clip's `CLIP` that shape its image tower."""
@@ -26,7 +30,7 @@ _FITS: dict[str, Fit] = {"shortest": "crop", "squash": "stretch"}
 
 
 def read_phrases(path: Path) -> list[str]:
-    """One phrase a line."""
+    """Read a file with one phrase a line."""
     return read_lines(path, str)
 
 
@@ -100,7 +104,7 @@ class PhraseScorer(nn.Module):
 
 
 def pretrained_scorer(phrases: list[str], clip: str) -> tuple[PhraseScorer, Preprocessing]:
-    """What gives the cosines of `similarities` for a new image."""
+    """Build the network and the preprocessing that compute `similarities` for a new image."""
     open_clip = _open_clip()
     model = _load(clip)[0]
     config = open_clip.get_model_config(_name_and_weights(clip)[0])
@@ -140,7 +144,7 @@ def _name_and_weights(clip: str) -> tuple[str, str]:
 
 def _load(clip: str) -> tuple[Any, Any, Any]:
     open_clip = _open_clip()
-    (name, weights) = _name_and_weights(clip)
+    name, weights = _name_and_weights(clip)
     try:
         model, preprocess = open_clip.create_model_from_pretrained(
             name, pretrained=weights or None, force_quick_gelu=lacks_quick_gelu(clip)

@@ -7,12 +7,13 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import digest
-from cbmcore.base.errors import UserError
-from cbmcore.data.inputs import ImageFiles, Inputs, hashes_of, key_of, names_of
+from cbmcore.config.digests import bytes_digest, digest
+from cbmcore.config.errors import UserError
+from cbmcore.data.images.inputs import ImageFiles
+from cbmcore.data.inputs import Inputs, input_hashes, input_names
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.words import canonical
+from cbmcore.runtime.arrays import Array
 
 INDEPENDENT = "none"
 """The value of `data.group` which says that no two rows share a subject."""
@@ -83,8 +84,6 @@ class Dataset:
     """If so, how a class or category is spelt is no part of the fingerprint."""
     has_independent_rows: bool = False
     """If so, identical inputs may be in different splits."""
-    has_copies: bool = False
-    """Whether identical inputs have changed its split or its subjects."""
     positive_class: str = ""
     """Of two classes, the one that matters. Empty: the rarer."""
     wanted_sensitivity: float | None = None
@@ -144,7 +143,7 @@ class Dataset:
             raise UserError(f"{len(self.concepts)} concepts have answer rates of size {self.answer_rates.shape}.")
 
     def _name_values(self) -> None:
-        """Classes and categories that came without names are called by their numbers."""
+        """Name unnamed classes and categories by their numbers."""
         if self.is_classification:
             self._set(target=_named(self.target, self.labels))
         for kind, values in (("concepts", self.concept_values), ("nuisances", self.nuisance_values)):
@@ -162,7 +161,7 @@ class Dataset:
         return np.flatnonzero(self.split == SPLITS.index(split))
 
     def labelled(self, rows: Array) -> Array:
-        """Those of these rows that have any known concept, or all if none has."""
+        """Return the rows that have any known concept, or all the given rows if none has."""
         has_labels = ~np.isnan(self.concept_values[rows]).all(1)
         return rows[has_labels] if has_labels.any() else rows
 
@@ -191,7 +190,7 @@ class Dataset:
         return replace(self, cautions=(*self.cautions, caution))
 
     def with_concepts(self, kept: Array) -> Self:
-        """Only the concepts where the mask [K] is set."""
+        """Keep only the concepts where the mask [K] is set."""
         return replace(
             self,
             concepts=tuple(self.concepts[j] for j in np.flatnonzero(kept)),
@@ -202,7 +201,7 @@ class Dataset:
         )
 
     def with_classes(self, kept: Array) -> Self:
-        """Only the classes with these ascending indices, which must include every label."""
+        """Keep only the classes with these ascending indices, which must include every label."""
         numbers = np.full(len(self.target.values) + 1, np.nan, np.float32)  # The last is for a rater who gave none.
         numbers[kept] = np.arange(len(kept))
         ratings = self.ratings
@@ -217,7 +216,7 @@ class Dataset:
         )
 
     def keep_concepts(self, kept: Array) -> Self:
-        """The same, but the others become task-related nuisances."""
+        """Keep the concepts where the mask [K] is set, and turn the others into task-related nuisances."""
         return replace(
             self.with_concepts(kept),
             nuisances=self.nuisances + tuple(self.concepts[j] for j in np.flatnonzero(~kept)),
@@ -253,7 +252,7 @@ class Dataset:
         """[N] 48 bits of a hash of each sample's subject, or 0 where it has no name."""
         if self.subject_names is None:
             return None
-        hashes = {name: int(key_of(name.encode())[:12], 16) if name else 0 for name in set(self.subject_names)}
+        hashes = {name: int(bytes_digest(name.encode())[:12], 16) if name else 0 for name in set(self.subject_names)}
         return np.array([hashes[name] for name in self.subject_names], np.int64)
 
     @cached_property
@@ -263,8 +262,8 @@ class Dataset:
 
     @cached_property
     def seen_hashes(self) -> Array:
-        """Of the inputs that a model is trained or tuned on, sorted."""
-        return np.unique(hashes_of(self.inputs)[np.isin(self.split, (TRAIN, VAL))])
+        """The sorted hashes of the training and validation inputs."""
+        return np.unique(input_hashes(self.inputs)[np.isin(self.split, (TRAIN, VAL))])
 
     @cached_property
     def _train_counts(self) -> Array:
@@ -278,7 +277,7 @@ class Dataset:
 
     @property
     def positive(self) -> int:
-        """The index of the class that matters, of two."""
+        """The index of the positive class, for a target of two classes."""
         if self.positive_class:
             return self.target.values.index(self.positive_class)
         return int(np.bincount(self.labels, minlength=2)[1] <= len(self) / 2)
@@ -289,19 +288,14 @@ class Dataset:
         return float(1 - np.isnan(self.concept_values[self.rows("test")]).mean())
 
     @cached_property
-    def least_known_on_train(self) -> float:
-        """The share of training rows that have a label for the concept with the fewest."""
-        return float(1 - np.isnan(self.concept_values[self.rows("train")]).mean(0).max())
-
-    @cached_property
     def is_constant(self) -> Array:
         """[K] whether a concept has at most one known value."""
         return ~(np.fmin.reduce(self.concept_values) < np.fmax.reduce(self.concept_values))
 
     @cached_property
     def names_key(self) -> str:
-        """A key of what the fingerprint leaves out since no training depends on it: names, and how runs are scored."""
-        files = list(map(str, self.inputs.names)) if isinstance(self.inputs, ImageFiles) else names_of(self.inputs)
+        """A hash of the names and scoring settings, which the fingerprint leaves out since training ignores them."""
+        files = list(map(str, self.inputs.names)) if isinstance(self.inputs, ImageFiles) else input_names(self.inputs)
         values = [variable.values for variable in (*self.concepts, *self.nuisances, self.target)]
         scoring = [self.positive_class, self.wanted_sensitivity, getattr(self.inputs, "decimal", "")]
         scoring += [self.reading] if self.reading else []
@@ -309,7 +303,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A key of everything that a result can depend on, and of no path."""
+        """A hash of all the content that a result can depend on. No path is part of it."""
         variables = [*self.concepts, *self.nuisances, self.target]
         if self.is_from_text:
             variables = [replace(variable, values=tuple(map(canonical, variable.values))) for variable in variables]
@@ -333,7 +327,7 @@ def _named(variable: Variable, indices: Array) -> Variable:
 
 
 def numeric_concepts(dataset: Dataset, rows: Array, concepts: Iterable[int], like: Array) -> Array:
-    """Some concepts as inputs for scikit-learn: one-hot, or standardised as on the rows `like`, and 0 if unknown."""
+    """Encode concepts for scikit-learn: one-hot, or standardised as on the rows `like`, and 0 if unknown."""
     blocks = []
     for j in concepts:
         concept = dataset.concepts[j]
@@ -347,6 +341,6 @@ def numeric_concepts(dataset: Dataset, rows: Array, concepts: Iterable[int], lik
 
 
 def group_ids(concepts: tuple[Variable, ...]) -> Array:
-    """[K] the group of each concept, numbered by first appearance."""
+    """Return the group of each concept [K], numbered by first appearance."""
     seen: dict[object, int] = {}
     return np.array([seen.setdefault(c.group or j, len(seen)) for j, c in enumerate(concepts)])

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from cbmcore.base.errors import UserError, some
+from cbmcore.config.errors import UserError, some
 
 T = TypeVar("T")
 
 
 def locate(path: Path | None, *candidates: str, source: str) -> Path:
-    """The first of the candidates below `path` that exists. `source` says where to get the data."""
+    """Return the first of the candidates that exists below `path`. `source` says where to get the data."""
     if path is None:
         raise UserError(f"Pass --data with the folder that holds {candidates[0]}. It comes from {source}.")
     tried = [path / candidate for candidate in candidates]
@@ -31,7 +31,7 @@ def read_text(path: Path, encoding: str = "utf-8-sig", fix: str = "Save it as UT
 
 
 def read_lines(path: Path, parse: Callable[[str], T], expected: int | None = None) -> list[T]:
-    """Each non-empty line, stripped and parsed."""
+    """Strip and parse each non-empty line of a file."""
     rows = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         try:
@@ -46,7 +46,7 @@ def read_lines(path: Path, parse: Callable[[str], T], expected: int | None = Non
 
 
 def read_numbered(path: Path, parse: Callable[[str], T], expected: int | None = None) -> list[T]:
-    """The values of `ID VALUE` lines, in the order of their ids, which must be 1 to n."""
+    """Parse the values of `ID VALUE` lines, in the order of their ids, which must be 1 to n."""
 
     def entry(line: str) -> tuple[int, T]:
         key, value = line.split(maxsplit=1)
@@ -59,7 +59,7 @@ def read_numbered(path: Path, parse: Callable[[str], T], expected: int | None = 
 
 
 def numbers(width: int) -> Callable[[str], list[float]]:
-    """A parser for a line of exactly `width` numbers."""
+    """Return a parser for a line of exactly `width` numbers."""
 
     def parse(text: str) -> list[float]:
         values = [float(word) for word in re.split(r"[\s,]+", text.strip("[] "))]
@@ -71,7 +71,7 @@ def numbers(width: int) -> Callable[[str], list[float]]:
 
 
 def one_of(values: Iterable[object]) -> Callable[[str], int]:
-    """A parser that gives the position of a value among the allowed ones."""
+    """Return a parser that gives the position of a value among the allowed ones."""
     return {str(value): position for position, value in enumerate(values)}.__getitem__
 
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
+from cbmcore.runtime.arrays import Array
 
 _MOST_SAMPLES = 5000
 _MOST_NUMBERS = 1000  # The agreement on numbers compares every pair of them.

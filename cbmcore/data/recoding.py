@@ -4,10 +4,10 @@ import re
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError, some
+from cbmcore.config.errors import UserError, some
 from cbmcore.data.dataset import Variable
 from cbmcore.data.words import NUMBER, same_value, truth_value
+from cbmcore.runtime.arrays import Array
 
 
 def recoded(values: Array, variable: Variable, like: Variable, owner: str) -> Array:
@@ -18,10 +18,12 @@ def recoded(values: Array, variable: Variable, like: Variable, owner: str) -> Ar
     distinct, places = np.unique(values[is_known], return_inverse=True)
     words = [variable.values[int(value)] if variable.values else f"{value:g}" for value in distinct]
     codes = [code_of(word, like) for word in words]
-    strangers = [word for word, code in zip(words, codes, strict=True) if code is None]
-    if strangers:
+    unknown_names = [word for word, code in zip(words, codes, strict=True) if code is None]
+    if unknown_names:
         known = some(like.values, 20) if like.values else "yes and no" if like.kind == "binary" else "numbers"
-        raise UserError(f"'{variable.name}' has values that {owner} doesn't know: {some(strangers)}. It knows {known}.")
+        raise UserError(
+            f"'{variable.name}' has values that {owner} doesn't know: {some(unknown_names)}. It knows {known}."
+        )
     converted = np.full(values.shape, np.nan)
     converted[is_known] = np.array(codes, float)[places]
     return converted

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 from cbmcore.data.dataset import SPLITS, TEST, TRAIN, Dataset
+from cbmcore.runtime.arrays import Array
 
 
 def strata(dataset: Dataset) -> Array:
@@ -14,7 +14,7 @@ def strata(dataset: Dataset) -> Array:
 
 
 def places(strata: Array, seed: list[int]) -> tuple[Array, Array]:
-    """For each row, a random place within its stratum, and the stratum's size."""
+    """Return for each row a random position within its stratum, and the stratum's size."""
     order = np.lexsort((np.random.default_rng(seed).random(len(strata)), strata))
     sizes = np.bincount(strata)
     place = np.empty(len(strata), np.int64)
@@ -49,7 +49,7 @@ def _latest(times: Array, groups: Array, fraction: float) -> Array:
 
 
 def subjects(groups: Array, labels: Array) -> tuple[Array, Array, Array]:
-    """Each row's subject [N], and each subject's rows and stratum [S].
+    """Return each row's subject [N], and each subject's number of rows and stratum [S].
 
     A subject may have several classes. It counts as its rarest, which is the one that a split could most easily lack.
     """
@@ -61,7 +61,10 @@ def subjects(groups: Array, labels: Array) -> tuple[Array, Array, Array]:
 
 
 def _whole_subjects(groups: Array, labels: Array, fraction: float, seed: list[int]) -> Array:
-    """[N] a mask of whole subjects, to about `fraction` of each class. The rounding error goes to the next class."""
+    """Return a mask [N] of whole subjects that hold about `fraction` of each class.
+
+    Each class's rounding error is carried over to the next class.
+    """
     subject, sizes, stratum = subjects(groups, labels)
     order = np.lexsort((np.random.default_rng(seed).random(len(sizes)), stratum))
     chosen = np.zeros(len(sizes), bool)
@@ -76,7 +79,7 @@ def _whole_subjects(groups: Array, labels: Array, fraction: float, seed: list[in
 
 
 def with_fold(dataset: Dataset, folds: int, fold: int, seed: int) -> Dataset:
-    """One of so many folds of all rows is the test split, and the others are train."""
+    """Make one of several folds of all rows the test split, and the other folds train."""
     groups = np.arange(len(dataset)) if dataset.groups is None else dataset.groups
     subject, sizes, stratum = subjects(groups, strata(dataset))
     if len(sizes) < folds:

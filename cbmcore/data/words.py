@@ -12,19 +12,19 @@ NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
 def fold(text: str) -> str:
-    """A name or value without its letter case and stray spaces."""
+    """Normalise a name or value by removing its letter case and stray spaces."""
     return " ".join(unicodedata.normalize("NFKC", text).split()).replace(": ", ":").replace(" :", ":").casefold()
 
 
 def canonical(text: str) -> str:
-    """One spelling for `Robin`, ` robin` and `robin.`, and for `1`, `1.0` and `+1,00`."""
+    """Return one spelling for `Robin`, ` robin` and `robin.`, and one for `1`, `1.0` and `+1,00`."""
     text = fold(text).replace("−", "-").removesuffix(".")
     whole = re.fullmatch(r"\+?(-?\d+)([.,]0{1,2})?", text)
     return whole[1] if whole else text
 
 
 def truth_value(text: str) -> float | None:
-    """1 or 0 for the usual spellings of a binary value, else None."""
+    """Return 1 or 0 for the usual spellings of a binary value, and otherwise None."""
     text = fold(text)
     if re.match(NUMBER, text):
         return {1: 1.0, 0: 0.0, -1: 0.0}.get(float(text))  # type: ignore[call-overload]
@@ -48,5 +48,5 @@ def _fits(text: str, pattern: str) -> bool:
 
 
 def listed(names: str) -> list[str]:
-    """The items of a key such as `data.ignore`."""
+    """Split the value of a key such as `data.ignore` at its commas."""
     return [name.strip() for name in names.split(",") if name.strip()]

@@ -1,6 +1,6 @@
 """The reference's entry for each built-in policy, and for each part of an evaluation that gives metrics."""
 
-from cbmcore.base.about import BRANSON, KOH, MATRYOSHKA, MINIMAL, About
+from cbmcore.config.about import BRANSON, KOH, MATRYOSHKA, MINIMAL, About
 
 _SHIN = "Shin et al. (2023), A Closer Look at the Intervention Procedure of Concept Bottleneck Models"
 _IMPURITY = "Espinosa Zarlenga et al. (2023), Towards Robust Metrics for Concept Representation Evaluation"
@@ -148,7 +148,7 @@ OF_PARTS = {
         r"\min \{ k : \mathrm{error}(k) \le \mathrm{error}(0) / 2 \}, \text{ along straight lines between whole } k",
     ),
     "side_channel": About(
-        "For `evidence`: the accuracy of one set of weights with the side channel s open and shut.",
+        "For `evidence`: the accuracy of one model with and without its side channel s.",
         r"\text{shut: } s_y(x) = 0",
     ),
     "policy:prefix": About(
@@ -210,8 +210,8 @@ OF_PARTS = {
         prediction of another sample with the same true concepts. `corrected_bypass` is the same with every concept
         corrected. It reads only predictions, so it sees side channels too, and doesn't grow with a code's width.
 
-        Where concepts are badly predicted or partly unknown, even a pure model is above 0, so set `hard` beside it as
-        the floor. Where the concepts determine the class, it is near 0 for every model. It is n/a unless 30 samples
+        Where concepts are badly predicted or partly unknown, even a pure model is above 0, so set `hard` beside it. That
+        model can't bypass its concepts, so its score shows the metric's noise. Where the concepts determine the class, it is near 0 for every model. It is n/a unless 30 samples
         share their concepts with another.""",
         r"\mathrm{bypass} = P(\hat y_i = y_i) - P(\hat y_j = y_i), \quad j \ne i, \; c_j = c_i",
     ),

@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import get_args
 
-from cbmcore.base.errors import UserError, unknown
-from cbmcore.base.registry import Registry
+from cbmcore.config.errors import UserError, unknown
+from cbmcore.config.registry import Registry
 from cbmcore.data.dataset import Dataset
-from cbmcore.evaluation.best_policy import BEST_POLICY
-from cbmcore.evaluation.concept_order import ORDERING
-from cbmcore.evaluation.correcting.corrections import AREA_PREFIX, PART_PREFIX, policy_part
-from cbmcore.evaluation.correcting.information import INFORMATION
-from cbmcore.evaluation.correcting.policy import PREFIX, parse_policy
-from cbmcore.evaluation.details import DETAILS
-from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.curves.best_policy import BEST_POLICY
+from cbmcore.evaluation.curves.corrections import AREA_PREFIX, PART_PREFIX, policy_part
+from cbmcore.evaluation.curves.questions import QUESTIONS
+from cbmcore.evaluation.curves.stopping_rule import STOPPING_RULE
 from cbmcore.evaluation.metrics.anec import ANEC
 from cbmcore.evaluation.metrics.baselines import BASELINES
 from cbmcore.evaluation.metrics.bypass import BYPASS
@@ -27,13 +24,15 @@ from cbmcore.evaluation.metrics.ordered_classes import ORDERED_CLASSES
 from cbmcore.evaluation.metrics.shared_information import CTL, ICL
 from cbmcore.evaluation.metrics.side_channel import SIDE_CHANNEL
 from cbmcore.evaluation.metrics.task import BALANCED_SCORE, CORRECTION_SCORE, FULL_SCORE, LEVELS
-from cbmcore.evaluation.mistakes import MISTAKES
 from cbmcore.evaluation.needs import checked_needs
-from cbmcore.evaluation.part import Context, Part
-from cbmcore.evaluation.pictures import PICTURES
-from cbmcore.evaluation.predictions import PREDICTIONS
-from cbmcore.evaluation.questions import QUESTIONS
-from cbmcore.evaluation.stopping_rule import STOPPING_RULE
+from cbmcore.evaluation.outputs.concept_order import ORDERING
+from cbmcore.evaluation.outputs.details import DETAILS
+from cbmcore.evaluation.outputs.mistakes import MISTAKES
+from cbmcore.evaluation.outputs.pictures import PICTURES
+from cbmcore.evaluation.outputs.predictions import PREDICTIONS
+from cbmcore.evaluation.part import Context, Measurement, Part
+from cbmcore.evaluation.policies.information import INFORMATION
+from cbmcore.evaluation.policies.policy import PREFIX, parse_policy
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.specs import MetricSpec, Unit
 from cbmcore.training.observed import Observed
@@ -173,7 +172,7 @@ def find_metric(name: str) -> MetricSpec | None:
 
 
 def parts_for(name: str) -> tuple[Part, ...]:
-    """What an entry of `eval.metrics` asks for: a part, a metric's part, or the four of `leakage`."""
+    """Return the parts that an entry of `eval.metrics` names: a part, a metric's part, or the four of `leakage`."""
     if name == "leakage":
         return LEAKAGE
     spec = None if name in METRICS.entries else find_metric(name)
@@ -181,7 +180,7 @@ def parts_for(name: str) -> tuple[Part, ...]:
 
 
 def model_parts(model: type[ConceptModel], expert_errors: Iterable[float]) -> list[Part]:
-    """The parts that a model gets because it has their optional methods. It meets the same experts as other models."""
+    """Return the parts that a model gets because it has their optional methods."""
     labels = [INFORMATION.label, *(f"{INFORMATION.label}:error={error:g}" for error in sorted(expert_errors))]
     parts = [*map(policy_part, map(parse_policy, labels)), QUESTIONS] if model.offers("answer_chances") else []
     return parts + ([SIDE_CHANNEL] if model.offers("side_channel_output") else [])
@@ -189,11 +188,16 @@ def model_parts(model: type[ConceptModel], expert_errors: Iterable[float]) -> li
 
 def data_parts(dataset: Dataset) -> list[Part]:
     """The parts that a run gets because its data has comparators, or classes in an order."""
-    return [COMPARATORS] * bool(dataset.comparators) + [ORDERED_CLASSES] * bool(dataset.class_order)
+    parts = []
+    if dataset.comparators:
+        parts.append(COMPARATORS)
+    if dataset.class_order:
+        parts.append(ORDERED_CLASSES)
+    return parts
 
 
 def people_parts(model: type[ConceptModel], dataset: Dataset) -> list[Part]:
-    """The curves on the most real answers that the data has: weighed, and for comparison taken as facts."""
+    """Return the curves on the most real answers that the data has: weighed, and for comparison taken as facts."""
     people = "second" if dataset.has_recorded_test_answers else "rates"
     if not dataset.is_classification or (people == "rates" and dataset.answer_rates is None):
         return []
@@ -204,7 +208,7 @@ def people_parts(model: type[ConceptModel], dataset: Dataset) -> list[Part]:
 
 
 def spec_in(part: Part, metric: str) -> MetricSpec:
-    """Every value of a user's function shares what they said of it."""
+    """Return a metric's spec. All values of a user's function share the spec that it was registered with."""
     for spec in part.metrics:
         if spec.name == metric:
             return spec

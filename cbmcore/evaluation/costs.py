@@ -5,18 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import file_digest
-from cbmcore.base.errors import UserError, unknown
+from cbmcore.config.digests import file_digest
+from cbmcore.config.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
 from cbmcore.data.words import fold
+from cbmcore.runtime.arrays import Array
 
 Costs = tuple[tuple[str, float], ...]
 """By the name of a concept or a group."""
 
 
 def read_costs(file: str) -> Costs:
-    """From a table with the columns `concept` and `cost`. No file gives no costs."""
+    """Read a table with the columns `concept` and `cost`. An empty file name gives no costs."""
     if file and not Path(file).is_file():
         raise UserError(f"eval.costs={file} must be a table with the columns concept and cost.")
     return _read(Path(file), file_digest(Path(file))) if file else ()
@@ -24,9 +24,9 @@ def read_costs(file: str) -> Costs:
 
 @lru_cache(maxsize=8)
 def _read(path: Path, content: str) -> Costs:
-    from cbmcore.data.table.column import Column
-    from cbmcore.data.table_formats import read_table
-    from cbmcore.data.text_table import Layout
+    from cbmcore.data.tables.column import Column
+    from cbmcore.data.tables.formats.parsers import read_table
+    from cbmcore.data.tables.formats.text_table import Layout
 
     table = read_table(path, Layout(["concept", "cost"]))
     names = {fold(name): name for name in table.columns}
@@ -47,7 +47,7 @@ def _read(path: Path, content: str) -> Costs:
 
 
 def cost_of_each(costs: Costs, concepts: tuple[Variable, ...]) -> Array:
-    """[K] a group's cost is shared among its concepts. One that isn't listed costs 1."""
+    """Return each concept's cost [K]. A group's cost is shared among its concepts, and an unlisted concept costs 1."""
     listed = dict(costs)
     groups = [fold(concept.group) for concept in concepts]
     shares = {group: listed[group] / groups.count(group) for group in groups if group in listed}

@@ -8,15 +8,14 @@ from typing import Annotated
 import numpy as np
 from pydantic import PositiveInt, field_validator
 
-from cbmcore.base.progress import PULSE
-from cbmcore.base.section import Mark, Section
+from cbmcore.config.section import Mark, Section
 from cbmcore.evaluation.catalogue import data_parts, find_part, parts_for, spec_in
-from cbmcore.evaluation.correcting.corrections import policy_part
-from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.costs import Costs
-from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.curves.corrections import policy_part
 from cbmcore.evaluation.needs import are_met
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
+from cbmcore.evaluation.policies.policy import parse_policy
+from cbmcore.runtime.progress import PULSE
 from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
@@ -58,15 +57,15 @@ class EvalConfig(Section):
         return value or ()
 
     def parts(self) -> list[Part]:
-        """What a replicate gets."""
+        """Return the parts that a replicate gets."""
         parts = [find_part(name) for name in ("levels", "imbalance", "operating_point")]
         for metric in self.metrics:
             parts += parts_for(metric)
         parts += [policy_part(parse_policy(label)) for label in self.policies]
         if self.predictions:
-            parts += [
-                find_part(name) for name in ("predictions", "baselines", "details", *["mistakes"] * self.mistakes)
-            ]
+            parts += [find_part(name) for name in ("predictions", "baselines", "details")]
+        if self.predictions and self.mistakes:
+            parts.append(find_part("mistakes"))
         return list({part.name: part for part in parts}.values())
 
 
@@ -133,7 +132,7 @@ class Evaluation:
         )
 
     def measure(self, part: Part, split: str, repeats: int = 3, costs: Costs = ()) -> PartResult:
-        """Values that are NaN don't apply, and are left out."""
+        """Compute one part on one split. Values that are NaN don't apply, and are left out."""
         PULSE.beat()
         seen = self.observed[split]
         result = PartResult(part, seen)
@@ -148,7 +147,7 @@ class Evaluation:
 
 
 def without_hidden(results: list[PartResult], owners: Mapping[str, str] | None = None) -> list[PartResult]:
-    """Leave each name to one part: a user's before a built-in one, and otherwise the first that gives it.
+    """Keep each metric's name for one part: a user's before a built-in one, and otherwise the first that gives it.
 
     `owners` holds the names that are taken already, each with its part.
     """

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from cbmcore.base.errors import unknown
+from cbmcore.config.errors import unknown
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.protocol import ConceptModel, ModelConfig
@@ -71,7 +71,7 @@ def unmet_needs(
 
 
 def are_met(needs: Iterable[str], seen: Observed) -> bool:
-    """For a trained model on one split, where no concept may be known."""
+    """Whether a trained model meets these needs on one split. `concepts` also needs some concept to be known there."""
     model = seen.model
     unmet = unmet_needs(seen.dataset, model.problem.concepts, type(model), model.config)
     return all(need not in unmet and (need != Need.CONCEPTS or seen.is_correctable) for need in needs)

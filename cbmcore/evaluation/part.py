@@ -5,15 +5,33 @@ Parts are independent, so one can be added to a finished run, or computed again,
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Self
 
 from torch import Tensor
 
 from cbmcore.evaluation.costs import Costs
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """A metric's value at one level, with the samples' own scores if it has such."""
+
+    metric: str
+    level: int
+    """How many concepts the head reads."""
+    value: float
+    scores: Callable[[], Tensor] | None = None
+    """Gives one score a sample [N], whose mean is the value. Their spread is the value's sampling error. For a
+    metric that is no mean over samples, they are its linear approximation."""
+
+    @classmethod
+    def mean_of(cls, metric: str, level: int, scores: Tensor) -> Self:
+        """NaN marks a sample that wasn't scored."""
+        return cls(metric, level, scores.nanmean().item(), lambda: scores)
 
 
 @dataclass(frozen=True)
@@ -33,7 +51,7 @@ class Context:
     """Gives the backbone's features of a whole split."""
 
 
-Output = Iterable[Measurement | Rows]
+PartOutput = Iterable[Measurement | Rows]
 
 
 @dataclass(frozen=True)
@@ -41,7 +59,7 @@ class Part:
     """One independent piece of an evaluation, which gives some metrics or rows."""
 
     name: str
-    compute: Callable[[Observed, Context], Output]
+    compute: Callable[[Observed, Context], PartOutput]
     metrics: tuple[MetricSpec, ...] = ()
     needs: tuple[str, ...] = ()
     """Without these it is skipped."""
@@ -66,7 +84,9 @@ class Part:
         return any(spec.policy for spec in self.metrics)
 
     def version_for(self, model: type[ConceptModel]) -> int:
-        """Also counts the changes to the model's own code that alter this part's values."""
+        """Return the part's version for one model, which also counts the changes to that model that alter its
+        values.
+        """
         changes = model.inference_version - 1
         if self.reads_representation:
             changes += model.representation_version - 1

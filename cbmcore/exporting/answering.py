@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.experts.interview import Interview, Weighing
+from cbmcore.evaluation.experts.interview import AnswerWeighing, Interview
 from cbmcore.exporting.asking import next_concept, situation_of
 from cbmcore.models.protocol import ConceptModel, Correction, corrected
 
@@ -96,7 +96,7 @@ class Answering(ABC):
 class Weighed(Answering):
     """An answer is evidence about the class. `confidence` is the probability at which it is sure enough, if any is."""
 
-    def __init__(self, model: ConceptModel, weighing: Weighing, confidence: float | None) -> None:
+    def __init__(self, model: ConceptModel, weighing: AnswerWeighing, confidence: float | None) -> None:
         super().__init__(model)
         self.weighing = weighing
         self._confidence = math.inf if confidence is None else confidence

@@ -5,10 +5,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.correcting.policy import POLICIES
-from cbmcore.evaluation.correcting.situation import Situation
-from cbmcore.evaluation.questions import interviews
-from cbmcore.evaluation.stopping_rule import Outcomes
+from cbmcore.evaluation.curves.questions import interviews
+from cbmcore.evaluation.curves.stopping_rule import Outcomes
+from cbmcore.evaluation.policies.policy import POLICIES
+from cbmcore.evaluation.policies.situation import Situation
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.training.observed import Observed
 

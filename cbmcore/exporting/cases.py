@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.errors import UserError, unknown
+from cbmcore.config.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
-from cbmcore.data.inputs import ImageFiles
-from cbmcore.data.table.assembly import Samples, columns_in
-from cbmcore.data.table.column import Column
-from cbmcore.data.table.description import Cells, Description
-from cbmcore.data.table.findings import Findings
-from cbmcore.data.table.inputs import InputReader
-from cbmcore.data.table.trained import Trained
-from cbmcore.data.table.variables import as_described
-from cbmcore.data.table_formats import read_table, text_of
-from cbmcore.data.text_table import Layout, TextTable, is_text
+from cbmcore.data.images.inputs import ImageFiles
+from cbmcore.data.tables.assembly import Samples, columns_in
+from cbmcore.data.tables.column import Column
+from cbmcore.data.tables.description import Cells, Description
+from cbmcore.data.tables.findings import Findings
+from cbmcore.data.tables.formats.parsers import read_table, text_of
+from cbmcore.data.tables.formats.text_table import Layout, TextTable, is_text
+from cbmcore.data.tables.inputs import InputReader
+from cbmcore.data.tables.trained import Trained
+from cbmcore.data.tables.variables import as_described
 from cbmcore.data.words import first_match, fold
 from cbmcore.exporting.predictor import Predictor, Sample
 

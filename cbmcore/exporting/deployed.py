@@ -5,14 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cbmcore.base.device import autocast, precision_on
 from cbmcore.data.clip import PhraseScorer
-from cbmcore.evaluation.experts.interview import Weighing
-from cbmcore.evaluation.temperature import Calibration
+from cbmcore.evaluation.experts.interview import AnswerWeighing
+from cbmcore.evaluation.experts.temperature import Calibration
 from cbmcore.exporting.answering import Answering, AsFacts, Decision, Weighed
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.familiarity import Familiarity
 from cbmcore.exporting.trust_record import FittedTrust
+from cbmcore.runtime.device import autocast, precision_on
 from cbmcore.training.config import within
 from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.network import Blueprint, Network
@@ -44,7 +44,7 @@ class Deployed(nn.Module):
         if self.description["answers"]:
             trusted = FittedTrust.from_tensors(within(export.tensors, "answers"), self.blueprint.concepts)
             self.answer_model = trusted.answer_model
-            weighing = Weighing(self.answer_model, trusted.trust, self._calibration(export.budget, device))
+            weighing = AnswerWeighing(self.answer_model, trusted.trust, self._calibration(export.budget, device))
             self.answering = Weighed(self.network.model, weighing, self.description["answers"]["confidence"])
         self.to(device).eval()
 

@@ -11,23 +11,23 @@ from typing import Any, Literal, Self
 import safetensors.torch
 from torch import Tensor
 
-from cbmcore.base.errors import UserError
-from cbmcore.base.privacy import shareable
-from cbmcore.base.spreadsheets import defused
 from cbmcore.built_in import MODELS
-from cbmcore.evaluation import stopping_rule
-from cbmcore.evaluation.details import class_table, column_names
-from cbmcore.evaluation.questions import stopping_confidence
+from cbmcore.config.errors import UserError
+from cbmcore.evaluation.curves import stopping_rule
+from cbmcore.evaluation.curves.questions import stopping_confidence
+from cbmcore.evaluation.outputs.details import class_table, column_names
 from cbmcore.exporting.figures import AS_FACTS, ScoredSamples
 from cbmcore.exporting.model_card import model_card
 from cbmcore.exporting.phrases import with_clip_as_backbone, with_phrases_as_concepts
 from cbmcore.exporting.trust_record import FittedTrust
 from cbmcore.exporting.weights import Weights
 from cbmcore.models.baselines.phrases import PhraseModel
-from cbmcore.models.cbm import NestedConfig
-from cbmcore.models.parts.hub_encoders import tokeniser_of
+from cbmcore.models.bottleneck_model import NestedConfig
+from cbmcore.models.encoders.hub_encoders import tokeniser_of
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.output import Output, committed_file
+from cbmcore.store.privacy import shareable
+from cbmcore.store.spreadsheets import defused
 from cbmcore.training.config import within
 from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.network import Blueprint, Network

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
 from cbmcore.evaluation.catalogue import data_parts
-from cbmcore.evaluation.details import subgroups_of
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
-from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.outputs.details import subgroups_of
+from cbmcore.evaluation.part import Measurement
+from cbmcore.runtime.arrays import Array
 from cbmcore.store.rows import Row
 from cbmcore.store.uncertainty import SampleScores, over_seeds_and_samples
 from cbmcore.training.observed import Observed

@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from cbmcore.base.errors import some
 from cbmcore.built_in import MODELS
+from cbmcore.config.errors import some
 from cbmcore.data.dataset import SPLITS
-from cbmcore.data.images import Preprocessing
+from cbmcore.data.images.preprocessing import Preprocessing
 from cbmcore.exporting.figures import SCORE_TITLES, Figure, stored_figures
 from cbmcore.exporting.trust_record import trust_sentences
 

@@ -7,8 +7,8 @@ import warnings
 import torch
 from torch import Tensor
 
-from cbmcore.base.errors import UserError
-from cbmcore.data.tokens import PADDING
+from cbmcore.config.errors import UserError
+from cbmcore.data.texts.tokens import PADDING
 from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
 

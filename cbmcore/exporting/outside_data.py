@@ -9,23 +9,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError, some
-from cbmcore.base.progress import progress
 from cbmcore.built_in import SOURCES
-from cbmcore.data.copies import first_copies, same_subjects
+from cbmcore.config.errors import UserError, some
+from cbmcore.data.checks.copies import first_copies, same_subjects
+from cbmcore.data.checks.image_files import without_missing_images
 from cbmcore.data.dataset import TEST, Dataset
-from cbmcore.data.image_checks import present
-from cbmcore.data.inputs import ImageArray, ImageFiles, hashes_of, kind_of
+from cbmcore.data.images.inputs import ImageArray, ImageFiles
+from cbmcore.data.inputs import input_hashes, input_kind
+from cbmcore.data.loading import with_subgroups
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.recoding import code_of, recoded
-from cbmcore.data.source import DataSource, with_subgroups
-from cbmcore.data.table.description import SUFFIXES
-from cbmcore.data.table.source import Table
+from cbmcore.data.source import DataSource
+from cbmcore.data.tables.description import SUFFIXES
+from cbmcore.data.tables.source import Table
 from cbmcore.data.words import fold, listed
 from cbmcore.exporting.cases import trained_of
 from cbmcore.exporting.predictor import Predictor, Sample
-from cbmcore.models.parts.batch import Batch
+from cbmcore.models.layers.batch import Batch
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.progress import progress
 from cbmcore.training.config import within
 from cbmcore.training.observed import Observed
 
@@ -90,7 +92,7 @@ def _read(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Dataset:
         dataset = with_subgroups(dataset, listed(source.common("subgroups")))
     if source.common("comparators") and not (dataset.comparators and model.deployed.rules):
         raise UserError("data.comparators names columns of a table, for a model of two classes.")
-    return present(dataset, source.is_built_in or source.common("missing_images") == "drop")
+    return without_missing_images(dataset, source.is_built_in or source.common("missing_images") == "drop")
 
 
 def _of_known_classes(model: Predictor, dataset: Dataset) -> Dataset:
@@ -112,7 +114,7 @@ def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
     """With its concepts and classes, in its order. A concept that the data lacks is unknown."""
     blueprint = model.deployed.blueprint
     inputs = dataset.inputs
-    if kind_of(inputs) != model.reads or isinstance(inputs, ImageArray):
+    if input_kind(inputs) != model.reads or isinstance(inputs, ImageArray):
         raise UserError(f"The model reads {model.reads}, and this data has no column of those. Name it with --set.")
     if isinstance(inputs, ImageFiles) and blueprint.preprocessing:
         inputs = replace(inputs, decoding=blueprint.preprocessing.decoding)
@@ -153,7 +155,7 @@ def _with_new_inputs(model: Predictor, dataset: Dataset) -> Dataset:
             "This export doesn't know which rows it was trained on, so its scores could be inflated. Run its study "
             "again, which retrains nothing, and export it anew."
         )
-    is_seen = np.isin(hashes_of(dataset.inputs), model.seen_hashes)
+    is_seen = np.isin(input_hashes(dataset.inputs), model.seen_hashes)
     return _without(dataset, is_seen, "were in its training or validation data")
 
 

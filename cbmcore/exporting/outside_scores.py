@@ -9,18 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 from cbmcore.evaluation.experts.simulated import in_the_models_order
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.operating_point import OPERATING_POINT, decision_measurements, ranking_measurements
 from cbmcore.evaluation.metrics.ordered_classes import ORDERED_CLASSES
 from cbmcore.evaluation.metrics.task import LEVELS, balanced_accuracy, macro_f1
-from cbmcore.evaluation.part import Context
+from cbmcore.evaluation.part import Context, Measurement
 from cbmcore.exporting.figures import ScoredSamples
 from cbmcore.exporting.outside_data import observe_outside_data, peoples_answers
 from cbmcore.exporting.predictor import Predictor
+from cbmcore.runtime.arrays import Array
 from cbmcore.store.rows import Rows
 from cbmcore.store.specs import comparator_metric
 from cbmcore.training.observed import Observed

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cbmcore.base.errors import UserError
-from cbmcore.evaluation.experts.answer_model import Source
+from cbmcore.config.errors import UserError
+from cbmcore.evaluation.experts.answer_model import AnswerSource
 from cbmcore.evaluation.experts.simulated import in_the_models_order
 from cbmcore.evaluation.experts.trust import (
     LEAST_SAMPLES,
@@ -62,6 +62,6 @@ def fitted_to_answers(export: Export, table: Path, keys: Mapping[str, Any]) -> t
     trust = fit_trust(panels)
     stops = count_stops([(replace(of_half, trust=trust), held_out) for of_half, held_out in panels])
     fitted = FittedTrust(
-        weighing.answer_model.updated(answers, labels, classes), Source.RECORDED, samples, trust, stops
+        weighing.answer_model.updated(answers, labels, classes), AnswerSource.RECORDED, samples, trust, stops
     )
     return export.with_trust(fitted, export.description["answers"]["target_accuracy"]), notes

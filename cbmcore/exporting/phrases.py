@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 from cbmcore.data.clip import PhraseScorer, pretrained_scorer
 from cbmcore.data.dataset import Variable
 from cbmcore.exporting.weights import Weights

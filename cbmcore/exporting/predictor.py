@@ -13,17 +13,17 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.device import best_device
-from cbmcore.base.errors import UserError, unknown
+from cbmcore.config.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
-from cbmcore.data.inputs import Region, open_image
+from cbmcore.data.images.inputs import Region, open_image
 from cbmcore.data.recoding import code_of
-from cbmcore.data.tokens import trimmed
+from cbmcore.data.texts.tokens import trimmed
 from cbmcore.data.words import fold
 from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.prediction import ConceptReading, Explanation, Prediction, Threshold
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.device import best_device
 
 Sample = str | PathLike[str] | Region | Sequence[float] | Array
 _BATCH = 16

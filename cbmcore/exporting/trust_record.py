@@ -7,16 +7,16 @@ import torch
 from torch import Tensor
 
 from cbmcore.data.dataset import Variable
-from cbmcore.evaluation.experts.answer_model import AnswerModel, Source
+from cbmcore.evaluation.experts.answer_model import AnswerModel, AnswerSource
 from cbmcore.evaluation.experts.interview import Trust
-from cbmcore.evaluation.experts.trust import LEAST_SAMPLES, Stops
+from cbmcore.evaluation.experts.trust import LEAST_SAMPLES, StoppingCounts
 from cbmcore.training.config import within
 
 _PEOPLE = {
-    Source.RECORDED: "the recorded answers",
-    Source.RATES: "the data's answer rates",
-    Source.CLASS_TABLE: "a cautious guess at how people answer, since the data has only a row of concepts a class",
-    Source.LABELS: "the labels, which are one person's answers",
+    AnswerSource.RECORDED: "the recorded answers",
+    AnswerSource.RATES: "the data's answer rates",
+    AnswerSource.CLASS_TABLE: "a cautious guess at how people answer, since the data has only a row of concepts a class",
+    AnswerSource.LABELS: "the labels, which are one person's answers",
 }
 
 
@@ -25,14 +25,14 @@ class FittedTrust:
     """How one head weighs answers, and what that gave on samples that it hadn't trained on."""
 
     answer_model: AnswerModel
-    source: Source
+    source: AnswerSource
     real_samples: int
     """How many of those samples had a real person's answers."""
     trust: Trust
-    stops: Stops
+    stops: StoppingCounts
 
     def to_tensors(self) -> dict[str, Tensor]:
-        facts = [list(Source).index(self.source), self.answer_model.is_per_sample, self.real_samples]
+        facts = [list(AnswerSource).index(self.source), self.answer_model.is_per_sample, self.real_samples]
         return {
             "facts": torch.tensor(facts),
             "trust": torch.tensor([self.trust.weight, self.trust.decay], dtype=torch.double),
@@ -45,7 +45,9 @@ class FittedTrust:
         answer_model = AnswerModel(concepts, len(tensors["model.table"]), bool(is_per_sample))
         answer_model.load_state_dict(within(tensors, "model"))
         trust = Trust(*tensors["trust"].tolist())
-        return cls(answer_model, list(Source)[source], real_samples, trust, Stops(*tensors["stops"].cpu()))
+        return cls(
+            answer_model, list(AnswerSource)[source], real_samples, trust, StoppingCounts(*tensors["stops"].cpu())
+        )
 
     def description(self, target_accuracy: float) -> dict[str, Any]:
         """Return the entry `answers` of an export's `model.json`."""
@@ -62,12 +64,12 @@ def trust_sentences(answers: dict[str, Any] | None) -> list[str]:
     """Say how an export takes answers, from its description's entry `answers`."""
     if answers is None:
         return ["It takes a person's answers as facts. A wrong one can mislead it."]
-    source = Source(answers["source"])
+    source = AnswerSource(answers["source"])
     samples = answers["real_samples"]
     sentences = [f"It weighs a person's answers by {_PEOPLE[source]}."]
     if samples >= LEAST_SAMPLES:
         sentences.append(f"Their weight, {answers['weight']:g}, was fitted on {samples:,} samples.")
-    elif source != Source.RATES:
+    elif source != AnswerSource.RATES:
         sentences.append(
             f"Their weight is the cautious default. Fitting it takes answers on {LEAST_SAMPLES} samples that the model "
             f"hasn't trained on, and there were {samples}. `cbmsweep export --answers TABLE` takes your own."

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from cbmcore.data.dataset import SPLITS, TRAIN, VAL, Dataset
 from cbmcore.data.splits import places, strata
-from cbmcore.evaluation import stopping_rule
-from cbmcore.evaluation.details import not_learnt
+from cbmcore.evaluation.curves import stopping_rule
+from cbmcore.evaluation.experts.temperature import Calibration
 from cbmcore.evaluation.experts.trust import AssumedPeople, count_stops
-from cbmcore.evaluation.temperature import Calibration
+from cbmcore.evaluation.outputs.details import not_learnt
 from cbmcore.exporting.asking import best_interview
 from cbmcore.exporting.familiarity import MOST_ROWS, Familiarity
 from cbmcore.exporting.trust_record import FittedTrust
@@ -23,7 +23,7 @@ from cbmcore.training.config import RunConfig, within
 from cbmcore.training.network import Blueprint
 from cbmcore.training.observed import Observed
 from cbmcore.training.run import Run
-from cbmcore.training.tensor_file import pack, unpack
+from cbmcore.training.tensor_file import read_tensor_file, tensor_file_bytes
 from cbmcore.training.upgrades import upgraded, upgraded_tensors
 
 _MOST_ROWS = 5000
@@ -94,11 +94,11 @@ class Weights:
             for part in ("network", "validation")
             for name, tensor in getattr(self, part).items()
         }
-        return pack(tensors, self.blueprint.to_json())
+        return tensor_file_bytes(tensors, self.blueprint.to_json())
 
     @classmethod
     def from_bytes(cls, data: bytes, name: str) -> Self:
-        tensors, header, version = unpack(data, name)
+        tensors, header, version = read_tensor_file(data, name)
         header = upgraded(header, version)
         tensors = upgraded_tensors(tensors, header, version)
         return cls(Blueprint.from_json(header), within(tensors, "network"), within(tensors, "validation"))

@@ -14,18 +14,18 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.arrays import Array
-from cbmcore.base.optimisation import TrainConfig
-from cbmcore.base.ranges import Range, Value
-from cbmcore.base.registry import Registry
-from cbmcore.base.section import Mark, Section
+from cbmcore.config.about import About
+from cbmcore.config.ranges import Range, Value
+from cbmcore.config.registry import Registry
+from cbmcore.config.section import Mark, Section
+from cbmcore.config.train import TrainConfig
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.data.ordering import METHODS
-from cbmcore.models.parts.answer_slots import AnswerSlots
-from cbmcore.models.parts.batch import Batch as Batch
-from cbmcore.models.parts.batch import Correction as Correction
-from cbmcore.models.parts.columns import Columns
+from cbmcore.data.statistics.ordering import METHODS
+from cbmcore.models.layers.answer_slots import AnswerSlots
+from cbmcore.models.layers.batch import Batch as Batch
+from cbmcore.models.layers.batch import Correction as Correction
+from cbmcore.models.layers.columns import Columns
+from cbmcore.runtime.arrays import Array
 
 
 class ModelConfig(Section):
@@ -58,7 +58,7 @@ class ModelConfig(Section):
         return (concepts,)
 
     def for_independent_training(self) -> Self:
-        """The config with the keys settled that `train.mode=independent` decides."""
+        """Return the config with the values that `train.mode=independent` implies."""
         return self
 
     def side_inputs(self, dataset: Dataset) -> Array | None:
@@ -66,7 +66,7 @@ class ModelConfig(Section):
         return None
 
     def side_names(self) -> tuple[str, ...]:
-        """What each of those is called, if they have names."""
+        """The names of the side inputs, if they have any."""
         return ()
 
 
@@ -112,7 +112,7 @@ class ConceptModel(nn.Module, ABC):
     authors: ClassVar[dict[str, Value]] = {}
     """The authors' training settings on CUB, where they aren't the defaults of `Config`."""
     authors_by_mode: ClassVar[dict[str, dict[str, Value]]] = {}
-    """Where those differ for a `train.mode`."""
+    """The authors' settings that differ for a `train.mode`."""
     search: ClassVar[dict[str, Range]] = {}
     """What a study searches when it asks for the model's own ranges."""
     modes: ClassVar[tuple[str, ...]] = ("joint",)
@@ -130,9 +130,9 @@ class ConceptModel(nn.Module, ABC):
     training_version: ClassVar[int] = 1
     """A built-in model raises this when its trained weights change. Your own code is tracked by its content."""
     inference_version: ClassVar[int] = 1
-    """The same for what it predicts from given weights."""
+    """A built-in model raises this when its predictions from given weights change."""
     representation_version: ClassVar[int] = 1
-    """The same for `representation` alone."""
+    """A built-in model raises this when only its `representation` changes."""
 
     config: Any
     any_level = False
@@ -155,7 +155,7 @@ class ConceptModel(nn.Module, ABC):
 
     @abstractmethod
     def encode(self, features: Tensor) -> Tensor:
-        """Features [B, F] to the state [B, any]: all that the other methods need to know of a sample."""
+        """Map features [B, F] to the state [B, any], which is all that the other methods know of a sample."""
 
     @abstractmethod
     def predict(self, state: Tensor, correction: Correction | None = None, level: int | None = None) -> Tensor:
@@ -166,11 +166,11 @@ class ConceptModel(nn.Module, ABC):
         """Weighted scalars to be summed. Each is a mean over the batch, so that workers can share one."""
 
     def representation(self, state: Tensor) -> Tensor:
-        """z as [B, D, E], with E numbers per column."""
+        """Return the concept codes z as [B, D, E], with E numbers per column."""
         return state[..., None]
 
     def concept_probabilities(self, state: Tensor) -> Tensor:
-        """[B, D]; the standardised value in a continuous column."""
+        """Return each column's probability [B, D], or in a continuous column its standardised value."""
         return self.columns.probabilities(state)
 
     def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
@@ -198,11 +198,11 @@ class ConceptModel(nn.Module, ABC):
         raise NotImplementedError
 
     def answer_slots(self) -> AnswerSlots:
-        """The layout of those S values."""
+        """Return the layout of the S possible answers in `answer_chances`."""
         raise NotImplementedError
 
     def answer_indices(self, columns: Tensor) -> Tensor:
-        """[B, K] for concepts [B, D], which of those S values each is."""
+        """Return which of the S possible answers each concept's value is, from [B, D] to [B, K]."""
         raise NotImplementedError
 
     def probabilities_after(self, state: Tensor, correction: Correction | None) -> Tensor:
@@ -214,7 +214,7 @@ class ConceptModel(nn.Module, ABC):
         return None
 
     def side_channel_output(self, state: Tensor, correction: Correction | None, is_open: bool) -> Tensor:
-        """The full head's output with the path around the concepts open or shut, if one set of weights serves both."""
+        """Return the full head's output with the side channel open or shut, if the model can run both ways."""
         raise NotImplementedError
 
     def head_parameters(self) -> Iterable[nn.Parameter]:
@@ -254,7 +254,7 @@ class ConceptModel(nn.Module, ABC):
 
 
 def corrected(predicted: Tensor, correction: Correction | None) -> Tensor:
-    """`own` [B, D] with the corrected columns replaced by the expert's values."""
+    """Return `predicted` [B, D] with the corrected columns replaced by the expert's values."""
     return predicted if correction is None else torch.where(correction.mask, correction.values, predicted)
 
 

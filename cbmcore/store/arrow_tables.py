@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 import numpy as np
 import pyarrow as pa
 
-from cbmcore.base.section import Section
+from cbmcore.config.section import Section
 from cbmcore.store.rows import Row
 from cbmcore.store.schema import TABLES
 

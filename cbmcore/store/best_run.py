@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.store.results import StoredResults
 from cbmcore.store.rows import Row
 from cbmcore.store.selection import Objective, comparable_objective, score

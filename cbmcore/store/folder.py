@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from cbmcore.base.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.config.errors import Damaged, NewerFormat, ResultsError
 from cbmcore.store.schema import FORMAT_VERSION, VERSION_KEY, table_file
 
 T = TypeVar("T")

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.store.folder import Folder, version_of
 from cbmcore.store.reading import read_row, read_rows
 from cbmcore.store.rows import Row

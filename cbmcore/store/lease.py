@@ -14,8 +14,8 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from cbmcore.base.cache import cache_root
-from cbmcore.base.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.config.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.runtime.cache import cache_root
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_status, unwritten_records
 from cbmcore.store.record import write_record

@@ -15,8 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cbmcore.base.cache import cache_root, digest
-from cbmcore.base.errors import UserError, some
+from cbmcore.config.digests import digest
+from cbmcore.config.errors import UserError, some
+from cbmcore.runtime.cache import cache_root
 
 if TYPE_CHECKING:  # It needs pyarrow, which an export doesn't.
     from cbmcore.store.folder import Folder

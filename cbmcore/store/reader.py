@@ -12,7 +12,7 @@ from typing import Self
 import pandas as pd
 import pyarrow as pa
 
-from cbmcore.base.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.config.errors import Damaged, NewerFormat, ResultsError
 from cbmcore.store.folder import Folder
 from cbmcore.store.index import Index
 from cbmcore.store.reading import pending_records, read_record, unwritten_records

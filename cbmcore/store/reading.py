@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from cbmcore.base.errors import Damaged, NewerFormat
+from cbmcore.config.errors import Damaged, NewerFormat
 from cbmcore.store import upgrades
 from cbmcore.store.folder import Folder, version_of
 from cbmcore.store.record import PENDING, PLAN, STUDY_KEY, StudyRecord, decode_record, record_stem

@@ -11,7 +11,7 @@ from functools import cache
 from importlib.resources import files
 from typing import Any
 
-from cbmcore.base.privacy import private
+from cbmcore.store.privacy import private
 from cbmcore.store.record import ArmRecord, Entry, Labels, StudyRecord
 from cbmcore.store.rows import Row
 from cbmcore.store.runs import PartKey, StoredRun, decode_keys, encode_keys
@@ -37,13 +37,24 @@ def is_of_version_1(row: Row) -> bool:
 
 
 def upgraded_row(row: Row, version: int, metric_names: Iterable[str]) -> Row:
-    """`metric_names` are those in the run's `metrics` table. They are read only for a row of version 1."""
+    """Bring a run's row to the latest format.
+
+    `metric_names` are those in the run's `metrics` table. They are read only for a row of version 1.
+    """
     if is_of_version_1(row):
         described = {} if row.get("metric_specs") else _described_metrics(row, metric_names)
         row = row | described | {"training_version": _training_version(row)}
     if version < 3:
         row = row | {"evaluated": _typed_keys(row["evaluated"] or "{}"), "data_notes": _marked_notes(row["data_notes"])}
+        if not _is_on_drawn_data(row):
+            row = row | {"training_version": 0}
     return row
+
+
+def _is_on_drawn_data(row: Row) -> bool:
+    """Whether a run escaped version 3's fixes to feature scales, sparse concepts and pretrained encoders."""
+    is_drawn = row["data.name"] in ("toy_birds", "toy_shapes") and row["backbone.name"] == "small_cnn"
+    return is_drawn and row.get("data.concept_fraction") in (None, 1)
 
 
 def upgraded_record(study: dict[str, Any], rows: list[Row], version: int) -> tuple[dict[str, Any], list[Row]]:

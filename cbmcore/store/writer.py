@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from cbmcore.base.errors import Damaged
+from cbmcore.config.errors import Damaged
 from cbmcore.store.arrow_tables import KeyTypes, as_table, row_as_table
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import read_row, read_rows

@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Self
 
-from cbmcore.base.errors import UserError, some, unknown
-from cbmcore.base.optimisation import TrainConfig
-from cbmcore.base.section import Mark, Section
 from cbmcore.built_in import MODELS, SOURCES
+from cbmcore.config.errors import UserError, some, unknown
+from cbmcore.config.section import Mark, Section
+from cbmcore.config.train import TrainConfig
+from cbmcore.data.checks.sizes import check_cells
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.describe import lack_of_inputs
-from cbmcore.data.ordering import METHODS, read_order
-from cbmcore.data.sizes import check_cells
 from cbmcore.data.source import DataSource
+from cbmcore.data.statistics.ordering import METHODS, read_order
+from cbmcore.data.summary.describe import lack_of_inputs
 from cbmcore.models.baselines.phrases import PhrasesConfig
-from cbmcore.models.parts.backbones import BackboneConfig
+from cbmcore.models.encoders.backbones import BackboneConfig
 from cbmcore.models.protocol import LOSSES, ConceptModel, ModelConfig
 
 
@@ -24,7 +24,7 @@ class Unsuited(UserError):
 
 
 def section_types(values: Mapping[str, Any]) -> dict[str, type[Section]]:
-    """The class of each section, given the dataset and model that the values name."""
+    """Return the class of each section, given the dataset and model that the values name."""
     for key in ("data.name", "model.name"):
         if key not in values:
             raise UserError(f"The config needs {key}.")
@@ -34,7 +34,7 @@ def section_types(values: Mapping[str, Any]) -> dict[str, type[Section]]:
 
 
 def all_section_types() -> tuple[type[Section], ...]:
-    """Those of every registered dataset and model."""
+    """Return the section classes of every registered dataset and model."""
     return *SOURCES.entries.values(), BackboneConfig, *(model.Config for model in MODELS.entries.values()), TrainConfig
 
 
@@ -44,6 +44,7 @@ def keys_marked(mark: Mark, sections: tuple[type[Section], ...]) -> set[str]:
 
 
 def within(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Return the keys that start with a prefix, without it."""
     return {key.removeprefix(f"{prefix}."): value for key, value in values.items() if key.startswith(f"{prefix}.")}
 
 
@@ -60,9 +61,9 @@ class RunConfig:
     def parse(cls, values: Mapping[str, Any]) -> Self:
         types = section_types(values)
         keys = [key for section in types.values() for key in section.dotted_keys()]
-        strangers = values.keys() - keys
-        if strangers:
-            raise unknown("key", min(strangers), keys)
+        unknown_names = values.keys() - keys
+        if unknown_names:
+            raise unknown("key", min(unknown_names), keys)
         sections: dict[str, Any] = {prefix: section.parse(within(values, prefix)) for prefix, section in types.items()}
         return cls(**sections)
 
@@ -133,7 +134,7 @@ class RunConfig:
 
 
 def unused_head_rate(config: RunConfig, model: ConceptModel) -> str | None:
-    """A warning, if `train.head_lr` is set and the model has nothing for it to apply to."""
+    """Return a warning if `train.head_lr` is set and the model has no head for it to apply to."""
     if config.train.head_lr is None or list(model.head_parameters()):
         return None
     return (

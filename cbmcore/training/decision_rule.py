@@ -10,22 +10,54 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from cbmcore.training.logistic import fit_logistic, log_loss
 from cbmcore.training.operating_threshold import choose_threshold
+
+_MOST_NEWTON_STEPS = 100
+_LONGEST_STEP = 5
+_CONVERGED = 1e-9
+
+
+def log_loss(log_odds: Tensor, outcomes: Tensor) -> float:
+    return F.binary_cross_entropy_with_logits(log_odds, outcomes).item()
+
+
+def information(design: Tensor, log_odds: Tensor) -> Tensor:
+    """Return [P, P] the curvature of the mean log loss."""
+    variances = log_odds.sigmoid() * (-log_odds).sigmoid()
+    return design.T @ (design * variances[:, None]) / len(design) + 1e-12 * torch.eye(design.shape[1])
+
+
+def fit_logistic(design: Tensor, outcomes: Tensor, offset: Tensor | float = 0.0) -> Tensor:
+    """Return the coefficients [P] of a design [N, P] in float64 on the CPU, by Newton's method."""
+    coefficients = design.new_zeros(design.shape[1])
+    for _ in range(_MOST_NEWTON_STEPS):
+        log_odds = design @ coefficients + offset
+        gradient = design.T @ (log_odds.sigmoid() - outcomes) / len(design)
+        step = torch.linalg.solve(information(design, log_odds), gradient)
+        step *= min(_LONGEST_STEP * (1 + coefficients.norm()) / (step.norm() + 1e-300), 1)
+        loss = log_loss(log_odds, outcomes)
+        while step.norm() > _CONVERGED and log_loss(log_odds - design @ step, outcomes) > loss:
+            step /= 2
+        coefficients -= step
+        if step.norm() <= _CONVERGED:
+            break
+    return coefficients
+
 
 Share = Tensor | float
 _LEAST_SPREAD = 0.01  # Of the log odds. A slope must stay positive, or it would turn the ranking round.
 
 
 def margins(output: Tensor, positive: int) -> Tensor:
-    """From logits [..., 2] to the head's own log odds of the positive class. Unlike a risk, they don't saturate."""
+    """Turn logits [..., 2] into the head's own log odds of the positive class. Unlike a risk, they don't saturate."""
     return (output[..., positive] - output[..., 1 - positive]).double()
 
 
 def fit_line(margins: Tensor, is_positive: Tensor) -> tuple[float, float]:
-    """Return the slope and the intercept. The mean risk is then the rate, and the log loss is no worse than it was.
+    """Fit the calibration's slope and intercept, so that the mean risk is the rate and the log loss is no worse.
 
     The slope is Platt's, which counts one error in each class more than was seen, so that it stays finite.
     """
@@ -64,7 +96,7 @@ class DecisionRule:
 
     @classmethod
     def fit(cls, output: Tensor, target: Tensor, positive: int, sensitivity: float | None, subjects: int = 0) -> Self:
-        """Fit it to validation's logits [N, 2] without corrections. `subjects` counts those of the positive samples."""
+        """Fit the rule to validation's logits [N, 2] without corrections. `subjects` counts the positive subjects."""
         own = margins(output, positive)
         is_positive = target == positive
         slope, intercept = fit_line(own, is_positive)
@@ -81,7 +113,7 @@ class DecisionRule:
         return torch.tensor(self.threshold, dtype=torch.double).sigmoid().item()
 
     def log_odds(self, margins: Tensor, corrected: Share = 0.0) -> Tensor:
-        """`corrected` is the share of the head's concepts that are, for all samples or for each."""
+        """Return calibrated log odds. `corrected` is the share of corrected concepts, for all samples or for each."""
         slope = self.slope + corrected * (self.corrected_slope - self.slope)
         return slope * margins + self.intercept + corrected * (self.corrected_intercept - self.intercept)
 

@@ -26,7 +26,7 @@ class EarlyStopping:
     since_change: int = 0
     """Epochs since the best one, or since the rates last fell."""
     drops: int = 0
-    """How often they have."""
+    """How often the rates have fallen."""
     best_weights: dict[str, Tensor] = field(default_factory=dict)
 
     def after_epoch(self, run: Run, phase: Phase, number: int, has_head: bool) -> None:
@@ -43,7 +43,7 @@ class EarlyStopping:
         self.since_best += 1
         self.since_change += 1
         if config.schedule == "plateau" and self.since_change >= config.plateau_epochs:
-            self.drops = self.drops + 1
+            self.drops += 1
             self.since_change = 0
 
     def state(self) -> dict[str, Tensor]:
@@ -58,7 +58,7 @@ class EarlyStopping:
 
 @torch.no_grad()
 def monitored(run: Run, phase: Phase, monitor: str) -> float:
-    """Higher is better. `score` is as the metric of that name, over all of the model's levels."""
+    """Return the validation value that `train.monitor` names, signed so that higher is better."""
     if monitor == "score":
         run.calibrate(CALIBRATION_ROWS)
     seen = run.observe_states("val")
@@ -71,7 +71,7 @@ def monitored(run: Run, phase: Phase, monitor: str) -> float:
 
 
 def _loss(seen: Observed, phase: Phase, batch_size: int) -> float:
-    """Every epoch gets the same noise, so that only the weights differ."""
+    """Return the validation loss. Every epoch gets the same noise, so that only the weights differ."""
     torch.manual_seed(seen.seed)
     total = torch.zeros((), device=seen.state.device)
     batches = list(zip(*(values.split(batch_size) for values in (seen.state, *seen.truth)), strict=True))

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import digest
-from cbmcore.base.device import autocast, best_device
-from cbmcore.base.keyed_rows import KeyedRows, ScatteredRows
-from cbmcore.base.progress import PULSE, progress
-from cbmcore.data.images import CLEAN, Noise, cached_pixels, pixel_chunks
-from cbmcore.data.inputs import ImageArray, ImageFiles, Inputs, Texts, Vectors
-from cbmcore.data.tokens import PADDING, trimmed
-from cbmcore.models.parts.backbones import Backbone
-from cbmcore.models.parts.pipeline import Pipeline
+from cbmcore.config.digests import digest
+from cbmcore.data.images.inputs import ImageArray, ImageFiles
+from cbmcore.data.images.pixels import CLEAN, Noise, cached_pixels, pixel_chunks
+from cbmcore.data.inputs import Inputs, Vectors
+from cbmcore.data.texts.inputs import Texts
+from cbmcore.data.texts.tokens import PADDING, trimmed
+from cbmcore.models.encoders.backbones import Backbone
+from cbmcore.models.encoders.pipeline import Pipeline
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.device import autocast, best_device
+from cbmcore.runtime.keyed_rows import KeyedRows, ScatteredRows
+from cbmcore.runtime.progress import PULSE, progress
 from cbmcore.training.inference import frozen_trace
 
 _TEXTS_SORTED_AT_ONCE = 1024
@@ -29,7 +31,7 @@ _LEAST_FOR_A_TRACE = 200
 
 
 def network_inputs(inputs: Inputs, pipeline: Pipeline, noise: Noise = CLEAN) -> Array | ScatteredRows:
-    """One row a sample: its features, its tokens or its pixels."""
+    """Return one row for each sample: its features, its tokens or its pixels."""
     if isinstance(inputs, Vectors):
         return inputs.values.astype("float32", copy=False)
     if pipeline.backbone.frozen:
@@ -42,8 +44,11 @@ def network_inputs(inputs: Inputs, pipeline: Pipeline, noise: Noise = CLEAN) -> 
 
 @dataclass(frozen=True, eq=False)
 class Extraction:
-    """A frozen backbone's features. Each sample's are cached under its content, so that it is encoded once whichever
-    dataset it is in. The work goes by shards of rows, so that it resumes, and so that nodes can share it."""
+    """The extraction of a frozen backbone's features.
+
+    Each sample's are cached under its content, so that it is encoded once whichever dataset it is in. The work goes
+    by shards of rows, so that it resumes, and so that nodes can share it.
+    """
 
     inputs: ImageArray | ImageFiles | Texts
     pipeline: Pipeline
@@ -74,7 +79,7 @@ class Extraction:
         return [start for start in self.starts if not is_cached[start : start + self.starts.step].all()]
 
     def shard(self, start: int, given: Array | None = None) -> Array:
-        """From the cache, or else as `given` by another node, or else computed."""
+        """Return a shard's features. Those that the cache lacks are taken from `given`, or else computed."""
         keys = self._sample_keys[start : start + self.starts.step]
         with self._cache.locked():
             missing = np.flatnonzero(~self._cache.has(keys))

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.data.tokens import trimmed
+from cbmcore.data.texts.tokens import trimmed
 from cbmcore.models.protocol import Batch
+from cbmcore.runtime.arrays import Array
 
 RESIDENT_BYTES = 256 * 2**20
 
@@ -38,7 +38,7 @@ class Feed:
         return len(self.truth.target)
 
     def select(self, index: Tensor) -> tuple[Tensor, Batch]:
-        """The samples at a CPU index, on the device."""
+        """Return the samples at a CPU index, on the device."""
         on_device = index.to(self.truth.target.device, non_blocking=True)
         inputs = (
             self.inputs.index_select(0, on_device) if isinstance(self.inputs, Tensor) else self.inputs.select(index)

@@ -12,12 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.device import denormals_flushed, seed_device
-from cbmcore.base.progress import PULSE
 from cbmcore.models.protocol import Phase, Step
+from cbmcore.runtime.device import denormals_flushed, seed_device
+from cbmcore.runtime.progress import PULSE
 from cbmcore.training.config import unused_head_rate, within
 from cbmcore.training.early_stopping import EarlyStopping
 from cbmcore.training.feed import Feed
+from cbmcore.training.optimiser import build_optimiser
 from cbmcore.training.run import Run
 
 
@@ -39,7 +40,7 @@ class EpochPlan(NamedTuple):
     """All that is drawn or scheduled for one epoch."""
 
     seed: int
-    """Of the device's generator, from which dropout and other noise come."""
+    """Seeds the device's generator, from which dropout and other noise come."""
     augment: str
     draws: Tensor | None
     """[N, 7] for each image's augmentation."""
@@ -66,13 +67,13 @@ class Trainer:
         self.config = run.config.train
         self.phases = [phase for phase in run.model.phases(self.config) if phase.epochs]
         self.head_phase = [phase for phase in self.phases if phase.split == "train"][-1]
-        """Before it the model has no trained head, and can't be validated."""
+        """The phase that trains the head. Before it, the model can't be validated."""
         self.total = sum(phase.epochs for phase in self.phases)
         self.done = 0
-        """The epochs that lie behind it, including any that an early stop skipped."""
+        """The number of finished epochs, including any that an early stop skipped."""
         self.trained = 0
         self.kept_epoch: int | None = None
-        """Under `train.keep=best`, whose weights the network has once it is trained."""
+        """Under `train.keep=best`, the epoch whose weights the trained network has."""
         self.packed_epoch: Epoch | None = None
         """The next epoch, if a pack has already trained it."""
         self._stopping = EarlyStopping()
@@ -85,7 +86,7 @@ class Trainer:
         if problem:
             warnings.warn(problem, stacklevel=2)
         backbone = run.network.backbone.parameters() if run.network.backbone else ()
-        self._optimiser = self.config.optimiser(run.network, run.model.head_parameters(), backbone)
+        self._optimiser = build_optimiser(self.config, run.network, run.model.head_parameters(), backbone)
         # Small gradients vanish in fp16 unless the loss is scaled up.
         in_fp16 = run.network.backbone is not None and run.network.blueprint.precision == "fp16"
         self._scaler = torch.amp.GradScaler(run.device.type, enabled=in_fp16)
@@ -115,7 +116,8 @@ class Trainer:
                 started = time.perf_counter()
                 losses = self._epoch(phase, self.done - first, feed)
                 epoch = Epoch(self.done + 1, losses, time.perf_counter() - started)
-            self.done, self.trained = self.done + 1, self.trained + 1
+            self.done += 1
+            self.trained += 1
             if not math.isfinite(epoch.losses["loss"]):
                 raise Diverged(f"The loss was {epoch.losses['loss']} in epoch {self.done}.")
             if self.config.watches_validation:
@@ -142,7 +144,7 @@ class Trainer:
         return (time.perf_counter() - started) / math.ceil(len(rows) / self.config.batch_size)
 
     def plan(self, phase: Phase, epoch: int, rows: int) -> EpochPlan:
-        """Of the next epoch, which is this one of its phase."""
+        """Draw the next epoch's batches, noise and learning rates. `epoch` counts within the phase."""
         config = self.config
         shared = np.random.default_rng([self.run.seed, self.done])
         seed = int(shared.integers(2**62)) + self.run.parallel.rank
@@ -190,7 +192,7 @@ class Trainer:
         return mean_losses(terms, means)
 
     def update_weights(self, rate: float) -> None:
-        """One step from the parameters' gradients, at this share of the peak rates."""
+        """Take one optimiser step, at this share of the peak learning rates."""
         optimiser: Any = self._optimiser
         for group in optimiser.param_groups:
             group["lr"] = group["peak"] * rate
@@ -203,11 +205,11 @@ class Trainer:
         self.run.model.after_step(rate * (self.config.head_lr or self.config.lr))
 
     def _parameters(self) -> list[Tensor]:
-        """In the order in which a checkpoint numbers them."""
+        """Return the parameters in the order in which a checkpoint numbers them."""
         return [parameter for group in self._optimiser.param_groups for parameter in group["params"]]
 
     def state(self) -> dict[str, Tensor]:
-        """A checkpoint as flat tensors."""
+        """Return a checkpoint, as flat tensors."""
         tensors = {f"network.{name}": tensor for name, tensor in self.run.network.state_dict().items()}
         for index, parameter in enumerate(self._parameters()):
             moments = self._optimiser.state.get(parameter, {})

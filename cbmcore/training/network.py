@@ -6,16 +6,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from cbmcore.base.device import autocast
 from cbmcore.built_in import MODELS
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.data.images import Preprocessing
+from cbmcore.data.images.preprocessing import Preprocessing
 from cbmcore.data.inputs import Vectors
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.hub_encoders import HubEncoder
-from cbmcore.models.parts.pipeline import Pipeline
-from cbmcore.models.parts.small_networks import BUILT_IN
+from cbmcore.models.encoders.backbones import BackboneConfig
+from cbmcore.models.encoders.hub_encoders import HubEncoder
+from cbmcore.models.encoders.pipeline import Pipeline
+from cbmcore.models.encoders.small_networks import BUILT_IN
 from cbmcore.models.protocol import LOSSES, Batch, ConceptModel, ModelConfig, Problem, Step
+from cbmcore.runtime.device import autocast
 from cbmcore.training.config import RunConfig, within
 
 
@@ -46,7 +46,9 @@ class Blueprint:
 
     @property
     def reads(self) -> str:
-        return "images" if self.preprocessing else "text" if self.encoder else "features"
+        if self.preprocessing:
+            return "images"
+        return "text" if self.encoder else "features"
 
     @property
     def pipeline(self) -> Pipeline:
@@ -79,8 +81,10 @@ class Blueprint:
 
 
 class Network(nn.Module):
-    """Pixels, tokens or standardised vectors → backbone → model. A frozen backbone isn't part of it: its features
-    are the vectors."""
+    """The backbone and the concept model, as one module.
+
+    A frozen backbone isn't part of it: its cached features are the network's input.
+    """
 
     vector_mean: Tensor
     vector_std: Tensor
@@ -100,7 +104,7 @@ class Network(nn.Module):
         self.register_buffer("target_scale", torch.tensor([0.0, 1.0]))
 
     def standardise(self, vectors: Tensor) -> Tensor:
-        """An empty feature gets the training mean."""
+        """Standardise feature vectors. A missing feature gets the training mean, and a flag."""
         values = (vectors - self.vector_mean) / self.vector_std
         if not self.blueprint.gaps:
             return values
@@ -124,7 +128,7 @@ class Network(nn.Module):
         augment: str = "none",
         draws: Tensor | None = None,
     ) -> dict[str, Tensor]:
-        """The loss terms of a batch whose `inputs` are at the given point of the pipeline."""
+        """Return the loss terms of a batch. `starts_at` says whether `inputs` are inputs, features or states."""
         outputs = self.features(inputs, augment, draws) if starts_at == "inputs" else (inputs,)
         state, *auxiliary = outputs if starts_at == "state" else map(self.model.encode, outputs)
         terms = self.model.loss_terms(state, batch, step)
@@ -138,7 +142,7 @@ class Network(nn.Module):
 
 
 def sketch_model(config: RunConfig, dataset: Dataset) -> ConceptModel:
-    """The config's model at about its real size, built without a backbone, to learn what it is like."""
+    """Build the config's model at about its real size but without a backbone, to inspect it before training."""
     if isinstance(dataset.inputs, Vectors):
         features = dataset.inputs.values.shape[1]
     else:

@@ -9,10 +9,10 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import Dataset
 from cbmcore.models.protocol import Batch, ConceptModel, Correction
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.progress import PULSE
 from cbmcore.training.decision_rule import DecisionRule, Share, fit_line, margins
 from cbmcore.training.network import Network
 from cbmcore.training.operating_threshold import positive_subjects
@@ -52,29 +52,31 @@ class Observed:
         return not self.model.no_concepts and bool(self.truth.known.any())
 
     def labelled(self) -> Self:
-        """The samples that have any known concept, or all if none has."""
+        """Return the samples that have any known concept, or all if none has."""
         has_labels = self.truth.known.any(1)
         return self if has_labels.all() or not has_labels.any() else self.take(has_labels.nonzero()[:, 0])
 
     @torch.no_grad()
     def map(self, function: Callable[..., Tensor], *per_sample: Tensor) -> Tensor:
-        """`function(state, *per_sample)` over as many samples at a time as the model can take."""
+        """Apply `function(state, *per_sample)` to as many samples at a time as the model can take."""
         PULSE.beat()
         chunks = zip(*(values.split(self.model.rows_at_once) for values in (self.state, *per_sample)), strict=True)
         return torch.cat([function(*chunk) for chunk in chunks])
 
     @cached_property
     def representation(self) -> Tensor:
-        """z as [N, D, E]."""
+        """The concept codes z, as [N, D, E]."""
         return self.map(self.model.representation)
 
     @cached_property
     def probabilities(self) -> Tensor:
-        """[N, D]"""
+        """The concepts' probabilities [N, D]."""
         return self.map(self.model.concept_probabilities)
 
     def output(self, level: int | None = None, corrected: int = 0) -> Tensor:
-        """[N, C] from the head at `level`, with the first `corrected` concepts set to their true values."""
+        """Return the output [N, C] of the head at `level`, with the first `corrected` concepts set to their true
+        values.
+        """
         top = self.model.levels[-1]
         if level not in (None, top) or corrected not in (0, top):
             return self._output(level, corrected)
@@ -103,7 +105,7 @@ class Observed:
         return replace(rule, corrected_slope=slope, corrected_intercept=intercept)
 
     def corrected_share(self, level: int | None, corrected: int) -> Share:
-        """[N] the share of a head's concepts that are corrected, if the first so many are wherever they are known."""
+        """Return each sample's share [N] of corrected concepts, once the first `corrected` are set wherever known."""
         if not corrected or self.rule_of is None:
             return 0.0
         level = level or self.model.levels[-1]
@@ -111,7 +113,10 @@ class Observed:
         return self.truth.known[:, firsts].sum(1).double() / level
 
     def decisive(self, output: Tensor, level: int | None = None, share: Share = 0.0) -> Tensor:
-        """From a head's output to scores whose highest is its answer. They differ only for two classes."""
+        """Turn a head's output into scores whose highest is its answer.
+
+        Only the decision rule of two classes changes it.
+        """
         rule = self.rule(level)
         return output if rule is None else rule.decisive(output, share)
 
@@ -120,7 +125,7 @@ class Observed:
         return self.decisive(self.output(level, corrected), level, self.corrected_share(level, corrected))
 
     def class_probabilities(self, level: int | None = None, corrected: int = 0) -> Tensor:
-        """[N, C] of the same head. Those of two classes are calibrated."""
+        """Return the class probabilities [N, C] of the head at `level`. Those of two classes are calibrated."""
         return self._probabilities(self.output(level, corrected), level, self.corrected_share(level, corrected))
 
     def _probabilities(self, output: Tensor, level: int | None, share: Share) -> Tensor:
@@ -134,7 +139,7 @@ class Observed:
 
     def headline(self, level: int, corrected: bool = False) -> float:
         """The accuracy of the head at `level`, or its R², without or with that level's concepts corrected."""
-        output = self.decided(level, level * corrected)
+        output = self.decided(level, level if corrected else 0)
         target = self.truth.target
         if not self.model.is_classifier:
             return 1 - ((output[:, 0] - target).double().square().mean() / target.var(correction=0)).item()
@@ -142,7 +147,7 @@ class Observed:
 
     @cached_property
     def _full_outputs(self) -> dict[int, Tensor]:
-        """Most metrics ask for the full head without or with all corrections, which some models infer slowly."""
+        """A cache of the full head's output without and with all corrections, which some models infer slowly."""
         return {}
 
     def _output(self, level: int | None, corrected: int) -> Tensor:

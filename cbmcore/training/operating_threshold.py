@@ -6,16 +6,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 from cbmcore.data.dataset import Dataset
+from cbmcore.runtime.arrays import Array
 
 CONFIDENCE = 0.8
 """The chance that a threshold has at least the promised sensitivity on new cases."""
 
 
 def counts_above(scores: Tensor, is_positive: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The distinct scores, falling, and how many positives and negatives have at least each."""
+    """Return the distinct scores in falling order, and how many positives and negatives reach each."""
     ranked, order = scores.cpu().sort(descending=True)
     ends_a_tie = torch.cat([ranked[:-1] > ranked[1:], torch.ones(1, dtype=torch.bool)])
     hits = is_positive.cpu()[order]
@@ -28,7 +28,7 @@ def positives_needed(sensitivity: float) -> float:
 
 
 def allowed_misses(cases: int, sensitivity: float) -> int:
-    """Return how many of so many independent cases may lie below the threshold.
+    """Return how many of the independent positive cases may lie below the threshold.
 
     With m below it, the promise fails only if at most m cases fell among the lowest 1 − sensitivity of all cases. The
     chance of that is binomial, whatever the scores' distribution.

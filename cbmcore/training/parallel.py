@@ -1,4 +1,4 @@
-"""How the one training loop shares its work."""
+"""The collectives through which the training loop runs on one process or on several."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
@@ -27,14 +27,14 @@ class SingleProcess:
         return values
 
     def concatenate(self, rows: Tensor) -> Tensor:
-        """Every worker's rows, in the order of their ranks."""
+        """Return every worker's rows, in the order of their ranks."""
         return rows
 
     def follow_leader(self, tensors: list[Tensor]) -> None:
         """Overwrite the tensors with those of rank 0."""
 
     def broadcast(self, answer: T) -> T:
-        """Rank 0's answer."""
+        """Return rank 0's value on every worker."""
         return answer
 
     def wait_for_all(self) -> None:
@@ -42,8 +42,11 @@ class SingleProcess:
 
 
 def with_shared_statistics(module: nn.Module) -> nn.Module:
-    """Batch normalisation over all workers. Torch's own converter would drop the activation that many of timm's
-    networks, Inception-v3 among them, keep inside that layer."""
+    """Make batch normalisation use the statistics of all workers.
+
+    Torch's own converter would drop the activation that many of timm's networks, Inception-v3 among them, keep
+    inside that layer.
+    """
     from timm.layers import convert_sync_batchnorm
 
     return convert_sync_batchnorm(module)

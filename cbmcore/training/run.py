@@ -10,17 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.device import best_device, fine_tuning_precision
-from cbmcore.base.keyed_rows import ScatteredRows
-from cbmcore.base.progress import PULSE
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.data.images import Noise
-from cbmcore.data.inputs import Inputs, Vectors, names_of
-from cbmcore.data.ordering import rank_concepts
-from cbmcore.models.parts.pipeline import Pipeline, check_texts
-from cbmcore.models.parts.small_networks import BUILT_IN
+from cbmcore.data.images.pixels import Noise
+from cbmcore.data.inputs import Inputs, Vectors, input_names
+from cbmcore.data.statistics.ordering import rank_concepts
+from cbmcore.models.encoders.pipeline import Pipeline, check_texts
+from cbmcore.models.encoders.small_networks import BUILT_IN
 from cbmcore.models.protocol import Batch
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.device import best_device, fine_tuning_precision
+from cbmcore.runtime.keyed_rows import ScatteredRows
+from cbmcore.runtime.progress import PULSE
 from cbmcore.training.config import RunConfig
 from cbmcore.training.features import Extraction, network_inputs
 from cbmcore.training.feed import RESIDENT_BYTES, Feed, MappedRows
@@ -30,7 +30,7 @@ from cbmcore.training.operating_threshold import check_validation
 from cbmcore.training.parallel import SingleProcess
 
 CALIBRATION_ROWS = 2048
-"""Between epochs, so many training samples set the values that corrections write."""
+"""How many training samples set the values that corrections write, between epochs."""
 
 
 def pipeline_of(config: RunConfig, inputs: Inputs) -> Pipeline:
@@ -55,7 +55,7 @@ def prepare_caches(config: RunConfig, dataset: Dataset) -> None:
 
 
 def extractions(config: RunConfig, dataset: Dataset) -> list[Extraction]:
-    """Those of its caches that a frozen backbone fills."""
+    """Return the feature extractions that a config needs. There are none unless its backbone is frozen."""
     inputs = dataset.inputs
     if isinstance(inputs, Vectors) or not config.backbone.frozen:
         return []
@@ -88,8 +88,11 @@ class Run:
         parallel: SingleProcess | None = None,
         trained: Blueprint | None = None,
     ) -> None:
-        """`trained` is the blueprint of weights that are about to be loaded. The run then has their concepts, and
-        reads its inputs as they did."""
+        """Build the network, and fit its statistics on train.
+
+        `trained` is the blueprint of weights that are about to be loaded. The run then has their concepts, and reads
+        its inputs as they did.
+        """
         config = config.resolve(dataset)
         self.config = config
         self.dataset = dataset
@@ -114,20 +117,20 @@ class Run:
 
         torch.manual_seed(seed)
         blueprint = Blueprint(
-            config.backbone,
-            config.model,
-            tuple(dataset.concepts[j] for j in self.order),
-            dataset.target,
-            pipeline.preprocessing,
-            self._inputs.shape[1] if self._has_vectors else 0,
-            0 if self._side is None else self._side.shape[1],
-            pipeline.precision,
-            pipeline.encoder,
-            names_of(inputs),
-            inputs.decimal if isinstance(inputs, Vectors) else "auto",
-            inputs.gaps if isinstance(inputs, Vectors) else (),
-            config.model.side_names(),
-            dataset.reading,
+            backbone=config.backbone,
+            model=config.model,
+            concepts=tuple(dataset.concepts[j] for j in self.order),
+            target=dataset.target,
+            preprocessing=pipeline.preprocessing,
+            vector_size=self._inputs.shape[1] if self._has_vectors else 0,
+            side_inputs=0 if self._side is None else self._side.shape[1],
+            precision=pipeline.precision,
+            encoder=pipeline.encoder,
+            input_names=input_names(inputs),
+            decimal=inputs.decimal if isinstance(inputs, Vectors) else "auto",
+            gaps=inputs.gaps if isinstance(inputs, Vectors) else (),
+            side_names=config.model.side_names(),
+            reading=dataset.reading,
         )
         self.network = Network(blueprint, load_weights=trained is None).to(self.device)
         self.model = self.network.model
@@ -170,7 +173,7 @@ class Run:
         return self._feeds[split]
 
     def share_feeds(self, other: "Run") -> None:
-        """Hold no copy of its own, if the other run has the same data in the same order."""
+        """Use another run's tensors of the data, if it has the same data and the same order of concepts."""
         if self.dataset is other.dataset and np.array_equal(self.order, other.order):
             self._feeds = other._feeds
 
@@ -190,7 +193,7 @@ class Run:
 
     @torch.no_grad()
     def infer(self, split: str, until: Literal["features", "state"] = "state", index: Tensor | None = None) -> Tensor:
-        """Features or states without augmentation. Workers share the samples, and each is computed once."""
+        """Compute a split's features or states, without augmentation. The workers share the samples out."""
         self.network.eval()
         self.parallel.follow_leader(list(self.network.backbone.buffers()) if self.network.backbone else [])
         feed = self.feed(split)
@@ -210,10 +213,11 @@ class Run:
         """The backbone's features, or the side inputs, of a split or of some of its rows, without other workers."""
         alone = copy(self)
         alone.parallel = SingleProcess()
-        return alone.infer(split, "features", index).tensor_split([self.model.problem.features], 1)[side]
+        features, side_inputs = alone.infer(split, "features", index).tensor_split([self.model.problem.features], 1)
+        return side_inputs if side else features
 
     def observe(self, split: str, most: int | None = None, validation: Observed | None = None) -> Observed:
-        """The model's states on a split, or on a seeded sample of at most so many rows, those with concepts first.
+        """Return the model's view of a split, or of a seeded sample of `most` rows, those with concepts first.
 
         Two classes are decided by a rule that is fitted to `validation`, which is observed here unless it is given.
         """
@@ -225,7 +229,7 @@ class Run:
         return replace(seen, rule_of=validation.rule_of)
 
     def observe_states(self, split: str, most: int | None = None) -> Observed:
-        """The same, with no decision rule: each answer is the head's likeliest class."""
+        """Observe a split without a decision rule, so that each answer is the head's likeliest class."""
         feed = self.feed(split)
         rows = self.dataset.rows(split)
         index = torch.arange(len(feed))

@@ -7,17 +7,17 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from cbmcore.base.errors import Damaged, NewerFormat
+from cbmcore.config.errors import Damaged, NewerFormat
 from cbmcore.training.upgrades import FORMAT_VERSION
 
 
-def pack(tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
+def tensor_file_bytes(tensors: dict[str, Tensor], header: dict[str, Any]) -> bytes:
     plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
     return safetensors.torch.save(plain, {"format_version": str(FORMAT_VERSION), "header": json.dumps(header)})
 
 
-def unpack(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any], int]:
-    """The tensors, the header and the format version."""
+def read_tensor_file(data: bytes, name: str) -> tuple[dict[str, Tensor], dict[str, Any], int]:
+    """Return a file's tensors, its header and its format version."""
     try:
         tensors = safetensors.torch.load(data)
         metadata = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cbmcore.models.parts.sentence_modules import pooling_spec
+from cbmcore.models.encoders.sentence_modules import pooling_spec
 
 Json = dict[str, Any]
 FORMAT_VERSION = 4

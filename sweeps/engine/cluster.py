@@ -17,13 +17,12 @@ from typing import Any
 
 import psutil
 
-from cbmcore.base.cache import DOWNLOADS_VARIABLE
-from cbmcore.base.errors import UserError
-from sweeps.engine import ray_internals
+from cbmcore.config.errors import UserError
+from cbmcore.runtime.cache import DOWNLOADS_VARIABLE
 from sweeps.engine.planning.capacity import Capacity
 from sweeps.engine.planning.source_text import OUR_PACKAGES
 from sweeps.engine.process_state import environment_with
-from sweeps.engine.ray_backend import watchdog
+from sweeps.engine.ray import internals, watchdog
 
 _SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -80,7 +79,7 @@ def _allowed_cpus() -> int:
 
 
 def live_capacity() -> Capacity:
-    from sweeps.engine.ray_backend import nodes  # Imports Ray, which must wait for its settings.
+    from sweeps.engine.ray import nodes  # Imports Ray, which must wait for its settings.
 
     return nodes.live_capacity()
 
@@ -135,7 +134,7 @@ def connected(
 
         with watchdog.watching(list(set(psutil.Process().children(recursive=True)) - others)):
             try:
-                with ray_internals.actors_from_idle_workers() if preload else nullcontext():
+                with internals.actors_from_idle_workers() if preload else nullcontext():
                     yield hints
             finally:
                 ray.shutdown()
@@ -166,7 +165,7 @@ def _join(address: str, code: Path) -> list[str]:
 def confined_to_this_machine() -> Iterator[None]:
     """Ray reads this setting when it is first imported, which a user's callback may have done already."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
-    with ray_internals.clusters_disabled():
+    with internals.clusters_disabled():
         yield
 
 
@@ -193,7 +192,7 @@ def _start_quietly(scratch: Path, code: Path, dashboard: bool, preload: bool) ->
     }
     if preload:
         variables |= {
-            "RAY_preload_python_modules": "sweeps.engine.ray_backend.preload",
+            "RAY_preload_python_modules": "sweeps.engine.ray.preload",
             "RAY_idle_worker_killing_time_threshold_ms": "60000",  # They idle until Tune has reserved their CPUs.
             "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),  # Ray would set it too late for torch.
         }
@@ -201,8 +200,8 @@ def _start_quietly(scratch: Path, code: Path, dashboard: bool, preload: bool) ->
 
     with (
         environment_with(variables),
-        ray_internals.prompt_start(),
-        ray_internals.dashboard_at_home(scratch) if dashboard else ray_internals.no_monitors(),
+        internals.prompt_start(),
+        internals.dashboard_at_home(scratch) if dashboard else internals.no_monitors(),
     ):
         context = ray.init(
             "local",

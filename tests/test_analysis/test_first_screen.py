@@ -9,11 +9,11 @@ from sklearn import metrics
 
 import analysis
 import cbmcore
-from analysis import report
 from analysis.artefacts import named, verdicts
+from analysis.report import command as report
 from analysis.stats.answer import answer_of
 from sweeps import Arm, Choice, Study
-from sweeps.engine.commands.summary import summarise
+from sweeps.cli.summary import summarise
 from sweeps.protocols import AS_PUBLISHED
 
 from support import blobs, invoke, noise, screening, sweep_here, swept

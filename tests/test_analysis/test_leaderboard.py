@@ -6,13 +6,13 @@ import pytest
 
 import analysis
 import cbmcore
-from analysis import report
 from analysis.leaderboard import views
 from analysis.leaderboard.__main__ import page
 from analysis.leaderboard.board import Board, boards, mean_ranks
 from analysis.leaderboard.scores import AXES, NOISE, REFERENCES, SHIPPED, Entrant, Scores, Setting, scores_of
-from cbmcore.base.registry import is_builtin
+from analysis.report import command as report
 from cbmcore.built_in import MODELS
+from cbmcore.config.registry import is_builtin
 from sweeps import Arm, Study, benchmark
 from sweeps.benchmark import PROTOCOL, TASKS, benchmark_of
 from sweeps.engine.planning.options import Options

@@ -15,10 +15,10 @@ from PIL import Image
 import analysis
 import cbmcore
 from analysis.artefacts import named, verdicts
-from analysis.page import write_report
+from analysis.report.page import write_report
 from cbmcore.store.folder import Folder
 from sweeps import Arm, LogUniform, Study
-from sweeps.engine.ray_backend.preflight import sharing_caches
+from sweeps.engine.ray.preflight import sharing_caches
 from sweeps.protocols import AS_PUBLISHED
 
 from support import ROOT, blobs, invoke, sweep_here, swept

@@ -2,7 +2,7 @@
 
 import pytest
 
-from analysis import report
+from analysis.report import command as report
 
 from support import screening, sweep_here
 

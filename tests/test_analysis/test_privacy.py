@@ -9,8 +9,9 @@ import pytest
 
 import analysis
 import cbmcore
-from analysis import artefacts, report
-from cbmcore.base.privacy import private, shareable
+from analysis import artefacts
+from analysis.report import command as report
+from cbmcore.store.privacy import private, shareable
 from cbmcore.swept import planned_dataset
 from sweeps import Arm, Study
 from sweeps.engine.execution.failures import message_for

@@ -7,9 +7,9 @@ import pandas as pd
 import pytest
 
 import analysis
-from analysis import report
 from analysis.artefacts import chapters, named
 from analysis.render.latex import to_latex
+from analysis.report import command as report
 from sweeps import Arm, Study
 
 from support import blobs, sweep_here

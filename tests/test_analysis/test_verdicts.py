@@ -8,7 +8,7 @@ import pytest
 
 import analysis
 from analysis.artefacts import chapters, named
-from analysis.artefacts.kinds import Table
+from analysis.render.artefact import Table
 from analysis.stats.papers import protocol_note
 from analysis.stats.recipes import RECIPES, data_departures, training_departures
 from analysis.stats.variants import Variant

@@ -6,17 +6,18 @@ import torch
 from torch import nn
 
 import cbmcore
-from cbmcore.base.direct_adam import DirectAdam
-from cbmcore.data.images import Noise
-from cbmcore.data.inputs import open_image
-from cbmcore.evaluation.correcting import interventions, situation
-from cbmcore.evaluation.correcting.judging import judge_classes
-from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.data.images.inputs import open_image
+from cbmcore.data.images.pixels import Noise
+from cbmcore.evaluation.curves import interventions
+from cbmcore.evaluation.policies import situation
+from cbmcore.evaluation.policies.judging import judge_classes
+from cbmcore.evaluation.policies.policy import parse_policy
 from cbmcore.models.baselines import ecbm
 from cbmcore.models.baselines.scbm import OffDiagonalPrecision
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline
-from cbmcore.models.parts.summed import summing
+from cbmcore.models.encoders.backbones import BackboneConfig
+from cbmcore.models.encoders.pipeline import Pipeline
+from cbmcore.models.layers.summed import summing
+from cbmcore.runtime.direct_adam import DirectAdam
 from cbmcore.training import features
 from cbmcore.training.inference import frozen_trace
 
@@ -44,7 +45,10 @@ def test_running_sums_give_the_curves_of_predicting_afresh(name, extra, mixed_ta
     labels = ("prefix", "random:group", "confidence:error=0.2", "oracle", "oracle:group", "ectp")
 
     def curves():
-        return [interventions.Simulation(seen, parse_policy(label), interventions.Tuning()).curve() for label in labels]
+        return [
+            interventions.Simulation(seen, parse_policy(label), interventions.PolicyTuning()).curve()
+            for label in labels
+        ]
 
     assert summing(seen.model)
     fast = curves()

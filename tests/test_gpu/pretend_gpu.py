@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from cbmcore.base import device
+from cbmcore.runtime import device
 
 GPU, CPU = torch.device("cuda", 0), torch.device("cpu")
 _WAITS = {

@@ -16,22 +16,23 @@ import torch.nn.functional as F
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-from cbmcore.base.device import fine_tuning_precision, unusable_gpu
-from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
+from cbmcore.config.registry import is_builtin
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.data.inputs import ImageFiles, Vectors
+from cbmcore.data.images.inputs import ImageFiles
+from cbmcore.data.inputs import Vectors
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.weights import Weights
-from cbmcore.models.parts.pipeline import Pipeline
+from cbmcore.models.encoders.pipeline import Pipeline
+from cbmcore.runtime.device import fine_tuning_precision, unusable_gpu
 from cbmcore.training import run as run_module
 from cbmcore.training.config import RunConfig
 from cbmcore.training.features import network_inputs
 from cbmcore.training.loop import Trainer, fit
-from cbmcore.training.pack import packs_of
+from cbmcore.training.packs.pack import packs_of
 from cbmcore.training.run import Run
-from cbmcore.training.tensor_file import pack, unpack
+from cbmcore.training.tensor_file import read_tensor_file, tensor_file_bytes
 
 from pretend_gpu import CPU, best_device, pretend_gpu, real_gpu
 
@@ -116,9 +117,9 @@ def resumed(new_run):
     trainer = Trainer(new_run())
     for epoch in trainer.epochs():
         if epoch.number == trainer.total - 1:
-            checkpoint = pack(trainer.state(), {})
+            checkpoint = tensor_file_bytes(trainer.state(), {})
     second = Trainer(new_run())
-    second.restore(unpack(checkpoint, "checkpoint")[0])
+    second.restore(read_tensor_file(checkpoint, "checkpoint")[0])
     (again,) = second.epochs()
     return epoch.losses["loss"], again.losses["loss"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from cbmcore import register_loss
-from cbmcore.base.errors import Unavailable
+from cbmcore.config.errors import Unavailable
 from sweeps import Arm, LogUniform, Study
 
 FOLDER = Path(os.environ.get("FAULTS", "."))

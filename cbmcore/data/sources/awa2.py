@@ -5,10 +5,10 @@ from pathlib import Path
 import numpy as np
 
 from cbmcore.data.dataset import TRAIN, Dataset, Variable
-from cbmcore.data.download import download
 from cbmcore.data.files import locate, numbers, read_lines, read_numbered
-from cbmcore.data.inputs import ImageFiles
+from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.data.source import DataSource, register_dataset
+from cbmcore.data.sources.download import download
 
 URL = "https://cvml.ista.ac.at/AwA2/AwA2-data.zip"
 

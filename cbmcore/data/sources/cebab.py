@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.data.download import download
 from cbmcore.data.files import locate
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.source import DataSource, register_dataset
-from cbmcore.data.table.description import read_description
+from cbmcore.data.sources.download import download
+from cbmcore.data.tables.description import read_description
+from cbmcore.runtime.arrays import Array
 
 URL = "https://raw.githubusercontent.com/CEBaBing/CEBaB/gh-pages/CEBaB-v1.1.zip"
 MD5 = "32870e9587058eb2f48dc57fe24dde29"
@@ -29,8 +29,8 @@ class Cebab(DataSource):
         return "CEBaB 1.1 (Abraham et al., 2022; CC BY 4.0), with its inclusive training set."
 
     def read(self, path: Path | None) -> Dataset:
-        from cbmcore.data.table.reader import read_dataset
-        from cbmcore.data.table_files import chunks
+        from cbmcore.data.tables.formats.containers import chunks
+        from cbmcore.data.tables.reader import read_dataset
 
         path = path or download("cebab", URL, MD5)
         found = (

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.errors import unknown
+from cbmcore.config.errors import unknown
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.files import damaged, locate, one_of, read_lines
-from cbmcore.data.inputs import ImageFiles
+from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.data.source import DataSource, register_dataset
 
 SOURCE = "the CelebA project page or its Kaggle copy, which allow no automatic download"

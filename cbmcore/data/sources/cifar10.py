@@ -4,14 +4,15 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import digest, downloads_root
-from cbmcore.base.errors import Unavailable
+from cbmcore.config.digests import digest
+from cbmcore.config.errors import Unavailable
 from cbmcore.data.clip import phrase_labels, read_phrases
 from cbmcore.data.dataset import TEST, TRAIN, Dataset, Variable
 from cbmcore.data.files import damaged, locate
-from cbmcore.data.inputs import ImageArray
+from cbmcore.data.images.inputs import ImageArray
 from cbmcore.data.source import DataSource, register_dataset
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.cache import downloads_root
 
 PHRASES_SOURCE = "data/concept_sets/ of the Label-free-CBM repository (Oikarinen et al., 2023)"
 CLASSES = ("airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck")

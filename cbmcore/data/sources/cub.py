@@ -5,14 +5,14 @@ from typing import Literal
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 from cbmcore.data.dataset import TEST, TRAIN, VAL, Dataset, Variable
-from cbmcore.data.download import download
 from cbmcore.data.files import damaged, locate, numbers, one_of, read_lines, read_numbered
-from cbmcore.data.inputs import ImageFiles
+from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.source import DataSource, register_dataset
+from cbmcore.data.sources.download import download
+from cbmcore.runtime.arrays import Array
 
 URL = "https://data.caltech.edu/records/65de6-vp158/files/CUB_200_2011.tgz"
 MD5 = "97eceeb196236b17998738112f37df78"

@@ -6,9 +6,9 @@ from typing import Literal
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import TRAIN, Dataset, Variable
-from cbmcore.data.inputs import ImageArray
+from cbmcore.data.images.inputs import ImageArray
+from cbmcore.runtime.arrays import Array
 
 Role = Literal["concept", "task nuisance", "unrelated nuisance", "target"]
 

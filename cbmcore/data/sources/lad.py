@@ -9,9 +9,9 @@ from pydantic import PositiveInt
 
 from cbmcore.data.dataset import TEST, TRAIN, Dataset, Variable
 from cbmcore.data.files import damaged, locate, numbers, read_lines
-from cbmcore.data.inputs import ImageFiles
-from cbmcore.data.ordering import mrmr
+from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.data.source import DataSource, register_dataset
+from cbmcore.data.statistics.ordering import mrmr
 
 SOURCE = "the LAD authors' release, which allows no automatic download"
 

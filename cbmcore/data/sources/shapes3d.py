@@ -5,13 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import digest
+from cbmcore.config.digests import digest
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.download import download
 from cbmcore.data.files import damaged, locate
 from cbmcore.data.source import DataSource, register_dataset
+from cbmcore.data.sources.download import download
 from cbmcore.data.sources.factors import Factor, lookup_dataset, pick_rows
+from cbmcore.runtime.arrays import Array
 
 URL = "https://storage.googleapis.com/3d-shapes/3dshapes.h5"
 FACTORS = (

@@ -11,11 +11,11 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import digest
+from cbmcore.config.digests import digest
 from cbmcore.data.dataset import TRAIN, Dataset, Variable
-from cbmcore.data.inputs import ImageArray
+from cbmcore.data.images.inputs import ImageArray
 from cbmcore.data.source import DataSource, register_dataset
+from cbmcore.runtime.arrays import Array
 
 SIZE = 24
 SPECIES = 48

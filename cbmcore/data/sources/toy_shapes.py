@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 from pydantic import Field
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import digest
+from cbmcore.config.digests import digest
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, register_dataset
 from cbmcore.data.sources.factors import Factor, lookup_dataset
+from cbmcore.runtime.arrays import Array
 
 SIZE = 32
 FACTORS = (

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.download import download
 from cbmcore.data.files import locate
 from cbmcore.data.source import DataSource, register_dataset
-from cbmcore.data.table.description import read_description
+from cbmcore.data.sources.download import download
+from cbmcore.data.tables.description import read_description
 
 TABLES_URL = "https://raw.githubusercontent.com/apple2373/wbcatt/main/submission"
 IMAGES_URL = "https://data.mendeley.com/public-files/datasets/snkd93bnjr/files/2fc38728-2ae7-4a62-a857-032af82334c3/file_downloaded"
@@ -21,7 +21,7 @@ class Wbcatt(DataSource):
         return "WBCAtt (Tsutsui, Pang and Wen, 2023; MIT), on the images of Acevedo et al. (2020; CC BY 4.0)."
 
     def read(self, path: Path | None) -> Dataset:
-        from cbmcore.data.table.reader import read_dataset
+        from cbmcore.data.tables.reader import read_dataset
 
         description = read_description(_DESCRIPTION)
         second = description.second_labelling

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.models.parts.answer_slots import AnswerSlots
+from cbmcore.models.layers.answer_slots import AnswerSlots
+from cbmcore.runtime.arrays import Array
 
 _BINS = 5
 _SHRINKAGE = 0.1  # Of each class's chances, towards their mean over the classes.
@@ -27,7 +27,7 @@ _MOST_ROWS = 100_000
 _ROWS_AT_ONCE = 4096
 
 
-class Source(StrEnum):
+class AnswerSource(StrEnum):
     """What is known of how people answer, from the most to the least."""
 
     RECORDED = "recorded"
@@ -131,7 +131,10 @@ class AnswerModel(nn.Module):
         return model
 
     def _counted_errors(self, answers: Tensor, labels: Tensor) -> Tensor:
-        """Where only one person has answered, the label is their answer, and shows no error."""
+        """Estimate each concept's error rate from the samples that several people answered.
+
+        One answer alone is the label.
+        """
         agreed, compared = torch.zeros(2, len(self.concepts), device=answers.device)
         for some, their_labels in zip(answers.split(_ROWS_AT_ONCE), labels.split(_ROWS_AT_ONCE), strict=True):
             is_compared = ((~some.isnan()).sum(1) > 1) & ~their_labels.isnan()
@@ -141,7 +144,7 @@ class AnswerModel(nn.Module):
         return (compared - agreed + _PRIOR_COMPARISONS * self.errors) / (compared + _PRIOR_COMPARISONS)
 
     def first(self, concepts: int) -> Self:
-        """Return the same for only the first so many concepts."""
+        """Return the answer model of only the first few concepts."""
         model = type(self)(self.concepts[:concepts], len(self.table), self.is_per_sample).to(self.table.device)
         model.table = self.table[:, : model.slots.count]
         model.errors = self.errors[:concepts]
@@ -149,7 +152,7 @@ class AnswerModel(nn.Module):
         return model
 
 
-def fit_answer_model(dataset: Dataset, order: Array) -> tuple[AnswerModel, Source]:
+def fit_answer_model(dataset: Dataset, order: Array) -> tuple[AnswerModel, AnswerSource]:
     """Learn how people answer about these concepts, from the training split and any rates."""
     rows = np.sort(np.random.default_rng(0).permutation(dataset.labelled(dataset.rows("train")))[:_MOST_ROWS])
     labels = torch.from_numpy(dataset.concept_values[rows][:, order])
@@ -163,22 +166,24 @@ def fit_answer_model(dataset: Dataset, order: Array) -> tuple[AnswerModel, Sourc
     values_of_a_class = model.slots.totals((counts > 0).float())
     has_class_table = bool(values_of_a_class.max() <= 1)
     model.table = _cautious(model, counts) if has_class_table else model.slots.normalised(counts + 0.5)
-    source = Source.CLASS_TABLE if has_class_table else Source.LABELS
+    source = AnswerSource.CLASS_TABLE if has_class_table else AnswerSource.LABELS
     model.is_per_sample = not has_class_table
 
     is_recorded = dataset.recorded_answers is not None
     if dataset.answer_rates is not None and (has_class_table or not is_recorded):
         rates = torch.from_numpy(dataset.answer_rates[:, order]).float()
         model.table = torch.where(rates.isnan()[:, model.slots.owner], model.table, model.slots.told(rates))
-        source = Source.RATES
+        source = AnswerSource.RATES
         model.is_per_sample = False
     if is_recorded:
-        return model.updated(_training_answers(dataset, rows, order), labels, classes), Source.RECORDED
+        return model.updated(_training_answers(dataset, rows, order), labels, classes), AnswerSource.RECORDED
     return model, source
 
 
 def _cautious(model: AnswerModel, counts: Tensor) -> Tensor:
-    """[C, S] for people who often miss what the class table says, and sometimes see what it doesn't."""
+    """Return answer chances [C, S] for people who often miss what the class table says, and sometimes see what it
+    doesn't.
+    """
     owner = model.slots.owner
     agreement = torch.where(model.is_no, 1 - _CAUTIOUS_FALSE_YES, _CAUTIOUS_TRUE_YES)
     is_its_value = counts > 0

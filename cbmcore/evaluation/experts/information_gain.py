@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cbmcore.models.parts.answer_slots import AnswerSlots
+from cbmcore.models.layers.answer_slots import AnswerSlots
 
 _MOST_JOINT_ANSWERS = 256  # A group with more is cut into blocks, whose gains are added. That can only overstate it.
 _LOG_NEGLIGIBLE = -23  # A class this unlikely changes no gain in float32.
@@ -44,11 +44,11 @@ class InformationGain:
         return gains / self._costs
 
     def _expected(self, log_beliefs: Tensor) -> Tensor:
-        is_left = log_beliefs > _LOG_NEGLIGIBLE  # After a few answers, that is a handful of the classes.
+        is_possible = log_beliefs > _LOG_NEGLIGIBLE  # After a few answers, that is a handful of the classes.
         if self._is_shared:
-            return (log_beliefs.clamp(min=_LOG_NEGLIGIBLE).exp() * is_left) @ self._by_class
-        places = is_left.flatten().nonzero()[:, 0]
-        counts = is_left.sum(1)
+            return (log_beliefs.clamp(min=_LOG_NEGLIGIBLE).exp() * is_possible) @ self._by_class
+        places = is_possible.flatten().nonzero()[:, 0]
+        counts = is_possible.sum(1)
         beliefs = log_beliefs.flatten()[places].exp()
         starts = counts.cumsum(0) - counts
         return F.embedding_bag(places, self._by_class, starts, mode="sum", per_sample_weights=beliefs)

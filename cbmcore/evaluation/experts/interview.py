@@ -1,4 +1,4 @@
-"""Weighing a person's answers as evidence about the class, after Branson et al. (2010).
+"""AnswerWeighing a person's answers as evidence about the class, after Branson et al. (2010).
 
     ln q(y) = ln p(y | x) + w(k) · Σ_j ln R_j(a_j | y) + const,    w(k) = τ / (1 + δ (k − 1)) after k answers
 
@@ -13,13 +13,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from cbmcore.base.progress import PULSE
 from cbmcore.evaluation.experts.answer_model import AnswerModel
 from cbmcore.evaluation.experts.information_gain import InformationGain
-from cbmcore.evaluation.temperature import Calibration
+from cbmcore.evaluation.experts.temperature import Calibration
+from cbmcore.runtime.progress import PULSE
 
 ADAPTIVE_QUESTIONS = 128
-"""After so many questions, the rest are asked in the order that they have then."""
+"""How many questions are chosen one by one. The rest keep the order that they have then."""
 _NUMBERS_AT_ONCE = 2**23
 
 
@@ -33,12 +33,12 @@ class Trust:
     """δ, which allows for a person's errors coming together."""
 
     def after(self, answers: Tensor) -> Tensor:
-        """Return the weight w(k) of each of so many answers."""
+        """Return the weight w(k) of each answer, given their number k."""
         return self.weight / (1 + self.decay * (answers - 1).clamp(min=0))
 
 
 @dataclass(frozen=True)
-class Weighing:
+class AnswerWeighing:
     """All that is needed to weigh answers for one head of one model."""
 
     answer_model: AnswerModel
@@ -51,8 +51,8 @@ class Weighing:
         return max(_NUMBERS_AT_ONCE // (classes * slots if self.answer_model.is_per_sample else classes + slots), 1)
 
 
-class Heard(NamedTuple):
-    """What N samples' answers amount to."""
+class AnswerTotals(NamedTuple):
+    """The summed evidence of N samples' answers."""
 
     evidence: Tensor
     """[N, C] Σ_j ln R_j(a_j | y)."""
@@ -69,7 +69,7 @@ class Interview:
         concept_probabilities: [N, D] if the model predicts concepts.
     """
 
-    def __init__(self, weighing: Weighing, output: Tensor, concept_probabilities: Tensor | None) -> None:
+    def __init__(self, weighing: AnswerWeighing, output: Tensor, concept_probabilities: Tensor | None) -> None:
         self._weighing = weighing
         self._output = output.float()
         self._answer_model = weighing.answer_model
@@ -78,34 +78,34 @@ class Interview:
         self.log_chances = self._chances.log()
         """[N or 1, S, C] ln R."""
 
-    def hear(self, answers: Tensor) -> Heard:
+    def hear(self, answers: Tensor) -> AnswerTotals:
         """Add up answers [N, K], which are NaN where there is none."""
         evidence = self._answer_model.told(answers)[:, None] @ self.log_chances
-        return Heard(evidence[:, 0], (~answers.isnan()).sum(1))
+        return AnswerTotals(evidence[:, 0], (~answers.isnan()).sum(1))
 
     def evidence_of_each(self, answers: Tensor) -> Tensor:
         """Return [N, K, C] each answer's own ln R, which is 0 where there is none."""
         return self._answer_model.slots.totals(self._answer_model.told(answers)[..., None] * self.log_chances)
 
     def scale(self, answers: Tensor) -> Tensor:
-        """Return what one nat of evidence adds to a logit, after so many answers."""
+        """Return what one nat of evidence adds to a logit, given the number of answers."""
         return self._weighing.calibration.temperature * self._weighing.trust.after(answers)
 
-    def output(self, heard: Heard) -> Tensor:
+    def output(self, heard: AnswerTotals) -> Tensor:
         """Return the logits [N, C] after these answers. They are on the head's own scale, so its calibration holds."""
         return self._output + self.scale(heard.answers)[:, None] * heard.evidence
 
-    def gains(self, heard: Heard) -> Tensor:
+    def gains(self, heard: AnswerTotals) -> Tensor:
         """Return [N, K] how much each concept's answer is expected to say about the class."""
         units = torch.arange(len(self._answer_model.concepts), device=self._output.device)
         return InformationGain(self._chances, self._answer_model.slots, units)(self._log_beliefs(heard))
 
-    def _log_beliefs(self, heard: Heard) -> Tensor:
+    def _log_beliefs(self, heard: AnswerTotals) -> Tensor:
         return self._weighing.calibration.log_probabilities(self.output(heard))
 
     def ask(
         self, answers: Tensor, units: Tensor, costs: Tensor | None = None, only_answered: bool = False
-    ) -> Iterator[tuple[Tensor, Heard]]:
+    ) -> Iterator[tuple[Tensor, AnswerTotals]]:
         """Ask every question, the most informative first. Yield each one's unit [N], and all that is heard by then.
 
         Args:
@@ -118,7 +118,7 @@ class Interview:
         told = self._answer_model.told(answers)
         is_answered = ~answers.isnan()
         gain = InformationGain(self._chances, slots, units, costs)
-        heard = Heard(torch.zeros_like(self._output), torch.zeros_like(answers[:, 0]))
+        heard = AnswerTotals(torch.zeros_like(self._output), torch.zeros_like(answers[:, 0]))
         handicap = answers.new_zeros(len(answers), int(units.max()) + 1)
         if only_answered:
             handicap.index_add_(1, units, 1e3 * ~is_answered)
@@ -130,5 +130,5 @@ class Interview:
             handicap.scatter_(1, unit[:, None], torch.inf)
             is_asked = units == unit[:, None]
             evidence = (told * is_asked[:, slots.owner])[:, None] @ self.log_chances.squeeze(0)
-            heard = Heard(heard.evidence + evidence[:, 0], heard.answers + (is_asked & is_answered).sum(1))
+            heard = AnswerTotals(heard.evidence + evidence[:, 0], heard.answers + (is_asked & is_answered).sum(1))
             yield unit, heard

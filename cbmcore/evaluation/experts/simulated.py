@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
+from cbmcore.runtime.arrays import Array
 from cbmcore.store.specs import Policy
 from cbmcore.training.observed import Observed
 
@@ -49,7 +49,7 @@ def answers_at_the_rates(seen: Observed, generator: torch.Generator) -> Tensor:
 
 
 def _with_errors(seen: Observed, labels: Tensor, error: float, generator: torch.Generator) -> Tensor:
-    """A mistake is another category, or another sample's number."""
+    """Make each answer wrong with some chance. A wrong answer is another category, or another sample's number."""
     columns = seen.model.columns
     slips, picks = torch.rand(2, *labels.shape, generator=generator).to(labels.device)
     sizes = torch.tensor([max(concept.width, 2) for concept in columns.concepts], device=labels.device)

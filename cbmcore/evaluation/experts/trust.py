@@ -9,21 +9,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cbmcore.evaluation.experts.answer_model import Source, fit_answer_model
-from cbmcore.evaluation.experts.interview import ADAPTIVE_QUESTIONS, Heard, Interview, Trust, Weighing
+from cbmcore.evaluation.experts.answer_model import AnswerSource, fit_answer_model
+from cbmcore.evaluation.experts.interview import ADAPTIVE_QUESTIONS, AnswerTotals, AnswerWeighing, Interview, Trust
 from cbmcore.evaluation.experts.simulated import (
     answers_at_the_rates,
     has_recorded_answers,
     in_the_models_order,
     one_persons_answers,
 )
-from cbmcore.evaluation.temperature import Calibration
+from cbmcore.evaluation.experts.temperature import Calibration
 from cbmcore.training.observed import Observed
 
 CAUTIOUS = Trust(weight=0.5, decay=0.1)
 AT_THE_RATES = Trust(weight=1.0, decay=0.1)
 LEAST_SAMPLES = 50
-"""The trust is fitted only if so many samples have an answer."""
+"""The fewest answered samples to which the trust is fitted."""
 MOST_SAMPLES = 2000
 _WEIGHTS = (0.0, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0)
 _DECAYS = (0.0, 0.03, 0.1, 0.3, 1.0)
@@ -49,14 +49,14 @@ class AnsweredSamples:
         probabilities = None if self.concept_probabilities is None else self.concept_probabilities[rows]
         return type(self)(self.output[rows], probabilities, self.classes[rows], self.answers[rows])
 
-    def interviews(self, weighing: Weighing) -> Iterator[tuple[Self, Interview]]:
+    def interviews(self, weighing: AnswerWeighing) -> Iterator[tuple[Self, Interview]]:
         """Split the samples into as many as fit in memory at once, each with their interview."""
         for rows in torch.arange(len(self), device=self.classes.device).split(weighing.rows_at_once):
             some = self.take(rows)
             yield some, Interview(weighing, some.output, some.concept_probabilities)
 
 
-Panel = tuple[Weighing, AnsweredSamples]
+Panel = tuple[AnswerWeighing, AnsweredSamples]
 """Some samples, with a weighing whose answer model hasn't counted their answers."""
 
 
@@ -65,7 +65,7 @@ def answered_samples(seen: Observed, answers: Tensor, level: int | None = None) 
     return AnsweredSamples(seen.output(level), probabilities, seen.truth.target, answers[:, :level])
 
 
-def _heard_in_turn(samples: AnsweredSamples, interview: Interview) -> Iterator[Heard]:
+def _heard_in_turn(samples: AnsweredSamples, interview: Interview) -> Iterator[AnswerTotals]:
     units = torch.arange(samples.answers.shape[1], device=samples.answers.device)
     questions = interview.ask(samples.answers, units, only_answered=True)
     return (heard for _, heard in islice(questions, ADAPTIVE_QUESTIONS))
@@ -86,7 +86,7 @@ def fit_trust(panels: Sequence[Panel]) -> Trust:
     return candidates[int(torch.stack(losses).sum(0).argmin())]
 
 
-class Stops(NamedTuple):
+class StoppingCounts(NamedTuple):
     """What happens to some samples if an interview stops at each of `THRESHOLDS`. All are sums over the samples."""
 
     sure: Tensor
@@ -107,7 +107,7 @@ class Stops(NamedTuple):
         return (self.right / self.samples).max().item()
 
 
-def count_stops(panels: Sequence[Panel]) -> Stops:
+def count_stops(panels: Sequence[Panel]) -> StoppingCounts:
     totals = torch.zeros(4, len(THRESHOLDS))
     for weighing, samples in panels:
         for some, interview in samples.interviews(weighing):
@@ -119,11 +119,11 @@ def count_stops(panels: Sequence[Panel]) -> Stops:
             is_sure = stop < len(verdicts)
             ends_right = is_right.gather(1, stop.clamp(max=len(verdicts) - 1))
             totals += torch.stack([is_sure, is_sure & ends_right, ends_right, torch.ones_like(is_sure)]).sum(1)
-    return Stops(*totals)
+    return StoppingCounts(*totals)
 
 
 class AssumedPeople:
-    """The people that a run's data tells of, and their answers on its validation split."""
+    """The annotators that a run's data describes, and their answers on its validation split."""
 
     def __init__(self, validation: Observed) -> None:
         answer_model, self.source = fit_answer_model(validation.dataset, validation.order)
@@ -135,13 +135,13 @@ class AssumedPeople:
 
         self.real_samples = 0
         """How many validation samples have a real person's answers."""
-        if self.source == Source.RECORDED:
+        if self.source == AnswerSource.RECORDED:
             self._samples = _first(shuffled.take(has_recorded_answers(shuffled).nonzero()[:, 0]), MOST_SAMPLES)
             self.real_samples = len(self._samples)
-        elif self.source == Source.LABELS:
+        elif self.source == AnswerSource.LABELS:
             self._samples = labelled
             self.real_samples = int(labelled.truth.known.any(1).sum())
-        if self.source == Source.RECORDED and self.is_fitted:
+        if self.source == AnswerSource.RECORDED and self.is_fitted:
             self._answers = one_persons_answers(self._samples, generator)
         elif self.answer_model.is_per_sample:
             self._samples = labelled
@@ -156,15 +156,15 @@ class AssumedPeople:
         return self.real_samples >= LEAST_SAMPLES
 
     def _drawn_answers(self, generator: torch.Generator) -> Tensor:
-        if self.source == Source.RATES:
+        if self.source == AnswerSource.RATES:
             return answers_at_the_rates(self._samples, generator)
         return self.answer_model.draw(self._samples.truth.target, generator)
 
     def panel(self, level: int | None = None) -> Panel:
         """Return the weighing for the head at `level`, which asks about its own concepts, and the samples."""
         answer_model = self.answer_model if level is None else self.answer_model.first(level)
-        trust = AT_THE_RATES if self.source == Source.RATES else CAUTIOUS
-        weighing = Weighing(answer_model, trust, Calibration.fit(self._for_calibration, level))
+        trust = AT_THE_RATES if self.source == AnswerSource.RATES else CAUTIOUS
+        weighing = AnswerWeighing(answer_model, trust, Calibration.fit(self._for_calibration, level))
         samples = answered_samples(self._samples, self._answers, level)
         if self.is_fitted:
             weighing = replace(weighing, trust=fit_trust([(weighing, samples)]))
@@ -175,6 +175,6 @@ def _first(seen: Observed, count: int) -> Observed:
     return seen.take(torch.arange(min(count, len(seen)), device=seen.state.device))
 
 
-def fit_weighing(validation: Observed) -> Weighing:
+def fit_weighing(validation: Observed) -> AnswerWeighing:
     """Fit the answer model on train, and the calibration and the trust on these validation samples."""
     return AssumedPeople(validation).panel()[0]

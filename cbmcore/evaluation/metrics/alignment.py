@@ -8,7 +8,7 @@ import scipy  # Its submodules load on first use.
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
+from cbmcore.runtime.arrays import Array
 
 PENALTIES = (1, 0.8, 0.4, 0.2, 0.1, 1e-2, 1e-3, 1e-4)
 _FOLDS = 10

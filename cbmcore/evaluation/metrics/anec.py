@@ -12,11 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cbmcore.base.progress import PULSE
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.probes import standardiser
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
+from cbmcore.runtime.progress import PULSE
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
@@ -50,14 +49,20 @@ def elastic_net_path(codes: Tensor, labels: Tensor, classes: int) -> Iterator[tu
 
 
 def sparse_accuracies(train: Tensor, labels: Tensor, test: Tensor, truth: Tensor, classes: int) -> list[float]:
-    """One for each target. A target that the path never reaches gets its last solution."""
+    """Return the test accuracy at each number of weights a class.
+
+    One that the path never reaches gets its last solution.
+    """
     mean, std = standardiser(train, 0)
     path = elastic_net_path((train - mean) / std, labels, classes)
     _, weights, biases = next(path)
     accuracies = []
     for target in TARGETS:
         count = min(target * classes, weights.numel())
-        while (weights.abs() > 1e-5).sum() < count and (denser := next(path, None)):
+        while (weights.abs() > 1e-5).sum() < count:
+            denser = next(path, None)
+            if denser is None:
+                break
             _, weights, biases = denser
         largest = weights.abs().flatten().topk(count).indices
         kept = torch.zeros_like(weights).flatten().scatter(0, largest, weights.flatten()[largest]).view_as(weights)

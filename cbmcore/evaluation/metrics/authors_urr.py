@@ -11,12 +11,15 @@ import warnings
 import numpy as np
 import scipy  # Its submodules load on first use.
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.progress import PULSE
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.progress import PULSE
 
 
 def authors_urr(z: tuple[Array, Array], concepts: tuple[Array, Array], nuisances: Array) -> Array:
-    """[M], NaN for a constant nuisance. The pairs hold train and test; `nuisances` [N, M] is train's, −1 if unknown."""
+    """Return the URR of each nuisance [M], or NaN for a constant one.
+
+    The pairs hold train and test. `nuisances` [N, M] is train's, with −1 where unknown.
+    """
     both = np.hstack([z[0], concepts[0]]), np.hstack([z[1], concepts[1]])
     ratios = []
     for nuisance in nuisances.T:

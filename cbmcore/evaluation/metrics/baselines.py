@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.cache import cached_rows, digest
-from cbmcore.base.progress import PULSE
+from cbmcore.config.digests import digest
 from cbmcore.data.dataset import Dataset, numeric_concepts
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.operating_point import BINARY_SPECS, decision_measurements, ranking_measurements
 from cbmcore.evaluation.metrics.task import balanced_accuracy, task_measurements
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.cache import cached_rows
+from cbmcore.runtime.progress import PULSE
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.decision_rule import DecisionRule, margins
 from cbmcore.training.observed import Observed
@@ -35,7 +35,10 @@ _FOREST = {"n_estimators": 50, "min_samples_leaf": 2, "max_leaf_nodes": 1000, "r
 
 
 def _candidates(dataset: Dataset, with_forest: bool) -> Iterator[Any]:
-    """The same linear model comes several times, so that each fit starts from the one before."""
+    """Yield the scikit-learn models to try.
+
+    One linear model comes several times, so that each fit starts from the last.
+    """
     from sklearn import ensemble, linear_model
 
     weights = {"class_weight": "balanced" if dataset.is_unbalanced else None}
@@ -44,13 +47,10 @@ def _candidates(dataset: Dataset, with_forest: bool) -> Iterator[Any]:
         yield from (linear.set_params(C=strength * (30 if with_forest else 1)) for strength in _STRENGTHS)
     else:
         yield from (linear_model.Ridge(1 / strength) for strength in _STRENGTHS)
-    if with_forest:
-        is_class = dataset.is_classification
-        yield (
-            ensemble.RandomForestClassifier(**_FOREST | weights)
-            if is_class
-            else ensemble.RandomForestRegressor(**_FOREST)
-        )
+    if with_forest and dataset.is_classification:
+        yield ensemble.RandomForestClassifier(**_FOREST | weights)
+    elif with_forest:
+        yield ensemble.RandomForestRegressor(**_FOREST)
 
 
 def _fitted_outputs(dataset: Dataset, inputs: list[Array], targets: list[Array], with_forest: bool) -> Array:
@@ -67,7 +67,8 @@ def _fitted_outputs(dataset: Dataset, inputs: list[Array], targets: list[Array],
             outputs = np.full((len(rest), classes), -100.0)
             outputs[:, model.classes_] = np.log(model.predict_proba(rest) + 1e-30)
             right = outputs[: len(validation)].argmax(1) == validation
-            merit = np.average(right, weights=1 / np.bincount(validation)[validation] ** dataset.is_unbalanced)
+            weights = 1 / np.bincount(validation)[validation] if dataset.is_unbalanced else None
+            merit = np.average(right, weights=weights)
         else:
             outputs = model.predict(rest)[:, None]
             merit = -np.square(outputs[: len(validation), 0] - validation).mean()
@@ -76,7 +77,7 @@ def _fitted_outputs(dataset: Dataset, inputs: list[Array], targets: list[Array],
 
 
 def _outputs(splits: list[Observed], inputs: list[Array], with_forest: bool) -> tuple[Tensor, ...]:
-    """On validation and on the scored split. Most runs of a study share them, so they are cached."""
+    """Return a baseline's outputs on validation and on the scored split. Most runs share them, so they are cached."""
     dataset = splits[0].dataset
     targets = [seen.truth.target.cpu().numpy() for seen in splits]
     rows = np.random.default_rng(0).permutation(len(targets[0]))[:_MOST_ROWS]

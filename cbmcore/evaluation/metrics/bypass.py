@@ -9,10 +9,9 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from cbmcore.base.arrays import Array
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
+from cbmcore.runtime.arrays import Array
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
@@ -20,12 +19,12 @@ _LEAST_SAMPLES = 30
 
 
 def concept_patterns(values: Array) -> Array:
-    """[N] a number that is the same for equal rows of [N, K]. Being unknown counts as a value."""
+    """Number the distinct rows of [N, K]. Being unknown counts as a value."""
     return np.unique(np.nan_to_num(values, nan=np.inf), axis=0, return_inverse=True)[1].reshape(-1)
 
 
 def _matches(patterns: Array, these: Array, those: Array) -> Array:
-    """[N] for each sample, how many samples of its pattern have its class of `these` as their class of `those`."""
+    """Count for each sample [N] the samples with its pattern whose class in `those` is its class in `these`."""
     classes = max(these.max(), those.max()) + 1
     sought = patterns * classes + these
     present = np.sort(patterns * classes + those)

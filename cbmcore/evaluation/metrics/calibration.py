@@ -7,10 +7,9 @@ from statistics import fmean
 
 from torch import Tensor
 
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.ranking import auroc
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
@@ -23,7 +22,10 @@ def calibration_error(confidence: Tensor, right: Tensor, bins: int = 15) -> floa
 
 
 def brier(probabilities: Tensor, truth: Tensor) -> float:
-    """Summed over the values of one concept, [N, values]. A single column stands for a binary concept's two."""
+    """Return one concept's Brier score, summed over its values [N, values].
+
+    A single column stands for a binary concept.
+    """
     return (probabilities - truth).square().sum(1).mean().item() * (2 if truth.shape[1] == 1 else 1)
 
 

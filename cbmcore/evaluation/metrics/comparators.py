@@ -6,17 +6,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.operating_point import RATES, decision_measurements, ranking_measurements
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.store.specs import MetricSpec, comparator_metric
 from cbmcore.training.observed import Observed
 from cbmcore.training.operating_threshold import choose_threshold, positive_subjects
 
 
 def _comparators(seen: Observed, context: Context) -> Iterator[Measurement]:
-    """Validation says whether high or low values mean the positive class, and sets the threshold."""
+    """Score each comparator.
+
+    Validation says whether high or low values mean the positive class, and sets the threshold.
+    """
     dataset = seen.dataset
     validation = context.observe("val")
     top = len(seen.order)

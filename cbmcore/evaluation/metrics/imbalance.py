@@ -9,15 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
 from cbmcore.data.dataset import Variable
-from cbmcore.data.information import discretise
-from cbmcore.evaluation.measurement import Measurement
+from cbmcore.data.statistics.information import discretise
 from cbmcore.evaluation.metrics.calibration import calibration_error
 from cbmcore.evaluation.metrics.ranking import Ranked
 from cbmcore.evaluation.metrics.task import balanced_accuracy
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Output, Part
+from cbmcore.evaluation.part import Context, Measurement, Part, PartOutput
+from cbmcore.runtime.arrays import Array
 from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
@@ -26,7 +25,7 @@ _CELLS_AT_ONCE = 2**21
 _MOST_CLASSES_IN_GROUPS = 10
 
 
-def _imbalance(seen: Observed, context: Context) -> Output:
+def _imbalance(seen: Observed, context: Context) -> PartOutput:
     if seen.model.is_classifier:
         probabilities = seen.class_probabilities()
         predicted = seen.decided().argmax(1)
@@ -44,9 +43,12 @@ def _breakdown(seen: Observed, by: str, names: Array, samples: Array, values: di
         yield Rows("breakdowns", columns)
 
 
-def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Output:
-    """Means are over the classes that occur in the split. An absent class has no recall, ROC area or precision
-    curve."""
+def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> PartOutput:
+    """Yield the metrics that weigh classes equally, and the table by class.
+
+    Means are over the classes that occur in the split, since an absent class has no recall, ROC area or precision
+    curve.
+    """
     target = seen.truth.target
     classes = seen.model.outputs
     top = seen.model.levels[-1]
@@ -85,7 +87,7 @@ def _by_class(seen: Observed, probabilities: Tensor, predicted: Tensor) -> Outpu
 
 
 def _confusion(seen: Observed, predicted: Tensor) -> Rows:
-    """Only the cells that aren't empty. `value` is the share of the true class's samples."""
+    """Return the confusion matrix's non-empty cells. `value` is the share of the true class's samples."""
     names = np.array(seen.dataset.target.values)
     target = seen.truth.target.cpu().numpy()
     cells, counts = np.unique(target * len(names) + predicted.cpu().numpy(), return_counts=True)
@@ -130,8 +132,10 @@ def value_names(nuisance: Variable, column: Array, codes: Array, count: int) -> 
     return np.array(names)
 
 
-def _by_concept(seen: Observed) -> Output:
-    """A concept's macro F1 is the mean over its values that occur or are predicted: two for a binary concept."""
+def _by_concept(seen: Observed) -> PartOutput:
+    """Yield each concept's accuracy, ROC area and macro F1, which is the mean over its values that occur or are
+    predicted.
+    """
     columns = seen.model.columns
     truth, known, _ = seen.truth
     predicted, _ = columns.encode(columns.decode(seen.probabilities))

@@ -8,17 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.base.arrays import Array
-from cbmcore.data.ceiling import true_concept_predictor
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.information import discretise
-from cbmcore.evaluation.measurement import Measurement
+from cbmcore.data.statistics.ceiling import true_concept_predictor
+from cbmcore.data.statistics.information import discretise
 from cbmcore.evaluation.metrics.alignment import disentanglement, linear_cka
 from cbmcore.evaluation.metrics.authors_urr import authors_urr
 from cbmcore.evaluation.metrics.ois import ois
 from cbmcore.evaluation.metrics.urr import ProbeData, Urr, urr
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
+from cbmcore.runtime.arrays import Array
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
@@ -65,13 +64,13 @@ def _nuisance_codes(dataset: Dataset) -> Array:
 
 
 def _kinds(dataset: Dataset) -> dict[str, Tensor]:
-    """The start of each metric's name, with the mask [M] of its nuisances."""
+    """Return the prefix of each URR metric's name, with the mask [M] of its nuisances."""
     related = torch.tensor([nuisance.task_related for nuisance in dataset.nuisances])
     return {name: mask for name, mask in (("urr_task", related), ("urr_unrelated", ~related)) if mask.any()}
 
 
 def _probe(seen: Observed, context: Context) -> Urr:
-    """The variants are z itself, shuffled z and, if the model trains with noise, z with that noise."""
+    """Estimate URR for z, for shuffled z and, if the model trains with noise, for z with that noise."""
     generator = torch.Generator().manual_seed(seen.seed)
     codes = _nuisance_codes(seen.dataset)
     noise = seen.model.noise

@@ -10,12 +10,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.metrics.leakage import filled, sample_of
 from cbmcore.evaluation.metrics.probes import Probes, standardiser
 from cbmcore.evaluation.metrics.ranking import auroc
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 

@@ -6,9 +6,8 @@ import torch
 from torch import Tensor
 
 from cbmcore.data.dataset import Dataset
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 

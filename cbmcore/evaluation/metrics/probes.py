@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from cbmcore.base.progress import PULSE
+from cbmcore.runtime.progress import PULSE
 
 
 class Probes(nn.Module):

@@ -17,11 +17,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.progress import PULSE
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
+from cbmcore.runtime.arrays import Array
+from cbmcore.runtime.progress import PULSE
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
@@ -96,7 +95,7 @@ class _Concept(NamedTuple):
 
 
 def _concepts(seen: Observed, rng: np.random.Generator) -> tuple[list[_Concept], Array]:
-    """The discrete ones and the labels, on a sample. A jitter breaks ties between codes."""
+    """Return the discrete concepts and the labels, on a sample of rows. A jitter breaks ties between codes."""
     rows = np.random.default_rng(0).permutation(len(seen))[:_ROWS]
     z = seen.probabilities.cpu().numpy()[rows].astype(float)
     columns = seen.model.columns
@@ -113,7 +112,8 @@ def _task_leakage(concepts: list[_Concept], labels: Array) -> Iterator[float]:
     for code, truth in concepts:
         PULSE.beat()
         known = ~np.isnan(truth)
-        if known.sum() > _NEIGHBOURS and (entropy := counted(labels[known], labels[known])) > 0:
+        entropy = counted(labels[known], labels[known]) if known.sum() > _NEIGHBOURS else 0
+        if entropy > 0:
             yield max(ross(code[known], labels[known]) - counted(truth[known], labels[known]), 0) / entropy
 
 
@@ -125,7 +125,8 @@ def _mutual_leakage(concepts: list[_Concept], labels: Array) -> Iterator[float]:
         known = ~np.isnan(first.truth) & ~np.isnan(second.truth)
         a = first.truth[known]
         b = second.truth[known]
-        if known.sum() > _NEIGHBOURS and (entropies := counted(a, a) * counted(b, b)) > 0:
+        entropies = counted(a, a) * counted(b, b) if known.sum() > _NEIGHBOURS else 0
+        if entropies > 0:
             own_information = (1 / np.arange(_NEIGHBOURS, len(a))).sum()  # Kraskov's I(z; z) = ψ(N) − ψ(k).
             learnt = kraskov(first.code[known], second.code[known]) / own_information
             yield max(learnt - counted(a, b) / entropies**0.5, 0)

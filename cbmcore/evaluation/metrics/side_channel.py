@@ -2,21 +2,22 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import product
 
 from torch import Tensor
 
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.models.protocol import Correction
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.observed import Observed
 
 _NAMES = {
-    (is_open, is_corrected): f"{'open' if is_open else 'shut'}_{'corrected_' * is_corrected}accuracy"
-    for is_open, is_corrected in product((False, True), repeat=2)
+    (False, False): "shut_accuracy",
+    (False, True): "shut_corrected_accuracy",
+    (True, False): "open_accuracy",
+    (True, True): "open_corrected_accuracy",
 }
+"""By whether the side channel is open, and whether the concepts are corrected."""
 
 
 def _side_channel(seen: Observed, _: Context) -> Iterator[Measurement]:
@@ -26,7 +27,8 @@ def _side_channel(seen: Observed, _: Context) -> Iterator[Measurement]:
     concepts, known, target = seen.truth
     for (is_open, is_corrected), name in _NAMES.items():
         logits = seen.map(partial(output, is_open), concepts, known & is_corrected)
-        predicted = seen.decisive(logits, share=seen.corrected_share(None, len(seen.order) * is_corrected)).argmax(1)
+        share = seen.corrected_share(None, len(seen.order) if is_corrected else 0)
+        predicted = seen.decisive(logits, share=share).argmax(1)
         yield Measurement.mean_of(name, len(seen.order), (predicted == target).double())
 
 

@@ -9,9 +9,8 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from cbmcore.evaluation.measurement import Measurement
 from cbmcore.evaluation.needs import Need
-from cbmcore.evaluation.part import Context, Part
+from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.store.selection import score
 from cbmcore.store.specs import MetricSpec
 from cbmcore.training.loop import Diverged
@@ -50,7 +49,7 @@ def balanced_accuracy(predicted: Tensor, target: Tensor, level: int) -> Measurem
 
 
 def task_measurements(seen: Observed, output: Tensor, level: int) -> list[Measurement]:
-    """The first is the headline: accuracy, or R² for a continuous target."""
+    """Measure a head's output. The first result is the headline: accuracy, or R² for a continuous target."""
     target = seen.truth.target
     if seen.model.is_classifier:
         predicted = output.argmax(1)
@@ -178,7 +177,7 @@ def _balanced_score(seen: Observed, context: Context) -> Iterator[Measurement]:
     def headline(level: int, corrected: bool = False) -> float:
         if not seen.model.is_classifier:
             return seen.headline(level, corrected)
-        output = seen.decided(level, level * corrected)
+        output = seen.decided(level, level if corrected else 0)
         return (
             balanced_accuracy(output.argmax(1), seen.truth.target, level).value if output.isfinite().all() else math.nan
         )

@@ -57,7 +57,7 @@ class Urr(NamedTuple):
 
 
 def urr(fit: ProbeData, stop: ProbeData, score: ProbeData, seed: int = 0) -> Urr:
-    """The probes learn from `fit`, are stopped on `stop`, and are scored on `score`."""
+    """Estimate URR with probes that learn from `fit`, are stopped on `stop`, and are scored on `score`."""
     sizes = torch.stack([part.nuisances.amax(0) for part in (fit, stop, score)]).amax(0).clamp(min=0) + 1
     views = _views(fit)
     probes = _NuisanceProbes(fit, 1 + views.shape[:2].numel(), sizes, seed)
@@ -77,8 +77,10 @@ def urr(fit: ProbeData, stop: ProbeData, score: ProbeData, seed: int = 0) -> Urr
         return (values[0] - with_z) / entropy
 
     share_known = known.float().mean(0)
-    left = torch.minimum(best.losses[0].mean(0), _lookup_losses(fit, score, best.losses[0]).mean(0)) / share_known
-    return Urr(drop(best.losses) / share_known, drop(best.entropy[:, None])[:, 0], left / entropy)
+    remaining_entropy = (
+        torch.minimum(best.losses[0].mean(0), _lookup_losses(fit, score, best.losses[0]).mean(0)) / share_known
+    )
+    return Urr(drop(best.losses) / share_known, drop(best.entropy[:, None])[:, 0], remaining_entropy / entropy)
 
 
 def _views(fit: ProbeData) -> Tensor:
@@ -181,7 +183,7 @@ class _NuisanceProbes:
     def train_and_score(self, fit: _Examples, stop: _Examples, score: _Examples) -> _Best:
         optimiser = torch.optim.Adam(self._probes.parameters(), 2e-3, weight_decay=1e-5, fused=True)
         count = len(score.inputs)
-        (samples, nuisances) = score.nuisances.shape
+        samples, nuisances = score.nuisances.shape
         zeros = score.inputs.new_zeros(count, nuisances)
         best = _Best(zeros + math.inf, score.inputs.new_zeros(count, samples, nuisances), zeros)
         stale_epochs = 0

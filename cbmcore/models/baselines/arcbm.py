@@ -12,14 +12,14 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.optimisation import TrainConfig
-from cbmcore.base.ranges import Uniform
+from cbmcore.config.about import About
+from cbmcore.config.ranges import Uniform
+from cbmcore.config.train import TrainConfig
 from cbmcore.models.baselines.sampled import CLAMP, SCBM_TRAINING, SampledConfig, SampledModel
 from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, register_model
 
 _PARTICLES_IN_CACHE = 2048
-"""On a CPU, so many are redrawn at a time."""
+"""How many particles a CPU redraws at a time."""
 
 
 class ArcbmConfig(SampledConfig):
@@ -132,8 +132,10 @@ class Arcbm(SampledModel):
             sign = torch.where(mask, 2 * values - 1, 0)
             is_stale, first = (((bits - 0.5).mul_(sign[:, None]) < 0) | (step == 0)).max(2)
             stale = is_stale.nonzero()[first[is_stale].argsort(stable=True)]
-            for some in stale.split(len(stale) if state.is_cuda else _PARTICLES_IN_CACHE) if len(stale) else ():
-                image, sample = some.T.contiguous()
+            block_size = len(stale) if state.is_cuda else _PARTICLES_IN_CACHE
+            blocks = stale.split(block_size) if len(stale) else ()
+            for block in blocks:
+                image, sample = block.T.contiguous()
                 start = int(first[image[0], sample[0]])
                 redrawn = bits[image, sample]
                 thresholds = (self.thresholds[sample] - CLAMP * sign[image]).T.contiguous()
@@ -158,7 +160,7 @@ class Arcbm(SampledModel):
         return self.representation(state)[..., 0].sigmoid()
 
     def representation(self, state: Tensor) -> Tensor:
-        """Each concept's marginal logit. Taken from a probability it would saturate, and hide what it leaks."""
+        """Return each concept's marginal logit. Computed from a probability it would saturate, and hide leakage."""
         logits = next(self._particles(state, iter([self._no_correction(state)]))).logits
         present = F.logsigmoid(logits).logsumexp(1)
         absent = F.logsigmoid(-logits).logsumexp(1)

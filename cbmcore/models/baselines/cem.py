@@ -9,12 +9,12 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.ranges import LogUniform, Uniform, Value
+from cbmcore.config.about import About
+from cbmcore.config.ranges import LogUniform, Uniform, Value
 from cbmcore.data.dataset import group_ids
-from cbmcore.models.cbm import EncoderConfig
-from cbmcore.models.parts.heads import attribute, perceptron
-from cbmcore.models.parts.summed import Summed, SummingModel
+from cbmcore.models.bottleneck_model import EncoderConfig
+from cbmcore.models.layers.heads import attribute, perceptron
+from cbmcore.models.layers.summed import Summed, SummingModel
 from cbmcore.models.protocol import (
     Batch,
     ConceptModel,
@@ -84,7 +84,7 @@ class Cem(ConceptModel, SummingModel):
         return torch.cat([self._logits(embeddings.view(len(features), -1, self.columns.width)), embeddings], 1)
 
     def _logits(self, pairs: Tensor) -> Tensor:
-        """[B, 2E, D] to [B, D]."""
+        """Score each concept's pair of embeddings, from [B, 2E, D] to [B, D]."""
         return torch.baddbmm(self.scorer.bias, self.scorer.weight.expand(len(pairs), 1, -1), pairs)[:, 0]
 
     def _mix(self, state: Tensor, correction: Correction | None) -> tuple[Tensor, Tensor]:

@@ -12,10 +12,10 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.ranges import LogUniform
+from cbmcore.config.about import About
+from cbmcore.config.ranges import LogUniform
 from cbmcore.models.baselines.descent import descend
-from cbmcore.models.cbm import EncoderConfig
+from cbmcore.models.bottleneck_model import EncoderConfig
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, Step, register_model
 
 _CORRECTED_LOGIT = 5.0
@@ -88,7 +88,7 @@ class Ecbm(ConceptModel):
         return (activation.relu() * self.head.weight[energy]) @ self.classes.T
 
     def state_scores(self, activation: Tensor) -> Tensor:
-        """[B, D, 2] the same of E_xc, for the two states of each concept."""
+        """Return the unnormalised energies E_xc [B, D, 2] of each concept's two states."""
         return torch.einsum("bh,dsh->bds", activation.relu(), self.states * self.head.weight[_CONCEPTS:, None])
 
     def mixer(self) -> tuple[Tensor, Tensor]:
@@ -192,7 +192,9 @@ class _Inference:
         return Solution(*descend(start, gradient, [_RATE] * self.model.config.inference_steps))
 
     def gradient(self, point: Solution, corrected: bool) -> Solution:
-        """That of the summed energies, by hand, which is over twice as fast as autograd.
+        """Return the gradient of the summed energies.
+
+        It is derived by hand, which is over twice as fast as autograd.
 
         The part of a class energy that doesn't depend on the class is left out: it cancels in every training loss, so
         it is never learnt, and its gradient would be noise.

@@ -5,9 +5,9 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from cbmcore.base.about import About
-from cbmcore.base.optimisation import TrainConfig
-from cbmcore.base.ranges import Uniform
+from cbmcore.config.about import About
+from cbmcore.config.ranges import Uniform
+from cbmcore.config.train import TrainConfig
 from cbmcore.models.baselines.sampled import SCBM_TRAINING, SampledConfig, SampledModel
 from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, register_model
 

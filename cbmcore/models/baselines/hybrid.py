@@ -6,12 +6,12 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.ranges import Choice, LogUniform
+from cbmcore.config.about import About
+from cbmcore.config.ranges import Choice, LogUniform
 from cbmcore.models.baselines.cem import CEM_2025_TRAINING
-from cbmcore.models.cbm import EncoderConfig
-from cbmcore.models.parts.heads import attribute
-from cbmcore.models.parts.summed import Summed, SummingModel
+from cbmcore.models.bottleneck_model import EncoderConfig
+from cbmcore.models.layers.heads import attribute
+from cbmcore.models.layers.summed import Summed, SummingModel
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, Step, corrected, register_model
 
 

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.ranges import Choice, LogUniform
+from cbmcore.config.about import About
+from cbmcore.config.ranges import Choice, LogUniform
 from cbmcore.models.baselines.cem import CEM_2025_TRAINING, CemConfig, GroupedCem
 from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_model
 
@@ -29,7 +29,7 @@ class IntCemConfig(CemConfig):
     """Weight of the policy's loss."""
 
 
-class _Plan(NamedTuple):
+class _CorrectionPlan(NamedTuple):
     """The corrections of one training step."""
 
     groups: list[bool]
@@ -72,22 +72,22 @@ class IntCem(GroupedCem):
         self.policy = nn.Sequential(*layers[:-1])
 
     def _ask(self, mixed: Tensor, mask: Tensor) -> Tensor:
-        """[B, G] from the mixed embeddings [B, E, D] and the corrected columns [B, D]."""
+        """Score each group [B, G] from the mixed embeddings [B, E, D] and the corrected columns [B, D]."""
         return self.policy(torch.cat([mixed.flatten(1), mask], 1))
 
     def learned_scores(self, state: Tensor, correction: Correction) -> Tensor:
         scores = self._ask(self._mix(state, correction)[1], correction.mask.float())
         return scores[:, self.group_of_column[self.columns.offsets[:-1]]]
 
-    def _plan(self, step: Step) -> _Plan:
-        """It is drawn on the CPU, and is the same on every worker."""
+    def _plan(self, step: Step) -> _CorrectionPlan:
+        """Draw a training step's corrections, on the CPU and alike on every worker."""
         draws = random.Random(step.draw)
         limit = int(2 * ((self.groups + 1) / 2) ** min(step.progress / _GROWTH, 1))
         groups = [draws.random() < self.config.random_interventions for _ in range(self.groups)]
-        left = self.groups - sum(groups)
-        further = draws.randrange(max(min(limit, left - 1), 1))
-        longest = min(limit, _LONGEST_ROLLOUT, left - further)
-        return _Plan(groups, further, draws.randrange(1, longest) if longest > 1 else 0)
+        uncorrected = self.groups - sum(groups)
+        further = draws.randrange(max(min(limit, uncorrected - 1), 1))
+        longest = min(limit, _LONGEST_ROLLOUT, uncorrected - further)
+        return _CorrectionPlan(groups, further, draws.randrange(1, longest) if longest > 1 else 0)
 
     def loss_terms(self, state: Tensor, batch: Batch, step: Step) -> dict[str, Tensor]:
         plan = self._plan(step)
@@ -126,7 +126,7 @@ class IntCem(GroupedCem):
 
     @torch.no_grad()
     def _best_group(self, mixed: Tensor, effects: Tensor, mask: Tensor, target: Tensor) -> Tensor:
-        """[B] the one whose correction gives the true class the highest logit."""
+        """Return the group [B] whose correction gives the true class the highest logit."""
         outputs = self.head[2:](self.head[:2](mixed)[:, None] + effects * (1 - mask[..., None]))
         return outputs.take_along_dim(target[:, None, None], 2)[..., 0].argmax(1)
 

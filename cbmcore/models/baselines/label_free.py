@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.errors import UserError
-from cbmcore.base.ranges import LogUniform
+from cbmcore.config.about import About
+from cbmcore.config.errors import UserError
+from cbmcore.config.ranges import LogUniform
 from cbmcore.models.baselines.phrases import PhraseModel, PhrasesConfig
 from cbmcore.models.protocol import Batch, Problem, Step, register_model
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.optimisation import TrainConfig
-from cbmcore.base.ranges import LogUniform, Uniform
+from cbmcore.config.about import About
+from cbmcore.config.ranges import LogUniform, Uniform
+from cbmcore.config.train import TrainConfig
 from cbmcore.models.baselines.cem import CEM_2025_TRAINING, CemConfig, GroupedCem
 from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, corrected, register_model
 

@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.progress import PULSE
-from cbmcore.base.ranges import Choice, LogUniform
-from cbmcore.base.section import Mark
-from cbmcore.models.parts.bottlenecks import Logits
-from cbmcore.models.parts.heads import attribute
-from cbmcore.models.parts.summed import Summed, SummingModel
+from cbmcore.config.about import About
+from cbmcore.config.ranges import Choice, LogUniform
+from cbmcore.config.section import Mark
+from cbmcore.models.layers.bottlenecks import Logits
+from cbmcore.models.layers.heads import attribute
+from cbmcore.models.layers.summed import Summed, SummingModel
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, ModelConfig, Problem, Step, register_model
+from cbmcore.runtime.progress import PULSE
 
 _SVM_STEPS = 300
 _NEWTON_STEPS = 25

@@ -6,10 +6,10 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.optimisation import TrainConfig
+from cbmcore.config.about import About
+from cbmcore.config.train import TrainConfig
 from cbmcore.models.baselines.pcbm import Pcbm, PcbmConfig
-from cbmcore.models.parts.summed import Summed
+from cbmcore.models.layers.summed import Summed
 from cbmcore.models.protocol import Batch, Correction, Phase, Problem, Step, register_model
 
 
@@ -35,7 +35,8 @@ class PcbmH(Pcbm):
 
     def __init__(self, config: PcbmHConfig, problem: Problem) -> None:
         super().__init__(config, problem)
-        self.dropout, self.residual = nn.Dropout(config.dropout), nn.Linear(problem.features, self.outputs)
+        self.dropout = nn.Dropout(config.dropout)
+        self.residual = nn.Linear(problem.features, self.outputs)
         for parameter in self.residual.parameters():
             nn.init.zeros_(parameter)
 

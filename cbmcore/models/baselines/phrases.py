@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor, nn
 
-from cbmcore.base.arrays import Array
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 from cbmcore.data.clip import read_phrases, similarities
 from cbmcore.data.dataset import Dataset
-from cbmcore.models.parts.heads import attribute
+from cbmcore.models.layers.heads import attribute
 from cbmcore.models.protocol import ConceptModel, Correction, ModelConfig
+from cbmcore.runtime.arrays import Array
 
 
 class PhrasesConfig(ModelConfig):

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.optimisation import TrainConfig
-from cbmcore.base.ranges import Choice
-from cbmcore.models.cbm import EncoderConfig
-from cbmcore.models.parts.heads import attribute
-from cbmcore.models.parts.summed import Summed, SummingModel
+from cbmcore.config.about import About
+from cbmcore.config.ranges import Choice
+from cbmcore.config.train import TrainConfig
+from cbmcore.models.bottleneck_model import EncoderConfig
+from cbmcore.models.layers.heads import attribute
+from cbmcore.models.layers.summed import Summed, SummingModel
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, Phase, Problem, Step, register_model
 
 _FIRST_LOG_VARIANCE = -4.0

@@ -6,9 +6,9 @@ import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor
 
-from cbmcore.base.ranges import Value
-from cbmcore.models.cbm import EncoderConfig
-from cbmcore.models.parts.heads import attribute, linear_weights, perceptron
+from cbmcore.config.ranges import Value
+from cbmcore.models.bottleneck_model import EncoderConfig
+from cbmcore.models.layers.heads import attribute, linear_weights, perceptron
 from cbmcore.models.protocol import ConceptModel, Correction, Problem, corrected
 
 CLAMP = 1e6  # A logit this far from any threshold fixes its bit.

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.ranges import LogUniform
+from cbmcore.config.about import About
+from cbmcore.config.ranges import LogUniform
 from cbmcore.models.baselines.descent import descend
 from cbmcore.models.baselines.sampled import CLAMP, SCBM_TRAINING, SampledConfig, SampledModel
 from cbmcore.models.protocol import Batch, Correction, Problem, Step, register_model
@@ -92,7 +92,7 @@ class Scbm(SampledModel):
 
     @torch.no_grad()
     def prepare(self, train: Batch, features: object) -> None:
-        """A global Σ starts as the covariance of logit(0.05 + 0.9 c)."""
+        """Initialise the means at the prior, and a global Σ at the covariance of logit(0.05 + 0.9 c)."""
         self.mean.bias.copy_(self.columns.prior_logits(train.concepts, train.known))
         if not self.amortised:
             rate = train.concepts.sum(0) / train.known.sum(0).clamp(min=1)
@@ -209,7 +209,7 @@ class Scbm(SampledModel):
         return white * radius / length
 
     def _outputs(self, state: Tensor, values: Tensor, turn: Tensor, ks: range) -> Iterator[Tensor]:
-        """Each step takes the noise of its newly fixed columns out of the samples."""
+        """Yield the output for each k. Each step takes the noise of its newly corrected columns out of the samples."""
         means, factor, fixed = self.conditionals(state, values, turn, ks)
         counts = fixed.sum(2)
         fewest = counts.amin(0).tolist()

@@ -6,8 +6,8 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from cbmcore.base.about import About
-from cbmcore.base.ranges import LogUniform
+from cbmcore.config.about import About
+from cbmcore.config.ranges import LogUniform
 from cbmcore.models.baselines.phrases import PhraseModel, PhrasesConfig
 from cbmcore.models.protocol import Batch, Problem, Step, register_model
 

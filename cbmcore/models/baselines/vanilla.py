@@ -4,10 +4,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from cbmcore.base.about import About
-from cbmcore.base.ranges import Uniform
-from cbmcore.models.cbm import KOH_TRAINING, LayersConfig
-from cbmcore.models.parts.heads import perceptron
+from cbmcore.config.about import About
+from cbmcore.config.ranges import Uniform
+from cbmcore.models.bottleneck_model import LayersConfig
+from cbmcore.models.cbm import KOH_TRAINING
+from cbmcore.models.layers.heads import perceptron
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, Step, register_model
 
 

@@ -5,8 +5,8 @@ import traceback
 
 import torch
 
-from cbmcore.base.device import unusable_gpu
-from cbmcore.base.errors import ResultsError, Unavailable, UserError
+from cbmcore.config.errors import ResultsError, Unavailable, UserError
+from cbmcore.runtime.device import unusable_gpu
 from sweeps.engine.execution.messages import Ended, Failure, Paused, StoreProblem
 from sweeps.engine.planning.job import RESTARTS, Job
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from cbmcore.base.errors import ResultsError
-from cbmcore.base.progress import PULSE
+from cbmcore.config.errors import ResultsError
+from cbmcore.runtime.progress import PULSE
 from cbmcore.store.writer import Store, heartbeat_file
 from sweeps.engine.planning.job import Job
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.store.runs import StoredRun
-from cbmcore.training.pack import Pack, can_be_packed, packs_of
+from cbmcore.training.packs.pack import Pack, can_be_packed, packs_of
 from cbmcore.training.parallel import SingleProcess
 from sweeps.engine.execution.messages import EpochReport, Outcome
 from sweeps.engine.execution.training import Training

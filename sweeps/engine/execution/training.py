@@ -5,7 +5,7 @@ import time
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple, Self
 
-from cbmcore.base.errors import Damaged, ResultsError
+from cbmcore.config.errors import Damaged, ResultsError
 from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
 from cbmcore.store.rows import Rows
@@ -13,7 +13,7 @@ from cbmcore.store.schema import checkpoint_file
 from cbmcore.store.writer import Store
 from cbmcore.training.loop import Diverged, Epoch, Trainer
 from cbmcore.training.run import Run
-from cbmcore.training.tensor_file import pack, unpack
+from cbmcore.training.tensor_file import read_tensor_file, tensor_file_bytes
 from cbmcore.training.upgrades import upgraded_tensors
 from sweeps.engine.execution.measuring import value_of
 from sweeps.engine.execution.messages import Ended, EpochReport, Paused, Report, Rung
@@ -95,7 +95,7 @@ class Training:
         if not self.store.exists(name):
             return
         try:
-            tensors, header, version = unpack(self.store.read(name), f"{self.store}/{name}")
+            tensors, header, version = read_tensor_file(self.store.read(name), f"{self.store}/{name}")
         except Damaged:  # That costs time, not correctness: start again.
             if self.run.parallel.rank == 0:
                 self.store.set_aside(name)
@@ -114,7 +114,9 @@ class Training:
         started = time.monotonic()
         if self.run.parallel.rank == 0:
             self.count_time()
-            self.store.write(checkpoint_file(self.job.run_id), pack(self.trainer.state(), asdict(self.log)))
+            self.store.write(
+                checkpoint_file(self.job.run_id), tensor_file_bytes(self.trainer.state(), asdict(self.log))
+            )
         self._saved = time.monotonic()
         self._seconds_to_save = self._saved - started
 

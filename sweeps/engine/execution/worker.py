@@ -15,10 +15,10 @@ from itertools import groupby
 import torch
 
 from cbmcore import __version__
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.data.dataset import Dataset
-from cbmcore.evaluation.concept_order import ranking_rows
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
+from cbmcore.evaluation.outputs.concept_order import ranking_rows
 from cbmcore.exporting.weights import Weights
 from cbmcore.store.rows import Row, Rows
 from cbmcore.store.runs import StoredRun, part_columns, tables_of

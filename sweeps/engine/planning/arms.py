@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cbmcore.base.errors import UserError, unknown
+from cbmcore.config.errors import UserError, unknown
 from cbmcore.store.record import ArmRecord
 from cbmcore.store.selection import Objective
 from sweeps.engine.planning.options import Options

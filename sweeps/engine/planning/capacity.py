@@ -7,8 +7,8 @@ from typing import Self
 
 import yaml
 
-from cbmcore.base.errors import UserError
-from cbmcore.models.parts.small_networks import BUILT_IN
+from cbmcore.config.errors import UserError
+from cbmcore.models.encoders.small_networks import BUILT_IN
 from sweeps.engine.planning.job import Request
 from sweeps.engine.planning.options import Options
 

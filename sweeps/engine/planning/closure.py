@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cbmcore.base.cache import digest
+from cbmcore.config.digests import digest
 from sweeps.engine.planning.source_text import OUR_PACKAGES, LocalModules
 
 

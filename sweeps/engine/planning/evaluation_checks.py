@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 from cbmcore.data.dataset import Dataset
-from cbmcore.evaluation.correcting.policy_check import check_policy
 from cbmcore.evaluation.costs import check_costs, read_costs
+from cbmcore.evaluation.curves.policy_check import check_policy
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.evaluation.needs import Need, unmet_needs
 from cbmcore.evaluation.part import Part

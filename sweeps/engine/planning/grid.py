@@ -6,13 +6,13 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cbmcore.base.errors import UserError, unknown
-from cbmcore.base.ranges import Choice, LogUniform, Range, Uniform
-from cbmcore.base.registry import is_builtin
-from cbmcore.base.section import Section
 from cbmcore.built_in import MODELS, SOURCES
+from cbmcore.config.errors import UserError, unknown
+from cbmcore.config.ranges import Choice, LogUniform, Range, Uniform
+from cbmcore.config.registry import is_builtin
+from cbmcore.config.section import Section
 from cbmcore.data.source import DataSource
-from cbmcore.data.table.description import SUFFIXES
+from cbmcore.data.tables.description import SUFFIXES
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.training.config import all_section_types, section_types, within
 from sweeps.engine.planning.arms import ArmPlan
@@ -54,9 +54,9 @@ class GridPoint:
 
 def check_base(base: dict[str, Any]) -> None:
     everywhere = _keys_of(all_section_types())
-    strangers = base.keys() - everywhere
-    if strangers:
-        raise unknown("key", min(strangers), everywhere)
+    unknown_names = base.keys() - everywhere
+    if unknown_names:
+        raise unknown("key", min(unknown_names), everywhere)
 
 
 def check_flags(options: Options, points: list[GridPoint]) -> None:
@@ -102,9 +102,9 @@ def expand(plan: ArmPlan) -> list[GridPoint]:
         place = dict(zip(axes, combination, strict=True))
         values = plan.base | arm.config | place | pinned
         keys = _keys_of(section_types(values).values())
-        strangers = {*arm.config, *arm.grid, *arm.search} - keys
-        if strangers and not is_redirected:
-            raise unknown(f"key in arm {arm.name}:", min(strangers), keys)
+        unknown_names = {*arm.config, *arm.grid, *arm.search} - keys
+        if unknown_names and not is_redirected:
+            raise unknown(f"key in arm {arm.name}:", min(unknown_names), keys)
 
         model = MODELS[values["model.name"]]
         if arm.authors_training:

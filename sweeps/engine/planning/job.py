@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter
 
-from cbmcore.base.section import Mark
+from cbmcore.config.section import Mark
 from cbmcore.data.source import DataSource
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.store.record import Entry, Labels

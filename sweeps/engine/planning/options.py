@@ -8,8 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-from cbmcore.base.errors import UserError, unknown
-from cbmcore.base.ranges import Value
+from cbmcore.config.errors import UserError, unknown
+from cbmcore.config.ranges import Value
 from sweeps.engine.planning.study import PRESETS
 
 _NO_LIMIT = 2**31

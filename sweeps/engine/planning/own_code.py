@@ -8,9 +8,9 @@ import sys
 from functools import cached_property
 from pathlib import Path
 
-from cbmcore.base.cache import digest
-from cbmcore.base.registry import is_builtin
-from cbmcore.models.parts.own_backbones import BACKBONES
+from cbmcore.config.digests import digest
+from cbmcore.config.registry import is_builtin
+from cbmcore.models.encoders.own_backbones import BACKBONES
 from cbmcore.models.protocol import LOSSES
 from cbmcore.training.config import RunConfig
 from sweeps.engine.planning.closure import Closure

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from cbmcore.base.cache import digest
-from cbmcore.base.errors import UserError
+from cbmcore.config.digests import digest
+from cbmcore.config.errors import UserError
 from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation.catalogue import data_parts, find_part, model_parts, objective_spec, people_parts
-from cbmcore.evaluation.correcting.policy import parse_policy
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.evaluation.part import Part
+from cbmcore.evaluation.policies.policy import parse_policy
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.runs import PartKey, PartState
 from cbmcore.store.selection import Objective

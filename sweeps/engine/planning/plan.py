@@ -8,24 +8,25 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from cbmcore.base.cache import digest
-from cbmcore.base.errors import Damaged, UserError
 from cbmcore.built_in import MODELS
+from cbmcore.config.digests import digest
+from cbmcore.config.errors import Damaged, UserError
+from cbmcore.data.checks.leaks import void_reasons
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.leaks import void_reasons
-from cbmcore.data.source import DataSource, load_dataset
+from cbmcore.data.loading import load_dataset
+from cbmcore.data.source import DataSource
 from cbmcore.evaluation.catalogue import find_part, objective_spec
-from cbmcore.evaluation.correcting.interventions import geometric_levels
 from cbmcore.evaluation.costs import read_costs
+from cbmcore.evaluation.curves.interventions import geometric_levels
 from cbmcore.evaluation.evaluator import EvalConfig
-from cbmcore.models.parts.pipeline import check_texts
+from cbmcore.models.encoders.pipeline import check_texts
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import record_of
 from cbmcore.store.record import ArmRecord, Labels, StudyRecord
 from cbmcore.store.runs import StoredRun
 from cbmcore.training.config import RunConfig, Unsuited
 from cbmcore.training.operating_threshold import check_validation
-from cbmcore.training.revisions import revision_tags, training_version
+from cbmcore.training.versions import id_tags, training_version
 from sweeps.engine.planning import arms, grid
 from sweeps.engine.planning.commands import repeat_command
 from sweeps.engine.planning.evaluation_checks import EvaluationChecks, check_augmentation, check_objectives, unmet_by
@@ -229,8 +230,7 @@ class Plan:
         if self._on_gpus:
             config = config.on_gpus()
         fingerprint = None if dataset is None else dataset.fingerprint
-        tags = () if dataset is None else revision_tags(config, dataset)
-        config_id = digest(config.identity(), fingerprint, self.code.key_of_config(config), *tags)
+        config_id = digest(config.identity(), fingerprint, self.code.key_of_config(config), *id_tags(config))
         return Setup(config, dataset, config_id)
 
     def opened(self, job: Job) -> tuple[RunConfig, Dataset]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from cbmcore.base.errors import UserError
+from cbmcore.config.errors import UserError
 
 OUR_PACKAGES = ("cbmcore", "sweeps", "analysis")
 _LIBRARIES_THAT_TRAIN = ("torch", "numpy", "cbmcore")

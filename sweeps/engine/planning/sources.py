@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from cbmcore.base.about import MATRYOSHKA, MINIMAL, About
+from cbmcore.config.about import MATRYOSHKA, MINIMAL, About
 from cbmcore.evaluation.about import OF_PARTS, OF_POLICIES, OF_REALIGNMENT
 from cbmcore.evaluation.catalogue import find_part
 from cbmcore.training.config import RunConfig

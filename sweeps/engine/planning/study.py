@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
-from cbmcore.base.ranges import Choice
+from cbmcore.config.ranges import Choice
 
 PRESETS = ("smoke", "quick", "paper")
 

@@ -7,7 +7,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from cbmcore.base.errors import UserError, unknown
+from cbmcore.config.errors import UserError, unknown
 from sweeps.engine.planning.source_text import is_main_guard
 from sweeps.engine.planning.study import StudyDescription
 

@@ -4,12 +4,11 @@ import json
 from collections import Counter
 from typing import Any
 
-from cbmcore.base.errors import some
-from cbmcore.data.inputs import ImageFiles
+from cbmcore.config.errors import some
+from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.store.reading import read_row
 from cbmcore.store.record import Entry
 from cbmcore.swept import Stored
-from cbmcore.training.revisions import REVISIONS
 from sweeps.engine.planning.options import as_text
 from sweeps.engine.scheduling.schedule import Schedule
 
@@ -52,8 +51,7 @@ def _reason(schedule: Schedule, entry: Entry) -> str:
     job = plan.job(point, next(point.corners()), entry.labels.seed)
     before = Stored(schedule.store, read_row(schedule.store, entry.run_id)).config_for(job.config)
     searched = {*point.space, *json.loads(entry.labels.searched), *job.files}
-    config, dataset = plan.opened(job)
-    corrections = [revision for revision in REVISIONS if revision.applies(config, dataset)]
+    _, dataset = plan.opened(job)
     now = {key: value for key, value in job.config.items() if key != "data.fit"}
     if isinstance(dataset.inputs, ImageFiles) and before["data.fit"] is not None:
         now["data.fit"] = dataset.inputs.fit or "crop"
@@ -61,17 +59,17 @@ def _reason(schedule: Schedule, entry: Entry) -> str:
     if changed:
         return some((f"{key} is {as_text(now[key])}, not {as_text(before[key])}" for key in changed), 3)
     if job.facts.data_fingerprint != entry.data_fingerprint:
-        reasons = [f"cbmsweep was corrected: {revision.reason}" for revision in corrections if revision.changes_data]
-        return ", or ".join(["the data, or its split, has changed", *reasons])
+        return "the data, its split, or how cbmsweep reads it has changed"
     if job.facts.code != entry.code:
         return "your own code has changed"
     if job.facts.config_id == entry.config_id and not point.space:
         return "the study has other seeds"
-    causes = ["the search has changed"] * bool(searched - job.files.keys()) + [
-        f"{key} has changed" for key in job.files
-    ]
-    causes += [f"cbmsweep was corrected: {revision.reason}" for revision in corrections if revision.tag]
-    return ", or ".join(causes) or "the backbone's weights have changed"
+    causes = [f"{key} has changed" for key in job.files]
+    if searched - job.files.keys():
+        causes.insert(0, "the search has changed")
+    return (
+        ", or ".join(causes) or "the backbone's weights have changed, or an upgrade has outdated it: see CHANGELOG.md"
+    )
 
 
 def _changed_keys(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.store.writer import Store, heartbeat_file
 from sweeps.engine.planning.job import Job
 

@@ -3,7 +3,7 @@
 import math
 from itertools import islice
 
-from cbmcore.training.packable import pack_key
+from cbmcore.training.packs.packable import pack_key
 from sweeps.engine.planning.job import Job
 from sweeps.engine.scheduling.schedule import Schedule, State
 

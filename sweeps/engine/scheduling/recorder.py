@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from cbmcore.base.errors import Damaged, NewerFormat, ResultsError
-from cbmcore.base.ranges import Choice, LogUniform, Range
-from cbmcore.evaluation.mistakes import MISTAKES
+from cbmcore.config.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.config.ranges import Choice, LogUniform, Range
+from cbmcore.evaluation.outputs.mistakes import MISTAKES
 from cbmcore.store.lease import Activity, Lease, RunNote
 from cbmcore.store.reading import read_record, read_row
 from cbmcore.store.record import (

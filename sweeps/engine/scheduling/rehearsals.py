@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from statistics import mean
 
-from cbmcore.base.cache import digest
-from cbmcore.base.errors import UserError
-from cbmcore.base.section import Mark
+from cbmcore.config.digests import digest
+from cbmcore.config.errors import UserError
+from cbmcore.config.section import Mark
 from cbmcore.training.config import all_section_types, keys_marked
 from sweeps.engine.execution.messages import Failure, Rehearsed
 from sweeps.engine.execution.spacing import checkpoint_interval

@@ -16,8 +16,8 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from cbmcore.base.errors import ResultsError
-from cbmcore.base.ranges import Choice, LogUniform, Range
+from cbmcore.config.errors import ResultsError
+from cbmcore.config.ranges import Choice, LogUniform, Range
 from cbmcore.store.runs import StoredRun
 from cbmcore.store.selection import front
 from cbmcore.store.writer import Store

@@ -5,9 +5,10 @@ import psutil
 import pytest
 
 from cbmcore import UserError
-from cbmcore.base import keyed_rows
-from cbmcore.base.cache import cache_root, cached_json, cached_rows, digest
-from cbmcore.base.keyed_rows import KeyedRows
+from cbmcore.config.digests import digest
+from cbmcore.runtime import keyed_rows
+from cbmcore.runtime.cache import cache_root, cached_json, cached_rows
+from cbmcore.runtime.keyed_rows import KeyedRows
 
 
 def test_only_an_entry_that_does_not_open_is_called_damaged():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from cbmcore.base.device import unusable_gpu
+from cbmcore.runtime.device import unusable_gpu
 
 
 @pytest.mark.parametrize(

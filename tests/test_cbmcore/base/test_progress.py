@@ -1,6 +1,6 @@
 from types import SimpleNamespace
 
-from cbmcore.base import progress
+from cbmcore.runtime import progress
 
 
 def test_a_log_gets_a_line_with_an_eta_at_intervals_and_none_for_quick_work(capsys, monkeypatch):

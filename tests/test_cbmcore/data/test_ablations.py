@@ -4,7 +4,7 @@ import torch
 
 import cbmcore
 from cbmcore import UserError
-from cbmcore.data.images import Noise
+from cbmcore.data.images.pixels import Noise
 
 from support import blobs
 

@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from cbmcore.data import clip
-from cbmcore.data.inputs import ImageArray
+from cbmcore.data.images.inputs import ImageArray
 
 
 def test_labels_do_not_depend_on_the_hardwares_rounding(generated, monkeypatch):

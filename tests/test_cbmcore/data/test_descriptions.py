@@ -14,11 +14,11 @@ from PIL import Image
 
 import cbmcore
 from cbmcore import UserError
-from cbmcore.base.privacy import unmarked
-from cbmcore.data import table_files, text_table
-from cbmcore.data.source import load_annotations
+from cbmcore.data.loading import load_annotations
 from cbmcore.data.sources import cebab, wbcatt
-from cbmcore.data.table.source import Table
+from cbmcore.data.tables.formats import containers, text_table
+from cbmcore.data.tables.source import Table
+from cbmcore.store.privacy import unmarked
 
 from support import ROOT, SAMPLES, cli, invoke
 
@@ -157,7 +157,7 @@ def test_the_limits_hold_for_what_is_unpacked_and_joined(tmp_path, monkeypatch):
     with zipfile.ZipFile(tmp_path / "t.xlsx", "w", zipfile.ZIP_DEFLATED) as workbook:
         workbook.writestr("sheet.xml", bytes(10**6))
     with monkeypatch.context() as patch:
-        patch.setattr(table_files, "MAX_BYTES", 10**5)
+        patch.setattr(containers, "MAX_BYTES", 10**5)
         for name in ("t.csv.gz", "t.xlsx"):
             with pytest.raises(UserError, match=r"over the limit of 0\.0001 GB, unpacked"):
                 cbmcore.load("table", tmp_path / name)

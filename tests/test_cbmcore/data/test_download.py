@@ -3,9 +3,9 @@ import tarfile
 
 import pytest
 
-from cbmcore.base import progress
-from cbmcore.base.errors import Unavailable
-from cbmcore.data.download import download
+from cbmcore.config.errors import Unavailable
+from cbmcore.data.sources.download import download
+from cbmcore.runtime import progress
 
 
 def write_archive(file, name):

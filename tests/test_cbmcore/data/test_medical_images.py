@@ -11,8 +11,8 @@ from PIL import Image
 
 import cbmcore
 from cbmcore import UserError
-from cbmcore.data.decoding import Decoding
-from cbmcore.data.inputs import open_image
+from cbmcore.data.images.decoding import Decoding
+from cbmcore.data.images.inputs import open_image
 
 from support import invoke
 

@@ -8,9 +8,9 @@ import pytest
 
 import analysis
 import cbmcore
-from analysis import report
+from analysis.report import command as report
 from cbmcore import UserError
-from cbmcore.data.describe import warnings
+from cbmcore.data.summary.describe import warnings
 from sweeps import Arm, Study
 from sweeps.protocols import AS_PUBLISHED
 

@@ -7,10 +7,10 @@ import cbmcore
 from analysis.stats.papers import published_ranking
 from cbmcore import Dataset, UserError, Variable, Vectors
 from cbmcore.built_in import SOURCES
-from cbmcore.data.ceiling import concept_ceiling
-from cbmcore.data.information import discretise, mutual_information
-from cbmcore.data.ordering import rank_concepts
-from cbmcore.data.source import load_annotations
+from cbmcore.data.loading import load_annotations
+from cbmcore.data.statistics.ceiling import concept_ceiling
+from cbmcore.data.statistics.information import discretise, mutual_information
+from cbmcore.data.statistics.ordering import rank_concepts
 
 
 def dataset(values, labels, concepts=None):

@@ -10,8 +10,8 @@ from pydicom.encaps import encapsulate
 from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
 
 from cbmcore import UserError
-from cbmcore.data.decoding import Decoding, depth_of, window_of
-from cbmcore.data.inputs import open_image
+from cbmcore.data.images.decoding import Decoding, depth_of, window_of
+from cbmcore.data.images.inputs import open_image
 
 RAMP = np.arange(256).reshape(16, 16)
 COLOURS = np.dstack([RAMP, RAMP.T, 255 - RAMP])

@@ -9,7 +9,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 import cbmcore
 from cbmcore import UserError
-from cbmcore.data.inputs import open_image
+from cbmcore.data.images.inputs import open_image
 
 from support import blobs, invoke, noise, photo_table, sweep_here
 

@@ -12,17 +12,17 @@ from PIL import Image
 
 import cbmcore
 from cbmcore import UserError
-from cbmcore.base.cache import cached_rows
 from cbmcore.built_in import SOURCES
-from cbmcore.data.ceiling import concept_ceiling
+from cbmcore.data.checks.leaks import void_reasons
 from cbmcore.data.clip import read_phrases
 from cbmcore.data.dataset import group_ids
-from cbmcore.data.decoding import Decoding
-from cbmcore.data.inputs import open_image
-from cbmcore.data.leaks import void_reasons
-from cbmcore.data.source import load_annotations
+from cbmcore.data.images.decoding import Decoding
+from cbmcore.data.images.inputs import open_image
+from cbmcore.data.loading import load_annotations
 from cbmcore.data.sources import cub, mpi3d, shapes3d
 from cbmcore.data.sources.factors import lookup_dataset
+from cbmcore.data.statistics.ceiling import concept_ceiling
+from cbmcore.runtime.cache import cached_rows
 
 
 @pytest.fixture

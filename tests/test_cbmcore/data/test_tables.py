@@ -8,8 +8,8 @@ from PIL import Image
 
 import cbmcore
 from cbmcore import UserError
-from cbmcore.data import text_table as table_file
-from cbmcore.data.describe import describe, warnings
+from cbmcore.data.summary.describe import describe, warnings
+from cbmcore.data.tables.formats import text_table as table_file
 
 from support import blobs
 

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import cbmcore
-from cbmcore.evaluation import best_policy
-from cbmcore.evaluation.best_policy import BEST_POLICY, questions_to_halve
-from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.evaluation.curves import best_policy
+from cbmcore.evaluation.curves.best_policy import BEST_POLICY, questions_to_halve
+from cbmcore.evaluation.curves.corrections import mean_curve
 from cbmcore.evaluation.part import Context
+from cbmcore.evaluation.policies.policy import parse_policy
 
 from support import model_config
 

@@ -7,11 +7,11 @@ from scipy.special import rel_entr
 
 import cbmcore
 from cbmcore import Correction, UserError
-from cbmcore.evaluation import stopping_rule
 from cbmcore.evaluation.catalogue import find_part
-from cbmcore.evaluation.correcting.interventions import Simulation, Tuning, geometric_levels, shift_penalty
-from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.evaluation.curves import stopping_rule
+from cbmcore.evaluation.curves.interventions import PolicyTuning, Simulation, geometric_levels, shift_penalty
 from cbmcore.evaluation.evaluator import Evaluation
+from cbmcore.evaluation.policies.policy import parse_policy
 
 from support import blobs, model_config
 
@@ -143,5 +143,5 @@ def test_the_rule_beats_a_fixed_budget_of_its_cost_only_if_confidence_means_some
 
 
 def curves(seen, policy, repeats, matched=False):
-    simulation = Simulation(seen, policy, Tuning())
+    simulation = Simulation(seen, policy, PolicyTuning())
     return (simulation.curve(matched) for _ in range(repeats))

@@ -11,14 +11,14 @@ from scipy.stats import entropy
 
 import cbmcore
 from cbmcore import UserError, Variable
-from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.policy import parse_policy
-from cbmcore.evaluation.experts.answer_model import AnswerModel, Source, fit_answer_model
-from cbmcore.evaluation.experts.interview import Interview, Trust, Weighing
+from cbmcore.evaluation.curves.corrections import mean_curve
+from cbmcore.evaluation.experts.answer_model import AnswerModel, AnswerSource, fit_answer_model
+from cbmcore.evaluation.experts.interview import AnswerWeighing, Interview, Trust
 from cbmcore.evaluation.experts.simulated import expert_answers
+from cbmcore.evaluation.experts.temperature import Calibration
 from cbmcore.evaluation.experts.trust import CAUTIOUS, AssumedPeople, fit_weighing
 from cbmcore.evaluation.part import Context
-from cbmcore.evaluation.temperature import Calibration
+from cbmcore.evaluation.policies.policy import parse_policy
 
 from support import answered, blobs, model_config, with_people
 
@@ -31,7 +31,7 @@ def random_interview(trust, temperature=1.0, is_per_sample=False, concept_probab
     """Also returns the table of each concept, [classes, values]."""
     model = AnswerModel(CONCEPTS, 4, is_per_sample)
     model.table = model.slots.normalised(torch.rand(4, 7, generator=torch.Generator().manual_seed(0)) + 0.05)
-    weighing = Weighing(model, trust, Calibration(temperature, torch.zeros(4)))
+    weighing = AnswerWeighing(model, trust, Calibration(temperature, torch.zeros(4)))
     return Interview(weighing, LOGITS, concept_probabilities), [t.double().numpy() for t in model.table.split(SIZES, 1)]
 
 
@@ -165,10 +165,10 @@ def test_a_concepts_error_is_counted_where_labels_differ_within_a_class(tmp_path
     labelled = answered(blobs(4000), 0.8, 0.2)
     labelled.to_csv(tmp_path / "t.csv", index=False)
     dataset = cbmcore.load("table", tmp_path / "t.csv")
-    assert fit_answer_model(dataset, np.arange(8))[1] == Source.LABELS
+    assert fit_answer_model(dataset, np.arange(8))[1] == AnswerSource.LABELS
     # The first labelling is the vote of the two, so it is half of the answers and never wrong.
     model, source = fit_answer_model(recorded(dataset, answered(labelled, 0.8, 0.2, seed=1)), np.arange(8))
-    assert (source, model.is_per_sample) == (Source.RECORDED, True)
+    assert (source, model.is_per_sample) == (AnswerSource.RECORDED, True)
     np.testing.assert_allclose(model.errors, 0.1, atol=0.015)
 
 

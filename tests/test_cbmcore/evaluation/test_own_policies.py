@@ -8,9 +8,9 @@ import torch
 
 import cbmcore
 from cbmcore import Correction, UserError
-from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.evaluation.curves.corrections import mean_curve
 from cbmcore.evaluation.part import Context
+from cbmcore.evaluation.policies.policy import parse_policy
 from cbmcore.models.protocol import Batch
 
 from support import model_config

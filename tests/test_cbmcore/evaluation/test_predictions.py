@@ -9,9 +9,9 @@ from sklearn import metrics
 import analysis
 import cbmcore
 from cbmcore import Dataset, Variable, Vectors
-from cbmcore.evaluation import predictions
 from cbmcore.evaluation.metrics.ranking import Ranked
 from cbmcore.evaluation.metrics.task import macro_f1
+from cbmcore.evaluation.outputs import predictions
 from sweeps import Arm, Study
 
 from support import blobs, sweep_here

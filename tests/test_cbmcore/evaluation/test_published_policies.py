@@ -8,12 +8,12 @@ from scipy.stats import entropy
 
 import cbmcore
 from cbmcore import Situation, UserError
-from cbmcore.evaluation.correcting.coop import CoopWeights
-from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.interventions import Simulation, Tuning
-from cbmcore.evaluation.correcting.policy import POLICIES, parse_policy
 from cbmcore.evaluation.costs import check_costs, cost_of_each, read_costs
+from cbmcore.evaluation.curves.corrections import mean_curve
+from cbmcore.evaluation.curves.interventions import PolicyTuning, Simulation
 from cbmcore.evaluation.part import Context
+from cbmcore.evaluation.policies.coop import CoopWeights
+from cbmcore.evaluation.policies.policy import POLICIES, parse_policy
 
 from support import blobs, model_config
 
@@ -149,5 +149,5 @@ def test_intcems_own_policy_beats_a_random_one(tmp_path):
     keys = {"model.name": "intcem", "train.mode": "joint", "model.embedding_size": 4, "model.concept_weight": 0.3}
     run = run_on(tmp_path, bits, bits[:, 0], 2, **keys, **{"train.lr": 0.005})
     assert curve(run, "learned").score[:, 1].mean() > curve(run, "random").score[:, 1].mean() + 0.1
-    turn = Simulation(run.observe("test"), parse_policy("learned"), Tuning()).rollouts().turn
+    turn = Simulation(run.observe("test"), parse_policy("learned"), PolicyTuning()).rollouts().turn
     assert torch.equal(turn.sort(1).values, torch.arange(6).expand_as(turn))

@@ -9,12 +9,12 @@ from PIL import Image
 
 import cbmcore
 from cbmcore import Predictor, UserError
-from cbmcore.base.spreadsheets import defused
-from cbmcore.data.table_formats import read_table
-from cbmcore.data.text_table import Layout
+from cbmcore.data.tables.formats.parsers import read_table
+from cbmcore.data.tables.formats.text_table import Layout
 from cbmcore.exporting.cases import read_cases
 from cbmcore.exporting.outside_data import observe_outside_data
-from sweeps.engine.serving.pile import pile_of
+from cbmcore.store.spreadsheets import defused
+from sweeps.serve.pile import pile_of
 
 from support import invoke, json_rows, noise
 

@@ -8,9 +8,9 @@ import pytest
 
 import cbmcore
 from cbmcore import Predictor, UserError
-from cbmcore.evaluation.correcting.corrections import mean_curve
-from cbmcore.evaluation.correcting.policy import parse_policy
+from cbmcore.evaluation.curves.corrections import mean_curve
 from cbmcore.evaluation.part import Context
+from cbmcore.evaluation.policies.policy import parse_policy
 
 from support import answered, blobs, invoke, model_config, with_people
 

@@ -7,9 +7,9 @@ from PIL import Image
 
 import cbmcore
 from cbmcore import ImageFiles, UserError
-from cbmcore.base.optimisation import TrainConfig
-from cbmcore.models.parts.backbones import Backbone, BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline, preprocessing_for
+from cbmcore.config.train import TrainConfig
+from cbmcore.models.encoders.backbones import Backbone, BackboneConfig
+from cbmcore.models.encoders.pipeline import Pipeline, preprocessing_for
 from cbmcore.training.features import network_inputs
 from cbmcore.training.parallel import with_shared_statistics
 

@@ -11,15 +11,15 @@ from sklearn.preprocessing import KernelCenterer
 
 import cbmcore
 from cbmcore import Correction, UserError
-from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
+from cbmcore.config.registry import is_builtin
 from cbmcore.evaluation.catalogue import find_part
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.exporting.weights import Weights
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer, fit
 from cbmcore.training.run import Run
-from cbmcore.training.tensor_file import pack, unpack
+from cbmcore.training.tensor_file import read_tensor_file, tensor_file_bytes
 
 from support import blobs, model_config, values_of
 
@@ -83,9 +83,9 @@ def test_a_seed_repeats_also_through_a_checkpoint_after_any_epoch(name, extra, t
             epochs = trainer.epochs()
             next(epochs)
             if resume:
-                saved = pack(trainer.state(), {})
+                saved = tensor_file_bytes(trainer.state(), {})
                 trainer = Trainer(new_run(name, extra, table, seed, **{"train.epochs": 2}))
-                trainer.restore(unpack(saved, "checkpoint")[0])
+                trainer.restore(read_tensor_file(saved, "checkpoint")[0])
             else:
                 list(epochs)
         return torch.cat([parameter.flatten() for parameter in trainer.run.network.parameters()])

@@ -13,8 +13,8 @@ from torch import nn
 
 import cbmcore
 from cbmcore import Predictor, UserError
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline, check_texts
+from cbmcore.models.encoders.backbones import BackboneConfig
+from cbmcore.models.encoders.pipeline import Pipeline, check_texts
 from cbmcore.training.features import network_inputs
 
 QUICK = {"model.name": "cbm", "train.epochs": 2, "train.precision": "fp32"}

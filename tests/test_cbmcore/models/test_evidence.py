@@ -13,9 +13,9 @@ from scipy.stats import entropy
 import cbmcore
 from cbmcore import Batch, Correction, Problem, Step, UserError, Variable
 from cbmcore.built_in import MODELS
-from cbmcore.evaluation.correcting.information import INFORMATION, InformationScorer
-from cbmcore.evaluation.correcting.interventions import Simulation, Tuning
-from cbmcore.evaluation.correcting.situation import Situation
+from cbmcore.evaluation.curves.interventions import PolicyTuning, Simulation
+from cbmcore.evaluation.policies.information import INFORMATION, InformationScorer
+from cbmcore.evaluation.policies.situation import Situation
 
 from support import blobs, model_config
 
@@ -141,13 +141,13 @@ def run(table):
 
 def test_the_policy_sees_neither_the_label_nor_a_concept_that_it_has_not_asked_for(run):
     seen = run.observe("test")
-    turns = Simulation(seen, INFORMATION, Tuning()).rollouts().turn
+    turns = Simulation(seen, INFORMATION, PolicyTuning()).rollouts().turn
     values = seen.dataset.concept_values.copy()
     cells = np.ix_(seen.rows, seen.order)
     values[cells] = np.where(turns.numpy() >= 2, 1 - values[cells], values[cells])
     dataset = replace(seen.dataset, concept_values=values, labels=(seen.dataset.labels + 3) % 8)
     truth = seen.truth._replace(concepts=torch.from_numpy(values[cells]), target=(seen.truth.target + 3) % 8)
-    changed = Simulation(replace(seen, dataset=dataset, truth=truth), INFORMATION, Tuning()).rollouts().turn
+    changed = Simulation(replace(seen, dataset=dataset, truth=truth), INFORMATION, PolicyTuning()).rollouts().turn
     assert torch.equal(changed.clamp(max=3), turns.clamp(max=3)) and not torch.equal(changed, turns)
 
 

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 import cbmcore
 from cbmcore import Batch, Correction, Problem, Step, UserError, Variable
 from cbmcore.built_in import MODELS
-from cbmcore.models.parts.nesting import parse_level_weights, parse_nesting
+from cbmcore.models.layers.nesting import parse_level_weights, parse_nesting
 
 from support import blobs, model_config
 

@@ -11,8 +11,8 @@ from PIL import Image
 import cbmcore
 from cbmcore import ImageFiles, Texts
 from cbmcore.data.clip import similarities
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline
+from cbmcore.models.encoders.backbones import BackboneConfig
+from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
 
 from support import ROOT

@@ -9,7 +9,7 @@ import pytest
 from moto.s3.exceptions import S3AccessDeniedError
 from moto.s3.responses import S3Response
 
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.store import folder
 from cbmcore.store.folder import Folder
 from cbmcore.store.lease import Lease

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 import cbmcore
-from cbmcore.base.registry import is_builtin
 from cbmcore.built_in import MODELS
+from cbmcore.config.registry import is_builtin
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import fit
 from cbmcore.training.parallel import DataParallel

@@ -10,8 +10,8 @@ from sklearn.metrics import log_loss
 
 import cbmcore
 from cbmcore import UserError
-from cbmcore.base import device
 from cbmcore.exporting.familiarity import Familiarity
+from cbmcore.runtime import device
 from cbmcore.training.decision_rule import fit_line
 from cbmcore.training.operating_threshold import allowed_misses, check_validation, choose_threshold, positives_needed
 
@@ -88,9 +88,6 @@ def test_no_class_is_flagged_much_more_often_than_one_in_200(width):
     assert np.mean(flagged, 0).max() < 0.02
 
 
-@pytest.mark.parametrize(
-    ("has_bf16", "trained_in", "used"), [(False, "bf16", "fp32"), (True, "bf16", "bf16"), (True, "fp16", "fp32")]
-)
-def test_a_cpu_emulates_no_half_precision(has_bf16, trained_in, used, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
-    assert device.precision_on(torch.device("cpu"), trained_in) == used
+@pytest.mark.parametrize("trained_in", ["bf16", "fp16", "fp32"])
+def test_a_cpu_emulates_no_half_precision(trained_in):
+    assert device.precision_on(torch.device("cpu"), trained_in) == "fp32"

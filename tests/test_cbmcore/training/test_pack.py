@@ -11,9 +11,9 @@ import cbmcore
 from cbmcore.built_in import MODELS
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer
-from cbmcore.training.own_draws import OwnDraws
-from cbmcore.training.pack import can_be_packed, packs_of
-from cbmcore.training.packable import PACKING_MODELS
+from cbmcore.training.packs.pack import can_be_packed, packs_of
+from cbmcore.training.packs.packable import PACKING_MODELS
+from cbmcore.training.packs.randomness import PerRunRandomness
 from cbmcore.training.run import Run
 
 from support import blobs, model_config
@@ -121,7 +121,7 @@ def test_dropout_on_cuda_has_the_kernel_that_it_has_alone(monkeypatch):
         with draws:
             return F.dropout(values, 0.5, training=True)
 
-    random_kernels, draws = [], OwnDraws(torch.device("cpu"), [0, 0])
+    random_kernels, draws = [], PerRunRandomness(torch.device("cpu"), [0, 0])
     with FakeTensorMode(allow_non_fake_inputs=True), Kernels():
         monkeypatch.setattr(torch, "set_rng_state", lambda state: None)
         monkeypatch.setattr(torch, "get_rng_state", lambda: None)

@@ -8,7 +8,7 @@ from cbmcore.training import early_stopping
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import Run
-from cbmcore.training.tensor_file import pack, unpack
+from cbmcore.training.tensor_file import read_tensor_file, tensor_file_bytes
 
 from support import model_config
 
@@ -74,7 +74,7 @@ def test_all_of_them_survive_a_resume_after_any_epoch(mode, table):
     assert whole.trained < whole.total and whole._stopping.drops > 0
     resumed = new_trainer(table, **keys)
     while next(resumed.epochs(), None):
-        saved, resumed = pack(resumed.state(), {}), new_trainer(table, **keys)
-        resumed.restore(unpack(saved, "checkpoint")[0])
+        saved, resumed = tensor_file_bytes(resumed.state(), {}), new_trainer(table, **keys)
+        resumed.restore(read_tensor_file(saved, "checkpoint")[0])
     assert torch.equal(weights_of(resumed), weights_of(whole))
     assert (resumed.trained, resumed.kept_epoch) == (whole.trained, whole.kept_epoch)

@@ -134,8 +134,8 @@ def test_describe_and_rank(table, tmp_path):
 @pytest.mark.parametrize(
     ("code", "absent"),
     [
-        ("from sweeps.engine.cli import app; app(['list'], standalone_mode=False)", "torch ray pandas"),
-        ("import analysis.page, analysis.report", "torch ray"),
+        ("from sweeps.cli.app import app; app(['list'], standalone_mode=False)", "torch ray pandas"),
+        ("import analysis.report.page, analysis.report", "torch ray"),
     ],
 )
 def test_light_commands_import_nothing_heavy(code, absent):

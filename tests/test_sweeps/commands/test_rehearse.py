@@ -48,7 +48,7 @@ def test_a_failure_names_the_config_and_the_step(owner, method, step, table, tmp
 
 
 def test_a_failed_report_and_a_diverged_run_fail_it_too(table, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("analysis.page.write_report", fail)
+    monkeypatch.setattr("analysis.report.page.write_report", fail)
     cbmcore.register_loss("nan")(lambda model, state, batch: state.sum() * torch.nan)
     arms = [Arm("fine", {"model.name": "cbm"}), Arm("nan", {"model.name": "cbm", "model.extra_loss": "nan"})]
     output = rehearse(arms, table, tmp_path, capsys)

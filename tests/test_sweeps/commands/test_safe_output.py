@@ -12,11 +12,12 @@ import typer
 
 import analysis
 import cbmcore
-from analysis import page, report
+from analysis.report import command as report
+from analysis.report.command import page
 from cbmcore import Predictor, UserError
 from cbmcore.store.folder import Folder
 from sweeps import Arm, Study
-from sweeps.engine.cli import app
+from sweeps.cli.app import app
 
 from support import ROOT, Interrupted, contents, invoke, sweep_here
 
@@ -165,10 +166,10 @@ def test_a_sweep_leaves_someone_elses_status_file_alone(here):
 
 # Each of these writes only to the cache, to a temporary folder, or through `Folder` to a store.
 OWN_GROUND = {
-    "cbmcore/store/output.py", "cbmcore/store/folder.py", "cbmcore/base/cache.py", "cbmcore/base/keyed_rows.py",
-    "cbmcore/data/download.py", "sweeps/engine/cluster.py", "sweeps/engine/ray_backend/shipping.py",
-    "sweeps/engine/commands/dashboards.py", "sweeps/engine/commands/rehearse.py",
-    "cbmcore/data/table/structured.py", "sweeps/engine/serving/page.py",
+    "cbmcore/store/output.py", "cbmcore/store/folder.py", "cbmcore/runtime/cache.py", "cbmcore/runtime/keyed_rows.py",
+    "cbmcore/data/sources/download.py", "sweeps/engine/cluster.py", "sweeps/engine/ray/shipping.py",
+    "sweeps/cli/dashboards.py", "sweeps/cli/rehearse.py",
+    "cbmcore/data/tables/structured.py", "sweeps/serve/page.py",
 }  # fmt: skip
 WRITING = {
     "write_text",

@@ -16,8 +16,8 @@ from playwright.sync_api import expect
 import analysis
 import cbmcore
 from cbmcore import Predictor, UserError
-from sweeps.engine.serving.pile import pile_of
-from sweeps.engine.serving.visit import Visit
+from sweeps.serve.pile import pile_of
+from sweeps.serve.visit import Visit
 
 from support import CBMSWEEP, SAMPLES, blobs, invoke, model_config, photo_table, sweep_here, wait_for
 

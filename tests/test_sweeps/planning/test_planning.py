@@ -21,7 +21,7 @@ from sweeps.engine.planning.job import Request
 from sweeps.engine.planning.options import Options, as_value, assignments
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
-from sweeps.engine.ray_backend import preflight
+from sweeps.engine.ray import preflight
 from sweeps.engine.scheduling.schedule import Schedule
 
 from support import ROOT, cli, invoke, photo_table, sweep_here

@@ -2,7 +2,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from sweeps.engine.ray_backend.autoscaler_log import AutoscalerLog
+from sweeps.engine.ray.autoscaler_log import AutoscalerLog
 
 
 def autoscaler(folder, event):

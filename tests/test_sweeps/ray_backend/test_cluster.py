@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import analysis
-from analysis import report
+from analysis.report import command as report
 from cbmcore.store.folder import Folder
 
 from support import cli, figures_of, undisturbed, wait_for

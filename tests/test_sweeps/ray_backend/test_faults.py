@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import analysis
-from cbmcore.base.errors import ResultsError
+from cbmcore.config.errors import ResultsError
 from cbmcore.store.folder import Folder
 from cbmcore.store.lease import Lease
 from cbmcore.store.reading import read_status

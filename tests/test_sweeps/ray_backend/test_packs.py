@@ -10,10 +10,10 @@ import pytest
 import analysis
 from cbmcore.store.writer import Store
 from sweeps import Arm, LogUniform, Study
-from sweeps.engine import ray_internals
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
+from sweeps.engine.ray import internals
 from sweeps.engine.scheduling.packing import Packer
 from sweeps.engine.scheduling.schedule import Schedule
 
@@ -57,7 +57,7 @@ STUDY = Study(
 
 
 def test_a_killed_pack_resumes_and_one_without_memory_is_split(table, tmp_path, monkeypatch):
-    from cbmcore.training.pack import Pack
+    from cbmcore.training.packs.pack import Pack
 
     monkeypatch.setenv("FAULTS", str(tmp_path))
     monkeypatch.setattr(Pack, "train_epoch", Pack.train_epoch)
@@ -101,7 +101,7 @@ def test_a_killed_pack_resumes_and_one_without_memory_is_split(table, tmp_path, 
 def test_workers_that_wait_for_a_search_to_end_are_kept(seconds, next_asks_for, ended):
     from ray.tune.execution import tune_controller
 
-    with ray_internals.idle_actors_kept(seconds):
+    with internals.idle_actors_kept(seconds):
         idle = tune_controller._ObjectCache(may_keep_one=True)
     assert idle.cache_object("cpu", 1) and idle.cache_object("cpu", 2)
     if next_asks_for:

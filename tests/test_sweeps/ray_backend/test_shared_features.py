@@ -27,7 +27,7 @@ class Node:
 
 with cluster.connected(None):
     import ray
-    from sweeps.engine.ray_backend.shared_features import share_out
+    from sweeps.engine.ray.shared_features import share_out
 
     start = ray.remote(num_cpus=0)(Node).remote
     lost, empty, begun = start({}, True), start({}, False), start({5: "k 5"}, False)

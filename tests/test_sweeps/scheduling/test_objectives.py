@@ -10,7 +10,7 @@ import analysis
 import cbmcore
 from cbmcore import UserError
 from sweeps import Arm, ByPreset, Choice, LogUniform, Study
-from sweeps.engine.commands.summary import summarise
+from sweeps.cli.summary import summarise
 
 from support import invoke, sweep_here
 

@@ -10,9 +10,9 @@ from PIL import Image
 
 import analysis
 import cbmcore
-from analysis import report
-from cbmcore.models.parts.backbones import BackboneConfig
-from cbmcore.models.parts.pipeline import Pipeline
+from analysis.report import command as report
+from cbmcore.models.encoders.backbones import BackboneConfig
+from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.training import features
 from sweeps import Arm, Study
 

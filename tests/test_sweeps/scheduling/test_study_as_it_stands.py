@@ -12,13 +12,13 @@ from PIL import Image
 
 import analysis
 import cbmcore
-from analysis import report
+from analysis.report import command as report
 from cbmcore.evaluation import catalogue
-from cbmcore.evaluation.measurement import Measurement
+from cbmcore.evaluation.part import Measurement
 from cbmcore.models.cbm import Cbm
 from cbmcore.store.folder import Folder
 from cbmcore.store.reading import record_of
-from sweeps.engine.commands.summary import summarise
+from sweeps.cli.summary import summarise
 from sweeps.engine.execution.worker import needs_training
 from sweeps.engine.scheduling.schedule import State
 

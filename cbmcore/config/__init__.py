@@ -1,0 +1,1 @@
+"""Config sections, search ranges, registries, and the errors that users see."""

@@ -1,0 +1,1 @@
+"""Checks that refuse or repair a dataset before it can inflate a score."""

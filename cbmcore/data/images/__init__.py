@@ -1,0 +1,1 @@
+"""Image inputs: decoding each file format, preprocessing, and finding near copies."""

@@ -1,0 +1,1 @@
+"""Reading a user's table, with its description, as a dataset."""

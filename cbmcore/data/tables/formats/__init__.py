@@ -1,0 +1,1 @@
+"""Parsing CSV, TSV, xlsx, Parquet and JSON files into columns of text."""

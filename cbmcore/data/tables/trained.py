@@ -1,0 +1,135 @@
+"""Reading new data as a model's training table was read."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from cbmcore.config.errors import UserError
+from cbmcore.data.dataset import Variable
+from cbmcore.data.tables.assembly import Samples, columns_in, join_class_columns
+from cbmcore.data.tables.description import CONCEPT, FEATURE, Cells, Description
+from cbmcore.data.tables.formats.text_table import either, is_text
+from cbmcore.data.words import fold
+from cbmcore.store.privacy import is_path
+
+_KEPT = {"target", "class_columns", "concepts", "features", "image", "text", "box", "group", "rater", "decimal"}
+_KEPT |= {"intended_use", "population"}
+
+
+def reading_of(description: Description) -> dict[str, Any]:
+    """Return what a model stores of a description: what its columns mean, and nothing of its files."""
+    kept = _KEPT - {"image"} if is_path(description.image) else _KEPT
+    return description.model_dump(mode="json", include=kept, exclude_defaults=True)
+
+
+@dataclass(frozen=True)
+class Trained:
+    """What a trained model knows of its data."""
+
+    reading: dict[str, Any]
+    concepts: tuple[Variable, ...]
+    target: Variable
+    reads: str
+    """`images`, `text` or `features`."""
+    input_names: tuple[str, ...]
+
+    @cached_property
+    def description(self) -> Description:
+        return Description.model_validate({"table": "", "target": self.target.name} | self.reading)
+
+    @property
+    def input_columns(self) -> list[str]:
+        """The names by which a table's inputs may be found, the training table's own first."""
+        stored = self.description
+        if self.reads == "images":
+            return [*columns_in(stored.image or "")[:1], "image", "path", "file_name", "filename"]
+        if self.reads == "text":
+            return [*self.input_names, "text"]
+        names = [*stored.features, *self.input_names]
+        return list(dict.fromkeys([*names, *(FEATURE + name for name in names if not fold(name).startswith(FEATURE))]))
+
+    def adapted(self, given: Description, samples: Samples, root: Path) -> Description:
+        """Fill in what the new data's description leaves unsaid, as far as its table has those columns."""
+        changes: dict[str, Any] = {"target": self._target(given, samples), "concepts": self._concepts(given, samples)}
+        for key in ("group", "rater"):
+            keys = getattr(self.description, key)
+            if getattr(given, key) is None and keys and (samples.find(keys.column) or fold(keys.column) == "none"):
+                changes[key] = keys
+        return self.with_inputs(given, samples, root).model_copy(update=changes)
+
+    def with_inputs(self, given: Description, samples: Samples, root: Path) -> Description:
+        """The same, for the inputs alone."""
+        changes: dict[str, Any] = {}
+        box = self.description.box
+        if given.box is None and box and any(map(samples.find, box.columns)):
+            changes["box"] = box
+        if self.reads == "features":
+            changes["features"] = self._features(given, samples)
+        elif self.reads == "text" and not given.text:
+            changes["text"] = next(filter(None, map(samples.find, self.input_columns)), None)
+        elif self.reads == "images" and not given.image and not given.image_folders:
+            changes["image"] = self._image_pattern(samples, root)
+        if None in changes.values():
+            raise UserError(f"The model reads {self.reads}, and the table has no column {either(self.input_columns)}.")
+        return given.model_copy(update=changes)
+
+    def _features(self, given: Description, samples: Samples) -> dict[str, Cells]:
+        if not self.input_names:
+            return given.features or {name: Cells() for name in samples.table.columns if fold(name).startswith(FEATURE)}
+        features = dict(self.description.features)
+        for name, own in given.features.items():
+            if name in features and own.has_settings:
+                features[name] = own.model_copy(update={"categories": features[name].categories})
+        return features
+
+    def _image_pattern(self, samples: Samples, root: Path) -> str | None:
+        """Take the training table's pattern if it leads to a file, and otherwise a column of whole paths."""
+        candidates = [self.description.image, *(f"{{{name}}}" for name in self.input_columns)]
+        patterns = [pattern for pattern in candidates if pattern and all(map(samples.find, columns_in(pattern)))]
+        for pattern in dict.fromkeys(patterns):
+            column = samples.table.columns[samples.name(columns_in(pattern)[0], "image")]
+            paths = samples.filled_in(pattern, "image", False)[:20].to_pylist() if is_text(column) else []
+            if any((root / path.replace("\\", "/")).is_file() for path in paths):
+                return pattern
+        return patterns[0] if patterns else None
+
+    def _target(self, given: Description, samples: Samples) -> Cells:
+        stored = self.description
+        if stored.class_columns and all(map(samples.find, stored.class_columns)):
+            join_class_columns(samples, stored.class_columns)
+        column = samples.find(given.target.column or "") or samples.find("label") or given.target.column
+        cells = given.target if given.target.has_settings else _also_in_its_own_words(stored.target, self.target)
+        other = "drop" if cells.values is not None and cells.other is None else cells.other  # A class that it lacks.
+        return cells.model_copy(update={"column": column, "kind": self.target.kind, "other": other})
+
+    def cells_of(self, concept: Variable) -> Cells:
+        """Return how the training table's column of a concept was read."""
+        stored = {fold(name): cells for name, cells in (self.description.concepts or {}).items()}
+        cells = _also_in_its_own_words(stored.get(fold(concept.name), Cells()), concept)
+        return cells.model_copy(update={"kind": concept.kind})
+
+    def _concepts(self, given: Description, samples: Samples) -> dict[str, Cells]:
+        """A column with a concept's own name holds that concept, unless the training table said otherwise."""
+        entries = {concept.name: self.cells_of(concept) for concept in self.concepts}
+        for name, cells in (self.description.concepts or {}).items():  # Lists and records hold several concepts.
+            if name not in entries and any(concept.name.startswith(name) for concept in self.concepts):
+                entries[name] = cells
+        own = {fold(name): cells for name, cells in (given.concepts or {}).items()}
+        found = {}
+        for name, cells in entries.items():
+            said = own.get(fold(name), Cells())
+            names = (said.column, CONCEPT + name, cells.column, name)
+            column = next(filter(None, map(samples.find, filter(None, names))), None)
+            if column:
+                chosen = said if said.has_settings else cells
+                found[name] = chosen.model_copy(update={"column": column, "kind": cells.kind})
+        return found
+
+
+def _also_in_its_own_words(cells: Cells, variable: Variable) -> Cells:
+    """New data may already hold the values that the description's `values` map to."""
+    if cells.values is None:
+        return cells
+    own = {"yes": "1", "no": "0"} if variable.kind == "binary" else {v.replace("*", "**"): v for v in variable.values}
+    return cells.model_copy(update={"values": cells.values | {k: v for k, v in own.items() if k not in cells.values}})

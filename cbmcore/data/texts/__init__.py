@@ -1,0 +1,1 @@
+"""Text inputs, and their tokens."""

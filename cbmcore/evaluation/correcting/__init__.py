@@ -1,1 +1,0 @@
-"""Correcting concepts: the policies that choose, and the curves that result."""

@@ -1,0 +1,1 @@
+"""Correction curves: the score after each answer, and when to stop asking."""

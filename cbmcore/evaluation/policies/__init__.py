@@ -1,0 +1,1 @@
+"""Intervention policies, which choose the concept to ask about next."""

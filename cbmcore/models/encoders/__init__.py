@@ -1,0 +1,1 @@
+"""Backbones, which turn images and texts into features."""

@@ -1,0 +1,1 @@
+"""The evidence model, which is our own."""

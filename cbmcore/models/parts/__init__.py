@@ -1,1 +1,0 @@
-"""The pieces that models are built from."""

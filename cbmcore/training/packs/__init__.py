@@ -1,0 +1,1 @@
+"""Training several small runs as one."""

@@ -1,0 +1,1 @@
+"""The `cbmsweep` command: what each subcommand does and prints."""

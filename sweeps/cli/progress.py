@@ -1,0 +1,124 @@
+"""What a sweep prints of its plan and of its progress."""
+
+import time
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
+
+from rich.console import Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+
+from sweeps.engine.display import console, counts_line, say, show_table
+from sweeps.engine.execution.messages import EpochReport, Outcome
+from sweeps.engine.planning.grid import GridPoint, replicate_count
+from sweeps.engine.planning.job import Job
+from sweeps.engine.planning.plan import Plan
+from sweeps.engine.scheduling.eta import estimate_eta
+from sweeps.engine.scheduling.recorder import Recorder, counts_of
+from sweeps.engine.scheduling.rehearsals import Forecast
+from sweeps.engine.scheduling.schedule import Schedule, State
+
+
+def _run_counts(plan: Plan, points: list[GridPoint]) -> tuple[int, int]:
+    """Trials and replicates."""
+    sharing: dict[str, list[GridPoint]] = defaultdict(list)
+    for point in points:
+        sharing[plan.search_id(point)].append(point)
+    trials = sum(first.arm.samples for first, *_ in sharing.values() if first.space)
+    return trials, sum(map(replicate_count, sharing.values()))
+
+
+def show_plan(plan: Plan) -> None:
+    rows = []
+    for arm in plan.arms:
+        if arm.selected:
+            points = [point for point in plan.selected_points if point.arm.name == arm.name]
+            trials, replicates = _run_counts(plan, points)
+            places = len({repr(point.place) for point in points})
+            grid = f"{places} x ({', '.join(points[0].place)})" if points[0].place else ""
+            rows.append((arm.name, trials, replicates, grid, ", ".join(points[0].space)))
+    show_table(["arm", "trials", "replicates", "grid", "searched"], rows)
+    total = sum(_run_counts(plan, plan.selected_points))
+    objectives = " and ".join(objective.label for objective in plan.objectives)
+    say(f"{total} runs in all. Objective, on validation: {objectives}.")
+
+
+class Progress:
+    """A live bar on a terminal. In a log, a line for each run that ends. It also keeps the recorder informed."""
+
+    def __init__(self, schedule: Schedule, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._schedule = schedule
+        self._forecast: Forecast | None = None
+        self._shares: dict[str, float] = {}
+        self._next_drawing = 0.0
+        self._live = Live(console=console, transient=True, refresh_per_second=2)
+
+    def shown(self) -> AbstractContextManager[object]:
+        return self._live if console.is_terminal else nullcontext()
+
+    def _eta(self) -> str:
+        return str(estimate_eta(self._schedule, self._forecast, self._shares)) if self._forecast else "ETA unknown"
+
+    def rehearsed(self, forecast: Forecast) -> None:
+        self._forecast = forecast
+        say(
+            f"Expected time: {_duration(forecast.sweep_seconds)}, for {_duration(forecast.run_seconds)} of runs in "
+            "all. Pruning shortens that, and correction curves and probes add to it."
+        )
+        say(
+            f"Expected storage: {_size(forecast.results_bytes)} of weights and predictions. A run's checkpoint has up "
+            f"to {_size(forecast.checkpoint_bytes)}, and is written every {forecast.checkpoint_seconds:.0f} s at most."
+        )
+
+    def warn(self, text: str) -> None:
+        say(f"Warning: {text}")
+
+    def concerned(self, concerns: tuple[str, ...]) -> None:
+        for concern in concerns:
+            if concern not in self._recorder.concerns:
+                say(concern)
+        self._recorder.concerns = concerns
+        self.changed(None)
+
+    def epoch(self, job: Job, epoch: EpochReport) -> None:
+        self._shares[job.run_id] = epoch.epoch / epoch.epochs
+        self._draw()
+
+    def changed(self, outcome: Outcome | None) -> None:
+        if outcome:
+            self._ended(outcome)
+        self._draw()
+        self._recorder.update(outcome)
+
+    def _ended(self, outcome: Outcome) -> None:
+        schedule = self._schedule
+        run = outcome.run
+        self._shares.pop(run.run_id, None)
+        if outcome.error or not console.is_terminal:
+            objective = "" if run.objectives[0] is None else f"{run.objectives[0]:.4f}"
+            detail = outcome.error.partition("\n")[0] if outcome.error else objective
+            place = f"[{schedule.settled}/{schedule.total}, {self._eta()}]"
+            say(f"{place} {schedule.runs[run.run_id].job.labels.arm} {run.run_id} {outcome.status} {detail}")
+
+    def _draw(self) -> None:
+        if not console.is_terminal or time.monotonic() < self._next_drawing:
+            return
+        self._next_drawing = time.monotonic() + 0.2
+        schedule = self._schedule
+        running = [
+            f"  {job.labels.arm} ({job.labels.role}) {self._shares.get(job.run_id, 0):.0%}"
+            for job in (run.job for run in schedule.runs_in(State.RUNNING) if not run.is_unplaced)
+        ]
+        bar = ProgressBar(schedule.total, schedule.settled, width=50)
+        self._live.update(Group(bar, "", f"{counts_line(counts_of(schedule))}. {self._eta()}", *running[:8]))
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 5400 else f"{seconds / 3600:.1f} hours"
+
+
+def _size(count: float) -> str:
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 0.1):.1f} MB"

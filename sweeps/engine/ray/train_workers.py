@@ -1,0 +1,153 @@
+"""A job on several Ray Train workers, with DDP, seen from its Tune trial as an ordinary job.
+
+Starting the workers takes far longer than a small run, so they stay for the next job of the same Tune actor.
+"""
+
+import secrets
+import tempfile
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+import ray.train
+import ray.train.torch
+from ray.util.queue import Empty, Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from cbmcore.training.parallel import DataParallel, SingleProcess
+from sweeps.engine.execution.failures import death, is_from_lost_peer, message_for, require_gpu
+from sweeps.engine.execution.heartbeat import heartbeat
+from sweeps.engine.execution.messages import IDLE_SECONDS, EpochReport, Message, Paused, Report, Workers
+from sweeps.engine.execution.rehearsal import rehearse
+from sweeps.engine.execution.worker import committed_outcome, needs_training, train_and_commit
+from sweeps.engine.planning.job import RESTARTS, Job, Request
+from sweeps.engine.ray import internals
+
+# The other workers wait in a collective while the first evaluates, which can outlast Ray's default of 30 minutes. A
+# dead worker is found by Ray, and a hanging one by its heartbeat.
+_COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600
+_crews: dict[Request, "_Crew"] = {}
+
+
+def execute_with_train(job: Job, report: Report, tell: Callable[[Workers], None]) -> Message:
+    """Ray Train would restart the workers after any error, also one that must recur. Here only a death does that."""
+    deaths = 0
+    while job.dispatch.is_rehearsal or needs_training(job):  # A worker may have died just after the commit.
+        tell(Workers())
+        if job.dispatch.request not in _crews or _crews[job.dispatch.request].ended.done():
+            _crews[job.dispatch.request] = _Crew(job.dispatch.request)
+        try:
+            message = _crews[job.dispatch.request].carry_out(job, report, tell)
+            if message:
+                return message
+        except ray.train.TrainingFailedError as error:
+            deaths += 1
+            if job.dispatch.is_rehearsal or deaths > RESTARTS:
+                return death(error, job)
+    return committed_outcome(job)
+
+
+class _Crew:
+    """The workers of one `TorchTrainer`. They take one job after another, and end after an error or a short wait."""
+
+    def __init__(self, request: Request) -> None:
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        options = {"num_cpus": 0, "scheduling_strategy": here}
+        self._orders = Queue(actor_options=options)
+        self._messages = Queue(actor_options=options)
+        self.ended: Future[None] = Future()
+        threading.Thread(target=self._fit, args=[request], daemon=True).start()
+
+    def _fit(self, request: Request) -> None:
+        scaling = ray.train.ScalingConfig(
+            num_workers=request.workers, use_gpu=request.gpus > 0, resources_per_worker={"CPU": request.cpus}
+        )
+        try:
+            with tempfile.TemporaryDirectory() as scratch:
+                settings = ray.train.RunConfig(secrets.token_hex(8), scratch, failure_config=ray.train.FailureConfig(0))
+                queues = {"orders": self._orders, "messages": self._messages}
+                ray.train.torch.TorchTrainer(
+                    _worker,
+                    train_loop_config=queues,
+                    torch_config=internals.torch_config(_COLLECTIVE_TIMEOUT_SECONDS),
+                    scaling_config=scaling,
+                    run_config=settings,
+                ).fit()
+            self.ended.set_result(None)
+        except BaseException as error:
+            self.ended.set_exception(error)
+
+    def carry_out(self, job: Job, report: Report, tell: Callable[[Workers], None]) -> Message | None:
+        """Rank 0's epochs go to `report`, and its verdict back. Returns the job's last message, or None if the workers
+        left before they took it."""
+        self._orders.put(job.to_json())
+        problem = None
+        while not self.ended.done() or not self._messages.empty():
+            try:
+                message, is_success = self._messages.get(timeout=0.2)
+            except Empty:
+                continue
+            if is_success:
+                return message
+            if isinstance(message, Workers):
+                tell(message)
+            elif isinstance(message, EpochReport):
+                is_pruned = report(message)
+                if message.rung:
+                    self._orders.put(is_pruned)
+            else:
+                problem = problem or message
+        if problem is None:
+            self.ended.result()
+        return problem
+
+
+def _worker(config: dict[str, Any]) -> None:
+    orders = config["orders"]
+    messages = config["messages"]
+    parallel = DataParallel() if ray.train.get_context().get_world_size() > 1 else SingleProcess()
+    while True:
+        order = None
+        if parallel.rank == 0:
+            with suppress(Empty):
+                order = orders.get(timeout=IDLE_SECONDS)
+        order = parallel.broadcast(order)
+        if order is None:
+            return
+        job = Job.from_json(order)
+        try:
+            ending = _carry_out(job, parallel, orders, messages)
+        except Exception as error:
+            if is_from_lost_peer(error):
+                raise
+            message = message_for(error, job)
+            messages.put((message, False))
+            if isinstance(message, Paused):
+                return
+            raise  # The others may wait for this worker, so Ray Train must end them.
+        if parallel.rank == 0:
+            messages.put((ending, True))
+
+
+def _carry_out(job: Job, parallel: SingleProcess, orders: Queue, messages: Queue) -> Message | None:
+    """None once a run is committed."""
+
+    def ask_the_driver(epoch: EpochReport) -> bool:
+        messages.put((epoch, False))
+        return epoch.rung is not None and orders.get()
+
+    def report(epoch: EpochReport) -> bool:
+        return parallel.broadcast(parallel.rank == 0 and ask_the_driver(epoch))
+
+    require_gpu(job)
+    if parallel.rank == 0:
+        messages.put((Workers(ray.util.get_current_placement_group().id.hex()), False))
+    with heartbeat(job):  # When one worker hangs, the others soon wait for it, and all fall silent.
+        if job.dispatch.is_rehearsal:
+            found = rehearse(job)
+            parallel.wait_for_all()
+            return found
+        train_and_commit(job, report, parallel)
+        return committed_outcome(job) if parallel.rank == 0 else None

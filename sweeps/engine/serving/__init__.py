@@ -1,1 +1,0 @@
-"""The correction page: `cbmsweep serve`."""
