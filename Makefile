@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 demo: .venv/ready
 	$(BIN)/cbmsweep run demo --preset quick
-	$(BIN)/python -m analysis.report results/demo
+	$(BIN)/cbmsweep report results/demo
 
 # The pages that are written from the code are checked in, so the site needs neither torch nor Ray.
 docs: | $(BIN)/python

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.study import StudyDescription
 from sweeps.engine.planning.study_files import origin_of
-from sweeps.engine.process_state import process_state_kept
+from sweeps.engine.process_state import process_state_kept, use_our_analysis
 
 if TYPE_CHECKING:
     from analysis import Results
@@ -63,6 +63,7 @@ class Study(StudyDescription):
             ['done', 'done']
         """
         checked = Options.from_keywords(options)
+        use_our_analysis()
         with process_state_kept():
             from analysis.results import Results
             from sweeps.cli.run import sweep

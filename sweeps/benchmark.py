@@ -12,13 +12,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from cbmcore.config.about import BENCHMARK_NOISE
 from sweeps import Arm, ByPreset, LogUniform, Study, Uniform
 from sweeps.protocols import AS_PUBLISHED, CLIP, LIGHT_BASELINES, PROXIMAL, TINY_BASELINES, Keys
 
 PROTOCOL = "benchmark 2"
 """Raise it with any change here that could move a result. Results of different protocols are never mixed."""
 
-NOISE = 0.1
 _CUB = {"data.name": "cub", "data.votes": "koh"}
 _CUB_50 = _CUB | {"data.max_classes": 50, "backbone.name": "hf:facebook/dinov2-small", "train.epochs": 36}
 _CUB_TUNED = _CUB | {"backbone.name": "resnet18.a1_in1k", "train.epochs": 100, "train.augment": "crop"}
@@ -111,7 +111,7 @@ def _arm(task: str, keys: Keys, name: str, config: Mapping[str, Any]) -> Arm:
     return Arm(
         f"{name} on {task}",
         config,
-        grid={"data.test_noise": [NOISE]} if keys["data.name"] != "cebab" and not reads_phrases else {},
+        grid={"data.test_noise": [BENCHMARK_NOISE]} if keys["data.name"] != "cebab" and not reads_phrases else {},
         search={key: span for key, span in ranges.items() if key in _RATE or key not in config},
         own_search=True,
         needs=("model.phrases", "model.similarities") if reads_phrases and task not in _PHRASES else (),

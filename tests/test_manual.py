@@ -32,7 +32,7 @@ BLOCK = re.compile(r'(<!-- not run: .* -->\n)?^```(\w*)(?: title="(.*)")?\n((?s:
 
 def sweep_at_smoke(file, options, sweep=run.sweep):
     """The runs are trained in this process. The real command then finds them done, and so needs no Ray."""
-    options = replace(options, preset="smoke")
+    options = options.changed(preset="smoke")
     if not options.dry_run:
         flags = {name: value for name, value in vars(options).items() if name not in ("out", "preset")}
         sweep_here(replace(file, from_python=False), options.out or f"results/{file.name}", **flags)

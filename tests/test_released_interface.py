@@ -45,6 +45,6 @@ def test_runs_and_searches_keep_their_ids(name, ids, table):
     objective = "score" if name in ("demo", "custom") else study.study.objective
     study = replace(study, study=replace(study.study, base=base, arms=arms, objective=objective))
     plan = Plan(study, "smoke", Options(data=table if name == "custom" else None), "")
-    now = [plan.search_id(v) if v.space else plan.job(v, {}, 0).run_id for v in plan.points]
+    now = [plan.search_id(v) if v.space else plan.jobs.make(v, {}, 0).run_id for v in plan.points]
     changed = [point.arm.name for point, new, old in zip(plan.points, now, ids, strict=True) if new != old]
     assert changed == [arm.name for arm in arms if arm.name == "hard"]  # The changelog has it trained again.

@@ -39,8 +39,6 @@ AXES = {
     "corrected_bypass": Axis("Bypass, corrected", higher_is_better=False),
     "seconds": Axis("Training (s)", higher_is_better=False, scale=1),
 }
-NOISE = 0.1
-"""The share of each test image's pixels that the protocol turns black or white."""
 NEVER = 1e6
 """The questions of a run whose errors never halve."""
 REFERENCES = {"majority": "The commonest class", "probe": "A linear probe", "concepts": "The true concepts"}
@@ -207,7 +205,7 @@ def _setting(record: StudyRecord, clean: Placed, noisy: Placed | None) -> Settin
     ]
     sampler = flags["sampler"] + ("" if flags["prune"] else ", without pruning")
     objective = ",".join(record.objectives) if clean.variant.no_concepts else row["objective_name"]
-    noise = noisy.variant.config["data.test_noise"] if noisy else NOISE
+    noise = noisy.variant.config["data.test_noise"] if noisy else BENCHMARK_NOISE
     return Setting(
         protocol=record.protocol,
         preset=row["preset"],

@@ -1,4 +1,4 @@
-"""`python -m analysis.report [DIR ...] [--out DIR] [--all-runs] [--every-config] [--samples] [--overwrite]`"""
+"""The command `cbmsweep report`, which is also `python -m analysis.report`."""
 
 import argparse
 import io
@@ -6,9 +6,9 @@ import sys
 from functools import partial
 
 
-def parser() -> argparse.ArgumentParser:
+def parser(program: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "python -m analysis.report",
+        program,
         description="Write the report of one or more sweeps.",
         formatter_class=partial(argparse.HelpFormatter, width=100),
     )
@@ -35,8 +35,8 @@ def parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main(arguments: list[str] | None = None) -> int:
-    asked = parser().parse_args(arguments)
+def main(arguments: list[str] | None = None, program: str = "python -m analysis.report") -> int:
+    asked = parser(program).parse_args(arguments)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may have letters that the output's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
 

@@ -82,7 +82,7 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
         "presets": sorted(set(runs.preset)),
         "notes": json.loads(c.first["data_notes"]),
         "counts": {status: int(statuses.get(status, 0)) for status in ("done", "pruned", "diverged", "failed")},
-        "missing": sum(c.results.left.get(c.study, {}).values()),
+        "missing": sum(c.results.pending.get(c.study, {}).values()),
         "problems": [
             (r.arm, r.run_id, r.status, r.error.partition("\n")[0]) for r in runs[runs.error.notna()].itertuples()
         ],

@@ -76,7 +76,7 @@ def sections(results: StoredResults) -> list[Section]:
     """Comparisons share a section if they are one study's, on one dataset, and differ in their `data.*` keys."""
     groups: dict[object, list[Comparison]] = defaultdict(list)
     for c in comparisons(results):
-        is_planned = (c.runs.standing != Standing.LEFT).any()
+        is_planned = (c.runs.standing != Standing.RETIRED).any()
         groups[(c.study, c.dataset, str(c.first["data_path"]), c.is_classification) if is_planned else c].append(c)
     order = planned_order(results)
 

@@ -66,7 +66,7 @@ class Values:
 
     def _collect_specs(self) -> dict[str, MetricSpec]:
         """Where runs disagree on a metric, those in the study decide, and of those the latest."""
-        runs = self.runs.assign(counts=self.runs.standing != Standing.LEFT).sort_values(["counts", "finished"])
+        runs = self.runs.assign(counts=self.runs.standing != Standing.RETIRED).sort_values(["counts", "finished"])
         specs: dict[str, MetricSpec] = {}
         for run in runs.drop_duplicates(["metric_specs", "evaluated"], keep="last").itertuples():
             parts = _keys(run.evaluated)
@@ -78,7 +78,7 @@ class Values:
     def _parts_that_count(self) -> dict[str, set[str]]:
         """By run. Values of one part that were computed in different ways never share a cell."""
         keys = {run_id: _keys(text) for run_id, text in zip(self.runs.run_id, self.runs.evaluated, strict=True)}
-        in_study = set(self.runs.run_id[self.runs.standing != Standing.LEFT])
+        in_study = set(self.runs.run_id[self.runs.standing != Standing.RETIRED])
         counted = {run_id: set(keys[run_id]) for variant in self.variants for run_id in variant.run_ids}
         for variant in self.variants:
             for part in sorted(set().union(*(keys[run_id] for run_id in variant.run_ids))):
@@ -112,7 +112,7 @@ class Values:
     @cached_property
     def absent_arms(self) -> list[str]:
         """Arms that were planned or tried, and have no finished replicate."""
-        planned = {arm for arm, left in self.results.left.get(self.study, {}).items() if left}
+        planned = {arm for arm, count in self.results.pending.get(self.study, {}).items() if count}
         elsewhere = self.results.runs.query("study == @self.study and status == 'done' and role == 'replicate'").arm
         return sorted({*self.runs.arm, *(planned - set(elsewhere))} - {variant.arm for variant in self.variants})
 

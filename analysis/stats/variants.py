@@ -12,7 +12,7 @@ import pandas as pd
 from analysis.stats.models import MODEL_COLOURS
 from cbmcore.store.standing import Standing
 
-_MARKS = {Standing.OUTDATED: " [outdated training]", Standing.LEFT: " [left the study]"}
+_MARKS = {Standing.OUTDATED: " [outdated training]", Standing.RETIRED: " [left the study]"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,7 +106,7 @@ def variants_of(replicates: pd.DataFrame) -> list[Variant]:
     # A config that is still in the study isn't marked just because some of its seeds have left.
     alike: dict[tuple[str, str], list[Variant]] = defaultdict(list)
     for rows in groups.values():
-        first = min(rows, key=lambda row: row["standing"] == Standing.LEFT)
+        first = min(rows, key=lambda row: row["standing"] == Standing.RETIRED)
         mark = _MARKS.get(first["standing"], "")
         alike[first["arm"], mark].append(Variant("", first, tuple(row["run_id"] for row in rows)))
 

@@ -28,3 +28,6 @@ BRANSON = "Branson et al. (2010), Visual Recognition with Humans in the Loop"
 KOH = "Koh et al. (2020), Concept Bottleneck Models"
 MATRYOSHKA = "Chen et al., Matryoshka Concept Bottleneck Models"
 MINIMAL = "Almudévar et al., There Was Never a Bottleneck in Concept Bottleneck Models (the Minimal CBM)"
+
+BENCHMARK_NOISE = 0.1
+"""The share of each test image's pixels that the benchmark turns black or white. The leaderboard reports on it."""

@@ -210,9 +210,9 @@ OF_PARTS = {
         prediction of another sample with the same true concepts. `corrected_bypass` is the same with every concept
         corrected. It reads only predictions, so it sees side channels too, and doesn't grow with a code's width.
 
-        Where concepts are badly predicted or partly unknown, even a pure model is above 0, so set `hard` beside it. That
-        model can't bypass its concepts, so its score shows the metric's noise. Where the concepts determine the class, it is near 0 for every model. It is n/a unless 30 samples
-        share their concepts with another.""",
+        Where concepts are badly predicted or partly unknown, even a pure model is above 0, so set `hard` beside it.
+        That model can't bypass its concepts, so its score shows the metric's noise. Where the concepts determine the
+        class, it is near 0 for every model. It is n/a unless 30 samples share their concepts with another.""",
         r"\mathrm{bypass} = P(\hat y_i = y_i) - P(\hat y_j = y_i), \quad j \ne i, \; c_j = c_i",
     ),
     "nis": About(

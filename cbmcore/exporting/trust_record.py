@@ -15,7 +15,7 @@ from cbmcore.training.config import within
 _PEOPLE = {
     AnswerSource.RECORDED: "the recorded answers",
     AnswerSource.RATES: "the data's answer rates",
-    AnswerSource.CLASS_TABLE: "a cautious guess at how people answer, since the data has only a row of concepts a class",
+    AnswerSource.CLASS_TABLE: "a cautious guess at how people answer, since the data has one row of concepts a class",
     AnswerSource.LABELS: "the labels, which are one person's answers",
 }
 

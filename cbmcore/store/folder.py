@@ -70,7 +70,7 @@ class Folder:
         return f"{self.root.rstrip('/')}/{name}"
 
     def _patiently(self, name: str, read: Callable[[str], T]) -> T:
-        """A network may fail for a moment, and that must never be taken for a damaged file."""
+        """Read with retries, so that a passing network fault is never taken for a damaged file."""
         for seconds in (*_SECONDS_BEFORE_RETRIES, 0):
             try:
                 return read(self._path(name))
@@ -92,12 +92,12 @@ class Folder:
         return Folder(f"{path.rstrip('/')}/{name}{mark}{query}")
 
     def listing(self, folder: str) -> list[fs.FileInfo]:
-        """What a subfolder holds, less hidden files."""
+        """List a subfolder's files and folders, without hidden ones."""
         found = self._patiently(folder, lambda path: self.files.get_file_info(fs.FileSelector(path, True)))
         return [info for info in found if not info.base_name.startswith(".")]
 
     def stores(self) -> list["Folder"]:
-        """This folder if it holds runs, and otherwise the folders in it that do."""
+        """Return this folder if it holds runs, and otherwise the folders in it that do."""
         if self.is_local and not Path(self.root).is_dir():
             return []
         if self.run_ids():
@@ -123,7 +123,7 @@ class Folder:
         return self._patiently(name, whole)
 
     def read_table(self, table: str, stem: str) -> pa.Table:
-        """A Parquet file as it is stored, in whatever format version."""
+        """Read a Parquet file as it is stored, in whatever format version."""
         name = table_file(table, stem)
         data = self.read(name)
         try:

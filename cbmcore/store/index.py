@@ -79,7 +79,7 @@ class Index:
         return entry
 
     def save(self) -> None:
-        """A store that can't be written does without."""
+        """Write the index if it has changed. A store that can't be written does without."""
         if not self._has_changed:
             return
         entries = list(self._entries.values())

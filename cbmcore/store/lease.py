@@ -29,7 +29,7 @@ _STALE_SECONDS = 60
 
 
 def work_folder(store: Folder) -> Path:
-    """Where the files go that need a real disk: the lock, Optuna's journal and TensorBoard's events."""
+    """Return the folder for the files that need a real disk: the lock, Optuna's journal and TensorBoard's events."""
     if store.is_local:
         return Path(store.root)
     return cache_root() / "stores" / hashlib.sha256(str(store).encode()).hexdigest()[:16]
@@ -166,7 +166,7 @@ class Lease:
             lock.release()
 
     def _refuse_others_files(self) -> None:
-        """A folder without our status file or a run of ours is someone else's, and so are these files in it."""
+        """Refuse to replace a status file or a journal in a folder that shows no sign of being ours."""
         store = self._store
         if self._overwrite or read_status(store) or any(_is_our_run(store, name) for name in store.run_ids()):
             return

@@ -21,7 +21,7 @@ from cbmcore.store.results import RunFiles, StoredResults, as_frame, compact
 from cbmcore.store.rows import Row
 from cbmcore.store.runs import StoredRun, decode_keys, encode_keys, tables_of
 from cbmcore.store.schema import LARGE_TABLES, TABLES
-from cbmcore.store.standing import Roster, retired_notice
+from cbmcore.store.standing import StudyEntries, retired_notice
 
 SMALL_TABLES = [name for name in TABLES if name != "runs" and name not in LARGE_TABLES]
 _RUNS_AT_ONCE = 50
@@ -73,7 +73,7 @@ class Reader:
 
     def add(self, folder: Folder) -> None:
         records = self._read_records(folder)
-        roster = Roster(records)
+        entries_by_run = StudyEntries(records)
         statuses = dict.fromkeys(folder.run_ids(), "done")
         ids = [run_id for run_id in statuses if self._only is None or run_id in self._only]
         retired = 0
@@ -84,7 +84,7 @@ class Reader:
                 chunk = ids[start : start + _RUNS_AT_ONCE]
                 runs = []
                 for run_id, run in zip(
-                    chunk, pool.map(partial(self._read_run, folder, roster, index), chunk), strict=True
+                    chunk, pool.map(partial(self._read_run, folder, entries_by_run, index), chunk), strict=True
                 ):
                     if isinstance(run, str):
                         self.problems.append(run)
@@ -92,13 +92,13 @@ class Reader:
                     elif run.uses:
                         runs.append(run)
                     else:
-                        retired += roster.is_retired(run.row["run_id"])
+                        retired += entries_by_run.is_retired(run.row["run_id"])
                 self._keep(runs)
 
         for record in records:
             self._records[record.name] = record
             self._pending[record.name] = record.pending_by_arm(statuses)
-        self.notices += roster.notices.texts(statuses, self._study)
+        self.notices += entries_by_run.notices.texts(statuses, self._study)
         for record in pending_records(folder):
             self.notices.append(f"{record.name}: its latest sweep has no result yet, so the earlier runs are shown.")
         if retired:
@@ -121,10 +121,10 @@ class Reader:
                 self.problems.append(str(error))
         return records + unwritten_records(folder)
 
-    def _read_run(self, folder: Folder, roster: Roster, index: Index, run_id: str) -> _ReadRun | str:
+    def _read_run(self, folder: Folder, entries_by_run: StudyEntries, index: Index, run_id: str) -> _ReadRun | str:
         try:
             _, row, metrics = index.read(run_id)
-            uses = [use for use in roster.uses(row, self._all_runs) if self._study in (None, use["study"])]
+            uses = [use for use in entries_by_run.uses(row, self._all_runs) if self._study in (None, use["study"])]
             stored = StoredRun.of(row)
             shown = {part for use in uses for part in json.loads(use["evaluated"] or "{}")}
             files = RunFiles(folder, stored, tables_of(row), stored.parts.keys() - shown)
@@ -139,7 +139,7 @@ class Reader:
             return f"{error} That run is left out."
 
     def _keep(self, runs: list[_ReadRun]) -> None:
-        """The same run in two folders counts once: the first that is done."""
+        """Add some runs. A run that is in two folders counts once, from the first in which it is done."""
         fresh = []
         for run in runs:
             run_id = run.row["run_id"]
@@ -168,7 +168,7 @@ class Reader:
             runs=_runs_frame(list(self.rows.values())),
             **{name: as_frame(name, self._pieces[name]) for name in SMALL_TABLES},
             problems=self.problems,
-            left=self._pending,
+            pending=self._pending,
             code=code,
             notices=self.notices,
             records=self._records,
@@ -177,7 +177,7 @@ class Reader:
 
 
 def _limited_to(use: Row, files: RunFiles) -> Row:
-    """A use of a run whose values were read from another folder. It may show only the parts that are the same there."""
+    """Limit a use of a run, whose values were read from another folder, to the parts that are the same there."""
     keys = decode_keys(use["evaluated"] or "{}")
     same = [part for part in files.stored.current_parts(keys) if part not in files.hidden_parts]
     return use | {"evaluated": encode_keys({part: keys[part] for part in same})}
@@ -194,7 +194,7 @@ def _runs_frame(rows: list[Row]) -> pd.DataFrame:
 
 
 def _config_column(values: list[object]) -> pa.Array:
-    """Two models may give one key different types."""
+    """Build the column of one config key. It is text if two models give that key different types."""
     try:
         return pa.array(values, pa.float64() if all(value is None for value in values) else None)
     except (pa.ArrowInvalid, pa.ArrowTypeError):

@@ -53,7 +53,7 @@ def read_record(folder: Folder, stem: str, place: str = PLAN) -> StudyRecord:
 
 
 def pending_records(folder: Folder) -> list[StudyRecord]:
-    """Those of sweeps that would take runs out of their study, and have no result yet."""
+    """Return the records of sweeps that would take runs out of their study, and have no result yet."""
     return [read_record(folder, stem, PENDING) for stem in folder.run_ids(PENDING)]
 
 

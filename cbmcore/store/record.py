@@ -93,7 +93,7 @@ class SearchRange(NamedTuple):
     is_log: bool = False
 
     def position(self, value: float) -> float:
-        """From 0 to 1."""
+        """Return where a value lies in the range, from 0 to 1."""
         scale = math.log if self.is_log else float
         return (scale(value) - scale(self.low)) / (scale(self.high) - scale(self.low))
 
@@ -182,13 +182,13 @@ def write_record(folder: Folder, record: StudyRecord, place: str = PLAN) -> None
 
 
 def record_stem(study: str) -> str:
-    """The name of a study's file. Readers of a folder of Parquet files skip those that start with `.` or `_`."""
+    """Return the name of a study's file. It can't start with `.` or `_`, since Parquet readers skip such files."""
     stem = quote(study, safe="")
     return f"%{ord(stem[0]):02X}{stem[1:]}" if stem[0] in "._" else stem
 
 
 def decode_record(study: dict[str, Any], rows: list[Row]) -> StudyRecord:
-    """From a file's metadata and rows."""
+    """Build a record from its file's metadata and rows."""
     for arm in study["arms"].values():
         arm["ranges"] = {key: SearchRange(*ends) for key, ends in arm["ranges"].items()}
     study["arms"] = {name: ArmRecord(**arm) for name, arm in study["arms"].items()}

@@ -47,7 +47,7 @@ class PartKey:
     """For two classes, a key of what the decision rule is set for."""
 
     def agrees_with(self, other: "PartKey") -> bool:
-        """Names count only where both keys have them."""
+        """Whether two keys are equal. Their names are compared only if both have them."""
         if self.names and other.names:
             return self == other
         return replace(self, names="") == replace(other, names="")
@@ -90,7 +90,7 @@ class StoredRun:
     training_version: int = 1
     parts: dict[str, PartState] = field(default_factory=dict)
     metric_specs: str = "[]"
-    is_blameless: bool = False
+    is_infrastructure_failure: bool = False
     """Whether it failed for a reason that isn't known to lie in its config."""
     seconds: float | None = None
 
@@ -110,7 +110,7 @@ class StoredRun:
             training_version=row["training_version"],
             parts={name: PartState(key, name in validated, name in scored) for name, key in keys.items()},
             metric_specs=row.get("metric_specs") or "[]",
-            is_blameless=row.get("blame") == "other",
+            is_infrastructure_failure=row.get("blame") == "other",
             seconds=row.get("seconds"),
         )
 
@@ -119,7 +119,7 @@ class StoredRun:
         return decode_specs(self.metric_specs)
 
     def current_parts(self, keys: Mapping[str, PartKey]) -> list[str]:
-        """Of the parts that a study wants with these keys, those that are stored with the same."""
+        """Return the wanted parts that are stored with the same key."""
         return [name for name, key in keys.items() if name in self.parts and self.parts[name].key.agrees_with(key)]
 
     def metrics_of(self, parts: Collection[str]) -> list[str]:
@@ -134,12 +134,21 @@ def part_columns(parts: Mapping[str, PartState]) -> Row:
     }
 
 
+def encode_levels(levels: Iterable[int]) -> str:
+    """Write levels as a row stores them, such as `8-16-32`."""
+    return "-".join(map(str, levels))
+
+
+def decode_levels(text: str) -> tuple[int, ...]:
+    return tuple(map(int, text.split("-")))
+
+
 def tables_of(row: Row) -> list[str]:
     return json.loads(row.get("tables") or "[]")
 
 
 def policy_part(label: str) -> str:
-    """The part that stores a curve. The lookup table's is stored with the prefix policy's."""
+    """Return the name of the part that stores a curve. The lookup table's is stored with the prefix policy's."""
     return f"policy:{'prefix' if label == 'ceiling' else label}"
 
 

@@ -109,4 +109,6 @@ def comparator_metric(column: str, metric: str) -> str:
 
 
 def comparators_in(metrics: Iterable[str]) -> list[str]:
-    return [found[1] for metric in metrics if (found := re.fullmatch(r"comparator\[(.*)\]_auroc", metric))]
+    """Return the columns that `comparator_metric` has named among these metrics."""
+    matches = (re.fullmatch(r"comparator\[(.*)\]_auroc", metric) for metric in metrics)
+    return [match[1] for match in matches if match]

@@ -17,12 +17,12 @@ class Standing(StrEnum):
     """In its study as that now stands."""
     OUTDATED = "outdated"
     """In its study, but trained by a version of cbmsweep that has since been corrected."""
-    LEFT = "left"
+    RETIRED = "left"
     """No longer in its study."""
 
 
-class Roster:
-    """A store's records, by run."""
+class StudyEntries:
+    """The entries of all of a store's studies, by run."""
 
     def __init__(self, records: list[StudyRecord]) -> None:
         self._entries: dict[str, list[Entry]] = defaultdict(list)
@@ -41,7 +41,7 @@ class Roster:
         common = row | {"score_levels": None}
         rows = [common | self._columns_for(entry, stored) for entry in entries]
         if all_runs and all(entry.labels.study != row["study"] for entry in entries):
-            rows.append(common | {"standing": Standing.LEFT.value})
+            rows.append(common | {"standing": Standing.RETIRED.value})
         return rows
 
     def _columns_for(self, entry: Entry, stored: StoredRun) -> Row:

@@ -14,7 +14,7 @@ from typing import Any
 from cbmcore.store.privacy import private
 from cbmcore.store.record import ArmRecord, Entry, Labels, StudyRecord
 from cbmcore.store.rows import Row
-from cbmcore.store.runs import PartKey, StoredRun, decode_keys, encode_keys
+from cbmcore.store.runs import PartKey, StoredRun, decode_keys, decode_levels, encode_keys
 from cbmcore.store.selection import Objective, front
 from cbmcore.store.specs import MetricSpec, Policy, Specs, decode_specs, encode_specs
 
@@ -32,7 +32,7 @@ def built_in_specs() -> Specs:
 
 
 def is_of_version_1(row: Row) -> bool:
-    """Version 2 could rewrite such a row under its own number, without the columns that only training fills."""
+    """Whether a row was trained by version 1. Version 2 could rewrite such a row under its own number."""
     return row.get("training_version") is None
 
 
@@ -58,7 +58,7 @@ def _is_on_drawn_data(row: Row) -> bool:
 
 
 def upgraded_record(study: dict[str, Any], rows: list[Row], version: int) -> tuple[dict[str, Any], list[Row]]:
-    """A record's metadata and rows."""
+    """Bring a record's metadata and rows to the latest format."""
     if version >= 3:
         return study, rows
     presets = {row["arm"]: row["preset"] for row in rows}
@@ -75,7 +75,7 @@ def upgraded_record(study: dict[str, Any], rows: list[Row], version: int) -> tup
 
 
 def _typed_keys(text: str) -> str:
-    """From sentences such as `version 2, 3 repeats`."""
+    """Convert part keys from version 2's sentences, such as `version 2, 3 repeats`."""
 
     def typed(sentence: str) -> PartKey:
         pattern = r"(?:version (\d+)(?:, )?)?(.*?)(?:(?:, )?\b(\d+) repeats)?(?:(?:, )?costs (\w+))?"
@@ -86,7 +86,7 @@ def _typed_keys(text: str) -> str:
 
 
 def _marked_notes(text: str) -> str:
-    """Version 3 marks where a note names the user's files or rows."""
+    """Mark where a note names the user's files or rows, as version 3 does."""
     names = r"(?<=no image and were left out: ).*(?=\.$)|(?<=no match in ).*(?=, and were dropped)"
     names += r"|(?<=sheets of ).*(?= was read)|(?<=first column of ).*(?= only numbers)|(?<=lines of ).*(?=\.$)"
     names += r"|(?<=The joined one is ).*(?=\.$)|(?<=in the table, and were left out: ).*(?=\.$)"
@@ -111,7 +111,7 @@ def _described_metrics(row: Row, metrics: Iterable[str]) -> Row:
 
 
 def _training_version(row: Row) -> int:
-    """0, which is outdated, if sharing batch statistics between GPUs may have removed its backbone's activations."""
+    """Return 0, which is outdated, if sharing batch statistics between GPUs may have removed the activations."""
     on_several_gpus = (row.get("workers") or 0) > 1 and not row["hardware"].endswith(" CPU")
     if on_several_gpus and not row["backbone.frozen"] and not row["backbone.name"].startswith(_WITH_PLAIN_NORM_LAYERS):
         return 0
@@ -178,7 +178,7 @@ def _beaten_configs(search: list[Row]) -> set[str]:
 
 def _entry(row: Row, search: list[Row]) -> Entry:
     always = dict.fromkeys(("levels", "imbalance", "predictions"), PartKey()) if row["role"] == "replicate" else {}
-    shared_levels = set.intersection(*({int(level) for level in other["levels"].split("-")} for other in search))
+    shared_levels = set.intersection(*(set(decode_levels(other["levels"])) for other in search))
     entry = Entry(
         run_id=row["run_id"],
         labels=Labels(**{name: row.get(name) for name in Labels.__dataclass_fields__}),  # type: ignore[arg-type]

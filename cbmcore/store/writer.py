@@ -39,7 +39,7 @@ class Store(Folder):
         return self._usable(read_row(self, run_id)) if self.has_run(run_id) else None
 
     def stored_runs(self) -> tuple[dict[str, StoredRun], dict[str, str]]:
-        """The committed runs whose files all open, and the problem of each other one."""
+        """Return the committed runs whose files all open, and the problem of each other run."""
 
         def check(run_id: str) -> StoredRun | str:
             try:
@@ -58,7 +58,9 @@ class Store(Folder):
         return runs, {run_id: problem for run_id, problem in checked.items() if isinstance(problem, str)}
 
     def _usable(self, row: Row) -> Row:
-        """The row, less the parts whose large tables are missing or cut short. Those come back from the weights."""
+        """Return the row without the parts whose large tables are missing or cut short, so that they are computed
+        again.
+        """
         large = [table for table in tables_of(row) if table in LARGE_TABLES]
         return _without_tables(row, [table for table in large if not self.is_complete(table, row["run_id"])])
 
@@ -150,6 +152,6 @@ def _joined(run_id: str, rows: Iterable[Rows]) -> dict[str, pa.Table]:
 
 
 def _without_metrics(rows: pa.Table, new: pa.Table) -> pa.Table:
-    """A user's metric takes the place of a built-in one of its name."""
+    """Drop the rows of metrics that are being replaced, as a built-in metric is by a user's of its name."""
     names = set(new["metric"].to_pylist())
     return rows.filter(pa.array([name not in names for name in rows["metric"].to_pylist()], pa.bool_()))

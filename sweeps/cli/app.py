@@ -5,21 +5,29 @@ import inspect
 import io
 import sys
 from collections.abc import Callable
-from dataclasses import fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
 import typer
+from pydantic.fields import FieldInfo
 from typer import Argument, Option
 
 from cbmcore.config.errors import UserError
 from cbmcore.config.ranges import Value
-from sweeps.engine.planning.options import FLAGS, Options, as_value, assignments, keyword_of
+from sweeps.engine.planning.options import Options, as_value, assignments, keyword_of
 from sweeps.engine.planning.study_files import find_study, shipped_studies
+from sweeps.engine.process_state import use_our_analysis
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+_METAVARS = {
+    "data": "PATH",
+    "pinned": "KEY=VALUE",
+    "grid": "KEY=A,B,C",
+    "run_timeout": "SECONDS",
+    "node_timeout": "SECONDS",
+}
 Split = StrEnum("Split", ["train", "all"])
 Trust = StrEnum("Trust", ["weighed", "full"])
 
@@ -79,19 +87,25 @@ def _root(
     """Sweeps of concept bottleneck models, on a laptop or a Ray cluster."""
 
 
+def _flag(name: str, info: FieldInfo) -> inspect.Parameter:
+    """Describe one option as typer reads it. Typer only parses the text, and `Options` checks it."""
+    keyword = keyword_of(name)
+    kind: Any = info.annotation
+    default = info.default
+    if name == "data" or get_origin(kind) in (dict, tuple):
+        kind = list[str] | None
+        default = None
+    elif kind not in (bool, int, float, int | None, float | None):
+        kind = str | None
+    names = [] if default is True else [f"--{keyword.replace('_', '-')}"]  # Typer then adds a --no- form.
+    annotation = Annotated[kind, Option(*names, help=info.description, metavar=_METAVARS.get(name))]
+    return inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
 def _with_the_flags_of_options(command: Callable[..., None]) -> Callable[..., None]:
     """Give a command a flag for each field of `Options`, in place of its `**flags`."""
     parameters = [inspect.signature(command).parameters["study"]]
-    for info in (info for info in fields(Options) if info.name in FLAGS):
-        flag = FLAGS[info.name]
-        keyword = keyword_of(info.name)
-        names = [] if info.default is True else [f"--{keyword.replace('_', '-')}"]
-        is_list = info.name == "data" or get_origin(info.type) in (dict, tuple)
-        kind: Any = Annotated[
-            list[str] | None if is_list else info.type, Option(*names, help=flag.help, metavar=flag.metavar)
-        ]
-        default = None if is_list else info.default
-        parameters.append(inspect.Parameter(keyword, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind))
+    parameters += [_flag(name, info) for name, info in Options.model_fields.items() if name != "callbacks"]
     command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return command
@@ -119,6 +133,14 @@ def run(
     raise typer.Exit(exit_status)
 
 
+@app.command(add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def report(context: typer.Context) -> None:
+    """Write the report of one or more sweeps."""
+    from analysis.report.command import main as write_report
+
+    raise typer.Exit(write_report(context.args, "cbmsweep report"))
+
+
 @app.command("list")
 def list_studies() -> None:
     """Show each built-in study, and the tables and plots that it gives."""
@@ -128,7 +150,7 @@ def list_studies() -> None:
 
 @app.command()
 def status(results: Results) -> None:
-    """Show how many runs are done, running, failed and left."""
+    """Show how many runs are done, running, failed and waiting."""
     from sweeps.cli.status import show_status
 
     show_status(results)
@@ -242,21 +264,13 @@ def export(
     overwrite: Overwrite = False,
 ) -> None:
     """Cut a run to a concept budget and write it as safetensors and JSON."""
+    from cbmcore.exporting.exporter import TrustMode
     from sweeps.cli.export import export_run
 
     if study:
         find_study(study)
-    export_run(
-        results,
-        run_id,
-        budget,
-        target_accuracy,
-        out,
-        overwrite,
-        onnx,
-        "full" if trust == Trust.full else "weighed",
-        answers,
-    )
+    mode: TrustMode = "full" if trust == Trust.full else "weighed"
+    export_run(results, run_id, budget, target_accuracy, out, overwrite, onnx, mode, answers)
 
 
 @app.command()
@@ -344,6 +358,7 @@ def serve(
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # Users' names may have letters that the output's encoding lacks.
         sys.stdout.reconfigure(errors="backslashreplace")
+    use_our_analysis()
     try:
         app(arguments, prog_name="cbmsweep")
     except (UserError, OSError) as error:

@@ -24,7 +24,7 @@ _MLFLOW_DEFAULTS = {
 
 
 def fresh_journal(folder: Path) -> JournalStorage:
-    """Searches rebuild their studies from the store, so whatever a killed driver left here can go."""
+    """Start an empty Optuna journal. Searches rebuild their studies from the store, so an old one can go."""
     for name in (JOURNAL_FILE, f"{JOURNAL_FILE}.lock"):
         (folder / name).unlink(missing_ok=True)
     return JournalStorage(JournalFileBackend(str(folder / JOURNAL_FILE)))
@@ -37,7 +37,7 @@ def require_loggers(options: Options) -> None:
 
 
 def commands(options: Options, folder: Path) -> list[str]:
-    """How to open each view."""
+    """Return the command that opens each viewer."""
     lines = []
     if options.dashboard:
         lines.append(f"TensorBoard:   {shlex.join(['tensorboard', '--logdir', str(folder / _EVENTS)])}")
@@ -52,7 +52,7 @@ def _mlflow_store(folder: Path) -> str:
 
 
 def callbacks(plan: Plan, folder: Path) -> list[Any]:
-    """Call this once Ray has started."""
+    """Build the Tune callbacks that the options ask for. Ray must have started."""
     options = plan.options
     study = plan.file.name
     found = list(options.callbacks)
@@ -63,7 +63,7 @@ def callbacks(plan: Plan, folder: Path) -> list[Any]:
         found += [TensorBoard(folder / _EVENTS, ["arm", "role", "seed", *varied]), NamedTasks()]
     if "mlflow" in options.log:
         os.environ.update(_MLFLOW_DEFAULTS | os.environ)
-        from sweeps.engine.ray.mlflow_logger import MlflowLogger
+        from sweeps.engine.ray.mlflow import MlflowLogger
 
         experiment = os.environ.get("MLFLOW_EXPERIMENT_NAME", study)
         found.append(MlflowLogger(_mlflow_store(folder), experiment_name=experiment))

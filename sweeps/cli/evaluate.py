@@ -30,7 +30,7 @@ from sweeps.engine.planning.parts import PartRequest, Requester, parse_objective
 
 
 @dataclass(frozen=True)
-class _Asked:
+class _Request:
     """The flags of `evaluate`."""
 
     parts: list[Part]
@@ -44,21 +44,21 @@ def evaluate_runs(location: str, settings: EvalConfig, force: bool, data: Path |
     """Give each reported run the parts that `settings` names, and bring its other parts up to date."""
     parts = [part for metric in settings.metrics for part in parts_for(metric)]
     parts += [policy_part(parse_policy(label)) for label in settings.policies]
-    asked = _Asked(parts, settings.repeats, force, data, OwnCode(study))
+    asked = _Request(parts, settings.repeats, force, data, OwnCode(study))
     count = 0
     for folder in Folder(location).required_stores():
         store = Store(folder.location)
         with Lease(store).held():
             count += _Evaluator(store, asked).run()
-    say(f"{count} run(s) evaluated. Next: python -m analysis.report {shlex.quote(without_credentials(location))}")
+    say(f"{count} run(s) evaluated. Next: cbmsweep report {shlex.quote(without_credentials(location))}")
 
 
 class _Evaluator:
     """Brings the runs of one store up to date."""
 
-    def __init__(self, store: Store, asked: _Asked) -> None:
+    def __init__(self, store: Store, asked: _Request) -> None:
         self._store = store
-        self._asked = asked
+        self._request = asked
         reader = Reader(tables=[])
         reader.add(store)
         self._results = reader.results()
@@ -88,19 +88,19 @@ class _Evaluator:
         source = Stored(self._store, row | entry.fresh_columns)
         stored = StoredRun.of(row)
         config = source.run_config()
-        if self._asked.code.key_of_config(config) != row["code"]:
+        if self._request.code.key_of_config(config) != row["code"]:
             say(f"{arm} {run_id} is skipped: your code has changed since it was trained. Run the study again.")
             return False
         requests = self._requests_for(source, config, run_id)
         names = missing_parts(requests, stored)
-        if self._asked.force:
-            names = list(dict.fromkeys(names + ([part.name for part in self._asked.parts] or list(requests))))
+        if self._request.force:
+            names = list(dict.fromkeys(names + ([part.name for part in self._request.parts] or list(requests))))
         is_evaluated = bool(names) and self._store.has_weights(run_id)
         if is_evaluated:
             objectives = []
             with suppress(UserError):  # The objective may be a metric from a file that wasn't given.
                 objectives = parse_objectives(row["objective_name"].split(","))
-            run = source.open(self._asked.data)
+            run = source.open(self._request.data)
             add_parts(self._store, row, run, {name: requests[name] for name in names}, entry.score_levels, objectives)
             self._computed = True
         if names:
@@ -113,7 +113,7 @@ class _Evaluator:
 
     def _requests_for(self, source: Stored, config: RunConfig, run_id: str) -> dict[str, PartRequest]:
         entries = self._entries[run_id]
-        asked = self._asked
+        asked = self._request
         keys = {name: key for entry in entries for name, key in entry.parts.items()}
         parts = {}
         for name, key in keys.items():
@@ -137,7 +137,7 @@ class _Evaluator:
         for entry in record.entries:
             if entry.run_id in self._requests:
                 keys = {name: request.state.key for name, request in self._requests[entry.run_id].items()}
-                wanted = {part.name for part in self._asked.parts} | entry.parts.keys()
+                wanted = {part.name for part in self._request.parts} | entry.parts.keys()
                 added |= {name: keys[name] for name in wanted & keys.keys() if name in added or name not in entry.parts}
                 entry = replace(entry, parts=entry.parts | {name: keys[name] for name in keys if name in wanted})
                 row = self._store.row(entry.run_id)

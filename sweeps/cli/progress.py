@@ -14,13 +14,13 @@ from sweeps.engine.planning.grid import GridPoint, replicate_count
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.scheduling.eta import estimate_eta
+from sweeps.engine.scheduling.forecast import Forecast
 from sweeps.engine.scheduling.recorder import Recorder, counts_of
-from sweeps.engine.scheduling.rehearsals import Forecast
 from sweeps.engine.scheduling.schedule import Schedule, State
 
 
 def _run_counts(plan: Plan, points: list[GridPoint]) -> tuple[int, int]:
-    """Trials and replicates."""
+    """Count the trials and the replicates of some grid points."""
     sharing: dict[str, list[GridPoint]] = defaultdict(list)
     for point in points:
         sharing[plan.search_id(point)].append(point)
@@ -44,7 +44,9 @@ def show_plan(plan: Plan) -> None:
 
 
 class Progress:
-    """A live bar on a terminal. In a log, a line for each run that ends. It also keeps the recorder informed."""
+    """Shows a sweep's progress, as a live bar on a terminal or as a line for each run in a log, and updates the
+    recorder.
+    """
 
     def __init__(self, schedule: Schedule, recorder: Recorder) -> None:
         self._recorder = recorder
@@ -60,7 +62,7 @@ class Progress:
     def _eta(self) -> str:
         return str(estimate_eta(self._schedule, self._forecast, self._shares)) if self._forecast else "ETA unknown"
 
-    def rehearsed(self, forecast: Forecast) -> None:
+    def timed(self, forecast: Forecast) -> None:
         self._forecast = forecast
         say(
             f"Expected time: {_duration(forecast.sweep_seconds)}, for {_duration(forecast.run_seconds)} of runs in "

@@ -1,10 +1,10 @@
-"""`run --rehearse`: every shape of config in a study, from its first step to the report, on a few samples.
+"""`run --rehearse`: each model and backbone of a study, from its first step to the report, on a few samples.
 
 It runs in this process, in a temporary store. So it needs no cluster, and leaves no results.
 """
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,6 +16,7 @@ from cbmcore.data.dataset import Dataset
 from cbmcore.data.images.inputs import ImageArray, ImageFiles
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.models.encoders.pipeline import trained_parameters
 from cbmcore.store.lease import Lease
 from cbmcore.store.schema import weights_file
 from cbmcore.store.writer import Store
@@ -23,12 +24,13 @@ from cbmcore.swept import Stored
 from sweeps.engine.display import say
 from sweeps.engine.execution.messages import EpochReport, Failure, Outcome
 from sweeps.engine.execution.worker import execute, record_failure
+from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.options import Options, as_text
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study import Arm
+from sweeps.engine.scheduling.forecast import shape_keys
 from sweeps.engine.scheduling.recorder import recording
-from sweeps.engine.scheduling.rehearsals import shape_keys, shape_of
 from sweeps.engine.scheduling.schedule import Schedule
 
 _CLASSES = 3
@@ -37,11 +39,11 @@ _EPOCHS = 2
 
 
 def rehearse_study(plan: Plan) -> int:
-    """Returns how many steps failed."""
+    """Rehearse a study, and return how many steps failed."""
     with TemporaryDirectory(prefix="cbmsweep-rehearsal-") as scratch:
         store = Store(Path(scratch) / "results")
         schedule = Schedule(_small_plan(plan, store), store)
-        say(f"Rehearsing {schedule.total} shapes of config, each on a few samples. Nothing is stored.")
+        say(f"Rehearsing {schedule.total} configs that cover the study, each on a few samples. Nothing is stored.")
         with Lease(store).held() as lease, recording(schedule, lease):
             while schedule.peek():
                 started = time.monotonic()
@@ -57,27 +59,57 @@ def rehearse_study(plan: Plan) -> int:
     return len(failures)
 
 
+@dataclass(frozen=True)
+class _Candidate:
+    """A config that could be rehearsed."""
+
+    arm: Arm
+    traits: set[tuple[object, ...]]
+    """What it would try out. Its data and its backbone are traits of their own, which any model can try."""
+    parameters: int
+    """Those of its backbone that are trained, which decide its cost."""
+
+
+def _candidate(plan: Plan, point: GridPoint, corner: dict[str, Any]) -> _Candidate:
+    job = plan.jobs.make(point, corner, 0)
+    keys = shape_keys(job)
+
+    def values(*prefixes: str) -> tuple[object, ...]:
+        return tuple((key, as_text(job.config[key])) for key in keys if key.startswith(prefixes))
+
+    model = job.config["model.name"]
+    traits = {
+        (*values("data."), job.facts.data_path, job.trained_as is None),
+        values("backbone."),
+        *((model, value) for value in values("model.", "train.")),
+        *((model, part) for part in job.parts),
+    }
+    choices = [key for key, span in point.space.items() if isinstance(span, Choice) and key in keys]
+    label = ", ".join(f"{key}={as_text(corner[key])}" for key in (*point.place, *choices))
+    name = f"{point.arm.name} ({label})" if label else point.arm.name
+    original = point.arm.arm
+    arm = Arm(name, job.values | _shrunk(job), task=original.task, data=original.data, objective=original.objective)
+    config, dataset = plan.configs.opened(job)
+    return _Candidate(arm, traits, trained_parameters(config.backbone, dataset.inputs))
+
+
 def _small_plan(plan: Plan, store: Store) -> Plan:
-    """A study with an arm for each shape of config, one seed and no search."""
-    arms: dict[object, Arm] = {}
-    for point in plan.selected_points:
-        for corner in point.corners():
-            job = plan.job(point, corner, 0)
-            shape = shape_of(job), *job.parts, job.facts.data_path, job.trained_as is None
-            choices = [key for key, span in point.space.items() if isinstance(span, Choice) and key in shape_keys(job)]
-            label = ", ".join(f"{key}={as_text(corner[key])}" for key in (*point.place, *choices))
-            name = f"{point.arm.name} ({label})" if label else point.arm.name
-            if all(arm.name != name for arm in arms.values()):
-                kept = {field: getattr(point.arm.arm, field) for field in ("task", "data", "objective")}
-                arms.setdefault(shape, Arm(name, job.values | _shrunk(job), **kept))
+    """Plan a study of the fewest, cheapest configs that between them have every trait, with one seed and no search."""
+    candidates = [_candidate(plan, point, corner) for point in plan.selected_points for corner in point.corners()]
+    untried = set().union(*(candidate.traits for candidate in candidates))
+    arms = []
+    while untried:
+        best = max(candidates, key=lambda candidate: (len(candidate.traits & untried), -candidate.parameters))
+        arms.append(best.arm)
+        untried -= best.traits
     objective = tuple(objective.label for objective in plan.objectives)
-    study = replace(plan.study, base={}, arms=list(arms.values()), seeds=1, objective=objective)
+    study = replace(plan.study, base={}, arms=arms, seeds=1, objective=objective)
     options = Options(data=plan.options.data, checkpoint_seconds=0)
     return Plan(replace(plan.file, study=study, from_python=False), str(plan.options.preset), options, store.location)
 
 
 def _shrunk(job: Job) -> dict[str, Any]:
-    """The keys that cut a config down to a few samples and steps."""
+    """Return the keys that cut a config down to a few samples and steps."""
     keys = {key: min(value, _EPOCHS) for key, value in job.config.items() if key.endswith("epochs") and value}
     if not job.config.get("model.similarities"):  # That file has a row for every sample.
         samples = _SAMPLES_A_CLASS * _CLASSES // min(max(job.facts.classes, 1), _CLASSES)
@@ -134,7 +166,7 @@ class _Rehearsal:
             stored = Stored(store, row)
             folder = self._scratch / "export"
             cut_to_budget(stored.weights(), None, 0.9, stored.provenance()).write(folder, overwrite=True)
-            Predictor(folder).predict(self._first_sample(self._schedule.plan.opened(job)[1]))
+            Predictor(folder).predict(self._first_sample(self._schedule.plan.configs.opened(job)[1]))
         if all(run.job.trained_as != job.run_id for run in self._schedule.runs.values()):
             store.delete(weights_file(job.run_id))  # Those of a large backbone would soon fill a disk.
 

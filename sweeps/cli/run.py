@@ -38,7 +38,7 @@ _SECONDS_BETWEEN_COUNTS = 1  # Of the cluster's nodes. Each count is a call to t
 
 
 def sweep(file: StudyFile, options: Options) -> SweepResult:
-    """What both `cbmsweep run` and `Study.run` do."""
+    """Run a study from its plan to its summary. Both `cbmsweep run` and `Study.run` call this."""
     dashboards.require_loggers(options)
     with ending_like_ctrl_c(), torch.random.fork_rng(devices=[]), ExitStack() as stack:
         try:
@@ -153,7 +153,7 @@ def _show_notes(plan: Plan) -> None:
 
 
 def _largest_seen(fixed: Capacity | None, is_local: bool) -> Callable[[], Capacity]:
-    """A fixed cluster may gain nodes. One that it loses may come back, so runs wait for it instead of being refused."""
+    """Return a function that gives the largest capacity so far. A lost node may come back, so runs wait for it."""
     seen = fixed or cluster.live_capacity()
     counted = time.monotonic()
 
@@ -176,20 +176,22 @@ def _prepare(schedule: Schedule, at_once: int, capacity: Capacity, on_cluster: b
     trials, replicates = schedule.most_pending_runs()
     kept = {"all": replicates + trials, "replicates": replicates, "none": 0}[plan.options.keep]
     sizes = {(job.labels.arm, job.config["backbone.name"]): job for job in jobs}
-    preflight.check_disk(store, [plan.opened(job) for job in sizes.values()], kept, min(at_once, trials + replicates))
+    preflight.check_disk(
+        store, [plan.configs.opened(job) for job in sizes.values()], kept, min(at_once, trials + replicates)
+    )
     if on_cluster:
         say("Preparing the data on every node.")
         preflight.check_nodes(preflight.sharing_caches(jobs), store, capacity.gpus > 0)
     else:
         say("Preparing the data.")
         for job in preflight.sharing_caches(jobs):
-            prepare_caches(*plan.opened(job))
+            prepare_caches(*plan.configs.opened(job))
 
 
 def _run(
     schedule: Schedule, recorder: Recorder, capacity: Callable[[], Capacity], limits: Limits, warm: int
 ) -> str | None:
-    """Returns why the sweep stopped early, if it did."""
+    """Run the schedule on Ray. Return why the sweep stopped early, if it did."""
     from sweeps.engine.ray.driver import Driver  # These import Ray, which must wait for its settings.
     from sweeps.engine.ray.tuning import run_on_tune
 

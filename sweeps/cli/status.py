@@ -20,7 +20,7 @@ def show_status(location: str) -> None:
 
 
 def _show_store(folder: Folder) -> int:
-    """Returns how many studies it showed."""
+    """Print the status of each study in a store, and return how many there are."""
     records = {record.name: record for record in (*read_records(folder), *pending_records(folder))}
     for record in records.values():
         _show_study(folder, record, read_status(folder))

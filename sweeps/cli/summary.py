@@ -26,7 +26,7 @@ class SweepResult:
     """1 if a run failed or the sweep has ended and an arm has no result. Else 0."""
 
     def results(self, tables: Iterable[str] | None = None) -> "StoredResults":
-        """The study's own, as the report reads them. They are empty if nothing has been run."""
+        """Load the study's own results, as the report reads them. They are empty if nothing has been run."""
         from cbmcore.store.reader import Reader  # Not at the top, so that a dry run doesn't wait for pandas.
 
         reader = Reader(tables, study=self.study)
@@ -63,12 +63,12 @@ def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> S
     if stop_reason:
         say(f"The sweep stopped early. {stop_reason}\nThe same command resumes it.")
     _say_the_answer(results, without_credentials(out))
-    say(f"Next: python -m analysis.report {shown}")
+    say(f"Next: cbmsweep report {shown}")
     return result
 
 
 def _say_the_answer(results: "StoredResults", out: str) -> None:
-    """As on the report's first screen. A benchmark has a leaderboard in its place."""
+    """Print the verdict of the report's first screen. A benchmark has a leaderboard in its place."""
     from analysis.stats.answer import answer_of
     from analysis.stats.sections import sections
 
@@ -83,7 +83,7 @@ def _say_the_answer(results: "StoredResults", out: str) -> None:
 
 
 def _arms_without_result(schedule: Schedule) -> list[str]:
-    """Also those of which one search has no finished replicate."""
+    """Return the arms that have a grid point or a search without a finished replicate."""
     finished = set()
     for run_id, run in schedule.runs.items():
         if run_id in schedule.stored and schedule.stored[run_id].status == "done":

@@ -37,7 +37,7 @@ _LONGEST_TEMP_FOLDER = 25  # A socket's path may have 103 bytes, and Ray adds ne
 
 
 def existing_address(given: str | None) -> str | None:
-    """`--address`, else `RAY_ADDRESS`, else a cluster that `ray start` or `ray up` left running on this machine."""
+    """Return the cluster to join: `--address`, else `RAY_ADDRESS`, else one that is running on this machine."""
     address = given or os.environ.get("RAY_ADDRESS")
     if address == "local":
         return None
@@ -54,7 +54,7 @@ def existing_address(given: str | None) -> str | None:
 
 
 def _temp_folder() -> str:
-    """Where Ray looks."""
+    """Return the temporary folder that Ray uses."""
     return os.environ.get("RAY_TMPDIR") or (os.environ.get("TMPDIR") if sys.platform == "linux" else None) or "/tmp"
 
 
@@ -74,7 +74,7 @@ def local_capacity() -> Capacity:
 
 
 def _allowed_cpus() -> int:
-    """Fewer than the machine has under `taskset` or Slurm, which Ray doesn't notice."""
+    """Count the CPUs that this process may use. Ray doesn't notice the limit that `taskset` or Slurm sets."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -85,7 +85,7 @@ def live_capacity() -> Capacity:
 
 
 def require_local_raylet() -> None:
-    """No autoscaler replaces the one node of a Ray that this process started."""
+    """Stop the sweep if the local Ray's only node has died, since no autoscaler will replace it."""
     for process in psutil.Process().children():
         with suppress(psutil.Error):
             if process.name() == "raylet" and process.status() != psutil.STATUS_ZOMBIE:
@@ -99,7 +99,10 @@ def job_environment() -> dict[str, Any]:
 
 
 def lasting_location(out: str) -> str:
-    """Ray deletes a job's working directory after the job, so there a relative folder is taken from the home folder."""
+    """Return where `--out` points.
+
+    In a Ray job, whose working directory is deleted, it is relative to the home folder.
+    """
     if "working_dir" not in job_environment() or "://" in out:
         return out
     folder = Path.home() / Path(out).expanduser()
@@ -112,7 +115,9 @@ def lasting_location(out: str) -> str:
 def connected(
     address: str | None, stage: Callable[[Path], None] | None = None, dashboard: bool = False, preload: bool = False
 ) -> Iterator[list[str]]:
-    """Yields lines that tell the user how to reach the dashboard. `stage` fills a folder of code for the workers.
+    """Join a cluster or start a local Ray, and yield lines on how to reach the dashboard.
+
+    `stage` fills a folder of code.
 
     With `preload`, a Ray that starts here has a worker for each CPU import what a trial needs, without waiting for one.
     """
@@ -163,7 +168,7 @@ def _join(address: str, code: Path) -> list[str]:
 
 @contextmanager
 def confined_to_this_machine() -> Iterator[None]:
-    """Ray reads this setting when it is first imported, which a user's callback may have done already."""
+    """Keep a Ray that starts meanwhile on loopback, even if a user's callback has imported Ray already."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     with internals.clusters_disabled():
         yield
@@ -171,13 +176,16 @@ def confined_to_this_machine() -> Iterator[None]:
 
 @cache
 def _token() -> str:
-    """Ray keeps the first token that a process gives it."""
+    """Return this process's one token, since Ray keeps the first that it is given."""
     return os.environ.get("RAY_AUTH_TOKEN") or secrets.token_hex(32)
 
 
 def _start_quietly(scratch: Path, code: Path, dashboard: bool, preload: bool) -> list[str]:
-    """A bare `ray.init()` listens on the machine's outside address, and its dashboard asks the clouds' metadata
-    services who they are unless `~/ray_bootstrap_config.yaml` names a provider. This start does neither."""
+    """Start a Ray that sends nothing off this machine.
+
+    A bare `ray.init()` listens on the machine's outside address, and its dashboard asks the clouds' metadata
+    services who they are unless `~/ray_bootstrap_config.yaml` names a provider.
+    """
     os.environ["RAY_AUTH_TOKEN"] = _token()
     (scratch / "token").write_text(_token())
     (scratch / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

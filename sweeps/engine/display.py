@@ -12,7 +12,7 @@ from cbmcore.store.record import WAITING
 
 
 def _console(width: int | None = None) -> Console:
-    """Names come from users' files, so nothing is read as markup. A notebook gets plain text, as a log does."""
+    """Make a console that reads nothing as markup, since names come from users' files. A notebook gets plain text."""
     terminal = None if sys.stdout.isatty() else False
     return Console(
         markup=False, highlight=False, emoji=False, force_terminal=terminal, force_jupyter=False, width=width
@@ -39,5 +39,5 @@ def counts_line(counts: Mapping[str, int]) -> str:
     words = []
     for status in ("done", "pruned", "diverged", "failed", "running", WAITING):
         if counts.get(status) or status not in ("pruned", "diverged"):
-            words.append(f"{counts.get(status, 0)} {'left' if status == WAITING else status}")
+            words.append(f"{counts.get(status, 0)} {status}")
     return ", ".join(words)

@@ -8,8 +8,21 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 
 _ENDINGS = [number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP")]
+
+
+def use_our_analysis() -> None:
+    """Make `import analysis` give our package, even if the user has an `analysis.py` earlier on the import path."""
+    file = Path(__file__).parents[2] / "analysis" / "__init__.py"
+    if getattr(sys.modules.get("analysis"), "__file__", None) == str(file):
+        return
+    spec = spec_from_file_location("analysis", file)
+    assert spec and spec.loader
+    sys.modules["analysis"] = module_from_spec(spec)
+    spec.loader.exec_module(sys.modules["analysis"])
 
 
 @contextmanager
@@ -22,7 +35,7 @@ def process_state_kept() -> Iterator[None]:
 
 @contextmanager
 def ending_like_ctrl_c() -> Iterator[None]:
-    """SIGTERM, as from Slurm or Kubernetes, and SIGHUP, as from a closed terminal, raise KeyboardInterrupt."""
+    """Turn SIGTERM, as from Slurm or Kubernetes, and SIGHUP, as from a closed terminal, into KeyboardInterrupt."""
 
     def interrupt(number: int, frame: object) -> None:
         for ending in caught:  # A second signal mustn't cut the clean-up short.
@@ -74,7 +87,7 @@ def _import_path_and_hooks() -> Iterator[None]:
 
 @contextmanager
 def _logging() -> Iterator[None]:
-    """A logger that is created meanwhile belongs to the library that was imported, and keeps its set-up."""
+    """Restore the existing loggers afterwards. One that an imported library creates meanwhile keeps its set-up."""
     existing = [logger for logger in logging.root.manager.loggerDict.values() if isinstance(logger, logging.Logger)]
     before = {logger: (logger.level, list(logger.handlers), logger.propagate) for logger in (logging.root, *existing)}
     factory = logging.getLogRecordFactory()

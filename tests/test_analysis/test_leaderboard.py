@@ -9,11 +9,11 @@ import cbmcore
 from analysis.leaderboard import views
 from analysis.leaderboard.__main__ import page
 from analysis.leaderboard.board import Board, boards, mean_ranks
-from analysis.leaderboard.scores import AXES, NOISE, REFERENCES, SHIPPED, Entrant, Scores, Setting, scores_of
+from analysis.leaderboard.scores import AXES, REFERENCES, SHIPPED, Entrant, Scores, Setting, scores_of
 from analysis.report import command as report
 from cbmcore.built_in import MODELS
 from cbmcore.config.registry import is_builtin
-from sweeps import Arm, Study, benchmark
+from sweeps import Arm, Study
 from sweeps.benchmark import PROTOCOL, TASKS, benchmark_of
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
@@ -44,7 +44,7 @@ def test_every_model_gets_every_axis_or_a_reason(smoke):
     assert {name for name, e in entrants.items() if e.scores.keys() != axes} == UNCORRECTABLE
     assert all(entrants[name].absent for name in UNCORRECTABLE)
     assert len({entrant.setting for entrant in entrants.values() if entrant.setting}) == 1
-    assert entrants["cbm"].references.keys() == REFERENCES.keys() and NOISE == benchmark.NOISE
+    assert entrants["cbm"].references.keys() == REFERENCES.keys()
     assert "cctp:group" in set(entrants["cbm"].tried) - set(entrants["cem"].tried)
 
 
@@ -176,7 +176,7 @@ def test_the_manuals_leaderboard_is_that_of_the_shipped_results():
 def test_the_shipped_results_are_on_the_data_that_the_benchmark_reads(real_data):
     options = Options(data=real_data, arms=("cbm on cub", "cbm on cub quarter"), dry_run=True)
     study = find_study("benchmark").study
-    plan = Plan(StudyFile("benchmark", study), "quick", replace(options, pinned={"backbone.name": "resnet18"}), "")
+    plan = Plan(StudyFile("benchmark", study), "quick", options.changed(pinned={"backbone.name": "resnet18"}), "")
     fingerprints = {setup.dataset.fingerprint for setup in plan.setups() if not setup.dataset.test_noise}
     assert fingerprints == {e.setting.data for e in Scores.read().entrants if e.setting and e.task.startswith("cub")}
 

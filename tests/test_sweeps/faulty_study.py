@@ -25,7 +25,7 @@ def fault(model, state, batch):
     kind = KINDS[int(model.config.extra_loss_weight) - 1]
     if kind == "too_big":
         torch.empty(2**55)
-    if any(frame.name == "rehearse" for frame in traceback.extract_stack()):
+    if any(frame.name == "time_steps" for frame in traceback.extract_stack()):
         return 0 * state.sum()
     if poisoned:
         raise RuntimeError("CUDA error: device-side assert triggered")

@@ -92,7 +92,7 @@ def test_each_baselines_search_starts_from_its_authors_settings():
     }
     plan = Plan(find_study("baselines_cub"), "paper", Options(dry_run=True, arms=tuple(expected)), "")
     for point in plan.selected_points:
-        config = plan.setup(point.values, None).config
+        config = plan.configs.setup(point.values, None).config
         train, dotted = config.train, config.dotted()
         assert (train.epochs, train.lr, train.weight_decay, config.model.concept_weight) == expected[point.arm.name]
         assert train.schedule != "step" or train.step_epochs < train.epochs

@@ -19,11 +19,19 @@ def commands_page() -> str:
     commands: Any = typer.main.get_command(app)
     parts = [_COMMANDS]
     for name, command in commands.commands.items():
-        rows = [f"| `{_usage(option)}` | {_meaning(option)} |" for option in command.params]
-        table = "\n".join(["| Option | Meaning |", "|---|---|", *rows, ""]) if rows else ""
-        parts.append(f"## cbmsweep {name}\n\n{command.help}\n\n{table}")
-    options = f"```text\n{report.parser().format_help()}```\n"
-    return "\n".join([*parts, f"## python -m analysis.report\n\nIt writes [the report](report.md).\n\n{options}"])
+        options = _report_options() if name == "report" else _options(command)
+        parts.append(f"## cbmsweep {name}\n\n{command.help}\n\n{options}")
+    return "\n".join(parts)
+
+
+def _options(command: Any) -> str:
+    rows = [f"| `{_usage(option)}` | {_meaning(option)} |" for option in command.params]
+    return "\n".join(["| Option | Meaning |", "|---|---|", *rows, ""]) if rows else ""
+
+
+def _report_options() -> str:
+    usage = report.parser("cbmsweep report").format_help()
+    return f"`python -m analysis.report` is the same command. See [the report](report.md).\n\n```text\n{usage}```\n"
 
 
 def _usage(option: Any) -> str:

@@ -92,8 +92,8 @@ def with_conflicts_settled(dataset: Dataset, conflicts: Conflicts) -> Dataset:
     rows = np.flatnonzero(first == first[differing[0]])
     classes = some(dataset.target.values[label] for label in np.unique(dataset.labels[rows]))
     raise UserError(
-        f"{count}. For example, {_describe_input(dataset.inputs, rows[0])} has the classes {classes}. If the rows come from "
-        "different people, name those in a column `rater`. Otherwise add --set data.conflicts=drop or keep."
+        f"{count}. For example, {_describe_input(dataset.inputs, rows[0])} has the classes {classes}. If the rows "
+        "come from different people, name those in a column `rater`. Otherwise add --set data.conflicts=drop or keep."
     )
 
 

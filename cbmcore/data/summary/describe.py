@@ -162,7 +162,7 @@ def warnings(dataset: Dataset) -> list[str]:
     """Return a warning for each property of the data that would make results misleading."""
     found = [*void_reasons(dataset), *ranking_warnings(dataset)]
     trained = dataset.labels[dataset.rows("train")]
-    absent = np.setdiff1d(dataset.labels, trained) if dataset.is_classification else []
+    absent = np.setdiff1d(dataset.labels, trained) if dataset.is_classification else np.empty(0, int)
     if len(absent):
         listed = some(dataset.target.values[label] for label in absent)
         found.append(f"{len(absent)} class(es) have no training sample and can never be predicted: {listed}.")

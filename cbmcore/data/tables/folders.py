@@ -36,7 +36,7 @@ def images_by_class(
     folders = _folders_in(root / top)
     by_split = any(map(_split_of, folders)) and not any(fold(folder.name) in row_of for folder in folders)
     found = []
-    unknown_names = []
+    unlisted = []
     search = ImageSearch()
     for folder in folders:
         split = _split_of(folder) if by_split else "train"
@@ -45,7 +45,7 @@ def images_by_class(
             if row is None and fold(inner.name) in map(fold, listed):
                 continue
             if row is None or split is None:
-                unknown_names.append(inner.relative_to(root / top).as_posix())
+                unlisted.append(inner.relative_to(root / top).as_posix())
             else:
                 files = (file.relative_to(root / top).as_posix() for file in search.below(inner))
                 found += [(SPLITS.index(split), row, f"{top}/{file}") for file in files]
@@ -56,9 +56,9 @@ def images_by_class(
     empty = [names[row] for row in sorted(set(range(len(names))) - set(rows))]
     if empty:
         findings.warnings.append(f"{len(empty)} class(es) have no images in `image_folders`: {some(empty, 50)}.")
-    if unknown_names:
+    if unlisted:
         raise UserError(
-            f"{len(unknown_names)} folder(s) of `image_folders` have no row in the table: {some(unknown_names, 50)}. Give each "
+            f"{len(unlisted)} folder(s) of `image_folders` have no row in the table: {some(unlisted, 50)}. Give each "
             "a row, which `where` can then leave out, or move it away."
         )
     return np.array(rows), np.array(paths, object), np.array(splits) if by_split else None

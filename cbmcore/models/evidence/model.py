@@ -38,7 +38,7 @@ class EvidenceConfig(ModelConfig):
     concept_weight: float = Field(0.3, ge=0)
     correction_weight: float = Field(3.0, ge=0)
     side_channel: bool = True
-    """Let the input reach the class around the concepts. One model runs with or without it, and the report shows both."""
+    """Let the input reach the class around the concepts. One model runs with or without it; the report has both."""
     side_probe: Annotated[bool, Formerly(False)] = True
     """The side channel is a linear probe on the features, trained by its own loss and at the head's rate. Otherwise it
     is a further output of the encoder."""

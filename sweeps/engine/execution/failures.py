@@ -15,7 +15,10 @@ _LOST_PEER = ("gloo", "NCCL", "Connection closed by peer", "Connection reset by 
 
 
 def require_gpu(job: Job) -> None:
-    """Otherwise a run would train on the CPU of a machine that is billed for its GPU."""
+    """Fail a job whose GPU torch can't use.
+
+    It would otherwise train on the CPU of a machine that is billed for its GPU.
+    """
     if not job.dispatch.request.gpus:
         return
     problem = unusable_gpu(job.config["train.precision"])
@@ -40,15 +43,15 @@ def message_for(error: Exception, job: Job) -> Failure | Paused | StoreProblem:
 
 
 def death(error: BaseException | None, job: Job) -> Failure:
-    """Of a process that couldn't report its own end. Ray kills workers when a node runs low on memory."""
-    times = "" if job.dispatch.is_rehearsal else f" {RESTARTS + 1} times"
+    """Describe the failure of a process that couldn't report its own end. Ray kills workers when memory runs low."""
+    times = "" if job.dispatch.is_timing else f" {RESTARTS + 1} times"
     if error is not None and _is_out_of_memory(error):
         return Failure(f"Its worker ran out of memory and died{times}. {memory_advice(job)}\n\n{error}", "memory")
     return Failure(f"Its worker died{times}: {error}")
 
 
 def is_from_lost_peer(error: Exception) -> bool:
-    """When one worker of a run dies, the others raise errors of their own."""
+    """Whether an error only says that another worker of the same run has died."""
     is_named = isinstance(error, RuntimeError) and any(word in str(error) for word in _LOST_PEER)
     return is_named or isinstance(error, torch.distributed.DistError)
 

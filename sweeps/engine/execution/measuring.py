@@ -16,7 +16,7 @@ from sweeps.engine.planning.parts import PartRequest
 
 
 def splits_of(role: str) -> tuple[str, ...]:
-    """A search trial never sees the test split."""
+    """Return the splits that a run is scored on. A search trial never sees the test split."""
     return ("val",) if role == "search" else ("val", "test")
 
 
@@ -38,7 +38,7 @@ class Measured:
         return {spec.name: spec for result in self.results for spec in result.specs()}
 
     def rows(self) -> list[Rows]:
-        """Only test samples are resampled, so only they keep their scores."""
+        """Return the rows to store. Only test samples are resampled, so only they keep their own scores."""
         rows = []
         for result in self.results:
             rows += result.rows(self.states[result.part.name].with_scores and result.seen.split == "test")
@@ -48,7 +48,7 @@ class Measured:
 def measure(
     evaluation: Evaluation, role: str, requests: Mapping[str, PartRequest], owners: Mapping[str, str] | None = None
 ) -> Measured:
-    """Every part is computed on the run's last split, and on validation if it asks for that."""
+    """Compute each part on the run's last split, and also on validation if the request asks for that."""
     splits = splits_of(role)
     results = []
     for name, request in requests.items():
@@ -84,7 +84,7 @@ def add_parts(
 
 
 def _at_least(request: PartRequest, stored: PartState | None) -> PartRequest:
-    """Another study may rely on what the part had before."""
+    """Widen a request to cover what is stored already, since another study may rely on that."""
     if stored is None:
         return request
     return request.merged(replace(request, state=replace(stored, key=request.state.key)))

@@ -84,20 +84,20 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Rehearsed:
-    """What a few steps of a config say of its whole run."""
+class Timing:
+    """What a few timed steps of a config predict of its whole run."""
 
     seconds: float
     """Of training and of the passes for validation and test. Correction curves and probes come on top."""
     weights_bytes: int
     checkpoint_bytes: int
     predictions_bytes: int
-    kind: Literal["rehearsed"] = "rehearsed"
+    kind: Literal["timing"] = "timing"
 
 
 @dataclass(frozen=True)
 class Workers:
-    """A run on Ray Train has asked for its workers, or has got them."""
+    """The message that a run on Ray Train has asked for its workers, or has got them."""
 
     placement_group: str | None = None
     """The id of what they hold, once they have started."""
@@ -106,12 +106,12 @@ class Workers:
 
 @dataclass(frozen=True)
 class Paused:
-    """The run has saved a checkpoint and stopped, as it was told to."""
+    """The message that a run has saved a checkpoint and stopped, as it was told to."""
 
     kind: Literal["paused"] = "paused"
 
 
-Message = EpochReport | Outcome | StoreProblem | Failure | Rehearsed | Workers | Paused
+Message = EpochReport | Outcome | StoreProblem | Failure | Timing | Workers | Paused
 Report = Callable[[EpochReport], bool]
 """Is told of an epoch. True means that the run is pruned."""
 

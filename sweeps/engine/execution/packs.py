@@ -17,13 +17,13 @@ from sweeps.engine.planning.job import Job
 def execute_pack(
     jobs: Sequence[Job], report: Callable[[Job, EpochReport], bool], tell: Callable[[Outcome], None]
 ) -> None:
-    """`tell` gets each run's outcome. After an error, the runs that have none keep what they had trained."""
+    """Train and commit several jobs, and `tell` each outcome. After an error, unfinished runs save a checkpoint."""
     unfinished: list[Training] = []
 
     def finish(training: Training) -> None:
         for other in unfinished:
             other.count_time()
-            other.share = float(other is training)
+            other.share = 1 if other is training else 0
         row = finish_and_commit(training, partial(report, training.job))
         unfinished.remove(training)
         tell(Outcome(StoredRun.of(row)))
@@ -48,10 +48,13 @@ def execute_pack(
 def _train_together(
     unfinished: list[Training], report: Callable[[Job, EpochReport], bool], finish: Callable[[Training], None]
 ) -> None:
-    """Runs that resumed from an earlier epoch than the others catch up first."""
+    """Train the runs epoch by epoch in packs. Runs that resumed from an earlier epoch catch up first."""
     together: list[Training] = []
     packs: list[Pack] = []
-    while len(packable := [training for training in unfinished if can_be_packed(training.trainer)]) > 1:
+    while True:
+        packable = [training for training in unfinished if can_be_packed(training.trainer)]
+        if len(packable) < 2:
+            return
         earliest = min(training.trainer.done for training in packable)
         due = [training for training in packable if training.trainer.done == earliest]
         if due != together:
@@ -59,7 +62,7 @@ def _train_together(
             packs = packs_of([training.trainer for training in due])
         for training in unfinished:
             training.count_time()
-            training.share = (training in together) / len(together)
+            training.share = 1 / len(together) if training in together else 0
         for training in together:
             training.is_between_epochs = False
         for pack in packs:

@@ -17,8 +17,17 @@ from cbmcore.training.tensor_file import read_tensor_file, tensor_file_bytes
 from cbmcore.training.upgrades import upgraded_tensors
 from sweeps.engine.execution.measuring import value_of
 from sweeps.engine.execution.messages import Ended, EpochReport, Paused, Report, Rung
-from sweeps.engine.execution.spacing import LEAST_SECONDS, checkpoint_interval
 from sweeps.engine.planning.job import Job
+
+LEAST_SECONDS = 60
+MOST_SHARE_OF_TIME = 0.02
+MOST_BYTES_AN_HOUR = 2e9
+
+
+def checkpoint_interval(size: int, seconds_to_write: float = 0) -> float:
+    """Return the seconds of training between checkpoints of this many bytes, which is also what a lost node costs."""
+    return max(LEAST_SECONDS, seconds_to_write / MOST_SHARE_OF_TIME, 3600 * size / MOST_BYTES_AN_HOUR)
+
 
 # The shares of the last phase after which ASHA compares a trial with the others, by their step in Optuna. An
 # earlier rung falls in the warm-up, where the ranking says little of the final one and the best configs get pruned.
@@ -70,7 +79,7 @@ class Training:
         self.trainer = Trainer(run)
         self.log = Log(training_version=job.facts.training_version)
         self._validate_every = validate_every
-        self._saved = self._reported = self._counted = self._asked = started
+        self._saved = self._reported = self._counted = self._request = started
         self._seconds_to_save = 0.0
         self._failed_uploads = 0
         self.share = 1.0
@@ -143,13 +152,13 @@ class Training:
 
     def _is_told_to_pause(self) -> bool:
         is_told = False
-        if self.job.dispatch.pause_flag and time.monotonic() - self._asked >= _SECONDS_BETWEEN_PAUSE_CHECKS:
-            self._asked = time.monotonic()
+        if self.job.dispatch.pause_flag and time.monotonic() - self._request >= _SECONDS_BETWEEN_PAUSE_CHECKS:
+            self._request = time.monotonic()
             is_told = self.store.exists(self.job.dispatch.pause_flag)
         return self.run.parallel.broadcast(is_told)
 
     def to_the_end(self, report: Report) -> bool:
-        """Returns False if the run was pruned."""
+        """Train the remaining epochs. Return False if the run was pruned."""
         while self.advance(report):
             pass
         if self._divergence:

@@ -37,7 +37,7 @@ from sweeps.engine.planning.job import Job, split_config
 
 
 def open_job(job: Job) -> tuple[RunConfig, EvalConfig, Dataset]:
-    """Its config, its evaluation settings and its data, which a reused actor keeps."""
+    """Return a job's config, its evaluation settings and its data. A reused actor keeps the data loaded."""
     for module in job.modules:
         importlib.import_module(module)
     config, evaluation = split_config(job.values)
@@ -50,14 +50,15 @@ def needs_training(job: Job) -> bool:
 
 
 def execute(job: Job, report: Report) -> Outcome:
-    """A run that is already committed only gets the parts of its evaluation that it lacks."""
+    """Carry out a job. A run that is already committed only gets the parts of its evaluation that it lacks."""
     store = Store(job.out)
     row = store.row(job.run_id)
     if row is None or job.needs_training(StoredRun.of(row)):
         row = _evaluate_twin(job, store) or train_and_commit(job, report, SingleProcess())
     elif job.dispatch.is_replay:
         _replay(store, row, report)
-    elif missing := job.missing_parts(StoredRun.of(row)):
+    elif job.missing_parts(StoredRun.of(row)):
+        missing = job.missing_parts(StoredRun.of(row))
         config, _, dataset = open_job(job)
         run = Stored(store, row).weights().restore(config, dataset, job.labels.seed, Run)
         # A name or the operating point may have changed, and an export must follow.
@@ -97,7 +98,7 @@ def record_failure(job: Job, failure: Failure) -> Outcome:
 
 
 def train_and_commit(job: Job, report: Report, parallel: SingleProcess) -> Row:
-    """Every worker of a run calls this. Only the first writes, and only its row is complete."""
+    """Train a run on all its workers. Only the first writes, and only its row is complete."""
     return finish_and_commit(start_training(job, parallel), report)
 
 
@@ -187,7 +188,7 @@ def _evaluate(job: Job, run: Run) -> _Ending:
 
 
 def _first_row(job: Job) -> Row:
-    """The columns that a run has however it ends."""
+    """Return the columns that a run has however it ends."""
     specs = {objective.metric.name: objective.metric for objective in job.objectives}
     finished = datetime.now(UTC).isoformat(timespec="milliseconds")
     return job.row() | _environment() | {"finished": finished, "metric_specs": encode_specs(specs)}

@@ -5,7 +5,7 @@ was last run, and is planned again with those against the study's present code. 
 as long as they are still what the study describes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -64,7 +64,7 @@ def check_arms(study: Any, options: Options) -> None:
 
 
 def _names_of(arm: Any) -> list[str]:
-    """In a benchmark, `--arm` also takes a task or a model."""
+    """Return the names by which `--arm` selects an arm. In a benchmark, its task and its model do too."""
     return [arm.task, arm.config["model.name"], arm.name] if arm.task else [arm.name]
 
 
@@ -73,16 +73,19 @@ def is_selected(arm: Arm, options: Options) -> bool:
 
 
 def options_to_try(options: Options, earlier: ArmRecord | None) -> list[Options]:
-    """For an arm that is left out. It takes today's `--data`, or else the data that it had, in case those differ."""
+    """Return the options to plan an unselected arm with: today's `--data` first, and then the data that it had."""
     flags = dict(earlier.flags if earlier else {})
     data = flags.pop("data", None)
     if data:
-        return [replace(options, **flags), replace(options, **flags, data=Path(data))]
-    return [replace(options, **flags), replace(options, **flags, data=None)] if flags else [options]
+        return [options.changed(**flags), options.changed(**flags, data=Path(data))]
+    return [options.changed(**flags), options.changed(**flags, data=None)] if flags else [options]
 
 
 def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None, objective: str) -> ArmPlan:
-    """`study` has its preset picked. `objective` applies if neither it nor the options name one."""
+    """Settle an arm's seeds, budget and objectives.
+
+    `objective` applies if neither the study nor the options name one.
+    """
     selected = is_selected(arm, options)
     seeds = tuple(range(options.first_seed, options.first_seed + (options.seeds or study.seeds)))
     flagged = []

@@ -24,7 +24,7 @@ class Capacity:
 
     @classmethod
     def stated(cls, options: Options) -> Self | None:
-        """From `--cluster-gpus` and `--cluster-cpus`. Without the latter, every GPU has the CPUs that its runs need."""
+        """Read `--cluster-gpus` and `--cluster-cpus`. Without the latter, every GPU has the CPUs that its runs need."""
         if not options.cluster_gpus and not options.cluster_cpus:
             return None
         gpus = options.cluster_gpus or 0
@@ -32,7 +32,10 @@ class Capacity:
 
     @classmethod
     def of_autoscaler(cls) -> Self | None:
-        """At full scale, from the config that `ray up` leaves on the head. None for a fixed set of machines."""
+        """Read a cluster's full size from the config that `ray up` leaves on the head.
+
+        None for a fixed set of machines.
+        """
         file = Path.home() / "ray_bootstrap_config.yaml"
         config = yaml.safe_load(file.read_text()) if file.is_file() else {}
         if config.get("provider", {}).get("type", "local") == "local":
@@ -63,7 +66,10 @@ class Capacity:
         return f"{nodes} with {self.cpus:g} CPUs and {self.gpus:g} GPUs"
 
     def request(self, backbone: str, frozen: bool, options: Options) -> Request:
-        """Fine-tuning takes a whole GPU, and so does each Ray Train worker. Small runs share one."""
+        """Return what one run takes.
+
+        Fine-tuning and each Ray Train worker take a whole GPU, and small runs share one.
+        """
         is_fine_tuning = self.gpus > 0 and not frozen and backbone not in BUILT_IN
         small_share = math.floor(1e4 / options.runs_per_gpu) / 1e4  # Ray counts in steps of 0.0001.
         share = 1.0 if is_fine_tuning or options.workers else small_share
@@ -79,7 +85,7 @@ class Capacity:
         return self._workers_that_fit(request) >= request.processes
 
     def concurrency(self, request: Request) -> int:
-        """How many such runs fit at once. A request that can never fit is refused."""
+        """Return how many such runs fit at once. A request that can never fit is refused."""
         if not self.holds(request):
             raise UserError(
                 f"A run needs {request.processes} worker(s) x ({request.cpus} CPU + {request.gpus:g} GPU), but at "

@@ -91,7 +91,7 @@ class Closure:
         return self.describe([function.__code__, function.__defaults__, function.__kwdefaults__, cells, used])
 
     def _class(self, kind: type) -> object:
-        """Of a config class, the keys count with their defaults, and pydantic's own attributes don't."""
+        """Describe a class. A config's keys count with their defaults, and pydantic's own attributes don't count."""
         attributes = [
             (name, value)
             for name, value in sorted(vars(kind).items())

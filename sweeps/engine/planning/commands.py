@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from cbmcore.store.folder import without_credentials
-from sweeps.engine.planning.options import FLAGS, Options, as_text, keyword_of
+from sweeps.engine.planning.options import Kept, Options, as_text, keyword_of
 from sweeps.engine.planning.study_files import StudyFile
 
 
 def repeat_command(file: StudyFile, options: Options, arm: str, seed: int, values: dict[str, Any]) -> str:
-    """Pinning every key leaves no grid and no search, so this gives the one run again."""
+    """Return the command that trains one run again. It pins every key, which leaves no grid and no search."""
     keywords = {
         "preset": options.preset,
         "arm": arm,
@@ -25,8 +25,9 @@ def sweep_command(file: StudyFile, options: Options, out: str, **more: Any) -> s
     """The command that runs this sweep again, with any further options."""
     keywords = {}
     defaults = Options()
-    for name, flag in FLAGS.items():
-        if (flag.defines_arm or flag.is_repeated) and getattr(options, name) != getattr(defaults, name):
+    kept = {*Options.marked(Kept.DEFINES_ARM), *Options.marked(Kept.REPEATED)}
+    for name in Options.model_fields:
+        if name in kept and getattr(options, name) != getattr(defaults, name):
             keywords[keyword_of(name)] = getattr(options, name)
     return _command(file, keywords | {"data": options.arm_flags()["data"], "out": without_credentials(out)} | more)
 

@@ -34,7 +34,7 @@ def check_objectives(arm: ArmPlan, config: RunConfig, dataset: Dataset) -> None:
 
 
 def check_augmentation(point: GridPoint, config: RunConfig) -> None:
-    """Runs that differ only in a key without effect would crown a winner by chance."""
+    """Refuse to vary the augmentation of a frozen backbone, where it has no effect and a winner would be chance."""
     is_varied = "train.augment" in point.space or "train.augment" in point.place
     if is_varied and config.backbone.frozen:
         raise UserError(
@@ -67,8 +67,10 @@ class EvaluationChecks:
             is_asked_for = part.is_curve or (part.name in evaluation.metrics and part.name not in _BY_DEFAULT)
             if reasons and is_asked_for and Need.CONCEPTS not in unmet:
                 self._left_out[_name(part), reasons[0]][config.model.name if arm.arm.task else arm.name] = None
-            elif not reasons and part.is_curve and part.own_functions and (policy := part.metrics[0].policy):
-                self._warnings += filter(None, [check_policy(policy, config, dataset)])
+            elif not reasons and part.own_functions and part.metrics[0].policy:
+                warning = check_policy(part.metrics[0].policy, config, dataset)
+                if warning:
+                    self._warnings.append(warning)
 
     @property
     def notes(self) -> list[str]:

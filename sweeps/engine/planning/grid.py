@@ -38,8 +38,7 @@ class GridPoint:
     """Whether it is one replicate's share of a point, on that replicate's own data."""
 
     def corners(self) -> Iterator[dict[str, Any]]:
-        """Every combination of choices, and both ends of each range: enough to find a bad value before anything
-        starts."""
+        """Yield every combination of choices and both ends of each range, which is enough to find a bad value early."""
         choices = {key: span.options for key, span in self.space.items() if isinstance(span, Choice)}
         numbers = {key: (span.low, span.high) for key, span in self.space.items() if not isinstance(span, Choice)}
         chosen = [
@@ -60,7 +59,7 @@ def check_base(base: dict[str, Any]) -> None:
 
 
 def check_flags(options: Options, points: list[GridPoint]) -> None:
-    """Each key of `--set` and `--grid` must apply to some arm."""
+    """Refuse a key of `--set` or `--grid` that applies to no arm."""
     usable = _keys_of({section for point in points for section in section_types(point.values).values()})
     for key in sorted({*options.pinned, *options.grid} - usable):
         if key in _keys_of(all_section_types()):
@@ -78,7 +77,7 @@ def _keys_of(sections: Iterable[type[Section]]) -> set[str]:
 
 
 def expand(plan: ArmPlan) -> list[GridPoint]:
-    """The arm's points. An axis that its model has no key for gives it no further ones."""
+    """Return an arm's grid points. An axis that its model has no key for adds none."""
     arm = plan.arm
     pinned = _implied_by_data(plan) | plan.options.pinned
     grid = arm.grid | plan.options.grid
@@ -120,7 +119,7 @@ def expand(plan: ArmPlan) -> list[GridPoint]:
 
 
 def _implied_by_data(plan: ArmPlan) -> dict[str, Any]:
-    """A description given with `--data` takes the place of a study's built-in dataset."""
+    """Return the keys that `--data` implies: a description takes the place of a study's built-in dataset."""
     data = plan.options.data
     source = SOURCES.entries.get((plan.base | plan.arm.config).get("data.name", ""))
     is_description = data is not None and data.suffix.lower() in SUFFIXES
@@ -133,12 +132,15 @@ def _source_of(values: dict[str, Any]) -> DataSource:
 
 
 def replicate_count(points: list[GridPoint]) -> int:
-    """Of points that share a search. Each level of test noise has runs of its own, though only one is trained."""
+    """Count the replicates of points that share a search.
+
+    Each level of test noise has its own, though one is trained.
+    """
     return len(points[0].arm.seeds) * len({point.values.get(TEST_NOISE) or 0 for point in points})
 
 
 def without_test_noise(values: dict[str, Any]) -> dict[str, Any] | None:
-    """The config that is trained for one with noisy test images. None if these have no noise."""
+    """Return the config that is trained for one with noisy test images, or None if it has no noise."""
     if TEST_NOISE not in values or not _source_of(values).common("test_noise"):
         return None
     return values | {TEST_NOISE: 0}
@@ -150,7 +152,7 @@ def _clean_twin(point: GridPoint) -> list[GridPoint]:
 
 
 def _by_draw(point: GridPoint) -> list[GridPoint]:
-    """Where each replicate has its own data, each is planned, and searched, by itself.
+    """Split a point by replicate, where each replicate has its own data and so needs its own search.
 
     One search for all of them would choose its winner on rows that another replicate tests on.
     """

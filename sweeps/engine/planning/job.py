@@ -12,7 +12,7 @@ from cbmcore.data.source import DataSource
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.store.record import Entry, Labels
 from cbmcore.store.rows import Row
-from cbmcore.store.runs import StoredRun
+from cbmcore.store.runs import StoredRun, encode_levels
 from cbmcore.store.selection import Objective
 from cbmcore.training.config import RunConfig, keys_marked, within
 from sweeps.engine.planning.parts import PartRequest
@@ -59,8 +59,8 @@ class RunFacts:
     task: str
     classes: int
     concepts: int
-    levels: str
-    geometric_levels: str
+    levels: tuple[int, ...]
+    geometric_levels: tuple[int, ...]
     not_applicable: str
     unmet_needs: str
     public_data: bool
@@ -104,7 +104,7 @@ class Dispatch:
     heartbeat_seconds: float = 30
     pause_flag: str | None = None
     """When the store has this file, the run saves a checkpoint and stops."""
-    is_rehearsal: bool = False
+    is_timing: bool = False
     """Take a few steps, time them, and store nothing."""
     is_packed: bool = False
     """It is trained as one with other jobs."""
@@ -150,13 +150,17 @@ class Job:
 
     @property
     def name(self) -> str:
-        """What dashboards and loggers call it."""
-        stage = "rehearsal" if self.dispatch.is_rehearsal else "pack-" * self.dispatch.is_packed + self.run_id
-        return f"{self.labels.arm}-{stage}"
+        """The name that dashboards and loggers show."""
+        if self.dispatch.is_timing:
+            return f"{self.labels.arm}-timing"
+        if self.dispatch.is_packed:
+            return f"{self.labels.arm}-pack-{self.run_id}"
+        return f"{self.labels.arm}-{self.run_id}"
 
     def row(self) -> Row:
-        """What is known of its row in `runs` before it starts."""
-        return {"run_id": self.run_id} | vars(self.labels) | vars(self.facts) | self.config
+        """Return the columns of the run's row that are known before it starts."""
+        levels = {name: encode_levels(getattr(self.facts, name)) for name in ("levels", "geometric_levels")}
+        return {"run_id": self.run_id} | vars(self.labels) | vars(self.facts) | levels | self.config
 
     def entry(self) -> Entry:
         fresh = {name: getattr(self.facts, name) for name in _READ_AFRESH}
@@ -191,7 +195,7 @@ class Job:
         return stored.status != "failed" and stored.training_version != self.facts.training_version
 
     def old_parts(self, stored: StoredRun) -> list[str]:
-        """Those that are stored, but with another key."""
+        """Return the parts that are stored with another key than the job wants."""
         both = [name for name in self.parts if name in stored.parts]
         return [name for name in both if not stored.parts[name].key.agrees_with(self.parts[name].state.key)]
 
@@ -212,7 +216,7 @@ def _adapter() -> TypeAdapter[Job]:
 
 
 def missing_parts(requests: dict[str, PartRequest], stored: StoredRun) -> list[str]:
-    """What a finished run lacks of these, or holds in an outdated form."""
+    """Return the requested parts that a finished run lacks, or holds in an outdated form."""
     if stored.status != "done":
         return []
     return [name for name, r in requests.items() if name not in stored.parts or not stored.parts[name].covers(r.state)]

@@ -42,7 +42,10 @@ class OwnCode:
         return sorted(self._modules.reached_from(found))
 
     def key_of(self, definition: object) -> str:
-        """Of a model, backbone, dataset, loss, metric or policy. Empty for a built-in one."""
+        """Hash the code behind a model, backbone, dataset, loss, metric or policy.
+
+        A built-in one gives an empty key.
+        """
         if definition not in self._keys:
             self._keys[definition] = "" if is_builtin(definition) else digest(self._content(definition))
         return self._keys[definition]

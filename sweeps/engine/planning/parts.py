@@ -25,7 +25,7 @@ class PartRequest:
     costs: Costs = ()
 
     def merged(self, other: "PartRequest") -> "PartRequest":
-        """One request that serves two arms. A run stores each part once, so the one with more repeats decides."""
+        """Merge two arms' requests for one part. A run stores it once, so the request with more repeats decides."""
         larger = max(self, other, key=lambda request: request.state.key.repeats)
         on_validation = self.state.on_validation or other.state.on_validation
         with_scores = self.state.with_scores or other.state.with_scores
@@ -75,7 +75,7 @@ class Requester:
         return requests
 
     def _unasked(self, evaluation: EvalConfig, dataset: Dataset | None) -> list[Part]:
-        """The parts that the model and the data bring. With no curves, or only `eval.under_noise`, none is a curve."""
+        """Return the parts that the model and the data bring. They add no curve where the study asks for none."""
         parts = data_parts(dataset) if dataset else []
         if evaluation.policies in ((), evaluation.under_noise):
             return parts
@@ -91,11 +91,11 @@ def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:
 
 
 def search_settings(key: PartKey) -> str:
-    """What a search's id hashes of its objective's key. A new version of a metric doesn't restart a search."""
+    """Return what a search's id hashes of its objective's key. A new version of a metric doesn't restart a search."""
     words = [key.code, f"{key.repeats} repeats" if key.repeats else "", f"costs {key.costs}" if key.costs else ""]
     return ", ".join(filter(None, [*words, key.people, key.rule]))
 
 
 def trial_parts(objectives: Iterable[Objective]) -> list[Part]:
-    """A search trial computes only its objectives."""
+    """Return the parts that a search trial computes, which are only those of its objectives."""
     return [find_part(name) for name in dict.fromkeys(["levels", *(o.metric.part for o in objectives)])]

@@ -16,7 +16,7 @@ def is_main_guard(statement: ast.stmt) -> bool:
 
 
 def _statements(file: Path) -> list[ast.stmt]:
-    """A file's code without its comments, and without the study itself."""
+    """Parse a file's code, without its comments and without the study itself."""
 
     def is_study(node: ast.stmt) -> bool:
         return is_main_guard(node) or ast.unparse(node).startswith(("STUDY = ", "STUDY: ", "from sweeps import"))
@@ -45,7 +45,7 @@ class LocalModules:
     folder: Path
 
     def files_of(self, module: str, start: Path | None = None) -> set[Path]:
-        """Those that importing it runs: its own, and its packages'."""
+        """Return the files that importing a module runs: its own, and its packages'."""
         parts = module.split(".") if module else []
         if start is None and parts[:1] and parts[0] in OUR_PACKAGES:
             return set()
@@ -72,8 +72,8 @@ class LocalModules:
         """These files and all that they import, also inside functions."""
         reached = set(without)
         waiting = set(files)
-        while waiting := waiting - reached:
-            file = waiting.pop()
+        while waiting - reached:
+            file = (waiting - reached).pop()
             reached.add(file)
             waiting |= {found for node in _nodes(_statements(file)) for found in self._imported_by(node, file)}
         return reached - set(without)
@@ -95,7 +95,8 @@ class LocalModules:
         needed = self.reached_from(roots, without=[study_file] if study_file else [])
         texts = ["\n".join(map(ast.unparse, _statements(file))) for file in needed]
         if study_file:
-            kept = [node for node in statements if not (found := self._imported_by(node, study_file)) or found & needed]
+            imports = [(node, self._imported_by(node, study_file)) for node in statements]
+            kept = [node for node, files in imports if not files or files & needed]
             texts.append("\n".join(map(ast.unparse, kept)))
         return sorted(texts)
 

@@ -62,7 +62,7 @@ def find_study(name_or_file: str) -> StudyFile:
 
 
 def origin_of(study: StudyDescription) -> StudyFile:
-    """A study that is a file's `STUDY` gets the ids that `cbmsweep run FILE` gives it."""
+    """Find the file that a study came from, so that `STUDY.run` gives the same ids as `cbmsweep run FILE`."""
     for name, module in list(sys.modules.items()):
         variables = getattr(module, "__dict__", {})
         if variables.get("STUDY") is not study or not variables.get("__file__"):

@@ -19,8 +19,8 @@ from sweeps.engine.execution.messages import (
     Failure,
     Outcome,
     Paused,
-    Rehearsed,
     StoreProblem,
+    Timing,
     Workers,
     decode,
 )
@@ -31,10 +31,10 @@ from sweeps.engine.ray import internals
 from sweeps.engine.ray.nodes import NodeWatch
 from sweeps.engine.ray.trial import MESSAGE
 from sweeps.engine.scheduling import liveness
+from sweeps.engine.scheduling.forecast import Forecast, TimingQueue, shape_of, warning_or_refusal
 from sweeps.engine.scheduling.limits import Limits
 from sweeps.engine.scheduling.liveness import Liveness
 from sweeps.engine.scheduling.packing import Packer
-from sweeps.engine.scheduling.rehearsals import Forecast, Rehearsals, shape_of, verdict_on
 from sweeps.engine.scheduling.schedule import Schedule, State
 
 _SECONDS_TO_PAUSE = 600
@@ -48,7 +48,7 @@ class Listener(Protocol):
     def changed(self, outcome: Outcome | None) -> None:
         """A job has ended with this outcome, or one has been taken from the schedule or put back."""
 
-    def rehearsed(self, forecast: Forecast) -> None: ...
+    def timed(self, forecast: Forecast) -> None: ...
 
     def concerned(self, concerns: tuple[str, ...]) -> None:
         """What holds the sweep up has changed."""
@@ -57,7 +57,7 @@ class Listener(Protocol):
 
 
 @dataclass
-class _Live:
+class _LiveTrial:
     """A job that has been given to a Tune trial."""
 
     job: Job
@@ -66,7 +66,7 @@ class _Live:
     pack: dict[str, Job] = field(default_factory=dict)
     """For a pack, its runs that haven't ended."""
     trial: Any = None
-    life: Liveness | None = None
+    liveness: Liveness | None = None
     """None until it has its workers."""
     is_silent: bool = False
     placement_group: str | None = None
@@ -79,33 +79,33 @@ class _Live:
 
 
 def _free(placement_group: str) -> None:
-    """Once a trial's actor is dead, Ray Train frees its workers only where the dashboard runs."""
+    """Remove Ray Train's placement group. Once a trial's actor is dead, Ray does that only where the dashboard runs."""
     remove_placement_group(PlacementGroup(ray.PlacementGroupID(bytes.fromhex(placement_group))))
 
 
 class Driver:
     """Feeds a schedule's jobs to Tune, and their outcomes back.
 
-    Rehearsals come first. Then as many jobs run as fit on the cluster, until none is left or a limit is reached.
+    TimingQueue come first. Then as many jobs run as fit on the cluster, until none is left or a limit is reached.
     """
 
     def __init__(
         self, schedule: Schedule, capacity: Callable[[], Capacity], limits: Limits, listener: Listener, warm: int = 1
     ):
-        """`warm` is how many runs' workers to start at once, before the rehearsals are over.
+        """Prepare a sweep. `warm` is how many workers to start at once, before the timings are over.
 
-        With 0, the first rehearsal runs alone, so that one node shows a bad image or role before others are started.
+        With 0, the first timing runs alone, so that one node shows a bad image or role before others are started.
         """
         self._first_goes_alone = warm == 0
         self._failed_downloads: Counter[str] = Counter()
         self.schedule = schedule
         self.capacity = capacity
         self.listener = listener
-        self.live: dict[str, _Live] = {}
+        self.live: dict[str, _LiveTrial] = {}
         self.stop_reason: str | None = None
         self._options = schedule.plan.options
         self._limits = limits
-        self._rehearsals: Rehearsals | None = Rehearsals(schedule, warm)
+        self._timings: TimingQueue | None = TimingQueue(schedule, warm)
         self._packer = Packer(schedule)
         self._checkpoint_bytes: dict[str, int] = {}
         self._replays: deque[Job] = deque()
@@ -122,7 +122,7 @@ class Driver:
         return self.stop_reason is None and (bool(self._replays) or not self.schedule.finished)
 
     def next_job(self, trial_id: str) -> Job | None:
-        """None if nothing more fits or is ready just now."""
+        """Start the next job for a Tune trial. Return None if nothing more fits or is ready just now."""
         taken = sum(live.share for live in self.live.values())
         job = self._peek() if taken < 1 - 1e-6 else None
         if job is None or taken + (share := 1 / self._at_once(job)) > 1 + 1e-6:
@@ -138,39 +138,39 @@ class Driver:
             self._free_idle_workers()
         for prunable in (job for job in jobs if job.prunable):
             self.schedule.store.delete(prune_flag(prunable.run_id))
-        self.live[trial_id] = _Live(jobs[0], share, {job.run_id: job for job in jobs if len(jobs) > 1})
+        self.live[trial_id] = _LiveTrial(jobs[0], share, {job.run_id: job for job in jobs if len(jobs) > 1})
         # Not in the trial's config, all of which Tune's tools show.
         internals.put_value(trial_id, "\n".join(job.to_json() for job in jobs))
         return jobs[0]
 
     def _take(self, job: Job, request: Request) -> list[Job]:
-        """The job that `_peek` gave, and any that are packed with it."""
-        if self._rehearsals or self._replays:
-            return [(self._rehearsals.waiting if self._rehearsals else self._replays).popleft()]
+        """Take the job that `_peek` gave, with any that are packed with it."""
+        if self._timings or self._replays:
+            return [(self._timings.waiting if self._timings else self._replays).popleft()]
         size = None if request.workers else self._checkpoint_bytes.get(shape_of(job))
         jobs = list(map(self.schedule.start, self._packer.pack_for(job, self._at_once(job), size, request.gpus > 0)))
         self.listener.changed(None)
         return jobs
 
     def _peek(self) -> Job | None:
-        if self._rehearsals:
+        if self._timings:
             if self._first_goes_alone and any(not live.is_silent for live in self.live.values()):
                 return None
-            if self._rehearsals.waiting:
-                return self._rehearsals.waiting[0]
-            if any(not live.is_silent and self._rehearsals.awaits(live.job) for live in self.live.values()):
+            if self._timings.waiting:
+                return self._timings.waiting[0]
+            if any(not live.is_silent and self._timings.awaits(live.job) for live in self.live.values()):
                 return None
-            forecast = self._rehearsals.forecast(self._at_once)
+            forecast = self._timings.forecast(self._at_once)
             if forecast:
-                self.listener.rehearsed(forecast)
-            self._checkpoint_bytes = self._rehearsals.checkpoint_bytes()
-            self._rehearsals = None
+                self.listener.timed(forecast)
+            self._checkpoint_bytes = self._timings.checkpoint_bytes()
+            self._timings = None
         return self._replays[0] if self._replays else self.schedule.peek()
 
     def _request(self, job: Job) -> Request:
-        """A stored run that only lacks a metric needs one process, whatever trained it."""
+        """Return a job's resources. A stored run that only lacks a metric needs one process, whatever trained it."""
         request = self.capacity().request(job.config["backbone.name"], job.config["backbone.frozen"], self._options)
-        return request if job.dispatch.is_rehearsal or self.schedule.trains(job) else replace(request, workers=0)
+        return request if job.dispatch.is_timing or self.schedule.trains(job) else replace(request, workers=0)
 
     def _at_once(self, job: Job) -> int:
         return self.capacity().concurrency(self._request(job))
@@ -179,14 +179,14 @@ class Driver:
         live = self.live.get(trial.trial_id)
         if live:
             live.trial = trial
-            live.life = None if live.job.is_on_train else Liveness(live.job, self.schedule.store)
-            if live.job.dispatch.is_rehearsal or live.pack:
+            live.liveness = None if live.job.is_on_train else Liveness(live.job, self.schedule.store)
+            if live.job.dispatch.is_timing or live.pack:
                 internals.forbid_restart(trial)
 
     def on_restart(self, trial: Any) -> None:
         live = self.live.get(trial.trial_id)
         if live:
-            live.life = None
+            live.liveness = None
             live.free_workers()
 
     def on_result(self, trial_id: str, result: dict[str, Any]) -> None:
@@ -194,26 +194,26 @@ class Driver:
             return
         live = self.live[trial_id]
         store = self.schedule.store
-        if live.life:
-            live.life.note_sign()
+        if live.liveness:
+            live.liveness.note_sign()
         match decode(result[MESSAGE]):
             case StoreProblem(text):
                 raise ResultsError(text)
             case Workers(placement_group):
                 live.placement_group = placement_group
                 self._idle_until.pop(placement_group or "", None)
-                live.life = Liveness(live.job, store) if placement_group else None
+                live.liveness = Liveness(live.job, store) if placement_group else None
             case EpochReport() as epoch:
                 job = live.pack.get(epoch.run_id, live.job)
                 if self.schedule.is_pruned(job.run_id, epoch):
                     store.write(prune_flag(job.run_id), b"")
                 if not job.dispatch.is_replay:
                     self.listener.epoch(job, epoch)
-            case Rehearsed() as found:
+            case Timing() as found:
                 job = self._release(trial_id)
                 self._first_goes_alone = False
-                if self._rehearsals:
-                    self._rehearsals.add(job, found)
+                if self._timings:
+                    self._timings.add(job, found)
             case Paused():
                 self._put_back(trial_id)
             case Failure() as failure:
@@ -231,7 +231,7 @@ class Driver:
                     self._finish(outcome)
 
     def on_lost(self, trial_id: str, error: BaseException | None) -> None:
-        """The trial's process kept dying, so it couldn't report its own end."""
+        """Record a trial whose process kept dying, so that it couldn't report its own end."""
         if trial_id in self.live:
             live = self.live[trial_id]
             live.free_workers()
@@ -262,14 +262,14 @@ class Driver:
             self._put_back(trial_id)
             return
         job = self._release(trial_id)
-        if not job.dispatch.is_rehearsal and not job.dispatch.is_replay:
+        if not job.dispatch.is_timing and not job.dispatch.is_replay:
             self._finish(record_failure(job, failure))
-        elif self._rehearsals and self._rehearsals.awaits(job):
-            self._rehearsals.add(job, None)
-            self.listener.warn(verdict_on(job, failure))
+        elif self._timings and self._timings.awaits(job):
+            self._timings.add(job, None)
+            self.listener.warn(warning_or_refusal(job, failure))
 
     def _may_download_again(self, job: Job, failure: Failure) -> bool:
-        if failure.cause != "download" or job.dispatch.is_rehearsal:
+        if failure.cause != "download" or job.dispatch.is_timing:
             return False
         self._failed_downloads[job.run_id] += 1
         return self._failed_downloads[job.run_id] <= RESTARTS
@@ -283,21 +283,21 @@ class Driver:
     def _put_back(self, trial_id: str) -> None:
         pack = self.live[trial_id].pack
         job = self._release(trial_id)
-        if not job.dispatch.is_rehearsal and not job.dispatch.is_replay:
+        if not job.dispatch.is_timing and not job.dispatch.is_replay:
             for run_id in pack or [job.run_id]:
                 self.schedule.put_back(run_id)
             self.listener.changed(None)
 
     def _kill(self, trial_id: str) -> None:
-        """Tune's own stop waits for a trial's next report."""
+        """Kill a trial's actor. Tune's own stop would wait for the trial's next report."""
         trial = self.live[trial_id].trial
         actor = trial and internals.actor_of(trial)
         if actor:
             ray.kill(actor)
         self.live[trial_id].free_workers()
 
-    def look_around(self) -> None:
-        """Call this about once a second."""
+    def check_on_runs(self) -> None:
+        """Apply the limits, and look for hung runs and missing nodes. Call this about once a second."""
         self.capacity()  # It raises if the cluster is gone for good.
         self._check_limits()
         self._free_idle_workers(due_by=time.monotonic())
@@ -319,7 +319,7 @@ class Driver:
     def _wind_down(self) -> None:
         is_overdue = time.monotonic() > self._pause_until
         for trial_id, live in list(self.live.items()):
-            if is_overdue or live.life is None or live.is_silent or live.job.dispatch.is_rehearsal:
+            if is_overdue or live.liveness is None or live.is_silent or live.job.dispatch.is_timing:
                 self._kill(trial_id)
                 self._put_back(trial_id)
 
@@ -327,7 +327,7 @@ class Driver:
         concerns = []
         timeout = self._options.run_timeout
         for trial_id, live in list(self.live.items()):
-            seconds = live.life.silent_seconds() if live.life else 0
+            seconds = live.liveness.silent_seconds() if live.liveness else 0
             live.is_silent = seconds > liveness.SILENT_AFTER_SECONDS
             if seconds > timeout:
                 self._kill(trial_id)
@@ -340,19 +340,19 @@ class Driver:
         return concerns
 
     def _shortage(self) -> list[str]:
-        waiting = [live.job for live in self.live.values() if live.life is None]
-        placed = [live.job for live in self.live.values() if live.life is not None]
+        waiting = [live.job for live in self.live.values() if live.liveness is None]
+        placed = [live.job for live in self.live.values() if live.liveness is not None]
         shortage = self._nodes.shortage(
             [job.dispatch.request for job in waiting], [job.dispatch.request for job in placed]
         )
-        lacking = [live for live in self.live.values() if live.life is None and shortage]
+        lacking = [live for live in self.live.values() if live.liveness is None and shortage]
         unplaced = {run_id for live in lacking for run_id in (live.job.run_id, *live.pack)}
         for run in self.schedule.runs_in(State.RUNNING):
             run.is_unplaced = run.job.run_id in unplaced
         return [shortage] if shortage else []
 
     def close(self) -> None:
-        """After a stop, nothing of this sweep may go on holding the cluster."""
+        """Kill whatever still runs, so that nothing of this sweep goes on holding the cluster."""
         for trial_id in list(self.live):
             self._kill(trial_id)
             internals.delete_value(trial_id)

@@ -12,7 +12,7 @@ def start_trial(config: dict[str, Any]) -> None:
 
 @cache
 def imported_trial() -> Callable[[dict[str, Any]], None]:
-    """Torch's import makes many lasting objects. Scanning them for garbage takes over a second."""
+    """Import the trial with garbage collection off, since scanning torch's many new objects takes over a second."""
     gc.disable()
     try:
         from sweeps.engine.ray.trial import run_trial

@@ -31,7 +31,7 @@ class NodeWatch:
         self._log = AutoscalerLog(internals.logs_folder())
 
     def shortage(self, waiting: Sequence[Request], placed: Sequence[Request]) -> str | None:
-        """What the cluster lacks for these runs. Raises once it has held none of them for the whole timeout."""
+        """Say what the cluster lacks for these runs. Raise once it has held none of them for the whole timeout."""
         present = live_capacity() if waiting else None
         missing = _missing([*waiting, *placed], present) if present else None
         if present is None or placed or any(map(present.holds, waiting)):

@@ -8,13 +8,13 @@ from ray import tune
 
 from sweeps.engine.ray.trial import MESSAGE
 
-REHEARSAL = "rehearsal"
+TIMING = "timing"
 PACK = "pack"
 _MOST_ERRORS = 3
 
 
 class NeverCopied:
-    """Tune copies and pickles its searcher and callbacks, to restore them later. The store does that job here."""
+    """A mixin that stops Tune from copying and pickling an object. The store, not Tune, restores a sweep."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, ()
@@ -49,7 +49,10 @@ class Observer(NeverCopied, tune.Callback):
             self._warn(f"{type(self._callback).__name__}.{event} raised {type(error).__name__}: {cause}. {outcome}")
 
     def on_trial_result(self, *, trial: Any, result: dict[str, Any], **info: Any) -> None:
-        """A step is an epoch. A run's last result repeats its last epoch, and adds the objective."""
+        """Forward a result, with the epoch as its step.
+
+        A run's last result repeats its last epoch, and adds the objective.
+        """
         shown = {name: value for name, value in result.items() if name != MESSAGE}
         if "epoch" in shown:
             self._latest[trial.trial_id] = shown
@@ -76,4 +79,4 @@ class Observer(NeverCopied, tune.Callback):
 
 
 def _is_no_run(trial: Any) -> bool:
-    return trial.config["role"] in (REHEARSAL, PACK)
+    return trial.config["role"] in (TIMING, PACK)

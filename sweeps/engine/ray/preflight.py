@@ -26,7 +26,7 @@ _PROBLEMS = (UserError, ImportError, OSError)
 
 
 def sharing_caches(jobs: Iterable[Job]) -> list[Job]:
-    """One job for each set of inputs that runs share."""
+    """Return one job for each set of cached inputs that the jobs share."""
     shared = (
         "data.",
         "backbone.",
@@ -40,8 +40,11 @@ def sharing_caches(jobs: Iterable[Job]) -> list[Job]:
 
 
 def check_disk(store: Store, runs: list[tuple[RunConfig, Dataset]], kept: int, at_once: int) -> None:
-    """Kept weights take 4 bytes a parameter. A running run's checkpoint, with Adam's moments, takes 12, twice over
-    while it is being replaced."""
+    """Refuse a sweep whose weights and checkpoints wouldn't fit on the disk.
+
+    Kept weights take 4 bytes a parameter. A checkpoint with Adam's moments takes 12, twice over while it is being
+    replaced.
+    """
     if not store.is_local:
         return
     parameters = max(_parameters(*run) for run in runs)
@@ -58,7 +61,7 @@ def _parameters(config: RunConfig, dataset: Dataset) -> int:
 
 
 def check_nodes(jobs: list[Job], store: Store, use_gpus: bool) -> None:
-    """On every live node: read the data, write the store, and, where runs will train, fill the caches.
+    """Check that every live node can read the data and write the store, and fill the caches where runs will train.
 
     A node that the autoscaler adds later fills its caches in its first run, while its other runs wait.
     """
@@ -116,7 +119,7 @@ def _actor_on(node: dict[str, Any], use_gpus: bool) -> Any:
 
 
 def _answers(asked: dict[str, Any]) -> dict[str, Any]:
-    """By node. One that has left, as spot nodes do, gives none."""
+    """Collect each node's answer. A node that has left, as spot nodes do, gives none."""
     import ray
 
     from sweeps.engine.ray.shared_features import NODE_LOST

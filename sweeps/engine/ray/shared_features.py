@@ -13,7 +13,9 @@ NODE_LOST = (ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableErro
 
 
 def share_out(key: str, starts: Iterable[int], missing: Mapping[Any, set[int]]) -> None:
-    """`missing` has, for each node's actor, the shards that its cache lacks.
+    """Extract each missing shard on one node, and send it to the others.
+
+    `missing` has the shards that each node lacks.
 
     A finished shard goes to every node at once, so a lost node costs only the shard that it was working on.
     """
@@ -46,7 +48,7 @@ def share_out(key: str, starts: Iterable[int], missing: Mapping[Any, set[int]]) 
 
 
 def _next_shard(node: Any, waiting: deque[int], alive: list[Any], missing: Mapping[Any, set[int]]) -> int | None:
-    """One that this node has already, or else one that no node has."""
+    """Choose a node's next shard: one that it holds already, or else one that no node has."""
     held = (start for start in waiting if start not in missing[node])
     new = (start for start in waiting if all(start in missing[other] for other in alive))
     return next(held, next(new, None))

@@ -2,6 +2,7 @@
 
 import pickle
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from cbmcore.config.errors import UserError
@@ -29,24 +30,31 @@ def stage(file: StudyFile, options: Options, folder: Path) -> None:
 
 
 def _pickled_definitions(study_text: str) -> bytes:
-    """The user's definitions that the study names. Those from a notebook's cells or a script go by value."""
+    """Pickle every definition that the user has registered. Those from a notebook's cells or a script go by value.
+
+    One that can't be pickled is an error only if the study names it, so that an abandoned cell blocks nothing.
+    """
     from ray import cloudpickle
 
-    named = {}
+    pickled = {}
     for what, registry in REGISTRIES.items():
-        named[what] = {name: entry for name, entry in registry.own_entries().items() if name in study_text}
-    try:
-        return cloudpickle.dumps(named)
-    except (pickle.PicklingError, TypeError) as error:
-        raise UserError(
-            f"Your model, dataset, loss or metric refers to something that can't be sent to a worker ({error}). "
-            "Create that inside the function, or move the definition to a module."
-        ) from None
+        for name, entry in registry.own_entries().items():
+            try:
+                pickled[what, name] = cloudpickle.dumps(entry)
+            except (pickle.PicklingError, TypeError) as error:
+                if name in study_text:
+                    raise UserError(
+                        f"Your {what} '{name}' refers to something that can't be sent to a worker ({error}). "
+                        "Create that inside the function, or move the definition to a module."
+                    ) from None
+    return pickle.dumps(pickled)
 
 
 def register_shipped(loader: str) -> None:
-    """Runs in a worker, on what its own driver wrote."""
+    """Register the user's definitions in a worker, from the file that its own driver wrote."""
     import cbmcore.api  # noqa: F401  Creates the registries.
 
-    for what, entries in pickle.loads(Path(loader).with_suffix(".pickle").read_bytes()).items():
-        REGISTRIES[what].entries |= entries
+    pickled = pickle.loads(Path(loader).with_suffix(".pickle").read_bytes())
+    for (what, name), entry in pickled.items():
+        with suppress(ImportError):  # Its module isn't on this node. A run that uses it will say that it is unknown.
+            REGISTRIES[what].entries[name] = pickle.loads(entry)

@@ -20,7 +20,7 @@ from cbmcore.training.parallel import DataParallel, SingleProcess
 from sweeps.engine.execution.failures import death, is_from_lost_peer, message_for, require_gpu
 from sweeps.engine.execution.heartbeat import heartbeat
 from sweeps.engine.execution.messages import IDLE_SECONDS, EpochReport, Message, Paused, Report, Workers
-from sweeps.engine.execution.rehearsal import rehearse
+from sweeps.engine.execution.timing import time_steps
 from sweeps.engine.execution.worker import committed_outcome, needs_training, train_and_commit
 from sweeps.engine.planning.job import RESTARTS, Job, Request
 from sweeps.engine.ray import internals
@@ -28,28 +28,31 @@ from sweeps.engine.ray import internals
 # The other workers wait in a collective while the first evaluates, which can outlast Ray's default of 30 minutes. A
 # dead worker is found by Ray, and a hanging one by its heartbeat.
 _COLLECTIVE_TIMEOUT_SECONDS = 7 * 24 * 3600
-_crews: dict[Request, "_Crew"] = {}
+_worker_groups: dict[Request, "_WorkerGroup"] = {}
 
 
 def execute_with_train(job: Job, report: Report, tell: Callable[[Workers], None]) -> Message:
-    """Ray Train would restart the workers after any error, also one that must recur. Here only a death does that."""
+    """Carry out a job on Ray Train's workers.
+
+    They are restarted after a death, but not after an error that would recur.
+    """
     deaths = 0
-    while job.dispatch.is_rehearsal or needs_training(job):  # A worker may have died just after the commit.
+    while job.dispatch.is_timing or needs_training(job):  # A worker may have died just after the commit.
         tell(Workers())
-        if job.dispatch.request not in _crews or _crews[job.dispatch.request].ended.done():
-            _crews[job.dispatch.request] = _Crew(job.dispatch.request)
+        if job.dispatch.request not in _worker_groups or _worker_groups[job.dispatch.request].ended.done():
+            _worker_groups[job.dispatch.request] = _WorkerGroup(job.dispatch.request)
         try:
-            message = _crews[job.dispatch.request].carry_out(job, report, tell)
+            message = _worker_groups[job.dispatch.request].carry_out(job, report, tell)
             if message:
                 return message
         except ray.train.TrainingFailedError as error:
             deaths += 1
-            if job.dispatch.is_rehearsal or deaths > RESTARTS:
+            if job.dispatch.is_timing or deaths > RESTARTS:
                 return death(error, job)
     return committed_outcome(job)
 
 
-class _Crew:
+class _WorkerGroup:
     """The workers of one `TorchTrainer`. They take one job after another, and end after an error or a short wait."""
 
     def __init__(self, request: Request) -> None:
@@ -80,8 +83,10 @@ class _Crew:
             self.ended.set_exception(error)
 
     def carry_out(self, job: Job, report: Report, tell: Callable[[Workers], None]) -> Message | None:
-        """Rank 0's epochs go to `report`, and its verdict back. Returns the job's last message, or None if the workers
-        left before they took it."""
+        """Give the workers a job, and relay rank 0's epochs to `report` and its verdicts back.
+
+        Return the job's last message, or None if the workers left before they took it.
+        """
         self._orders.put(job.to_json())
         problem = None
         while not self.ended.done() or not self._messages.empty():
@@ -132,7 +137,7 @@ def _worker(config: dict[str, Any]) -> None:
 
 
 def _carry_out(job: Job, parallel: SingleProcess, orders: Queue, messages: Queue) -> Message | None:
-    """None once a run is committed."""
+    """Run one job in a worker. Only rank 0 returns the outcome."""
 
     def ask_the_driver(epoch: EpochReport) -> bool:
         messages.put((epoch, False))
@@ -145,8 +150,8 @@ def _carry_out(job: Job, parallel: SingleProcess, orders: Queue, messages: Queue
     if parallel.rank == 0:
         messages.put((Workers(ray.util.get_current_placement_group().id.hex()), False))
     with heartbeat(job):  # When one worker hangs, the others soon wait for it, and all fall silent.
-        if job.dispatch.is_rehearsal:
-            found = rehearse(job)
+        if job.dispatch.is_timing:
+            found = time_steps(job)
             parallel.wait_for_all()
             return found
         train_and_commit(job, report, parallel)

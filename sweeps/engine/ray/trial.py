@@ -11,7 +11,7 @@ from sweeps.engine.execution.failures import message_for, require_gpu
 from sweeps.engine.execution.heartbeat import heartbeat
 from sweeps.engine.execution.messages import EpochReport, Failure, Message, Outcome, encode
 from sweeps.engine.execution.packs import execute_pack
-from sweeps.engine.execution.rehearsal import rehearse
+from sweeps.engine.execution.timing import time_steps
 from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.job import Job
 from sweeps.engine.ray import internals
@@ -20,7 +20,7 @@ MESSAGE = "message"
 
 
 def run_trial(config: dict[str, Any]) -> None:
-    """A run's own errors are reported as messages. A dead process reaches Tune, which then restarts the trial."""
+    """Carry out a Tune trial's jobs. Errors are sent as messages; only a dead process makes Tune restart the trial."""
     job, *companions = map(Job.from_json, internals.get_value(tune.get_context().get_trial_id()).splitlines())
     try:
         message = _carry_out_pack([job, *companions]) if companions else _carry_out(job)
@@ -34,7 +34,7 @@ def run_trial(config: dict[str, Any]) -> None:
 
 
 def _send(message: Message, **shown: Any) -> None:
-    """Returns once the driver has seen it."""
+    """Send a message to the driver, and return once it has been seen."""
     tune.report({MESSAGE: encode(message)} | shown)
 
 
@@ -56,11 +56,11 @@ def _carry_out(job: Job) -> Message:
         return execute_with_train(job, partial(_report, job), _send)
     require_gpu(job)
     with heartbeat(job):
-        return rehearse(job) if job.dispatch.is_rehearsal else execute(job, partial(_report, job))
+        return time_steps(job) if job.dispatch.is_timing else execute(job, partial(_report, job))
 
 
 def _carry_out_pack(jobs: list[Job]) -> Message:
-    """The last outcome ends the trial."""
+    """Carry out a pack. Every outcome but the last is sent at once, and the last ends the trial."""
     outcomes: list[Outcome] = []
 
     def tell(outcome: Outcome) -> None:

@@ -18,7 +18,7 @@ from sweeps.engine.planning.job import RESTARTS, Job
 from sweeps.engine.ray import internals
 from sweeps.engine.ray.driver import Driver
 from sweeps.engine.ray.entry import start_trial
-from sweeps.engine.ray.observers import PACK, REHEARSAL, NeverCopied, Observer
+from sweeps.engine.ray.observers import PACK, TIMING, NeverCopied, Observer
 
 # Tune keeps every trial that it has seen in memory, so a very long sweep is a series of Tuners.
 _TRIALS_PER_TUNER = 5000
@@ -44,7 +44,10 @@ class _Session(NeverCopied):
         self.problem: Exception | None = None
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """Tune would take an exception of ours for the trial's own. It is kept, and the experiment stopped."""
+        """Call the driver.
+
+        An exception is kept and stops the experiment, since Tune would take it for the trial's own.
+        """
         try:
             return None if self.problem else action(*arguments)
         except Exception as error:
@@ -56,7 +59,7 @@ class _Session(NeverCopied):
 def trial_config(job: Job) -> dict[str, Any]:
     """What Tune's tools show as a trial's hyperparameters."""
     labels = job.labels
-    role = REHEARSAL if job.dispatch.is_rehearsal else PACK if job.dispatch.is_packed else labels.role
+    role = TIMING if job.dispatch.is_timing else PACK if job.dispatch.is_packed else labels.role
     place = {"study": labels.study, "arm": labels.arm, "role": role, "seed": labels.seed, "run_id": job.run_id}
     return place | job.config | asdict(job.dispatch.request)
 
@@ -79,7 +82,7 @@ class _Suggestions(Searcher):
         return trial_config(job)
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """`_Events` hears of it too, with the error's text."""
+        """Do nothing, since `_Events` gets the same event with the error's text."""
 
 
 class _LiveOnly(FIFOScheduler):
@@ -102,7 +105,7 @@ class _Events(tune.Callback):
     def on_step_end(self, iteration: int, trials: list[Any], **info: Any) -> None:
         if time.monotonic() >= self._next_look:
             self._next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-            self.session.guarded(self.session.driver.look_around)
+            self.session.guarded(self.session.driver.check_on_runs)
 
     def on_trial_start(self, iteration: int, trials: list[Any], trial: Any, **info: Any) -> None:
         self.session.guarded(self.session.driver.on_start, trial)
@@ -134,8 +137,11 @@ class _Stop(tune.Stopper):
 
 
 def _resources(config: dict[str, Any]) -> tune.PlacementGroupFactory:
-    """A trial that holds a Train run only relays messages. It sits on the head, which is no spot node, and takes no CPU
-    from its own workers."""
+    """Return what a Tune trial reserves.
+
+    A trial that holds a Ray Train run only relays messages. It sits on the head, which is no spot node, and takes no
+    CPU from its own workers.
+    """
     if config["workers"]:
         return tune.PlacementGroupFactory([{internals.HEAD_RESOURCE: 0.001}])
     return tune.PlacementGroupFactory([{"CPU": config["cpus"], "GPU": config["gpus"]}])

@@ -45,8 +45,10 @@ class TensorBoard(LoggerCallback):
 
 
 class NamedTasks(LoggerCallback):
-    """Ray's dashboard names an actor once, and ours serve many trials. So each trial also gets a task of its name,
-    which does nothing but last as long as it."""
+    """A callback that makes Ray's dashboard show each trial by name.
+
+    The dashboard names an actor once, and ours serve many trials. So each trial also gets an idle task of its name.
+    """
 
     def __init__(self) -> None:
         self._actor: Any = None

@@ -14,7 +14,7 @@ from sweeps.engine.scheduling.schedule import Schedule
 
 
 def departure_notes(schedule: Schedule) -> list[str]:
-    """What to say at the start. A search that is only continued may keep its winner, so its runs aren't counted."""
+    """List the finished runs that will leave the study. A search that is only continued may keep its winner's."""
     earlier = schedule.plan.earlier
     continued = {search.id for search in schedule.searches if not search.finished}
     leaving = {
@@ -48,10 +48,10 @@ def _reason(schedule: Schedule, entry: Entry) -> str:
     if preset != entry.labels.preset:
         return f"the preset is {preset}, not {entry.labels.preset}"
     point = min(points, key=lambda point: len(_changed_keys(entry.point, point.place)))
-    job = plan.job(point, next(point.corners()), entry.labels.seed)
+    job = plan.jobs.make(point, next(point.corners()), entry.labels.seed)
     before = Stored(schedule.store, read_row(schedule.store, entry.run_id)).config_for(job.config)
     searched = {*point.space, *json.loads(entry.labels.searched), *job.files}
-    _, dataset = plan.opened(job)
+    _, dataset = plan.configs.opened(job)
     now = {key: value for key, value in job.config.items() if key != "data.fit"}
     if isinstance(dataset.inputs, ImageFiles) and before["data.fit"] is not None:
         now["data.fit"] = dataset.inputs.fit or "crop"

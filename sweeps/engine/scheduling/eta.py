@@ -7,7 +7,7 @@ from datetime import timedelta
 from statistics import mean
 
 from sweeps.engine.planning.grid import replicate_count
-from sweeps.engine.scheduling.rehearsals import Forecast
+from sweeps.engine.scheduling.forecast import Forecast
 from sweeps.engine.scheduling.schedule import Schedule, State
 
 Kind = tuple[str, str]
@@ -50,7 +50,7 @@ def estimate_eta(schedule: Schedule, forecast: Forecast, shares_done: Mapping[st
 
 
 def _training_seconds(arm: str, times: Mapping[Kind, list[float]], forecast: Forecast) -> float:
-    """Return the time of a whole training: that of the arm's longest trial, or else what its rehearsal predicts."""
+    """Return the time of a whole training: that of the arm's longest trial, or else what its timing predicts."""
     if (arm, "search") in times:
         return max(times[arm, "search"])
     return forecast.seconds_by_arm.get(arm) or mean(forecast.seconds_by_arm.values())

@@ -33,7 +33,7 @@ class Limits:
         return None
 
     def _common_cause(self) -> str:
-        """Messages that differ only in their numbers have one cause."""
+        """Name the commonest cause of the failures. Messages that differ only in their numbers count as one."""
         kinds = [re.sub(r"\d+", "", line) for line in self._failures]
         ((kind, count),) = Counter(kinds).most_common(1)
         share = "all of them" if count == len(kinds) else f"{count} of them"

@@ -15,7 +15,7 @@ _LOOKED_AT = 500
 
 
 def _key(job: Job) -> tuple[object, ...]:
-    """Jobs with one key differ only in their seed, their rates and the weights of their losses."""
+    """Return a key that is equal for jobs which differ only in their seed, their rates and their loss weights."""
     return job.facts.data_fingerprint, pack_key(job.config)
 
 
@@ -33,7 +33,7 @@ class Packer:
         return pack_key(job.config) is not None and self._most.get(job.run_id) != 1 and self._schedule.trains(job)
 
     def pack_for(self, job: Job, workers: int, checkpoint_bytes: int | None, on_gpu: bool) -> list[Job]:
-        """The job, and any companions. Without a rehearsal's measure of its size, it has none."""
+        """Return the job with any companions. A job whose checkpoint size wasn't measured has none."""
         if checkpoint_bytes is None or not self._can_pack(job) or (checkpoint_bytes > _LARGEST_ON_A_CPU and not on_gpu):
             return [job]
         schedule = self._schedule
@@ -53,5 +53,5 @@ class Packer:
         return [job, *islice(companions, size - 1)]
 
     def failed(self, run_ids: list[str], size: int, for_memory: bool) -> None:
-        """After a want of memory, these runs are tried in packs of half the size. After any other error, alone."""
+        """Limit the packs of these runs: to half the size after running out of memory, and otherwise to one run."""
         self._most |= dict.fromkeys(run_ids, max(size // 2, 1) if for_memory else 1)

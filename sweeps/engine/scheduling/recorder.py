@@ -69,7 +69,7 @@ def record_of_schedule(schedule: Schedule) -> StudyRecord:
 
 
 def _ranges(space: dict[str, Range]) -> Iterator[tuple[str, SearchRange]]:
-    """Of two choices, one is always at an edge, so those are left out."""
+    """Yield each numeric search range. A choice of two is left out, since its winner is always at an edge."""
     for key, span in space.items():
         if not isinstance(span, Choice):
             yield key, SearchRange(span.low, span.high, isinstance(span, LogUniform))
@@ -91,7 +91,7 @@ def _entry(schedule: Schedule, job: Job) -> Entry:
 
 
 def counts_of(schedule: Schedule) -> Counter[str]:
-    """The whole study's runs by status. One that is queued, even for a further metric, is waiting."""
+    """Count the whole study's runs by status. One that is queued, even for a further metric, is waiting."""
     counts: Counter[str] = Counter({WAITING: schedule.unproposed().total()})
     for run_id, run in schedule.runs.items():
         if run.state == State.RUNNING and not run.is_unplaced:
@@ -150,7 +150,10 @@ class Recorder:
             schedule.store.set_aside(table_file(PLAN, record_stem(schedule.plan.file.name)))
 
     def update(self, ended: Outcome | None = None) -> None:
-        """Call it after each start, before the job runs: a run that no record lists would seem to have left."""
+        """Write the record and the status.
+
+        Call it after each start, since a run that no record lists would seem retired.
+        """
         schedule = self._schedule
         may_end_the_wait = (
             ended is not None and self._earlier_results and not schedule.runs[ended.run.run_id].job.is_trial
@@ -185,7 +188,7 @@ class Recorder:
         return not schedule.finished or any(outcome.error for outcome in schedule.outcomes)
 
     def close(self) -> None:
-        """Also bring up to date the records of other studies whose runs this sweep changed."""
+        """Write the final record, and update the records of other studies whose runs this sweep changed."""
         self._write()
         store = self._schedule.store
         stored = self._schedule.stored

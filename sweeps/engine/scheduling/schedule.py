@@ -99,7 +99,7 @@ class Schedule:
         return [search for search in self.searches if search.is_selected and not search.finished]
 
     def runs_in(self, state: State) -> Collection[PlannedRun]:
-        """In the order in which they came into that state."""
+        """Return the runs in a state, in the order in which they entered it."""
         return self._by_state[state].values()
 
     def _move(self, run: PlannedRun, state: State) -> None:
@@ -134,7 +134,10 @@ class Schedule:
         return len(self.runs) - len(self.runs_in(State.LISTED)) + self.unproposed(selected_only=True).total()
 
     def most_pending_runs(self) -> tuple[int, int]:
-        """Trials and replicates. Every trial of a search on two objectives may end up on its front."""
+        """Return the most trials and replicates that may still run.
+
+        With two objectives, every trial may be a winner.
+        """
         trials = sum(run.job.is_trial for run in self.runs_in(State.READY))
         replicates = len(self.runs_in(State.READY)) - trials
         for search in self.open_searches():
@@ -144,12 +147,15 @@ class Schedule:
         return trials, replicates
 
     def trains(self, job: Job) -> bool:
-        """False if the job only evaluates weights that are stored."""
+        """Whether a job trains, as opposed to evaluating weights that are stored."""
         is_due = self._is_retried(job.run_id) or job.needs_training(self.stored.get(job.run_id))
         return is_due and job.trained_as is None
 
     def upcoming(self) -> Iterator[Upcoming]:
-        """Every kind of job that may still start. A search's remaining runs are spread evenly over its corners."""
+        """Yield every kind of job that may still start.
+
+        A search's remaining runs are spread evenly over its corners.
+        """
         for job in (run.job for run in self.runs_in(State.READY)):
             trains = self.trains(job)
             yield Upcoming(job, trials=int(trains and job.is_trial), replicates=int(trains and not job.is_trial))
@@ -158,18 +164,23 @@ class Schedule:
             trials = search.budget - search.asked
             replicates = len(search.point.arm.seeds)
             for corner in corners:
-                yield Upcoming(self.plan.job(search.point, corner, 0), trials / len(corners), replicates / len(corners))
+                yield Upcoming(
+                    self.plan.jobs.make(search.point, corner, 0), trials / len(corners), replicates / len(corners)
+                )
             for point in search.points[1:]:  # They use the winner's weights, but may test on other inputs.
-                yield Upcoming(self.plan.job(point, next(point.corners()), 0), trials=0, replicates=0)
+                yield Upcoming(self.plan.jobs.make(point, next(point.corners()), 0), trials=0, replicates=0)
 
     def peek(self) -> Job | None:
-        """The job that `start` would give. A search is asked only now, so that it has seen the most results."""
-        while not self._next() and (searches := [s for s in self.open_searches() if s.asked < s.budget]):
+        """Return the job that `start` would start. A search is asked only now, so that it has seen the most results."""
+        while not self._next():
+            searches = [search for search in self.open_searches() if search.asked < search.budget]
+            if not searches:
+                break
             self._ask(min(searches, key=lambda search: (len(search.open), search.asked)))
         return self._next()
 
     def _next(self) -> Job | None:
-        """A job that uses another run's weights waits for that run."""
+        """Return the first ready job, passing over any that waits for another run's weights."""
         ready = self._by_state[State.READY]
         running = self._by_state[State.RUNNING]
         jobs = (run.job for run in ready.values())
@@ -182,7 +193,7 @@ class Schedule:
                 self._ask(search)
 
     def start(self, job: Job | None = None) -> Job:
-        """A job that is ready, by default the next."""
+        """Mark a ready job as running, by default the next one, and return it."""
         job = job or self._next()
         assert job is not None
         if job.run_id in self._damaged:
@@ -198,7 +209,7 @@ class Schedule:
         return job
 
     def put_back(self, run_id: str) -> None:
-        """The run has stopped before its end, and a later sweep resumes it."""
+        """Queue again a run that has stopped before its end."""
         self._move(self.runs[run_id], State.READY)
 
     def is_pruned(self, run_id: str, epoch: EpochReport) -> bool:
@@ -218,7 +229,7 @@ class Schedule:
     def _ask(self, search: Search) -> None:
         number, params = search.ask()
         for point in search.points:
-            run = self._use(self.plan.job(point, params, search.seed, number), point.arm.selected)
+            run = self._use(self.plan.jobs.make(point, params, search.seed, number), point.arm.selected)
         if run.state in (State.LISTED, State.SETTLED) and run.job.run_id in self.stored:
             self._tell(search, number, self.stored[run.job.run_id])
         else:
@@ -233,16 +244,16 @@ class Schedule:
 
     def _replicate(self, point: GridPoint, params: Params) -> None:
         for seed in point.arm.seeds:
-            self._use(self.plan.job(point, params, seed), point.arm.selected)
+            self._use(self.plan.jobs.make(point, params, seed), point.arm.selected)
         for seed in point.arm.other_seeds:
-            if self.plan.replicate_id(point, params, seed) in self.stored:
-                self._use(self.plan.job(point, params, seed), is_wanted=False)
+            if self.plan.jobs.replicate_id(point, params, seed) in self.stored:
+                self._use(self.plan.jobs.make(point, params, seed), is_wanted=False)
 
     def _use(self, job: Job, is_wanted: bool) -> PlannedRun:
         run_id = job.run_id
         arm = job.labels.arm
         if run_id in self.stored:
-            job = job.with_parts(self.plan.added_parts(job, self.stored[run_id]))
+            job = job.with_parts(self.plan.jobs.added_parts(job, self.stored[run_id]))
         if run_id not in self.runs:
             self.runs[run_id] = self._by_state[State.LISTED][run_id] = PlannedRun(job)
         run = self.runs[run_id]

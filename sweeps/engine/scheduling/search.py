@@ -38,7 +38,7 @@ def search_file(search_id: str) -> str:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """Optuna logs every trial, and warns of its experimental options and of a step that a restarted worker repeats."""
+    """Silence Optuna, which logs every trial and warns of experimental options and of repeated steps."""
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     try:
@@ -68,7 +68,7 @@ class Search:
         """The objectives of each trial that ran to the end."""
         self.open: dict[int, optuna.Trial] = {}
 
-        start = plan.setup(next(point.corners()), point.arm.data_path).config
+        start = plan.configs.setup(next(point.corners()), point.arm.data_path).config
         fields = {f"{s.prefix}.{name}": info for s in start.sections for name, info in type(s).model_fields.items()}
         self._defaults = {key: point.values.get(key, fields[key].default) for key in point.space}
         self._distributions = {key: _distribution(span, start.dotted()[key]) for key, span in point.space.items()}
@@ -112,7 +112,8 @@ class Search:
 
     @_quietly()
     def ask(self) -> tuple[int, Params]:
-        """The next trial: a stored proposal, else the defaults as far as they are in range, else a new one.
+        """Return the next trial: a stored proposal, else the defaults as far as they are in range, else a new
+        proposal.
 
         No option of a choice is repeated while another is untried, and neither is a whole config.
         """
@@ -122,15 +123,17 @@ class Search:
             self.study.enqueue_trial(self.proposals[number])
         elif number == 0:
             self.study.enqueue_trial({k: v for k, v in self._defaults.items() if _within(self.point.space[k], v)})
-        elif untried := self._untried_options(number):
-            self.study.enqueue_trial(untried)
+        elif self._untried_options(number):
+            self.study.enqueue_trial(self._untried_options(number))
         self.open[number] = self.study.ask(self._distributions)
-        if number == len(self.proposals) and (other := self._instead_of(self.open[number].params, number)):
+        is_new = number == len(self.proposals)
+        other = self._instead_of(self.open[number].params, number) if is_new else None
+        if other:
             self.study.tell(self.open[number], state=TrialState.FAIL)
             self.study.enqueue_trial(other)
             self.open[number] = self.study.ask(self._distributions)
         self.asked += 1
-        if number == len(self.proposals):
+        if is_new:
             params = self.open[number].params
             self.proposals.append({key: _rounded(self.point.space[key], value) for key, value in params.items()})
             if not self._is_dry:
@@ -139,18 +142,22 @@ class Search:
         return number, self.proposals[number]
 
     def _untried_options(self, number: int) -> Params:
-        """For each `Choice` that has options which no trial has had, one of those."""
+        """Pick an untried option for each `Choice` that still has one."""
         draws = random.Random(self.seed + number)
         fixed = {}
         for key, span in self.point.space.items():
             tried = [proposal[key] for proposal in self.proposals]
-            if isinstance(span, Choice) and (untried := [option for option in span.options if option not in tried]):
+            untried = [option for option in span.options if option not in tried] if isinstance(span, Choice) else []
+            if untried:
                 fixed[key] = draws.choice(untried)
         return fixed
 
     def _instead_of(self, params: Params, number: int) -> Params | None:
-        """If these were tried already: the nearest config that wasn't, where there are only so many."""
-        if params not in self.proposals or not all(values := list(map(_values_of, self._distributions.values()))):
+        """Return the nearest untried config if this one was tried already and the space is finite, and otherwise
+        None.
+        """
+        values = [_values_of(distribution) for distribution in self._distributions.values()]
+        if params not in self.proposals or not all(values):
             return None
         configs = (dict(zip(self._distributions, config, strict=True)) for config in product(*values))
         untried = [
@@ -160,7 +167,7 @@ class Search:
         return min(untried, key=lambda config: sum(config[key] != params[key] for key in params), default=None)
 
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
-        """Seeded by the trial, so that a resumed search doesn't draw its first points again."""
+        """Make a sampler that is seeded by the trial, so that a resumed search doesn't draw its first points again."""
         seed = (self.seed + number) % 2**32
         if self.point.arm.options.sampler == "random":
             return optuna.samplers.RandomSampler(seed)
@@ -178,7 +185,7 @@ class Search:
         for step, value in run.rungs.items():
             self.should_prune(number, Rung(step, value))
         trial = self.open.pop(number)
-        if run.is_blameless and self.budget < 2 * self.point.arm.samples:
+        if run.is_infrastructure_failure and self.budget < 2 * self.point.arm.samples:
             self.budget += 1
         if run.status == "done":
             self.values[number] = [value for value in run.objectives if value is not None]
@@ -193,7 +200,7 @@ class Search:
 
 
 def _rounded(span: Range, value: Any) -> Any:
-    """Four digits keep the command that repeats a run readable."""
+    """Round a proposal to four digits, which keeps the command that repeats a run readable."""
     if isinstance(span, Choice) or not isinstance(value, float):
         return value
     rounded = float(f"{value:.4g}")
@@ -209,7 +216,7 @@ def _distribution(span: Range, example: object) -> BaseDistribution:
 
 
 def _values_of(distribution: BaseDistribution) -> Sequence[Any]:
-    """Empty for a range of fractions."""
+    """List a distribution's values. A continuous range has none."""
     if isinstance(distribution, IntDistribution):
         return range(distribution.low, distribution.high + 1)[:_MOST_LISTED]
     return distribution.choices if isinstance(distribution, CategoricalDistribution) else ()

@@ -111,10 +111,10 @@ def test_the_worked_example_reaches_the_report_and_goes_stale_with_its_code(tmp_
     )
 
     study.write_text("# A comment.\n" + study.read_text().replace("seeds=ByPreset(1, 3", "seeds=ByPreset(1, 4"))
-    assert "6 done, 0 failed, 0 running, 0 left" in cli(*flags, "--dry-run")
+    assert "6 done, 0 failed, 0 running, 0 waiting" in cli(*flags, "--dry-run")
     study.write_text(study.read_text().replace("2 * correction.values - 1", "correction.values"))
     # Both of tanh's runs must be trained again. The other replicates only need the user's metric computed again.
-    assert "2 done, 0 failed, 0 running, 4 left" in cli(*flags, "--dry-run")
+    assert "2 done, 0 failed, 0 running, 4 waiting" in cli(*flags, "--dry-run")
     cli(*flags, "--arm", "cbm")
     best = analysis.tables(analysis.load(tmp_path / "out"))["tanh_cbm/best"].set_index("Model")
     assert best["Accuracy (%)"].notna().to_dict() == {"cbm": True, "minimal": True, "tanh": False}

@@ -103,7 +103,7 @@ def test_a_study_file_has_the_same_runs_from_python_as_from_the_command_line(tab
     (tmp_path / "own_study.py").write_text(MODEL + guarded)
     subprocess.run([sys.executable, "own_study.py"], cwd=tmp_path, check=True, capture_output=True)
     flags = ["--data", table, "--preset", "smoke", "--seeds", 1, "--dry-run"]
-    assert "1 done, 0 failed, 0 running, 0 left" in cli("run", "own_study.py", *flags, cwd=tmp_path)
+    assert "1 done, 0 failed, 0 running, 0 waiting" in cli("run", "own_study.py", *flags, cwd=tmp_path)
 
 
 @pytest.mark.parametrize(

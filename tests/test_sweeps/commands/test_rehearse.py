@@ -28,6 +28,19 @@ def test_each_shape_is_rehearsed_once_and_nothing_is_stored(table, tmp_path, cap
     assert "The rehearsal passed" in output
 
 
+def test_each_backbone_is_rehearsed_once_and_not_with_every_model(table, tmp_path, capsys):
+    backbones = {"backbone.name": Choice("identity", "mlp")}
+    output = rehearse(
+        [Arm(name, {"model.name": name}, search=backbones) for name in ("cbm", "cem", "minimal")],
+        table,
+        tmp_path,
+        capsys,
+    )
+    assert output.count(": passed") == 3
+    assert "backbone.name=mlp" in output
+    assert "backbone.name=identity" in output
+
+
 def fail(*arguments, **keywords):
     raise RuntimeError("planted")
 

@@ -242,7 +242,7 @@ def test_one_run_id_has_one_precision_on_any_hardware(tmp_path):
     def job(frozen, on_gpus):
         keys = {"data.name": "table", "model.name": "cbm", "backbone.name": "resnet18", "backbone.frozen": frozen}
         plan = Plan(StudyFile("test", Study("?", [Arm("a")], keys)), "quick", Options(data=photos), "", on_gpus)
-        return plan.job(plan.points[0], {}, 0)
+        return plan.jobs.make(plan.points[0], {}, 0)
 
     photos = photo_table(tmp_path)
     assert job(True, on_gpus=True).run_id == job(True, on_gpus=False).run_id

@@ -64,7 +64,7 @@ def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucke
     (faulty.folder / "hang").unlink()
     output = driver.communicate(timeout=200)[0]
     assert (driver.returncode, "on 2 node(s)" in output) == (0, True), output
-    assert "hidden" not in output and f"Next: python -m analysis.report 's3://{bucket.partition('@')[2]}'" in output
+    assert "hidden" not in output and f"Next: cbmsweep report 's3://{bucket.partition('@')[2]}'" in output
 
     results = analysis.load(bucket)
     assert results.runs.status.tolist() == ["done", "done"]

@@ -44,7 +44,7 @@ def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
     (search,) = faulty.out.glob("search/*.json")
     proposed = json.loads(search.read_text())["proposals"]
     (faulty.folder / "hang").unlink()
-    assert "0 failed, 0 running, 0 left" in cli(*faulty.arguments(arms))
+    assert "0 failed, 0 running, 0 waiting" in cli(*faulty.arguments(arms))
     assert {file: file.stat().st_mtime_ns for file in committed} == committed
     assert json.loads(search.read_text())["proposals"][: len(proposed)] == proposed
     results = analysis.load(faulty.out)

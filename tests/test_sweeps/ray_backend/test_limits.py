@@ -61,7 +61,7 @@ def test_the_hours_run_out_at_a_checkpoint_and_the_sweep_resumes(faulty):
     driver = faulty.start(["slow"], *flags, "--max-hours", 2, prelude=clock)
     output = driver.communicate(timeout=200)[0]
     assert driver.returncode == 0 and "The time is up (--max-hours 2).\nThe same command resumes it." in output, output
-    assert "0 done, 0 failed, 0 running, 2 left" in output and "stopped" in cli("status", faulty.out)
+    assert "0 done, 0 failed, 0 running, 2 waiting" in output and "stopped" in cli("status", faulty.out)
     assert [file.suffix for file in faulty.out.glob("checkpoints/*")] == [".safetensors"]
     assert 0 < faulty.steps("slow") < 6 * 4
 
@@ -80,7 +80,7 @@ def test_a_signal_ends_a_sweep_as_ctrl_c_does_and_a_confined_sweep_keeps_to_its_
     faulty.arm("hang")
     driver = faulty.start(["hang"], "--seeds", 2, "--pack", 1, "--address", "local", prelude=one_cpu, env=environment)
     wait_for(lambda: faulty.hanging() or driver.poll() is not None)
-    wait_for(lambda: "1 running, 1 left" in cli("status", faulty.out), 30)
+    wait_for(lambda: "1 running, 1 waiting" in cli("status", faulty.out), 30)
     (os.killpg if stop == signal.SIGHUP else os.kill)(driver.pid, stop)  # A closing terminal tells the whole group.
     output = driver.communicate(timeout=90)[0]
     assert "Interrupted. The same command resumes the sweep." in output and "Traceback" not in output

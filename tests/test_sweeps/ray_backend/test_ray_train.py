@@ -65,7 +65,7 @@ def test_a_run_whose_row_never_arrives_is_not_taken_for_done(table, tmp_path):
     study = Study("?", [Arm("cbm")], {"data.name": "table", "model.name": "cbm"})
     plan = Plan(StudyFile("test", study), "smoke", Options(data=table), str(tmp_path))
     with pytest.raises(analysis.ResultsError, match="doesn't arrive here"):
-        committed_outcome(plan.job(plan.points[0], {}, 0))
+        committed_outcome(plan.jobs.make(plan.points[0], {}, 0))
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
 from sweeps.engine.scheduling.eta import estimate_eta
-from sweeps.engine.scheduling.rehearsals import Forecast
+from sweeps.engine.scheduling.forecast import Forecast
 from sweeps.engine.scheduling.schedule import Schedule, State
 
 

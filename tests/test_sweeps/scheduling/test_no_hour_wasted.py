@@ -15,15 +15,15 @@ from cbmcore.training.loop import Trainer
 from sweeps import Arm, LogUniform, Study
 from sweeps.engine.execution import training
 from sweeps.engine.execution.failures import death, is_from_lost_peer, message_for
-from sweeps.engine.execution.messages import Rehearsed
-from sweeps.engine.execution.rehearsal import rehearse
-from sweeps.engine.execution.spacing import checkpoint_interval
+from sweeps.engine.execution.messages import Timing
+from sweeps.engine.execution.timing import time_steps
+from sweeps.engine.execution.training import checkpoint_interval
 from sweeps.engine.execution.worker import execute, record_failure
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
+from sweeps.engine.scheduling.forecast import TimingQueue
 from sweeps.engine.scheduling.limits import Limits
-from sweeps.engine.scheduling.rehearsals import Rehearsals
 from sweeps.engine.scheduling.schedule import Schedule
 
 import support
@@ -81,17 +81,17 @@ def test_kinds_of_failure(table, tmp_path):
 def test_each_shape_is_rehearsed_once_and_the_forecast_counts_every_run(table, tmp_path):
     grid = {"train.epochs": [2, 6], "model.dropout": [0, 0.5], "train.batch_size": [32, 64]}
     study = replace(SEARCH, arms=[*SEARCH.arms, Arm("b", grid=grid)], seeds=2)
-    rehearsals = Rehearsals(schedule_of(study, table, tmp_path))
+    rehearsals = TimingQueue(schedule_of(study, table, tmp_path))
     assert sorted(job.config["train.batch_size"] for job in rehearsals.waiting) == [32, 64, 128]
     for job in rehearsals.waiting:
-        rehearsals.add(job, Rehearsed(10 * job.config["train.epochs"], 1000, 10**9, 100))
+        rehearsals.add(job, Timing(10 * job.config["train.epochs"], 1000, 10**9, 100))
     forecast = rehearsals.forecast(lambda job: 4)
     epochs = (3 + 2) * 2 + 2 * 4 * (2 + 6)
     assert (forecast.run_seconds, forecast.sweep_seconds) == pytest.approx((10 * epochs, 10 * epochs / 4))
     assert (forecast.results_bytes, forecast.checkpoint_seconds) == (pytest.approx(18 * 1100), 1800)
 
     sweep_here(study, tmp_path, data=table)
-    assert not Rehearsals(schedule_of(study, table, tmp_path, pinned={"eval.metrics": "cka"})).waiting
+    assert not TimingQueue(schedule_of(study, table, tmp_path, pinned={"eval.metrics": "cka"})).waiting
 
 
 def test_a_rehearsal_stores_nothing_and_counts_the_steps_of_each_phase(table, tmp_path, monkeypatch):
@@ -99,7 +99,7 @@ def test_a_rehearsal_stores_nothing_and_counts_the_steps_of_each_phase(table, tm
     job = schedule_of(Study("?", [Arm("a")], keys, seeds=1), table, tmp_path).peek()
     take_steps = Trainer.seconds_per_step
     monkeypatch.setattr(Trainer, "seconds_per_step", lambda *given: take_steps(*given) and 1000)
-    found = rehearse(job)
+    found = time_steps(job)
     assert found.seconds == pytest.approx((2 + 5) * 4 * 1000, rel=0.01) and not list(tmp_path.iterdir())
     assert found.weights_bytes > 4 * 176 and found.checkpoint_bytes > found.weights_bytes
 

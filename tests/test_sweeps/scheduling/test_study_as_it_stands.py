@@ -129,7 +129,7 @@ def test_arm_and_seeds_narrow_what_is_run_and_erase_nothing(project):
     assert len(project.run(arms=("a",), seeds=1).trained) == 1
     assert project.run(arms=("b",), seeds=1, pinned={"train.lr": 0.02}).trained == []
     assert project.table_of("matryoshka_table_1")["Accuracy (%) n"].to_dict() == {"a": 1, "b": 4}
-    assert project.results().notices == [] and "5 done, 0 failed, 0 running, 0 left" in invoke("status", project.out)
+    assert project.results().notices == [] and "5 done, 0 failed, 0 running, 0 waiting" in invoke("status", project.out)
 
 
 def test_a_leaking_column_that_was_removed_is_gone_from_export_and_evaluate(project):
@@ -197,7 +197,7 @@ def test_a_store_that_is_deleted_during_the_sweep_is_a_failure(project):
 
     with pytest.raises(analysis.ResultsError, match=r"2 finished run\(s\) were deleted"):
         project.run(before_each=delete)
-    assert "4 done, 0 failed, 0 running, 2 left" in invoke("status", project.out)
+    assert "4 done, 0 failed, 0 running, 2 waiting" in invoke("status", project.out)
     assert len(project.run().trained) == 2
 
 

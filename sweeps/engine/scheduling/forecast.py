@@ -1,4 +1,4 @@
-"""Which configs to rehearse before a sweep, and what their rehearsals say of its time and storage."""
+"""Which configs to time before a sweep, and what their timings say of its time and storage."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -10,8 +10,8 @@ from cbmcore.config.digests import digest
 from cbmcore.config.errors import UserError
 from cbmcore.config.section import Mark
 from cbmcore.training.config import all_section_types, keys_marked
-from sweeps.engine.execution.messages import Failure, Rehearsed
-from sweeps.engine.execution.spacing import checkpoint_interval
+from sweeps.engine.execution.messages import Failure, Timing
+from sweeps.engine.execution.training import checkpoint_interval
 from sweeps.engine.planning.job import Job
 from sweeps.engine.scheduling.schedule import Schedule
 
@@ -19,7 +19,7 @@ _MOST_SHAPES = 100
 
 
 def shape_keys(job: Job) -> list[str]:
-    """The keys that can change the memory and the time of a step. Rates and loss weights don't."""
+    """Return the keys that can change the memory and the time of a step. Rates and loss weights don't."""
     harmless = keys_marked(Mark.SAME_STEP, all_section_types())
     return [key for key, value in job.config.items() if key not in harmless and not isinstance(value, float)]
 
@@ -44,34 +44,34 @@ class Forecast:
     """The mean time of an arm's run."""
 
 
-class Rehearsals:
-    """The trial steps that come before a sweep, one for each shape of config."""
+class TimingQueue:
+    """The timings that come before a sweep, one for each shape of config."""
 
     def __init__(self, schedule: Schedule, at_once: int = 1) -> None:
-        """Some are repeated to make up `at_once`, so that all workers start together. Nothing waits for the repeats."""
+        """Queue the timings. Some are repeated to make up `at_once`, so that all workers start together."""
         self._options = schedule.plan.options
         self._upcoming = [upcoming for upcoming in schedule.upcoming() if upcoming.runs]
         shapes = {shape_of(upcoming.job): upcoming.job for upcoming in reversed(self._upcoming)}
-        self.waiting = deque(job.dispatched(is_rehearsal=True) for job in list(shapes.values())[-_MOST_SHAPES:])
+        self.waiting = deque(job.dispatched(is_timing=True) for job in list(shapes.values())[-_MOST_SHAPES:])
         self._open = {shape_of(job) for job in self.waiting}
         runs = sum(upcoming.runs for upcoming in self._upcoming)
         self.waiting.extend(islice(cycle(list(self.waiting)), max(int(min(at_once, runs)) - len(self.waiting), 0)))
-        self._found: dict[str, tuple[Job, Rehearsed]] = {}
+        self._found: dict[str, tuple[Job, Timing]] = {}
 
     def awaits(self, job: Job) -> bool:
         return shape_of(job) in self._open
 
-    def add(self, job: Job, found: Rehearsed | None) -> None:
+    def add(self, job: Job, found: Timing | None) -> None:
         self._open.discard(shape_of(job))
         if found:
             self._found[shape_of(job)] = job, found
 
     def checkpoint_bytes(self) -> dict[str, int]:
-        """By shape."""
+        """Return the size of a checkpoint, by shape of config."""
         return {shape: found.checkpoint_bytes for shape, (_, found) in self._found.items()}
 
     def forecast(self, at_once: Callable[[Job], int]) -> Forecast | None:
-        """A shape without a rehearsal of its own counts as an average one."""
+        """Predict the sweep's time and storage. A shape that wasn't timed counts as an average one."""
         if not self._found:
             return None
         run_seconds = sweep_seconds = longest = results_bytes = 0.0
@@ -80,7 +80,7 @@ class Rehearsals:
             job = upcoming.job
             shape = shape_of(upcoming.job)
             alike = [self._found[shape]] if shape in self._found else self._found.values()
-            an_epoch = mean(found.seconds / rehearsed.config["train.epochs"] for rehearsed, found in alike)
+            an_epoch = mean(found.seconds / timed.config["train.epochs"] for timed, found in alike)
             seconds = an_epoch * job.config["train.epochs"]
             run_seconds += upcoming.runs * seconds
             sweep_seconds += upcoming.runs * seconds / at_once(job)
@@ -96,8 +96,8 @@ class Rehearsals:
         return Forecast(run_seconds, max(sweep_seconds, longest), results_bytes, largest, interval, seconds_by_arm)
 
 
-def verdict_on(job: Job, failure: Failure) -> str:
-    """Refuses a sweep that can't work on these workers. Any other error is left to the runs that meet it."""
+def warning_or_refusal(job: Job, failure: Failure) -> str:
+    """Refuse a sweep that can't work on these workers. For any other failed timing, return a warning."""
     what = f"A trial step of the arm {job.labels.arm} ({job.config['model.name']}, {job.config['backbone.name']})"
     if failure.cause == "gpu":
         raise UserError(failure.headline)

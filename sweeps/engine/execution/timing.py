@@ -10,7 +10,7 @@ from torch import Tensor
 from cbmcore.store.writer import Store
 from cbmcore.training.loop import Trainer
 from cbmcore.training.run import CALIBRATION_ROWS, Run
-from sweeps.engine.execution.messages import Rehearsed
+from sweeps.engine.execution.messages import Timing
 from sweeps.engine.execution.worker import open_job
 from sweeps.engine.planning.job import Job
 
@@ -19,8 +19,8 @@ _BYTES_A_LEVEL = 35
 _BYTES_A_CONCEPT = 2
 
 
-def rehearse(job: Job) -> Rehearsed:
-    """One worker takes its own share of each batch."""
+def time_steps(job: Job) -> Timing:
+    """Time a few steps of a job, with the share of each batch that one of its workers would take."""
     Store(job.out).check_rights()
     config, settings, dataset = open_job(job)
     workers = job.dispatch.request.processes
@@ -38,7 +38,7 @@ def rehearse(job: Job) -> Rehearsed:
     passed = validations * (val + min(train, CALIBRATION_ROWS)) + len(dataset)
     seconds += passed / workers * _seconds_per_sample(run)
     per_sample = _BYTES_A_LEVEL * len(run.model.levels) + _BYTES_A_CONCEPT * job.facts.concepts
-    return Rehearsed(
+    return Timing(
         seconds=seconds,
         weights_bytes=_bytes_of(run.network.state_dict().values()),
         checkpoint_bytes=_bytes_of(trainer.state().values()),
