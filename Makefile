@@ -17,7 +17,7 @@ test: .venv/ready-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
-	$(BIN)/mkdocs build --quiet
+	$(BIN)/mkdocs build
 	$(BIN)/python -m compileall -q cbmcore sweeps analysis
 	$(BIN)/pytest -n 2 -m "not slow"
 
@@ -40,8 +40,9 @@ test-install: .venv/ready-dev
 # The lowest version that each range in pyproject.toml allows. OLDEST_PYTHON may name an older 3.11 than this one.
 OLDEST_PYTHON ?= $(PYTHON)
 QUICK_TESTS := tests/test_stored_formats.py tests/test_cbmcore/data tests/test_cbmcore/exporting \
-	tests/test_cbmcore/training/test_pack.py tests/test_cbmcore/models/test_backbones.py \
-	tests/test_cbmcore/models/test_encoders.py tests/test_analysis/test_one_rule.py tests/test_environment.py
+	tests/test_cbmcore/training/test_pack.py tests/test_cbmcore/models/encoders/test_backbones.py \
+	tests/test_cbmcore/models/encoders/test_hub_encoders.py tests/test_analysis/report/test_two_class_figures.py \
+	tests/test_environment.py
 test-oldest: .venv/ready-dev
 	$(BIN)/uv venv -q --allow-existing --python $(OLDEST_PYTHON) .venv/oldest
 	$(BIN)/uv pip install -q --exact --python .venv/oldest --resolution lowest-direct \

@@ -135,7 +135,7 @@ def _gain_of_a_second_core() -> float:
 def run(scratch: Path) -> Iterator[str]:
     table = _table(scratch, IMAGES)
     larger = _table(scratch, round(1.01 * IMAGES))
-    (old, new) = released.sides(scratch).values()
+    old, new = released.sides(scratch).values()
     cache = scratch / "cache"
     rounds = [[*_seconds(old, cache, table), *_seconds(new, cache, table, larger)] for _ in range(3)]
     before, now, again = np.median(rounds, axis=0)

@@ -55,7 +55,9 @@ def _best_score(file: Path, seed: int, pack: int) -> float:
     schedule = _schedule(file, seed, f"pack-{pack}", Options(data=file, samples=TRIALS, pack=pack))
     scores = []
     packer = Packer(schedule)
-    while (first := schedule.peek()) and first.is_trial:
+    for first in iter(schedule.peek, None):
+        if not first.is_trial:
+            break
         for job in list(map(schedule.start, packer.pack_for(first, 1, 1, on_gpu=False))):
             outcome = execute(job, partial(schedule.is_pruned, job.run_id))
             schedule.finish(outcome)

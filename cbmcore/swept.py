@@ -24,7 +24,8 @@ from cbmcore.evaluation.policies.policy import parse_policy
 from cbmcore.exporting.exporter import Export, NeedsData, TrustMode, cut_to_budget
 from cbmcore.exporting.figures import ScoredSamples
 from cbmcore.exporting.prediction import Prediction
-from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.preparation import Sample
 from cbmcore.exporting.weights import Weights
 from cbmcore.runtime.arrays import Array
 from cbmcore.store.folder import Folder

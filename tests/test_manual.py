@@ -1,13 +1,17 @@
 """The manual's commands and code work as written, and its reference is that of the code.
 
 A block with a `title` is saved under that name. One after `<!-- not run: WHY -->` needs a cloud or a download.
+A block in the language `output` must have been printed by the blocks above it. Sweeps run at the smoke preset here, so
+the figures of a block after `<!-- figures vary -->` aren't compared.
 """
 
+import io
 import re
 import runpy
 import shlex
 import shutil
 import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 from importlib import import_module
 
@@ -21,13 +25,13 @@ from cbmcore.evaluation.about import OF_POLICIES
 from cbmcore.evaluation.policies.policy import POLICIES
 from sweeps.cli import run
 from sweeps.cli.app import app
-from sweeps.engine import reference
 from sweeps.engine.planning.source_text import OUR_PACKAGES
+from tools import reference
 
 from support import ROOT, sweep_here
 
 DOCS = ROOT / "docs"
-BLOCK = re.compile(r'(<!-- not run: .* -->\n)?^```(\w*)(?: title="(.*)")?\n((?s:.*?))^```$', re.MULTILINE)
+BLOCK = re.compile(r'(<!-- .* -->\n)?^```(\w*)(?: title="(.*)")?\n((?s:.*?))^```$', re.MULTILINE)
 
 
 def sweep_at_smoke(file, options, sweep=run.sweep):
@@ -44,6 +48,7 @@ def obey(line):
         case ["cbmsweep", *arguments]:
             result = CliRunner().invoke(app, arguments, catch_exceptions=False)
             assert result.exit_code == 0, f"{line}\n{result.output}"
+            print(result.output)
         case ["python", "-m", "analysis.report", *arguments]:
             assert report.main(arguments) == 0
         case ["python", script]:
@@ -52,15 +57,24 @@ def obey(line):
             pytest.fail(f"No test runs this: {line}")
 
 
+def lines_not_in(printed, promised, figures_vary):
+    def comparable(text):
+        text = re.sub(r"-?\d+([.,]\d+)*( ± [\d.]+)?", "N", text) if figures_vary else text
+        return " ".join(text.split())
+
+    return [line for line in promised.splitlines() if comparable(line.removesuffix("...")) not in comparable(printed)]
+
+
 def follow(page, folder):
     modules, names = set(sys.modules), {}
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
         patch.chdir(folder)
         patch.syspath_prepend(folder)
         patch.setattr(run, "sweep", sweep_at_smoke)
         for registry in REGISTRIES.values():
             patch.setattr(registry, "entries", dict(registry.entries))
-        for skipped, language, title, text in BLOCK.findall(page.read_text("utf-8")):
+        for comment, language, title, text in BLOCK.findall(page.read_text("utf-8")):
+            skipped = "not run" in comment
             if title:
                 (folder / title).write_text(text)
             elif language == "python" and not skipped:
@@ -68,6 +82,8 @@ def follow(page, folder):
             elif language == "sh" and not skipped:
                 for line in text.splitlines():
                     obey(line)
+            elif language == "output" and not skipped:
+                assert lines_not_in(printed.getvalue(), text, "figures vary" in comment) == [], printed.getvalue()
     for name in {file.stem for file in folder.glob("*.py")} - modules:
         sys.modules.pop(name, None)
 

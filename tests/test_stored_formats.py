@@ -110,7 +110,8 @@ def test_the_stored_checkpoint_resumes(sample, tmp_path, monkeypatch):
     trained, train_epoch = [], Trainer._epoch
     monkeypatch.setattr(Trainer, "_epoch", lambda self, *given: trained.append(self.done) or train_epoch(self, *given))
     assert sweep_here(STUDY, tmp_path, arms=("matryoshka",), seeds=1).trained == [file.stem]
-    assert done > 0 and trained == list(range(done, 12))
+    assert done > 0
+    assert trained == list(range(done, 12))
     old, new = (pd.read_parquet(f / f"history/{file.stem}.parquet") for f in (sample / "results", tmp_path))
     assert new.query("metric == 'loss'").value.tolist() == pytest.approx(
         old.query("metric == 'loss'").value.tolist(), rel=5e-3
@@ -124,7 +125,8 @@ def test_a_checkpoint_in_a_newer_format_is_refused_and_left_alone(tmp_path):
     file.write_bytes(newer)
     with pytest.raises(analysis.ResultsError, match=r"format version 9\. Upgrade cbmsweep"):
         sweep_here(STUDY, tmp_path, arms=("matryoshka",), seeds=1)
-    assert file.read_bytes() == newer and not list(tmp_path.glob("runs/*"))
+    assert file.read_bytes() == newer
+    assert not list(tmp_path.glob("runs/*"))
 
 
 def test_the_built_in_specs_still_say_what_version_1_meant():

@@ -61,20 +61,20 @@ _PAPERS = {
 
 
 def chapters(section: Section) -> dict[str, list[Artefact]]:
-    c = section.main
-    answer = answer_of(c)
+    comparison = section.main
+    answer = answer_of(comparison)
     if answer is None:
-        built = {"Search": list(search.artefacts(c))}
+        built = {"Search": list(search.artefacts(comparison))}
     else:
         built = {FIRST_SCREEN: list(filter(None, [first_screen.scores(answer), first_screen.curves(answer)]))}
         built["Data ablations"] = list(data_ablations.artefacts(section))
         for title, modules in _CHAPTERS.items():
-            built[title] = [artefact for module in modules for artefact in module.artefacts(c)]
+            built[title] = [artefact for module in modules for artefact in module.artefacts(comparison)]
     return {title: artefacts for title, artefacts in built.items() if artefacts}
 
 
 def as_reported(artefacts: list[Artefact], papers: Collection[str]) -> Iterator[Artefact]:
-    """Without what serves only other papers than these, and without any table that applies to no run."""
+    """Leave out the artefacts that serve only other papers than these, and the tables that apply to no run."""
     for artefact in artefacts:
         others = _PAPERS.keys() - papers
         if any(artefact.key in _PAPERS[paper] for paper in others) or (
@@ -87,12 +87,14 @@ def as_reported(artefacts: list[Artefact], papers: Collection[str]) -> Iterator[
 
 
 def named(results: StoredResults) -> dict[str, Section]:
-    """By study name, followed by the data's fingerprint where a study has run on several datasets."""
+    """Name each section by its study, and by the data's fingerprint too where a study has run on several datasets."""
     found = sections(results)
     counts = Counter(section.main.study for section in found)
 
-    def name(c: Comparison) -> str:
-        return re.sub(r"[^\w-]", "_", c.study) + (f"-{c.data_id[:6]}" if counts[c.study] > 1 else "")
+    def name(comparison: Comparison) -> str:
+        return re.sub(r"[^\w-]", "_", comparison.study) + (
+            f"-{comparison.data_id[:6]}" if counts[comparison.study] > 1 else ""
+        )
 
     by_name: dict[str, Section] = {}
     for section in found:  # Names that differ only in their punctuation or letter case would share a folder.

@@ -12,13 +12,15 @@ from analysis.stats.variants import Variant, describe
 _MOST_ROWS = 300
 
 
-def _differences(c: Comparison, first: Variant, second: Variant) -> dict[str, Any]:
-    figures: dict[str, tuple[str, int | None]] = {c.measure_name.removesuffix(" (%)"): (c.measure, None)}
+def _differences(comparison: Comparison, first: Variant, second: Variant) -> dict[str, Any]:
+    figures: dict[str, tuple[str, int | None]] = {
+        comparison.measure_name.removesuffix(" (%)"): (comparison.measure, None)
+    }
     shared = [level for level in first.levels[:-1] if level in second.levels]
     for level in shared[:1]:
         figures |= {
-            f"With {level} concepts": (c.measure, level),
-            f"Those {level} corrected": (f"corrected_{c.measure}", level),
+            f"With {level} concepts": (comparison.measure, level),
+            f"Those {level} corrected": (f"corrected_{comparison.measure}", level),
         }
     names = {
         "correction_auc": "Correction area",
@@ -26,52 +28,56 @@ def _differences(c: Comparison, first: Variant, second: Variant) -> dict[str, An
         "urr_task": "Task URR",
         "ois": "OIS × 100",
     }
-    figures |= {name: (metric, None) for metric, name in names.items() if metric in c.metrics}
+    figures |= {name: (metric, None) for metric, name in names.items() if metric in comparison.metrics}
     return {
-        name: Difference.paired(c.cell(first, *figure, scale=100), c.cell(second, *figure, scale=100))
+        name: Difference.paired(comparison.cell(first, *figure, scale=100), comparison.cell(second, *figure, scale=100))
         for name, figure in figures.items()
     }
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
-    keys = dict.fromkeys(key for variant in c.variants for key in variant.config)
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
+    keys = dict.fromkeys(key for variant in comparison.variants for key in variant.config)
     pairs = [
         (key, variant, family[0])
         for key in keys
-        if len({variant.config.get(key) for variant in c.variants}) > 1
-        for family in c.families(key)
+        if len({variant.config.get(key) for variant in comparison.variants}) > 1
+        for family in comparison.families(key)
         for variant in family[1:]
     ]
     rows = [
-        {"From": base.label, "Change": describe(variant.row, [key])} | _differences(c, variant, base)
+        {"From": base.label, "Change": describe(variant.row, [key])} | _differences(comparison, variant, base)
         for key, variant, base in pairs[:_MOST_ROWS]
     ]
     if rows:
         cut = f" These are the first {_MOST_ROWS} of {len(pairs)} pairs." if len(pairs) > _MOST_ROWS else ""
         yield table(
-            c,
+            comparison,
             "ablations",
             "Ablations",
             f"What changing one key of a config adds to each test figure, in points.{cut}",
             rows,
         )
 
-    best = {variant.model: variant for variant in c.best_per_model}
+    best = {variant.model: variant for variant in comparison.best_per_model}
     parents = [best[name] for name in ("matryoshka", "minimal") if name in best]
     child = best.get("minimal_matryoshka")
     if child and parents:
-        seconds = dict(zip(c.runs.run_id, c.runs.train_seconds, strict=True))
+        seconds = dict(zip(comparison.runs.run_id, comparison.runs.train_seconds, strict=True))
 
         def column(parent: Variant) -> dict[str, Any]:
             corrected = {
                 f"{k} corrected, full head": Difference.paired(
-                    *(c.point_of_curve(v, "prefix", k) for v in (child, parent))
+                    *(comparison.point_of_curve(v, "prefix", k) for v in (child, parent))
                 )
                 for k in child.levels[:-1][:2]
             }
             # The runs of a pack share one timing, so these are no replicates, and get no interval.
             of_child, of_parent = (fmean(seconds[i] for i in variant.run_ids) for variant in (child, parent))
-            return corrected | _differences(c, child, parent) | {"Training seconds": f"{of_child - of_parent:+z.1f}"}
+            return (
+                corrected
+                | _differences(comparison, child, parent)
+                | {"Training seconds": f"{of_child - of_parent:+z.1f}"}
+            )
 
         columns = {f"Less {parent.label}": column(parent) for parent in parents}
         rows = [
@@ -82,4 +88,4 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             f"Does the bottleneck make early corrections work better, and what does it cost? The test figures of "
             f"{child.label} less each parent's, in points."
         )
-        yield table(c, "combined_against_parents", "The combined model against its parents", caption, rows)
+        yield table(comparison, "combined_against_parents", "The combined model against its parents", caption, rows)

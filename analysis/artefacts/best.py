@@ -8,14 +8,14 @@ from statistics import median_high
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, table
-from analysis.render.plotting import legend, level_lines, panels
-from analysis.stats.cells import MISSING, Cell
+from analysis.render.plotting import legend, level_lines, new_panels
+from analysis.stats.cells import Absent, Cell
 from analysis.stats.comparison import Comparison
 from analysis.stats.people import PERFECT_EXPERT
 from analysis.stats.variants import Variant
 
 
-def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:
+def _fewest(comparison: Comparison, variant: Variant) -> dict[str, object]:
     """The smallest level within a point of the variant's best, on validation, and its test figure."""
     if variant.no_concepts:
         return {"Fewest concepts": "n/a", "Accuracy with that many": "n/a"}
@@ -23,40 +23,39 @@ def _fewest(c: Comparison, variant: Variant) -> dict[str, object]:
     levels = []
     values: dict[str, float] = {}
     for part in [replace(variant, run_ids=(i,)) for i in variant.run_ids] if variant.is_pooled else [variant]:
-        scores = {
-            level: score for level in part.levels if not math.isnan(score := c.mean(part, c.measure, level, "val"))
-        }
+        means = {level: comparison.mean(part, comparison.measure, level, "val") for level in part.levels}
+        scores = {level: mean for level, mean in means.items() if not math.isnan(mean)}
         levels.append(next((k for k, score in scores.items() if score >= max(scores.values()) - 1), part.levels[-1]))
-        cell = c.cell(part, c.measure, levels[-1])
+        cell = comparison.cell(part, comparison.measure, levels[-1])
         if not isinstance(cell, Cell):
             return {"Fewest concepts": levels[-1], "Accuracy with that many": cell}
         values |= cell.values
     return {"Fewest concepts": median_high(levels), "Accuracy with that many": Cell(values)}
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
-    named_by_model = all(variant.arm == variant.model for variant in c.best_per_model)
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
+    named_by_model = all(variant.arm == variant.model for variant in comparison.best_per_model)
     rows = [
         ({"Model": variant.label} if named_by_model else {"Model": variant.model, "Config": variant.label})
         | {
             "Searched keys": variant.chosen or "none",
-            f"Validation {c.objective.label}": c.validation_objective(variant),
-            c.measure_name: c.cell(variant, c.measure),
-            "All corrected": c.cell(variant, f"corrected_{c.measure}"),
+            f"Validation {comparison.objective.label}": comparison.validation_objective(variant),
+            comparison.measure_name: comparison.cell(variant, comparison.measure),
+            "All corrected": comparison.cell(variant, f"corrected_{comparison.measure}"),
         }
-        | _fewest(c, variant)
-        for variant in c.best_per_model
+        | _fewest(comparison, variant)
+        for variant in comparison.best_per_model
     ]
-    nested = any(len(variant.levels) > 1 for variant in c.best_per_model)
-    unused = [] if any(variant.chosen for variant in c.best_per_model) else ["Searched keys"]
+    nested = any(len(variant.levels) > 1 for variant in comparison.best_per_model)
+    unused = [] if any(variant.chosen for variant in comparison.best_per_model) else ["Searched keys"]
     unused += [] if nested else ["Fewest concepts", "Accuracy with that many"]
     rows = [{name: value for name, value in row.items() if name not in unused} for row in rows]
     rule = (
-        f"Chosen by the mean validation {c.objective.label}; "
+        f"Chosen by the mean validation {comparison.objective.label}; "
         "a search's winner is rerun on fresh seeds, and those runs are shown. "
         + (
             "The score averages over a model's own levels, so it doesn't rank flat against nested models. "
-            if c.objective.metric.name in ("score", "correction_score") and nested
+            if comparison.objective.metric.name in ("score", "correction_score") and nested
             else ""
         )
         + f"The other figures are on the test split. {PERFECT_EXPERT}"
@@ -67,18 +66,18 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         )
     )
     yield table(
-        c,
+        comparison,
         "best",
         "The best config per model",
         rule,
-        rows + [{"Model": arm, c.measure_name: MISSING} for arm in c.absent_arms],
+        rows + [{"Model": arm, comparison.measure_name: Absent.MISSING} for arm in comparison.absent_arms],
     )
 
     def draw() -> Figure:
-        figure, (plain, fixed) = panels(2, sharey=True)
-        level_lines(plain, c, c.best_per_model, c.measure)
-        level_lines(fixed, c, c.best_per_model, f"corrected_{c.measure}")
-        plain.set(title="Predicted concepts", ylabel=c.measure_name)
+        figure, (plain, fixed) = new_panels(2, sharey=True)
+        level_lines(plain, comparison, comparison.best_per_model, comparison.measure)
+        level_lines(fixed, comparison, comparison.best_per_model, f"corrected_{comparison.measure}")
+        plain.set(title="Predicted concepts", ylabel=comparison.measure_name)
         fixed.set(title="Those concepts corrected")
         return legend(figure)
 
@@ -89,7 +88,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         )
         yield Plot(
             "budget",
-            "Accuracy against concept budget" if c.is_classification else "R² against concept budget",
+            "Accuracy against concept budget" if comparison.is_classification else "R² against concept budget",
             caption,
             draw,
         )

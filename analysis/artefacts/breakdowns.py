@@ -9,9 +9,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, by_variant, table
-from analysis.render.plotting import panels, wrapped
+from analysis.render.plotting import new_panels, wrapped
 from analysis.stats.answer import LEAST_SAMPLES
-from analysis.stats.cells import NOT_APPLICABLE, Cell, Rounded, mark_winner
+from analysis.stats.cells import Absent, Cell, Rounded, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 
@@ -37,11 +37,14 @@ _MOST_CONFUSIONS = 50
 Breakdowns = dict[Variant, pd.DataFrame]
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     columns = {
-        name: mark_winner([c.cell(variant, metric) for variant in c.variants], c.spec(metric).higher_is_better)
+        name: mark_winner(
+            [comparison.cell(variant, metric) for variant in comparison.variants],
+            comparison.spec(metric).higher_is_better,
+        )
         for metric, name in _METRICS.items()
-        if metric in c.metrics
+        if metric in comparison.metrics
     }
     if not columns:
         return
@@ -50,9 +53,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         "precision set each class against the rest. All three are means over the classes that occur in the split. "
         "Calibration error is that of the predicted class's probability, in 15 bins."
     )
-    yield table(c, "imbalance", "Metrics for imbalanced data", caption, by_variant(c, columns))
+    yield table(comparison, "imbalance", "Metrics for imbalanced data", caption, by_variant(comparison, columns))
 
-    stored = {variant: c.rows("breakdowns", variant, "imbalance") for variant in c.best_per_model}
+    stored = {variant: comparison.rows("breakdowns", variant, "imbalance") for variant in comparison.best_per_model}
 
     def by(kind: str) -> Breakdowns:
         chosen = {variant: rows[(rows.split == "test") & (rows["by"] == kind)] for variant, rows in stored.items()}
@@ -68,17 +71,17 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "Each model's best config on the test split, in percent, when it answers the likeliest class. A class with "
             f"under {LEAST_SAMPLES} samples is n/a, and one that is never predicted has no precision."
         )
-        yield table(c, "by_class", "Results by class", caption, _class_rows(classes))
+        yield table(comparison, "by_class", "Results by class", caption, _class_rows(classes))
     confusions = by("confusion")
     if confusions:
-        yield from _confusion(c, confusions, next(iter(classes.values())).name.unique().tolist())
+        yield from _confusion(comparison, confusions, next(iter(classes.values())).name.unique().tolist())
     nuisances = by("nuisance")
     if nuisances:
-        yield from _by_nuisance(c, nuisances, by("nuisance and class"))
+        yield from _by_nuisance(comparison, nuisances, by("nuisance and class"))
 
 
 def _cells(rows: pd.DataFrame, *keys: str) -> dict[tuple[str, ...], Cell]:
-    """By the values of some columns, each over the runs that have a value."""
+    """Group rows into cells by the values of some columns, each over the runs that have a value."""
     values: dict[tuple[str, ...], dict[str, float]] = {}
     for run_id, value, *key in rows.dropna(subset="value")[["run_id", "value", *keys]].itertuples(index=False):
         values.setdefault(tuple(key), {})[run_id] = value
@@ -90,11 +93,11 @@ def _class_rows(stored: Breakdowns) -> Iterator[dict[str, Any]]:
         cells = _cells(rows, "name", "metric")
         for name, samples in rows.drop_duplicates("name")[["name", "samples"]].itertuples(index=False):
             values = {title: cells.get((name, metric), "") for metric, title in _BY_CLASS.items()}
-            scores = values if samples >= LEAST_SAMPLES else dict.fromkeys(values, NOT_APPLICABLE)
+            scores = values if samples >= LEAST_SAMPLES else dict.fromkeys(values, Absent.NOT_APPLICABLE)
             yield {"Model": variant.label, "Class": name, "Samples": samples} | scores
 
 
-def _confusion(c: Comparison, stored: Breakdowns, classes: list[str]) -> Iterator[Artefact]:
+def _confusion(comparison: Comparison, stored: Breakdowns, classes: list[str]) -> Iterator[Artefact]:
     counts = {}
     for variant, rows in stored.items():
         total = rows.pivot_table("samples", "name", "item", aggfunc="sum").reindex(index=classes, columns=classes)
@@ -109,7 +112,7 @@ def _confusion(c: Comparison, stored: Breakdowns, classes: list[str]) -> Iterato
             for variant, matrix in counts.items()
             for name, row in matrix.iterrows()
         ]
-        yield table(c, "confusion", "Confusion matrix, in samples", caption, lines)
+        yield table(comparison, "confusion", "Confusion matrix, in samples", caption, lines)
         return
     lines = [
         {"Model": variant.label, "True class": true, "Taken for": given, "Samples": Rounded(count, 1)}
@@ -121,11 +124,11 @@ def _confusion(c: Comparison, stored: Breakdowns, classes: list[str]) -> Iterato
         if count > 0
     ]
     if lines:
-        yield table(c, "confusion", "The commonest confusions, in samples", caption, lines)
+        yield table(comparison, "confusion", "The commonest confusions, in samples", caption, lines)
 
 
 def _draw_confusion(counts: dict[Variant, pd.DataFrame]) -> Figure:
-    figure, all_axes = panels(len(counts), 2 if len(counts) == 4 else 3, 3.2)
+    figure, all_axes = new_panels(len(counts), 2 if len(counts) == 4 else 3, 3.2)
     for axes, (variant, matrix) in zip(all_axes, counts.items(), strict=True):
         image = axes.imshow(100 * matrix.div(matrix.sum(axis=1), axis=0), cmap="Blues", vmin=0, vmax=100)
         axes.set(title=wrapped(variant.label), xlabel="Predicted class", ylabel="True class")
@@ -141,7 +144,7 @@ def _draw_confusion(counts: dict[Variant, pd.DataFrame]) -> Figure:
     return figure
 
 
-def _by_nuisance(c: Comparison, stored: Breakdowns, crossed: Breakdowns) -> Iterator[Artefact]:
+def _by_nuisance(comparison: Comparison, stored: Breakdowns, crossed: Breakdowns) -> Iterator[Artefact]:
     values = []
     worst = []
     for variant, rows in stored.items():
@@ -155,12 +158,12 @@ def _by_nuisance(c: Comparison, stored: Breakdowns, crossed: Breakdowns) -> Iter
                 line |= _worst(crossed[variant][crossed[variant].name == name], "value and class")
             worst.append(line)
     caption = "Each model's best config on the test split. A continuous nuisance is cut into quantiles."
-    yield table(c, "by_nuisance", "Accuracy by the values of each nuisance", caption, values)
+    yield table(comparison, "by_nuisance", "Accuracy by the values of each nuisance", caption, values)
     caption = (
         "The lowest test accuracy of any group, taken for each seed and then averaged. The group named is the one "
         "with the lowest mean, with its number of samples: a small group is often the worst by chance."
     )
-    yield table(c, "worst_group", "The worst group", caption, worst)
+    yield table(comparison, "worst_group", "The worst group", caption, worst)
 
 
 def _worst(rows: pd.DataFrame, grouping: str) -> dict[str, Any]:

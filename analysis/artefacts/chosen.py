@@ -17,7 +17,7 @@ from analysis.artefacts.corrections import policy_notes
 from analysis.render import formats, latex
 from analysis.render.artefact import cell_notes
 from analysis.render.bands import COLUMN_STYLE, ColumnFigure, against_values, banded_line
-from analysis.render.plotting import DASHES, correction_axis, look
+from analysis.render.plotting import DASHES, correction_axis, line_style
 from analysis.stats.cells import Cell, mark_winner, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.sections import Placed, Section
@@ -41,22 +41,25 @@ class ChosenTable:
     """What its cells mean."""
 
     def to_frame(self) -> pd.DataFrame:
-        """With numbers as numbers: each mean, its `sd`, its `n` and its `runs`."""
+        """Return the table with numbers as numbers: each mean, its `sd`, its `n` and its `runs`."""
         return formats.numeric(self.cells)
 
     def to_latex(
         self, file: File = None, *, caption: str = "Results", label: str = "results", overwrite: bool = False
     ) -> str:
-        """A float that needs booktabs and graphicx, with the label `tab:LABEL`. It is also written to any `file`,
-        which replaces one that cbmsweep didn't write, or that has changed since, only with `overwrite`."""
+        """Return a LaTeX float that needs booktabs and graphicx, with the label `tab:LABEL`.
+
+        It is also written to any `file`. That replaces a file that cbmsweep didn't write, or that has changed since,
+        only with `overwrite`.
+        """
         return _saved(latex.to_latex(self.cells, caption.rstrip("."), self.notes, label), file, overwrite)
 
     def to_markdown(self, file: File = None, *, caption: str = "Results", overwrite: bool = False) -> str:
-        """The same as Markdown."""
+        """Return the table as Markdown, and write it to any `file` as `to_latex` does."""
         return _saved(formats.to_markdown(self.cells, caption.rstrip("."), self.notes), file, overwrite)
 
     def __repr__(self) -> str:
-        texts = self.cells.map(lambda value: formats.text_of(value) + "*" * formats.is_bold(value))
+        texts = self.cells.map(lambda value: formats.text_of(value) + ("*" if formats.is_bold(value) else ""))
         return f"{texts.to_string(index=False)}\n{self.notes.replace('A bold cell', 'A cell with *')}"
 
     def _repr_html_(self) -> str:
@@ -104,7 +107,10 @@ class Choice:
         where: Mapping[str, Any],
         free: str | None = None,
     ) -> "Choice":
-        """`free` is a key that the labels leave out."""
+        """Choose the configs of some arms that have the values in `where`.
+
+        `free` is a key that the labels leave out.
+        """
         found = named(results)
         if study is None and len(found) != 1:
             raise ResultsError(f"These results hold {len(found)} studies. Choose one with study=: {', '.join(found)}.")
@@ -144,8 +150,8 @@ class Choice:
             raise _unknown("metric", name, sorted(stored))
 
 
-def _title(c: Comparison, metric: str) -> str:
-    spec = c.spec(metric)
+def _title(comparison: Comparison, metric: str) -> str:
+    spec = comparison.spec(metric)
     names = {
         "auroc": "AUROC",
         "r2": "R²",
@@ -199,15 +205,15 @@ def table(choice: Choice, metrics: Metrics | None, level: int | None, split: str
 
 
 def _with_winners(cells: list[Any], rows: list[Placed], higher_is_better: bool) -> list[Any]:
-    for c in {row.comparison for row in rows}:
-        places = [i for i, row in enumerate(rows) if row.comparison is c]
+    for comparison in {row.comparison for row in rows}:
+        places = [i for i, row in enumerate(rows) if row.comparison is comparison]
         for i, cell in zip(places, mark_winner([cells[i] for i in places], higher_is_better), strict=True):
             cells[i] = cell
     return cells
 
 
 def correction_curves(choice: Choice, policies: Names, head: str, by_cost: bool) -> Figure:
-    """One arm keeps its colour, and one policy its dashes."""
+    """Plot correction curves, in which an arm keeps its colour and a policy its dashes."""
     chosen = {choice.policy(label): name for label, name in _renamed(policies).items()}
     rows = {row: label for row, label in choice.rows.items() if not row.variant.no_concepts}
     with mpl.rc_context(COLUMN_STYLE):
@@ -217,10 +223,11 @@ def correction_curves(choice: Choice, policies: Names, head: str, by_cost: bool)
         for row, label in rows.items():
             for place, (policy, name) in enumerate(chosen.items()):
                 curves = 100 * row.comparison.curves(row.variant, policy.label, head)
-                style = look(row.variant, [row.variant for row in rows]) | {"label": label}
+                style = line_style(row.variant, [row.variant for row in rows]) | {"label": label}
                 if len(chosen) > 1:
-                    words = [label] * (len(rows) > 1) + [name or policy.marked]
-                    style |= {"linestyle": DASHES[place % len(DASHES)], "label": ", ".join(words)}
+                    policy_name = name or policy.marked
+                    line_name = f"{label}, {policy_name}" if len(rows) > 1 else policy_name
+                    style |= {"linestyle": DASHES[place % len(DASHES)], "label": line_name}
                 if len(curves):
                     x = _costs(row, policy.label, head) if by_cost else curves.index
                     banded_line(axes, x, curves.mean(axis=1), curves.std(axis=1), style)
@@ -260,7 +267,7 @@ def curves_against(choice: Choice, key: str, metric: str | None) -> Figure:
     lines = []
     for (label, points), first in zip(series.items(), firsts, strict=True):
         cells = {value: row.comparison.cell(row.variant, metric) for value, row in points.items()}
-        lines.append((cells, look(first, firsts, markers=True) | {"label": label}))
+        lines.append((cells, line_style(first, firsts, markers=True) | {"label": label}))
     with mpl.rc_context(COLUMN_STYLE):
         figure = ColumnFigure()
         axes = figure.subplots()

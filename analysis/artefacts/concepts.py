@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from analysis.render.artefact import Artefact, table
-from analysis.stats.cells import NOT_APPLICABLE, Cell, Rounded
+from analysis.stats.cells import Absent, Cell, Rounded
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 
@@ -15,14 +15,17 @@ _MOST_CELLS = 1500
 _LISTED = 6
 
 
-def _rows(c: Comparison, name: str, variant: Variant, part: str, by: str) -> pd.DataFrame:
-    rows = c.rows(name, variant, part)
+def _rows(comparison: Comparison, name: str, variant: Variant, part: str, by: str) -> pd.DataFrame:
+    rows = comparison.rows(name, variant, part)
     return rows[(rows.split == "test") & (rows["by"] == by)].astype(dict.fromkeys(("run_id", "name", "item"), str))
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
-    models = sorted(c.best_per_model, key=lambda variant: c.choice is None or variant.model != c.choice.model)
-    rows = [row for variant in models for row in _concepts(c, variant)]
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
+    models = sorted(
+        comparison.best_per_model,
+        key=lambda variant: comparison.choice is None or variant.model != comparison.choice.model,
+    )
+    rows = [row for variant in models for row in _concepts(comparison, variant)]
     if rows:
         caption = (
             "Each model's best config, on the test samples whose value is known, in percent. The balanced score is "
@@ -30,17 +33,17 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "concept is learnt if its score's 95% interval lies above that. The gain is what correcting only that "
             "concept adds to balanced accuracy, or to R². Prevalence is the share of yes, or of the commonest value."
         )
-        yield table(c, "by_concept", "Results by concept", caption, rows)
+        yield table(comparison, "by_concept", "Results by concept", caption, rows)
     for variant in models:
-        beliefs = _rows(c, "details", variant, "details", "class table")
+        beliefs = _rows(comparison, "details", variant, "details", "class table")
         if len(beliefs):
-            yield _class_table(c, variant, beliefs[beliefs.run_id == beliefs.run_id.iloc[0]])
+            yield _class_table(comparison, variant, beliefs[beliefs.run_id == beliefs.run_id.iloc[0]])
             break
 
 
-def _concepts(c: Comparison, variant: Variant) -> Iterator[dict[str, Any]]:
-    plain = _rows(c, "breakdowns", variant, "imbalance", "concept")
-    details = _rows(c, "details", variant, "details", "concept")
+def _concepts(comparison: Comparison, variant: Variant) -> Iterator[dict[str, Any]]:
+    plain = _rows(comparison, "breakdowns", variant, "imbalance", "concept")
+    details = _rows(comparison, "details", variant, "details", "concept")
     by_run: dict[tuple[str, str], dict[str, float]] = {}
     for rows, column in ((plain, "metric"), (details, "item")):
         for run_id, name, metric, value in rows.dropna(subset="value")[["run_id", "name", column, "value"]].to_numpy():
@@ -53,7 +56,7 @@ def _concepts(c: Comparison, variant: Variant) -> Iterator[dict[str, Any]]:
                 cells.get((name, item)) for item in ("prevalence", "score", "baseline", "half_width", "gain")
             )
             row["Prevalence"] = Rounded(prevalence.mean, 1) if prevalence else ""
-            row |= dict.fromkeys(("Balanced score", "Baseline", "Learnt"), NOT_APPLICABLE)
+            row |= dict.fromkeys(("Balanced score", "Baseline", "Learnt"), Absent.NOT_APPLICABLE)
             if score and baseline and half_width:
                 learnt = "yes" if score.mean - half_width.mean > baseline.mean else "not learnt"
                 row |= {"Balanced score": score, "Baseline": Rounded(baseline.mean, 1), "Learnt": learnt}
@@ -61,7 +64,7 @@ def _concepts(c: Comparison, variant: Variant) -> Iterator[dict[str, Any]]:
         yield row | {title: cells.get((name, metric), "") for metric, title in _SCORES.items()}
 
 
-def _class_table(c: Comparison, variant: Variant, beliefs: pd.DataFrame) -> Artefact:
+def _class_table(comparison: Comparison, variant: Variant, beliefs: pd.DataFrame) -> Artefact:
     matrix = beliefs.pivot_table("value", "name", "item", sort=False)
     caption = f"What the first seed of {variant.label} believes of each class's concepts, from the training split. "
     rows: list[dict[str, Any]]
@@ -83,4 +86,4 @@ def _class_table(c: Comparison, variant: Variant, beliefs: pd.DataFrame) -> Arte
             }
             for name, row in apart.iterrows()
         ]
-    return table(c, "class_table", "Each class's concepts", caption, rows)
+    return table(comparison, "class_table", "Each class's concepts", caption, rows)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.bands import against_values, sorted_values
-from analysis.render.plotting import legend, look, panels, wrapped
+from analysis.render.plotting import legend, line_style, new_panels, wrapped
 from analysis.stats.cells import Difference
 from analysis.stats.sections import Placed, Section
 from analysis.stats.variants import describe
@@ -55,21 +55,24 @@ def artefacts(section: Section) -> Iterator[Artefact]:
 
 
 def _row(label: str, key: str, placed: Placed, reference: Placed | None, metrics: dict[str, str]) -> dict[str, Any]:
-    c = placed.comparison
+    comparison = placed.comparison
     variant = placed.variant
     row = {"Model": label, key: describe(variant.row, [key]).partition("=")[2]}
     if key == _FEW_LABELS:
         row["Labelled rows"] = variant.row["labelled_rows"]
-    row_of_cells = {name: c.cell(variant, metric) for metric, name in metrics.items()}
+    row_of_cells = {name: comparison.cell(variant, metric) for metric, name in metrics.items()}
     change: Difference | str = ""
     if reference is not None and reference != placed and reference.test_sets == placed.test_sets:
-        change = Difference.paired(c.cell(variant, c.measure), reference.comparison.cell(reference.variant, c.measure))
+        change = Difference.paired(
+            comparison.cell(variant, comparison.measure),
+            reference.comparison.cell(reference.variant, comparison.measure),
+        )
     return row | row_of_cells | {"Change": change}
 
 
 def _plot(key: str, series: dict[str, dict[Any, Placed]], metrics: dict[str, str]) -> Figure:
     metrics = {name: title for name, title in metrics.items() if name != "concept_accuracy" or len(metrics) < 5}
-    figure, all_axes = panels(len(metrics), 2 if len(metrics) == 4 else 3, 2.6)
+    figure, all_axes = new_panels(len(metrics), 2 if len(metrics) == 4 else 3, 2.6)
     if key == _FEW_LABELS:
         key = "Training rows with concept labels"
         series = {
@@ -81,7 +84,7 @@ def _plot(key: str, series: dict[str, dict[Any, Placed]], metrics: dict[str, str
         lines = []
         for label, first in firsts.items():
             cells = {value: placed.comparison.cell(placed.variant, metric) for value, placed in series[label].items()}
-            lines.append((cells, look(first, list(firsts.values()), markers=True) | {"label": wrapped(label)}))
+            lines.append((cells, line_style(first, list(firsts.values()), markers=True) | {"label": wrapped(label)}))
         against_values(axes, lines)
         axes.set(xlabel=key, ylabel=name)
     return legend(figure)

@@ -32,11 +32,11 @@ def curves(answer: Answer) -> Plot | None:
 
 
 def _draw(answer: Answer) -> Figure:
-    c = answer.c
+    comparison = answer.comparison
     figure = Figure((4.7, 3.5), layout="constrained")
     axes = figure.subplots()
     most = 0
-    rivals = [v for v in c.ranked if v in c.best_per_model and v.model != answer.model.model]
+    rivals = [v for v in comparison.ranked if v in comparison.best_per_model and v.model != answer.model.model]
     if not answer.people:  # A model without concepts can only weigh answers, which would compare two policies.
         rivals = [rival for rival in rivals if not rival.no_concepts]
     for variant in (answer.model, *rivals[:_MOST_RIVALS]):
@@ -47,9 +47,9 @@ def _draw(answer: Answer) -> Figure:
             most = max(most, len(curve) - 1)
     references = [("probe", "linear probe, unaided", ":"), ("concepts", "true concepts", "--")]
     for name, label, dashes in [] if answer.people else references:
-        if f"{name}_{answer.curve_metric}" in c.metrics:
+        if f"{name}_{answer.curve_metric}" in comparison.metrics:
             axes.axhline(
-                c.mean(answer.model, f"{name}_{answer.curve_metric}"), color=GREY, ls=dashes, lw=1, label=label
+                comparison.mean(answer.model, f"{name}_{answer.curve_metric}"), color=GREY, ls=dashes, lw=1, label=label
             )
     correction_axis(axes, most)
     if answer.people:

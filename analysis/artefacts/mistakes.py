@@ -16,15 +16,15 @@ from cbmcore.store.privacy import is_path
 _MOST_CONCEPTS = 6
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     by_arm = {}
-    for variant in c.plotted_arms:
-        run_ids = c.runs_with(variant, "mistakes")[:1]
-        rows = c.results.read("mistakes", run_ids)
+    for variant in comparison.plotted_arms:
+        run_ids = comparison.runs_with(variant, "mistakes")[:1]
+        rows = comparison.results.read("mistakes", run_ids)
         if len(rows):
-            if c.results.fetch_samples and variant.row["public_data"] is not True:
-                rows = c.results.fetch_samples(run_ids[0], rows)
-            with_input = c.results.shows_samples or variant.row["public_data"] is True
+            if comparison.results.fetch_samples and variant.row["public_data"] is not True:
+                rows = comparison.results.fetch_samples(run_ids[0], rows)
+            with_input = comparison.results.shows_samples or variant.row["public_data"] is True
             by_arm[variant.label] = [_mistake(row, with_input) for row in rows.astype(object).to_dict("records")]
     if by_arm:
         caption = (
@@ -35,7 +35,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
 
 def _mistake(row: dict[str, Any], with_input: bool) -> Mistake:
-    wrong = mend = ""
+    wrong = ""
+    mend = ""
     if not pd.isna(row["wrong"]):
         concepts = [
             f"{found['concept']}: predicted {found['predicted']}; the label says {found['truth']}"

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 from analysis.render.artefact import Artefact, Plot, table
-from analysis.render.plotting import legend, look, panels
+from analysis.render.plotting import legend, line_style, new_panels
 from analysis.render.risk_plots import RiskCurves, draw_risks
 from analysis.stats.answer import BINARY_SCORES
 from analysis.stats.cells import Difference, Rounded
@@ -21,15 +21,18 @@ from cbmcore.store.specs import comparator_metric, comparators_in
 _RISK_SCORES = {"calibration_slope": "Slope", "calibration_intercept": "Intercept", "brier": "Brier score"}
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
-    variants = [variant for variant in c.best_per_model if c.runs_with(variant, "operating_point")]
-    if "sensitivity" not in c.metrics or not variants:
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
+    variants = [variant for variant in comparison.best_per_model if comparison.runs_with(variant, "operating_point")]
+    if "sensitivity" not in comparison.metrics or not variants:
         return
     rows = [
-        {"Model": variant.label, "Threshold": Rounded(c.mean(variant, "threshold"), 3)}
-        | {"Misses": Rounded(c.mean(variant, "misses"), 1), "False alarms": Rounded(c.mean(variant, "false_alarms"), 1)}
+        {"Model": variant.label, "Threshold": Rounded(comparison.mean(variant, "threshold"), 3)}
         | {
-            f"{title} (%)": c.cell(variant, metric, scale=100, digits=1, shows_interval=True)
+            "Misses": Rounded(comparison.mean(variant, "misses"), 1),
+            "False alarms": Rounded(comparison.mean(variant, "false_alarms"), 1),
+        }
+        | {
+            f"{title} (%)": comparison.cell(variant, metric, scale=100, digits=1, shows_interval=True)
             for metric, title in BINARY_SCORES.items()
         }
         for variant in variants
@@ -42,20 +45,20 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         "data.sensitivity change it. Counts are means over seeds. The positive and negative predictive values "
         "(PPV, NPV) hold only where the class is as common as here."
     )
-    yield table(c, "operating_point", "At the operating point", caption, rows)
+    yield table(comparison, "operating_point", "At the operating point", caption, rows)
     caption = "On the test split, for each model's first seed. A dot marks its operating point."
-    yield Plot("operating_point", "ROC and precision-recall curves", caption, partial(_draw, c, variants))
-    if "brier" in c.metrics:
-        yield from _risks(c, variants)
-    comparators = comparators_in(c.metrics)
+    yield Plot("operating_point", "ROC and precision-recall curves", caption, partial(_draw, comparison, variants))
+    if "brier" in comparison.metrics:
+        yield from _risks(comparison, variants)
+    comparators = comparators_in(comparison.metrics)
     if comparators:
-        yield _against_comparators(c, variants, comparators)
+        yield _against_comparators(comparison, variants, comparators)
 
 
-def _risks(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]:
+def _risks(comparison: Comparison, variants: list[Variant]) -> Iterator[Artefact]:
     rows = [
         {"Model": variant.label}
-        | {title: c.cell(variant, metric, shows_interval=True) for metric, title in _RISK_SCORES.items()}
+        | {title: comparison.cell(variant, metric, shows_interval=True) for metric, title in _RISK_SCORES.items()}
         for variant in variants
     ]
     caption = (
@@ -63,54 +66,60 @@ def _risks(c: Comparison, variants: list[Variant]) -> Iterator[Artefact]:
         "an intercept of 0. A slope under 1 says that they are too extreme, and an intercept above 0 that they are too "
         "low. Risks that separate the classes fully have no slope."
     )
-    yield table(c, "risk_scores", "How true the risks are", caption, rows)
+    yield table(comparison, "risk_scores", "How true the risks are", caption, rows)
     caption = (
         "On the test split, for each model's first seed. Left: up to ten equally large groups, which lie on the "
         "diagonal if the risks are true. Right: the cases found, less the false alarms weighted by the odds at which "
         "one would act. A model is of use where it lies above both grey lines."
     )
-    if any("calibration" in _series(c, variant) for variant in variants):
-        yield Plot("risks", "Calibration and decision curves", caption, partial(_draw_risks, c, variants))
+    if any("calibration" in _series(comparison, variant) for variant in variants):
+        yield Plot("risks", "Calibration and decision curves", caption, partial(_draw_risks, comparison, variants))
 
 
-def _series(c: Comparison, variant: Variant) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
+def _series(comparison: Comparison, variant: Variant) -> dict[str, tuple[NDArray[Any], NDArray[Any]]]:
     """Return the points of each line of its first seed."""
-    rows = c.rows("pictures", replace(variant, run_ids=variant.run_ids[:1]), "operating_point")
+    rows = comparison.rows("pictures", replace(variant, run_ids=variant.run_ids[:1]), "operating_point")
     lines = rows.query("split == 'test' and picture == 'operating_point'").groupby("series", observed=True)
     return {str(name): (line.x.to_numpy(), line.y.to_numpy()) for name, line in lines}
 
 
-def _draw_risks(c: Comparison, variants: list[Variant]) -> Figure:
+def _draw_risks(comparison: Comparison, variants: list[Variant]) -> Figure:
     models = [
-        RiskCurves(_series(c, v), c.mean(replace(v, run_ids=v.run_ids[:1]), "threshold"), look(v, variants))
+        RiskCurves(
+            _series(comparison, v),
+            comparison.mean(replace(v, run_ids=v.run_ids[:1]), "threshold"),
+            line_style(v, variants),
+        )
         for v in variants
     ]
     return draw_risks([model for model in models if "calibration" in model.series])
 
 
-def _against_comparators(c: Comparison, variants: list[Variant], comparators: list[str]) -> Artefact:
+def _against_comparators(comparison: Comparison, variants: list[Variant], comparators: list[str]) -> Artefact:
     rows = []
     for variant, name in product(variants, comparators):
         row: dict[str, Any] = {"Model": variant.label, "Less": name}
         for metric in ("auroc", "sensitivity", "specificity"):
             ours, theirs = (
-                c.cell(variant, of, scale=100, digits=1) for of in (metric, comparator_metric(name, metric))
+                comparison.cell(variant, of, scale=100, digits=1) for of in (metric, comparator_metric(name, metric))
             )
             row[BINARY_SCORES[metric]] = Difference.paired(ours, theirs)
         rows.append(row)
     caption = (
         "In points, on the test split. A column's direction and its threshold are set on validation, as a model's."
     )
-    return table(c, "comparators", "Against existing scores", caption, rows)
+    return table(comparison, "comparators", "Against existing scores", caption, rows)
 
 
-def _draw(c: Comparison, variants: list[Variant]) -> Figure:
-    figure, (roc, precision) = panels(2, height=3.2)
+def _draw(comparison: Comparison, variants: list[Variant]) -> Figure:
+    figure, (roc, precision) = new_panels(2, height=3.2)
     for variant in variants:
         first = replace(variant, run_ids=variant.run_ids[:1])
-        style = look(variant, variants)
-        rows = c.rows("pictures", first, "operating_point").query("split == 'test' and picture == 'operating_point'")
-        found, passed, right = (c.mean(first, name) for name in list(BINARY_SCORES)[:3])
+        style = line_style(variant, variants)
+        rows = comparison.rows("pictures", first, "operating_point").query(
+            "split == 'test' and picture == 'operating_point'"
+        )
+        found, passed, right = (comparison.mean(first, name) for name in list(BINARY_SCORES)[:3])
         for axes, series, point in ((roc, "roc", (100 - passed, found)), (precision, "precision", (found, right))):
             curve = rows[rows.series == series]
             axes.plot(100 * curve.x, 100 * curve.y, linewidth=1.2, **style)

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, table
-from analysis.render.plotting import DASHES, colour, legend, panels
+from analysis.render.plotting import DASHES, colour, legend, new_panels
 from analysis.stats.comparison import Comparison
 from analysis.stats.importance import MIN_TRIALS, importance
 from cbmcore.store.selection import Objective
@@ -18,9 +18,10 @@ _MOST_SEARCHES = 12
 Searches = dict[str, pd.DataFrame]
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     groups = [
-        trials.sort_values("trial") for _, trials in c.runs[c.runs.role == "search"].groupby(["arm", "search_id"])
+        trials.sort_values("trial")
+        for _, trials in comparison.runs[comparison.runs.role == "search"].groupby(["arm", "search_id"])
     ]
     arms = [trials.arm.iloc[0] for trials in groups]
     searches = {
@@ -33,9 +34,9 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
     for name, trials in searches.items():
         done = trials[trials.status == "done"]
         keys = _keys(trials)
-        ranks = _ranks(c, trials)
+        ranks = _ranks(comparison, trials)
         shares = importance(trials.loc[ranks.index, keys], ranks)
-        best = c.unbeaten(trials).iloc[0] if len(done) else None
+        best = comparison.unbeaten(trials).iloc[0] if len(done) else None
         rows += [
             {
                 "Search": name,
@@ -51,28 +52,28 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         "A key's importance is its share of what a random forest explains of the trials' ranks; a pruned trial ranks "
         f"by how far it got. It needs {MIN_TRIALS} trials and is rough below a few dozen."
     )
-    yield table(c, "search_importance", "Searched keys", caption, rows)
+    yield table(comparison, "search_importance", "Searched keys", caption, rows)
 
     shown = dict(list(searches.items())[:_MOST_SEARCHES])
     caption = (
         "Each trial's rank against each key; higher is better, and the other keys vary too. Hollow points were "
         "pruned, and rank by how far they got; those at 0 diverged or failed."
     )
-    yield Plot("search_effects", "What each searched key did", caption, partial(_effects, c, shown))
+    yield Plot("search_effects", "What each searched key did", caption, partial(_effects, comparison, shown))
     yield Plot(
         "search_progress",
         "Best so far",
         "The best validation objective against the epochs spent, pruned trials included.",
-        partial(_progress, c, shown),
+        partial(_progress, comparison, shown),
     )
-    pareto = {name: trials for name, trials in shown.items() if len(c.objectives_of(trials)) == 2}
+    pareto = {name: trials for name, trials in shown.items() if len(comparison.objectives_of(trials)) == 2}
     if pareto:
         yield Plot(
             "pareto",
             "The Pareto front",
             "Finished trials, on validation. A line joins those that no other of their search beats on both "
             "objectives; each is rerun on fresh seeds.",
-            partial(_pareto, c, pareto),
+            partial(_pareto, comparison, pareto),
         )
 
 
@@ -88,10 +89,12 @@ def _axis_name(objective: Objective) -> str:
     return f"{objective.label} (%)" if objective.metric.in_percent else objective.label
 
 
-def _ranks(c: Comparison, trials: pd.DataFrame) -> pd.Series:
-    """From 0 to 100. A pruned trial has no final value, so trials rank by how far they got, then by their value
-    there."""
-    sign = c.objectives_of(trials)[0].sign
+def _ranks(comparison: Comparison, trials: pd.DataFrame) -> pd.Series:
+    """Rank the trials from 0 to 100.
+
+    A pruned trial has no final value, so trials rank by how far they got, and then by their value there.
+    """
+    sign = comparison.objectives_of(trials)[0].sign
     scored = trials[trials.status.isin(["done", "pruned"])]
     reached = [
         (math.inf, sign * trial.objective)
@@ -102,9 +105,9 @@ def _ranks(c: Comparison, trials: pd.DataFrame) -> pd.Series:
     return 100 * pd.Series(reached, scored.index, object).rank(pct=True)
 
 
-def _effects(c: Comparison, searches: Searches) -> Figure:
+def _effects(comparison: Comparison, searches: Searches) -> Figure:
     keys = list(dict.fromkeys(key for trials in searches.values() for key in _keys(trials)))
-    figure, all_axes = panels(len(keys), height=2.5, sharey=True)
+    figure, all_axes = new_panels(len(keys), height=2.5, sharey=True)
     for axes, key in zip(all_axes, keys, strict=True):
         having = {name: trials for name, trials in searches.items() if key in _keys(trials)}
         values = pd.concat([trials[key] for trials in having.values()])
@@ -114,7 +117,7 @@ def _effects(c: Comparison, searches: Searches) -> Figure:
             x = trials[key] if is_number else trials[key].map(lambda value, labels=labels: labels.index(str(value)))
             done = trials.status == "done"
             shade = colour(trials["model.name"].iloc[0])
-            ranks = _ranks(c, trials).reindex(trials.index, fill_value=0)
+            ranks = _ranks(comparison, trials).reindex(trials.index, fill_value=0)
             x = x if is_number else x + 0.1 * (place - (len(having) - 1) / 2)
             axes.plot(x[done], ranks[done], "o", color=shade, label=name)
             axes.plot(x[~done], ranks[~done], "o", color=shade, markerfacecolor="none", alpha=0.7)
@@ -130,34 +133,36 @@ def _effects(c: Comparison, searches: Searches) -> Figure:
     return legend(figure)
 
 
-def _progress(c: Comparison, searches: Searches) -> Figure:
-    figure, (axes,) = panels(1, height=2.6)
+def _progress(comparison: Comparison, searches: Searches) -> Figure:
+    figure, (axes,) = new_panels(1, height=2.6)
     for place, (name, trials) in enumerate(searches.items()):
         model = trials["model.name"].iloc[0]
-        sign = c.objectives_of(trials)[0].sign
+        sign = comparison.objectives_of(trials)[0].sign
         earlier = sum(other["model.name"].iloc[0] == model for other in list(searches.values())[:place])
         best = sign * (sign * trials.objective.where(trials.status == "done")).cummax().ffill()
         axes.step(
             trials.epochs.fillna(0).cumsum(),
-            _scale(c.objectives_of(trials)[0]) * best,
+            _scale(comparison.objectives_of(trials)[0]) * best,
             where="post",
             marker=".",
             color=colour(model),
             linestyle=DASHES[earlier % 4],
             label=name,
         )
-    axes.set(xlabel="Epochs spent", ylabel=f"Best {_axis_name(c.objectives_of(trials)[0])}")
+    axes.set(xlabel="Epochs spent", ylabel=f"Best {_axis_name(comparison.objectives_of(trials)[0])}")
     return legend(figure)
 
 
-def _pareto(c: Comparison, searches: Searches) -> Figure:
-    figure, (axes,) = panels(1)
+def _pareto(comparison: Comparison, searches: Searches) -> Figure:
+    figure, (axes,) = new_panels(1)
     for name, trials in searches.items():
         done = trials[trials.status == "done"]
-        best = c.unbeaten(trials)
+        best = comparison.unbeaten(trials)
         shade = colour(trials["model.name"].iloc[0])
-        up, across = map(_scale, c.objectives_of(trials))
+        up, across = map(_scale, comparison.objectives_of(trials))
         axes.plot(across * done.objective_2, up * done.objective, "o", color=shade, alpha=0.35)
         axes.plot(across * best.objective_2, up * best.objective, "o-", color=shade, label=name)
-    axes.set(ylabel=_axis_name(c.objectives_of(trials)[0]), xlabel=_axis_name(c.objectives_of(trials)[1]))
+    axes.set(
+        ylabel=_axis_name(comparison.objectives_of(trials)[0]), xlabel=_axis_name(comparison.objectives_of(trials)[1])
+    )
     return legend(figure)

@@ -7,13 +7,13 @@ from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot
 from analysis.render.bands import banded_line
-from analysis.render.plotting import legend, look, panels
+from analysis.render.plotting import legend, line_style, new_panels
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
-    variants = [variant for variant in c.plotted_arms if len(c.rows("history", variant))]
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
+    variants = [variant for variant in comparison.plotted_arms if len(comparison.rows("history", variant))]
     if variants:
         caption = (
             "Each arm's best config, through its full head. Bands are one standard deviation over seeds. Models have "
@@ -21,18 +21,18 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         )
         if any(variant.config.get("train.keep") == "best" for variant in variants):
             caption += " Dots mark the epochs whose weights were kept."
-        yield Plot("training", "Training and validation curves", caption, partial(_curves, c, variants))
+        yield Plot("training", "Training and validation curves", caption, partial(_curves, comparison, variants))
 
 
-def _curves(c: Comparison, variants: list[Variant]) -> Figure:
-    figure, (train, val) = panels(2)
-    kept = dict(zip(c.runs.run_id, c.runs.best_epoch, strict=True))
+def _curves(comparison: Comparison, variants: list[Variant]) -> Figure:
+    figure, (train, val) = new_panels(2)
+    kept = dict(zip(comparison.runs.run_id, comparison.runs.best_epoch, strict=True))
     for variant in variants:
-        history = c.rows("history", variant)
-        style = look(variant, variants)
+        history = comparison.rows("history", variant)
+        style = line_style(variant, variants)
         losses = history[(history.split == "train") & (history.metric == "loss")]
-        scores = history[(history.split == "val") & (history.metric == c.measure)]
-        scores = scores[scores.level == scores.run_id.astype(str).map(c.top_of)]
+        scores = history[(history.split == "val") & (history.metric == comparison.measure)]
+        scores = scores[scores.level == scores.run_id.astype(str).map(comparison.top_of)]
         for axes, rows, scale in ((train, losses, 1), (val, scores, 100)):
             by_epoch = (scale * rows.value).groupby(rows.epoch)
             dots = {"marker": ".", "markevery": None} if by_epoch.ngroups < 4 else {}
@@ -43,7 +43,7 @@ def _curves(c: Comparison, variants: list[Variant]) -> Figure:
         train.set_yscale("log")
         train.yaxis.set_major_formatter("{x:g}")
         train.minorticks_off()
-    for axes, name in ((train, "Loss on train"), (val, f"{c.measure_name} on validation")):
+    for axes, name in ((train, "Loss on train"), (val, f"{comparison.measure_name} on validation")):
         axes.set(xlabel="Epoch", ylabel=name)
         axes.locator_params("x", integer=True)
     return legend(figure)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pandas as pd
 
 from analysis.stats.answer import beats_a_constant, constant_answer, listing
-from analysis.stats.cells import Cell, Difference, mark_winner, with_bold
+from analysis.stats.cells import Absent, Cell, Difference, mark_winner, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.sections import Section
 from analysis.stats.variants import Variant, describe
@@ -15,33 +15,38 @@ _WATCHED = {"accuracy": "accuracy", "macro_f1": "macro F1", "r2": "R²"}
 
 
 def answer(section: Section) -> list[str]:
-    """Of each arm's best config on validation."""
-    c = section.main
-    arms = [variant for variant in c.best_per_arm if variant.is_current]
-    plain = "accuracy" if c.is_classification else "R²"
-    topics = {c.measure: f"test {plain}", f"corrected_{c.measure}": f"{plain} with all concepts corrected"}
-    if c.objective.metric.name not in ("score", "correction_score"):
-        topics.setdefault(c.objective.metric.name, f"test {c.objective.metric.name}")
-    signs = {metric: c.objective.sign if metric == c.objective.metric.name else 1 for metric in topics}
-    columns = {m: mark_winner([c.cell(v, m) for v in arms], signs[m] > 0) for m in topics}
+    """Say who leads among each arm's best config on validation."""
+    comparison = section.main
+    arms = [variant for variant in comparison.best_per_arm if variant.is_current]
+    plain = "accuracy" if comparison.is_classification else "R²"
+    topics = {
+        comparison.measure: f"test {plain}",
+        f"corrected_{comparison.measure}": f"{plain} with all concepts corrected",
+    }
+    if comparison.objective.metric.name not in ("score", "correction_score"):
+        topics.setdefault(comparison.objective.metric.name, f"test {comparison.objective.metric.name}")
+    signs = {
+        metric: comparison.objective.sign if metric == comparison.objective.metric.name else 1 for metric in topics
+    }
+    columns = {m: mark_winner([comparison.cell(v, m) for v in arms], signs[m] > 0) for m in topics}
     judged = with_bold(pd.DataFrame(columns, dtype=object))
     sentences = []
     for metric, topic in topics.items():
         cells = {v: cell for v, cell in zip(arms, judged[metric], strict=True) if isinstance(cell, Cell)}
         if cells:
-            sentences.append(_lead(c, metric, cells, topic, signs[metric]))
+            sentences.append(_lead(comparison, metric, cells, topic, signs[metric]))
     return sentences + list(_data_effects(section, plain))
 
 
-def _lead(c: Comparison, metric: str, cells: dict[Variant, Cell], topic: str, sign: int) -> str:
-    """A model is called best only if it beats a constant answer."""
+def _lead(comparison: Comparison, metric: str, cells: dict[Variant, Cell], topic: str, sign: int) -> str:
+    """Say who leads in one metric. A model is called best only if it beats a constant answer."""
     (first, best), *rest = sorted(cells.items(), key=lambda item: -sign * item[1].mean)
-    is_useful = beats_a_constant(c, first, metric, picked_from=len(cells))
+    is_useful = beats_a_constant(comparison, first, metric, picked_from=len(cells))
     if is_useful is False:
-        return f"In {topic}, no model beats {constant_answer(c)} beyond chance. The highest is {best.plain}."
+        return f"In {topic}, no model beats {constant_answer(comparison)} beyond chance. The highest is {best.plain}."
     if not rest:
         return f"The {topic} of {first.label} is {best.plain}."
-    (second, next_best) = rest[0]
+    second, next_best = rest[0]
     top = "best" if is_useful else "highest" if sign > 0 else "lowest"
     if next_best.plain == best.plain:
         tied = [variant.label for variant, cell in cells.items() if cell.plain == best.plain]
@@ -57,7 +62,7 @@ def _lead(c: Comparison, metric: str, cells: dict[Variant, Cell], topic: str, si
 
 
 def _data_effects(section: Section, plain: str) -> Iterator[str]:
-    """From the main value of a numeric key to the one farthest from it."""
+    """Say what changes as a numeric `data.*` key goes from its main value to the one farthest from it."""
     for key in section.data_keys if section.main.variants else ():
         start = section.main.variants[0].config.get(key)
         series = section.series(key)
@@ -76,40 +81,46 @@ def _data_effects(section: Section, plain: str) -> Iterator[str]:
             yield f"As {key} goes from {start:g} to {end:g}, {plain} goes {listing(changes)}."
 
 
-def cautions(c: Comparison) -> list[str]:
-    current = [variant for variant in c.detailed if variant.is_current]
-    return [*_made_worse(c, current), *_still_improving(c, current), *_at_an_edge(c, current)]
+def cautions(comparison: Comparison) -> list[str]:
+    current = [variant for variant in comparison.detailed if variant.is_current]
+    return [
+        *_made_worse(comparison, current),
+        *_still_improving(comparison, current),
+        *_at_an_edge(comparison, current),
+    ]
 
 
-def _made_worse(c: Comparison, variants: list[Variant]) -> Iterator[str]:
+def _made_worse(comparison: Comparison, variants: list[Variant]) -> Iterator[str]:
     for variant in (variant for variant in variants if not variant.no_concepts and not variant.is_chosen_by_fold):
-        falls = list(_falls(c, variant))
+        falls = list(_falls(comparison, variant))
         if falls:
             yield f"Corrections make {variant.label} worse: {falls[0]}."
 
 
-def _falls(c: Comparison, variant: Variant) -> Iterator[str]:
+def _falls(comparison: Comparison, variant: Variant) -> Iterator[str]:
     """Each fall of a point or more with all concepts corrected, and of two points on the way there."""
     for metric, name in _WATCHED.items():
-        plain = c.cell(variant, metric)
-        fixed = c.cell(variant, f"corrected_{metric}")
+        plain = comparison.cell(variant, metric)
+        fixed = comparison.cell(variant, f"corrected_{metric}")
         change = Difference.paired(fixed, plain)
-        if isinstance(plain, str) or isinstance(fixed, str) or isinstance(change, str):
+        if isinstance(plain, Absent) or isinstance(fixed, Absent) or isinstance(change, Absent):
             continue
         if change.mean <= -1 or (change.high is not None and change.high < 0):
             yield f"its {name} falls from {plain.plain} to {fixed.plain} with all concepts corrected"
-    names = {c.measure: _WATCHED[c.measure]} | ({"balanced_accuracy": "balanced accuracy"} if c.is_unbalanced else {})
-    for policy in (policy for policy in c.policies if policy.has_perfect_expert or policy.weighs_answers):
+    names = {comparison.measure: _WATCHED[comparison.measure]} | (
+        {"balanced_accuracy": "balanced accuracy"} if comparison.is_unbalanced else {}
+    )
+    for policy in (policy for policy in comparison.policies if policy.has_perfect_expert or policy.weighs_answers):
         for metric, name in names.items():
-            curve = 100 * c.curves(variant, policy.label, column=metric).mean(axis=1).dropna()
+            curve = 100 * comparison.curves(variant, policy.label, column=metric).mean(axis=1).dropna()
             if len(curve) and curve.min() <= curve.iloc[0] - (1 if curve.idxmin() == curve.index[-1] else 2):
                 after = f"{curve.idxmin()} correction(s) by {policy.label}"
                 yield f"its {name} falls from {curve.iloc[0]:.1f}% to {curve.min():.1f}% after {after}"
 
 
-def _still_improving(c: Comparison, variants: list[Variant]) -> Iterator[str]:
-    history = c.results.history
-    rows = history[history.run_id.isin(c.seed_of) & (history.split == "val") & (history.metric == "score")]
+def _still_improving(comparison: Comparison, variants: list[Variant]) -> Iterator[str]:
+    history = comparison.results.history
+    rows = history[history.run_id.isin(comparison.seed_of) & (history.split == "val") & (history.metric == "score")]
     improving = set()
     for run_id, epochs in rows.sort_values("epoch").groupby("run_id", observed=True):
         if len(epochs) > 1 and epochs.value.iloc[-1] > epochs.value.iloc[:-1].max():
@@ -120,9 +131,9 @@ def _still_improving(c: Comparison, variants: list[Variant]) -> Iterator[str]:
         yield f"The best validation score came in the last epoch for {listing(names)}. More train.epochs may help."
 
 
-def _at_an_edge(c: Comparison, variants: list[Variant]) -> Iterator[str]:
-    """A range that starts at 0 can't be widened there."""
-    record = c.results.records.get(c.study)
+def _at_an_edge(comparison: Comparison, variants: list[Variant]) -> Iterator[str]:
+    """Name the searches that chose the edge of a range. A range that starts at 0 can't be widened there."""
+    record = comparison.results.records.get(comparison.study)
     for variant in variants:
         ranges = record.arms[variant.arm].ranges if record and variant.arm in record.arms else {}
         edges = []

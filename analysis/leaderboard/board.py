@@ -33,7 +33,7 @@ class Board:
 
     @property
     def concepts_give_the_class(self) -> bool:
-        """Then bypass is 0 whatever a model reads, so it must neither be shown nor ranked."""
+        """Whether the true concepts determine the class. Bypass is then 0 whatever a model reads."""
         return self.references().get("concepts", 0) >= _ALL_RIGHT
 
     def references(self) -> dict[str, float]:
@@ -41,7 +41,7 @@ class Board:
         return next((entrant.references for entrant in self.having("random_area") if entrant.references), {})
 
     def front(self) -> list[Entrant]:
-        """Those that no other model matches in both mean accuracy and mean random area, and beats in one."""
+        """Return the Pareto front of mean accuracy and mean random area."""
         points = {
             e.model: (fmean(e.scores["accuracy"]), fmean(e.scores["random_area"])) for e in self.having("random_area")
         }
@@ -67,7 +67,9 @@ def boards(scores: Scores, shipped: Scores | None) -> tuple[list[Board], list[st
         if shipped and differences[0]:
             why = "; its ".join(differences[0])
             is_older = any(e.setting and e.setting.protocol != setting.protocol for e in theirs)
-            advice = " To compare them, run the same `cbmsweep run` command again with this release." * is_older
+            advice = (
+                " To compare them, run the same `cbmsweep run` command again with this release." if is_older else ""
+            )
             notices.append(f"On {task}, the shipped results aren't set beside {models}: its {why}.{advice}")
         ran = {entrant.model for entrant in entrants}
         added = [] if differences[0] else [entrant for entrant in theirs if entrant.model not in ran]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Self
 
 from analysis.stats.cells import Cell
 from analysis.stats.sections import Placed, sections
+from cbmcore.config.about import BENCHMARK_NOISE
 from cbmcore.config.errors import ResultsError
 from cbmcore.store.record import StudyRecord
 from cbmcore.store.results import StoredResults
@@ -134,7 +135,7 @@ class Scores:
 
 
 def scores_of(results: StoredResults) -> Scores | None:
-    """None if the results hold no benchmark."""
+    """Return the benchmark's scores in some results, or None if they hold no benchmark."""
     records = [record for record in results.records.values() if record.protocol]
     if not records:
         return None
@@ -165,14 +166,16 @@ def _by_run(row: Placed | None, metric: str) -> dict[str, float]:
 
 
 def _scored(entrant: Entrant, record: StudyRecord, clean: Placed, noisy: Placed | None) -> Entrant:
-    c = clean.comparison
+    comparison = clean.comparison
     variant = clean.variant
     values = {axis: _by_run(clean, metric) for axis, metric in _METRICS.items()}
     values["noisy_area"] = _by_run(noisy, _METRICS["random_area"])
     for axis, metric in _QUESTIONS.items():
         values[axis] = dict.fromkeys(values["best_area"], NEVER) | _by_run(clean, metric)
-    values["seconds"] = c.runs.drop_duplicates("run_id").set_index("run_id").train_seconds[list(variant.run_ids)]
-    tried = {name.removeprefix(_TRIED): _by_run(clean, name) for name in c.metrics if name.startswith(_TRIED)}
+    values["seconds"] = (
+        comparison.runs.drop_duplicates("run_id").set_index("run_id").train_seconds[list(variant.run_ids)]
+    )
+    tried = {name.removeprefix(_TRIED): _by_run(clean, name) for name in comparison.metrics if name.startswith(_TRIED)}
     tried = {policy: areas for policy, areas in tried.items() if areas}
     references = {name: _by_run(clean, f"{name}_accuracy") for name in REFERENCES}
     return replace(
@@ -183,7 +186,7 @@ def _scored(entrant: Entrant, record: StudyRecord, clean: Placed, noisy: Placed 
         tried=list(tried),
         chosen=variant.chosen,
         absent=variant.no_concepts,
-        test_samples=round(c.mean(variant, "samples")),
+        test_samples=round(comparison.mean(variant, "samples")),
         hardware=variant.row["hardware"],
         references={name: round(fmean(found.values()), 5) for name, found in references.items() if found},
     )
@@ -194,7 +197,7 @@ def _winner(areas: dict[str, dict[str, float]], run_id: str) -> str:
 
 
 def _setting(record: StudyRecord, clean: Placed, noisy: Placed | None) -> Setting:
-    """It doesn't set a model apart that it needs fixed features, or has no corrections to be selected by."""
+    """Return a model's setting. Needing fixed features, or having no corrections, doesn't set a model apart."""
     row = clean.variant.row
     flags = record.arms[clean.variant.arm].flags
     entries = [entry for entry in record.entries if entry.labels.arm == clean.variant.arm]

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from analysis.leaderboard.board import Board, boards, mean_ranks
 from analysis.leaderboard.scores import AXES, NEVER, REFERENCES, SHIPPED, Entrant, Scores, scores_of
 from analysis.render.artefact import Artefact, Plot, Table
-from analysis.render.plotting import GREY, colour, legend, panels
-from analysis.stats.cells import NOT_APPLICABLE, Cell
+from analysis.render.plotting import GREY, colour, legend, new_panels
+from analysis.stats.cells import Absent, Cell
 from cbmcore.store.results import StoredResults
 from cbmcore.store.specs import LOOKING_AHEAD
 
@@ -22,7 +22,7 @@ _MARKERS = "osD^vP"
 
 
 def leaderboard_of(results: StoredResults) -> tuple[list[Artefact], list[str]]:
-    """With the notices that go with it. Both are empty unless the results hold a benchmark."""
+    """Return the leaderboard's artefacts and their notices. Both are empty unless the results hold a benchmark."""
     scores = scores_of(results)
     if scores is None:
         return [], []
@@ -55,7 +55,7 @@ def _rule(some: list[Board]) -> str:
 
 def _cell(entrant: Entrant, axis: str) -> Cell | str:
     if axis not in entrant.scores:
-        return NOT_APPLICABLE
+        return Absent.NOT_APPLICABLE
     values = {f"seed {i}": value for i, value in enumerate(entrant.scores[axis])}
     if NEVER in values.values():
         return "never" if set(values.values()) == {NEVER} else "not always"
@@ -68,9 +68,9 @@ def _rows(board: Board) -> list[dict[str, object]]:
     front = board.front()
     rows = []
     for entrant in sorted(board.entrants, key=lambda entrant: -fmean(entrant.scores.get("random_area", [-1]))):
-        row: dict[str, object] = {"Model": entrant.model + " †" * (entrant in front)}
+        row: dict[str, object] = {"Model": f"{entrant.model} †" if entrant in front else entrant.model}
         row |= {axis.title: _cell(entrant, name) for name, axis in AXES.items() if board.having(name)}
-        rows.append(row | {"Best policy": entrant.policy.replace(":group", "") or NOT_APPLICABLE})
+        rows.append(row | {"Best policy": entrant.policy.replace(":group", "") or Absent.NOT_APPLICABLE})
     for name, accuracy in board.references().items():
         column = AXES["corrected" if name == "concepts" else "accuracy"].title
         rows.append({**dict.fromkeys(rows[0], ""), "Model": REFERENCES[name], column: f"{100 * accuracy:.1f}"})
@@ -109,7 +109,7 @@ def _caption(board: Board) -> str:
 
 
 def _untried(board: Board) -> list[str]:
-    """Of the policies that try out answers."""
+    """Say which look-ahead policies were too slow to try for which models."""
     lacking = defaultdict(list)
     for entrant in board.having("best_area"):
         lacking[", ".join(name for name in LOOKING_AHEAD if f"{name}:group" not in entrant.tried)].append(entrant.model)
@@ -125,7 +125,9 @@ def _ranks(all_boards: list[Board]) -> Table:
             for name, by_model in ranks.items()
             if model in by_model
         }
-        rows.append({"Model": model} | {axis.title: shown.get(name, NOT_APPLICABLE) for name, axis in AXES.items()})
+        rows.append(
+            {"Model": model} | {axis.title: shown.get(name, Absent.NOT_APPLICABLE) for name, axis in AXES.items()}
+        )
     caption = (
         f"1 is best. Each is a mean over {', '.join(board.task for board in all_boards)}, as far as they have that "
         f"axis, with a 95% interval over seeds. It is about these tasks and their test samples, not all tasks. "
@@ -135,7 +137,7 @@ def _ranks(all_boards: list[Board]) -> Table:
 
 
 def _front(all_boards: list[Board]) -> Figure:
-    figure, all_axes = panels(len(all_boards), most_columns=2, height=3.3)
+    figure, all_axes = new_panels(len(all_boards), most_columns=2, height=3.3)
     figure.set_figwidth(max(6.4, 4.4 * min(len(all_boards), 2)))
     models = sorted({entrant.model for board in all_boards for entrant in board.having("random_area")})
 

@@ -12,7 +12,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, table
-from analysis.render.plotting import GREY, correction_axis, keyed_line, legend, look, panels, variant_panels
+from analysis.render.plotting import GREY, correction_axis, keyed_line, legend, line_style, new_panels, variant_panels
 from analysis.stats.cells import Rounded, interval_text
 from analysis.stats.comparison import Comparison
 from analysis.stats.decay import MIN_FIXED, DecayFit, fit_decay, hellman_raviv
@@ -24,18 +24,22 @@ from cbmcore.store.uncertainty import SampleScores, over_seeds
 _PART = "policy:prefix"
 
 
-def _wrong(c: Comparison, variant: Variant) -> pd.DataFrame:
-    rows = c.rows("stopping", variant, _PART)
+def _wrong(comparison: Comparison, variant: Variant) -> pd.DataFrame:
+    rows = comparison.rows("stopping", variant, _PART)
     return rows[rows.split == "test"]
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
-    variants = [v for v in c.detailed if c.runs_with(v, _PART) and not v.no_concepts and c.has_one_size(v)]
-    if not variants or not c.is_classification:
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
+    variants = [
+        v
+        for v in comparison.detailed
+        if comparison.runs_with(v, _PART) and not v.no_concepts and comparison.has_one_size(v)
+    ]
+    if not variants or not comparison.is_classification:
         return
-    errors = {variant: _wrong(c, variant) for variant in variants}
-    efficiency = {v: pooled_efficiency(_per_run(c, errors[v], "level"), v.geometric_levels) for v in variants}
-    fits = {variant: _decay(c, variant, errors[variant]) for variant in variants}
+    errors = {variant: _wrong(comparison, variant) for variant in variants}
+    efficiency = {v: pooled_efficiency(_per_run(comparison, errors[v], "level"), v.geometric_levels) for v in variants}
+    fits = {variant: _decay(comparison, variant, errors[variant]) for variant in variants}
 
     caption = (
         "A perfect expert corrects one level after another, in the model's own order, until the head named here is "
@@ -45,8 +49,8 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         "enters the cost. The intervals cover seeds and test samples. Theorem 3's bound isn't shown: its constant "
         "could only be fitted to these same samples, so it couldn't fail."
     )
-    rows = [_cost_row(c, variant, errors[variant], efficiency[variant]) for variant in variants]
-    yield table(c, "expected_cost", "The expected cost of fixing an error", caption, rows)
+    rows = [_cost_row(comparison, variant, errors[variant], efficiency[variant]) for variant in variants]
+    yield table(comparison, "expected_cost", "The expected cost of fixing an error", caption, rows)
 
     caption = (
         "Theorem 1 is about the tail, so decay_rate, γ, is fitted to the errors that the first geometric level doesn't "
@@ -55,7 +59,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         "K to the power α. χ² tests whether the tail is exactly geometric, which the theorem doesn't need."
     )
     rows = [_regime_row(variant, efficiency[variant]) for variant in variants]
-    yield table(c, "spectral_ratio", "Spectral ratio and regime (Matryoshka Theorem 1)", caption, rows)
+    yield table(comparison, "spectral_ratio", "Spectral ratio and regime (Matryoshka Theorem 1)", caption, rows)
 
     caption = (
         "For test samples that the full head gets wrong, the first number of corrections k that fixes them, "
@@ -64,10 +68,10 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         f"through the log counts, the nearest to the paper's fit. A fit needs {MIN_FIXED} fixed errors a run. "
         "A rate per concept isn't the γ of Theorem 1, and says nothing of the regime."
     )
-    rows = [_decay_row(c, variant, errors[variant], fits[variant]) for variant in variants]
-    yield table(c, "decay_per_concept", "Decay per concept (Matryoshka D.6)", caption, rows, "matryoshka")
+    rows = [_decay_row(comparison, variant, errors[variant], fits[variant]) for variant in variants]
+    yield table(comparison, "decay_per_concept", "Decay per concept (Matryoshka D.6)", caption, rows, "matryoshka")
 
-    shown = [variant for variant in c.plotted_arms if len(errors.get(variant, ()))]
+    shown = [variant for variant in comparison.plotted_arms if len(errors.get(variant, ()))]
     if shown:
         caption = (
             "Among initially wrong test samples: the share fixed by k corrections, the accuracy that the k-th adds, "
@@ -75,7 +79,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         )
         # Dots have only a colour to tell them apart, so this has room for one arm of each model.
         firsts = [next(arms) for _, arms in groupby(shown, lambda variant: variant.model)]
-        draw = partial(_recovery, c, firsts, errors, fits)
+        draw = partial(_recovery, comparison, firsts, errors, fits)
         yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, draw)
         caption = (
             "The bound is on the error of the best possible classifier of the corrected concepts. This head may do "
@@ -85,13 +89,15 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             "between concepts and changes with the bin width, so it is a rough guide. Above 100% a bound says nothing, "
             "and the axis stops at 150%."
         )
-        yield Plot("error_bound", "The Hellman-Raviv bound (Matryoshka Theorem 2)", caption, partial(_bound, c, shown))
+        yield Plot(
+            "error_bound", "The Hellman-Raviv bound (Matryoshka Theorem 2)", caption, partial(_bound, comparison, shown)
+        )
 
 
-def _decay(c: Comparison, variant: Variant, wrong: pd.DataFrame) -> DecayFit | None:
+def _decay(comparison: Comparison, variant: Variant, wrong: pd.DataFrame) -> DecayFit | None:
     """The pooled fit, with its interval widened by how much the seeds' own fits differ."""
     steps = variant.levels[-1]
-    fit = fit_decay(wrong.k.to_numpy(), steps, len(c.runs_with(variant, _PART)))
+    fit = fit_decay(wrong.k.to_numpy(), steps, len(comparison.runs_with(variant, _PART)))
     if fit is None:
         return None
     rates = [1 - k.count() / k.fillna(steps).sum() for _, k in wrong.groupby("run_id", observed=True).k]
@@ -100,10 +106,11 @@ def _decay(c: Comparison, variant: Variant, wrong: pd.DataFrame) -> DecayFit | N
     return replace(fit, low=max(fit.decay_rate - below, 0), high=min(fit.decay_rate + above, 1))
 
 
-def _per_run(c: Comparison, wrong: pd.DataFrame, column: str) -> list[SampleScores]:
+def _per_run(comparison: Comparison, wrong: pd.DataFrame, column: str) -> list[SampleScores]:
     runs = wrong.groupby("run_id", observed=True)
     return [
-        SampleScores(errors[column].to_numpy(float), c.groups_of(i, errors["sample"].to_numpy())) for i, errors in runs
+        SampleScores(errors[column].to_numpy(float), comparison.groups_of(i, errors["sample"].to_numpy()))
+        for i, errors in runs
     ]
 
 
@@ -112,7 +119,7 @@ def _head(variant: Variant, wrong: pd.DataFrame) -> str:
     return "matched" if len(variant.levels) > 1 and (wrong["head"] == "matched").all() else "full"
 
 
-def _cost_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, found: Efficiency) -> dict[str, Any]:
+def _cost_row(comparison: Comparison, variant: Variant, wrong: pd.DataFrame, found: Efficiency) -> dict[str, Any]:
     row = {
         "Model": variant.label,
         "Concepts": variant.levels[-1],
@@ -123,7 +130,7 @@ def _cost_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, found: Effic
         "Never fixed (%)": Rounded(100 * found.never_fixed, 1),
     }
     if len(variant.levels) > 1 and len(wrong) and wrong.own_cost.notna().all():
-        on_its_levels = pooled_efficiency(_per_run(c, wrong, "own_cost"), variant.levels)
+        on_its_levels = pooled_efficiency(_per_run(comparison, wrong, "own_cost"), variant.levels)
         row["Own levels"] = variant.row["levels"]
         row |= {
             "Cost on those": Rounded(on_its_levels.expected_cost, 1),
@@ -148,8 +155,8 @@ def _regime_row(variant: Variant, found: Efficiency) -> dict[str, Any]:
     }
 
 
-def _decay_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, fit: DecayFit | None) -> dict[str, Any]:
-    runs = len(c.runs_with(variant, _PART))
+def _decay_row(comparison: Comparison, variant: Variant, wrong: pd.DataFrame, fit: DecayFit | None) -> dict[str, Any]:
+    runs = len(comparison.runs_with(variant, _PART))
     row: dict[str, Any] = {
         "Model": variant.label,
         "Runs": runs,
@@ -161,21 +168,24 @@ def _decay_row(c: Comparison, variant: Variant, wrong: pd.DataFrame, fit: DecayF
         row |= {"decay_rate": Rounded(fit.decay_rate, 4), "95% interval": interval_text((fit.low, fit.high), 3)}
         row["R²"] = Rounded(fit.r_squared, 2)
         row |= {"Log-count rate": Rounded(fit.log_count_rate, 4), "Its R²": Rounded(fit.log_count_r_squared, 2)}
-    rate, r_squared = (published("matryoshka", c, variant, name) for name in ("decay_rate", "decay_r_squared"))
+    rate, r_squared = (published("matryoshka", comparison, variant, name) for name in ("decay_rate", "decay_r_squared"))
     return row | {"Published rate": f"{rate} (R² {r_squared})" if rate else ""}
 
 
 def _recovery(
-    c: Comparison, variants: list[Variant], errors: dict[Variant, pd.DataFrame], fits: dict[Variant, DecayFit | None]
+    comparison: Comparison,
+    variants: list[Variant],
+    errors: dict[Variant, pd.DataFrame],
+    fits: dict[Variant, DecayFit | None],
 ) -> Figure:
-    figure, (fixed, gain, decay) = panels(3)
+    figure, (fixed, gain, decay) = new_panels(3)
     for variant in variants:
         first = errors[variant].k
         ks = np.arange(1, variant.levels[-1] + 1)
-        style = look(variant, variants)
+        style = line_style(variant, variants)
         shares = 100 * first.value_counts().reindex(ks, fill_value=0).to_numpy() / len(first)
         fixed.plot([0, *ks], [0, *shares.cumsum()], **style)
-        accuracy = c.curves(variant, "prefix", _head(variant, errors[variant])).mean(axis=1)
+        accuracy = comparison.curves(variant, "prefix", _head(variant, errors[variant])).mean(axis=1)
         gain.plot(100 * accuracy.diff(), linewidth=1, **style)
         decay.plot(ks[shares > 0], shares[shares > 0], ".", color=style["color"], alpha=0.5)
         fit = fits[variant]
@@ -195,11 +205,12 @@ def _recovery(
     return legend(figure)
 
 
-def _bound(c: Comparison, variants: list[Variant]) -> Figure:
+def _bound(comparison: Comparison, variants: list[Variant]) -> Figure:
     figure, all_axes = variant_panels(variants, "Concepts corrected", "Error (%)")
     for variant, axes in all_axes.items():
         accuracy, bits, shift = (
-            c.curves(variant, "prefix", column=name).mean(axis=1) for name in ("accuracy", "cross_entropy", "shift")
+            comparison.curves(variant, "prefix", column=name).mean(axis=1)
+            for name in ("accuracy", "cross_entropy", "shift")
         )
         lines = {
             "this head's error": (1 - accuracy, "-"),

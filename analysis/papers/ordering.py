@@ -11,13 +11,16 @@ from analysis.stats.papers import published_ranking
 _NUMBERS = {"cub": " (Matryoshka Table 7)", "celeba": " (Matryoshka Table 8)", "lad": " (Matryoshka Table 9)"}
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     from scipy import stats
 
-    by_mrmr = [variant for variant in c.detailed if variant.config["model.order"] == "mrmr"]
-    if not by_mrmr or (ranking := c.rows("ranking", by_mrmr[0]).drop_duplicates("rank")).empty:
+    by_mrmr = [variant for variant in comparison.detailed if variant.config["model.order"] == "mrmr"]
+    if not by_mrmr:
         return
-    paper = published_ranking(c.dataset)
+    ranking = comparison.rows("ranking", by_mrmr[0]).drop_duplicates("rank")
+    if ranking.empty:
+        return
+    paper = published_ranking(comparison.dataset)
     published_rank = dict(zip(paper.concept, paper["rank"], strict=True))
     rows = [
         {"Rank": r.rank, "Concept": r.concept}
@@ -26,18 +29,27 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         for r in ranking.itertuples()
     ]
     caption = "By mRMR on the training rows, in nats." + (
-        " The paper's names are off by one; these are the true ones." if c.dataset == "cub" else ""
+        " The paper's names are off by one; these are the true ones." if comparison.dataset == "cub" else ""
     )
-    yield table(c, "ranking", f"Concept ranking{_NUMBERS.get(c.dataset, '')}", caption, rows, "matryoshka", False)
+    yield table(
+        comparison,
+        "ranking",
+        f"Concept ranking{_NUMBERS.get(comparison.dataset, '')}",
+        caption,
+        rows,
+        "matryoshka",
+        False,
+    )
 
-    on_cub = c.dataset == "cub"
-    resampled = next((rows for variant in c.detailed if len(rows := c.rows("resamples", variant, "ordering"))), None)
+    on_cub = comparison.dataset == "cub"
+    of_each_variant = (comparison.rows("resamples", variant, "ordering") for variant in comparison.detailed)
+    resampled = next(filter(len, of_each_variant), None)
     if resampled is None:
         return
-    if len(set(c.runs.data_fingerprint)) > 1:  # Each seed has its own rows and concepts.
+    if len(set(comparison.runs.data_fingerprint)) > 1:  # Each seed has its own rows and concepts.
         resampled = resampled[resampled.run_id == resampled.run_id.iloc[0]]
     orders = [group.concept.tolist() for _, group in resampled.groupby(["run_id", "resample"], observed=True)]
-    seeds = [run.concept.tolist() for _, run in c.rows("ranking", by_mrmr[0]).groupby("run_id", observed=True)]
+    seeds = [run.concept.tolist() for _, run in comparison.rows("ranking", by_mrmr[0]).groupby("run_id", observed=True)]
     rows = [
         {
             "Prefix": size,
@@ -55,12 +67,18 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
             f"{len(orders)} bootstrap resamples of the training rows."
         )
         yield table(
-            c, "ordering_stability", "Stability of the order (Matryoshka D.4)", caption, rows, "matryoshka", False
+            comparison,
+            "ordering_stability",
+            "Stability of the order (Matryoshka D.4)",
+            caption,
+            rows,
+            "matryoshka",
+            False,
         )
 
     rows = []
     for variant in by_mrmr:
-        runs = c.rows("ranking", variant).dropna(subset="head_weight").groupby("run_id", observed=True)
+        runs = comparison.rows("ranking", variant).dropna(subset="head_weight").groupby("run_id", observed=True)
         if runs.ngroups and variant.levels[-1] > 2 and not variant.no_concepts:
             tests = {"Spearman": stats.spearmanr, "Kendall": stats.kendalltau}
             cells = {
@@ -73,7 +91,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
         caption = "Rank correlation of the mRMR order with the order by Σ |W| in each model's full linear head."
         caption += " It depends strongly on the optimiser. The paper names none, and Koh et al. use SGD."
         yield table(
-            c,
+            comparison,
             "ordering_against_weights",
             "mRMR against head weights (Matryoshka D.4)",
             caption,

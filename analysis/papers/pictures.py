@@ -7,16 +7,16 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot
-from analysis.render.plotting import GREY, keyed_line, legend, panels, wrapped
+from analysis.render.plotting import GREY, keyed_line, legend, new_panels, wrapped
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 
 _VALUES = ListedColormap(["#77AADD", "#EE8866", "#EEDD88", "#FFAABB", "#99DDFF", "#44BB99", "#BBCC33", "#AAAA00"])
 
 
-def artefacts(c: Comparison) -> Iterator[Artefact]:
+def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     def stored(picture: str) -> dict[Variant, pd.DataFrame]:
-        found = {variant: c.rows("pictures", variant, picture) for variant in c.plotted}
+        found = {variant: comparison.rows("pictures", variant, picture) for variant in comparison.plotted}
         found = {
             v: rows[(rows.run_id == v.run_ids[0]) & (rows.picture == picture) & (rows.split == "test")]
             for v, rows in found.items()
@@ -51,7 +51,7 @@ def artefacts(c: Comparison) -> Iterator[Artefact]:
 
 
 def _maps(maps: dict[Variant, pd.DataFrame]) -> Figure:
-    figure, all_axes = panels(3 * len(maps), height=2.7)
+    figure, all_axes = new_panels(3 * len(maps), height=2.7)
     titles = {"value": "Likeliest value", "first": "Highest probability", "second": "Second highest"}
     for row, (variant, rows) in enumerate(maps.items()):
         for axes, (series, title) in zip(all_axes[3 * row :], titles.items(), strict=False):
@@ -73,7 +73,7 @@ def _maps(maps: dict[Variant, pd.DataFrame]) -> Figure:
 
 
 def _densities(densities: dict[Variant, pd.DataFrame]) -> Figure:
-    figure, all_axes = panels(len(densities), height=2.4)
+    figure, all_axes = new_panels(len(densities), height=2.4)
     for axes, (variant, rows) in zip(all_axes, densities.items(), strict=True):
         for series, dashes in (("absent", "--"), ("present", "-")):
             density = rows[rows.series == series]

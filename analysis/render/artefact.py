@@ -10,7 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.render.plotting import STYLE
-from analysis.stats.cells import MISSING, NOT_APPLICABLE, Cell, Difference, with_bold
+from analysis.stats.cells import Absent, Cell, Difference, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import protocol_note
 from analysis.stats.variants import Variant
@@ -29,7 +29,7 @@ class Table:
     def is_empty(self) -> bool:
         """Whether no row has anything beside its label."""
         values = self.cells.iloc[:, 1:].to_numpy().ravel()
-        return all(isinstance(value, str) and value in ("", NOT_APPLICABLE, MISSING) for value in values)
+        return all(isinstance(value, Absent) or (isinstance(value, str) and not value) for value in values)
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ Artefact = Table | Plot | Gallery
 
 
 def table(
-    c: Comparison,
+    comparison: Comparison,
     key: str,
     title: str,
     caption: str,
@@ -93,13 +93,15 @@ def table(
     paper: str = "",
     trained: bool = True,
 ) -> Table:
-    """Adds what every reader needs: the meaning of ±, the reason for each n/a, and how the protocol differs. The
-    figures of a table that isn't `trained` depend on the data alone."""
+    """Make a table whose caption also explains ±, each n/a, and how the protocol differs from a paper's.
+
+    The figures of a table that isn't `trained` depend on the data alone.
+    """
     cells = with_bold(pd.DataFrame(rows, dtype=object).fillna(""))
     cells = cells.drop(columns=[name for name in cells if name.startswith("Published") and not cells[name].any()])
-    notes = [caption, *cell_notes(cells, c.variants)]
+    notes = [caption, *cell_notes(cells, comparison.variants)]
     if paper and any(name.startswith("Published") for name in cells):
-        notes.append(protocol_note(paper, c, trained))
+        notes.append(protocol_note(paper, comparison, trained))
     return Table(key, title, " ".join(notes), cells)
 
 
@@ -128,19 +130,19 @@ def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
         notes.append(
             "* marks an interval over seeds alone, for want of a score a sample. It is too narrow, and never bold."
         )
-    if any(value == NOT_APPLICABLE for value in values if isinstance(value, str)):
+    if any(value == Absent.NOT_APPLICABLE for value in values if isinstance(value, str)):
         reasons = {v.model: v.no_concepts for v in variants if v.no_concepts}
         notes += [f"n/a for {model}: {reason}." for model, reason in reasons.items()]
     return notes
 
 
-def by_variant(c: Comparison, columns: Mapping[str, Sequence[object]]) -> list[dict[str, Any]]:
-    """Rows from columns that follow `c.variants`, with a visible row for each arm that has no result."""
+def by_variant(comparison: Comparison, columns: Mapping[str, Sequence[object]]) -> list[dict[str, Any]]:
+    """Rows from columns that follow `comparison.variants`, with a visible row for each arm that has no result."""
     rows = [
         {"Model": variant.label} | {name: values[i] for name, values in columns.items()}
-        for i, variant in enumerate(c.variants)
+        for i, variant in enumerate(comparison.variants)
     ]
     return rows + [
-        {"Model": arm} | {name: MISSING for name in columns if not name.startswith("Published")}
-        for arm in c.absent_arms
+        {"Model": arm} | {name: Absent.MISSING for name in columns if not name.startswith("Published")}
+        for arm in comparison.absent_arms
     ]

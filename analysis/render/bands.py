@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from analysis.render.plotting import STYLE
-from analysis.stats.cells import Cell
+from analysis.stats.cells import Absent, Cell
 
 COLUMN_STYLE: Any = STYLE | {"font.size": 8, "axes.titlesize": 8, "legend.fontsize": 7, "lines.linewidth": 1.3}
 
@@ -36,7 +36,7 @@ def banded_line(axes: Axes, x: Any, means: Any, spreads: Any, style: Mapping[str
 
 
 def sorted_values(values: Sequence[Any]) -> list[Any]:
-    """Numbers in their order, and anything else as it came."""
+    """Sort numbers, and leave any other values in the order in which they came."""
     distinct = list(dict.fromkeys(values))
     return sorted(distinct) if _are_numbers(distinct) else distinct
 
@@ -45,13 +45,14 @@ def _are_numbers(values: Sequence[Any]) -> bool:
     return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
 
 
-def against_values(axes: Axes, lines: Sequence[tuple[Mapping[Any, Cell | str], Mapping[str, Any]]]) -> None:
-    """Each line is its cells by a key's value, with its style. A band is one standard deviation over seeds."""
+def against_values(axes: Axes, lines: Sequence[tuple[Mapping[Any, Cell | Absent], Mapping[str, Any]]]) -> None:
+    """Plot lines of cells against a key's values. A band is one standard deviation over seeds."""
     values = sorted_values([value for cells, _ in lines for value in cells])
     is_numeric = _are_numbers(values)
     place = {value: value if is_numeric else i for i, value in enumerate(values)}
     for cells, style in lines:
-        points = {place[value]: cell for value in values if isinstance(cell := cells.get(value), Cell)}
+        in_order = {place[value]: cells.get(value) for value in values}
+        points = {x: cell for x, cell in in_order.items() if isinstance(cell, Cell)}
         if points:
             banded_line(
                 axes, list(points), [c.mean for c in points.values()], [c.sd or 0 for c in points.values()], style

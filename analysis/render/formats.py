@@ -5,7 +5,7 @@ from numbers import Real
 
 import pandas as pd
 
-from analysis.stats.cells import Cell, Difference, Rounded
+from analysis.stats.cells import Absent, Cell, Difference, Rounded
 from cbmcore.store.spreadsheets import defused
 
 
@@ -32,7 +32,7 @@ def run_ids_of(value: object) -> str:
 
 
 def numeric(cells: pd.DataFrame) -> pd.DataFrame:
-    """Each column of means becomes the mean, its spread or interval, n and the run ids. Gaps become NaN."""
+    """Split each column of cells into the mean, its spread or interval, n and the run ids. Gaps become NaN."""
     columns: dict[str, list[object]] = {}
     for name, column in cells.items():
         values = column.tolist()
@@ -48,11 +48,17 @@ def numeric(cells: pd.DataFrame) -> pd.DataFrame:
                 " n": lambda d: len(d.run_ids) // 2,
             }
         else:
-            columns[name] = [float(value) if isinstance(value, Rounded) else value for value in values]
+            columns[name] = list(map(_plain, values))
             continue
         for suffix, part in (parts | {" runs": run_ids_of}).items():
             columns[name + suffix] = [part(value) if isinstance(value, Cell | Difference) else None for value in values]
     return pd.DataFrame(columns)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Rounded):
+        return float(value)
+    return value.value if isinstance(value, Absent) else value
 
 
 def to_csv(frame: pd.DataFrame) -> str:

@@ -31,8 +31,10 @@ def _wrapped(text: str, width: int, side: str, anchor: str) -> str:
 
 
 def to_latex(cells: pd.DataFrame, title: str, caption: str, name: str) -> str:
-    """Needs booktabs and graphicx. Long text is wrapped, a table that is still too wide is scaled to the line, and a
-    long one is continued."""
+    """Return a table as a float that needs booktabs and graphicx.
+
+    Long text is wrapped, a table that is still too wide is scaled to the line, and a long one is continued.
+    """
 
     def cell(value: object) -> str:
         text = _wrapped(value, _LETTERS_A_LINE, "l", "t") if isinstance(value, str) else _escaped(text_of(value))

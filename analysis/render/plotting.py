@@ -41,12 +41,12 @@ def colour(model: str) -> str:
 
 
 def wrapped(label: str) -> str:
-    """A label that names several keys would leave a figure no room."""
+    """Wrap a long label, which would otherwise leave a figure no room."""
     return textwrap.fill(label, _LETTERS_A_LINE, break_long_words=False, break_on_hyphens=False)
 
 
-def look(variant: Variant, among: Sequence[Variant], markers: bool = False) -> dict[str, Any]:
-    """A model keeps its colour everywhere. Its variants differ in dashes and markers."""
+def line_style(variant: Variant, among: Sequence[Variant], markers: bool = False) -> dict[str, Any]:
+    """Return a variant's style. A model keeps its colour everywhere, and its variants differ in dashes and markers."""
     place = [other for other in among if other.model == variant.model].index(variant)
     marker = {"marker": _MARKERS[place % len(_MARKERS)]} if markers or place >= len(DASHES) else {}
     return {
@@ -57,7 +57,7 @@ def look(variant: Variant, among: Sequence[Variant], markers: bool = False) -> d
     } | marker
 
 
-def panels(count: int, most_columns: int = 3, height: float = 3.0, **shared: Any) -> tuple[Figure, list[Axes]]:
+def new_panels(count: int, most_columns: int = 3, height: float = 3.0, **shared: Any) -> tuple[Figure, list[Axes]]:
     columns = min(count, most_columns)
     rows = -(-count // columns)
     figure = Figure((max(6.4, 3.2 * columns), height * rows + 0.5), layout="constrained")
@@ -69,7 +69,7 @@ def panels(count: int, most_columns: int = 3, height: float = 3.0, **shared: Any
 
 def variant_panels(variants: Sequence[Variant], x: str, y: str) -> tuple[Figure, dict[Variant, Axes]]:
     """A titled panel for each variant, on one scale."""
-    figure, all_axes = panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
+    figure, all_axes = new_panels(len(variants), 2 if len(variants) == 4 else 3, 2.4, sharey=True)
     for axes, variant in zip(all_axes, variants, strict=True):
         axes.set(title=wrapped(variant.label), xlabel=x, ylabel=y if axes.get_subplotspec().is_first_col() else "")  # type: ignore[union-attr]
     return figure, dict(zip(variants, all_axes, strict=True))
@@ -101,7 +101,7 @@ def level_axis(axes: Axes, levels: Iterable[int]) -> None:
 
 
 def correction_axis(axes: Axes, most: int) -> None:
-    """Of many concepts, the first few decide nearly everything, so they are given more room."""
+    """Label the axis of corrections. Of many concepts the first few decide most, so they get more room."""
     if most > _MOST_ON_A_LINEAR_AXIS:
         ticks = [0, *(2**power for power in range(most.bit_length()) if 1.5 * 2**power < most), most]
         axes.set_xscale("symlog", base=2, linthresh=2, linscale=0.7)
@@ -113,14 +113,15 @@ def correction_axis(axes: Axes, most: int) -> None:
     axes.set_xlabel("Concepts corrected")
 
 
-def level_lines(axes: Axes, c: Comparison, variants: Sequence[Variant], metric: str) -> None:
+def level_lines(axes: Axes, comparison: Comparison, variants: Sequence[Variant], metric: str) -> None:
     """The metric against the level, with bars of one standard deviation."""
     for variant in variants:
-        cells = {level: cell for level in variant.levels if isinstance(cell := c.cell(variant, metric, level), Cell)}
+        by_level = {level: comparison.cell(variant, metric, level) for level in variant.levels}
+        cells = {level: cell for level, cell in by_level.items() if isinstance(cell, Cell)}
         if cells:
             means = [cell.mean for cell in cells.values()]
             spreads = [cell.sd or 0 for cell in cells.values()]
-            style = look(variant, variants, markers=True)
+            style = line_style(variant, variants, markers=True)
             if len(cells) == 1:  # Each flat model's dots start elsewhere, so that equal ones don't hide each other.
                 style["linestyle"] = (2 * variants.index(variant), (1, 4))
                 axes.axhline(means[0], color=style["color"], linestyle=style["linestyle"])

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from analysis.render.plotting import GREY, legend, panels
+from analysis.render.plotting import GREY, legend, new_panels
 
 
 class RiskCurves(NamedTuple):
@@ -19,7 +19,7 @@ class RiskCurves(NamedTuple):
 
 
 def draw_risks(models: Sequence[RiskCurves]) -> Figure:
-    figure, (calibration, benefit) = panels(2, height=3.2)
+    figure, (calibration, benefit) = new_panels(2, height=3.2)
     calibration.plot([0, 100], [0, 100], color=GREY, linewidth=0.8)
     for model in models:
         risks, rates = model.series["calibration"]

@@ -14,7 +14,7 @@ MOST_CONFIGS = 32
 
 
 def load_for_report(locations: Sequence[str], all_runs: bool, every_config: bool) -> StoredResults:
-    """Over `MOST_RUNS`, every run gives its metrics, and only each comparison's foremost configs give the rest."""
+    """Load results. Over `MOST_RUNS`, every run gives its metrics, but only the best configs give the rest."""
     count = sum(len(folder.run_ids()) for location in locations for folder in Folder(location).stores())
     is_large = count > MOST_RUNS and not every_config
     reader = Reader(["metrics"] if is_large else None, all_runs=all_runs).of(locations)
@@ -25,7 +25,7 @@ def load_for_report(locations: Sequence[str], all_runs: bool, every_config: bool
 
     found = comparisons(results)
     detailed = dict.fromkeys(
-        run_id for c in found for variant in c.foremost(MOST_CONFIGS) for run_id in variant.run_ids
+        run_id for comparison in found for variant in comparison.foremost(MOST_CONFIGS) for run_id in variant.run_ids
     )
     tables = {}
     for name in (name for name in SMALL_TABLES if name != "metrics"):
@@ -36,7 +36,7 @@ def load_for_report(locations: Sequence[str], all_runs: bool, every_config: bool
             except Damaged as error:
                 results.problems.append(f"{error} That run's {name} are left out.")
         tables[name] = as_frame(name, pieces)
-    if any(len(c.variants) > MOST_CONFIGS for c in found):
+    if any(len(comparison.variants) > MOST_CONFIGS for comparison in found):
         results.notices.append(
             f"These results hold {count:,} runs. Tables of metrics have every config, but only the {MOST_CONFIGS} best "
             "on validation get intervals, curves, efficiency fits and warnings. --every-config gives all of them."

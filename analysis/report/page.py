@@ -26,7 +26,7 @@ _TRACE = ["run_id", "arm", "role", "seed", "status", "objective", "seconds", "er
 
 
 def write_report(results: StoredResults, out: Folder, overwrite: bool = False) -> list[str]:
-    """Returns what the reader should be told beside the results' own notices."""
+    """Write the page and its files. Return what the reader should be told beside the results' own notices."""
     files: dict[str, bytes] = {}
     found = named(results)
     sections = [_section(name, section, files) for name, section in found.items()]
@@ -35,7 +35,7 @@ def write_report(results: StoredResults, out: Folder, overwrite: bool = False) -
     board, board_notices = views.leaderboard_of(results)
     leaderboard = [_artefact(views.NAME, artefact, files) for artefact in board]
     notices = board_notices + [
-        notice for section in found.values() for c in section.comparisons for notice in c.notices
+        notice for section in found.values() for comparison in section.comparisons for notice in comparison.notices
     ]
     notices += [
         f"{study} has results on {studies.count(study)} different datasets or splits. They are reported apart and "
@@ -64,11 +64,11 @@ def write_report(results: StoredResults, out: Folder, overwrite: bool = False) -
 
 
 def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, Any]:
-    c = section.main
+    comparison = section.main
     runs = pd.concat([comparison.runs for comparison in section.comparisons]).sort_values(
         ["arm", "role", "seed", "trial"]
     )
-    record = c.results.records.get(c.study)
+    record = comparison.results.records.get(comparison.study)
     shown = {
         title: [_artefact(name, artefact, files) for artefact in as_reported(chapter, record.papers if record else ())]
         for title, chapter in chapters(section).items()
@@ -78,23 +78,23 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
     by_id = dict(zip(runs.run_id, runs.command, strict=True))
     return {
         "name": name,
-        "comparison": c,
+        "comparison": comparison,
         "presets": sorted(set(runs.preset)),
-        "notes": json.loads(c.first["data_notes"]),
+        "notes": json.loads(comparison.first["data_notes"]),
         "counts": {status: int(statuses.get(status, 0)) for status in ("done", "pruned", "diverged", "failed")},
-        "missing": sum(c.results.pending.get(c.study, {}).values()),
+        "missing": sum(comparison.results.left.get(comparison.study, {}).values()),
         "problems": [
             (r.arm, r.run_id, r.status, r.error.partition("\n")[0]) for r in runs[runs.error.notna()].itertuples()
         ],
         "cites": sorted({source.rstrip(".") for text in set(runs.cites.dropna()) for source in json.loads(text)}),
         "question": record.question if record else "",
-        "answer": answer_of(c),
+        "answer": answer_of(comparison),
         "first_screen": shown.pop(FIRST_SCREEN, []),
-        "comparisons": verdicts.answer(section) if c.variants else [],
-        "cautions": verdicts.cautions(c),
-        "main_data": describe(c.first, section.data_keys),
+        "comparisons": verdicts.answer(section) if comparison.variants else [],
+        "cautions": verdicts.cautions(comparison),
+        "main_data": describe(comparison.first, section.data_keys),
         "chapters": {title: artefacts for title, artefacts in shown.items() if artefacts},
-        "runs_of": {variant.label: " ".join(variant.run_ids) for variant in c.variants},
+        "runs_of": {variant.label: " ".join(variant.run_ids) for variant in comparison.variants},
         "commands": [
             (section.label(placed.variant) if section.data_keys else placed.variant.label, run_id, by_id[run_id])
             for placed in section.placed

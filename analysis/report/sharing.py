@@ -42,7 +42,7 @@ def for_sharing(results: StoredResults, locations: list[str]) -> StoredResults:
 
 
 def _cause(error: str | None, status: str) -> str | None:
-    """An error's message may quote the data, and its traceback has paths. So only its type is shown."""
+    """Reduce an error to its type, since its message may quote the data and its traceback has paths."""
     if pd.isna(error) or status == "diverged":
         return error
     kind = re.match(r"[\w.]+(?=:)", str(error))

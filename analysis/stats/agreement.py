@@ -15,8 +15,10 @@ def prefix_iou(orders: Sequence[Sequence[str]], size: int) -> float:
 
 
 def rank_correlation(first: ArrayLike, second: ArrayLike) -> tuple[float, float]:
-    """Spearman's ρ and its two-sided p-value. Below 12 points that is by permutation, where the t approximation is
-    poor."""
+    """Return Spearman's ρ and its two-sided p-value.
+
+    Below 12 points the p-value is by permutation, since the t approximation is poor there.
+    """
     from scipy import stats
 
     x = stats.rankdata(first)

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import pandas as pd
 
-from analysis.stats.cells import Cell, Difference, lead_p_value
+from analysis.stats.cells import Absent, Cell, Difference, lead_p_value
 from analysis.stats.comparison import Comparison
 from analysis.stats.people import RealAnswers, gain, real_answers
 from analysis.stats.variants import Variant
@@ -37,19 +37,22 @@ def listing(names: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), shown[-1]]))
 
 
-def constant_answer(c: Comparison) -> str:
-    return "always answering the " + ("commonest class" if c.is_classification else "mean")
+def constant_answer(comparison: Comparison) -> str:
+    return "always answering the " + ("commonest class" if comparison.is_classification else "mean")
 
 
-def beats_a_constant(c: Comparison, variant: Variant, metric: str, picked_from: int = 1) -> bool | None:
+def beats_a_constant(comparison: Comparison, variant: Variant, metric: str, picked_from: int = 1) -> bool | None:
     """Whether it beats always giving one answer, beyond chance. None if that baseline isn't stored.
 
     `picked_from` is the number of models among which the test split picked it.
     """
     metric = "auroc" if metric == "specificity" else metric  # A constant has all the specificity, and finds no case.
-    cell = c.cell(variant, metric)
-    constant = c.cell(variant, f"majority_{metric.removeprefix('corrected_')}")
-    if isinstance(cell, str) or isinstance(constant, str) or (p_value := lead_p_value(cell, constant)) is None:
+    cell = comparison.cell(variant, metric)
+    constant = comparison.cell(variant, f"majority_{metric.removeprefix('corrected_')}")
+    if isinstance(cell, Absent) or isinstance(constant, Absent):
+        return None
+    p_value = lead_p_value(cell, constant)
+    if p_value is None:
         return None
     if metric.endswith("r2") and cell.ends[0] <= 0:  # The training mean may be a poor one for the test split.
         return False
@@ -60,35 +63,38 @@ def beats_a_constant(c: Comparison, variant: Variant, metric: str, picked_from: 
 class Answer:
     """What a comparison says of the config that validation chose."""
 
-    c: Comparison
+    comparison: Comparison
     model: Variant
 
     @property
     def void(self) -> list[str]:
         """What makes the results meaningless."""
-        return list(dict.fromkeys(reason for text in self.c.runs.void.dropna() for reason in json.loads(text)))
+        return list(dict.fromkeys(reason for text in self.comparison.runs.void.dropna() for reason in json.loads(text)))
 
     @property
     def headline(self) -> str:
         """The metric that says whether a model is of any use. Accuracy can't, where one class is rare."""
-        metric = "auroc" if self.c.is_binary else "balanced_accuracy"
-        return metric if self.c.is_unbalanced and metric in self.c.metrics else self.c.measure
+        metric = "auroc" if self.comparison.is_binary else "balanced_accuracy"
+        return (
+            metric if self.comparison.is_unbalanced and metric in self.comparison.metrics else self.comparison.measure
+        )
 
     @cached_property
     def is_useless(self) -> bool:
-        return beats_a_constant(self.c, self.model, self.headline) is False
+        return beats_a_constant(self.comparison, self.model, self.headline) is False
 
     @property
     def verdict(self) -> str:
         if self.void:
             return "These results are void."
         if not self.is_useless:
-            is_tested = beats_a_constant(self.c, self.model, self.headline)
+            is_tested = beats_a_constant(self.comparison, self.model, self.headline)
             return f"{'Take' if is_tested else 'Validation chose'} {self.model.label}."
-        others = self.c.best_per_arm
-        if any(beats_a_constant(self.c, other, self.headline, len(others)) for other in others):
-            return f"Validation chose {self.model.label}, which doesn't beat {constant_answer(self.c)} beyond chance."
-        return f"No model beats {constant_answer(self.c)} beyond chance."
+        others = self.comparison.best_per_arm
+        if any(beats_a_constant(self.comparison, other, self.headline, len(others)) for other in others):
+            constant = constant_answer(self.comparison)
+            return f"Validation chose {self.model.label}, which doesn't beat {constant} beyond chance."
+        return f"No model beats {constant_answer(self.comparison)} beyond chance."
 
     def sentences(self) -> list[str]:
         if self.void:
@@ -109,20 +115,20 @@ class Answer:
         return [note.removeprefix("Warning: ") for note in notes if note.startswith("Warning: A sensitivity of")]
 
     def _reason(self) -> str:
-        count = sum(not variant.is_chosen_by_fold for variant in self.c.variants)
+        count = sum(not variant.is_chosen_by_fold for variant in self.comparison.variants)
         if self.model.is_chosen_by_fold:
             return "It wins most folds on validation. The scores are those of each fold's winner."
         return f"It is the best of {count} on validation." if count > 1 else "It is the only one that was tried."
 
     def _rivals(self) -> str:
-        ours = self.c.cell(self.model, self.headline)
+        ours = self.comparison.cell(self.model, self.headline)
         level = []
         ahead = []
-        for rival in self.c.best_per_model:
-            lead = Difference.paired(ours, self.c.cell(rival, self.headline))
-            if rival.model == self.model.model or isinstance(lead, str):
+        for rival in self.comparison.best_per_model:
+            lead = Difference.paired(ours, self.comparison.cell(rival, self.headline))
+            if rival.model == self.model.model or isinstance(lead, Absent):
                 continue
-            if beats_a_constant(self.c, rival, self.headline) is False:
+            if beats_a_constant(self.comparison, rival, self.headline) is False:
                 continue
             if lead.p_value is None or lead.p_value > 0.05:
                 level.append(rival.model)
@@ -133,21 +139,18 @@ class Answer:
         return f"Without corrections, {'; '.join(parts)}." if parts else ""
 
     def _misses(self) -> list[str]:
-        c = self.c
+        comparison = self.comparison
         model = self.model
-        rows = c.rows("breakdowns", model, "imbalance").query(
+        rows = comparison.rows("breakdowns", model, "imbalance").query(
             "split == 'test' and by == 'class' and metric == 'recall'"
         )
         share = 1 if model.is_pooled and "data.folds" in model.config else len(model.run_ids)  # Folds add up.
         rows = rows.assign(name=rows.name.astype(str), found=rows.value * rows.samples)
         classes = rows.groupby("name")[["found", "samples"]].sum() / share
-        misses = c.cell(model, "misses")
-        alarms = c.cell(model, "false_alarms")
-        if (
-            isinstance(misses, Cell)
-            and isinstance(alarms, Cell)
-            and (positive := model.row["positive"]) in classes.index
-        ):
+        misses = comparison.cell(model, "misses")
+        alarms = comparison.cell(model, "false_alarms")
+        positive = model.row["positive"]
+        if isinstance(misses, Cell) and isinstance(alarms, Cell) and positive in classes.index:
             cases = classes.samples[positive]
             default = "" if model.config.get("data.positive") else " (the rarer class)"
             return [
@@ -165,20 +168,20 @@ class Answer:
     @cached_property
     def people(self) -> RealAnswers | None:
         """The most real answers that the chosen model was measured on, or None for only the labels."""
-        people = real_answers(self.c)
+        people = real_answers(self.comparison)
         return people if people and len(self._curve(self.model, people.weighed.label)) else None
 
     def curve(self, variant: Variant) -> pd.Series:
         """Its mean test score in percent after each number of those answers. Empty if it has no such curve."""
-        return self._curve(variant, self.people.weighed.label if self.people else self.c.policy_for(variant))
+        return self._curve(variant, self.people.weighed.label if self.people else self.comparison.policy_for(variant))
 
     def _curve(self, variant: Variant, policy: str | None) -> pd.Series:
-        curves = self.c.curves(variant, policy, column=self.curve_metric) if policy else pd.DataFrame()
+        curves = self.comparison.curves(variant, policy, column=self.curve_metric) if policy else pd.DataFrame()
         return 100 * curves.mean(axis=1).dropna()
 
     @property
     def curve_metric(self) -> str:
-        return "balanced_accuracy" if self.c.is_unbalanced else self.c.measure
+        return "balanced_accuracy" if self.comparison.is_unbalanced else self.comparison.measure
 
     @property
     def curve_name(self) -> str:
@@ -193,7 +196,7 @@ class Answer:
 
     def _weighed_labels(self) -> str:
         """Set the chosen model beside the control, with both asking and weighing in the same way."""
-        probes = [v for v in self.c.best_per_model if v.model == "probe" != self.model.model]
+        probes = [v for v in self.comparison.best_per_model if v.model == "probe" != self.model.model]
         curves = [self._curve(variant, "interview") for variant in (self.model, *probes[:1])]
         if len(curves) < 2 or not all(map(len, curves)):
             return ""
@@ -205,12 +208,12 @@ class Answer:
 
     def _at_the_threshold(self) -> str:
         """For two classes, what all of those answers do to the two kinds of error."""
-        policy = self.people.weighed.label if self.people else self.c.policy_for(self.model)
-        if not self.c.is_binary or policy is None:
+        policy = self.people.weighed.label if self.people else self.comparison.policy_for(self.model)
+        if not self.comparison.is_binary or policy is None:
             return ""
         ends = []
         for name in ("sensitivity", "specificity"):
-            curve = 100 * self.c.curves(self.model, policy, column=name).mean(axis=1).dropna()
+            curve = 100 * self.comparison.curves(self.model, policy, column=name).mean(axis=1).dropna()
             ends += [f"{name} from {curve.iloc[0]:.0f}% to {curve.iloc[-1]:.0f}%"] if len(curve) else []
         return f"At the same threshold, they take {' and '.join(ends)}." if ends else ""
 
@@ -218,8 +221,12 @@ class Answer:
         curve = self.curve(self.model)
         sentence = f"With {people.name}, {self.curve_name} goes from {_along(curve)}."
         few = min(_A_FEW, curve.index[-1])
-        change = gain(self.c, self.model, people.weighed.label, few)
-        if isinstance(change, Difference) and change.p_value is not None and self.curve_metric == self.c.measure:
+        change = gain(self.comparison, self.model, people.weighed.label, few)
+        if (
+            isinstance(change, Difference)
+            and change.p_value is not None
+            and self.curve_metric == self.comparison.measure
+        ):
             kind = "gain" if change.mean > 0 else "loss"
             sentence += f" The {kind} after {few} is {'' if change.p_value < 0.05 else 'not '}significant."
         return sentence
@@ -227,7 +234,7 @@ class Answer:
     def _comparisons(self, people: RealAnswers) -> str:
         """Set the weighed answers beside the control, the same answers as facts, and the perfect expert."""
         few = min(_A_FEW, self.model.levels[-1])
-        probes = [v for v in self.c.best_per_model if v.model == "probe" != self.model.model]
+        probes = [v for v in self.comparison.best_per_model if v.model == "probe" != self.model.model]
         sentences = []
         for control in filter(len, map(self.curve, probes)):
             sentences.append(
@@ -236,7 +243,7 @@ class Answer:
         as_facts = self._curve(self.model, people.as_facts.label if people.as_facts else None)
         if len(as_facts):
             sentences.append(f"Taken as facts, {few} of these people's answers give {as_facts[few]:.1f}%.")
-        perfect = self._curve(self.model, self.c.policy_for(self.model))
+        perfect = self._curve(self.model, self.comparison.policy_for(self.model))
         if len(perfect):
             sentences.append(f"A perfect expert, who reads out the labels, gives {perfect[few]:.1f}% with {few}.")
         return " ".join(sentences)
@@ -247,9 +254,11 @@ class Answer:
         if self.model.no_concepts and (curve.empty or self.model.row["known_concepts"] == 0):
             return f"Corrected scores are n/a: {self.model.no_concepts}."
         if curve.empty:
-            ends = [self.c.mean(self.model, f"{prefix}{self.c.measure}") for prefix in ("", "corrected_")]
+            ends = [
+                self.comparison.mean(self.model, f"{prefix}{self.comparison.measure}") for prefix in ("", "corrected_")
+            ]
             curve = pd.Series(ends, [0, self.model.levels[-1]])
-            name = "accuracy" if self.c.is_classification else "R²"
+            name = "accuracy" if self.comparison.is_classification else "R²"
         verb = "Corrections make it worse: they take" if curve.iloc[-1] <= curve[0] - 1 else "Corrections take"
         sentence = f"{verb} {name} from {_along(curve)}. That is an upper bound: a perfect expert reads out the labels."
         known = self.model.row["known_concepts"]
@@ -259,20 +268,22 @@ class Answer:
 
     def scores(self) -> pd.DataFrame:
         """The model's row, and one for each baseline."""
-        c = self.c
+        comparison = self.comparison
         columns = {"r2": "R²"}
-        if c.is_classification:
+        if comparison.is_classification:
             columns = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
             columns |= {"weighted_kappa": "Weighted kappa"}
-            columns = BINARY_SCORES if "sensitivity" in c.metrics else columns
-        baselines = _BASELINES | ({} if c.is_classification else {"majority": "The mean"})
+            columns = BINARY_SCORES if "sensitivity" in comparison.metrics else columns
+        baselines = _BASELINES | ({} if comparison.is_classification else {"majority": "The mean"})
         rows = []
-        labels = {"": self.model.label} | {comparator_metric(name, ""): name for name in comparators_in(c.metrics)}
+        labels = {"": self.model.label} | {
+            comparator_metric(name, ""): name for name in comparators_in(comparison.metrics)
+        }
         for prefix, label in (labels | {f"{name}_": text for name, text in baselines.items()}).items():
             cells = {
-                f"{title} (%)": c.cell(self.model, prefix + metric, scale=100, digits=1, shows_interval=True)
+                f"{title} (%)": comparison.cell(self.model, prefix + metric, scale=100, digits=1, shows_interval=True)
                 for metric, title in columns.items()
-                if metric in c.metrics
+                if metric in comparison.metrics
             }
             if any(isinstance(cell, Cell) for cell in cells.values()):
                 rows.append({"Model": label} | {k: v if isinstance(v, Cell) else "n/a" for k, v in cells.items()})
@@ -286,5 +297,5 @@ def _along(curve: pd.Series) -> str:
     return f"{curve[0]:.1f}% to {listing([*steps, f'{curve[total]:.1f}% with all {total}'])}"
 
 
-def answer_of(c: Comparison) -> Answer | None:
-    return Answer(c, c.choice) if c.choice else None
+def answer_of(comparison: Comparison) -> Answer | None:
+    return Answer(comparison, comparison.choice) if comparison.choice else None

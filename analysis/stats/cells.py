@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 from statistics import fmean
 from typing import Self
@@ -11,9 +12,14 @@ import pandas as pd
 
 from cbmcore.store.uncertainty import Estimate, SampleScores, holm, over_seeds, over_seeds_and_samples
 
-MISSING = "missing"
-NOT_APPLICABLE = "n/a"
 _ROUNDING = 1e-5  # Two float32 percentages can differ by this much and mean the same.
+
+
+class Absent(StrEnum):
+    """Why a cell has no value. It prints as a table shows it."""
+
+    MISSING = "missing"
+    NOT_APPLICABLE = "n/a"
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Cell:
 
     @cached_property
     def ends(self) -> tuple[float, float]:
-        """Of the mean's 95% interval. NaN without the samples' scores."""
+        """The ends of the mean's 95% interval. They are NaN without the samples' scores."""
         scores = [found for found in map(self.scores_of, self.values) if found is not None]
         if len(scores) < len(self.values):
             return math.nan, math.nan
@@ -110,15 +116,15 @@ class Difference:
     bold: bool = False
 
     @classmethod
-    def paired(cls, first: Cell | str, second: Cell | str) -> "Difference | str":
-        """Text stands for a cell that is missing or doesn't apply, and so does the result."""
-        if isinstance(first, str):
+    def paired(cls, first: Cell | Absent, second: Cell | Absent) -> "Difference | Absent":
+        """Subtract the second cell from the first, seed by seed. If either is absent, so is the result."""
+        if isinstance(first, Absent):
             return first
-        if isinstance(second, str):
+        if isinstance(second, Absent):
             return second
         pairs = _pairs(first, second)
         if not pairs:
-            return MISSING
+            return Absent.MISSING
         ids = tuple(run_id for pair in pairs for run_id in pair)
         by_seeds = over_seeds([first.values[a] - second.values[b] for a, b in pairs])
         mean = first.scale * by_seeds.mean
@@ -138,7 +144,7 @@ class Difference:
 
 
 def _pairs(first: Cell, second: Cell) -> list[tuple[str, str]]:
-    """The ids of the runs that share a seed."""
+    """Pair the ids of the runs that share a seed."""
     by_seed = {second.seed_of[run_id]: run_id for run_id in second.values}
     return [(run_id, by_seed[first.seed_of[run_id]]) for run_id in first.values if first.seed_of[run_id] in by_seed]
 
@@ -157,9 +163,13 @@ def _with_samples(first: Cell, second: Cell, pairs: list[tuple[str, str]]) -> Es
 
 
 def lead_p_value(first: Cell, second: Cell) -> float | None:
-    """Of these very runs of the first being no better than the second's, on other test samples. None without scores."""
+    """Return the p-value of the first cell's runs being no better than the second's on other test samples.
+
+    It is about these very runs, so their seeds add no uncertainty. It is None without the samples' scores.
+    """
     pairs = _pairs(first, second)
-    if not pairs or (estimate := _with_samples(first, second, pairs)) is None:
+    estimate = _with_samples(first, second, pairs) if pairs else None
+    if estimate is None:
         return None
     if estimate.mean <= 0:
         return 1.0
@@ -178,7 +188,7 @@ def mark_winner(column: Sequence[object], higher_is_better: bool = True) -> list
     p_value = 0.0
     for rival in cells[1:]:
         lead = Difference.paired(cells[0], rival)
-        if isinstance(lead, str) or lead.p_value is None:
+        if isinstance(lead, Absent) or lead.p_value is None:
             return list(column)
         p_value = max(p_value, lead.p_value if sign * lead.mean > 0 else 1.0)
         if p_value > 0.05:
@@ -196,6 +206,6 @@ def with_bold(cells: pd.DataFrame) -> pd.DataFrame:
 
 
 def _signed(value: float) -> str:
-    """To one decimal, or as many as show which side of 0 it is on."""
+    """Format a difference to one decimal, or to as many as show which side of 0 it is on."""
     digits = math.ceil(-math.log10(abs(value))) if _ROUNDING < abs(value) < 0.05 else 1
     return f"{value:+z.{digits}f}"

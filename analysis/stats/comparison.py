@@ -9,7 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from analysis.stats.cells import Cell
+from analysis.stats.cells import Absent, Cell
 from analysis.stats.values import Values
 from analysis.stats.variants import Variant
 from cbmcore.store.best_run import data_ids, merit
@@ -28,7 +28,10 @@ class Comparison(Values):
         self.variants += self._choices_by_fold()
 
     def _choices_by_fold(self) -> list[Variant]:
-        """One fold validates on rows that another tests on, so a mean over folds may choose nothing."""
+        """Return, for each arm and model, a variant made of each fold's own best config.
+
+        One fold validates on rows that another tests on, so a mean over folds must not choose anything.
+        """
         pooled = [variant for variant in self.variants if variant.is_pooled and variant.is_current]
         rivals: dict[tuple[Variant, ...], str] = {}
         for column in ("arm", "model.name"):
@@ -49,7 +52,7 @@ class Comparison(Values):
         return choices
 
     def _best_of_each_fold(self, merits: dict[Variant, dict[str, float]]) -> Variant:
-        """It has the label and the row of the variant that wins most often."""
+        """Return a variant of each fold's best run, with the label and row of the commonest winner."""
         runs = [(value, run_id, variant) for variant, by_run in merits.items() for run_id, value in by_run.items()]
         best = {self.seed_of[run[1]]: run[1:] for run in sorted(runs, key=lambda run: run[0])}
         run_ids, winners = zip(*(best[seed] for seed in sorted(best)), strict=True)
@@ -70,7 +73,7 @@ class Comparison(Values):
         return max(merits, key=lambda variant: fmean(merits[variant].values()), default=None)
 
     def objectives_of(self, runs: pd.DataFrame) -> list[Objective]:
-        """What the first of these runs was selected by."""
+        """Return the objectives by which the first of these runs was selected."""
         return [Objective.parse(label, self.spec) for label in runs.objective_name.iloc[0].split(",")]
 
     @cached_property
@@ -81,17 +84,17 @@ class Comparison(Values):
             return Objective.parse(record.objectives[0], self.spec)
         return self.objectives_of(self.runs.sort_values("finished").tail(1))[0]
 
-    def validation_objective(self, variant: Variant) -> Cell | str:
+    def validation_objective(self, variant: Variant) -> Cell | Absent:
         return self.cell(variant, self.objective.metric.name, split="val")
 
     def unbeaten(self, trials: pd.DataFrame) -> pd.DataFrame:
-        """The finished trials on one search's front, best on its first objective first."""
+        """Return the finished trials on one search's Pareto front, best on its first objective first."""
         done = trials[trials.status == "done"]
         return done.iloc[front(done[["objective", "objective_2"]].to_numpy().tolist(), self.objectives_of(trials))]
 
     @cached_property
     def ranked(self) -> list[Variant]:
-        """Best first, by the mean validation objective. Outdated variants and those that left the study come last."""
+        """The variants by their mean validation objective, best first. Outdated and retired ones come last."""
 
         def badness(variant: Variant) -> tuple[bool, bool, float]:
             cell = self.validation_objective(variant)
@@ -119,7 +122,7 @@ class Comparison(Values):
 
     @cached_property
     def plotted(self) -> list[Variant]:
-        """As many as a plot can hold: each model's best, each arm's best, then the best of the rest."""
+        """The variants that a plot has room for: each model's best, each arm's best, then the best of the rest."""
         return self.foremost(_MOST_PLOTTED)
 
     def foremost(self, count: int) -> list[Variant]:
@@ -138,6 +141,6 @@ class Comparison(Values):
 
 
 def comparisons(results: StoredResults) -> list[Comparison]:
-    """Runs on different data never share a table."""
+    """Split results by study and dataset, since runs on different data never share a table."""
     runs = results.runs
     return [Comparison(results, group) for _, group in runs.groupby([runs.study, data_ids(runs)])]

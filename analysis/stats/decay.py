@@ -29,7 +29,7 @@ class DecayFit:
 
 
 def _counts(first_fix: ArrayLike, steps: int) -> NDArray[np.int64]:
-    """[steps + 1], the never fixed last."""
+    """Return [steps + 1] how many errors are first fixed at each step. The last counts those never fixed."""
     return np.bincount(np.nan_to_num(np.asarray(first_fix, float), nan=steps + 1).astype(int) - 1, minlength=steps + 1)
 
 

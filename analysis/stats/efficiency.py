@@ -79,7 +79,7 @@ def fit_efficiency(first_fix: ArrayLike, levels: Sequence[int]) -> Efficiency:
 
 
 def pooled_efficiency(runs: Sequence[SampleScores], levels: Sequence[int]) -> Efficiency:
-    """`fit_efficiency` over several runs, each of whose scores are its errors' first fixes."""
+    """Fit as `fit_efficiency` does, over several runs. Each run's scores are its errors' first fixes."""
     sizes = np.asarray(levels)
     if len(sizes) == 0 or sizes[0] < 1 or (np.diff(sizes) <= 0).any():
         raise ValueError(f"The levels {sizes.tolist()} must be ascending numbers of concepts.")
@@ -122,7 +122,7 @@ def pooled_efficiency(runs: Sequence[SampleScores], levels: Sequence[int]) -> Ef
 
 
 def _design_effect(steps: list[SampleScores], levels: int) -> float:
-    """How many of the tail's samples are worth one independent sample. Seeds mostly fail on the same ones."""
+    """Return how many of the tail's samples are worth one independent sample. Seeds mostly fail on the same ones."""
     tails = [SampleScores(np.where(step > 0, step.clip(max=levels - 1), np.nan), groups) for step, groups in steps]
     tails = [tail for tail in tails if not np.isnan(tail.scores).all()]
     pooled = np.concatenate([tail.scores[~np.isnan(tail.scores)] for tail in tails])

@@ -52,7 +52,7 @@ def _papers_name(variant: Variant) -> str:
 
 
 def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> str:
-    """For the caption of any table with a published column."""
+    """Say how a comparison departs from a paper's protocol, for the caption of a table with a published column."""
     if comparison.dataset in _STANDS_IN_FOR:
         return (
             f"Published figures are for other data ({_STANDS_IN_FOR[comparison.dataset]}) and show only the pattern "

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from analysis.stats.cells import Cell, Difference
+from analysis.stats.cells import Absent, Difference
 from analysis.stats.values import Values
 from analysis.stats.variants import Variant
 from cbmcore.store.specs import Policy
@@ -34,7 +34,7 @@ def real_answers(values: Values) -> RealAnswers | None:
     return RealAnswers(weighed, as_facts[0] if as_facts else None)
 
 
-def gain(values: Values, variant: Variant, policy: str, questions: int) -> Difference | str:
+def gain(values: Values, variant: Variant, policy: str, questions: int) -> Difference | Absent:
     """Return what so many questions add to the score, paired by seed and by sample."""
     before, after = (values.point_of_curve(variant, policy, k) for k in (0, questions))
-    return Difference.paired(after, before) if isinstance(after, Cell) else ""
+    return Difference.paired(after, before)

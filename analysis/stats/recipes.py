@@ -86,7 +86,7 @@ def data_departures(recipe: Recipe, variant: Variant) -> Iterator[str]:
 
 
 def training_departures(paper: str, recipe: Recipe, variant: Variant) -> Iterator[str]:
-    """Those that a config could remove."""
+    """List the departures from a paper's training that a config could remove."""
     backbone = variant.config["backbone.name"].partition(".")[0]
     if backbone != recipe.backbone:
         yield f"{backbone}, not {recipe.backbone}"
@@ -101,7 +101,7 @@ def training_departures(paper: str, recipe: Recipe, variant: Variant) -> Iterato
 
 
 def standing_departures(paper: str, dataset: str, variant: Variant) -> Iterator[str]:
-    """Those that no config removes."""
+    """List the departures from a paper that no config removes."""
     if (paper, dataset) != ("minimal", "cub"):
         yield "validation rows held out of training"
     if not variant.config["backbone.frozen"] and variant.config["train.augment"] == "crop":
@@ -115,7 +115,10 @@ def standing_departures(paper: str, dataset: str, variant: Variant) -> Iterator[
 
 
 def _other_values(expected: Keys, variant: Variant) -> Iterator[str]:
-    """A model that has no such key can't depart from it. A key that is newer than the run had its default."""
+    """List the keys in which a variant differs from the expected values.
+
+    A model that has no such key can't depart from it. A key that is newer than the run had its default.
+    """
     config = _ADDED_KEYS | variant.config
     for key, value in expected.items():
         if key.startswith("model.") and key not in config:

@@ -39,11 +39,16 @@ class Section:
 
     @cached_property
     def placed(self) -> list[Placed]:
-        return [Placed(c, variant) for c in self.comparisons for variant in c.variants if not variant.is_chosen_by_fold]
+        return [
+            Placed(comparison, variant)
+            for comparison in self.comparisons
+            for variant in comparison.variants
+            if not variant.is_chosen_by_fold
+        ]
 
     @cached_property
     def data_keys(self) -> list[str]:
-        """Those that differ between its comparisons."""
+        """The `data.*` keys that differ between its comparisons."""
         keys = _differing([placed.variant for placed in self.placed]) if len(self.comparisons) > 1 else []
         return [key for key in keys if key.startswith("data.")]
 
@@ -57,12 +62,15 @@ class Section:
         return (name or variant.arm) + (f" ({describe(variant.row, keys)})" if keys else "")
 
     def series(self, key: str) -> dict[str, dict[Any, Placed]]:
-        """By label, then by their value of the key. Of a search's several winners, the best on validation stands."""
+        """Group the variants by label, and then by their value of a key.
+
+        Of a search's several winners, the best on validation stands.
+        """
         found: dict[str, dict[Any, Placed]] = defaultdict(dict)
-        for c in self.comparisons:
-            for variant in c.ranked:
+        for comparison in self.comparisons:
+            for variant in comparison.ranked:
                 if variant.is_current and not variant.is_chosen_by_fold:
-                    found[self.label(variant, (key,))].setdefault(variant.config.get(key), Placed(c, variant))
+                    found[self.label(variant, (key,))].setdefault(variant.config.get(key), Placed(comparison, variant))
         order = dict.fromkeys(self.label(placed.variant, (key,)) for placed in self.placed)
         return {label: found[label] for label in order if label in found}
 
@@ -73,18 +81,32 @@ def _differing(variants: list[Variant]) -> list[str]:
 
 
 def sections(results: StoredResults) -> list[Section]:
-    """Comparisons share a section if they are one study's, on one dataset, and differ in their `data.*` keys."""
+    """Group the comparisons that are one study's, on one dataset, and differ in their `data.*` keys."""
     groups: dict[object, list[Comparison]] = defaultdict(list)
-    for c in comparisons(results):
-        is_planned = (c.runs.standing != Standing.RETIRED).any()
-        groups[(c.study, c.dataset, str(c.first["data_path"]), c.is_classification) if is_planned else c].append(c)
+    for comparison in comparisons(results):
+        is_planned = (comparison.runs.standing != Standing.RETIRED).any()
+        groups[
+            (comparison.study, comparison.dataset, str(comparison.first["data_path"]), comparison.is_classification)
+            if is_planned
+            else comparison
+        ].append(comparison)
     order = planned_order(results)
 
-    def rank(c: Comparison) -> tuple[float, ...]:
-        return not c.variants, alteration(c.first), min(order.get(run_id, len(order)) for run_id in c.runs.run_id)
+    def rank(comparison: Comparison) -> tuple[float, ...]:
+        return (
+            not comparison.variants,
+            alteration(comparison.first),
+            min(order.get(run_id, len(order)) for run_id in comparison.runs.run_id),
+        )
 
     found = []
     for group in groups.values():
-        settings = {str([item for item in c.first.items() if item[0].startswith("data.")]) for c in group}
-        found += [Section(sorted(group, key=rank))] if len(settings) == len(group) else [Section([c]) for c in group]
+        settings = {
+            str([item for item in comparison.first.items() if item[0].startswith("data.")]) for comparison in group
+        }
+        found += (
+            [Section(sorted(group, key=rank))]
+            if len(settings) == len(group)
+            else [Section([comparison]) for comparison in group]
+        )
     return found

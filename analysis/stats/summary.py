@@ -4,6 +4,11 @@ import pandas as pd
 
 from analysis.stats.sections import sections
 from cbmcore.store.results import StoredResults
+from cbmcore.store.selection import Objective
+
+
+def _heading(objective: Objective) -> str:
+    return f"val {objective.label}, %" if objective.metric.in_percent else f"val {objective.label}"
 
 
 def winners(results: StoredResults) -> pd.DataFrame:
@@ -11,11 +16,11 @@ def winners(results: StoredResults) -> pd.DataFrame:
     return pd.DataFrame(
         {
             "arm": section.label(variant) if section.data_keys else variant.label,
-            f"val {c.objective.label}{', %' if c.objective.metric.in_percent else ''}": c.validation_objective(variant),
-            f"test {c.measure}, %": c.cell(variant, c.measure),
+            _heading(comparison.objective): comparison.validation_objective(variant),
+            f"test {comparison.measure}, %": comparison.cell(variant, comparison.measure),
             "best config": variant.chosen,
         }
         for section in sections(results)
-        for c in section.comparisons
-        for variant in c.plotted
+        for comparison in section.comparisons
+        for variant in comparison.plotted
     )

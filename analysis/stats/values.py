@@ -1,7 +1,6 @@
 """The values of one study on one dataset, over its seeds and test samples."""
 
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
@@ -11,7 +10,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from analysis.stats.cells import MISSING, NOT_APPLICABLE, Cell
+from analysis.stats.cells import Absent, Cell
 from analysis.stats.variants import Variant, variants_of
 from cbmcore.store.results import StoredResults
 from cbmcore.store.runs import PartKey, decode_keys, policy_part
@@ -22,8 +21,6 @@ from cbmcore.store.standing import Standing
 from cbmcore.store.uncertainty import SampleScores
 from cbmcore.store.upgrades import built_in_specs
 
-_MEANS_OVER_CLASSES = r"(balanced_accuracy|(?<!concept_)macro_f1|(?<!concept_)auroc)$"
-_RATES = r"accuracy|_f1|auroc|precision|sensitivity|specificity|predictive_value|correction_auc|true_concept_score"
 _PREFERRED_POLICIES = ("information", "learned", "coop", "confidence", "prefix", "interview")
 _NO_ROWS = np.empty(0, int)
 
@@ -45,7 +42,8 @@ class Values:
         self.results = results
         self.runs = runs
         self.first: dict[str, Any] = runs.iloc[0].to_dict()
-        self.study, self.dataset = self.first["study"], self.first["data.name"]
+        self.study = self.first["study"]
+        self.dataset = self.first["data.name"]
         self.data_id = (
             self.first["data_fingerprint"] if pd.isna(self.first["pooled_data"]) else self.first["pooled_data"]
         )
@@ -65,7 +63,7 @@ class Values:
         self._tables: dict[str, tuple[pd.DataFrame, dict[str, Any]]] = {}
 
     def _collect_specs(self) -> dict[str, MetricSpec]:
-        """Where runs disagree on a metric, those in the study decide, and of those the latest."""
+        """Collect each metric's spec. Where runs disagree, those in the study decide, and of those the latest."""
         runs = self.runs.assign(counts=self.runs.standing != Standing.RETIRED).sort_values(["counts", "finished"])
         specs: dict[str, MetricSpec] = {}
         for run in runs.drop_duplicates(["metric_specs", "evaluated"], keep="last").itertuples():
@@ -76,7 +74,7 @@ class Values:
         return specs
 
     def _parts_that_count(self) -> dict[str, set[str]]:
-        """By run. Values of one part that were computed in different ways never share a cell."""
+        """Return each run's parts that may be averaged. Values computed in different ways never share a cell."""
         keys = {run_id: _keys(text) for run_id, text in zip(self.runs.run_id, self.runs.evaluated, strict=True)}
         in_study = set(self.runs.run_id[self.runs.standing != Standing.RETIRED])
         counted = {run_id: set(keys[run_id]) for variant in self.variants for run_id in variant.run_ids}
@@ -112,13 +110,13 @@ class Values:
     @cached_property
     def absent_arms(self) -> list[str]:
         """Arms that were planned or tried, and have no finished replicate."""
-        planned = {arm for arm, count in self.results.pending.get(self.study, {}).items() if count}
+        planned = {arm for arm, count in self.results.left.get(self.study, {}).items() if count}
         elsewhere = self.results.runs.query("study == @self.study and status == 'done' and role == 'replicate'").arm
         return sorted({*self.runs.arm, *(planned - set(elsewhere))} - {variant.arm for variant in self.variants})
 
     @cached_property
     def _values(self) -> dict[tuple[str, str, int], dict[str, float]]:
-        """By split, metric and level, then by run."""
+        """Every stored value by split, metric and level, and then by run."""
         rows = self.results.metrics[self.results.metrics.run_id.isin(self._parts)]
         part_of = {metric: self.spec(metric).part for metric in rows.metric.unique()}
         columns = (rows[name].tolist() for name in ("run_id", "split", "metric", "level", "value"))
@@ -135,7 +133,7 @@ class Values:
 
     @cached_property
     def own_metrics(self) -> list[str]:
-        """The same of the user's own."""
+        """The names of the user's own metrics on the test split."""
         return [metric for metric in self._test_metrics if not self.spec(metric).built_in]
 
     @cached_property
@@ -154,32 +152,33 @@ class Values:
 
     @cached_property
     def policies(self) -> dict[Policy, str]:
-        """Those with curves on the test split, each with the name of its area."""
-        return {policy: metric for metric in self.metrics if (policy := self.spec(metric).policy)}
+        """The policies that have curves on the test split, each with the name of its area."""
+        specs = [self.spec(metric) for metric in self.metrics]
+        return {spec.policy: spec.name for spec in specs if spec.policy}
 
     def cell(
         self, variant: Variant, metric: str, level: int | None = None, split: str = "test", **style: Any
-    ) -> Cell | str:
-        """Over the variant's seeds, at its top level by default, and in the metric's own unit."""
+    ) -> Cell | Absent:
+        """Return a metric over a variant's seeds, in the metric's own unit. The level defaults to the top one."""
         spec = self.spec(metric)
         level = None if level == variant.levels[-1] else level
         found = {run_id: self._value(variant, run_id, split, metric, level) for run_id in variant.run_ids}
         values = {run_id: value for run_id, value in found.items() if not math.isnan(value)}
         if split == "test" and variant.row["known_concepts"] == 0 and "concepts" in spec.needs:
-            return NOT_APPLICABLE
+            return Absent.NOT_APPLICABLE
         if not values:
-            return NOT_APPLICABLE if variant.unmet_needs.intersection(spec.needs) else MISSING
+            return Absent.NOT_APPLICABLE if variant.unmet_needs.intersection(spec.needs) else Absent.MISSING
         unit: dict[str, Any] = {} if spec.in_percent else {"scale": 1, "digits": 3}
         if split == "test":
             unit["scores_of"] = partial(self.sample_scores, spec.part, metric, level)
-            unit["is_rate"] = self.is_classification and spec.built_in and bool(re.search(_RATES, metric))
+            unit["is_rate"] = self.is_classification and spec.rate is not None
             worth = self._value(variant, variant.run_ids[0], split, "balanced_samples", None)
-            if re.search(_MEANS_OVER_CLASSES, metric) and not math.isnan(worth):
+            if spec.rate == "over_classes" and not math.isnan(worth):
                 unit["most_samples"] = worth * (len(values) if variant.is_pooled else 1)
         return Cell(values, seed_of=self.seed_of, **unit | style)
 
     def _value(self, variant: Variant, run_id: str, split: str, metric: str, level: int | None) -> float:
-        """NaN if the run has none."""
+        """Return one run's value of a metric, or NaN if it has none."""
 
         def stored(name: str, at: int | None) -> float:
             return self._values.get((split, name, self.top_of[run_id] if at is None else at), {}).get(run_id, math.nan)
@@ -199,7 +198,7 @@ class Values:
         return None if scores is None or stored.groups is None else SampleScores(scores, stored.groups)
 
     def groups_of(self, run_id: str, samples: NDArray[np.integer]) -> NDArray[np.integer]:
-        """Of some of a run's test samples."""
+        """Return the subject of each of some of a run's test samples."""
         stored = self._stored_scores(run_id)
         if stored.samples is None or stored.groups is None:
             return samples
@@ -220,7 +219,7 @@ class Values:
         return stored
 
     def mean(self, variant: Variant, metric: str, level: int | None = None, split: str = "test") -> float:
-        """As tables show it; NaN if there is no such value."""
+        """Return a metric's mean as tables show it, or NaN if there is no such value."""
         cell = self.cell(variant, metric, level, split)
         return cell.mean if isinstance(cell, Cell) else float("nan")
 
@@ -250,11 +249,11 @@ class Values:
         stretched = {run_id: np.interp(shares * (n - 1), range(n), curves[run_id][:n]) for run_id, n in lengths.items()}
         return pd.DataFrame(stretched).rename_axis("k")
 
-    def point_of_curve(self, variant: Variant, policy: str, k: int) -> Cell | str:
+    def point_of_curve(self, variant: Variant, policy: str, k: int) -> Cell | Absent:
         """The test score through the full head after k corrections."""
         curves = self.curves(variant, policy)
         if k not in curves.index or not self.has_one_size(variant):
-            return NOT_APPLICABLE if variant.no_concepts else MISSING
+            return Absent.NOT_APPLICABLE if variant.no_concepts else Absent.MISSING
         scores_of = partial(self.sample_scores, policy_part(policy), "prefix_curve", k)
         return Cell(curves.loc[k].to_dict(), seed_of=self.seed_of, scores_of=scores_of, is_rate=self.is_classification)
 
@@ -274,6 +273,6 @@ class Values:
 
 
 def _keys(evaluated: Any) -> dict[str, PartKey]:
-    """A part's values are comparable across seeds whatever the files are called."""
+    """Decode a run's part keys without their file names, on which the values don't depend."""
     keys = {} if pd.isna(evaluated) else decode_keys(evaluated)
     return {name: replace(key, names="") for name, key in keys.items()}

@@ -10,6 +10,7 @@ from typing import Any
 import pandas as pd
 
 from analysis.stats.models import MODEL_COLOURS
+from cbmcore.store.runs import decode_levels
 from cbmcore.store.standing import Standing
 
 _MARKS = {Standing.OUTDATED: " [outdated training]", Standing.RETIRED: " [left the study]"}
@@ -50,11 +51,11 @@ class Variant:
 
     @cached_property
     def levels(self) -> list[int]:
-        return [int(level) for level in self.row["levels"].split("-")]
+        return list(decode_levels(self.row["levels"]))
 
     @cached_property
     def geometric_levels(self) -> list[int]:
-        return [int(level) for level in self.row["geometric_levels"].split("-")]
+        return list(decode_levels(self.row["geometric_levels"]))
 
     @cached_property
     def score_levels(self) -> list[int]:
@@ -84,7 +85,7 @@ def _is_config_key(column: str) -> bool:
 
 
 def describe(row: dict[str, Any], keys: list[str]) -> str:
-    """Such as `dropout=0.1, backbone=resnet18`."""
+    """Write some keys of a config for people, as in `dropout=0.1, backbone=resnet18`."""
     return ", ".join(f"{key.removesuffix('.name').split('.')[-1]}={_shown(row[key])}" for key in keys)
 
 
@@ -97,7 +98,7 @@ def _shown(value: Any) -> str:
 
 
 def variants_of(replicates: pd.DataFrame) -> list[Variant]:
-    """In the order in which tables list them."""
+    """Group replicates into named variants, in the order in which tables list them."""
     groups: dict[tuple[str, str, int], list[dict[str, Any]]] = defaultdict(list)
     for row in replicates.sort_values("seed").astype(object).to_dict("records"):
         config = row["config_id"] if pd.isna(row["pooled_config"]) else row["pooled_config"]
@@ -143,7 +144,7 @@ def _keys_that_tell_apart(sets: list[list[dict[str, Any]]]) -> list[str]:
 
 
 def _place(variant: Variant) -> tuple[Any, ...]:
-    """By model, then the arm that is named after the model, then by label with numbers in their own order."""
+    """Order variants by model, then the arm named after the model, then by label with numbers in their own order."""
     pieces = re.split(r"(\d+\.?\d*)", variant.label)
     words = [float(piece) if i % 2 else piece for i, piece in enumerate(pieces)]
     model = [*MODEL_COLOURS, variant.model].index(variant.model)

@@ -82,7 +82,10 @@ class Answering(ABC):
         return Correction(*self._model.columns.encode(answers))
 
     def _own_contributions(self, state: Tensor, answers: Tensor, level: int, labels: Tensor) -> Tensor:
-        """The model explains its own likeliest class. Of two classes, what speaks for one speaks against the other."""
+        """Return [N, K] what each concept adds in the model's own head.
+
+        The model explains its own likeliest class. Of two classes, what speaks for one speaks against the other.
+        """
         model = self._model
         correction = self._correction(answers)
         by_column = model.contributions(state, correction, level)
@@ -93,8 +96,11 @@ class Answering(ABC):
         return by_concept * torch.where(is_its_own, 1, -1 if model.outputs == 2 else math.nan)[:, None]
 
 
-class Weighed(Answering):
-    """An answer is evidence about the class. `confidence` is the probability at which it is sure enough, if any is."""
+class WeighedAnswering(Answering):
+    """Takes each answer as evidence about the class.
+
+    `confidence` is the probability at which it is sure enough to stop asking, or None if it never is.
+    """
 
     def __init__(self, model: ConceptModel, weighing: AnswerWeighing, confidence: float | None) -> None:
         super().__init__(model)
@@ -171,8 +177,8 @@ class _Progress:
     """What is left to check before the next stage."""
 
 
-class AsFacts(Answering):
-    """An answer replaces the concept's value in the model. `description` is the export's."""
+class FactAnswering(Answering):
+    """Takes each answer as a fact, which overwrites the concept's value. `description` is the export's."""
 
     def __init__(self, model: ConceptModel, description: dict[str, Any]) -> None:
         super().__init__(model)
@@ -230,12 +236,12 @@ class AsFacts(Answering):
             pending = [(j,) for j in self.next_concepts(state, answers, is_answered).tolist()]
         confidence, of_the_full_head = self._confidences(state, answers, decision)
         meets_the_rule = (confidence >= threshold).tolist()
-        to_check = [() if is_met else left for is_met, left in zip(meets_the_rule, pending, strict=True)]
+        to_check = [() if is_met else unchecked for is_met, unchecked in zip(meets_the_rule, pending, strict=True)]
 
         if self._single_questions:
             is_sure = of_the_full_head >= self._single_questions["confidence"]
         else:
-            is_sure = torch.tensor([not left for left in to_check], device=state.device)
+            is_sure = torch.tensor([not unchecked for unchecked in to_check], device=state.device)
         is_sure &= decision.probability >= self._rule["target_accuracy"]
         return list(map(Advice, is_sure.tolist(), to_check))
 

@@ -17,7 +17,7 @@ _MOST_ROWS = 500
 
 
 def next_concept(policy: str, situation: Situation, is_asked: Tensor) -> Tensor:
-    """[N] the concept that the policy would ask for, of those that haven't been."""
+    """Return [N] the concept that a policy would ask for next, of those that haven't been asked."""
     return POLICIES[policy].choose(situation, is_asked).float().masked_fill(is_asked, -torch.inf).argmax(1)
 
 
@@ -26,12 +26,16 @@ def situation_of(model: ConceptModel, state: Tensor, values: Tensor) -> Situatio
 
 
 def best_interview(seen: Observed) -> tuple[str, Outcomes]:
-    """The policy whose first questions help most, with the outcome after each number of them."""
+    """Return the policy whose first questions help most, with the outcome after each number of them."""
     if seen.model.offers("answer_chances"):
         return "information", interviews(seen)
     seen = seen.take(torch.arange(min(len(seen), _MOST_ROWS), device=seen.state.device))
-    policies = ["confidence", "prefix", *["learned"] * seen.model.offers("learned_scores")]
-    return max(((name, _first_outcomes(seen, name)) for name in policies), key=lambda pair: pair[1].right.sum().item())
+    policies = ["confidence", "prefix"]
+    if seen.model.offers("learned_scores"):
+        policies.append("learned")
+    outcomes = {policy: _first_outcomes(seen, policy) for policy in policies}
+    best = max(outcomes, key=lambda policy: outcomes[policy].right.sum().item())
+    return best, outcomes[best]
 
 
 @torch.no_grad()

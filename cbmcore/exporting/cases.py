@@ -10,16 +10,16 @@ from cbmcore.config.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
 from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.data.tables.assembly import Samples, columns_in
-from cbmcore.data.tables.column import Column
-from cbmcore.data.tables.description import Cells, Description
-from cbmcore.data.tables.findings import Findings
+from cbmcore.data.tables.column import Column, Findings
+from cbmcore.data.tables.description import ColumnRules, Description
 from cbmcore.data.tables.formats.parsers import read_table, text_of
 from cbmcore.data.tables.formats.text_table import Layout, TextTable, is_text
 from cbmcore.data.tables.inputs import InputReader
 from cbmcore.data.tables.trained import Trained
 from cbmcore.data.tables.variables import as_described
 from cbmcore.data.words import first_match, fold
-from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.preparation import Sample
 
 CORRECTION = "correct:"
 
@@ -50,7 +50,10 @@ def trained_of(model: Predictor) -> Trained:
 
 
 def read_cases(path: Path, model: Predictor, column: str | None = None, encoding: str = "utf-8-sig") -> Cases:
-    """Only a column called `correct:CONCEPT` corrects, so that a table's own annotations can't do so unnoticed."""
+    """Read a table of samples to predict.
+
+    Only a column called `correct:CONCEPT` corrects, so that a table's own annotations can't do so unnoticed.
+    """
     trained = trained_of(model)
     decimal = model.deployed.blueprint.decimal
     if column and model.reads == "features":
@@ -93,11 +96,14 @@ def _concept_of(header: str, trained: Trained, path: Path) -> Variable:
     return concepts[name]
 
 
-def _answers(column: Column, cells: Cells) -> list[str]:
-    """An empty or unknown cell is no answer. One that the description doesn't cover stays, to cost only its own row."""
+def _answers(column: Column, cells: ColumnRules) -> list[str]:
+    """Return a column of corrections as text. An empty or unknown cell is no answer.
+
+    A cell that the description doesn't cover stays, so that it costs only its own row.
+    """
     values = cells.values
     if values is not None and cells.other is None:
-        known = as_described(column, Cells(unknown=cells.unknown, exact=cells.exact), Findings())
+        known = as_described(column, ColumnRules(unknown=cells.unknown, exact=cells.exact), Findings())
         texts = np.array(known.texts, object)[~known.missing]
         values = values | {text: text for text in texts if first_match(text, list(values)) is None}
     column = as_described(column, cells.model_copy(update={"values": values, "blank": None}), Findings())

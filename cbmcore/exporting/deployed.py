@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from cbmcore.data.clip import PhraseScorer
 from cbmcore.evaluation.experts.interview import AnswerWeighing
 from cbmcore.evaluation.experts.temperature import Calibration
-from cbmcore.exporting.answering import Answering, AsFacts, Decision, Weighed
+from cbmcore.exporting.answering import Answering, Decision, FactAnswering, WeighedAnswering
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.familiarity import Familiarity
 from cbmcore.exporting.trust_record import FittedTrust
@@ -40,16 +40,16 @@ class Deployed(nn.Module):
             self.frozen.load_state_dict(within(export.tensors, "frozen"))
         fitted = {name: tensor.to(device) for name, tensor in within(export.tensors, "familiarity").items()}
         self.familiarity = Familiarity(**fitted) if fitted else None
-        self.answering: Answering = AsFacts(self.network.model, self.description)
+        self.answering: Answering = FactAnswering(self.network.model, self.description)
         if self.description["answers"]:
             trusted = FittedTrust.from_tensors(within(export.tensors, "answers"), self.blueprint.concepts)
             self.answer_model = trusted.answer_model
             weighing = AnswerWeighing(self.answer_model, trusted.trust, self._calibration(export.budget, device))
-            self.answering = Weighed(self.network.model, weighing, self.description["answers"]["confidence"])
+            self.answering = WeighedAnswering(self.network.model, weighing, self.description["answers"]["confidence"])
         self.to(device).eval()
 
     def encode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """The state of each sample, and whether it is unfamiliar."""
+        """Return each sample's state in the model, and [N] whether it is unfamiliar."""
         blueprint = self.blueprint
         if self.frozen:
             with autocast(inputs.device, blueprint.precision):
@@ -60,7 +60,7 @@ class Deployed(nn.Module):
         return self.network.model.encode(features), is_unfamiliar
 
     def decision(self, output: Tensor, answers: Tensor | None = None, level: int | None = None) -> Decision:
-        """From the output of the head at `level`, after these answers, to the probabilities and the answered class."""
+        """Turn the output of the head at `level`, after these answers, into probabilities and a class."""
         level = level or self.network.model.levels[-1]
         rule = self.rules.get(level)
         if rule:
@@ -88,12 +88,12 @@ class Deployed(nn.Module):
         return {int(level): DecisionRule(positive, **fields) for level, fields in point["heads"].items()}
 
     def numbers(self, output: Tensor) -> Tensor:
-        """A continuous target in its own unit."""
+        """Return a continuous target's predictions in its own unit."""
         return output * self.network.target_scale[1] + self.network.target_scale[0]
 
     def forward(self, inputs: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Through the full head: the concepts' columns, the classes' probabilities or the number, and the answer."""
-        (state, is_unfamiliar) = self.encode(inputs)
+        """Return the concepts' columns, the classes' probabilities or the number, and the answered class."""
+        state, is_unfamiliar = self.encode(inputs)
         model = self.network.model
         output = self.answering.output(state, corrections)
         concepts = self.answering.concept_probabilities(state, corrections) * model.columns.std + model.columns.mean

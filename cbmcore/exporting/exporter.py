@@ -144,10 +144,10 @@ def cut_to_budget(
     description["clip"] = scorer and scorer.architecture
     if small.encoder:  # A prompt is part of the model, whatever it looks like.
         description["encoder"]["prompt"] = small.encoder.prompt
-    description |= _set_on_validation(weights, model, budget, target_accuracy)
+    description |= _fitted_on_validation(weights, model, budget, target_accuracy)
     description |= _facts_of_the_data(weights, budget)
     level = trained_top if budget == top else budget
-    description |= _tested(scored or ScoredSamples(), level, trained_top, blueprint, provenance.get("void", ()))
+    description |= _test_results(scored or ScoredSamples(), level, trained_top, blueprint, provenance.get("void", ()))
     tokeniser = tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else ""
     export = Export(description, tensors, tokeniser, _class_table_csv(model))
     if not weighs_answers(blueprint, trust):
@@ -159,13 +159,19 @@ def cut_to_budget(
 
 
 def weighs_answers(blueprint: Blueprint, trust: TrustMode) -> bool:
-    """Only a class has evidence for it. A continuous target takes answers as facts, and CLIP's phrases take none."""
+    """Return whether an export weighs answers.
+
+    Only a class has evidence for it. A continuous target takes answers as facts, and CLIP's phrases take none.
+    """
     has_phrases = issubclass(MODELS[blueprint.model.name], PhraseModel)
     return trust == "weighed" and blueprint.target.kind != "continuous" and not has_phrases
 
 
-def _set_on_validation(weights: Weights, model: ConceptModel, budget: int, target_accuracy: float) -> dict[str, Any]:
-    """Weights of format 1 or 2 hold only what the stopping rule needs."""
+def _fitted_on_validation(weights: Weights, model: ConceptModel, budget: int, target_accuracy: float) -> dict[str, Any]:
+    """Return the description's entries that were fitted on validation.
+
+    Weights of format 1 or 2 hold only what the stopping rule needs.
+    """
     stored = weights.validation
     found: dict[str, Any] = dict.fromkeys(("stopping_rule", "interview", "operating_point", "calibration", "answers"))
     if model.is_classifier and not model.no_concepts:
@@ -210,7 +216,9 @@ def _facts_of_the_data(weights: Weights, budget: int) -> dict[str, Any]:
     return {"split_sizes": sizes if sizes["classes"] else None, "not_learnt": not_learnt}
 
 
-def _tested(scored: ScoredSamples, level: int, top: int, blueprint: Blueprint, void: Sequence[str]) -> dict[str, Any]:
+def _test_results(
+    scored: ScoredSamples, level: int, top: int, blueprint: Blueprint, void: Sequence[str]
+) -> dict[str, Any]:
     """Return what the test split says of the head at `level`. Void results say nothing."""
     warnings = [f"Its results are void, so it has no scores. {' '.join(void)}"] if void else []
     scored = ScoredSamples() if void else scored

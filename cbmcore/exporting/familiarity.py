@@ -31,12 +31,12 @@ class Familiarity:
 
     @classmethod
     def fit(cls, train: Tensor, train_classes: Tensor, validation: Tensor, validation_classes: Tensor) -> Self:
-        """Every class counts equally, so that a rare one is as familiar as a common one."""
+        """Fit it with every class counting equally, so that a rare one is as familiar as a common one."""
         weights = 1 / train_classes.bincount()[train_classes]
         weights = (weights / weights.sum())[:, None]
         mean = (weights * train).sum(0)
         centred = (train - mean) * weights.sqrt()
-        (rows, width) = train.shape
+        rows, width = train.shape
         count = min(_MOST_DIRECTIONS, width, max(rows // _ROWS_A_DIRECTION, 1))
         start = torch.randn(width, count, generator=torch.Generator().manual_seed(0)).to(train.device)
         for _ in range(3):  # Subspace iteration, which is far cheaper than a whole decomposition.

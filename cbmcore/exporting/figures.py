@@ -106,7 +106,7 @@ class ScoredSamples:
 
     @classmethod
     def of_rows(cls, metrics: list[Row], sample_scores: list[Row], details: list[Row]) -> Self:
-        """From a stored run's test rows of those three tables."""
+        """Read them from a stored run's test rows of those three tables."""
         values = {(row["metric"], row["level"]): row["value"] for row in metrics}
         scores = {(r["metric"], r["level"]): np.array(r["scores"], float) for r in sample_scores if r["scores"]}
         groups = next((np.array(row["groups"]) for row in sample_scores if row["groups"]), None)

@@ -26,8 +26,8 @@ print(model.predict(SAMPLE))
 `cbmsweep predict`, `cbmsweep score` and `cbmsweep serve` take this folder too. None of them needs a network."""
 
 
-def _text(value: object) -> str:
-    """A user's text, which Markdown must leave as it is."""
+def _escaped(value: object) -> str:
+    """Escape a user's text, so that Markdown leaves it as it is."""
     return re.sub(r"([\\`*_\[\]<>|&~$#!])", r"\\\1", " ".join(str(value).split()))
 
 
@@ -36,8 +36,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def model_card(description: Description, doubts: bool, has_onnx: bool) -> str:
-    title = f"# A {_text(description['model']['model.name'])} model of {_text(description['target']['name'])}"
-    paragraphs = [title, *(f"**Warning.** {_text(warning)}" for warning in description["warnings"])]
+    title = f"# A {_escaped(description['model']['model.name'])} model of {_escaped(description['target']['name'])}"
+    paragraphs = [title, *(f"**Warning.** {_escaped(warning)}" for warning in description["warnings"])]
     for section in (_purpose, _model, _data, _decisions, _scores, _subgroups):
         paragraphs += section(description)
     paragraphs += [*_limits(description, doubts), _LOADING, *(_onnx(description) if has_onnx else [])]
@@ -49,7 +49,7 @@ def _purpose(description: Description) -> list[str]:
     for key, title in (("intended_use", "Intended use"), ("population", "Population")):
         given = description["reading"].get(key)
         lines.append(
-            f"- {title}: " + (_text(given) if given else f"not stated. Give `{key}` in the data's description.")
+            f"- {title}: " + (_escaped(given) if given else f"not stated. Give `{key}` in the data's description.")
         )
     return ["## Purpose", "\n".join(lines)]
 
@@ -59,11 +59,11 @@ def _model(description: Description) -> list[str]:
     concepts = description["concepts"]
     backbone = description["backbone"]
     inputs = "an image" if description["preprocessing"] else "a text" if description["encoder"] else "a row of features"
-    classes = f"one of {len(target['values'])} classes ({_text(some(target['values'], 10))})"
+    classes = f"one of {len(target['values'])} classes ({_escaped(some(target['values'], 10))})"
     only_asks = MODELS[description["model"]["model.name"]].no_concepts and description["answers"]
     sentences = [
         f"It reads {inputs}, {'asks about' if only_asks else 'predicts'} {len(concepts)} concept(s) "
-        f"({_text(some([concept['name'] for concept in concepts], 10))}), and answers with "
+        f"({_escaped(some([concept['name'] for concept in concepts], 10))}), and answers with "
         f"{classes if target['values'] else 'a number'}."
     ]
     if description["side_inputs"]:
@@ -71,10 +71,10 @@ def _model(description: Description) -> list[str]:
     else:
         sentences += trust_sentences(description["answers"])
     if description["not_learnt"]:
-        sentences.append(f"On validation, it hadn't learnt to predict {_text(some(description['not_learnt'], 20))}.")
+        sentences.append(f"On validation, it hadn't learnt to predict {_escaped(some(description['not_learnt'], 20))}.")
     if description["preprocessing"] or description["encoder"]:
         training = "stayed frozen" if backbone["backbone.frozen"] else "was trained with it"
-        sentences.append(f"Its encoder is {_text(backbone['backbone.name'])}, which {training}.")
+        sentences.append(f"Its encoder is {_escaped(backbone['backbone.name'])}, which {training}.")
     date = description["provenance"].get("finished")
     if date:
         sentences.append(f"It was trained on {date[:10]}. `model.json` has every setting.")
@@ -86,8 +86,8 @@ def _data(description: Description) -> list[str]:
     sizes = description["split_sizes"]
     paragraphs = [
         "## Data",
-        f"It was trained on the dataset {_text(provenance['config']['data.name'])}, with the fingerprint "
-        f"{provenance['data_fingerprint']}. {_text(' '.join(provenance['data_notes']))}".strip(),
+        f"It was trained on the dataset {_escaped(provenance['config']['data.name'])}, with the fingerprint "
+        f"{provenance['data_fingerprint']}. {_escaped(' '.join(provenance['data_notes']))}".strip(),
     ]
     if not sizes:
         return paragraphs
@@ -96,7 +96,7 @@ def _data(description: Description) -> list[str]:
         columns["Subjects"] = [f"{count:,}" for count in sizes["subjects"]]
     classes = description["target"]["values"]
     for place, name in enumerate(classes if len(classes) <= 10 else ()):
-        columns[f"“{_text(name)}”"] = [f"{c[place]:,} ({c[place] / sum(c):.1%})" for c in sizes["classes"]]
+        columns[f"“{_escaped(name)}”"] = [f"{c[place]:,} ({c[place] / sum(c):.1%})" for c in sizes["classes"]]
     return [*paragraphs, _table(list(columns), zip(*columns.values(), strict=True))]
 
 
@@ -104,11 +104,12 @@ def _decisions(description: Description) -> list[str]:
     point = description["operating_point"]
     if point:
         threshold = point["heads"][str(len(description["concepts"]))]["threshold"]
+        risk = 50 + 50 * math.tanh(threshold / 2)
         wanted = description["provenance"]["config"].get("data.sensitivity")
         aim = f"a sensitivity of {100 * wanted:g}%" if wanted else "the best balanced accuracy"
         return [
             "## Decision rule",
-            f"It answers “{_text(point['positive'])}” if that risk exceeds {50 + 50 * math.tanh(threshold / 2):.3g}%. "
+            f"It answers “{_escaped(point['positive'])}” if that risk exceeds {risk:.3g}%. "
             f"The threshold was set on validation for {aim}, and the risks were calibrated there. They are true only "
             "where the class is as common as it was there.",
         ]
@@ -125,7 +126,7 @@ def _scores(description: Description) -> list[str]:
     if not figures:
         return []
     samples = description["test_scores"].get("samples", 0)
-    ideal = " True risks have a calibration slope of 1, and an intercept of 0." * ("brier" in figures)
+    ideal = " True risks have a calibration slope of 1, and an intercept of 0." if "brier" in figures else ""
     return [
         "## Scores",
         f"On {samples:,.0f} test samples, for this one run. Brackets hold 95% intervals.{ideal}",
@@ -135,7 +136,13 @@ def _scores(description: Description) -> list[str]:
 
 def _subgroups(description: Description) -> list[str]:
     rows = [
-        (_text(column), _text(value), SCORE_TITLES.get(metric, "RMSE"), f"{samples:,}", Figure(*figure).text(metric))
+        (
+            _escaped(column),
+            _escaped(value),
+            SCORE_TITLES.get(metric, "RMSE"),
+            f"{samples:,}",
+            Figure(*figure).text(metric),
+        )
         for column, value, metric, samples, figure in description["test_subgroups"]
         if figure
     ]
@@ -160,10 +167,11 @@ def _limits(description: Description, doubts: bool) -> list[str]:
 
 
 def _onnx(description: Description) -> list[str]:
+    encoder = description["encoder"]
     if description["preprocessing"]:
         inputs = _pixels(Preprocessing.from_json(description["preprocessing"]))
-    elif encoder := description["encoder"]:
-        prompt = f", after the prompt “{_text(encoder['prompt'])}”" if encoder.get("prompt") else ""
+    elif encoder:
+        prompt = f", after the prompt “{_escaped(encoder['prompt'])}”" if encoder.get("prompt") else ""
         inputs = f"int32 [batch, {encoder['max_tokens']}]: the ids of tokenizer.json{prompt}, cut or padded with -1"
     else:
         inputs = f"float [batch, {description['vector_size']}], in the order of `input_names` in model.json"
@@ -179,8 +187,8 @@ def _onnx(description: Description) -> list[str]:
 
 
 def _pixels(preprocessing: Preprocessing) -> str:
-    (height, width) = preprocessing.stored
-    (resized_height, resized_width) = preprocessing.resized
+    height, width = preprocessing.stored
+    resized_height, resized_width = preprocessing.resized
     shape = f"{resized_height} high and {resized_width} wide"
     border = [round(255 * v) for v in preprocessing.mean]
     fits = {

@@ -19,7 +19,7 @@ _CHECKED_BATCHES = (1, 5)
 
 
 def to_onnx(export: Export) -> bytes:
-    """In float32, whatever precision the backbone was trained in."""
+    """Return an export as ONNX in float32, whatever precision the backbone was trained in."""
     try:
         os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
         import onnxruntime
@@ -68,7 +68,7 @@ def _traced(module: Deployed) -> bytes:
 
 
 def _example(module: Deployed, batch: int) -> tuple[Tensor, Tensor]:
-    """Random inputs, with a third of the concepts corrected."""
+    """Draw random inputs, with a third of the concepts corrected."""
     blueprint = module.blueprint
     generator = torch.Generator().manual_seed(batch)
     if blueprint.preprocessing:

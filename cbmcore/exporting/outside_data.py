@@ -24,7 +24,8 @@ from cbmcore.data.tables.description import SUFFIXES
 from cbmcore.data.tables.source import Table
 from cbmcore.data.words import fold, listed
 from cbmcore.exporting.cases import trained_of
-from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.preparation import Sample
 from cbmcore.models.layers.batch import Batch
 from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.progress import progress
@@ -37,8 +38,11 @@ _KEYS_OF_NEW_DATA = {"name", "group", "missing_images", "subgroups", "comparator
 
 def observe_outside_data(model: Predictor, path: Path, keys: Mapping[str, Any]) -> tuple[Observed, Tensor]:
     """Encode the labelled rows that are new to the model. Also return [N] which of them are unfamiliar to it."""
-    dataset = _in_the_models_terms(model, _of_known_classes(model, _read(model, path, keys)))
-    dataset = _of_new_subjects(model, _with_new_inputs(model, dataset))
+    dataset = _read(model, path, keys)
+    dataset = _without_unknown_classes(model, dataset)
+    dataset = _in_the_models_terms(model, dataset)
+    dataset = _without_seen_inputs(model, dataset)
+    dataset = _without_seen_subjects(model, dataset)
     dataset = replace(dataset, groups=same_subjects(first_copies(dataset.inputs), dataset.groups))
     inputs = dataset.inputs
     deployed = model.deployed
@@ -71,7 +75,7 @@ def peoples_answers(dataset: Dataset) -> Array:
 
 
 def _read(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Dataset:
-    """A table is read as the training table was, unless the keys or a description say otherwise."""
+    """Read new data as the training table was read, unless the keys or a description say otherwise."""
     if not path.exists():
         raise UserError(f"{path} does not exist. Give a table, its description, or a built-in dataset's folder.")
     given = within(keys, "data")
@@ -95,7 +99,7 @@ def _read(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Dataset:
     return without_missing_images(dataset, source.is_built_in or source.common("missing_images") == "drop")
 
 
-def _of_known_classes(model: Predictor, dataset: Dataset) -> Dataset:
+def _without_unknown_classes(model: Predictor, dataset: Dataset) -> Dataset:
     target = model.deployed.blueprint.target
     if not dataset.is_classification or not target.values:
         return dataset
@@ -111,7 +115,7 @@ def _of_known_classes(model: Predictor, dataset: Dataset) -> Dataset:
 
 
 def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
-    """With its concepts and classes, in its order. A concept that the data lacks is unknown."""
+    """Recode a dataset to the model's concepts and classes. A concept that the data lacks is unknown."""
     blueprint = model.deployed.blueprint
     inputs = dataset.inputs
     if input_kind(inputs) != model.reads or isinstance(inputs, ImageArray):
@@ -149,7 +153,7 @@ def _in_the_models_terms(model: Predictor, dataset: Dataset) -> Dataset:
     return converted
 
 
-def _with_new_inputs(model: Predictor, dataset: Dataset) -> Dataset:
+def _without_seen_inputs(model: Predictor, dataset: Dataset) -> Dataset:
     if model.seen_hashes is None:
         raise UserError(
             "This export doesn't know which rows it was trained on, so its scores could be inflated. Run its study "
@@ -159,7 +163,7 @@ def _with_new_inputs(model: Predictor, dataset: Dataset) -> Dataset:
     return _without(dataset, is_seen, "were in its training or validation data")
 
 
-def _of_new_subjects(model: Predictor, dataset: Dataset) -> Dataset:
+def _without_seen_subjects(model: Predictor, dataset: Dataset) -> Dataset:
     hashes = dataset.subject_hashes
     danger = "A subject that it was trained on would inflate these scores."
     if model.seen_subjects is None:

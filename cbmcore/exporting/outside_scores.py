@@ -65,11 +65,11 @@ def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Outsi
     found = [item for part in parts for item in part.compute(seen, Context(lambda split: seen))]
     measurements = [item for item in found if isinstance(item, Measurement)]
     if seen.model.is_classifier:
-        measurements += _of_its_answers(seen, is_unfamiliar)
+        measurements += _answer_measurements(seen, is_unfamiliar)
     pictures = [item.columns for item in found if isinstance(item, Rows) and item.table == "pictures"]
     return OutsideScores(
         seen,
-        ScoredSamples.of(seen, [*measurements, *_of_comparators(seen)]),
+        ScoredSamples.of(seen, [*measurements, *_comparator_measurements(seen)]),
         is_unfamiliar.cpu().numpy(),
         {picture["series"]: (picture["x"], picture["y"]) for picture in pictures},
         _effect_of_answers(model, seen, is_unfamiliar),
@@ -77,8 +77,11 @@ def score_export(model: Predictor, path: Path, keys: Mapping[str, Any]) -> Outsi
     )
 
 
-def _of_its_answers(seen: Observed, is_unfamiliar: Tensor) -> Iterator[Measurement]:
-    """These take the place of the scores of its guesses. Means are over the classes that occur."""
+def _answer_measurements(seen: Observed, is_unfamiliar: Tensor) -> Iterator[Measurement]:
+    """Score what the export answers, where an unfamiliar sample is wrong.
+
+    Means are over the classes that occur.
+    """
     top = len(seen.order)
     target = seen.truth.target
     no_class = seen.model.outputs
@@ -91,8 +94,8 @@ def _of_its_answers(seen: Observed, is_unfamiliar: Tensor) -> Iterator[Measureme
         yield from decision_measurements(predicted, target, rule.positive, top)
 
 
-def _of_comparators(seen: Observed) -> Iterator[Measurement]:
-    """Only the ROC area, since a threshold would have to be fitted. A score may run either way."""
+def _comparator_measurements(seen: Observed) -> Iterator[Measurement]:
+    """Give each comparator's ROC area, in its better direction. A threshold would have to be fitted."""
     rule = seen.rule()
     for name, column in seen.dataset.comparators if rule else ():
         assert rule is not None

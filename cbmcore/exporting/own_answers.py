@@ -19,7 +19,7 @@ from cbmcore.evaluation.experts.trust import (
     count_stops,
     fit_trust,
 )
-from cbmcore.exporting.answering import Weighed
+from cbmcore.exporting.answering import WeighedAnswering
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.outside_data import observe_outside_data, peoples_answers
 from cbmcore.exporting.predictor import Predictor
@@ -32,7 +32,7 @@ def fitted_to_answers(export: Export, table: Path, keys: Mapping[str, Any]) -> t
     With too few answers it is returned as it is.
     """
     model = Predictor(export)
-    if not isinstance(model.deployed.answering, Weighed):
+    if not isinstance(model.deployed.answering, WeighedAnswering):
         raise UserError("--answers fits the weight of answers, and this export takes them as facts or not at all.")
     seen, _ = observe_outside_data(model, table, keys)
     notes = [*seen.dataset.notes, *seen.dataset.cautions]

@@ -12,7 +12,7 @@ from cbmcore.models.baselines.phrases import PhrasesConfig
 
 
 def with_phrases_as_concepts(weights: Weights) -> Weights:
-    """Phrases whose names weren't stored are numbered."""
+    """Return the weights with the phrases as their concepts. Phrases with no stored name are numbered."""
     blueprint = weights.blueprint
     count = weights.blueprint.side_inputs
     names = blueprint.side_names or [f"phrase {number}" for number in range(1, count + 1)]
@@ -26,13 +26,15 @@ def with_phrases_as_concepts(weights: Weights) -> Weights:
 
 
 def with_clip_as_backbone(weights: Weights) -> tuple[Weights, PhraseScorer]:
-    """For a model that predicts from CLIP's cosines. They take the place of the features, which it never read."""
+    """Replace the backbone by CLIP's cosines, for a model that predicts from those and never read features."""
     blueprint = weights.blueprint
     config = weights.blueprint.model
     count = weights.blueprint.side_inputs
     assert isinstance(config, PhrasesConfig)
     if config.similarities:
-        raise UserError(f"{config.name} read model.similarities, so it can't score a new image. Use model.phrases.")
+        raise UserError(
+            f"{config.name} read model.similarities, so it can't score a new image. ColumnUse model.phrases."
+        )
     if not blueprint.side_names:
         raise UserError("These weights lack their phrases. Run the study again, which retrains nothing.")
     assert blueprint.preprocessing is not None

@@ -26,11 +26,15 @@ def _as_numbers(texts: pa.Array) -> pa.Array | None:
 
 
 def as_parquet(frame: pd.DataFrame, sources: list[Path], as_text: Collection[str]) -> bytes:
-    """A column that came from one of the Parquet `sources` gets its type back. Those in `as_text` stay as they are."""
+    """Return a frame as Parquet, with numbers as numbers.
+
+    A column that came from one of the Parquet `sources` gets its type back. Those in `as_text` stay as they are.
+    """
     types = {field.name: field.type for path in sources for field in pyarrow.parquet.read_schema(path)}
     columns = {}
     for name in frame:
-        cells = columns[name] = pa.array(frame[name], from_pandas=True)
+        cells = pa.array(frame[name], from_pandas=True)
+        columns[name] = cells
         if name in as_text or cells.type not in (pa.string(), pa.large_string()):
             continue
         texts = pc.if_else(pc.equal(cells, ""), None, cells).cast(pa.string())
@@ -38,8 +42,9 @@ def as_parquet(frame: pd.DataFrame, sources: list[Path], as_text: Collection[str
         if source_type is not None:
             with suppress(pa.ArrowInvalid, pa.ArrowNotImplementedError):
                 columns[name] = cells if source_type == pa.string() else texts.cast(source_type)
-        elif texts.null_count < len(texts) and (numbers := _as_numbers(texts)) is not None:
-            columns[name] = numbers
+        elif texts.null_count < len(texts):
+            numbers = _as_numbers(texts)
+            columns[name] = cells if numbers is None else numbers
     file = io.BytesIO()
     pyarrow.parquet.write_table(pa.table(columns), file)
     return file.getvalue()

@@ -52,23 +52,27 @@ class Weights:
 
     @classmethod
     def of(cls, run: Run, validation: Observed | None = None, budget: int | None = None) -> Self:
-        """It needs no other worker if `validation` is given. `budget` is a further size to fit the trust for."""
+        """Collect a trained run's weights, and fit what an export needs on validation.
+
+        It needs no other worker if `validation` is given. `budget` is a further size to fit the trust for.
+        """
         validation = validation or run.observe("val")
         model = run.model
         familiarity = Familiarity.fit(*_features_of_every_class(run, "train"), *_features_of_every_class(run, "val"))
-        tensors = {f"familiarity.{name}": value for name, value in vars(familiarity).items()} | _of_the_data(
-            run.dataset
-        )
+        tensors = {f"familiarity.{name}": value for name, value in vars(familiarity).items()}
+        tensors |= _data_tensors(run.dataset)
         if validation.is_correctable:
             tensors["not_learnt"] = torch.from_numpy(not_learnt(validation))
         if model.is_classifier:
-            tensors |= _of_heads(validation) | ({} if model.no_concepts else _of_corrections(validation.labelled()))
+            tensors |= _calibration_tensors(validation)
+        if model.is_classifier and not model.no_concepts:
+            tensors |= _stopping_tensors(validation.labelled())
         if model.is_classifier and not isinstance(model, PhraseModel):
-            tensors |= _of_people(validation, [size for size in _budgets(model) if size in (*model.levels, budget)])
+            tensors |= _trust_tensors(validation, [size for size in _budgets(model) if size in (*model.levels, budget)])
         return cls(run.network.blueprint, run.network.state_dict(), tensors)
 
     def restore(self, config: RunConfig, dataset: Dataset, seed: int, kind: type[R]) -> R:
-        """The run that these weights came from, with the concept order and the input pipeline that it had then."""
+        """Rebuild the run that these weights came from, with the concept order and input pipeline that it had."""
         run = kind(config, dataset, seed, trained=self.blueprint)
         run.network.load_state_dict(self.network)
         return run
@@ -79,7 +83,10 @@ class Weights:
         return len(self.blueprint.target.values) == 2 and not within(self.validation, "rule")
 
     def fitted_trust(self, budget: int) -> FittedTrust | None:
-        """None for weights of format 3 or earlier, and for a size that a shared head wasn't trained at."""
+        """Return how the head of this size weighs answers.
+
+        It is None for weights of format 3 or earlier, and for a size that a shared head wasn't trained at.
+        """
         tensors = within(self.validation, f"answers.{budget}")
         return FittedTrust.from_tensors(tensors, self.blueprint.concepts[:budget]) if tensors else None
 
@@ -108,7 +115,7 @@ def _budgets(model: ConceptModel) -> Sequence[int]:
     return range(1, model.levels[-1] + 1) if model.any_level else model.levels
 
 
-def _some(seen: Observed) -> Observed:
+def _subsample(seen: Observed) -> Observed:
     return seen.take(torch.randperm(len(seen), generator=torch.Generator().manual_seed(0))[:_MOST_ROWS])
 
 
@@ -120,7 +127,7 @@ def _features_of_every_class(run: Run, split: str) -> tuple[Tensor, Tensor]:
     return features, torch.from_numpy(classes[index]).to(features.device)
 
 
-def _of_the_data(dataset: Dataset) -> dict[str, Tensor]:
+def _data_tensors(dataset: Dataset) -> dict[str, Tensor]:
     classes = max(len(dataset.target.values), 1)
     splits = list(map(dataset.rows, SPLITS))
     arrays = {"seen": dataset.seen_hashes}
@@ -131,8 +138,8 @@ def _of_the_data(dataset: Dataset) -> dict[str, Tensor]:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-def _of_heads(validation: Observed) -> dict[str, Tensor]:
-    sample = _some(validation)
+def _calibration_tensors(validation: Observed) -> dict[str, Tensor]:
+    sample = _subsample(validation)
     tensors: dict[str, Tensor] = {}
     for head in _budgets(validation.model):
         rule = validation.rule(head)
@@ -146,7 +153,7 @@ def _of_heads(validation: Observed) -> dict[str, Tensor]:
     return tensors
 
 
-def _of_people(validation: Observed, levels: list[int]) -> dict[str, Tensor]:
+def _trust_tensors(validation: Observed, levels: list[int]) -> dict[str, Tensor]:
     people = AssumedPeople(validation)
     tensors: dict[str, Tensor] = {}
     for level in levels:
@@ -157,9 +164,9 @@ def _of_people(validation: Observed, levels: list[int]) -> dict[str, Tensor]:
     return tensors
 
 
-def _of_corrections(validation: Observed) -> dict[str, Tensor]:
+def _stopping_tensors(validation: Observed) -> dict[str, Tensor]:
     model = validation.model
-    sample = _some(validation)
+    sample = _subsample(validation)
     tensors: dict[str, Tensor] = {}
     for k, head in sorted({stage for budget in _budgets(model) for stage in stopping_rule.stages(model, budget)}):
         confidence, right = stopping_rule.outcomes(sample, [(k, head)])

@@ -9,6 +9,7 @@ import pandas as pd
 from cbmcore.config.errors import ResultsError
 from cbmcore.store.results import StoredResults
 from cbmcore.store.rows import Row
+from cbmcore.store.runs import decode_levels
 from cbmcore.store.selection import Objective, comparable_objective, score
 from cbmcore.store.specs import decode_specs
 from cbmcore.store.standing import Standing
@@ -51,7 +52,7 @@ def best_run(results: StoredResults, budget: int | None) -> tuple[str, str]:
             merits = pd.Series([merit(row, budget, validation) for row in rows], dtype=float)
             candidates.append((rows[0]["standing"] == Standing.CURRENT, merits.fillna(-math.inf).mean(), rows[0]))
     if not candidates:
-        offered = ", ".join(map(str, sorted({int(level) for text in runs.levels for level in text.split("-")})))
+        offered = ", ".join(map(str, sorted({level for text in runs.levels for level in decode_levels(text)})))
         raise ResultsError(f"No run has a head for a budget of {budget}. The budgets here are: {offered or 'none'}.")
     best = max(candidates, key=lambda candidate: candidate[:2])[2]
     rule = f"the first seed of the config of {best['arm']} that has the best mean on validation at this budget."
@@ -71,7 +72,7 @@ def _on_the_main_data(runs: pd.DataFrame, order: Mapping[str, int]) -> pd.DataFr
 
 def _level_for(row: Row, budget: int | None) -> int | None:
     """The level whose validation values stand for the budget. A shared head can be cut between its levels."""
-    levels = [int(level) for level in row["levels"].split("-")]
+    levels = decode_levels(row["levels"])
     if budget is None:
         return levels[-1]
     if budget in levels or (row.get("model.shared_head") is True and 0 < budget <= levels[-1]):
@@ -82,7 +83,8 @@ def _level_for(row: Row, budget: int | None) -> int | None:
 def merit(row: Row, budget: int | None, validation: Mapping[Any, float]) -> float:
     """How good a run is on validation, in a way that ranks flat and nested models alike. Higher is better."""
     objective = Objective.parse(row["objective_name"].split(",")[0], decode_specs(row["metric_specs"]).__getitem__)
-    if budget in (None, row["concepts"]) and (metric := comparable_objective(objective.metric.name)):
+    metric = comparable_objective(objective.metric.name)
+    if metric and budget in (None, row["concepts"]):
         return objective.sign * validation.get((row["run_id"], metric, row["concepts"]), math.nan)
     measure = "accuracy" if row["task"] == "classification" else "r2"
 

@@ -31,7 +31,7 @@ def _hash(data: bytes) -> str:
 
 
 def _receipt(path: Path, data: bytes) -> Path:
-    """An empty file in the cache, which says that we wrote these bytes to this path."""
+    """Return the empty file in the cache which says that we wrote these bytes to this path."""
     return cache_root() / "written" / digest(str(path.resolve()), _hash(data))
 
 
@@ -43,7 +43,7 @@ def _keep_receipt(path: Path, data: bytes) -> None:
 
 
 def committed_file(folder: Path, name: str) -> Path:
-    """Where to read a file of a folder that `write_folder` wrote, even if that was killed while replacing it."""
+    """Return where to read a file that `write_folder` wrote, even if that was killed while replacing it."""
     waiting = folder / _COMMITTED / name
     return waiting if waiting.exists() else folder / name
 

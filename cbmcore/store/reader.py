@@ -168,7 +168,7 @@ class Reader:
             runs=_runs_frame(list(self.rows.values())),
             **{name: as_frame(name, self._pieces[name]) for name in SMALL_TABLES},
             problems=self.problems,
-            pending=self._pending,
+            left=self._pending,
             code=code,
             notices=self.notices,
             records=self._records,

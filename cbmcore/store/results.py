@@ -47,7 +47,7 @@ class StoredResults:
     pictures: pd.DataFrame
     problems: list[str] = field(default_factory=list)
     """What could not be read."""
-    pending: dict[str, dict[str, int]] = field(default_factory=dict)
+    left: dict[str, dict[str, int]] = field(default_factory=dict)
     """Per study and arm, the runs that were planned and have not ended."""
     code: dict[tuple[str, str], list[str]] = field(default_factory=dict)
     """Per study and arm, the keys of the user's own code when it was last swept."""

@@ -8,6 +8,8 @@ from functools import lru_cache
 from typing import Any, Literal, Self
 
 Unit = Literal["fraction", "number"]
+Rate = Literal["over_samples", "over_classes"]
+"""What a rate, which lies from 0 to 1, is a mean over. That decides how its interval is computed."""
 
 
 LOOKING_AHEAD = ("validation", "ectp", "eudtp", "coop")
@@ -70,6 +72,8 @@ class MetricSpec:
     """For the area under a correction curve: that curve's policy."""
     target: float | None = None
     """For a result of the stopping rule: the accuracy that the rule aims for."""
+    rate: Rate | None = None
+    """None for a metric that is no rate."""
     each_epoch: bool = field(default=False, compare=False)
     """Whether it is cheap enough to measure during training, so that a search on it can prune. It isn't stored."""
     is_objective: bool = field(default=True, compare=False)

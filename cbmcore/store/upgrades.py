@@ -7,7 +7,8 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from functools import cache
+from dataclasses import replace
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any
 
@@ -22,13 +23,27 @@ _BUILT_IN_PARTS = (
     "levels", "calibration", "urr", "cka", "disentanglement", "ois",
     "stopping_rule", "ordering", "decision_map", "latent_density",
 )  # fmt: skip
+_RATES_OVER_CLASSES = r"balanced_accuracy|(?<!concept_)(macro_f1|auroc)"
+_RATES = r"accuracy|_f1|auroc|precision|sensitivity|specificity|predictive_value|correction_auc|true_concept_score"
 _BOTH_PAPERS = ["Matryoshka", "Minimal"]  # Before version 3, every study had their tables.
 _WITH_PLAIN_NORM_LAYERS = ("resnet18", "resnet20", "resnet34", "resnet50", "vit_", "small_cnn", "two_conv", "mlp")
 
 
 @cache
 def built_in_specs() -> Specs:
-    return decode_specs((files("cbmcore.store") / "version_1_metrics.json").read_text())
+    return decode_specs(_with_rates((files("cbmcore.store") / "version_1_metrics.json").read_text()))
+
+
+@lru_cache(maxsize=256)
+def _with_rates(stored_specs: str) -> str:
+    """Add to each spec whether its metric is a rate. Before version 4, only the metric's name said so."""
+    specs = dict(decode_specs(stored_specs))
+    for name, spec in specs.items():
+        if spec.built_in and re.search(_RATES_OVER_CLASSES, name):
+            specs[name] = replace(spec, rate="over_classes")
+        elif spec.built_in and re.search(_RATES, name):
+            specs[name] = replace(spec, rate="over_samples")
+    return encode_specs(specs)
 
 
 def is_of_version_1(row: Row) -> bool:
@@ -48,6 +63,8 @@ def upgraded_row(row: Row, version: int, metric_names: Iterable[str]) -> Row:
         row = row | {"evaluated": _typed_keys(row["evaluated"] or "{}"), "data_notes": _marked_notes(row["data_notes"])}
         if not _is_on_drawn_data(row):
             row = row | {"training_version": 0}
+    if version < 4:
+        row = row | {"metric_specs": _with_rates(row["metric_specs"])}
     return row
 
 

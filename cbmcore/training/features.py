@@ -107,7 +107,8 @@ class Extraction:
     def _of_images(self, rows: Array) -> Iterator[Array]:
         device = best_device()
         preprocessing = self.pipeline.preprocessing
-        assert preprocessing and not isinstance(self.inputs, Texts)
+        assert preprocessing
+        assert not isinstance(self.inputs, Texts)
         for pixels in self.noise.on(pixel_chunks(self.inputs.take(rows), preprocessing), rows.tolist()):
             PULSE.beat()
             # On a CPU, small batches keep the activations in cache: ResNet-50 is a third faster.
@@ -119,7 +120,8 @@ class Extraction:
     @cached_property
     def _image_network(self) -> Callable[[Tensor], tuple[Tensor, ...]]:
         preprocessing = self.pipeline.preprocessing
-        assert preprocessing and not isinstance(self.inputs, Texts)
+        assert preprocessing
+        assert not isinstance(self.inputs, Texts)
         missing = (~self._cache.has(self._sample_keys)).sum()
         if best_device().type != "cpu" or self.pipeline.precision != "fp32" or missing < _LEAST_FOR_A_TRACE:
             return self._network

@@ -303,7 +303,9 @@ def predict(
     if study:
         find_study(study)
     corrections = assignments(correct or [], "--correct")
-    wanted = prediction.Wanted(corrections, column, out, as_json, all_concepts, overwrite, encoding, probabilities)
+    wanted = prediction.PredictOptions(
+        corrections, column, out, as_json, all_concepts, overwrite, encoding, probabilities
+    )
     if explain:
         prediction.explain(model, inputs, wanted)
     else:

@@ -14,7 +14,8 @@ from cbmcore.config.errors import UserError
 from cbmcore.data.images.decoding import ImageSearch
 from cbmcore.exporting.exporter import files_of_export
 from cbmcore.exporting.prediction import ConceptReading, Prediction, shown
-from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.preparation import Sample
 from cbmcore.exporting.trust_record import out_of_reach
 from cbmcore.store.output import Output
 from sweeps.engine.display import say, show_table
@@ -31,7 +32,7 @@ Answer = tuple[Row, Prediction | UserError]
 
 
 @dataclass(frozen=True)
-class Wanted:
+class PredictOptions:
     """The flags of `predict`."""
 
     corrections: dict[str, str]
@@ -44,17 +45,17 @@ class Wanted:
     probabilities: bool = False
 
 
-def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
+def predict(folder: Path, inputs: list[str], options: PredictOptions) -> int:
     """Returns the exit status: 1 if a sample couldn't be read."""
     output = Output(
-        wanted.overwrite, [*(Path(given) for given in inputs if os.path.isfile(given)), *files_of_export(folder)]
+        options.overwrite, [*(Path(given) for given in inputs if os.path.isfile(given)), *files_of_export(folder)]
     )
-    if wanted.out:
-        if wanted.out.suffix.lower() not in (".csv", ".parquet"):
-            raise UserError(f"--out {wanted.out} must be a .csv or .parquet file.")
-        output.check(wanted.out)
+    if options.out:
+        if options.out.suffix.lower() not in (".csv", ".parquet"):
+            raise UserError(f"--out {options.out} must be a .csv or .parquet file.")
+        output.check(options.out)
     model = _with_its_warnings(folder)
-    model.predict_many([], wanted.corrections)
+    model.predict_many([], options.corrections)
     notice = out_of_reach(model.description["answers"])
     if notice:
         print(f"Note: {notice}", file=sys.stderr)
@@ -62,36 +63,36 @@ def predict(folder: Path, inputs: list[str], wanted: Wanted) -> int:
     errors = 0
     seen = 0
     cut = 0
-    for names, result in (answer for given in inputs for answer in _answers(model, given, wanted)):
+    for names, result in (answer for given in inputs for answer in _answers(model, given, options)):
         seen = seen + 1
         errors = errors + isinstance(result, UserError)
         cut += isinstance(result, Prediction) and result.is_cut
-        if wanted.out:
-            rows.append(_row(names, result, wanted, model))
-        elif wanted.as_json:
-            print(json.dumps(_json_row(names, result, wanted)), flush=True)
+        if options.out:
+            rows.append(_row(names, result, options, model))
+        elif options.as_json:
+            print(json.dumps(_json_row(names, result, options)), flush=True)
         else:
-            _show(names, result, wanted, model)
+            _show(names, result, options, model)
     if not seen:
         raise UserError(f"There are no images in {', '.join(inputs)}.")
     if cut:
         print(f"Note: {cut:,} of {seen:,} texts are too long for the encoder, and are cut.", file=sys.stderr)
-    if wanted.out:
-        output.write_file(wanted.out, _as_table(rows, wanted.out.suffix.lower(), inputs, model))
-        say(f"Wrote {wanted.out}: {seen:,} rows." + (f" {errors:,} have an `error` and no answer." if errors else ""))
+    if options.out:
+        output.write_file(options.out, _as_table(rows, options.out.suffix.lower(), inputs, model))
+        say(f"Wrote {options.out}: {seen:,} rows." + (f" {errors:,} have an `error` and no answer." if errors else ""))
     return int(errors > 0)
 
 
-def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
+def explain(folder: Path, inputs: list[str], options: PredictOptions) -> None:
     model = _with_its_warnings(folder)
-    cases = [case for given in inputs for case in _cases(model, given, wanted)]
-    if len(cases) != 1 or wanted.out:
+    cases = [case for given in inputs for case in _cases(model, given, options)]
+    if len(cases) != 1 or options.out:
         raise UserError(f"--explain takes one input and no --out, and this has {len(cases):,} input(s).")
     ((names, sample, corrections),) = cases
     if isinstance(sample, UserError):
         raise sample
     found = model.explain(sample, corrections)
-    if wanted.as_json:
+    if options.as_json:
         print(json.dumps(_beside(names, asdict(found))))
         return
     say(_headline(names, found.prediction))
@@ -104,7 +105,7 @@ def explain(folder: Path, inputs: list[str], wanted: Wanted) -> None:
     if not any(sides.values()):
         say("This model doesn't say which concepts speak for its answer.")
     for side, concepts in sides.items() if any(sides.values()) else ():
-        listed = concepts if wanted.all_concepts else concepts[:_IN_A_CELL]
+        listed = concepts if options.all_concepts else concepts[:_IN_A_CELL]
         say(f"{side}: {'; '.join(map(_reason, listed)) or 'no concept'}")
     for name, value in found.correction.items():
         chance = found.then.probabilities.get(str(found.prediction.label))
@@ -120,17 +121,19 @@ def _with_its_warnings(folder: Path) -> Predictor:
     return model
 
 
-def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, Sample | UserError, dict[str, str]]]:
+def _cases(
+    model: Predictor, given: str, options: PredictOptions
+) -> Iterator[tuple[Row, Sample | UserError, dict[str, str]]]:
     """What names each sample of one argument, the sample, and its corrections."""
     if given.lower().endswith(_TABLES):
         from cbmcore.exporting.cases import read_cases
 
-        cases = read_cases(Path(given), model, wanted.column, wanted.encoding)
-        for row, (sample, corrections) in enumerate(cases.pairs(wanted.corrections)):
+        cases = read_cases(Path(given), model, options.column, options.encoding)
+        for row, (sample, corrections) in enumerate(cases.pairs(options.corrections)):
             yield {"row": row + 1} | {name: cells[row] for name, cells in cases.carried.items()}, sample, corrections
         return
     if model.reads != "images" and (os.path.exists(given) or re.search(_FILE_NAME, given)):
-        as_text = " If it is a text, end it with a space, or put it in a .txt file." * (model.reads == "text")
+        as_text = " If it is a text, end it with a space, or put it in a .txt file." if model.reads == "text" else ""
         raise UserError(f"{given} looks like a file's name, but of no table ({', '.join(_TABLES)}).{as_text}")
     samples: list[Sample] = [given]
     if model.reads == "images" and os.path.isdir(given):
@@ -139,30 +142,30 @@ def _cases(model: Predictor, given: str, wanted: Wanted) -> Iterator[tuple[Row, 
         for note in search.notes():
             print(f"Note: {note}", file=sys.stderr)
     for sample in samples:
-        yield {"text" if model.reads == "text" else "image": str(sample)}, sample, wanted.corrections
+        yield {"text" if model.reads == "text" else "image": str(sample)}, sample, options.corrections
 
 
-def _answers(model: Predictor, given: str, wanted: Wanted) -> Iterator[Answer]:
-    named, cases = tee(_cases(model, given, wanted))
+def _answers(model: Predictor, given: str, options: PredictOptions) -> Iterator[Answer]:
+    named, cases = tee(_cases(model, given, options))
     results = model.predict_each((sample, said) for _, sample, said in cases if not isinstance(sample, UserError))
     return ((names, sample if isinstance(sample, UserError) else next(results)[1]) for names, sample, _ in named)
 
 
 def _beside(names: Row, answer: Row) -> Row:
-    """An input's column never loses its value to an answer of the same name."""
+    """Join an input's columns and the answer's. An input's column never loses its value to one of the same name."""
     return {f"input:{name}" if name in answer else name: value for name, value in names.items()} | answer
 
 
-def _json_row(names: Row, result: Prediction | UserError, wanted: Wanted) -> Row:
+def _json_row(names: Row, result: Prediction | UserError, options: PredictOptions) -> Row:
     if isinstance(result, UserError):
         return _beside(names, {"error": str(result)})
-    left_out = ["label", "guess", *["probabilities"] * (not wanted.probabilities)]
+    left_out = ["label", "guess"] if options.probabilities else ["label", "guess", "probabilities"]
     facts = {name: value for name, value in asdict(result).items() if name not in left_out}
     return _beside(names, {"predicted": _predicted(result)} | facts)
 
 
 def _predicted(prediction: Prediction) -> str | float | None:
-    """A column of numbers can't hold a word."""
+    """Return the cell `predicted`. An unfamiliar sample gets that word, unless the column holds numbers."""
     return _UNFAMILIAR if prediction.unfamiliar and isinstance(prediction.guess, str) else prediction.label
 
 
@@ -174,7 +177,7 @@ def _if_not_learnt(concept: ConceptReading) -> str:
     return "" if concept.is_learnt or concept.corrected else ", not learnt"
 
 
-def _row(names: Row, result: Prediction | UserError, wanted: Wanted, model: Predictor) -> Row:
+def _row(names: Row, result: Prediction | UserError, options: PredictOptions, model: Predictor) -> Row:
     answer: Row = dict.fromkeys(("predicted", "probability", "level", "because", "check_next", "error", _UNFAMILIAR))
     if model.reads == "text":
         answer["is_cut"] = None if isinstance(result, UserError) else result.is_cut
@@ -183,9 +186,9 @@ def _row(names: Row, result: Prediction | UserError, wanted: Wanted, model: Pred
     answer |= {"predicted": _predicted(result), "probability": result.probability, "level": result.level}
     answer |= {"check_next": "; ".join(result.check_next), _UNFAMILIAR: result.unfamiliar}
     answer["because"] = "" if result.unfamiliar else "; ".join(map(_reason, result.by_influence()[:_IN_A_CELL]))
-    if wanted.probabilities:
+    if options.probabilities:
         answer |= {f"probability:{name}": chance for name, chance in result.probabilities.items()}
-    for concept in result.concepts if wanted.all_concepts else ():
+    for concept in result.concepts if options.all_concepts else ():
         facts = {"value": concept.value, "confidence": concept.confidence, "contribution": concept.contribution}
         answer |= {f"{fact}:{concept.name}": value for fact, value in facts.items()}
     return _beside(names, answer)
@@ -204,7 +207,7 @@ def _as_table(rows: list[Row], suffix: str, inputs: list[str], model: Predictor)
     if classes and are_numbers(classes):
         frame["predicted"] = frame["predicted"].where(frame["predicted"] != _UNFAMILIAR)
     sources = [Path(given) for given in inputs if given.lower().endswith(".parquet")]
-    return as_parquet(frame, sources, as_text=["predicted"] * (not are_numbers(classes)))
+    return as_parquet(frame, sources, as_text=[] if are_numbers(classes) else ["predicted"])
 
 
 def _name(names: Row) -> str:
@@ -219,7 +222,7 @@ def _headline(names: Row, prediction: Prediction) -> str:
     return f"{_name(names)}: {shown(prediction.label)}{chance}, from {prediction.level} concepts{cut}"
 
 
-def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, model: Predictor) -> None:
+def _show(names: Row, prediction: Prediction | UserError, options: PredictOptions, model: Predictor) -> None:
     if isinstance(prediction, UserError):
         say(f"Skipped {_name(names)}: {prediction}" if "row" in names else f"Skipped {prediction}")
         return
@@ -228,12 +231,12 @@ def _show(names: Row, prediction: Prediction | UserError, wanted: Wanted, model:
         return
     if prediction.threshold:
         say(str(prediction.threshold))
-    if wanted.probabilities:
+    if options.probabilities:
         ranked = sorted(prediction.probabilities.items(), key=lambda item: -item[1])
         show_table(["class", "probability"], [(name, f"{chance:.1%}") for name, chance in ranked])
     concepts = prediction.by_influence()
     listed = [
-        concept for place, concept in enumerate(concepts) if wanted.all_concepts or place < _SHOWN or concept.corrected
+        concept for place, concept in enumerate(concepts) if options.all_concepts or place < _SHOWN or concept.corrected
     ]
     rows = []
     for concept in listed:

@@ -15,7 +15,8 @@ from cbmcore.config.ranges import Choice
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.images.inputs import ImageArray, ImageFiles
 from cbmcore.exporting.exporter import cut_to_budget
-from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.preparation import Sample
 from cbmcore.models.encoders.pipeline import trained_parameters
 from cbmcore.store.lease import Lease
 from cbmcore.store.schema import weights_file

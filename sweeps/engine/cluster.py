@@ -46,8 +46,9 @@ def existing_address(given: str | None) -> str | None:
             raise UserError(f"No Ray head answers at {address}. Give the HOST:PORT that `ray start --head` printed.")
         return address
     marker = Path(_temp_folder()) / "ray" / "ray_current_cluster"
-    if os.access(marker, os.R_OK) and _answers(found := marker.read_text().strip()):
-        return found
+    marked = marker.read_text().strip() if os.access(marker, os.R_OK) else ""
+    if marked and _answers(marked):
+        return marked
     if address:
         raise UserError("No Ray cluster is running on this machine. Start one, or leave --address out.")
     return None

@@ -20,7 +20,8 @@ def use_our_analysis() -> None:
     if getattr(sys.modules.get("analysis"), "__file__", None) == str(file):
         return
     spec = spec_from_file_location("analysis", file)
-    assert spec and spec.loader
+    assert spec
+    assert spec.loader
     sys.modules["analysis"] = module_from_spec(spec)
     spec.loader.exec_module(sys.modules["analysis"])
 

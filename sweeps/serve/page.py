@@ -14,7 +14,8 @@ import gradio as gr
 from cbmcore.config.errors import UserError, some
 from cbmcore.data.words import NUMBER
 from cbmcore.exporting.cases import read_cases
-from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.preparation import Sample
 from sweeps.serve.pile import Pile
 from sweeps.serve.visit import Visit
 

@@ -15,7 +15,9 @@ from cbmcore.data.images.inputs import Region
 from cbmcore.data.tables.description import CONCEPT, FEATURE
 from cbmcore.data.words import fold
 from cbmcore.exporting.cases import Cases, read_cases
-from cbmcore.exporting.predictor import Encoded, Predictor, Sample
+from cbmcore.exporting.inference import Encoded
+from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.preparation import Sample
 from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.progress import progress
 from cbmcore.store.output import Output

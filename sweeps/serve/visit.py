@@ -16,7 +16,8 @@ from cbmcore.config.errors import UserError, unknown
 from cbmcore.data.images.inputs import Region, open_image
 from cbmcore.data.words import NUMBER
 from cbmcore.exporting.prediction import shown
-from cbmcore.exporting.predictor import Predictor, Sample
+from cbmcore.exporting.predictor import Predictor
+from cbmcore.exporting.preparation import Sample
 from cbmcore.exporting.trust_record import out_of_reach
 from sweeps.serve.answers import CANT_TELL, Said
 from sweeps.serve.pile import Case, Pile

@@ -30,9 +30,8 @@ def sh(command):
 
 @pytest.fixture
 def network():
-    assert os.geteuid() == 0 and all(map(shutil.which, ("sshd", "ssh", "rsync", "ip"))), (
-        "needs root, sshd, rsync and iproute2"
-    )
+    assert os.geteuid() == 0, "needs root"
+    assert all(map(shutil.which, ("sshd", "ssh", "rsync", "ip"))), "needs sshd, rsync and iproute2"
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         spaces = {name: f"cbm{os.getpid()}-{name}" for name in ("launcher", *HOSTS)}
@@ -118,7 +117,8 @@ def test_ray_up_a_sweep_and_ray_down(network):
     status, output = ray(
         "exec", f"python tanh_cbm.py --preset smoke --seeds 3 --set data.samples=480 --out {folder}/shared"
     )
-    assert status == 0 and "on 2 node(s)" in output
+    assert status == 0
+    assert "on 2 node(s)" in output
     assert pd.read_parquet(folder / "shared/runs").status.tolist() == ["done"] * 12
     assert any((folder / "worker/.cache/cbmsweep/pixels").glob("*.npy"))
 

@@ -116,7 +116,7 @@ def best_device(chosen):
     users = [m for name, m in sys.modules.items() if name.startswith("cbmcore") and vars(m).get("best_device") is real]
     with ExitStack() as stack:
         for module in users:
-            stack.enter_context(mock.patch.object(module, "best_device", lambda: chosen))
+            stack.enter_context(mock.patch.object(module, "best_device", return_value=chosen))
         yield
 
 
@@ -126,8 +126,8 @@ def pretend_gpu():
     autocast = torch.autocast
     with (
         best_device(GPU),
-        mock.patch("torch.cuda.is_bf16_supported", lambda including_emulation=True: True),
-        mock.patch("torch.cuda.get_rng_state", lambda device: torch.get_rng_state()),
+        mock.patch("torch.cuda.is_bf16_supported", return_value=True),
+        mock.patch("torch.cuda.get_rng_state", side_effect=lambda device: torch.get_rng_state()),
         mock.patch("torch.cuda.set_rng_state", lambda state, device: torch.set_rng_state(state)),
         mock.patch("torch.autocast", lambda kind, *args, **kwargs: autocast("cpu", *args, **kwargs)),
         PretendGpu() as mode,

@@ -169,7 +169,8 @@ def test_a_training_step_never_waits_for_the_gpu(case, vectors, folder):
         few, many = (
             syncs_per_epoch(vector_run(case, vectors, folder, **{"train.batch_size": size}), syncs) for size in (64, 16)
         )
-    assert few[-1] and (few[1], few[-1]) == (many[1], many[-1])
+    assert few[-1]
+    assert (few[1], few[-1]) == (many[1], many[-1])
 
 
 @pytest.mark.parametrize("case", ["cbm", "minimal_matryoshka", "evidence"])
@@ -254,7 +255,9 @@ def test_loss_scaling_keeps_gradients_that_fp16_would_lose(photos, monkeypatch):
             return (weight != before).float().mean().item(), trainer.state()
 
     (scaled, state), (unscaled, _) = share_moved(), share_moved(enabled=False)
-    assert scaled > 0.9 and unscaled < 0.1 and state["scaler.scale"] > 1
+    assert scaled > 0.9
+    assert unscaled < 0.1
+    assert state["scaler.scale"] > 1
 
 
 def test_a_card_without_bf16_gets_fp16(monkeypatch):

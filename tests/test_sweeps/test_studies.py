@@ -97,5 +97,6 @@ def test_each_baselines_search_starts_from_its_authors_settings():
         assert (train.epochs, train.lr, train.weight_decay, config.model.concept_weight) == expected[point.arm.name]
         assert train.schedule != "step" or train.step_epochs < train.epochs
         assert all(span.low <= dotted[key] <= span.high for key, span in point.space.items())
-        assert config.data.votes == "koh" and config.backbone.aux_weight == 0.4 * point.arm.name.startswith("cbm")
+        assert config.data.votes == "koh"
+        assert config.backbone.aux_weight == 0.4 * point.arm.name.startswith("cbm")
         assert train.mode == "joint" or (train.head_epochs >= 500 and train.head_lr == 1e-3)

@@ -51,7 +51,7 @@ class Cifar10(DataSource):
 
 
 def _torchvision(path: Path | None) -> tuple[Array, Array, Array]:
-    """The Python version. torchvision unpickles it only after checking the official checksums."""
+    """Read the dataset's Python version. torchvision unpickles it only after checking the official checksums."""
     from torchvision.datasets import CIFAR10
 
     local = path is not None and (path / CIFAR10.base_folder).is_dir()
@@ -67,7 +67,7 @@ def _torchvision(path: Path | None) -> tuple[Array, Array, Array]:
 
 
 def _binary(folder: Path) -> tuple[Array, Array, Array]:
-    """The binary version: a label byte, then the red, green and blue planes."""
+    """Read the dataset's binary version: a label byte, then the red, green and blue planes."""
     batches = []
     for name in [*(f"data_batch_{i}.bin" for i in range(1, 6)), "test_batch.bin"]:
         raw = np.fromfile(locate(folder, name, source="the binary version of CIFAR-10"), np.uint8)

@@ -61,7 +61,7 @@ class Mpi3D(DataSource):
 
 @contextmanager
 def _images(file: Path, count: int) -> Iterator[tuple[IO[bytes], int]]:
-    """The stream of pixels and its CRC. `numpy.load` would inflate all 12.7 GB at once."""
+    """Open the stream of pixels, and give its CRC. `numpy.load` would inflate all 12.7 GB at once."""
     try:
         with zipfile.ZipFile(file) as archive, archive.open("images.npy") as stream:
             np.lib.format.read_magic(stream)

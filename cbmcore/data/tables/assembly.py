@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from cbmcore.config.errors import UserError, some, unknown
 from cbmcore.data.dataset import SPLITS, TRAIN
-from cbmcore.data.tables.column import Column, text_cells
+from cbmcore.data.tables.column import Column, Findings, text_cells
 from cbmcore.data.tables.description import ONE_CLASS_A_SAMPLE, Description, File, Join
-from cbmcore.data.tables.findings import Findings
 from cbmcore.data.tables.folders import images_by_class
 from cbmcore.data.tables.formats import containers
 from cbmcore.data.tables.formats.parsers import read_table
@@ -61,33 +60,32 @@ class Samples:
             self.take(np.flatnonzero(mask))
 
     def find(self, name: str) -> str | None:
-        """A column's name as the table spells it."""
-        return (
-            name
-            if name in self.table.columns
-            else {fold(header): header for header in self.table.columns}.get(fold(name))
-        )
+        """Return a column's name as the table spells it, or None if it has no such column."""
+        if name in self.table.columns:
+            return name
+        return {fold(header): header for header in self.table.columns}.get(fold(name))
 
     def name(self, name: str, key: str) -> str:
-        """The same, for a column that a key of the description requires."""
+        """Return a column's name as the table spells it. The description's `key` requires that column."""
         found = self.find(name)
         if found is None:
             raise unknown(f"column in {key}:", name, self.table.columns)
         return found
 
     def filled_in(self, pattern: str, key: str, is_strict: bool = True) -> pa.ChunkedArray:
-        """[N] the pattern with each row's cells in the place of its `{COLUMN}`s."""
+        """Return [N] the pattern with each row's cells in the place of its `{COLUMN}`s."""
         pieces = re.split(_FIELD, pattern)
         for i in range(1, len(pieces), 2):
             name = self.name(pieces[i], key)
             pieces[i] = text_cells(self.table, name)
-            if is_strict and (row := pc.index(pieces[i], "").as_py()) >= 0:
+            row = pc.index(pieces[i], "").as_py() if is_strict else -1
+            if row >= 0:
                 raise UserError(f"{self.table.places[name][row]}, column '{name}' is empty, and `{key}` needs it.")
         return pc.binary_join_element_wise(*pieces, "")
 
 
 def assemble(description: Description, root: Path, findings: Findings, landmarks: Sequence[str] = ()) -> Samples:
-    """`landmarks` are further names by which the main table's header may be known."""
+    """Read a description's files into one table. `landmarks` are further names by which its header may be known."""
     _require_files(description, root)
     samples = _stacked(description, root, landmarks)
     if description.split and description.split.rows:
@@ -111,7 +109,9 @@ def assemble(description: Description, root: Path, findings: Findings, landmarks
         classes = Column.of(samples.table, samples.name(description.target.column or "", "target"))
         rows, paths, split = images_by_class(root, description.image_folders, classes, samples.listed_classes, findings)
         samples.take(rows)
-        samples.images, samples.split = paths, samples.split if split is None else split
+        samples.images = paths
+        if split is not None:
+            samples.split = split
     findings.notes += samples.table.notes
     return samples
 
@@ -224,7 +224,7 @@ def _filter(samples: Samples, name: str, wanted: tuple[str, ...], findings: Find
 
 
 def _as_keys(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A spreadsheet may have written the id 7 as 7.0."""
+    """Normalise the keys of a join, since a spreadsheet may have written the id 7 as 7.0."""
     return pc.replace_substring_regex(cells, r"^(\d+)\.0$", r"\1")
 
 
@@ -275,7 +275,10 @@ def _join(samples: Samples, join: Join, table: TextTable, findings: Findings) ->
 
 
 def second_labelling(samples: Samples, description: Description, root: Path) -> tuple[Samples, Array, Array]:
-    """Read its rows that match a sample. Number the keys, and return the number of each such row and of each sample."""
+    """Read the rows of a second labelling that match a sample.
+
+    It also returns the number of each such row's key, and that of each sample's.
+    """
     second = description.second_labelling
     assert second is not None
     other = Samples(read_table(root / second.table, layout_of(description, second, columns_in(second.key))))

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
 
@@ -59,7 +59,7 @@ class Column:
         return cls(name, encoded.dictionary, encoded.indices.to_numpy(), table.places[name], decimal)
 
     def respelt(self, texts: list[str]) -> Self:
-        """With a new text for each spelling."""
+        """Return the column with a new text for each spelling."""
         encoded = pc.dictionary_encode(pa.array(texts, pa.string()))
         return replace(self, spellings=encoded.dictionary, codes=encoded.indices.to_numpy()[self.codes])
 
@@ -69,11 +69,11 @@ class Column:
 
     @cached_property
     def counts(self) -> Array:
-        """[V]"""
+        """How many cells have each spelling [V]."""
         return np.bincount(self.codes, minlength=len(self.spellings))
 
     def error(self, where: Array, problem: str) -> UserError:
-        """An error at the first cell whose spelling is in the mask [V]."""
+        """Return an error that points to the first cell whose spelling is in the mask [V]."""
         row = int(where[self.codes].argmax())
         count = self.counts[where].sum()
         cell = f"{self.places[row]}, column '{self.name}': '{self.spellings[self.codes[row]].as_py()[:60]}'"
@@ -81,7 +81,7 @@ class Column:
 
     @cached_property
     def missing(self) -> Array:
-        """[V]"""
+        """Which spellings mean unknown [V]."""
         if len(self.spellings) > 4 * MAX_CLASSES:
             words = pa.array(["", *(word.lower() for word in self.unknown)])
             return pc.is_in(pc.utf8_lower(self.spellings), words).to_numpy(zero_copy_only=False)
@@ -93,7 +93,7 @@ class Column:
         return is_missing
 
     def key(self, text: str) -> str:
-        """Spellings with one key are one value."""
+        """Return a spelling's key. Spellings with one key are one value."""
         return text if self.exact else canonical(text)
 
     @cached_property
@@ -133,32 +133,34 @@ class Column:
     def words(self) -> tuple[list[str], Array]:
         """The sorted keys of the known values, and each spelling's position among them (-1: unknown)."""
         if len(self.spellings) > 4 * MAX_CLASSES:
-            raise UserError(f"Column '{self.name}' has {len(self.spellings):,} distinct values. {self._leave_out}")
+            raise UserError(
+                f"Column '{self.name}' has {len(self.spellings):,} distinct values. {self._advice_to_leave_out}"
+            )
         known = {key for key, missing in zip(self.keys, self.missing, strict=True) if not missing}
         words = sorted(known, key=lambda word: (float(word) if re.match(NUMBER, word) else np.inf, word))
         position = {word: i for i, word in enumerate(words)}
         return words, np.array([position.get(key, -1) for key in self.keys])
 
     @property
-    def _leave_out(self) -> str:
+    def _advice_to_leave_out(self) -> str:
         return (
             f"If it is an id or free text, leave it out: --set 'data.ignore={self.name}'. If it names each row's "
             f"subject: --set 'data.group={self.name}'."
         )
 
     @property
-    def _retype(self) -> str:
+    def _advice_to_retype(self) -> str:
         return (
             f"Correct or empty the cell, list it under the column's `unknown` in a description, or give the column's "
             f"type: --set 'data.categorical={self.name}'."
         )
 
     def kind(self, target: bool = False) -> str:
-        """Binary, categorical or continuous, judging by the values."""
+        """Judge by the values whether the column is binary, categorical or continuous."""
         if self.missing.all():
             raise UserError(f"Column '{self.name}' is empty. Leave it out: --set 'data.ignore={self.name}'.")
-        if len(self.spellings) <= FEW and not target and (kind := self._kind_of_few()):
-            return kind
+        if len(self.spellings) <= FEW and not target and self._is_binary():
+            return "binary"
         text = np.isnan(self.numbers) & ~self.missing
         if not text.any():
             whole = (self.numbers[~self.missing] % 1 == 0).all()
@@ -170,24 +172,27 @@ class Column:
             target and len(self.spellings) <= known / 10 and self.counts[text & ~looks_numeric].sum() > known / 10
         )
         if self.counts[looks_numeric].sum() >= known / 2 and not has_codes:
-            raise self.error(text, f"is not a plain number, in a column of numbers. {self._retype}")
+            raise self.error(text, f"is not a plain number, in a column of numbers. {self._advice_to_retype}")
         return "categorical"
 
-    def _kind_of_few(self) -> str | None:
+    def _is_binary(self) -> bool:
+        """Return whether every value means yes or no. Refuse a column in which only most of them do."""
         words, positions = self.words
         truths = [truth_value(word) for word in words]
         if "0" in words and "-1" in words:
             if set(words) <= {"-1", "0", "1"}:
-                raise self.error(positions == words.index("-1"), f"beside 0 may mean no or unknown. {self._retype}")
+                raise self.error(
+                    positions == words.index("-1"), f"beside 0 may mean no or unknown. {self._advice_to_retype}"
+                )
         elif None not in truths:
-            return "binary"
+            return True
         is_letters = all(len(word) == 1 and word.isalpha() for word in words)
         if set(words) & set(TRUE) and set(words) & set(FALSE) and None in truths and not is_letters:
-            raise self.error(positions == truths.index(None), f"is neither yes nor no. {self._retype}")
-        return None
+            raise self.error(positions == truths.index(None), f"is neither yes nor no. {self._advice_to_retype}")
+        return False
 
     def read(self, name: str, kind: str, most: int = MAX_CATEGORIES) -> tuple[Variable, Array]:
-        """The variable and its values [N], with NaN for unknown."""
+        """Return the column as a variable, with its values [N]. An unknown value is NaN."""
         if kind == "continuous":
             bad = ~(np.abs(self.numbers) < 1e38) & ~self.missing
             if bad.any():
@@ -201,12 +206,25 @@ class Column:
             return Variable(name), np.array([*truths, np.nan], np.float32)[positions][self.codes]
         if len(words) > most:
             limit = f"Column '{self.name}' has {len(words):,} categories; the limit is {most:,}."
-            raise UserError(f"{limit} {self._leave_out}")
+            raise UserError(f"{limit} {self._advice_to_leave_out}")
         values = np.where(positions < 0, np.nan, positions)[self.codes]
         return Variable(name, "categorical", self._commonest_spellings()), values
 
     def _commonest_spellings(self) -> tuple[str, ...]:
-        """A whole number goes by its key, since one program writes 1 where another writes 1.0."""
+        """Name each value by its commonest spelling.
+
+        A whole number goes by its key, since one program writes 1 where another writes 1.0.
+        """
         words, positions = self.words
         names = {positions[i]: self.texts[i] for i in np.argsort(self.counts, kind="stable")}
         return tuple(word if re.match(NUMBER, word) else names[i] for i, word in enumerate(words))
+
+
+@dataclass
+class Findings:
+    """The notes and warnings that are gathered while a table is read."""
+
+    notes: list[str] = field(default_factory=list)
+    """What was done, as the user asked or the manual says."""
+    warnings: list[str] = field(default_factory=list)
+    """What may be right, and only the user can know."""

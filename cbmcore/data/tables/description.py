@@ -50,7 +50,7 @@ def _as_list(given: Any) -> Any:
 
 
 def _by_name(given: Any) -> Any:
-    """From a list of names, among which may be mappings, to one mapping."""
+    """Turn a list of names, among which may be mappings, into one mapping."""
     if isinstance(given, dict):
         return given
     items = [{item: ""} if isinstance(item, str) else item for item in _as_list(given)]
@@ -62,7 +62,7 @@ def _by_name(given: Any) -> Any:
 
 
 def _as_pattern(given: Any) -> Any:
-    """A column's name stands for `{name}`, which YAML takes for a mapping unless it is quoted."""
+    """Turn a column's name into the pattern `{name}`, which YAML takes for a mapping unless it is quoted."""
     if isinstance(given, dict) and list(given.values()) == [""]:
         (given,) = given
     return f"{{{given}}}" if isinstance(given, str) and "{" not in given else given
@@ -90,7 +90,7 @@ class _Keys(BaseModel):
         return given
 
 
-class Cells(_Keys):
+class ColumnRules(_Keys):
     """How to read one column."""
 
     column: str | None = None
@@ -114,7 +114,7 @@ class Cells(_Keys):
 
     @property
     def has_settings(self) -> bool:
-        return self != Cells(column=self.column)
+        return self != ColumnRules(column=self.column)
 
     @model_validator(mode="before")
     @classmethod
@@ -236,23 +236,23 @@ class Description(File):
     table: Annotated[
         dict[Split, str], BeforeValidator(lambda given: {"train": given} if isinstance(given, str) else given)
     ]
-    target: Cells
+    target: ColumnRules
     decimal: Annotated[str, _among("decimal mark", ("auto", "point", "comma"))] = "auto"
     join: Annotated[tuple[Join, ...], BeforeValidator(_as_list)] = ()
     where: dict[str, Names] = {}
     split: Splits | None = None
     image: Pattern | None = None
     text: str | None = None
-    features: Annotated[dict[str, Cells], BeforeValidator(_by_name)] = {}
+    features: Annotated[dict[str, ColumnRules], BeforeValidator(_by_name)] = {}
     image_folders: str | None = None
     box: Box | None = None
     group: Group | None = None
     time: Time | None = None
     conflicts: Conflicts = "refuse"
     giveaways: Literal["refuse", "keep"] = "refuse"
-    concepts: Annotated[dict[str, Cells], BeforeValidator(_by_name)] | None = None
+    concepts: Annotated[dict[str, ColumnRules], BeforeValidator(_by_name)] | None = None
     """None stands for every column without another role, each of which must plainly be a concept."""
-    nuisances: Annotated[dict[str, Cells], BeforeValidator(_by_name)] = {}
+    nuisances: Annotated[dict[str, ColumnRules], BeforeValidator(_by_name)] = {}
     unrelated: Names = ()
     ignore: Names = ()
     rater: Rater | None = None
@@ -329,7 +329,7 @@ def read_description(path: Path) -> Description:
         return Description.model_validate(yaml.load(read_text(path), _TextLoader))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = "Use plain spaces, not tabs or non-breaking ones, and quote any value that holds {, *, : or #."
+        fix = "ColumnUse plain spaces, not tabs or non-breaking ones, and quote any value that holds {, *, : or #."
         raise UserError(f"{path}{line}: {error.problem}. {fix}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} isn't YAML: {error}") from None

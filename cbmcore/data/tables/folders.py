@@ -7,9 +7,8 @@ import numpy as np
 from cbmcore.config.errors import UserError, some
 from cbmcore.data.dataset import SPLITS
 from cbmcore.data.images.decoding import ImageSearch, is_hidden
-from cbmcore.data.tables.column import Column
+from cbmcore.data.tables.column import Column, Findings
 from cbmcore.data.tables.description import SPLIT_WORDS
-from cbmcore.data.tables.findings import Findings
 from cbmcore.data.words import fold
 from cbmcore.runtime.arrays import Array
 
@@ -25,7 +24,7 @@ def _split_of(folder: Path) -> str | None:
 def images_by_class(
     root: Path, top: str, classes: Column, listed: list[str], findings: Findings
 ) -> tuple[Array, Array, Array | None]:
-    """For each image in the class folders: its class's row, its path below `root`, and any split of its folder.
+    """List the images in class folders: each one's row in the table, its path below `root`, and any split.
 
     `listed` has every class of the table, with those that a filter has left out.
     """
@@ -65,7 +64,7 @@ def images_by_class(
 
 
 def beside_their_tables(paths: Array, split: Array | None, tables: dict[str, str], root: Path) -> Array:
-    """Paths start from the description's folder. Where none of a table's does, they start from that table's."""
+    """Prefix each table's paths with that table's folder, if none leads to a file from the description's."""
     paths = paths.copy()
     for name, table in tables.items():
         rows = (
@@ -79,7 +78,7 @@ def beside_their_tables(paths: Array, split: Array | None, tables: dict[str, str
 
 
 def split_tables(folder: Path) -> dict[str, str]:
-    """By split, the one table in each of a folder's `train`, `valid` and `test`. Empty if it isn't laid out so."""
+    """Find the one table in each of a folder's `train`, `valid` and `test`. It is empty for another layout."""
     tables = {}
     for inner in _folders_in(folder):
         found = [file for file in inner.iterdir() if file.suffix.lower() in (".csv", ".jsonl", ".parquet")]

@@ -12,9 +12,8 @@ from cbmcore.config.errors import UserError, some
 from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.data.inputs import Vectors
 from cbmcore.data.tables.assembly import Samples, columns_in
-from cbmcore.data.tables.column import Column
-from cbmcore.data.tables.description import FEATURE, Box, Cells, Description
-from cbmcore.data.tables.findings import Findings
+from cbmcore.data.tables.column import Column, Findings
+from cbmcore.data.tables.description import FEATURE, Box, ColumnRules, Description
 from cbmcore.data.tables.folders import beside_their_tables
 from cbmcore.data.tables.formats.text_table import is_text
 from cbmcore.data.tables.structured import embedded_images, fields_in, structures, vectors_in
@@ -37,7 +36,7 @@ class InputReader:
     """If not, a bad cell gives inf or an empty text, and so costs only its own row."""
 
     def __post_init__(self) -> None:
-        self.features: dict[str, Cells] = {}
+        self.features: dict[str, ColumnRules] = {}
         """How each column of features was read, with the categories of one that holds words."""
 
     def read(self) -> ImageFiles | Texts | Vectors:
@@ -109,16 +108,19 @@ class InputReader:
         return Vectors(values, names, self.description.decimal)
 
     def _as_trained(self, found: dict[str, Array], names: Sequence[str]) -> dict[str, Array]:
-        """A feature such as `colour=red` may also have a column of its own, as the correction page writes it."""
+        """Put the features in a trained model's order.
+
+        One such as `colour=red` may also have a column of its own, as the correction page writes it.
+        """
         for name in names:
             if fold(name) not in found and self.header_of(name):
-                found[fold(name)] = self._features(name, Cells())[name]
+                found[fold(name)] = self._features(name, ColumnRules())[name]
         missing = [name for name in names if fold(name) not in found]
         if missing:
             raise UserError(f"The table lacks {len(missing)} of the model's features: {some(missing)}.")
         return {name: found[fold(name)] for name in names}
 
-    def _features(self, name: str, cells: Cells) -> dict[str, Array]:
+    def _features(self, name: str, cells: ColumnRules) -> dict[str, Array]:
         """Read one column: as one feature [N], one for each place of a vector, or one for each word."""
         header = self.header_of(name) or name
         self.features[name] = cells
@@ -141,7 +143,7 @@ class InputReader:
             features[field] = self._checked(numbers, numbers.numbers, is_bad, "is not a number. Correct the cell.")
         return features
 
-    def _words(self, name: str, column: Column, cells: Cells) -> dict[str, Array]:
+    def _words(self, name: str, column: Column, cells: ColumnRules) -> dict[str, Array]:
         """Give one feature `COLUMN=WORD` for each category. They are all NaN where a cell is empty."""
         words = cells.categories or column.read(name, "categorical")[0].values
         self.features[name] = cells.model_copy(update={"categories": words})
@@ -152,7 +154,7 @@ class InputReader:
         return {f"{name}={word}": self._checked(column, values[:, i], is_bad, problem) for i, word in enumerate(words)}
 
     def _checked(self, column: Column, values: Array, is_bad: Array, problem: str) -> Array:
-        """From a value for each spelling to one for each row."""
+        """Spread a value for each spelling to one for each row. A bad one is refused, or becomes inf."""
         if self.is_strict and is_bad.any():
             raise column.error(is_bad, problem)
         return np.where(is_bad, np.inf, values).astype(np.float32)[column.codes]

@@ -11,9 +11,8 @@ from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.ratings import Ratings, vote
 from cbmcore.data.recoding import recoded
 from cbmcore.data.tables.assembly import Samples, second_labelling
-from cbmcore.data.tables.column import Column
+from cbmcore.data.tables.column import Column, Findings
 from cbmcore.data.tables.description import Description
-from cbmcore.data.tables.findings import Findings
 from cbmcore.data.tables.formats.text_table import Places
 from cbmcore.data.tables.roles import Roles
 from cbmcore.data.tables.variables import read_target, read_variables

@@ -15,14 +15,13 @@ from cbmcore.data.inputs import Inputs, Vectors
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.tables.answer_rates import read_answer_rates
 from cbmcore.data.tables.assembly import Samples, assemble, layout_of
-from cbmcore.data.tables.column import Column
+from cbmcore.data.tables.column import Column, Findings
 from cbmcore.data.tables.description import SPLIT_WORDS, Description
-from cbmcore.data.tables.findings import Findings
 from cbmcore.data.tables.formats.parsers import read_table
 from cbmcore.data.tables.formats.text_table import is_text
 from cbmcore.data.tables.inputs import InputReader
 from cbmcore.data.tables.raters import from_rows_of_raters, read_second_labelling, with_second_labelling
-from cbmcore.data.tables.roles import Overrides, Roles, Use
+from cbmcore.data.tables.roles import ColumnUse, Overrides, Roles
 from cbmcore.data.tables.times import time_ranks
 from cbmcore.data.tables.trained import Trained, reading_of
 from cbmcore.data.tables.unassigned import Role, described, is_named_like_a_subject, likely_role, repeated_rows
@@ -129,7 +128,7 @@ class _Reader:
                 "are filled with the training mean. The model is also told which cells were empty."
             )
         split = self._split()
-        (groups, subject_names) = self._subjects()
+        groups, subject_names = self._subjects()
         return Dataset(
             inputs,
             *concepts,
@@ -159,14 +158,15 @@ class _Reader:
                 "feature:NAME."
             )
 
-    def _variables(self, uses: list[Use], target: Variable, labels: Array) -> tuple[tuple[Variable, ...], Array]:
-        """The columns as variables, and their values. Mistakes are kept, so that one message names them all."""
+    def _variables(self, uses: list[ColumnUse], target: Variable, labels: Array) -> tuple[tuple[Variable, ...], Array]:
+        """Read columns as variables with their values. Mistakes are kept, so that one message names them all."""
         variables = []
         columns = []
         for use in uses:
             try:
                 column = self._column(use.column)
-                if not use.is_declared and (role := likely_role(column, target.values)):
+                role = None if use.is_declared else likely_role(column, target.values)
+                if role:
                     self._without_role.append(described(column, role))
                     continue
                 for variable, values in read_variables(use.name, column, use.cells, self._findings):
@@ -195,7 +195,7 @@ class _Reader:
             raise UserError(some(self._mistakes, 50, "\n").strip())
 
     def _subjects_without_a_group(self) -> list[str]:
-        """A column that is named like a subject must have been thought about, even if nothing else reads it."""
+        """Describe each unread column that is named like a subject and repeats its values."""
         if self._description.group or self._description.image_folders or self._trained:
             return []
         lines = []
@@ -219,7 +219,7 @@ class _Reader:
         return reading_of(self._description.model_copy(update=read))
 
     def _subgroup(self, name: str) -> tuple[Variable, Array]:
-        """Many numbers, such as ages, are continuous. Anything else is a set of categories."""
+        """Read a subgroup's column. Many numbers, such as ages, are continuous, and anything else is categorical."""
         column = self._column(name)
         is_amount = len(column.spellings) > _MOST_CODES and column.holds_numbers
         return column.read(name, "continuous" if is_amount else "categorical")

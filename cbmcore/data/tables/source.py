@@ -10,7 +10,7 @@ from cbmcore.data.checks.copies import Conflicts, with_conflicts_settled
 from cbmcore.data.checks.leaks import refuse_giveaways
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource, Names, register_dataset
-from cbmcore.data.tables.description import KINDS, SUFFIXES, Cells, Description, Group, Splits, read_description
+from cbmcore.data.tables.description import KINDS, SUFFIXES, ColumnRules, Description, Group, Splits, read_description
 from cbmcore.data.words import listed
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ class Table(DataSource):
         return f"This drafts a description with those roles, for you to check: cbmsweep describe {shlex.join(flags)}"
 
     def _description(self, path: Path | None) -> tuple[Description, Path]:
-        """With the folder that its paths start from. A key that is given takes the place of what it says."""
+        """Return the description, and the folder that its paths start from. A `data.*` key overrides it."""
         from cbmcore.data.tables.folders import split_tables
 
         tables = {} if path is None else split_tables(path) if path.is_dir() else {"train": path.name}
@@ -102,11 +102,11 @@ class Table(DataSource):
         if path.suffix.lower() in SUFFIXES:
             description = read_description(path)
         else:
-            description = Description(table=tables, target=Cells(column=self.target))
+            description = Description(table=tables, target=ColumnRules(column=self.target))
         given = self.model_dump(exclude_defaults=True)
         changes: dict[str, Any] = {k: given[k] for k in ("decimal", "encoding", "conflicts", "giveaways") if k in given}
         if "target" in given and self.target != description.target.column:
-            changes |= {"target": Cells(column=self.target), "class_columns": ()}
+            changes |= {"target": ColumnRules(column=self.target), "class_columns": ()}
         if "image" in given or self.text:
             changes |= {"image": None, "text": None, "features": {}, "image_folders": None}
             changes |= {"text": self.text} if self.text else {"image": f"{{{self.image}}}" if self.image else None}

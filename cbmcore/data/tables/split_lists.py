@@ -7,14 +7,14 @@ import numpy as np
 
 from cbmcore.config.errors import UserError, some
 from cbmcore.data.files import read_text
-from cbmcore.data.tables.findings import Findings
+from cbmcore.data.tables.column import Findings
 from cbmcore.data.words import NUMBER, canonical
 from cbmcore.runtime.arrays import Array
 from cbmcore.store.privacy import private
 
 
 def row_numbers(path: Path, findings: Findings) -> Array:
-    """One a line, below any header. Words may follow it in other columns."""
+    """Read a file of row numbers, one a line below any header. Words may follow in other columns."""
     numbers: list[int] = []
     above = []
     with_words = []
@@ -45,7 +45,7 @@ def row_numbers(path: Path, findings: Findings) -> Array:
 
 
 def _row_number(line: str) -> int | None:
-    """From `7`, `7,0`, `7,checked`, or `7.0e+00` as NumPy writes it. Beside a second number, it could be either."""
+    """Parse `7`, `7,0`, `7,checked` or NumPy's `7.0e+00`. A line with a second number is ambiguous, and gives None."""
     cells = re.split(r"[,;|]", canonical(line.replace("\t", ";")))
     first, *others = (cell.strip(' "') for cell in cells)
     if not re.match(NUMBER, first) or any(re.match(NUMBER, cell) for cell in others):

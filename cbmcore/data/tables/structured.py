@@ -26,7 +26,7 @@ _SCALARS = str | int | float | None
 
 
 def _parsed(text: str) -> Any:
-    """JSON, or what Python or NumPy prints. None if it is neither."""
+    """Parse JSON, or what Python or NumPy prints. Return None if it is neither."""
     if not re.match(_BRACKETED, text):
         return None
     with suppress(ValueError, RecursionError):
@@ -110,7 +110,7 @@ def vectors_in(table: TextTable, name: str) -> Array | None:
 
 
 def embedded_images(table: TextTable, name: str) -> ImageFiles:
-    """A Parquet column of image files' bytes, as Hugging Face writes it. They are unpacked into the cache once."""
+    """Unpack a Parquet column of image files' bytes, as Hugging Face writes it, into the cache once."""
     cells = table.columns[name]
     if pa.types.is_struct(cells.type) and cells.type.get_field_index("bytes") >= 0:
         cells = pc.struct_field(cells, "bytes")

@@ -8,7 +8,7 @@ from typing import Any
 from cbmcore.config.errors import UserError
 from cbmcore.data.dataset import Variable
 from cbmcore.data.tables.assembly import Samples, columns_in, join_class_columns
-from cbmcore.data.tables.description import CONCEPT, FEATURE, Cells, Description
+from cbmcore.data.tables.description import CONCEPT, FEATURE, ColumnRules, Description
 from cbmcore.data.tables.formats.text_table import either, is_text
 from cbmcore.data.words import fold
 from cbmcore.store.privacy import is_path
@@ -59,7 +59,7 @@ class Trained:
         return self.with_inputs(given, samples, root).model_copy(update=changes)
 
     def with_inputs(self, given: Description, samples: Samples, root: Path) -> Description:
-        """The same, for the inputs alone."""
+        """Fill in the inputs that the new data's description leaves unsaid."""
         changes: dict[str, Any] = {}
         box = self.description.box
         if given.box is None and box and any(map(samples.find, box.columns)):
@@ -74,9 +74,11 @@ class Trained:
             raise UserError(f"The model reads {self.reads}, and the table has no column {either(self.input_columns)}.")
         return given.model_copy(update=changes)
 
-    def _features(self, given: Description, samples: Samples) -> dict[str, Cells]:
+    def _features(self, given: Description, samples: Samples) -> dict[str, ColumnRules]:
         if not self.input_names:
-            return given.features or {name: Cells() for name in samples.table.columns if fold(name).startswith(FEATURE)}
+            return given.features or {
+                name: ColumnRules() for name in samples.table.columns if fold(name).startswith(FEATURE)
+            }
         features = dict(self.description.features)
         for name, own in given.features.items():
             if name in features and own.has_settings:
@@ -94,7 +96,7 @@ class Trained:
                 return pattern
         return patterns[0] if patterns else None
 
-    def _target(self, given: Description, samples: Samples) -> Cells:
+    def _target(self, given: Description, samples: Samples) -> ColumnRules:
         stored = self.description
         if stored.class_columns and all(map(samples.find, stored.class_columns)):
             join_class_columns(samples, stored.class_columns)
@@ -103,14 +105,14 @@ class Trained:
         other = "drop" if cells.values is not None and cells.other is None else cells.other  # A class that it lacks.
         return cells.model_copy(update={"column": column, "kind": self.target.kind, "other": other})
 
-    def cells_of(self, concept: Variable) -> Cells:
+    def cells_of(self, concept: Variable) -> ColumnRules:
         """Return how the training table's column of a concept was read."""
         stored = {fold(name): cells for name, cells in (self.description.concepts or {}).items()}
-        cells = _also_in_its_own_words(stored.get(fold(concept.name), Cells()), concept)
+        cells = _also_in_its_own_words(stored.get(fold(concept.name), ColumnRules()), concept)
         return cells.model_copy(update={"kind": concept.kind})
 
-    def _concepts(self, given: Description, samples: Samples) -> dict[str, Cells]:
-        """A column with a concept's own name holds that concept, unless the training table said otherwise."""
+    def _concepts(self, given: Description, samples: Samples) -> dict[str, ColumnRules]:
+        """Find each concept's column: the one of its name, unless the training table said otherwise."""
         entries = {concept.name: self.cells_of(concept) for concept in self.concepts}
         for name, cells in (self.description.concepts or {}).items():  # Lists and records hold several concepts.
             if name not in entries and any(concept.name.startswith(name) for concept in self.concepts):
@@ -118,7 +120,7 @@ class Trained:
         own = {fold(name): cells for name, cells in (given.concepts or {}).items()}
         found = {}
         for name, cells in entries.items():
-            said = own.get(fold(name), Cells())
+            said = own.get(fold(name), ColumnRules())
             names = (said.column, CONCEPT + name, cells.column, name)
             column = next(filter(None, map(samples.find, filter(None, names))), None)
             if column:
@@ -127,8 +129,8 @@ class Trained:
         return found
 
 
-def _also_in_its_own_words(cells: Cells, variable: Variable) -> Cells:
-    """New data may already hold the values that the description's `values` map to."""
+def _also_in_its_own_words(cells: ColumnRules, variable: Variable) -> ColumnRules:
+    """Let `values` also accept the values that it maps to, which new data may already hold."""
     if cells.values is None:
         return cells
     own = {"yes": "1", "no": "0"} if variable.kind == "binary" else {v.replace("*", "**"): v for v in variable.values}

@@ -41,7 +41,7 @@ class Role(Enum):
 
 
 def _words_of(name: str) -> str:
-    """`PatientID` and `patient_id` both become `patient id`."""
+    """Split a name into words, so that `PatientID` and `patient_id` both become `patient id`."""
     return re.sub(r"[\W_]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)).strip().casefold()
 
 
@@ -56,7 +56,7 @@ def repeated_rows(column: Column) -> int:
 
 
 def likely_role(column: Column, classes: tuple[str, ...]) -> Role | None:
-    """Return None if the column plainly holds a concept."""
+    """Guess a column's role, for a message. Return None if it plainly holds a concept."""
     name = _words_of(column.name)
     if re.search(_VOTE_NAME, name):
         return Role.VOTES
@@ -85,7 +85,7 @@ def likely_role(column: Column, classes: tuple[str, ...]) -> Role | None:
 
 
 def _has_few_values(column: Column) -> bool:
-    """Cells that hold lists or records are judged by what they list."""
+    """Return whether many rows share a few values. Lists and records are judged by what they list."""
     if len(column.spellings) <= 5 * _MOST_VALUES:
         values = len(column.words[0])
         if values <= 2 or values <= min(_MOST_VALUES, column.counts[~column.missing].sum() / _LEAST_ROWS_A_VALUE):

@@ -8,9 +8,8 @@ import numpy as np
 
 from cbmcore.config.errors import UserError, some
 from cbmcore.data.dataset import Variable
-from cbmcore.data.tables.column import FEW, MAX_CATEGORIES, MAX_CLASSES, Column
-from cbmcore.data.tables.description import CONCEPT, ONE_CLASS_A_SAMPLE, ORDINAL, Cells
-from cbmcore.data.tables.findings import Findings
+from cbmcore.data.tables.column import FEW, MAX_CATEGORIES, MAX_CLASSES, Column, Findings
+from cbmcore.data.tables.description import CONCEPT, ONE_CLASS_A_SAMPLE, ORDINAL, ColumnRules
 from cbmcore.data.tables.structured import fields_in, labels_in, structures
 from cbmcore.data.words import MISSING, NUMBER, canonical, first_match, fold, same_value, truth_value
 from cbmcore.runtime.arrays import Array
@@ -24,8 +23,8 @@ _MOST_NUMBERED_CLASSES = 20
 _IN_A_DESCRIPTION = "under the column in a description, which `cbmsweep describe --write FILE.yaml` drafts."
 
 
-def _with_unknown(column: Column, cells: Cells) -> Column:
-    """Beside `+` or `++` alone, `-` is their opposite and no dash."""
+def _with_unknown(column: Column, cells: ColumnRules) -> Column:
+    """Set the spellings that mean unknown. Beside `+` or `++` alone, `-` is their opposite and not unknown."""
     unknown = cells.unknown if cells.unknown is not None else () if cells.exact else MISSING
     column = replace(column, unknown=unknown, exact=cells.exact)
     if cells.unknown is None and len(column.spellings) <= FEW and re.fullmatch(r"[-+/±]*\+", "".join(column.words[0])):
@@ -33,8 +32,8 @@ def _with_unknown(column: Column, cells: Cells) -> Column:
     return column
 
 
-def _results(column: Column, cells: Cells, is_target: bool) -> list[str | None]:
-    """What each spelling becomes under `values`, `blank` and `other`. None drops its rows."""
+def _mapped_values(column: Column, cells: ColumnRules, is_target: bool) -> list[str | None]:
+    """Return what each spelling becomes under `values`, `blank` and `other`. None drops its rows."""
     results: list[str | None] = []
     uncovered = np.zeros(len(column.texts), bool)
     for i, text in enumerate(column.texts):
@@ -60,21 +59,21 @@ def _results(column: Column, cells: Cells, is_target: bool) -> list[str | None]:
     return results
 
 
-def kept_rows(column: Column, cells: Cells, is_target: bool, findings: Findings) -> Array:
-    """[N] false where the description says to drop the row."""
+def kept_rows(column: Column, cells: ColumnRules, is_target: bool, findings: Findings) -> Array:
+    """Return [N] a mask that is false where the description says to drop the row."""
     column = _with_unknown(column, cells)
-    dropped = np.array([result is None for result in _results(column, cells, is_target)])
+    dropped = np.array([result is None for result in _mapped_values(column, cells, is_target)])
     if dropped.any():
         values = some(f"'{column.texts[i]}'" if column.texts[i] else "blank" for i in np.flatnonzero(dropped))
         findings.notes.append(f"{column.counts[dropped].sum():,} rows were dropped whose '{column.name}' is {values}.")
     return ~dropped[column.codes]
 
 
-def drops_rows(cells: Cells) -> bool:
+def drops_rows(cells: ColumnRules) -> bool:
     return _DROP in (cells.blank, cells.other, *(cells.values or {}).values())
 
 
-def as_described(column: Column, cells: Cells, findings: Findings, is_target: bool = False) -> Column:
+def as_described(column: Column, cells: ColumnRules, findings: Findings, is_target: bool = False) -> Column:
     """Apply a column's `unknown`, `values`, `blank` and `other`."""
     column = _with_unknown(column, cells)
     for i in np.flatnonzero(column.missing):
@@ -83,7 +82,7 @@ def as_described(column: Column, cells: Cells, findings: Findings, is_target: bo
             findings.notes.append(f"{column.counts[i]:,} times '{text}' in '{column.name}' means unknown.")
     if cells.values is None and cells.blank is None and cells.other is None:
         return column
-    results = [result or "" for result in _results(column, cells, is_target)]
+    results = [result or "" for result in _mapped_values(column, cells, is_target)]
     ticks = {canonical(result) for result in results} - {"", canonical(cells.blank or "")}
     if cells.values is None and truth_value(cells.blank or "") == 0 and len(ticks) == 1 and not cells.separator:
         results = ["1" if canonical(result) in ticks and truth_value(result) is None else result for result in results]
@@ -129,8 +128,8 @@ def code_for_unknown(column: Column, is_feature: bool = False) -> int | None:
     return None
 
 
-def refuse_codes_for_unknown(column: Column, cells: Cells, is_feature: bool = False, fix: str = "") -> None:
-    """A column's `kind`, `unknown` or `values` says that the user has looked at it."""
+def refuse_codes_for_unknown(column: Column, cells: ColumnRules, is_feature: bool = False, fix: str = "") -> None:
+    """Refuse a value such as −999, unless the column's `kind`, `unknown` or `values` settles it."""
     if cells.unknown is not None or cells.values is not None or cells.kind is not None or cells.exact:
         return
     code = code_for_unknown(column, is_feature)
@@ -141,7 +140,7 @@ def refuse_codes_for_unknown(column: Column, cells: Cells, is_feature: bool = Fa
 
 
 def list_mark(column: Column) -> str | None:
-    """The separator, if cells combine values that also occur alone."""
+    """Return the separator, if cells combine values that also occur alone."""
     if len(column.spellings) > MAX_CLASSES:
         return None
     for mark in _LIST_MARKS:
@@ -161,17 +160,18 @@ def is_tick(column: Column) -> bool:
     return len(words) == 1 and truth_value(words[0]) != 0
 
 
-def read_variables(name: str, column: Column, cells: Cells, findings: Findings) -> list[tuple[Variable, Array]]:
-    """One variable with its values [N], or several if the cells are lists, vectors or records."""
+def read_variables(name: str, column: Column, cells: ColumnRules, findings: Findings) -> list[tuple[Variable, Array]]:
+    """Read a column as one variable with its values [N], or as several if it holds lists, vectors or records."""
     mark = cells.separator
     if mark and cells.blank is not None and truth_value(cells.blank) == 0:  # An empty list.
         cells = cells.model_copy(update={"blank": mark})
     column = as_described(column, cells, findings)
-    if (mark or cells.kind != "categorical") and (parsed := structures(column)) is not None:
+    parsed = structures(column) if mark or cells.kind != "categorical" else None
+    if parsed is not None:
         lists = labels_in(parsed)
         if lists is not None:
             return _listed_values(name, column, lists, cells)
-        inner = Cells(kind=cells.kind)
+        inner = ColumnRules(kind=cells.kind)
         fields = fields_in(name, column, parsed).items()
         return [read for field, part in fields for read in read_variables(field, part, inner, findings)]
     if mark:
@@ -199,7 +199,9 @@ def _refuse_lists_and_ticks(column: Column) -> None:
         raise column.error(np.array(column.texts) == "", f"{fix} {_IN_A_DESCRIPTION}")
 
 
-def _listed_values(name: str, column: Column, lists: list[list[str]], cells: Cells) -> list[tuple[Variable, Array]]:
+def _listed_values(
+    name: str, column: Column, lists: list[list[str]], cells: ColumnRules
+) -> list[tuple[Variable, Array]]:
     """One binary concept for each value that the spellings list."""
     known = [pieces for pieces, missing in zip(lists, column.missing, strict=True) if not missing]
     spellings = {column.key(piece): piece for pieces in reversed([cells.categories, *known]) for piece in pieces}
@@ -213,7 +215,9 @@ def _listed_values(name: str, column: Column, lists: list[list[str]], cells: Cel
     return variables
 
 
-def read_target(column: Column, cells: Cells, findings: Findings, of_raters: bool = False) -> tuple[Variable, Array]:
+def read_target(
+    column: Column, cells: ColumnRules, findings: Findings, of_raters: bool = False
+) -> tuple[Variable, Array]:
     """Read the target and its values [N]. Only in the rows of raters may a value be unknown, which gives NaN."""
     column = as_described(column, cells, findings, is_target=True)
     if column.missing.any() and not of_raters:
@@ -235,14 +239,15 @@ def read_target(column: Column, cells: Cells, findings: Findings, of_raters: boo
             f"{some(column.texts[:3])}, which may be classes or amounts. Say which: "
             f"--set 'data.categorical={column.name}' or 'data.continuous={column.name}'."
         )
-    if kind == "categorical" and ((mark := list_mark(column)) or structures(column) is not None):
+    mark = list_mark(column) if kind == "categorical" else None
+    if mark or (kind == "categorical" and structures(column) is not None):
         is_list = np.array([(mark or "[") in text for text in column.texts])
         whole = f"To make each combination a class: --set 'data.categorical={column.name}'."
         raise column.error(is_list, f"lists several classes. {ONE_CLASS_A_SAMPLE} {whole}")
     return variable, labels
 
 
-def class_order(target: Variable, cells: Cells) -> tuple[str, ...]:
+def class_order(target: Variable, cells: ColumnRules) -> tuple[str, ...]:
     """Return the classes of an ordinal target from the lowest: by its `categories`, or else as numbers."""
     if cells.kind != ORDINAL:
         return ()

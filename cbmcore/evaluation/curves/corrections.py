@@ -43,7 +43,7 @@ def policy_part(policy: Policy) -> Part:
     return Part(
         name,
         partial(_policy, policy, area),
-        (MetricSpec(area, name, "fraction", needs=needs, policy=policy),),
+        (MetricSpec(area, name, "fraction", needs=needs, policy=policy, rate="over_samples"),),
         needs=needs,
         version=VERSIONS.get(policy.name, 1),
         is_random=is_random(policy),

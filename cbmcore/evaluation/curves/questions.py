@@ -53,6 +53,6 @@ _NEEDS = (Need.CLASSES, Need.CONCEPTS, Need.ANSWER_CHANCES)
 _spec = partial(MetricSpec, part="questions", needs=_NEEDS, is_objective=False)
 _SPECS = [
     *(_spec(f"ask@{target}_checked", higher_is_better=False, target=target) for target in TARGETS),
-    *(_spec(f"ask@{target}_accuracy", unit="fraction", target=target) for target in TARGETS),
+    *(_spec(f"ask@{target}_accuracy", unit="fraction", rate="over_samples", target=target) for target in TARGETS),
 ]
 QUESTIONS = Part("questions", _questions, tuple(_SPECS), _NEEDS, has_scores=True)

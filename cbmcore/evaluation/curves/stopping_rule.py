@@ -114,11 +114,11 @@ _NEEDS = (Need.CLASSES, Need.CONCEPTS)
 
 def _specs() -> Iterator[MetricSpec]:
     spec = partial(MetricSpec, part="stopping_rule", needs=_NEEDS, is_objective=False)
-    yield spec("budget_accuracy", unit="fraction")
+    yield spec("budget_accuracy", unit="fraction", rate="over_samples")
     for rule, target in [*((f"rule@{target}", target) for target in TARGETS), ("lazy", None)]:
         yield spec(f"{rule}_checked", higher_is_better=False, target=target)
-        yield spec(f"{rule}_accuracy", unit="fraction", target=target)
-        yield spec(f"{rule}_fixed_accuracy", unit="fraction", target=target)
+        yield spec(f"{rule}_accuracy", unit="fraction", rate="over_samples", target=target)
+        yield spec(f"{rule}_fixed_accuracy", unit="fraction", rate="over_samples", target=target)
 
 
 STOPPING_RULE = Part("stopping_rule", _measure, tuple(_specs()), needs=_NEEDS, version=2, has_scores=True)

@@ -133,10 +133,10 @@ def _baselines(seen: Observed, context: Context) -> Iterator[Measurement]:
 
 
 _PLAIN = (
-    MetricSpec("accuracy", unit="fraction", needs=(Need.CLASSES,)),
-    MetricSpec("balanced_accuracy", unit="fraction", needs=(Need.CLASSES,)),
+    MetricSpec("accuracy", unit="fraction", rate="over_samples", needs=(Need.CLASSES,)),
+    MetricSpec("balanced_accuracy", unit="fraction", rate="over_classes", needs=(Need.CLASSES,)),
     MetricSpec("r2", unit="fraction", needs=(Need.CONTINUOUS_TARGET,)),
-    MetricSpec("auroc", needs=(Need.TWO_CLASSES,)),
+    MetricSpec("auroc", rate="over_classes", needs=(Need.TWO_CLASSES,)),
     *BINARY_SPECS,
 )
 _SPECS = [

@@ -55,7 +55,7 @@ CALIBRATION = Part(
     "calibration",
     _calibration,
     (
-        _spec("concept_auroc"),
+        _spec("concept_auroc", rate="over_samples"),
         _spec("concept_ece", higher_is_better=False),
         _spec("concept_brier", higher_is_better=False),
     ),

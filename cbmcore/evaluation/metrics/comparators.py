@@ -40,5 +40,7 @@ def direction(scores: Tensor, is_positive: Tensor) -> int:
     return -1 if ranking_measurements(scores, is_positive, 0)[0].value < 0.5 else 1
 
 
-_SPEC = MetricSpec(comparator_metric("NAME", "auroc"), "comparators", "fraction", is_objective=False)
+_SPEC = MetricSpec(
+    comparator_metric("NAME", "auroc"), "comparators", "fraction", rate="over_samples", is_objective=False
+)
 COMPARATORS = Part("comparators", _comparators, (_SPEC,), (Need.TWO_CLASSES,), has_scores=True, stores_names=True)

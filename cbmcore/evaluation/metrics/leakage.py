@@ -128,7 +128,7 @@ def _urr_specs(part: str, *suffixes: str) -> tuple[MetricSpec, ...]:
 
 _URR_SPECS = (
     *_urr_specs("urr", "", "_floor", "_sampled", "_entropy", "_cap"),
-    MetricSpec("true_concept_score", "urr", "fraction", is_objective=False),
+    MetricSpec("true_concept_score", "urr", "fraction", rate="over_samples", is_objective=False),
 )
 _CODES = (Need.CONCEPT_CODES,)
 _part = partial(Part, reads_representation=True)

@@ -33,7 +33,7 @@ def nis(z: Tensor, concepts: Tensor, known: Tensor, seed: int = 0) -> float:
     mean, std = standardiser(concepts[fit], 0)
     correlation = torch.einsum("nde,nj->jde", z[fit], (concepts[fit] - mean) / std).abs().amax(2) / (len(fit) - 1)
     probe = _trained(z[fit].flatten(1), concepts[fit], known[fit], generator)
-    (first, second, last) = [weight[0] for weight in probe.weights]
+    first, second, last = [weight[0] for weight in probe.weights]
     biases = [bias[0] for bias in probe.biases]
     from_each = torch.einsum("nde,deh->dnh", z[held], first.unflatten(0, z.shape[1:]))
 

@@ -133,14 +133,17 @@ def _curves(log_odds: Tensor, is_positive: Tensor) -> dict[str, tuple[Tensor, Te
 
 _spec = partial(MetricSpec, part="operating_point", needs=(Need.TWO_CLASSES,), is_objective=False)
 BINARY_SPECS = (
-    *(_spec(name, unit="fraction") for name in RATES),
-    _spec("positive_average_precision"),
+    *(_spec(name, unit="fraction", rate="over_samples") for name in RATES),
+    _spec("positive_average_precision", rate="over_samples"),
     _spec("misses", higher_is_better=False),
     _spec("false_alarms", higher_is_better=False),
 )
 _SPECS = (
     *(replace(s, is_objective=True, each_epoch=True) if s.name == "specificity" else s for s in BINARY_SPECS),
-    *(_spec(f"corrected_{name}", unit="fraction", needs=(Need.TWO_CLASSES, Need.CONCEPTS)) for name in RATES[:2]),
+    *(
+        _spec(f"corrected_{name}", unit="fraction", rate="over_samples", needs=(Need.TWO_CLASSES, Need.CONCEPTS))
+        for name in RATES[:2]
+    ),
     _spec("threshold"),
     _spec("brier", higher_is_better=False),
     _spec("calibration_slope"),

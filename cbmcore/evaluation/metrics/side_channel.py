@@ -33,5 +33,8 @@ def _side_channel(seen: Observed, _: Context) -> Iterator[Measurement]:
 
 
 _NEEDS = (Need.CLASSES, Need.CONCEPTS)
-_SPECS = [MetricSpec(name, "side_channel", "fraction", needs=_NEEDS, is_objective=False) for name in _NAMES.values()]
+_SPECS = [
+    MetricSpec(name, "side_channel", "fraction", rate="over_samples", needs=_NEEDS, is_objective=False)
+    for name in _NAMES.values()
+]
 SIDE_CHANNEL = Part("side_channel", _side_channel, tuple(_SPECS), _NEEDS, has_scores=True)

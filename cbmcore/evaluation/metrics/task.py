@@ -128,15 +128,15 @@ def _concept_measurements(seen: Observed) -> Iterator[Measurement]:
 def _specs() -> Iterator[MetricSpec]:
     spec = partial(MetricSpec, part="levels", each_epoch=True)
     for plain in (
-        spec("accuracy", unit="fraction", needs=(Need.CLASSES,)),
-        spec("macro_f1", unit="fraction", needs=(Need.CLASSES,)),
+        spec("accuracy", unit="fraction", rate="over_samples", needs=(Need.CLASSES,)),
+        spec("macro_f1", unit="fraction", rate="over_classes", needs=(Need.CLASSES,)),
         spec("r2", unit="fraction", needs=(Need.CONTINUOUS_TARGET,)),
         spec("rmse", higher_is_better=False, needs=(Need.CONTINUOUS_TARGET,)),
     ):
         matched = replace(plain, name=f"corrected_{plain.name}", needs=(*plain.needs, Need.CONCEPTS))
         yield from (plain, matched, replace(matched, name=f"{matched.name}_full", each_epoch=False, is_objective=False))
     yield spec("score", unit="fraction")
-    yield spec("concept_accuracy", unit="fraction", needs=(Need.CONCEPTS, Need.DISCRETE_CONCEPTS))
+    yield spec("concept_accuracy", unit="fraction", rate="over_samples", needs=(Need.CONCEPTS, Need.DISCRETE_CONCEPTS))
     yield spec("concept_rmse", higher_is_better=False, needs=(Need.CONCEPTS, Need.CONTINUOUS_CONCEPTS))
     yield spec("samples", each_epoch=False, is_objective=False)
 

@@ -125,7 +125,10 @@ class Driver:
         """Start the next job for a Tune trial. Return None if nothing more fits or is ready just now."""
         taken = sum(live.share for live in self.live.values())
         job = self._peek() if taken < 1 - 1e-6 else None
-        if job is None or taken + (share := 1 / self._at_once(job)) > 1 + 1e-6:
+        if job is None:
+            return None
+        share = 1 / self._at_once(job)
+        if taken + share > 1 + 1e-6:
             return None
         request = self._request(job)
         heartbeat = min(Dispatch.heartbeat_seconds, self._options.run_timeout / 5)
@@ -309,7 +312,8 @@ class Driver:
             self.listener.concerned(concerns)
 
     def _check_limits(self) -> None:
-        if self.has_more and (reason := self._limits.reached()):
+        reason = self._limits.reached() if self.has_more else None
+        if reason:
             self.stop_reason = reason
             self._pause_until = time.monotonic() + _SECONDS_TO_PAUSE
             if self.live:

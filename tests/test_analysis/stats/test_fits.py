@@ -62,7 +62,8 @@ def fit_of_counts(*counts):
 
 def test_a_tail_that_falls_faster_than_geometric_has_its_ratio():
     fit = fit_of_counts(200, 120, 80, 0, 0, 0)
-    assert fit.fit_p_value < 0.001 and fit.regime == "efficient"
+    assert fit.fit_p_value < 0.001
+    assert fit.regime == "efficient"
     assert fit.decay_interval[0] < fit.decay_rate < fit.decay_interval[1] < 0.5
     measured = fit_of_counts(224, 88, 62, 20, 0, 0)  # A Matryoshka CBM on 50 classes of CUB.
     assert (measured.spectral_ratio, *measured.ratio_interval) == pytest.approx((0.85, 0.70, 1.00), abs=0.015)
@@ -73,7 +74,8 @@ def test_errors_that_no_level_fixes_count_at_the_last_level():
     assert (fit.regime, round(fit.expected_cost), fit.exponent) == ("heavy-tailed", 82, 1)
     assert fit.decay_rate == fit_of_counts(100, 64, 16, 4, 431, 0).decay_rate
     spike = fit_of_counts(100, 850, 0, 0, 0, 150)
-    assert spike.ratio_interval[1] < 1 and spike.regime == "undecided"
+    assert spike.ratio_interval[1] < 1
+    assert spike.regime == "undecided"
 
 
 def test_a_ratio_is_given_for_few_errors_and_few_levels():
@@ -109,7 +111,8 @@ def test_no_regime_is_named_without_grounds_and_identical_seeds_add_none():
 
 def test_the_papers_rate_per_concept_and_the_intervals_coverage():
     fit = fit_decay(planted(0.9636, 112, 20_000), 112)
-    assert (fit.decay_rate, fit.log_count_rate) == pytest.approx((0.9636, 0.9636), abs=0.002) and fit.r_squared > 0.98
+    assert (fit.decay_rate, fit.log_count_rate) == pytest.approx((0.9636, 0.9636), abs=0.002)
+    assert fit.r_squared > 0.98
     fits = [fit_decay(planted(0.7, 5, 200, seed), 5) for seed in range(200)]
     assert 0.9 < np.mean([fit.low < 0.7 < fit.high for fit in fits]) < 0.99
 
@@ -124,7 +127,8 @@ def test_too_few_errors_and_repeated_runs():
 def test_the_error_bound_holds_in_bits_and_is_tight_for_a_fair_coin():
     error = np.linspace(0.01, 0.5, 50)
     bound = hellman_raviv(stats.entropy([error, 1 - error], base=2))
-    assert (bound >= error - 1e-12).all() and bound[-1] == pytest.approx(0.5)
+    assert (bound >= error - 1e-12).all()
+    assert bound[-1] == pytest.approx(0.5)
     assert hellman_raviv(0, 0.08) == pytest.approx(0.2)
 
 
@@ -160,6 +164,8 @@ def test_front():
     def objectives(*labels):
         return [Objective.parse(label, built_in_specs().__getitem__) for label in labels]
 
-    assert front([[0.2], [0.7], [0.7]], objectives("score")) == [1] and front([[0.2], [0.7]], objectives("ois")) == [0]
-    assert front([[0.2], [0.7]], objectives("min:score")) == [0] and front([[0.2], [0.7]], objectives("max:ois")) == [1]
+    assert front([[0.2], [0.7], [0.7]], objectives("score")) == [1]
+    assert front([[0.2], [0.7]], objectives("ois")) == [0]
+    assert front([[0.2], [0.7]], objectives("min:score")) == [0]
+    assert front([[0.2], [0.7]], objectives("max:ois")) == [1]
     assert front([[0.9, 0.5], [0.8, 0.6], [0.7, 0.1], [0.9, 0.4]], objectives("accuracy", "ois")) == [3, 2]

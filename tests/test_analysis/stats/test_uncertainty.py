@@ -90,7 +90,8 @@ def test_equal_models_rarely_give_a_table_a_bold_cell(regime, models, seeds):
         differences.append(
             np.any(bold_in([[Difference.paired(c, column[0]) for c in column[1:]] for column in columns]))
         )
-    assert np.mean(winners) <= 0.06 and np.mean(differences) <= 0.06
+    assert np.mean(winners) <= 0.06
+    assert np.mean(differences) <= 0.06
 
 
 @pytest.mark.parametrize("regime", ["identical seeds", "frozen features"])
@@ -108,7 +109,8 @@ def test_samples_of_one_subject_count_as_one_draw():
         for covered, groups in ((by_group, runs[0].groups), (by_sample, np.arange(600))):
             estimate = over_seeds_and_samples([SampleScores(run.scores, groups) for run in runs])
             covered.append(abs(estimate.mean - 0.7) < estimate.half_width)
-    assert 0.93 <= np.mean(by_group) <= 0.98 and np.mean(by_sample) < 0.6
+    assert 0.93 <= np.mean(by_group) <= 0.98
+    assert np.mean(by_sample) < 0.6
 
 
 def test_the_closed_form_is_what_resampling_seeds_and_samples_gives():
@@ -156,7 +158,8 @@ def test_without_sampling_error_the_generalised_p_value_is_students():
 
 
 def test_holm():
-    assert holm([0.04, 0.01, 0.02]) == [True] * 3 and holm([0.04, 0.01, 0.03]) == [False, True, False]
+    assert holm([0.04, 0.01, 0.02]) == [True] * 3
+    assert holm([0.04, 0.01, 0.03]) == [False, True, False]
 
 
 def test_an_interval_shows_which_side_of_zero_it_ends_on():
@@ -168,4 +171,5 @@ def test_an_interval_shows_which_side_of_zero_it_ends_on():
 
 def test_one_seed_has_no_spread_and_wins_nothing():
     cells = simulate(np.random.default_rng(0), "frozen features", [0.9, 0.1], 1, 100)
-    assert bold_in([mark_winner(cells)]) == [[False, False]] and "±" not in str(cells[0])
+    assert bold_in([mark_winner(cells)]) == [[False, False]]
+    assert "±" not in str(cells[0])

@@ -18,7 +18,8 @@ def test_shares_of_train_are_nested_and_stratified_and_leave_the_rest_alone(seed
         assert earlier < (earlier := set(part.rows("train"))) <= set(whole.rows("train"))
         assert np.abs(np.bincount(part.labels[part.rows("train")]) - np.maximum(counts * fraction, 1)).max() <= 0.5
         assert all(np.array_equal(part.rows(split), whole.rows(split)) for split in ("val", "test"))
-        assert part.test_set == whole.test_set and (part.fingerprint == whole.fingerprint) == (fraction == 1)
+        assert part.test_set == whole.test_set
+        assert (part.fingerprint == whole.fingerprint) == (fraction == 1)
 
 
 def test_a_share_keeps_a_subject_whole(tmp_path):
@@ -37,7 +38,8 @@ def test_concept_noise_spoils_that_share_of_known_training_labels(tmp_path):
         np.testing.assert_allclose(cells[train].sum(0) / known[train].sum(0), chance, atol=0.04)
         assert cells.sum() == cells[train].sum()
     assert (wrong[0] <= wrong[1]).all()
-    assert np.array_equal(np.isnan(much.concept_values), ~known) and np.array_equal(much.labels, clean.labels)
+    assert np.array_equal(np.isnan(much.concept_values), ~known)
+    assert np.array_equal(much.labels, clean.labels)
     assert set(much.concept_values[:, -1][known[:, -1]]) == {0, 1, 2}
 
 
@@ -46,7 +48,8 @@ def test_salt_and_pepper_covers_its_share_however_the_images_are_chunked():
     (noisy,) = Noise(0.3).on([images], range(6))
     assert np.array_equal(noisy, np.concatenate(list(Noise(0.3).on([images[:1], images[1:]], range(6)))))
     assert [(noisy == value).mean() for value in (0, 100, 255)] == pytest.approx([0.15, 0.7, 0.15], abs=0.01)
-    assert noisy.dtype == np.uint8 and not np.array_equal(noisy[0], noisy[1])
+    assert noisy.dtype == np.uint8
+    assert not np.array_equal(noisy[0], noisy[1])
 
 
 @pytest.mark.parametrize("frozen", [True, False])

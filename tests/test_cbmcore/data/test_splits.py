@@ -37,7 +37,8 @@ def test_a_cut_keeps_subjects_whole_and_classes_in_proportion(seed):
     assert abs(len(data.rows("test")) - 0.25 * len(data)) <= 6
     for label in range(3):
         own = data.split[data.labels == label] == TEST
-        assert own.any() and abs(own.sum() - 0.25 * len(own)) <= 18
+        assert own.any()
+        assert abs(own.sum() - 0.25 * len(own)) <= 18
 
 
 @pytest.mark.parametrize("grouped", [True, False])
@@ -49,9 +50,8 @@ def test_folds_test_each_row_once(seed, grouped):
     assert (sum(fold.split == TEST for fold in folds) == 1).all()
     assert not grouped or all(keeps_subjects_whole(fold) for fold in folds)
     per_class = np.array([np.bincount(fold.labels[fold.rows("test")], minlength=3) for fold in folds])
-    assert (
-        per_class.min() > 0 and (np.ptp(per_class, axis=0) <= (0.15 * per_class.mean(0) + 20 if grouped else 2)).all()
-    )
+    assert per_class.min() > 0
+    assert (np.ptp(per_class, axis=0) <= (0.15 * per_class.mean(0) + 20 if grouped else 2)).all()
 
 
 def test_a_given_split_that_breaks_the_groups_is_refused(tmp_path):

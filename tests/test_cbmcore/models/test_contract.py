@@ -130,7 +130,8 @@ def test_its_metrics_and_curves_are_those_of_its_own_outputs(name, table):
     # The camera is a threshold of an input, which z holds some of and shuffled z none of.
     # On the 88 validation samples its standard error is over 0.1, so it is taken on the test split.
     leakage = {metric: value for (metric, _), value in values_of(Evaluation(run), [find_part("urr")]).items()}
-    assert abs(leakage["urr_task_floor"]) < 0.15 and leakage["urr_task"] > leakage["urr_task_floor"] - 0.05
+    assert abs(leakage["urr_task_floor"]) < 0.15
+    assert leakage["urr_task"] > leakage["urr_task_floor"] - 0.05
 
     needs_concepts = {"concept_auroc", "correction_auc", "correction_auc@oracle", "rule@0.9_checked"}
     if run.model.no_concepts:
@@ -141,7 +142,8 @@ def test_its_metrics_and_curves_are_those_of_its_own_outputs(name, table):
     curve = [metrics.accuracy_score(labels, seen.output(corrected=k).argmax(1)) for k in range(9)]
     assert values["correction_auc"] == pytest.approx(np.trapezoid(curve) / 8, abs=0.02 if name == "scbm" else 1e-6)
     assert values["correction_auc@oracle"] >= values["correction_auc@confidence"] > values["accuracy"]
-    assert values["lazy_accuracy"] >= values["rule@0.9_accuracy"] and 0 < values["rule@0.9_checked"] <= 8
+    assert values["lazy_accuracy"] >= values["rule@0.9_accuracy"]
+    assert 0 < values["rule@0.9_checked"] <= 8
 
 
 @each_model

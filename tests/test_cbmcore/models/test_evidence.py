@@ -148,7 +148,8 @@ def test_the_policy_sees_neither_the_label_nor_a_concept_that_it_has_not_asked_f
     dataset = replace(seen.dataset, concept_values=values, labels=(seen.dataset.labels + 3) % 8)
     truth = seen.truth._replace(concepts=torch.from_numpy(values[cells]), target=(seen.truth.target + 3) % 8)
     changed = Simulation(replace(seen, dataset=dataset, truth=truth), INFORMATION, PolicyTuning()).rollouts().turn
-    assert torch.equal(changed.clamp(max=3), turns.clamp(max=3)) and not torch.equal(changed, turns)
+    assert torch.equal(changed.clamp(max=3), turns.clamp(max=3))
+    assert not torch.equal(changed, turns)
 
 
 def test_asking_by_information_beats_asking_at_random_and_stops_at_its_target(run):

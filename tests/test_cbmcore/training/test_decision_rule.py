@@ -27,7 +27,8 @@ def test_the_mean_risk_is_the_rate_and_the_log_loss_is_no_worse(seed):
     margins = scale * (rng.normal(size=rows + 2) + separation * is_ill + rng.normal(0, 2))
     slope, intercept = fit_line(torch.tensor(margins), torch.tensor(is_ill))
     log_odds, signs = slope * margins + intercept, 1 - 2 * is_ill
-    assert slope > 0 and expit(log_odds).mean() == pytest.approx(is_ill.mean(), abs=1e-6)
+    assert slope > 0
+    assert expit(log_odds).mean() == pytest.approx(is_ill.mean(), abs=1e-6)
     assert np.logaddexp(0, signs * log_odds).mean() <= np.logaddexp(0, signs * margins).mean() + 1e-9
 
 
@@ -53,7 +54,8 @@ def test_a_promised_sensitivity_is_kept_four_times_in_five(wanted, positives):
 
 
 def test_too_few_positives_are_told_how_many_it_takes(tmp_path):
-    assert positives_needed(0.95) == 32 and 0.95**32 <= 0.2 < 0.95**31
+    assert positives_needed(0.95) == 32
+    assert 0.95**32 <= 0.2 < 0.95**31
     screening().to_csv(tmp_path / "t.csv", index=False)
     (warning,) = check_validation(cbmcore.load("table", tmp_path / "t.csv", sensitivity=0.95))
     assert "95% can't be promised. That takes 32 positive cases in validation" in warning

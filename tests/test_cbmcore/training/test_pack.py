@@ -56,7 +56,8 @@ def assert_one_pack_ends_as_alone(name, table, seeds, atol=1e-4, **keys):
 
 def test_the_runs_of_these_tests_differ_in_every_key_that_may_differ():
     declared = {f"model.{key}" for keys in PACKING_MODELS.values() for key in keys}
-    assert declared <= {key for changes in DIFFERENCES for key in changes} and len(PACKING) == len(PACKING_MODELS)
+    assert declared <= {key for changes in DIFFERENCES for key in changes}
+    assert len(PACKING) == len(PACKING_MODELS)
 
 
 @pytest.mark.parametrize(("seeds", "optimizer"), [((0, 1, 2), "sgd"), ((5, 5, 5), "adamw")])
