@@ -165,12 +165,11 @@ def test_resuming_a_version_1_store_recomputes_urr_where_it_can_and_hides_it_els
     assert analysis.load(store).notices == []
 
 
-@pytest.mark.parametrize(("backbone", "is_outdated"), [("inception_v3.tv_in1k", True), ("resnet50.a1_in1k", False)])
-def test_a_version_1_run_that_lost_its_activations_on_several_gpus_is_outdated(backbone, is_outdated):
-    row = pq.read_table(next(V1.glob("results/runs/*"))).to_pylist()[0] | {"backbone.name": backbone}
-    for changes in ({"workers": 2}, {"hardware": "NVIDIA A10G"}):
-        assert upgraded_row(row | changes, 1, [])["training_version"] == 1
-    assert upgraded_row(row | {"workers": 2, "hardware": "NVIDIA A10G"}, 1, [])["training_version"] == 1 - is_outdated
+@pytest.mark.parametrize(("dataset", "training_version"), [("cub", 0), ("toy_birds", 1)])
+def test_a_version_1_run_is_outdated_unless_its_data_was_drawn(dataset, training_version):
+    row = pq.read_table(next(V1.glob("results/runs/*"))).to_pylist()[0]
+    row |= {"data.name": dataset, "backbone.name": "small_cnn"}
+    assert upgraded_row(row, 1, [])["training_version"] == training_version
 
 
 @each_version

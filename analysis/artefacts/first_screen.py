@@ -12,12 +12,10 @@ _MOST_RIVALS = 5
 
 
 def scores(answer: Answer) -> Table:
-    caption = "Test scores with 95% intervals. The probe reads the same features; the last row reads true concepts."
+    caption = "Test scores with 95% intervals."
     cells = answer.scores()
     if len(cells) == 1:
         caption = "Test scores with 95% intervals. Run the study again to add its baselines: nothing is retrained."
-    elif cells.Model.iloc[-1] != "True concepts":
-        caption = "Test scores with 95% intervals. The probe reads the same features."
     return Table("answer", "The model to take, beside its baselines", caption, cells)
 
 
@@ -27,7 +25,7 @@ def curves(answer: Answer) -> Plot | None:
     if answer.people:
         caption = f"With {answer.people.name}. Each model asks by information, and weighs the answers."
     else:
-        caption = "An upper bound: a perfect expert reads out the labels. Each model asks in its own order."
+        caption = "With a perfect expert. Each model asks in its own order."
     return Plot("answer", "What a person's answers buy", caption, partial(_draw, answer))
 
 

@@ -260,7 +260,7 @@ class Answer:
             curve = pd.Series(ends, [0, self.model.levels[-1]])
             name = "accuracy" if self.comparison.is_classification else "R²"
         verb = "Corrections make it worse: they take" if curve.iloc[-1] <= curve[0] - 1 else "Corrections take"
-        sentence = f"{verb} {name} from {_along(curve)}. That is an upper bound: a perfect expert reads out the labels."
+        sentence = f"{verb} {name} from {_along(curve)}. That is a perfect expert's upper bound."
         known = self.model.row["known_concepts"]
         if pd.notna(known) and known < 0.995:
             sentence += f" Only known concepts count: {known:.0%} of them."

@@ -26,7 +26,6 @@ _BUILT_IN_PARTS = (
 _RATES_OVER_CLASSES = r"balanced_accuracy|(?<!concept_)(macro_f1|auroc)"
 _RATES = r"accuracy|_f1|auroc|precision|sensitivity|specificity|predictive_value|correction_auc|true_concept_score"
 _BOTH_PAPERS = ["Matryoshka", "Minimal"]  # Before version 3, every study had their tables.
-_WITH_PLAIN_NORM_LAYERS = ("resnet18", "resnet20", "resnet34", "resnet50", "vit_", "small_cnn", "two_conv", "mlp")
 
 
 @cache
@@ -58,7 +57,7 @@ def upgraded_row(row: Row, version: int, metric_names: Iterable[str]) -> Row:
     """
     if is_of_version_1(row):
         described = {} if row.get("metric_specs") else _described_metrics(row, metric_names)
-        row = row | described | {"training_version": _training_version(row)}
+        row = row | described | {"training_version": 1}
     if version < 3:
         row = row | {"evaluated": _typed_keys(row["evaluated"] or "{}"), "data_notes": _marked_notes(row["data_notes"])}
         if not _is_on_drawn_data(row):
@@ -125,14 +124,6 @@ def _described_metrics(row: Row, metrics: Iterable[str]) -> Row:
         "scored": "[]",
         "unmet_needs": json.dumps(unmet),
     }
-
-
-def _training_version(row: Row) -> int:
-    """Return 0, which is outdated, if sharing batch statistics between GPUs may have removed the activations."""
-    on_several_gpus = (row.get("workers") or 0) > 1 and not row["hardware"].endswith(" CPU")
-    if on_several_gpus and not row["backbone.frozen"] and not row["backbone.name"].startswith(_WITH_PLAIN_NORM_LAYERS):
-        return 0
-    return 1
 
 
 def _spec(name: str, own_parts: list[str]) -> MetricSpec:

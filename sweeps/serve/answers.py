@@ -28,7 +28,7 @@ CANT_TELL = ""
 
 
 @dataclass
-class Said:
+class SampleAnswers:
     """What a person has said of one sample."""
 
     concepts: dict[str, str] = field(default_factory=dict)
@@ -64,7 +64,7 @@ class Answers:
         self._keys = keys
         self._output = output
         self._journal = path.with_suffix(".answers.jsonl")
-        self.said: dict[str, Said] = defaultdict(Said)
+        self.said: dict[str, SampleAnswers] = defaultdict(SampleAnswers)
         self.latest: str | None = None
         self.problem = ""
         """Why the table can't be written just now. The journal has every answer all the same."""
@@ -113,7 +113,8 @@ class Answers:
         with self._lock:
             if not self._is_stale:
                 return
-            self._is_stale, said = False, deepcopy(self.said)
+            self._is_stale = False
+            said = deepcopy(self.said)
         try:
             table = self._table(said)
             if len(table) or self.path.exists():
@@ -122,7 +123,7 @@ class Answers:
         except (UserError, OSError) as error:
             self.problem = f"{self.path.name} can't be written: {error} Your answers are safe in {self._journal.name}."
 
-    def _table(self, said: dict[str, Said]) -> pd.DataFrame:
+    def _table(self, said: dict[str, SampleAnswers]) -> pd.DataFrame:
         """The rows that have a class, and the columns that have a value."""
         table = self._rows.copy()
         names = {fold(name).removeprefix(CONCEPT): name for name in self._rows}

@@ -16,7 +16,7 @@ from cbmcore.data.words import NUMBER
 from cbmcore.exporting.cases import read_cases
 from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.preparation import Sample
-from sweeps.serve.pile import Pile
+from sweeps.serve.pile import LabellingQueue
 from sweeps.serve.visit import Visit
 
 MOST_MEGABYTES = 50
@@ -37,7 +37,7 @@ def _telling(visit: Visit, upload: str = "") -> Iterator[None]:
         visit.message = str(error).replace(f"{Path(upload).parent}/", "") if upload else str(error)
 
 
-def build_page(model: Predictor, pile: Pile | None) -> gr.Blocks:
+def build_page(model: Predictor, pile: LabellingQueue | None) -> gr.Blocks:
     def start() -> tuple[Visit, str, gr.Column]:
         visit = Visit(model, pile)
         return visit, visit.html(), gr.Column(visible=not pile)

@@ -39,14 +39,16 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Pile:
+class LabellingQueue:
     """The cases to go through, and their saved answers."""
 
     cases: list[Case]
     answers: Answers
 
 
-def pile_of(model: Predictor, data: Path, labels: Path, overwrite: bool, column: str | None, encoding: str) -> Pile:
+def load_queue(
+    model: Predictor, data: Path, labels: Path, overwrite: bool, column: str | None, encoding: str
+) -> LabellingQueue:
     if labels.suffix.lower() != ".csv":
         raise UserError(f"--labels {labels} must name a .csv file.")
     output = Output(overwrite, [data] if data.is_file() else [])
@@ -75,14 +77,15 @@ def pile_of(model: Predictor, data: Path, labels: Path, overwrite: bool, column:
         raise UserError(f"No sample of {data} can be read: {some(problems, 3)}")
     if problems:
         say(f"Note: {len(problems):,} sample(s) can't be read, and are left out: {some(problems, 3)}")
-    return Pile(sorted(cases, key=lambda case: model.predict(case.encoded).probability or 0), answers)
+    return LabellingQueue(sorted(cases, key=lambda case: model.predict(case.encoded).probability or 0), answers)
 
 
 def _read(model: Predictor, data: Path, column: str | None, encoding: str) -> Cases:
     if data.is_file():
         return read_cases(data, model, column, encoding)
     if not data.is_dir() or model.reads != "images":
-        raise UserError(f"--data {data} must be a table{', or a folder of images' * (model.reads == 'images')}.")
+        accepted = "a table, or a folder of images" if model.reads == "images" else "a table"
+        raise UserError(f"--data {data} must be {accepted}.")
     search = ImageSearch()
     images: list[Sample] = list(islice(search.below(data), MOST_SAMPLES + 1))
     for note in search.notes():

@@ -15,7 +15,7 @@ from typing import Any
 from cbmcore.config.errors import UserError
 from cbmcore.exporting.predictor import Predictor
 from sweeps.engine.display import say
-from sweeps.serve.pile import Pile, pile_of
+from sweeps.serve.pile import LabellingQueue, load_queue
 
 PASSWORD_VARIABLE = "CBMSWEEP_PASSWORD"
 _ONLY_OURS = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'"
@@ -49,7 +49,7 @@ def serve(folder: Path, flags: Serving) -> None:
                 f"This model takes no corrections: {model.no_corrections}. Use `cbmsweep predict --explain`."
             )
         if flags.data:
-            pile = pile_of(model, flags.data, flags.labels, flags.overwrite, flags.column, flags.encoding)
+            pile = load_queue(model, flags.data, flags.labels, flags.overwrite, flags.column, flags.encoding)
             stack.callback(pile.answers.close)
         # Gradio reads these when it is imported. Uploads go to a private folder, which is deleted at the end.
         os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
@@ -80,7 +80,7 @@ def _listening(host: str, port: int) -> socket.socket:
         raise UserError(f"Can't listen on {host}, port {port}: {error.strerror}. Choose another --port.") from None
 
 
-def _app(model: Predictor, pile: Pile | None, host: str, password: str) -> Any:
+def _app(model: Predictor, pile: LabellingQueue | None, host: str, password: str) -> Any:
     import gradio
     from fastapi import FastAPI, Request, Response
 

@@ -19,8 +19,8 @@ from cbmcore.exporting.prediction import shown
 from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.preparation import Sample
 from cbmcore.exporting.trust_record import out_of_reach
-from sweeps.serve.answers import CANT_TELL, Said
-from sweeps.serve.pile import Case, Pile
+from sweeps.serve.answers import CANT_TELL, SampleAnswers
+from sweeps.serve.pile import Case, LabellingQueue
 
 _LIKELIEST = 5
 _SIDE = 420
@@ -33,7 +33,7 @@ def _template() -> Template:
         """Gradio reads `{`, `$` and `@` in a page as parts of a template."""
         return Markup(re.sub(r"[{}$@]", lambda found: f"&#{ord(found[0])};", escape(value)))
 
-    loader = PackageLoader("sweeps.engine.serving")
+    loader = PackageLoader("sweeps.serve")
     environment = Environment(
         loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, finalize=as_text
     )
@@ -46,11 +46,11 @@ class Visit:
     """A visitor's place. Only the answers on a pile are shared, through the saved table."""
 
     model: Predictor
-    pile: Pile | None
+    pile: LabellingQueue | None
     case: Case | None = None
     position: int = 0
     message: str = ""
-    _unsaved: Said = field(default_factory=Said)
+    _unsaved: SampleAnswers = field(default_factory=SampleAnswers)
     _picture: str = ""
     _order: list[str] = field(default_factory=list)
     """The concepts, by their bearing on the case's first prediction. They keep their places while it is corrected."""
@@ -61,9 +61,9 @@ class Visit:
             self.move(keys.index(self.pile.answers.latest) if self.pile.answers.latest in keys else 0)
 
     @property
-    def said(self) -> Said:
+    def said(self) -> SampleAnswers:
         return (
-            self.pile.answers.said.get(self.case.key, Said())
+            self.pile.answers.said.get(self.case.key, SampleAnswers())
             if self.pile and self.case and self.case.key
             else self._unsaved
         )
@@ -80,7 +80,7 @@ class Visit:
     def _open(self, case: Case) -> None:
         self._picture = self._thumbnail(case.sample)
         self.case = case
-        self._unsaved = Said()
+        self._unsaved = SampleAnswers()
         self._order = [concept.name for concept in self.model.predict(case.encoded).by_influence()]
 
     def _thumbnail(self, sample: Sample) -> str:
@@ -95,7 +95,7 @@ class Visit:
         return base64.b64encode(buffer.getvalue()).decode()
 
     def answer(self, concept: str | None, value: str | None) -> None:
-        """As `Said.note`. What the model can't take is refused before it is saved."""
+        """As `SampleAnswers.note`. What the model can't take is refused before it is saved."""
         if self.case is None:
             return
         classes = self.model.deployed.blueprint.target.values

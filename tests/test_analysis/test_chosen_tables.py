@@ -172,7 +172,12 @@ def test_a_model_that_corrections_make_worse_is_flagged(leaks, tmp_path):
         {"c": bits[:, 0], "label": bits[:, int(leaks)], "feature:0": bits[:, 0], "feature:1": bits[:, 1]}
     )
     section = only_section(
-        swept(tmp_path, frame, [Arm("a", {"model.concept_weight": 0.01} | AS_PUBLISHED)], **{"data.group": "none"})
+        swept(
+            tmp_path,
+            frame,
+            [Arm("a", {"model.concept_weight": 0.01} | AS_PUBLISHED)],
+            **{"data.group": "none", "data.giveaways": "keep"},
+        )
     )
     assert any("Corrections make a worse" in caution for caution in verdicts.cautions(section.main)) == leaks
 
@@ -230,10 +235,10 @@ def test_an_own_policy_is_an_objective_is_added_later_and_is_checked_before_any_
     file = tmp_path / "policy_study.py"
     file.write_text(POLICY_STUDY.format(scores="seen.confidence[0]"))
     with pytest.raises(cbmcore.UserError, match="'mine' can't be used: it returned shape"):
-        sweep_here(file, tmp_path / "out", data=table, objective="correction_auc@mine")
+        sweep_here(file, tmp_path / "out", data=table, objective=("correction_auc@mine",))
     assert not (tmp_path / "out/runs").exists()
     file.write_text(POLICY_STUDY.format(scores="(seen.answers - seen.probabilities).abs()"))
-    sweep_here(file, tmp_path / "out", data=table, objective="correction_auc@mine")
+    sweep_here(file, tmp_path / "out", data=table, objective=("correction_auc@mine",))
     invoke("evaluate", tmp_path / "out", "--policy", "mine:group:error=0.1", "--study", file)
     results = analysis.load(tmp_path / "out")
     areas = results.metrics.query("metric == 'correction_auc@mine' and split == 'val'")

@@ -87,7 +87,7 @@ UNNAMED_LOSS = """
 import cbmcore
 
 @cbmcore.register_loss("nudge")
-def nudge(model, state, batch, step):
+def nudge(model, state, batch):
     return 0.1 * state.square().mean()
 
 class OwnConfig(ModelConfig):
@@ -104,7 +104,7 @@ def test_workers_get_a_definition_that_the_study_does_not_name_and_a_users_analy
     done = subprocess.run([sys.executable, "my_script.py"], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
     assert "1 done, 0 failed" in done.stdout
-    assert "nudge" in set(analysis.load(tmp_path / "results/my_script").history.metric)
+    assert "nudge_loss" in set(analysis.load(tmp_path / "results/my_script").history.metric)
 
     assert "Wrote" in cli("report", "results/my_script", cwd=tmp_path)
     assert (tmp_path / "results/my_script/report/index.html").exists()
@@ -172,9 +172,9 @@ def test_the_key_of_a_model_without_a_file(old, new, changes, tmp_path):
 
 def test_mistaken_keywords_are_named_and_a_dry_run_writes_nothing(table, tmp_path):
     study = Study("?", [Arm("cbm")], {"data.name": "table", "model.name": "cbm"})
-    with pytest.raises(UserError, match="Did you mean 'quick'"):
+    with pytest.raises(UserError, match="should be 'smoke', 'quick' or 'paper'"):
         study.run(preset="quik")
-    with pytest.raises(UserError, match="seeds=0 must be a whole number"):
+    with pytest.raises(UserError, match="seeds=0: Input should be greater than or equal to 1"):
         study.run(seeds=0)
     with pytest.raises(UserError, match="Did you mean 'sampler'"):
         study.run(sampeler="tpe")

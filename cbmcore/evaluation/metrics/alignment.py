@@ -4,7 +4,6 @@ import math
 import warnings
 
 import numpy as np
-import scipy  # Its submodules load on first use.
 import torch
 from torch import Tensor
 
@@ -31,7 +30,7 @@ def disentanglement(z: Tensor, concepts: Tensor) -> float:
     if not totals.any():
         return 0.0
     shares = importance[:, totals > 0] / totals[totals > 0]
-    per_code = 1 + scipy.special.xlogy(shares, shares).sum(0) / math.log(len(importance))
+    per_code = 1 - torch.special.entr(torch.from_numpy(shares)).sum(0).numpy() / math.log(len(importance))
     return float(per_code @ totals[totals > 0] / totals.sum())
 
 

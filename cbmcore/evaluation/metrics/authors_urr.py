@@ -9,7 +9,7 @@ import math
 import warnings
 
 import numpy as np
-import scipy  # Its submodules load on first use.
+import torch
 
 from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.progress import PULSE
@@ -28,7 +28,7 @@ def authors_urr(z: tuple[Array, Array], concepts: tuple[Array, Array], nuisances
         if np.count_nonzero(counts) < 2:
             ratios.append(math.nan)
             continue
-        entropy = scipy.special.entr(counts / counts.sum()).sum()
+        entropy = float(_entropies(counts / counts.sum()))
         ratios.append((_predictive_entropy(*concepts, nuisance) - _predictive_entropy(*both, nuisance)) / entropy)
     return np.array(ratios)
 
@@ -45,4 +45,9 @@ def _predictive_entropy(train: Array, test: Array, nuisance: Array) -> float:
     probe = make_pipeline(StandardScaler(), MLPClassifier(widths, batch_size=256, max_iter=50, random_state=42))
     with warnings.catch_warnings(action="ignore"):  # It warns that 50 epochs are too few, and of small data.
         probabilities = probe.fit(train[known], nuisance[known]).predict_proba(test)
-    return float(scipy.special.entr(np.where(probabilities == 0, 1e-6, probabilities)).sum(1).mean())
+    return float(_entropies(np.where(probabilities == 0, 1e-6, probabilities)).mean())
+
+
+def _entropies(probabilities: Array) -> Array:
+    """Return the entropy in nats of each distribution along the last axis."""
+    return torch.special.entr(torch.from_numpy(probabilities)).sum(-1).numpy()

@@ -79,7 +79,10 @@ class Training:
         self.trainer = Trainer(run)
         self.log = Log(training_version=job.facts.training_version)
         self._validate_every = validate_every
-        self._saved = self._reported = self._counted = self._request = started
+        self._saved = started
+        self._reported = started
+        self._counted = started
+        self._pause_checked = started
         self._seconds_to_save = 0.0
         self._failed_uploads = 0
         self.share = 1.0
@@ -152,8 +155,8 @@ class Training:
 
     def _is_told_to_pause(self) -> bool:
         is_told = False
-        if self.job.dispatch.pause_flag and time.monotonic() - self._request >= _SECONDS_BETWEEN_PAUSE_CHECKS:
-            self._request = time.monotonic()
+        if self.job.dispatch.pause_flag and time.monotonic() - self._pause_checked >= _SECONDS_BETWEEN_PAUSE_CHECKS:
+            self._pause_checked = time.monotonic()
             is_told = self.store.exists(self.job.dispatch.pause_flag)
         return self.run.parallel.broadcast(is_told)
 

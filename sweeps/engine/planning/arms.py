@@ -95,7 +95,8 @@ def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None, 
         others = {*flagged, *range(study.seeds)} - set(seeds)
     is_optional = not selected and earlier is None
     if is_optional:
-        seeds, others = (), {*seeds, *others}
+        others = {*seeds, *others}
+        seeds = ()
     return ArmPlan(
         arm=arm,
         base=study.base,

@@ -86,7 +86,7 @@ def _free(placement_group: str) -> None:
 class Driver:
     """Feeds a schedule's jobs to Tune, and their outcomes back.
 
-    TimingQueue come first. Then as many jobs run as fit on the cluster, until none is left or a limit is reached.
+    The timings come first. Then as many jobs run as fit on the cluster, until none is left or a limit is reached.
     """
 
     def __init__(

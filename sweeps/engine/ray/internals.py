@@ -92,36 +92,6 @@ def actors_from_idle_workers() -> AbstractContextManager[None]:
     return _replaced(class_cache, DEFAULT_ENV_VARS={}, ENV_VARS_TO_PROPAGATE=set())
 
 
-def idle_actors_kept(seconds: float) -> AbstractContextManager[None]:
-    """Tune ends an actor that has no trial just now, and the next one then has to import torch again. This keeps it
-    for a while, unless a trial asks for other resources."""
-    from ray.tune.execution import tune_controller
-
-    class PatientCache(tune_controller._ObjectCache):
-        """Tune's idle actors, by their resources."""
-
-        kept_until = 0.0
-
-        def increase_max(self, key: Any, by: int = 1) -> None:
-            super().increase_max(key, by)
-            if self.num_cached_objects > len(self._cached_objects[key]):
-                self.kept_until = 0.0
-
-        def cache_object(self, key: Any, actor: Any) -> bool:
-            if self.total_max_objects > self._max_num_objects[key]:
-                return super().cache_object(key, actor)
-            self._cached_objects[key].append(actor)
-            self._num_cached_objects += 1
-            self.kept_until = time.monotonic() + seconds
-            return True
-
-        def flush_cached_objects(self, force_all: bool = False) -> Iterator[Any]:
-            if force_all or time.monotonic() >= self.kept_until:
-                yield from super().flush_cached_objects(force_all)
-
-    return _replaced(tune_controller, _ObjectCache=PatientCache)
-
-
 def no_census_of_callbacks() -> AbstractContextManager[None]:
     """To count its callbacks for usage statistics, Tune imports MLflow and W&B, even when statistics are off."""
     from ray.air._internal import usage

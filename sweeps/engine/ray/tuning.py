@@ -23,7 +23,6 @@ from sweeps.engine.ray.observers import PACK, TIMING, NeverCopied, Observer
 # Tune keeps every trial that it has seen in memory, so a very long sweep is a series of Tuners.
 _TRIALS_PER_TUNER = 5000
 _SECONDS_BETWEEN_LOOKS = 1
-_IDLE_ACTOR_SECONDS = 30
 _TUNE_SETTINGS = {
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
@@ -181,7 +180,7 @@ def _run_tuner(session: _Session, observers: list[Observer]) -> None:
             failure_config=tune.FailureConfig(max_failures=RESTARTS),
         )
         trainable = tune.with_resources(start_trial, _resources)
-        with internals.no_census_of_callbacks(), internals.idle_actors_kept(_IDLE_ACTOR_SECONDS):
+        with internals.no_census_of_callbacks():
             tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
     if session.problem or session.driver.live:
         raise session.problem or KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""How long a sweep has left, judged by what each arm's own runs have taken."""
+"""How long a sweep will still take, judged by what each arm's own runs have taken."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ class Eta:
 
     seconds: float
     is_lower_bound: bool
-    """Whether replicates are left and none has ended, so that the time of their evaluation is unknown."""
+    """Whether replicates are pending and none has ended, so that the time of their evaluation is unknown."""
 
     def __str__(self) -> str:
         time = timedelta(seconds=round(self.seconds))
@@ -28,9 +28,9 @@ class Eta:
 
 
 def estimate_eta(schedule: Schedule, forecast: Forecast, shares_done: Mapping[str, float]) -> Eta:
-    """Add up the expected times of the runs that are left. `shares_done` has each running run's share of its epochs."""
+    """Add up the expected times of the runs that are pending. `shares_done` has each running run's share of its epochs."""
     times = _times_taken(schedule)
-    left = _runs_left(schedule, shares_done)
+    pending = _pending_runs(schedule, shares_done)
     evaluation_times = [
         max(mean(seconds) - _training_seconds(arm, times, forecast), 0)
         for (arm, role), seconds in times.items()
@@ -43,10 +43,10 @@ def estimate_eta(schedule: Schedule, forecast: Forecast, shares_done: Mapping[st
         training = _training_seconds(arm, times, forecast)
         return training + mean(evaluation_times) if role == "replicate" and evaluation_times else training
 
-    run_seconds = sum(count * expected_seconds(*kind) for kind, count in left.items())
-    runs_at_once = min(forecast.run_seconds / forecast.sweep_seconds, max(sum(left.values()), 1))
-    has_replicates_left = any(role == "replicate" for _, role in left)
-    return Eta(run_seconds / runs_at_once, has_replicates_left and not evaluation_times)
+    run_seconds = sum(count * expected_seconds(*kind) for kind, count in pending.items())
+    runs_at_once = min(forecast.run_seconds / forecast.sweep_seconds, max(sum(pending.values()), 1))
+    has_pending_replicates = any(role == "replicate" for _, role in pending)
+    return Eta(run_seconds / runs_at_once, has_pending_replicates and not evaluation_times)
 
 
 def _training_seconds(arm: str, times: Mapping[Kind, list[float]], forecast: Forecast) -> float:
@@ -64,12 +64,12 @@ def _times_taken(schedule: Schedule) -> dict[Kind, list[float]]:
     return dict(times)
 
 
-def _runs_left(schedule: Schedule, shares_done: Mapping[str, float]) -> dict[Kind, float]:
-    left: dict[Kind, float] = defaultdict(float)
+def _pending_runs(schedule: Schedule, shares_done: Mapping[str, float]) -> dict[Kind, float]:
+    pending: dict[Kind, float] = defaultdict(float)
     for run in (*schedule.runs_in(State.READY), *schedule.runs_in(State.RUNNING)):
-        left[run.job.labels.arm, run.job.labels.role] += 1 - shares_done.get(run.job.run_id, 0)
+        pending[run.job.labels.arm, run.job.labels.role] += 1 - shares_done.get(run.job.run_id, 0)
     for search in schedule.open_searches():
         arm = search.point.arm.name
-        left[arm, "search"] += search.budget - search.asked
-        left[arm, "replicate"] += replicate_count(search.points)
-    return left
+        pending[arm, "search"] += search.budget - search.asked
+        pending[arm, "replicate"] += replicate_count(search.points)
+    return pending

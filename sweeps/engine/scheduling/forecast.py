@@ -74,7 +74,10 @@ class TimingQueue:
         """Predict the sweep's time and storage. A shape that wasn't timed counts as an average one."""
         if not self._found:
             return None
-        run_seconds = sweep_seconds = longest = results_bytes = 0.0
+        run_seconds = 0.0
+        sweep_seconds = 0.0
+        longest = 0.0
+        results_bytes = 0.0
         by_arm: dict[str, list[float]] = defaultdict(list)
         for upcoming in self._upcoming:
             job = upcoming.job

@@ -255,7 +255,8 @@ class Schedule:
         if run_id in self.stored:
             job = job.with_parts(self.plan.jobs.added_parts(job, self.stored[run_id]))
         if run_id not in self.runs:
-            self.runs[run_id] = self._by_state[State.LISTED][run_id] = PlannedRun(job)
+            self.runs[run_id] = PlannedRun(job)
+            self._by_state[State.LISTED][run_id] = self.runs[run_id]
         run = self.runs[run_id]
         run.uses[arm] = run.uses[arm].with_parts(job.parts) if arm in run.uses else job
         self.revision += 1
@@ -291,7 +292,9 @@ class Schedule:
         return has_weights
 
     def _settle(self, run: PlannedRun, outcome: Outcome) -> None:
-        run.outcome, trials, run.trials = outcome, run.trials, []
+        trials = run.trials
+        run.outcome = outcome
+        run.trials = []
         self._move(run, State.SETTLED)
         for search, number in trials:
             self._tell(search, number, outcome.run)

@@ -187,7 +187,7 @@ def test_the_shipped_results_are_on_the_data_that_the_benchmark_reads(real_data)
 
 def test_a_model_that_does_not_suit_the_data_is_left_out_only_where_the_arm_allows_it(tmp_path):
     table = tmp_path / "t.csv"
-    blobs().assign(size=np.linspace(0.5, 9, 600)).to_csv(table, index=False)
+    blobs().assign(**{"concept:size": np.linspace(0.5, 9, 600)}).to_csv(table, index=False)
 
     def plan(if_suited):
         arms = [Arm(name, {"model.name": name}, if_suited=if_suited) for name in ("cem", "cbm")]

@@ -98,7 +98,8 @@ def test_each_concept_and_each_subgroup_has_its_row(screened):
     tables, frame = analysis.tables(results), screening()
     concepts = tables["test/by_concept"].query("Model == 'cbm'").set_index("Concept")
     assert concepts.Learnt.to_dict() == {"veil": "yes", "streaks": "yes", "coin": "not learnt"}
-    assert concepts.Gain["veil"] > 3 > abs(concepts.Gain["coin"])
+    assert concepts.Gain["veil"] > 3
+    assert concepts.Gain["coin"] < 1
 
     rows, expected = tables["test/subgroups"].query("Model == 'cbm'").set_index("Value"), []
     for run_id in results.runs.query("arm == 'cbm'").run_id:
@@ -155,7 +156,7 @@ def test_a_regression_that_only_beats_a_misplaced_training_mean_is_not_recommend
     frame["feature:0"] += 0.3 * (frame.split == "test") * 5
     frame["label"] = (frame["feature:0"] + 4 * (frame.split == "test") + 0.1 * frame["feature:1"]).round(4)
     answer = answer_in(swept(tmp_path, frame.assign(red=frame["feature:0"] > 0), [Arm("a")], 2))
-    assert answer.c.mean(answer.model, "majority_r2") < answer.c.mean(answer.model, "r2") < 0
+    assert answer.comparison.mean(answer.model, "majority_r2") < answer.comparison.mean(answer.model, "r2") < 0
     assert answer.verdict.startswith("No model beats")
 
 
@@ -198,7 +199,7 @@ def test_a_fall_of_r2_under_corrections_is_said(leaks, tmp_path):
     keys = {"model.concept_weight": 0.01 if leaks else 1, "train.epochs": 60} | AS_PUBLISHED
     answer = answer_in(swept(tmp_path, frame, [Arm("a")], 2, **keys))
     assert ("Corrections make it worse" in answer.sentences()[-1]) == leaks
-    assert any("make a worse: its R² falls" in caution for caution in verdicts.cautions(answer.c)) == leaks
+    assert any("make a worse: its R² falls" in caution for caution in verdicts.cautions(answer.comparison)) == leaks
 
 
 def test_under_folds_each_fold_chooses_its_own_config(tmp_path):

@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import analysis
-from analysis.report.command import large_studies
+from analysis.report import large_studies
 from cbmcore.store import index
 from sweeps import Arm, Study
 

@@ -56,7 +56,7 @@ def test_recorded_answers_come_before_rates_and_useless_ones_are_not_called_a_ga
 
 def test_with_only_the_labels_it_calls_the_curve_an_upper_bound(table, tmp_path):
     text, results = first_screen(tmp_path, table)
-    assert "That is an upper bound: a perfect expert reads out the labels." in text
+    assert "That is a perfect expert's upper bound." in text
     assert "people" not in text
     assert "interview:rates" not in set(results.interventions.policy)
 

@@ -130,7 +130,7 @@ def test_one_models_configs_are_no_independent_points_in_table_7(tmp_path):
 def test_the_fewest_concepts(first_is_enough, fewest, tmp_path):
     frame = hidden_bit(False).rename(columns={"nuisance:n": "c2"})
     frame["label"] = frame.c0 if first_is_enough else frame.c0 + 2 * frame.c1 + 4 * frame.c2
-    keys = {"model.name": "matryoshka", "model.nesting": "1-3", "train.mode": "independent"}
+    keys = {"model.name": "matryoshka", "model.nesting": "1-3", "train.mode": "independent", "data.giveaways": "keep"}
     assert tables_of(swept(tmp_path, frame, [Arm("a")], 1, **keys))["best"].cells["Fewest concepts"].item() == fewest
 
 

@@ -14,7 +14,7 @@ from cbmcore.data.tables.formats.text_table import Layout
 from cbmcore.exporting.cases import read_cases
 from cbmcore.exporting.outside_data import observe_outside_data
 from cbmcore.store.spreadsheets import defused
-from sweeps.serve.pile import pile_of
+from sweeps.serve.pile import load_queue
 
 from support import invoke, json_rows, noise
 
@@ -100,7 +100,7 @@ def test_predict_gives_a_row_for_every_row(place, cells, folder, tmp_path):
 
 def test_the_pages_table_trains_without_a_flag(folder, tmp_path):
     cases(60, 2)[["size", "band", "depth"]].to_csv(tmp_path / "t.csv", index=False)
-    pile = pile_of(Predictor(folder), tmp_path / "t.csv", tmp_path / "labels.csv", False, None, "utf-8")
+    pile = load_queue(Predictor(folder), tmp_path / "t.csv", tmp_path / "labels.csv", False, None, "utf-8")
     said = {}
     for place, case in enumerate(pile.cases):
         said[case.key] = {None: ["A*", "F"][place % 2], "stain": "-+"[place // 2 % 2], "redness": str(place / 7 - 2)}

@@ -173,6 +173,7 @@ def test_mixed_concepts_unknown_cells_and_a_continuous_target(name, tmp_path):
     frame.to_csv(tmp_path / "table.csv", index=False)
     config = {
         "data.name": "table",
+        "data.continuous": "size",
         "model.name": name,
         "backbone.name": "mlp",
         "train.epochs": 30,

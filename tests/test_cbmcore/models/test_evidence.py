@@ -170,16 +170,18 @@ def test_the_export_has_the_class_table_and_asks_one_question_at_a_time(run, tmp
 
 def test_a_continuous_concept_is_binned_on_train_and_a_continuous_target_is_refused(tmp_path):
     frame = blobs().filter(regex="label|feature")
-    frame["size"] = 10 * frame.label.str[-1].astype(int) + np.random.default_rng(0).normal(0, 2, len(frame))
+    frame["concept:size"] = 10 * frame.label.str[-1].astype(int) + np.random.default_rng(0).normal(0, 2, len(frame))
     table = tmp_path / "t.csv"
     frame.to_csv(table, index=False)
     run = cbmcore.train(model_config("evidence", table) | {"model.bins": 8}, table)
     edges = run.model.edges[0] * run.model.columns.std + run.model.columns.mean
-    np.testing.assert_allclose(edges, frame["size"][run.dataset.rows("train")].quantile(np.arange(1, 8) / 8), atol=2)
+    np.testing.assert_allclose(
+        edges, frame["concept:size"][run.dataset.rows("train")].quantile(np.arange(1, 8) / 8), atol=2
+    )
     figures = cbmcore.evaluate(run)
     assert figures["corrected_accuracy", 1] > figures["accuracy", 1] + 0.05
     with pytest.raises(UserError, match="evidence is defined for classes only"):
-        cbmcore.train(model_config("evidence", table) | {"data.target": "size"}, table)
+        cbmcore.train(model_config("evidence", table) | {"data.target": "concept:size"}, table)
 
 
 def test_a_realigned_concept_counts_as_its_likeliest_value():

@@ -66,9 +66,8 @@ def test_a_run_trains_on_through_a_few_lost_checkpoints(gate, bucket, table):
 
     gate.denies = denies
     limit = 8  # Two checkpoints, each tried four times.
-    assert [outcome.status for outcome in sweep_here(STUDY, bucket, data=table, checkpoint_seconds=0).outcomes] == [
-        "done"
-    ]
+    schedule = sweep_here(STUDY, bucket, data=table, checkpoint_seconds=0, first_seed=2)
+    assert [outcome.status for outcome in schedule.outcomes] == ["done"]
     assert len(refused) == 8
 
     limit = 1000

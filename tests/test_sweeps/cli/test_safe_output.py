@@ -13,7 +13,7 @@ import typer
 import analysis
 import cbmcore
 from analysis.report import command as report
-from analysis.report.command import page
+from analysis.report import page
 from cbmcore import Predictor, UserError
 from cbmcore.store.folder import Folder
 from sweeps import Arm, Study
@@ -85,11 +85,11 @@ def test_the_python_functions_follow_the_same_rule(here):
             write(file)
         assert write(file, overwrite=True) == write(file) == Path(file).read_text()
     Path("model/model.json").write_text("{}")
-    Path("model/tokenizer.json").write_text("mine")
+    Path("model/notes.json").write_text("mine")
     with pytest.raises(UserError, match=r"model\.json"):
         cbmcore.export("results", "model")
     assert Predictor(cbmcore.export("results", "model", overwrite=True)).concept_names
-    assert Path("model/tokenizer.json").read_text() == "mine"
+    assert Path("model/notes.json").read_text() == "mine"
 
 
 @pytest.mark.parametrize("method", ["rename", "replace"])
@@ -200,7 +200,7 @@ def writes(call):
     is_to_memory = (
         not first
         or "BytesIO" in first
-        or first in ("*arguments", "tensors", "plain")
+        or first in ("*arguments", "tensors", "plain", "buffer")
         or "formats." in ast.unparse(call)
     )
     return name in WRITING or (

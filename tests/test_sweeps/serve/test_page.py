@@ -16,7 +16,7 @@ from playwright.sync_api import expect
 import analysis
 import cbmcore
 from cbmcore import Predictor, UserError
-from sweeps.serve.pile import pile_of
+from sweeps.serve.pile import load_queue
 from sweeps.serve.visit import Visit
 
 from support import CBMSWEEP, SAMPLES, blobs, invoke, model_config, photo_table, sweep_here, wait_for
@@ -84,7 +84,7 @@ def test_a_correction_lands_in_the_saved_table_and_survives_a_reload_and_a_kill(
             invoke("serve", photos / "model", "--port", address.rpartition(":")[2])
         page.goto("about:blank")
     model = Predictor(photos / "model")
-    visit = Visit(model, pile_of(model, photos / "images", tmp_path / "labels.csv", False, None, "utf-8"))
+    visit = Visit(model, load_queue(model, photos / "images", tmp_path / "labels.csv", False, None, "utf-8"))
     assert (visit.position, visit.said.label, visit.said.concepts) == (1, "class 3", {ODD: "yes", "b::c5": ""})
 
 
@@ -106,7 +106,7 @@ def test_two_visitors_share_nothing_and_a_damaged_upload_leaves_the_case(photos,
         )
         (tmp_path / "large.jpg").write_bytes(bytes(51 * 2**20))
         page.locator("input[type=file]").set_input_files(tmp_path / "large.jpg")
-        expect(page.locator(".message")).to_have_text("large.jpg is over the limit of 50 MB.")
+        expect(page.locator(".message[role=alert]")).to_have_text("large.jpg is over the limit of 50 MB.")
         expect(page.locator(".said")).to_have_count(1)
 
         second = page.context.new_page()
@@ -132,7 +132,7 @@ def rows_model(table, tmp_path_factory):
 def test_labelling_and_retraining_form_a_loop_of_what_the_person_said(rows_model, tmp_path):
     frame = blobs(80, seed=0)
     frame.filter(like="feature:").to_csv(tmp_path / "new.csv", index=False)
-    pile = pile_of(rows_model, tmp_path / "new.csv", tmp_path / "labels.csv", False, None, "utf-8")
+    pile = load_queue(rows_model, tmp_path / "new.csv", tmp_path / "labels.csv", False, None, "utf-8")
     chances = [rows_model.predict(case.encoded).probability or 0 for case in pile.cases]
     assert chances == sorted(chances)
     visit, truth = Visit(rows_model, pile), frame.set_index(frame["feature:0"].astype("float32"))
@@ -163,16 +163,16 @@ def test_labelling_and_retraining_form_a_loop_of_what_the_person_said(rows_model
 
 def test_neither_the_data_nor_an_edited_table_is_replaced(rows_model, table, tmp_path):
     with pytest.raises(UserError, match="is an input of this command"):
-        pile_of(rows_model, table, table, True, None, "utf-8")
+        load_queue(rows_model, table, table, True, None, "utf-8")
     (tmp_path / "labels.csv").write_text("mine")
     with pytest.raises(UserError, match="didn't write"):
-        pile_of(rows_model, table, tmp_path / "labels.csv", False, None, "utf-8")
+        load_queue(rows_model, table, tmp_path / "labels.csv", False, None, "utf-8")
     assert [file.name for file in tmp_path.iterdir()] == ["labels.csv"]
 
 
 def test_a_stored_journal_opens_also_if_a_kill_cut_its_last_line(rows_model, tmp_path):
     shutil.copy(SAMPLES / "v3/labels.answers.jsonl", tmp_path)
     blobs().filter(like="feature:").to_csv(tmp_path / "new.csv", index=False)
-    pile_of(rows_model, tmp_path / "new.csv", tmp_path / "labels.csv", False, None, "utf-8").answers.close()
+    load_queue(rows_model, tmp_path / "new.csv", tmp_path / "labels.csv", False, None, "utf-8").answers.close()
     saved = pd.read_csv(tmp_path / "labels.csv")
     assert saved[["feature:0", "label", "a::c1"]].to_numpy().tolist() == [[blobs()["feature:0"][1], "class 1", "no"]]

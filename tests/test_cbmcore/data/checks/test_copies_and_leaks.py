@@ -70,7 +70,7 @@ def test_an_ordinary_table_is_not_bothered(seed, tmp_path):
 
 
 def test_a_trained_model_scores_at_chance_on_repeated_noise(tmp_path):
-    table = saved(pd.concat([noise(100)] * 5), tmp_path)
+    table = saved(pd.concat([noise(200)] * 5), tmp_path)
     config = {
         "data.name": "table",
         "model.name": "cbm",

@@ -302,7 +302,10 @@ def test_wbcatt_from_its_published_tables(real_data, tmp_path):
         (tmp_path / file.name).symlink_to(file)
     (tmp_path / "wbcatt.yaml").write_text(description)
     assert len(description.splitlines()) < 15
-    for data in (cbmcore.load("wbcatt", real_data / "wbcatt"), cbmcore.load("table", tmp_path / "wbcatt.yaml")):
+    for data in (
+        cbmcore.load("wbcatt", real_data / "wbcatt"),
+        cbmcore.load("table", tmp_path / "wbcatt.yaml", near_copies=False),
+    ):
         assert np.bincount(data.split).tolist() == [6169, 1030, 3099 - 6]
         assert not data.cautions
         assert "6 of 3,099 test rows have the same input as a row of an earlier split" in " ".join(data.notes)

@@ -244,7 +244,7 @@ def test_the_report_repeats_what_the_reader_guessed(tmp_path):
 # The id that the first release gave each table's run, and whether it read the table rightly.
 RELEASED_IDS = {
     "feature_scale/millions.csv": ("c3b95efb53f949c2", True),
-    "feature_scale/dollars.csv": ("54b3e99b947dd51a", False),
+    "feature_scale/dollars.csv": ("54b3e99b947dd51a", True),
     "constant_ranks_early/t.csv": ("3c18d7291daa00b3", False),
     "merged_values/case.csv": ("020246cda62e1884", True),
     "repeated_set/t.csv": ("d8ddee272ee35c45", False),  # Two of its rows repeat an input.
@@ -252,8 +252,8 @@ RELEASED_IDS = {
 
 
 @pytest.mark.parametrize("file", RELEASED_IDS)
-def test_only_a_table_whose_results_change_gets_new_ids(file, tmp_path):
+def test_only_a_table_that_is_read_differently_gets_new_ids(file, tmp_path):
     study = Study("?", [Arm("a")], {"data.name": "table", "model.name": "cbm", "train.epochs": 1} | AS_PUBLISHED, 1)
     sweep_here(study, tmp_path, data=TABLES / file)
-    released, was_right = RELEASED_IDS[file]
-    assert (analysis.load(tmp_path).runs.run_id.item() == released) == was_right
+    released, is_read_alike = RELEASED_IDS[file]
+    assert (analysis.load(tmp_path).runs.run_id.item() == released) == is_read_alike

@@ -51,14 +51,18 @@ def test_task_metrics_and_tables_equal_scikit_learns_on_the_stored_predictions(i
     classes, probabilities = list(test.classes.iloc[0]), np.stack(test.probabilities)
     present = [name for name in classes if name in truth]
     assert len(present) in (2, 7)
-    assert (np.array(classes)[probabilities.argmax(1)] == predicted).all()
+    if len(classes) == 2:
+        positive = results.runs.positive.item()
+        is_flagged = probabilities[:, classes.index(positive)] > value_of(results, "threshold", 10)
+        assert (is_flagged == (predicted == positive)).all()
+    else:
+        assert (np.array(classes)[probabilities.argmax(1)] == predicted).all()
+    confidence = probabilities[np.arange(len(truth)), list(map(classes.index, predicted))]
     areas = {name: metrics.roc_auc_score(truth == name, probabilities[:, classes.index(name)]) for name in present}
     precisions = [
         metrics.average_precision_score(truth == name, probabilities[:, classes.index(name)]) for name in present
     ]
-    bins = pd.DataFrame({"gap": probabilities.max(1) - (predicted == truth)}).groupby(
-        np.ceil(15 * probabilities.max(1))
-    )
+    bins = pd.DataFrame({"gap": confidence - (predicted == truth)}).groupby(np.ceil(15 * confidence))
     expected = {
         "auroc": np.mean(list(areas.values())),
         "average_precision": np.mean(precisions),
@@ -161,7 +165,7 @@ def test_above_20_classes_the_top_five_and_the_true_one_are_kept_and_large_table
 
 
 def test_a_continuous_target_is_stored_in_its_own_units(tmp_path):
-    frame = blobs().assign(label=lambda frame: 100 + 7.5 * frame["feature:0"])
+    frame = blobs().assign(label=lambda frame: 100 + 7.5 * frame["feature:0"] + frame["feature:1"])
     results = swept(frame, tmp_path)
     test = results.predictions.query("split == 'test' and level == 8")
     assert test.target.tolist() == pytest.approx(frame.label[test["sample"]].tolist())
@@ -200,7 +204,7 @@ def test_a_registered_dataset_with_an_unnamed_binary_target_and_groups_is_swept(
     keys = {"data.name": "corner", "data.points": 400, "model.name": "cbm", "train.lr": 0.1}
     sweep_here(Study("?", [Arm("a")], keys, seeds=1), tmp_path)
     results = analysis.load(tmp_path)
-    assert value_of(results, "accuracy", 2) > 0.85
+    assert value_of(results, "balanced_accuracy", 2) > 0.85
     assert value_of(results, "samples", 2) == 100
     assert set(results.predictions.target) == {"0", "1"}
     assert (results.predictions.groupby(results.predictions["sample"] // 4).group.nunique() == 1).all()

@@ -25,7 +25,7 @@ def run_on(folder, bits, label, noise, **keys):
     pd.DataFrame(columns | {f"feature:{j}": column for j, column in enumerate(features.T)}).to_csv(
         folder / "t.csv", index=False
     )
-    config = {"train.mode": "independent", "train.epochs": 10, "model.order": "random"} | keys
+    config = {"train.mode": "independent", "train.epochs": 10, "model.order": "random", "data.giveaways": "keep"} | keys
     return cbmcore.train(model_config("cbm", folder / "t.csv") | config, folder / "t.csv")
 
 

@@ -25,7 +25,7 @@ import os, pathlib, time
 import torch
 
 import cbmcore
-from cbmcore.training.pack import Pack
+from cbmcore.training.packs.pack import Pack
 from sweeps import Arm, LogUniform, Study
 
 HERE, train_epoch = pathlib.Path(os.environ["FAULTS"]), Pack.train_epoch

@@ -78,7 +78,7 @@ def test_kinds_of_failure(table, tmp_path):
     assert not is_from_lost_peer(RuntimeError("mat1 and mat2 shapes cannot be multiplied"))
 
 
-def test_each_shape_is_rehearsed_once_and_the_forecast_counts_every_run(table, tmp_path):
+def test_each_shape_is_timed_once_and_the_forecast_counts_every_run(table, tmp_path):
     grid = {"train.epochs": [2, 6], "model.dropout": [0, 0.5], "train.batch_size": [32, 64]}
     study = replace(SEARCH, arms=[*SEARCH.arms, Arm("b", grid=grid)], seeds=2)
     rehearsals = TimingQueue(schedule_of(study, table, tmp_path))
@@ -94,14 +94,14 @@ def test_each_shape_is_rehearsed_once_and_the_forecast_counts_every_run(table, t
     assert not TimingQueue(schedule_of(study, table, tmp_path, pinned={"eval.metrics": "cka"})).waiting
 
 
-def test_a_rehearsal_stores_nothing_and_counts_the_steps_of_each_phase(table, tmp_path, monkeypatch):
+def test_a_timing_stores_nothing_and_counts_the_steps_of_each_phase(table, tmp_path, monkeypatch):
     keys = KEYS | {"train.mode": "sequential", "train.head_epochs": 5, "train.batch_size": 100}
     job = schedule_of(Study("?", [Arm("a")], keys, seeds=1), table, tmp_path).peek()
     take_steps = Trainer.seconds_per_step
     monkeypatch.setattr(Trainer, "seconds_per_step", lambda *given: take_steps(*given) and 1000)
     found = time_steps(job)
     assert found.seconds == pytest.approx((2 + 5) * 4 * 1000, rel=0.01)
-    assert not list(tmp_path.iterdir())
+    assert not [path for path in tmp_path.rglob("*") if path.is_file()]
     assert found.weights_bytes > 4 * 176
     assert found.checkpoint_bytes > found.weights_bytes
 

@@ -142,7 +142,9 @@ def test_arm_and_seeds_narrow_what_is_run_and_erase_nothing(project):
 def test_a_leaking_column_that_was_removed_is_gone_from_export_and_evaluate(project):
     honest = project.run().trained
     frame = pd.read_csv(project.table)
-    frame.assign(**{"feature:leak": frame.label.str[-1].astype(int) * 5}).to_csv(project.table, index=False)
+    frame.assign(**{"feature:leak": frame.label.str[-1].astype(int) * 5 + frame["feature:0"] / 10}).to_csv(
+        project.table, index=False
+    )
     assert len(project.run().trained) == 6
     frame.to_csv(project.table, index=False)
     assert project.run().trained == []
