@@ -1,4 +1,4 @@
-"""The whole product in two minutes, on rendered birds that need no download.
+"""The whole product in three minutes, on rendered birds that need no download.
 
     cbmsweep run demo
 

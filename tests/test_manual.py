@@ -123,3 +123,11 @@ def test_the_python_reference_lists_every_public_name():
     listed = re.findall(r"^::: (.*)", (DOCS / "reference/python.md").read_text(), re.MULTILINE)
     public = {f"{package}.{name}" for package in OUR_PACKAGES for name in import_module(package).__all__}
     assert public <= set(listed)
+
+
+def test_the_contributors_map_is_the_folder_listing():
+    listed = re.findall(r"^\| `([a-z/]+)` \|", (ROOT / "CONTRIBUTING.md").read_text(), re.MULTILINE)
+    folders = {
+        file.parent for package in (*OUR_PACKAGES, "tools/reference") for file in ROOT.glob(f"{package}/**/*.py")
+    }
+    assert sorted(listed) == sorted(folder.relative_to(ROOT).as_posix() for folder in folders)

@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from cbmcore.evaluation.catalogue import data_parts
-from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.evaluation.outputs.details import subgroups_of
 from cbmcore.evaluation.part import Measurement
 from cbmcore.runtime.arrays import Array
@@ -99,6 +97,10 @@ class ScoredSamples:
 
     @classmethod
     def of_run(cls, run: Run) -> Self:
+        # Imported here, since they need pyarrow, which using an export doesn't.
+        from cbmcore.evaluation.catalogue import data_parts
+        from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
+
         evaluation = Evaluation(run)
         parts = EvalConfig(metrics=(), policies=(), predictions=False).parts() + data_parts(run.dataset)
         measurements = [m for part in parts for m in evaluation.measure(part, "test").measurements]

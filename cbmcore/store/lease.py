@@ -98,7 +98,8 @@ class Lease:
         self._store = store
         self._guard = threading.Lock()
         self._written = 0.0
-        self._activity = self._activity_written = Activity()
+        self._activity = Activity()
+        self._activity_written = self._activity
 
     def update(self, activity: Activity) -> None:
         self._activity = activity

@@ -20,8 +20,10 @@ from cbmcore.store.runs import PartKey, StoredRun, decode_keys, encode_keys
 from cbmcore.store.schema import FORMAT_VERSION, VERSION_KEY
 
 WAITING = "waiting"
-PLAN, PENDING = "plan", "pending"
-"""The folders of the records that count, and of those that will once their sweep has a result."""
+PLAN = "plan"
+"""The folder of the records that count."""
+PENDING = "pending"
+"""The folder of the records that will count once their sweep has a result."""
 STUDY_KEY = b"cbmsweep_study"
 
 

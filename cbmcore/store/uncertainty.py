@@ -127,7 +127,8 @@ def over_seeds_and_samples(runs: Sequence[SampleScores]) -> Estimate:
     groups = len(np.unique(np.concatenate([run.groups for run in runs])))
     correction = groups / max(groups - 1, 1)
     sample_variance = correction * float((shares.sum(0) ** 2).sum())
-    spread = from_samples_alone = 0.0
+    spread = 0.0
+    from_samples_alone = 0.0
     if seeds > 1:
         spread = float(np.var(means, ddof=1)) / seeds
         from_samples_alone = (correction * float((shares**2).sum()) - sample_variance / seeds) * seeds / (seeds - 1)

@@ -49,9 +49,12 @@ def test_a_study_plans(name, table):
         ).points
 
 
-# These have the arms and the artefacts of minimal_cub or leakage_toy, on data that is tested elsewhere.
-REPEATS = ("minimal_awa2", "minimal_cifar10", "minimal_mpi3d", "minimal_shapes3d")
-RUN = [pytest.param(name, marks=[pytest.mark.slow] * (name in REPEATS)) for name in shipped_studies()]
+# These have the arms and the artefacts of leakage_toy or matryoshka_cub, on data that is tested elsewhere.
+REPEATS = (
+    *(f"minimal_{dataset}" for dataset in ("awa2", "cifar10", "cub", "mpi3d", "shapes3d", "wbcatt")),
+    *(f"matryoshka_{dataset}" for dataset in ("celeba", "lad")),
+)
+RUN = [pytest.param(name, marks=pytest.mark.slow if name in REPEATS else ()) for name in shipped_studies()]
 
 
 @pytest.mark.parametrize("name", [case for case in RUN if case.values != ("benchmark",)])  # See test_leaderboard.py.

@@ -88,7 +88,10 @@ class Tokeniser:
 
     def survey(self, texts: Texts) -> Survey:
         def count() -> Survey:
-            longest = cut = unknown = total = 0
+            longest = 0
+            cut = 0
+            unknown = 0
+            total = 0
             unread = []
             for row, encoding in enumerate(
                 chain.from_iterable(map(self._encode, self._chunks(texts, "Measuring texts")))

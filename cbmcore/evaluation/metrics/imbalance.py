@@ -158,7 +158,9 @@ def _by_concept(seen: Observed) -> PartOutput:
             f1[j] = f1_present[start:stop].nanmean()
             area[j] = areas[start:stop].nanmean()
         elif columns.concepts[j].kind == "continuous":
-            accuracy[j] = f1[j] = area[j] = math.nan
+            accuracy[j] = math.nan
+            f1[j] = math.nan
+            area[j] = math.nan
 
     yield Measurement("concept_macro_f1", seen.model.levels[-1], f1.nanmean().item())
     names = np.array([concept.name for concept in columns.concepts])

@@ -53,7 +53,8 @@ def linear_svms(points: Tensor, signs: Tensor, c: float) -> tuple[Tensor, Tensor
         return torch.linalg.matrix_norm(rows @ rows.T if len(rows) < rows.shape[1] else rows.T @ rows)
 
     rate = 1 / torch.stack(list(map(curvature, used, centres))).clamp(min=1e-6)[:, None]
-    alpha = ahead = torch.zeros_like(signs)
+    alpha = torch.zeros_like(signs)
+    ahead = alpha
     for step in range(_SVM_STEPS):
         PULSE.beat()
         weights, biases = planes(ahead)

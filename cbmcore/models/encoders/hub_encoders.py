@@ -226,7 +226,8 @@ def _image_facts(name: str, processor: Any) -> dict[str, Any]:
     crop = getattr(processor, "crop_size", None)
     edge = size.get("shortest_edge")
     fit: Fit = "crop" if edge else "stretch"
-    resized = seen = (edge, edge) if edge else (size["height"], size["width"])
+    resized = (edge, edge) if edge else (size["height"], size["width"])
+    seen = resized
     share = getattr(processor, "crop_pct", None)
     if getattr(processor, "do_center_crop", False) and crop:
         seen = dict(crop)["height"], dict(crop)["width"]

@@ -27,7 +27,8 @@ class TensorBoard(LoggerCallback):
         if trial.trial_id in self._writers:
             return
         name = "".join(letter if letter.isalnum() or letter == "-" else "_" for letter in str(trial))
-        writer = self._writers[trial.trial_id] = SummaryWriter(str(self._folder / name), flush_secs=5)
+        writer = SummaryWriter(str(self._folder / name), flush_secs=5)
+        self._writers[trial.trial_id] = writer
         shown = {key: trial.config[key] for key in self._keys if trial.config.get(key) is not None}
         # Without a summary of the whole experiment, TensorBoard takes its columns from all trials, not from the first.
         _, session_start, _ = hparams(shown, {})

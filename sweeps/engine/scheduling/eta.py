@@ -28,7 +28,7 @@ class Eta:
 
 
 def estimate_eta(schedule: Schedule, forecast: Forecast, shares_done: Mapping[str, float]) -> Eta:
-    """Add up the expected times of the runs that are pending. `shares_done` has each running run's share of its epochs."""
+    """Add up the expected times of the pending runs. `shares_done` has each running run's share of its epochs."""
     times = _times_taken(schedule)
     pending = _pending_runs(schedule, shares_done)
     evaluation_times = [

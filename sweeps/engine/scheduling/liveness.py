@@ -20,10 +20,12 @@ class Liveness:
         self._job = job
         self._store = store
         self._heartbeat = b""
-        self._last_sign = self._last_look = time.monotonic()
+        self._last_sign = time.monotonic()
+        self._last_look = self._last_sign
 
     def note_sign(self) -> None:
-        self._last_sign = self._last_look = time.monotonic()
+        self._last_sign = time.monotonic()
+        self._last_look = self._last_sign
 
     def silent_seconds(self) -> float:
         if time.monotonic() - self._last_look >= self._job.dispatch.heartbeat_seconds:

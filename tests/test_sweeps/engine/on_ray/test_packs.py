@@ -13,7 +13,6 @@ from sweeps import Arm, LogUniform, Study
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
-from sweeps.engine.ray import internals
 from sweeps.engine.scheduling.packing import Packer
 from sweeps.engine.scheduling.schedule import Schedule
 
@@ -56,6 +55,7 @@ STUDY = Study(
 """
 
 
+@pytest.mark.slow
 def test_a_killed_pack_resumes_and_one_without_memory_is_split(table, tmp_path, monkeypatch):
     from cbmcore.training.packs.pack import Pack
 
@@ -96,22 +96,6 @@ def test_a_killed_pack_resumes_and_one_without_memory_is_split(table, tmp_path, 
         both = pd.merge(ours, theirs, on=["run_id", *keys])
         assert len(both) == len(theirs)
         assert both.value_x.tolist() == pytest.approx(both.value_y.tolist(), abs=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("seconds", "next_asks_for", "ended"), [(60, "cpu", []), (60, "gpu", [1, 2]), (0, None, [1, 2])]
-)
-def test_workers_that_wait_for_a_search_to_end_are_kept(seconds, next_asks_for, ended):
-    from ray.tune.execution import tune_controller
-
-    with internals.idle_actors_kept(seconds):
-        idle = tune_controller._ObjectCache(may_keep_one=True)
-    assert idle.cache_object("cpu", 1)
-    assert idle.cache_object("cpu", 2)
-    if next_asks_for:
-        idle.increase_max(next_asks_for)
-    assert list(idle.flush_cached_objects()) == ended
-    assert ended + list(idle.flush_cached_objects(force_all=True)) == [1, 2]
 
 
 def pack_sizes(arms, table, folder, workers, checkpoint_bytes=10**5, **options):

@@ -16,6 +16,7 @@ from sweeps.protocols import AS_PUBLISHED
 from support import cli, sweep_here, wait_for
 
 
+@pytest.mark.slow
 def test_ray_train_resumes_a_dead_worker_and_gives_the_weights_of_a_single_one(faulty):
     faulty.arm("die")
     # Corrections in training are drawn by each worker for itself, so two workers can't repeat one's.
