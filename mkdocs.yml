@@ -45,9 +45,11 @@ nav:
       - recipes/fewest-questions.md
       - recipes/study.md
       - recipes/ablation.md
+      - recipes/fine-tuning.md
       - recipes/own-model.md
       - recipes/own-policy.md
       - recipes/own-encoder.md
+      - recipes/debugging.md
       - recipes/tables-and-plots.md
       - recipes/cluster.md
       - recipes/benchmark.md

@@ -27,7 +27,7 @@ class Results(StoredResults):
         metrics: "Metrics | None" = None,
         *,
         level: int | None = None,
-        split: str = "test",
+        split: "Names" = "test",
         policy: str | None = None,
         where: Mapping[str, Any] | None = None,
         study: str | None = None,
@@ -39,11 +39,12 @@ class Results(StoredResults):
             metrics: The columns, likewise. `("accuracy", 16)` is a metric at one level. Default: accuracy, without and
                 with corrections.
             level: For every other column. Default: all of a model's concepts.
-            split: `"test"` or `"val"`.
+            split: `"test"`, `"val"` or the name of a further test set. Several give each column once for each.
             policy: With this, `correction_auc` is that policy's area, and accuracy at a level is its curve's value
                 after so many corrections.
             where: Keep only the configs with these values, as in `{"data.train_fraction": 1}`.
-            study: Which one, if the results hold several.
+            study: Only this one. By default the table has every study's arms, paired where their test rows are the
+                same. An arm that several studies have is called `STUDY/ARM`.
 
         Examples:
             >>> results = analysis.load("results/example")

@@ -21,6 +21,7 @@ NAMES = [
     "fine_tuning",
     "probes",
     "search",
+    "staged",
     "commands",
     "curves",
     "questions",

@@ -11,7 +11,8 @@ import numpy as np
 
 from cbmcore.built_in import SOURCES
 from cbmcore.config.errors import UserError as UserError
-from cbmcore.config.errors import unknown
+from cbmcore.config.errors import unknown, without_credentials
+from cbmcore.config.train import START_FROM
 from cbmcore.data.checks.leaks import void_reasons
 from cbmcore.data.dataset import Dataset as Dataset
 from cbmcore.data.dataset import Variable as Variable
@@ -50,12 +51,14 @@ from cbmcore.models.protocol import Problem as Problem
 from cbmcore.models.protocol import Step as Step
 from cbmcore.models.protocol import register_loss as register_loss
 from cbmcore.models.protocol import register_model as register_model
+from cbmcore.parents import find_parents, load_parent
 from cbmcore.store.privacy import unmarked
 from cbmcore.swept import SweptRun, choose_run, find_run
 from cbmcore.training.config import RunConfig
 from cbmcore.training.loop import fit
 from cbmcore.training.observed import Observed as Observed
 from cbmcore.training.operating_threshold import check_validation
+from cbmcore.training.parent import check_parent
 from cbmcore.training.run import Run
 
 if TYPE_CHECKING:
@@ -160,10 +163,20 @@ def train(config: Mapping[str, Any], path: Location | None = None, seed: int = 0
         >>> run.model.levels
         (2, 4, 8)
     """
+    parent = None
+    if config.get(START_FROM):
+        parents = find_parents(config[START_FROM])
+        if len(parents) > 1:
+            raise UserError(f"{START_FROM} names an arm with {len(parents)} configs. Name one of its runs.")
+        parent = parents[0].run_for(seed, config.get("data.draw", seed))
+        config = parent.inherited("model.", "backbone.", "train.") | dict(config)
     parsed = RunConfig.parse(config)
     if parsed.data.has_draws and parsed.data.draw is None:
         parsed = RunConfig.parse({**config, "data.draw": seed})
-    run = Run(parsed, load_dataset(parsed.data, _path(path)), seed)
+    dataset = load_dataset(parsed.data, _path(path))
+    if parent:
+        check_parent(without_credentials(parent.address), parent.facts(), parsed.resolve(dataset), dataset)
+    run = Run(parsed, dataset, seed, parent=load_parent(parent.address) if parent else None)
     fit(run)
     return run
 

@@ -107,11 +107,12 @@ _READ_PHRASES = ("label_free", "sparse")
 def _arm(task: str, keys: Keys, name: str, config: Mapping[str, Any]) -> Arm:
     reads_phrases = name in _READ_PHRASES
     config = keys | {"model.name": name, **config} | (_PHRASES.get(task, {}) if reads_phrases else {})
+    if keys["data.name"] != "cebab" and not reads_phrases:
+        config["data.test_sets"] = f"noise={BENCHMARK_NOISE}"
     ranges = _RATE | _WIDER.get(config["model.name"], {})
     return Arm(
         f"{name} on {task}",
         config,
-        grid={"data.test_noise": [BENCHMARK_NOISE]} if keys["data.name"] != "cebab" and not reads_phrases else {},
         search={key: span for key, span in ranges.items() if key in _RATE or key not in config},
         own_search=True,
         needs=("model.phrases", "model.similarities") if reads_phrases and task not in _PHRASES else (),

@@ -8,10 +8,14 @@ A linear probe with no concepts is the control: it takes people's answers by the
 (`level_weights`, `prototype_scale`), `concept_weight` and the nesting set. `quick` freezes DINOv2-small; its results
 and its time are in docs/recipes/matryoshka-paper.md. `paper` fine-tunes the Matryoshka paper's backbones on GPUs, and
 searches among them. That paper gives no training settings; ours are `SHORT_FINE_TUNING` in protocols.py.
+`staged` searches the same keys on those backbones' frozen features. It then fine-tunes each arm's three best configs
+from their own heads, and searches only the rates. docs/performance.md compares that with a direct search.
 """
 
+from dataclasses import replace
+
 from sweeps import Arm, ByPreset, Choice, LogUniform, Study
-from sweeps.protocols import FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE
+from sweeps.protocols import FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE, fine_tuned_from
 
 RESNETS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 DINO = {"backbone.name": "vit_small_patch14_dinov2.lvd142m", "backbone.image_size": 224}
@@ -32,24 +36,33 @@ POLICIES = {
 }
 CUB = {"data.name": "cub"} | POLICIES
 # Its table starts from the training counts, so on frozen features it needs half the epochs.
-EVIDENCE = {"model.name": "evidence", "train.lr": 1e-3, "train.epochs": ByPreset(3, 30, 100)}
+EVIDENCE = {"model.name": "evidence", "train.lr": 1e-3, "train.epochs": ByPreset(3, 30, 100, staged=30)}
 PROBE = ByPreset(
     smoke={},
     quick={"train.head_lr": LogUniform(1e-3, 3e-2)},
     paper={key: span for key, span in COMMON.paper.items() if key != "model.concept_weight"},
+    staged={"backbone.name": COMMON.paper["backbone.name"], "train.head_lr": LogUniform(1e-3, 3e-2)},
 )
+
+ARMS = [
+    Arm("cbm", {"model.name": "cbm"}, search=COMMON, own_search=True),
+    Arm("matryoshka", {"model.name": "matryoshka"}, search=NESTED, own_search=True),
+    Arm("minimal", {"model.name": "minimal"}, search=COMMON, own_search=True),
+    Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTED, own_search=True),
+    Arm("evidence", EVIDENCE, search=COMMON, own_search=True),
+    Arm("probe", {"model.name": "probe"}, search=PROBE, own_search=True),
+]
+STAGED_ARMS = [*(replace(arm, winners=3) for arm in ARMS), *(fine_tuned_from(arm.name) for arm in ARMS)]
 
 STUDY = Study(
     question="Which of the Matryoshka, Minimal, evidence and plain models does best on birds, once tuned?",
-    base=ByPreset(SMOKE | CUB, FROZEN | CUB | DINO, SHORT_FINE_TUNING | KOH_LABELS | CUB),
-    arms=[
-        Arm("cbm", {"model.name": "cbm"}, search=COMMON, own_search=True),
-        Arm("matryoshka", {"model.name": "matryoshka"}, search=NESTED, own_search=True),
-        Arm("minimal", {"model.name": "minimal"}, search=COMMON, own_search=True),
-        Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTED, own_search=True),
-        Arm("evidence", EVIDENCE, search=COMMON, own_search=True),
-        Arm("probe", {"model.name": "probe"}, search=PROBE, own_search=True),
-    ],
+    base=ByPreset(
+        smoke=SMOKE | CUB,
+        quick=FROZEN | CUB | DINO,
+        paper=SHORT_FINE_TUNING | KOH_LABELS | CUB,
+        staged=FROZEN | KOH_LABELS | CUB,
+    ),
+    arms=ByPreset(ARMS, ARMS, ARMS, staged=STAGED_ARMS),
     objective="correction_score",
     seeds=ByPreset(1, 3, 3),
     samples=ByPreset(1, 14, 24),

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sweeps import Arm, ByPreset
+from sweeps import Arm, ByPreset, LogUniform
 
 Keys = dict[str, Any]
 
@@ -62,6 +62,23 @@ TINY_BASELINES: Keys = {
     "model.embedding_size": 2,
     "model.inference_steps": 3,
 }
+
+
+def fine_tuned_from(parent: str, epochs: int = 25, samples: int = 6) -> Arm:
+    """Return an arm that fine-tunes the winners of a frozen arm from their own heads, and searches only the rates."""
+    config = {
+        "train.start_from": f"#{parent}",
+        "backbone.frozen": False,
+        "train.epochs": epochs,
+        "train.batch_size": 64,
+        "train.augment": "crop",
+        "train.weight_decay": 0.05,
+        "train.backbone_lr": 1e-4,
+        "train.lr": 3e-4,
+        "train.head_lr": None,
+    }
+    rates = {"train.backbone_lr": LogUniform(1e-5, 1e-3), "train.lr": LogUniform(3e-5, 3e-3)}
+    return Arm(f"{parent} fine-tuned", config, search=rates, samples=samples)
 
 
 def matryoshka_base(dataset: str, nesting: str, data: Keys | None = None, paper_epochs: int = 300) -> ByPreset:

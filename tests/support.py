@@ -20,6 +20,7 @@ from cbmcore.store.writer import Store
 from cbmcore.swept import planned_dataset
 from sweeps import Study
 from sweeps.cli.app import app
+from sweeps.engine.execution.run_log import run_log
 from sweeps.engine.execution.worker import execute, needs_training
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
@@ -114,7 +115,7 @@ def fresh_study(file):
     return find_study(str(file))
 
 
-def sweep_here(study, out, preset="smoke", before_each=None, **options):
+def sweep_here(study, out, preset="smoke", before_each=None, storage=None, **options):
     """The real plan, schedule, record, worker and store, one job after another in this process.
 
     The schedule that it returns has the ids of the runs that it `trained` and of those that it only `evaluated`.
@@ -124,7 +125,7 @@ def sweep_here(study, out, preset="smoke", before_each=None, **options):
     store = Store(out)
     plan = Plan(file, preset, Options(**options), store.location)
     with Lease(store).held() as lease:
-        schedule = Schedule(plan, store)
+        schedule = Schedule(plan, store, storage)
         schedule.trained, schedule.evaluated = [], []
         with recording(schedule, lease) as recorder:
             while schedule.peek():
@@ -133,7 +134,9 @@ def sweep_here(study, out, preset="smoke", before_each=None, **options):
                 if before_each:
                     before_each(schedule)
                 (schedule.trained if needs_training(job) else schedule.evaluated).append(job.run_id)
-                schedule.finish(execute(job, partial(schedule.is_pruned, job.run_id)))
+                with run_log([job]):
+                    outcome = execute(job, partial(schedule.is_pruned, job.run_id))
+                schedule.finish(outcome)
     assert schedule.finished
     return schedule
 

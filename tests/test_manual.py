@@ -2,7 +2,7 @@
 
 A block with a `title` is saved under that name. One after `<!-- not run: WHY -->` needs a cloud or a download.
 A block in the language `output` must have been printed by the blocks above it. Sweeps run at the smoke preset here, so
-the figures of a block after `<!-- figures vary -->` aren't compared.
+the figures of a block after `<!-- figures vary -->` aren't compared. The commands after `<!-- fails -->` exit with 1.
 """
 
 import io
@@ -37,17 +37,17 @@ BLOCK = re.compile(r'(<!-- .* -->\n)?^```(\w*)(?: title="(.*)")?\n((?s:.*?))^```
 def sweep_at_smoke(file, options, sweep=run.sweep):
     """The runs are trained in this process. The real command then finds them done, and so needs no Ray."""
     options = options.changed(preset="smoke")
-    if not options.dry_run:
+    if not options.dry_run and not options.debug:
         flags = {name: value for name, value in vars(options).items() if name not in ("out", "preset")}
         sweep_here(replace(file, from_python=False), options.out or f"results/{file.name}", **flags)
     return sweep(file, options)
 
 
-def obey(line):
+def obey(line, fails):
     match shlex.split(line, comments=True):
         case ["cbmsweep", *arguments]:
             result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-            assert result.exit_code == 0, f"{line}\n{result.output}"
+            assert result.exit_code == int(fails), f"{line}\n{result.output}"
             print(result.output)
         case ["python", "-m", "analysis.report", *arguments]:
             assert report.main(arguments) == 0
@@ -81,7 +81,7 @@ def follow(page, folder):
                 exec(text, names)
             elif language == "sh" and not skipped:
                 for line in text.splitlines():
-                    obey(line)
+                    obey(line, fails="fails" in comment)
             elif language == "output" and not skipped:
                 assert lines_not_in(printed.getvalue(), text, "figures vary" in comment) == [], printed.getvalue()
     for name in {file.stem for file in folder.glob("*.py")} - modules:

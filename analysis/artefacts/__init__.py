@@ -22,6 +22,7 @@ from analysis.artefacts import (
     questions,
     search,
     subgroups,
+    test_sets,
     training,
 )
 from analysis.papers import across, efficiency, leakage, levels, ordering, pictures
@@ -34,6 +35,7 @@ from cbmcore.store.results import StoredResults
 
 _CHAPTERS = {
     "Models": [best, levels],
+    "Further test sets": [test_sets],
     "Operating point": [operating_point],
     "Classes and subgroups": [subgroups, breakdowns],
     "Concepts": [concepts],

@@ -8,6 +8,7 @@ from analysis.render.artefact import Artefact, table
 from analysis.stats.cells import Difference
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant, describe
+from cbmcore.store.specs import on_test_set
 
 _MOST_ROWS = 300
 
@@ -29,6 +30,11 @@ def _differences(comparison: Comparison, first: Variant, second: Variant) -> dic
         "ois": "OIS × 100",
     }
     figures |= {name: (metric, None) for metric, name in names.items() if metric in comparison.metrics}
+    for test_set in comparison.test_sets:
+        metric = on_test_set(test_set, comparison.measure)
+        part = comparison.spec(metric).part
+        if comparison.content_of(first, part) == comparison.content_of(second, part):
+            figures[f"On {test_set}"] = (metric, None)
     return {
         name: Difference.paired(comparison.cell(first, *figure, scale=100), comparison.cell(second, *figure, scale=100))
         for name, figure in figures.items()
@@ -43,6 +49,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
         if len({variant.config.get(key) for variant in comparison.variants}) > 1
         for family in comparison.families(key)
         for variant in family[1:]
+        if describe(variant.row, [key])
     ]
     rows = [
         {"From": base.label, "Change": describe(variant.row, [key])} | _differences(comparison, variant, base)

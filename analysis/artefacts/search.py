@@ -12,6 +12,7 @@ from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.plotting import DASHES, colour, legend, new_panels
 from analysis.stats.comparison import Comparison
 from analysis.stats.importance import MIN_TRIALS, importance
+from analysis.stats.variants import not_varied
 from cbmcore.store.selection import Objective
 
 _MOST_SEARCHES = 12
@@ -35,7 +36,8 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
         done = trials[trials.status == "done"]
         keys = _keys(trials)
         ranks = _ranks(comparison, trials)
-        shares = importance(trials.loc[ranks.index, keys], ranks)
+        chosen = pd.DataFrame({key: _varying(trials, key)[key] for key in keys}, index=ranks.index)
+        shares = importance(chosen, ranks)
         best = comparison.unbeaten(trials).iloc[0] if len(done) else None
         rows += [
             {
@@ -43,7 +45,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
                 "Trials": len(trials),
                 "Finished": len(done),
                 "Key": key,
-                "Best value": "" if best is None else best[key],
+                "Best value": "" if best is None or key in not_varied(best.not_varied) else best[key],
             }
             | {"Importance (%)": "too few trials" if shares is None else round(100 * shares[key])}
             for key in keys
@@ -81,6 +83,11 @@ def _keys(trials: pd.DataFrame) -> list[str]:
     return json.loads(trials.searched.iloc[0])
 
 
+def _varying(trials: pd.DataFrame, key: str) -> pd.DataFrame:
+    """Return the trials in which a key was chosen, and had an effect."""
+    return trials[[key not in not_varied(column) for column in trials.not_varied]]
+
+
 def _scale(objective: Objective) -> int:
     return 100 if objective.metric.in_percent else 1
 
@@ -110,21 +117,22 @@ def _effects(comparison: Comparison, searches: Searches) -> Figure:
     figure, all_axes = new_panels(len(keys), height=2.5, sharey=True)
     for axes, key in zip(all_axes, keys, strict=True):
         having = {name: trials for name, trials in searches.items() if key in _keys(trials)}
-        values = pd.concat([trials[key] for trials in having.values()])
+        values = pd.concat([_varying(trials, key)[key] for trials in having.values()])
         is_number = pd.api.types.is_float_dtype(values) and values.notna().all()
         labels = sorted(set(map(str, values)))
-        for place, (name, trials) in enumerate(having.items()):
+        for place, (name, all_trials) in enumerate(having.items()):
+            trials = _varying(all_trials, key)
             x = trials[key] if is_number else trials[key].map(lambda value, labels=labels: labels.index(str(value)))
             done = trials.status == "done"
-            shade = colour(trials["model.name"].iloc[0])
-            ranks = _ranks(comparison, trials).reindex(trials.index, fill_value=0)
+            shade = colour(all_trials["model.name"].iloc[0])
+            ranks = _ranks(comparison, all_trials).reindex(trials.index, fill_value=0)
             x = x if is_number else x + 0.1 * (place - (len(having) - 1) / 2)
             axes.plot(x[done], ranks[done], "o", color=shade, label=name)
             axes.plot(x[~done], ranks[~done], "o", color=shade, markerfacecolor="none", alpha=0.7)
         if not is_number:
             axes.set_xticks(range(len(labels)), labels, rotation=20, ha="right")
             axes.set_xlim(-0.5, len(labels) - 0.5)
-        elif 0 < 10 * values.min() < values.max():
+        elif len(values) and 0 < 10 * values.min() < values.max():
             axes.set_xscale("log")
             axes.xaxis.set_major_formatter("{x:g}")
             axes.xaxis.set_minor_formatter("")

@@ -138,7 +138,7 @@ def _at_an_edge(comparison: Comparison, variants: list[Variant]) -> Iterator[str
         ranges = record.arms[variant.arm].ranges if record and variant.arm in record.arms else {}
         edges = []
         for key, span in ranges.items():
-            if key in variant.config and key in variant.row["searched"]:
+            if key in variant.config and key in variant.row["searched"] and describe(variant.row, [key]):
                 position = span.position(variant.config[key])
                 if position >= 1 - _EDGE or (position <= _EDGE and span.low != 0):
                     edges.append(f"{describe(variant.row, [key])} in {span.low:g} to {span.high:g}")

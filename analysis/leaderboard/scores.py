@@ -13,6 +13,7 @@ from cbmcore.config.about import BENCHMARK_NOISE
 from cbmcore.config.errors import ResultsError
 from cbmcore.store.record import StudyRecord
 from cbmcore.store.results import StoredResults
+from cbmcore.store.specs import noise_set_name, noise_share, on_test_set
 
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parent / "shipped.json"
@@ -169,7 +170,11 @@ def _scored(entrant: Entrant, record: StudyRecord, clean: Placed, noisy: Placed 
     comparison = clean.comparison
     variant = clean.variant
     values = {axis: _by_run(clean, metric) for axis, metric in _METRICS.items()}
-    values["noisy_area"] = _by_run(noisy, _METRICS["random_area"])
+    noise = next(filter(None, map(noise_share, comparison.test_sets)), BENCHMARK_NOISE)
+    values["noisy_area"] = _by_run(clean, on_test_set(noise_set_name(noise), _METRICS["random_area"]))
+    if noisy:  # Format 3 stored the scores under noise as runs of their own.
+        noise = noisy.variant.config["data.test_noise"]
+        values["noisy_area"] = _by_run(noisy, _METRICS["random_area"])
     for axis, metric in _QUESTIONS.items():
         values[axis] = dict.fromkeys(values["best_area"], NEVER) | _by_run(clean, metric)
     values["seconds"] = (
@@ -180,7 +185,7 @@ def _scored(entrant: Entrant, record: StudyRecord, clean: Placed, noisy: Placed 
     references = {name: _by_run(clean, f"{name}_accuracy") for name in REFERENCES}
     return replace(
         entrant,
-        setting=_setting(record, clean, noisy),
+        setting=_setting(record, clean, noise),
         scores={axis: [round(v, 5) for _, v in values[axis].items()] for axis in AXES if len(values[axis])},
         policy=mode(_winner(tried, run_id) for run_id in values["best_area"]) if tried else "",
         tried=list(tried),
@@ -196,7 +201,7 @@ def _winner(areas: dict[str, dict[str, float]], run_id: str) -> str:
     return max(areas, key=lambda policy: areas[policy][run_id])
 
 
-def _setting(record: StudyRecord, clean: Placed, noisy: Placed | None) -> Setting:
+def _setting(record: StudyRecord, clean: Placed, noise: float) -> Setting:
     """Return a model's setting. Needing fixed features, or having no corrections, doesn't set a model apart."""
     row = clean.variant.row
     flags = record.arms[clean.variant.arm].flags
@@ -208,7 +213,6 @@ def _setting(record: StudyRecord, clean: Placed, noisy: Placed | None) -> Settin
     ]
     sampler = flags["sampler"] + ("" if flags["prune"] else ", without pruning")
     objective = ",".join(record.objectives) if clean.variant.no_concepts else row["objective_name"]
-    noise = noisy.variant.config["data.test_noise"] if noisy else BENCHMARK_NOISE
     return Setting(
         protocol=record.protocol,
         preset=row["preset"],

@@ -22,7 +22,7 @@ from cbmcore.store.folder import Folder
 from cbmcore.store.output import Output
 from cbmcore.store.results import StoredResults
 
-_TRACE = ["run_id", "arm", "role", "seed", "status", "objective", "seconds", "error", "command"]
+_TRACE = ["run_id", "arm", "role", "seed", "status", "objective", "seconds", "error", "command", "config"]
 
 
 def write_report(results: StoredResults, out: Folder, overwrite: bool = False) -> list[str]:
@@ -73,9 +73,12 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
         title: [_artefact(name, artefact, files) for artefact in as_reported(chapter, record.papers if record else ())]
         for title, chapter in chapters(section).items()
     }
+    configs = {entry.run_id: entry.config for entry in (record.entries if record else ())}
+    runs["config"] = [" ".join(f"{key}={value}" for key, value in configs.get(i, {}).items()) for i in runs.run_id]
     files[f"{name}/runs.csv"] = formats.to_csv(runs[_TRACE]).encode()
     statuses = runs.drop_duplicates("run_id").status.value_counts()
     by_id = dict(zip(runs.run_id, runs.command, strict=True))
+    config_of = dict(zip(runs.run_id, runs.config, strict=True))
     return {
         "name": name,
         "comparison": comparison,
@@ -96,7 +99,12 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
         "chapters": {title: artefacts for title, artefacts in shown.items() if artefacts},
         "runs_of": {variant.label: " ".join(variant.run_ids) for variant in comparison.variants},
         "commands": [
-            (section.label(placed.variant) if section.data_keys else placed.variant.label, run_id, by_id[run_id])
+            (
+                section.label(placed.variant) if section.data_keys else placed.variant.label,
+                run_id,
+                by_id[run_id],
+                config_of[run_id],
+            )
             for placed in section.placed
             for run_id in placed.variant.run_ids
         ],

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pandas as pd
 
-from cbmcore.store.privacy import PATH, is_path, shareable, unmarked
+from cbmcore.store.privacy import PATH, shareable, unmarked
 from cbmcore.store.results import StoredResults
 
 
@@ -18,11 +18,11 @@ def for_sharing(results: StoredResults, locations: list[str]) -> StoredResults:
     runs = results.runs.copy()
     shown = unmarked if results.shows_samples else str
     for column in (column for column in runs if "." in column or column == "data_path"):
-        paths = sorted(filter(is_path, runs[column].dropna().unique()))
+        paths = sorted(value for value in runs[column].dropna().unique() if shareable(value) != value)
         if paths:  # Numbered, so that configs which differ in a file still do.
             names = {path: f"{shareable(path)}{number}" for number, path in enumerate(paths, 1)}
             runs[column] = runs[column].replace(names)
-    runs["command"] = runs.command.map(shareable)
+    runs["command"] = "cbmsweep repeat . --run " + runs.run_id
     runs["data_notes"] = runs.data_notes.map(lambda text: json.dumps(shareable(list(map(shown, json.loads(text))))))
     runs["error"] = [_cause(error, status) for error, status in zip(runs.error, runs.status, strict=True)]
 

@@ -154,7 +154,7 @@ def _with_samples(first: Cell, second: Cell, pairs: list[tuple[str, str]]) -> Es
     for first_id, second_id in pairs:
         ours = first.scores_of(first_id)
         theirs = second.scores_of(second_id)
-        if ours is None or theirs is None:
+        if ours is None or theirs is None or len(ours.scores) != len(theirs.scores):
             return None
         differences.append(SampleScores(ours.scores - theirs.scores, ours.groups))
     estimate = over_seeds_and_samples(differences)

@@ -85,5 +85,5 @@ def protocol_note(paper: str, comparison: Comparison, trained: bool = True) -> s
         who = "We used" if len(sharing) == len(departures) else f"For {', '.join(sharing)} we used"
         sentences.append(f"{who} {'; '.join(listed)}.")
     if len(by_labels) > _MOST_SENTENCES:
-        sentences.append("Further rows have departures of their own: runs.csv has each run's command.")
+        sentences.append("Further rows have departures of their own: runs.csv has each run's config.")
     return " ".join(sentences)

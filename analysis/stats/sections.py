@@ -59,7 +59,8 @@ class Section:
         siblings = [placed.variant for placed in self.placed if placed.variant.arm == variant.arm]
         searched = {key for sibling in siblings for key in json.loads(sibling.row["searched"])}
         keys = [key for key in _differing(siblings) if key not in (*searched, *without)]
-        return (name or variant.arm) + (f" ({describe(variant.row, keys)})" if keys else "")
+        settings = describe(variant.row, keys)
+        return (name or variant.arm) + (f" ({settings})" if settings else "")
 
     def series(self, key: str) -> dict[str, dict[Any, Placed]]:
         """Group the variants by label, and then by their value of a key.

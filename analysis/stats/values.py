@@ -16,7 +16,7 @@ from cbmcore.store.results import StoredResults
 from cbmcore.store.runs import PartKey, decode_keys, policy_part
 from cbmcore.store.schema import LARGE_TABLES
 from cbmcore.store.selection import score
-from cbmcore.store.specs import MetricSpec, Policy, decode_specs
+from cbmcore.store.specs import MetricSpec, Policy, decode_specs, on_test_set
 from cbmcore.store.standing import Standing
 from cbmcore.store.uncertainty import SampleScores
 from cbmcore.store.upgrades import built_in_specs
@@ -33,6 +33,8 @@ class _StoredScores:
     """By part, metric and level."""
     samples: NDArray[np.integer] | None = None
     groups: NDArray[np.integer] | None = None
+    further_groups: dict[str, NDArray[np.integer]] = field(default_factory=dict)
+    """The subjects of a further test set's samples, by its part."""
 
 
 class Values:
@@ -141,6 +143,16 @@ class Values:
         return sorted({metric for split, metric, _ in self._values if split == "test"})
 
     @cached_property
+    def test_sets(self) -> list[str]:
+        """The names of the further test sets."""
+        return list(dict.fromkeys(filter(None, (self.spec(metric).test_set for metric in self._test_metrics))))
+
+    def content_of(self, variant: Variant, part: str) -> frozenset[str]:
+        """Return the keys of the further test set that a variant's runs hold as this part."""
+        keys = map(_keys, self.runs.evaluated[self.runs.run_id.isin(self.runs_with(variant, part))])
+        return frozenset(of_run[part].further_set for of_run in keys if part in of_run)
+
+    @cached_property
     def validation(self) -> dict[tuple[str, str, int], float]:
         """Every validation value, by run, metric and level."""
         found = [(key, by_run) for key, by_run in self._values.items() if key[0] == "val"]
@@ -164,7 +176,7 @@ class Values:
         level = None if level == variant.levels[-1] else level
         found = {run_id: self._value(variant, run_id, split, metric, level) for run_id in variant.run_ids}
         values = {run_id: value for run_id, value in found.items() if not math.isnan(value)}
-        if split == "test" and variant.row["known_concepts"] == 0 and "concepts" in spec.needs:
+        if split == "test" and not spec.test_set and variant.row["known_concepts"] == 0 and "concepts" in spec.needs:
             return Absent.NOT_APPLICABLE
         if not values:
             return Absent.NOT_APPLICABLE if variant.unmet_needs.intersection(spec.needs) else Absent.MISSING
@@ -172,7 +184,9 @@ class Values:
         if split == "test":
             unit["scores_of"] = partial(self.sample_scores, spec.part, metric, level)
             unit["is_rate"] = self.is_classification and spec.rate is not None
-            worth = self._value(variant, variant.run_ids[0], split, "balanced_samples", None)
+            worth = self._value(
+                variant, variant.run_ids[0], split, on_test_set(spec.test_set, "balanced_samples"), None
+            )
             if spec.rate == "over_classes" and not math.isnan(worth):
                 unit["most_samples"] = worth * (len(values) if variant.is_pooled else 1)
         return Cell(values, seed_of=self.seed_of, **unit | style)
@@ -195,7 +209,8 @@ class Values:
             return None
         stored = self._stored_scores(run_id)
         scores = stored.scores.get((part, metric, self.top_of[run_id] if level is None else level))
-        return None if scores is None or stored.groups is None else SampleScores(scores, stored.groups)
+        groups = stored.further_groups.get(part, stored.groups)
+        return None if scores is None or groups is None else SampleScores(scores, groups)
 
     def groups_of(self, run_id: str, samples: NDArray[np.integer]) -> NDArray[np.integer]:
         """Return the subject of each of some of a run's test samples."""
@@ -213,6 +228,8 @@ class Values:
         for key, scores, samples, groups in zip(keys, rows["scores"], rows["samples"], rows["groups"], strict=True):
             if scores.is_valid:
                 stored.scores[key] = scores.values.to_numpy()
+            elif key[0] != "levels":
+                stored.further_groups[key[0]] = groups.values.to_numpy()
             else:
                 stored.samples = samples.values.to_numpy()
                 stored.groups = groups.values.to_numpy()

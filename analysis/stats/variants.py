@@ -81,12 +81,18 @@ class Variant:
 
 
 def _is_config_key(column: str) -> bool:
-    return "." in column and column != "data.draw"
+    return "." in column and column not in ("data.draw", "data.test_sets")
 
 
 def describe(row: dict[str, Any], keys: list[str]) -> str:
-    """Write some keys of a config for people, as in `dropout=0.1, backbone=resnet18`."""
-    return ", ".join(f"{key.removesuffix('.name').split('.')[-1]}={_shown(row[key])}" for key in keys)
+    """Write some keys of a config for people, as in `dropout=0.1, backbone=resnet18`. Inert ones are left out."""
+    varied = [key for key in keys if key not in not_varied(row.get("not_varied"))]
+    return ", ".join(f"{key.removesuffix('.name').split('.')[-1]}={_shown(row[key])}" for key in varied)
+
+
+def not_varied(column: Any) -> list[str]:
+    """Decode a run's `not_varied`: the keys that its arm varies, but that say nothing about this run."""
+    return [] if pd.isna(column) else json.loads(column)
 
 
 def _shown(value: Any) -> str:
@@ -118,7 +124,8 @@ def variants_of(replicates: pd.DataFrame) -> list[Variant]:
     for arm, sets in by_arm.items():
         keys = _keys_that_tell_apart([[variant.row for variant in variants] for variants in sets])
         for variant in (variant for variants in sets for variant in variants):
-            label = f"{arm} ({describe(variant.row, keys)})" if keys else arm
+            settings = describe(variant.row, keys)
+            label = f"{arm} ({settings})" if settings else arm
             named.append(Variant(label + _MARKS.get(variant.row["standing"], ""), variant.row, variant.run_ids))
     return sorted(named, key=_place)
 

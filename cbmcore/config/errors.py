@@ -1,5 +1,6 @@
 """The exceptions that are shown to a user without a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -37,3 +38,8 @@ def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
     texts = [str(item) for item in items]
     more = f" and {len(texts) - most} more" if len(texts) > most else ""
     return separator.join(texts[:most]) + more
+
+
+def without_credentials(text: str) -> str:
+    """Remove the user name and password from a URI, or from a message that holds one."""
+    return re.sub(r"://[^?\s]*@", "://", text)

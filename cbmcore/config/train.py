@@ -7,6 +7,8 @@ from pydantic import Field, PositiveInt
 
 from cbmcore.config.section import Mark, Section
 
+START_FROM = "train.start_from"
+
 
 class TrainConfig(Section):
     """The `train.*` keys."""
@@ -17,6 +19,9 @@ class TrainConfig(Section):
     """Train all at once, or the concepts first and then the head on predicted or on true concepts."""
     epochs: Annotated[PositiveInt, Mark.SAME_STEP] = 60
     """Passes over the training set."""
+    start_from: Annotated[str, Mark.SAME_STEP] = ""
+    """Begin with a stored run's weights and settings: `RESULTS#ARM`, `RESULTS#RUN_ID`, or `#ARM` for an earlier arm of
+    the same study."""
     head_epochs: PositiveInt | None = None
     """Passes for the head, when it is trained second. Default: `train.epochs`."""
     batch_size: PositiveInt = 128

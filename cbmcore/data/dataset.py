@@ -10,7 +10,7 @@ import numpy as np
 from cbmcore.config.digests import bytes_digest, digest
 from cbmcore.config.errors import UserError
 from cbmcore.data.images.inputs import ImageFiles
-from cbmcore.data.inputs import Inputs, input_hashes, input_names
+from cbmcore.data.inputs import Inputs, input_names
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.words import canonical
 from cbmcore.runtime.arrays import Array
@@ -259,11 +259,6 @@ class Dataset:
     def test_set(self) -> str:
         """A key of which samples are tested, whatever is done to them."""
         return digest(len(self), self.rows("test"), self.labels[self.rows("test")])
-
-    @cached_property
-    def seen_hashes(self) -> Array:
-        """The sorted hashes of the training and validation inputs."""
-        return np.unique(input_hashes(self.inputs)[np.isin(self.split, (TRAIN, VAL))])
 
     @cached_property
     def _train_counts(self) -> Array:

@@ -90,7 +90,9 @@ class DataSource(Section):
     concept_noise: float = Field(0.0, ge=0, le=1)
     """The chance that a concept's label is wrong, in the training split only."""
     test_noise: float = Field(0.0, ge=0, le=1)
-    """The share of each test image's pixels that turn black or white. A sweep trains once for all values."""
+    """The share of each test image's pixels that turn black or white. A study makes each value a further test set."""
+    test_sets: Annotated[Names, Mark.NOT_IN_ID] = ""
+    """Further labelled sets on which every replicate is scored: `NAME=TABLE`, or `noise=0.1` for noisy test images."""
     resample: bool = False
     """Each replicate draws its own split and concept subset, the same for every model, and has its own search."""
     folds: int | None = Field(None, ge=2, le=100)
@@ -100,9 +102,12 @@ class DataSource(Section):
 
     def common(self, key: str) -> Any:
         """Return one of the keys above, or its default if a subclass has given that name a meaning of its own."""
-        subclasses = [kind for kind in type(self).__mro__ if issubclass(kind, DataSource) and kind is not DataSource]
-        is_redefined = any(key in get_annotations(kind) for kind in subclasses)
-        return DataSource.model_fields[key].default if is_redefined else getattr(self, key)
+        return DataSource.model_fields[key].default if self.redefines(key) else getattr(self, key)
+
+    @classmethod
+    def redefines(cls, key: str) -> bool:
+        subclasses = [kind for kind in cls.__mro__ if issubclass(kind, DataSource) and kind is not DataSource]
+        return any(key in get_annotations(kind) for kind in subclasses)
 
     @property
     def is_built_in(self) -> bool:

@@ -11,6 +11,7 @@ from cbmcore.evaluation.curves.best_policy import BEST_POLICY
 from cbmcore.evaluation.curves.corrections import AREA_PREFIX, PART_PREFIX, policy_part
 from cbmcore.evaluation.curves.questions import QUESTIONS
 from cbmcore.evaluation.curves.stopping_rule import STOPPING_RULE
+from cbmcore.evaluation.further_sets import TEST_SET_PREFIX, further_set_part
 from cbmcore.evaluation.metrics.anec import ANEC
 from cbmcore.evaluation.metrics.baselines import BASELINES
 from cbmcore.evaluation.metrics.bypass import BYPASS
@@ -157,6 +158,8 @@ def find_part(name: str) -> Part:
         return METRICS[name].part()
     if name.startswith(PART_PREFIX):
         return policy_part(parse_policy(name.removeprefix(PART_PREFIX)))
+    if name.startswith(TEST_SET_PREFIX):
+        return further_set_part(name.removeprefix(TEST_SET_PREFIX))
     if name not in BUILT_IN:
         raise unknown("metric", name, [*METRICS.entries, *BUILT_IN, *_SPECS, "leakage"])
     return BUILT_IN[name]

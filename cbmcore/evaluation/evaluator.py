@@ -9,9 +9,11 @@ import numpy as np
 from pydantic import PositiveInt, field_validator
 
 from cbmcore.config.section import Mark, Section
+from cbmcore.data.test_sets import FurtherTestSet
 from cbmcore.evaluation.catalogue import data_parts, find_part, parts_for, spec_in
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.curves.corrections import policy_part
+from cbmcore.evaluation.further_sets import further_set_part
 from cbmcore.evaluation.needs import are_met
 from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.evaluation.policies.policy import parse_policy
@@ -35,7 +37,7 @@ class EvalConfig(Section):
     """The policies whose correction curves are measured, each as `NAME[:group][:realign][:error=P, :second or
     :rates]`. Where the data says how people answer, `interview` and `confidence` are measured on such answers too."""
     under_noise: Annotated[tuple[str, ...], Mark.LIST] = ()
-    """If set, a run with `data.test_noise` gets only these policies, and none of `eval.metrics`."""
+    """The policies whose areas are measured under test noise, and on any other further test set. Default: all."""
     validate_policies: bool = False
     """Measure those curves on validation too, so that a policy can be chosen there."""
     costs: str = ""
@@ -123,6 +125,7 @@ class Evaluation:
         score_levels: tuple[int, ...] = (),
         in_training: bool = False,
     ) -> None:
+        self._run = run
         self.observed = {"train": run.calibrate(CALIBRATION_ROWS if in_training else None)}
         self.observed["val"] = run.observe("val")
         for split in sorted({*splits} - {"val"}):  # Sorted, since all workers must gather the splits in one order.
@@ -133,12 +136,21 @@ class Evaluation:
 
     def measure(self, part: Part, split: str, repeats: int = 3, costs: Costs = ()) -> PartResult:
         """Compute one part on one split. Values that are NaN don't apply, and are left out."""
+        return self._measure(part, self.observed[split], replace(self._context, repeats=repeats, costs=costs))
+
+    def measure_further_set(self, further: FurtherTestSet, policies: tuple[str, ...], repeats: int) -> PartResult:
+        """Compute the part of one further test set."""
+        run = self._run.on_other_data(further.load(self._run.dataset, self._run.exposure))
+        seen = run.observe("test", validation=self.observed["val"])
+        context = replace(self._context, repeats=repeats, policies=policies)
+        return self._measure(further_set_part(further.name), seen, context)
+
+    def _measure(self, part: Part, seen: Observed, context: Context) -> PartResult:
         PULSE.beat()
-        seen = self.observed[split]
         result = PartResult(part, seen)
         if part.needs and not are_met(part.needs, seen):
             return result
-        for item in part.compute(seen, replace(self._context, repeats=repeats, costs=costs)):
+        for item in part.compute(seen, context):
             if isinstance(item, Rows):
                 result.other_rows.append(item)
             elif not math.isnan(item.value):

@@ -49,6 +49,8 @@ class Context:
     costs: Costs = ()
     features: Callable[[str], Tensor] | None = None
     """Gives the backbone's features of a whole split."""
+    policies: tuple[str, ...] = ()
+    """For a further test set, the policies whose areas are measured on it."""
 
 
 PartOutput = Iterable[Measurement | Rows]

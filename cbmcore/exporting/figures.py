@@ -111,7 +111,9 @@ class ScoredSamples:
         """Read them from a stored run's test rows of those three tables."""
         values = {(row["metric"], row["level"]): row["value"] for row in metrics}
         scores = {(r["metric"], r["level"]): np.array(r["scores"], float) for r in sample_scores if r["scores"]}
-        groups = next((np.array(row["groups"]) for row in sample_scores if row["groups"]), None)
+        groups = next(
+            (np.array(row["groups"]) for row in sample_scores if row["groups"] and row["part"] == "levels"), None
+        )
         subgroups = tuple((r["name"], r["item"], np.array(r["members"])) for r in details if r["by"] == "subgroup")
         worth = next((value for (name, _), value in values.items() if name == "balanced_samples"), math.inf)
         return cls(values, scores, groups, subgroups, worth)

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cbmcore.data.dataset import SPLITS, TRAIN, VAL, Dataset
+from cbmcore.data.dataset import SPLITS, Dataset
+from cbmcore.data.exposure import Exposure
 from cbmcore.data.splits import places, strata
 from cbmcore.evaluation.curves import stopping_rule
 from cbmcore.evaluation.experts.temperature import Calibration
@@ -46,6 +47,7 @@ class Weights:
     - `answers.HEAD.*`: how that head weighs a person's answers, as `FittedTrust` holds it.
     - `familiarity.*`: the fields of `Familiarity`.
     - `seen` and `seen_subjects`: a hash of each training and validation input, and of their subjects' names.
+    - `trained` and `trained_subjects`: the same of the training split alone.
     - `class_counts` and `subject_counts`: by split.
     - `not_learnt`: a mask of the concepts.
     """
@@ -60,7 +62,7 @@ class Weights:
         model = run.model
         familiarity = Familiarity.fit(*_features_of_every_class(run, "train"), *_features_of_every_class(run, "val"))
         tensors = {f"familiarity.{name}": value for name, value in vars(familiarity).items()}
-        tensors |= _data_tensors(run.dataset)
+        tensors |= _data_tensors(run.dataset, run.exposure)
         if validation.is_correctable:
             tensors["not_learnt"] = torch.from_numpy(not_learnt(validation))
         if model.is_classifier:
@@ -75,7 +77,19 @@ class Weights:
         """Rebuild the run that these weights came from, with the concept order and input pipeline that it had."""
         run = kind(config, dataset, seed, trained=self.blueprint)
         run.network.load_state_dict(self.network)
+        run.inherited_exposure = self.exposure if config.train.start_from else None
         return run
+
+    @property
+    def exposure(self) -> Exposure | None:
+        """The data that shaped these weights. Format 3 doesn't tell train from validation, and earlier ones lack it."""
+        if "seen" not in self.validation:
+            return None
+        seen = self.validation["seen"]
+        subjects = self.validation.get("seen_subjects", seen[:0])
+        trained = self.validation.get("trained", seen)
+        trained_subjects = self.validation.get("trained_subjects", subjects)
+        return Exposure(trained.numpy(), trained_subjects.numpy(), seen.numpy(), subjects.numpy())
 
     @property
     def lacks_its_rule(self) -> bool:
@@ -127,13 +141,12 @@ def _features_of_every_class(run: Run, split: str) -> tuple[Tensor, Tensor]:
     return features, torch.from_numpy(classes[index]).to(features.device)
 
 
-def _data_tensors(dataset: Dataset) -> dict[str, Tensor]:
+def _data_tensors(dataset: Dataset, exposure: Exposure) -> dict[str, Tensor]:
     classes = max(len(dataset.target.values), 1)
     splits = list(map(dataset.rows, SPLITS))
-    arrays = {"seen": dataset.seen_hashes}
+    arrays = {name: hashes for name, hashes in vars(exposure).items() if len(hashes)}
     arrays["class_counts"] = np.stack([np.bincount(strata(dataset)[rows], minlength=classes) for rows in splits])
     if dataset.subject_hashes is not None and dataset.groups is not None:
-        arrays["seen_subjects"] = np.unique(dataset.subject_hashes[np.isin(dataset.split, (TRAIN, VAL))])
         arrays["subject_counts"] = np.array([len(np.unique(dataset.groups[rows])) for rows in splits])
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 

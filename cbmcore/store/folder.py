@@ -1,6 +1,5 @@
 """A results folder, on a disk or in an S3 or GCS bucket."""
 
-import re
 import secrets
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from cbmcore.config.errors import Damaged, NewerFormat, ResultsError
+from cbmcore.config.errors import Damaged, NewerFormat, ResultsError, without_credentials
 from cbmcore.store.schema import FORMAT_VERSION, VERSION_KEY, table_file
 
 T = TypeVar("T")
@@ -23,11 +22,6 @@ _GCS_RETRY_SECONDS = 15
 """How long one request to GCS is retried. Its client would spend 15 minutes on bad credentials."""
 _GCS_SECONDS_BETWEEN_WRITES = 1.1
 """GCS allows one write a second to a name."""
-
-
-def without_credentials(text: str) -> str:
-    """A URI, or a message that holds one, without its user name and password."""
-    return re.sub(r"://[^?\s]*@", "://", text)
 
 
 def _cause(error: OSError) -> str:

@@ -50,7 +50,7 @@ class Activity:
 
     study: str = ""
     running: tuple[RunNote, ...] = ()
-    """Each with its role."""
+    """Each with its role, and its last epoch."""
     failed_evaluations: tuple[RunNote, ...] = ()
     """Finished runs that could not be given a part of their evaluation, each with the cause."""
     concerns: tuple[str, ...] = ()

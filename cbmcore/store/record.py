@@ -48,6 +48,8 @@ class Labels:
     """Where each replicate has its own data: the same for all that are averaged."""
     pooled_data: str | None = None
     """Where each replicate has its own data: the same for all that may share a table."""
+    not_varied: str | None = None
+    """As JSON, the keys that its arm varies, but that weren't chosen for this run or have no effect on it."""
 
 
 @dataclass(frozen=True)
@@ -145,6 +147,12 @@ class StudyRecord:
     """For a benchmark: each arm's task and model."""
     papers: list[str] = field(default_factory=list)
     """Whose own tables its report gives."""
+    parents: list[str] = field(default_factory=list)
+    """The ids of the runs that its runs start from, in any store."""
+    added_test_sets: str = ""
+    """Those that `cbmsweep evaluate` added, in the form of `data.test_sets`."""
+    copy: str = ""
+    """The store's folder that holds a copy of the study's files."""
 
     def pending_by_arm(self, statuses: Mapping[str, str]) -> dict[str, int]:
         """How many runs each arm still lacks, given the status of each run that has ended."""
@@ -166,7 +174,7 @@ _JSON_COLUMNS = ("config", "point", "fresh_columns")
 _SCHEMA = pa.schema({
     "run_id": _TEXT, "study": _TEXT, "preset": _TEXT, "arm": _TEXT, "role": _TEXT, "seed": _INT, "command": _TEXT,
     "objective_name": _TEXT, "search_id": _TEXT, "searched": _TEXT, "trial": _INT,
-    "pooled_config": _TEXT, "pooled_data": _TEXT,
+    "pooled_config": _TEXT, "pooled_data": _TEXT, "not_varied": _TEXT,
     "config_id": _TEXT, "config": _TEXT, "point": _TEXT, "data_fingerprint": _TEXT, "code": _TEXT,
     "training_version": _INT, "parts": _TEXT, "score_levels": pa.list_(_INT), "fresh_columns": _TEXT,
     "status": _TEXT, "objective": _REAL, "objective_2": _REAL, "metric": pa.list_(_TEXT),

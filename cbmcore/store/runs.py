@@ -45,6 +45,10 @@ class PartKey:
     """A key of the recorded answers and the answer rates, which a run id leaves out too."""
     rule: str = ""
     """For two classes, a key of what the decision rule is set for."""
+    further_set: str = ""
+    """For a further test set, a key of its content."""
+    policies: str = ""
+    """The policies that are measured on that set, separated by commas."""
 
     def agrees_with(self, other: "PartKey") -> bool:
         """Whether two keys are equal. Their names are compared only if both have them."""

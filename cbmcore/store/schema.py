@@ -35,7 +35,7 @@ TABLES = {
         training_version=_INT, validated=_TEXT, scored=_TEXT, metric_specs=_TEXT, unmet_needs=_TEXT,
         pooled_config=_TEXT, pooled_data=_TEXT, blame=_TEXT, test_set=_TEXT, best_epoch=_INT, cites=_TEXT,
         public_data=pa.bool_(), void=_TEXT, known_concepts=_REAL, labelled_rows=_INT, unbalanced=pa.bool_(),
-        positive=_TEXT,
+        positive=_TEXT, parent=_TEXT, not_varied=_TEXT,
     ),
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
@@ -74,7 +74,7 @@ LARGE_TABLES = ("breakdowns", "details", "predictions", "concept_predictions", "
 """These are read only when they are asked for."""
 
 
-RUN_FOLDERS = (*TABLES, "weights", "checkpoints")
+RUN_FOLDERS = (*TABLES, "weights", "checkpoints", "logs")
 """Those with a file for each run. `runs` is first, so that a run is uncommitted before its other files go."""
 
 
@@ -88,3 +88,7 @@ def weights_file(run_id: str) -> str:
 
 def checkpoint_file(run_id: str) -> str:
     return f"checkpoints/{run_id}.safetensors"
+
+
+def log_file(run_id: str) -> str:
+    return f"logs/{run_id}.log"

@@ -74,6 +74,8 @@ class MetricSpec:
     """For a result of the stopping rule: the accuracy that the rule aims for."""
     rate: Rate | None = None
     """None for a metric that is no rate."""
+    test_set: str = ""
+    """The further test set that it is measured on, if any."""
     each_epoch: bool = field(default=False, compare=False)
     """Whether it is cheap enough to measure during training, so that a search on it can prune. It isn't stored."""
     is_objective: bool = field(default=True, compare=False)
@@ -116,3 +118,19 @@ def comparators_in(metrics: Iterable[str]) -> list[str]:
     """Return the columns that `comparator_metric` has named among these metrics."""
     matches = (re.fullmatch(r"comparator\[(.*)\]_auroc", metric) for metric in metrics)
     return [match[1] for match in matches if match]
+
+
+def on_test_set(name: str, metric: str) -> str:
+    """Return the name under which a run stores one score on a set of `data.test_sets`. The test split has no name."""
+    return f"on[{name}]_{metric}" if name else metric
+
+
+def noise_set_name(share: float) -> str:
+    """Return the name of the further test set whose images have this share of noise."""
+    return f"noise {share:g}"
+
+
+def noise_share(name: str) -> float | None:
+    """Return the share that `noise_set_name` has named, or None for another set."""
+    match = re.fullmatch(r"noise (\d[\d.]*(?:e-\d+)?)", name)
+    return float(match[1]) if match else None

@@ -75,6 +75,8 @@ def _is_on_drawn_data(row: Row) -> bool:
 
 def upgraded_record(study: dict[str, Any], rows: list[Row], version: int) -> tuple[dict[str, Any], list[Row]]:
     """Bring a record's metadata and rows to the latest format."""
+    if version < 4:
+        rows = [row | {"not_varied": None} for row in rows]
     if version >= 3:
         return study, rows
     presets = {row["arm"]: row["preset"] for row in rows}

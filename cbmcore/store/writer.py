@@ -68,6 +68,13 @@ class Store(Folder):
         """The columns `objective` and `objective_2`, from the run's stored validation metrics."""
         return objective_columns(self.read_table("metrics", run_id), objectives)
 
+    def validation_history(self, run_id: str, metric: str) -> dict[int, float]:
+        """Return a run's validation values of one metric by epoch, at its top level, which is stored last."""
+        if not self.exists(table_file("history", run_id)):
+            return {}
+        rows = self.read_table("history", run_id).to_pylist()
+        return {row["epoch"]: row["value"] for row in rows if (row["split"], row["metric"]) == ("val", metric)}
+
     def commit(self, row: Row, key_types: KeyTypes, rows: Iterable[Rows] = ()) -> None:
         """Write a new run's tables, and then its row."""
         run_id = row["run_id"]

@@ -14,6 +14,7 @@ from cbmcore.data.dataset import Dataset
 from cbmcore.data.source import DataSource
 from cbmcore.data.statistics.ordering import METHODS, read_order
 from cbmcore.data.summary.describe import lack_of_inputs
+from cbmcore.data.test_sets import parse_test_sets
 from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.encoders.backbones import BackboneConfig
 from cbmcore.models.protocol import LOSSES, ConceptModel, ModelConfig
@@ -118,8 +119,10 @@ class RunConfig:
         check_cells(dataset)
         if self.concept_count(dataset) > count:
             raise UserError(f"model.top_k={self.model.top_k}, but the data has {count} concepts.")
-        if dataset.test_noise and isinstance(self.model, PhrasesConfig):
-            raise Unsuited(f"{name} reads CLIP's similarities, which data.test_noise doesn't reach. Leave it out.")
+        further_sets = parse_test_sets(self.data.common("test_sets"))
+        has_noise = dataset.test_noise or any(further.noise for further in further_sets)
+        if has_noise and isinstance(self.model, PhrasesConfig):
+            raise Unsuited(f"{name} reads CLIP's similarities, which test noise doesn't reach. Leave it out.")
         self.model.levels(self.concept_count(dataset))
         if self.model.order not in METHODS:
             read_order(dataset, self.model.order)

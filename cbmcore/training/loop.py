@@ -16,6 +16,7 @@ from cbmcore.models.protocol import Phase, Step
 from cbmcore.runtime.device import denormals_flushed, seed_device
 from cbmcore.runtime.progress import PULSE
 from cbmcore.training.config import unused_head_rate, within
+from cbmcore.training.divergence import first_fault
 from cbmcore.training.early_stopping import EarlyStopping
 from cbmcore.training.feed import Feed
 from cbmcore.training.optimiser import build_optimiser
@@ -23,7 +24,12 @@ from cbmcore.training.run import Run
 
 
 class Diverged(ArithmeticError):
-    """The loss or the model's output is no longer finite."""
+    """A loss, a gradient or the model's output is no longer finite."""
+
+    def __init__(self, message: str, epoch: "Epoch | None" = None) -> None:
+        super().__init__(message)
+        self.epoch = epoch
+        """The epoch in which that happened, if it was in training."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class Epoch:
     """From 1, across phases. A phase that stops early leaves a gap."""
     losses: dict[str, float]
     seconds: float
+    fault: str = ""
+    """Where a loss term or a gradient first wasn't finite, if one wasn't."""
 
 
 class EpochPlan(NamedTuple):
@@ -114,12 +122,13 @@ class Trainer:
             self.packed_epoch = None
             if epoch is None:
                 started = time.perf_counter()
-                losses = self._epoch(phase, self.done - first, feed)
-                epoch = Epoch(self.done + 1, losses, time.perf_counter() - started)
+                losses, fault = self._epoch(phase, self.done - first, feed)
+                epoch = Epoch(self.done + 1, losses, time.perf_counter() - started, fault)
             self.done += 1
             self.trained += 1
-            if not math.isfinite(epoch.losses["loss"]):
-                raise Diverged(f"The loss was {epoch.losses['loss']} in epoch {self.done}.")
+            if epoch.fault or not math.isfinite(epoch.losses["loss"]):
+                fault = epoch.fault or f"The loss was {epoch.losses['loss']}"
+                raise Diverged(f"{fault} in epoch {self.done}.", epoch)
             if self.config.watches_validation:
                 self._stopping.after_epoch(self.run, phase, self.done, has_head=phase is self.head_phase)
                 if self.config.patience and self._stopping.since_best >= self.config.patience:
@@ -160,7 +169,10 @@ class Trainer:
         return EpochPlan(seed, augment, draws, batches, steps, rates)
 
     @denormals_flushed()
-    def _epoch(self, phase: Phase, epoch: int, feed: Feed, most_steps: int | None = None) -> dict[str, float]:
+    def _epoch(
+        self, phase: Phase, epoch: int, feed: Feed, most_steps: int | None = None
+    ) -> tuple[dict[str, float], str]:
+        """Train one epoch. Return its mean losses, and where a value first wasn't finite."""
         run = self.run
         config = self.config
         parallel = self.run.parallel
@@ -169,6 +181,10 @@ class Trainer:
         run.network.train()
         recorded = []
         weights = []
+        gradient_sums = []
+        # With loss scaling, a gradient that overflows is routine, and its step is skipped.
+        watched = {} if self._scaler.is_enabled() else dict(run.network.named_parameters())
+        zero = torch.zeros((), device=run.device)
         for index, step, rate in zip(batches[:most_steps], steps, rates, strict=False):
             PULSE.beat()
             count = parallel.size * config.accumulation
@@ -186,10 +202,18 @@ class Trainer:
                     self._scaler.scale(weight * values.sum()).backward()
                 recorded.append(values.detach())
                 weights.append(len(piece) * parallel.size / len(feed))
+            sums = [zero if parameter.grad is None else parameter.grad.sum() for parameter in watched.values()]
+            gradient_sums.append(torch.stack([*sums, zero]))
             self.update_weights(rate)
 
-        means = parallel.average(torch.tensor(weights, device=run.device) @ torch.stack(recorded)).tolist()
-        return mean_losses(terms, means)
+        losses = torch.stack(recorded)
+        gradients = torch.stack(gradient_sums)
+        weighted = torch.tensor(weights, device=run.device) @ losses
+        *means, gradient_total = parallel.average(torch.cat([weighted, gradients.sum()[None]])).tolist()
+        if math.isfinite(sum(means) + gradient_total):
+            return mean_losses(terms, means), ""
+        by_step = parallel.average(losses.unflatten(0, (len(gradients), -1)).sum(1))
+        return mean_losses(terms, means), first_fault(list(terms), by_step, list(watched), gradients)
 
     def update_weights(self, rate: float) -> None:
         """Take one optimiser step, at this share of the peak learning rates."""

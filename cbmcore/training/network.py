@@ -43,6 +43,8 @@ class Blueprint:
     side_names: tuple[str, ...] = ()
     reading: dict[str, Any] = field(default_factory=dict)
     """How that table's columns were read."""
+    standardised_width: int = 0
+    """For a trained backbone whose head began on frozen features: how many features are standardised as those were."""
 
     @property
     def reads(self) -> str:
@@ -77,6 +79,7 @@ class Blueprint:
             tuple(fields["gaps"]),
             tuple(fields["side_names"]),
             fields["reading"],
+            fields["standardised_width"],
         )
 
 
@@ -99,9 +102,19 @@ class Network(nn.Module):
         features = self.backbone.width if self.backbone else blueprint.vector_size + len(blueprint.gaps)
         problem = Problem(blueprint.concepts, blueprint.target, features, blueprint.side_inputs)
         self.model = MODELS[blueprint.model.name](blueprint.model, problem)
-        self.register_buffer("vector_mean", torch.zeros(blueprint.vector_size))
-        self.register_buffer("vector_std", torch.ones(blueprint.vector_size))
+        width = blueprint.vector_size or blueprint.standardised_width
+        self.register_buffer("vector_mean", torch.zeros(width))
+        self.register_buffer("vector_std", torch.ones(width))
         self.register_buffer("target_scale", torch.tensor([0.0, 1.0]))
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode. If the head began on frozen features, batch normalisation keeps its pretrained statistics."""
+        super().train(mode)
+        if self.backbone and self.blueprint.standardised_width:
+            for module in self.backbone.modules():
+                if getattr(module, "track_running_stats", False):
+                    module.training = False
+        return self
 
     def standardise(self, vectors: Tensor) -> Tensor:
         """Standardise feature vectors. A missing feature gets the training mean, and a flag."""
@@ -117,7 +130,10 @@ class Network(nn.Module):
         if self.preprocessing:
             inputs = self.preprocessing(inputs, augment, draws)
         with autocast(inputs.device, self.blueprint.precision):
-            return tuple(output.float() for output in self.backbone(inputs))
+            features, *auxiliary = (output.float() for output in self.backbone(inputs))
+        if self.blueprint.standardised_width:
+            features = (features - self.vector_mean) / self.vector_std
+        return features, *auxiliary
 
     def forward(
         self,

@@ -4,16 +4,18 @@ from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.data.exposure import Exposure
 from cbmcore.data.images.pixels import Noise
 from cbmcore.data.inputs import Inputs, Vectors, input_names
 from cbmcore.data.statistics.ordering import rank_concepts
+from cbmcore.data.test_sets import parse_test_sets
 from cbmcore.models.encoders.pipeline import Pipeline, check_texts
 from cbmcore.models.encoders.small_networks import BUILT_IN
 from cbmcore.models.protocol import Batch
@@ -28,6 +30,7 @@ from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.observed import Observed
 from cbmcore.training.operating_threshold import check_validation
 from cbmcore.training.parallel import SingleProcess
+from cbmcore.training.parent import ParentWeights
 
 CALIBRATION_ROWS = 2048
 """How many training samples set the values that corrections write, between epochs."""
@@ -49,8 +52,11 @@ def prepare_caches(config: RunConfig, dataset: Dataset) -> None:
     if not config.backbone.frozen:
         pipeline.build()
     network_inputs(dataset.inputs, pipeline)
-    if dataset.test_noise:
-        _noisy_test_inputs(dataset, pipeline)
+    for further in _further_sets(config, dataset):
+        if further.test_noise:
+            _noisy_test_inputs(further, pipeline)
+        else:
+            network_inputs(further.inputs, pipeline)
     config.model.side_inputs(dataset)
 
 
@@ -60,9 +66,15 @@ def extractions(config: RunConfig, dataset: Dataset) -> list[Extraction]:
     if isinstance(inputs, Vectors) or not config.backbone.frozen:
         return []
     found = [Extraction(inputs, pipeline_of(config, inputs))]
-    if dataset.test_noise:
-        found.append(replace(found[0], inputs=inputs.take(dataset.rows("test")), noise=Noise(dataset.test_noise)))
+    for further in _further_sets(config, dataset):
+        assert not isinstance(further.inputs, Vectors)
+        tested = further.inputs.take(further.rows("test"))
+        found.append(replace(found[0], inputs=tested, noise=Noise(further.test_noise)))
     return found
+
+
+def _further_sets(config: RunConfig, dataset: Dataset) -> list[Dataset]:
+    return [further.load(dataset) for further in parse_test_sets(config.data.common("test_sets"))]
 
 
 def _noisy_test_inputs(dataset: Dataset, pipeline: Pipeline) -> Array | ScatteredRows:
@@ -87,11 +99,12 @@ class Run:
         seed: int = 0,
         parallel: SingleProcess | None = None,
         trained: Blueprint | None = None,
+        parent: ParentWeights | None = None,
     ) -> None:
         """Build the network, and fit its statistics on train.
 
         `trained` is the blueprint of weights that are about to be loaded. The run then has their concepts, and reads
-        its inputs as they did.
+        its inputs as they did. `parent` holds the weights that its training starts from.
         """
         config = config.resolve(dataset)
         self.config = config
@@ -107,6 +120,8 @@ class Run:
             pipeline = replace(trained.pipeline, backbone=config.backbone)
         else:
             self.order = self.ranking.order[: config.concept_count(dataset)]
+            if parent:
+                self.order = _order_of(parent.blueprint.concepts, dataset, self.ranking.order)
             pipeline = pipeline_of(config, inputs)
             check_texts(config.backbone, inputs)
             check_validation(dataset)
@@ -131,12 +146,36 @@ class Run:
             gaps=inputs.gaps if isinstance(inputs, Vectors) else (),
             side_names=config.model.side_names(),
             reading=dataset.reading,
+            standardised_width=trained.standardised_width if trained else 0,
         )
+        if parent:
+            blueprint = replace(blueprint, standardised_width=parent.standardised_width(config.backbone))
+        self.inherited_exposure = parent.exposure if parent else None
+        """What its ancestors were trained and tuned on."""
         self.network = Network(blueprint, load_weights=trained is None).to(self.device)
         self.model = self.network.model
         self._fit_statistics()
-        if trained is None:
+        if parent:
+            parent.load_into(self.network)
+        elif trained is None:
             self.model.prepare(self.feed("train").truth, lambda split: self.infer(split, "features"))
+
+    @property
+    def exposure(self) -> Exposure:
+        """What has shaped its weights, through its ancestors too."""
+        own = Exposure.of(self.dataset)
+        return own | self.inherited_exposure if self.inherited_exposure else own
+
+    def on_other_data(self, dataset: Dataset) -> Self:
+        """Return the same network with another dataset of its concepts and classes, for this worker alone."""
+        other = copy(self)
+        other.parallel = SingleProcess()
+        other.dataset = dataset
+        other._feeds = {}
+        if dataset.inputs is not self.dataset.inputs:
+            other._inputs = network_inputs(dataset.inputs, self.network.blueprint.pipeline)
+            other._side = self.config.model.side_inputs(dataset)
+        return other
 
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)

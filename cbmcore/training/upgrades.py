@@ -59,7 +59,7 @@ def _from_version_3(blueprint: Json) -> Json:
     calibration = blueprint.get("calibration")
     return (
         blueprint
-        | {"answers": None, "preprocessing": preprocessing, "reading": _reading_of(blueprint)}
+        | {"answers": None, "preprocessing": preprocessing, "reading": _reading_of(blueprint), "standardised_width": 0}
         | {"split_sizes": None, "not_learnt": [], "test_intervals": {}, "test_subgroups": [], "warnings": []}
         | upgraded_decisions(point, calibration, blueprint["target"]["values"])
     )

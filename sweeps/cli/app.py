@@ -157,6 +157,38 @@ def status(results: Results) -> None:
 
 
 @app.command()
+def logs(
+    results: Results,
+    run_id: Annotated[
+        str | None, Option("--run", metavar="ID", help="The run, or the start of its id. [default: list the logs]")
+    ] = None,
+) -> None:
+    """Show what a run printed and warned of, and why it failed if it did."""
+    from sweeps.cli.logs import show_logs
+
+    show_logs(results, run_id)
+
+
+@app.command()
+def repeat(
+    results: Results,
+    run_id: Annotated[str, Option("--run", metavar="ID", help="The run, or the start of its id.")],
+    data: Annotated[list[Path] | None, Option(metavar="PATH", help="Where the data is now, if it has moved.")] = None,
+    out: Annotated[str, Option(metavar="DIR", help="Where the new run goes.")] = "results/repeat",
+    pinned: Annotated[
+        list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key, such as a path that has moved.")
+    ] = None,
+    study: OwnCode = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a stored run again. This runs the store's copy of its study's code."""
+    from sweeps.cli.repeat import repeat_run
+
+    options = Options(data=_one(data), out=out, pinned=_pinned(pinned), overwrite=overwrite)
+    raise typer.Exit(repeat_run(results, run_id, options, study))
+
+
+@app.command()
 def describe(
     dataset: DatasetName = "table",
     data: Data = None,
@@ -207,10 +239,13 @@ def rank(
 def evaluate(
     results: Results,
     metric: Annotated[
-        list[str] | None, Option(help="A value of eval.metrics. [default: leakage, if no --policy or --force]")
+        list[str] | None, Option(help="A value of eval.metrics. [default: leakage, if nothing else is asked]")
     ] = None,
     policy: Annotated[
         list[str] | None, Option(help="A value of eval.policies, such as oracle or random:group.")
+    ] = None,
+    test_set: Annotated[
+        list[str] | None, Option(metavar="NAME=TABLE", help="A further test set, as in data.test_sets.")
     ] = None,
     repeats: Annotated[int, Option(min=1, help="How often a random policy is simulated.")] = 3,
     force: Annotated[
@@ -219,14 +254,14 @@ def evaluate(
     data: Annotated[list[Path] | None, Option(metavar="PATH", help="Where the data is now, if it has moved.")] = None,
     study: OwnCode = None,
 ) -> None:
-    """Add metrics or correction policies to finished runs, without retraining."""
+    """Add metrics, correction policies or test sets to finished runs, without retraining."""
     from cbmcore.evaluation.evaluator import EvalConfig
     from sweeps.cli.evaluate import evaluate_runs
 
     file = find_study(study).path if study else None
-    metrics = metric or ([] if policy or force else ["leakage"])
+    metrics = metric or ([] if policy or test_set or force else ["leakage"])
     settings = EvalConfig.parse({"metrics": metrics, "policies": policy, "repeats": repeats})
-    evaluate_runs(results, settings, force, _one(data), file)
+    evaluate_runs(results, settings, ",".join(test_set or []), force, _one(data), file)
 
 
 @app.command()

@@ -6,8 +6,9 @@ from collections import defaultdict
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from cbmcore.config.errors import Damaged, NewerFormat, UserError
-from cbmcore.store.folder import Folder, without_credentials
+from cbmcore.config.errors import Damaged, NewerFormat, UserError, without_credentials
+from cbmcore.store.children import needed_as_parents
+from cbmcore.store.folder import Folder
 from cbmcore.store.lease import Lease
 from cbmcore.store.reading import pending_records, read_records, read_row
 from cbmcore.store.record import StudyRecord
@@ -16,7 +17,7 @@ from cbmcore.store.schema import RUN_FOLDERS
 from sweeps.engine.display import say, show_table
 
 _SHOWN = ("study", "arm", "preset", "role", "seed", "finished")
-_RUN_FILE = re.compile(r"([0-9a-f]{16})\.(parquet|safetensors|prune|alive)")
+_RUN_FILE = re.compile(r"([0-9a-f]{16})\.(parquet|safetensors|prune|alive|log)")
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def clean(location: str, delete: bool) -> None:
         amount = f"{len(sizes)} run(s), {_megabytes(sum(sizes))}"
         refusals = " ".join(s.refusal for s in stores).strip()
         if not sizes:
-            say("Every stored run is in its study.")
+            say("Every stored run is in its study, or is the parent of one that is.")
         elif not delete:
             command = shlex.join(["cbmsweep", "clean", without_credentials(location), "--delete"])
             say(f"{amount}, have left their study. Nothing was deleted. {refusals or f'To delete them: {command}'}")
@@ -62,6 +63,7 @@ def _retired_runs(folder: Folder) -> _Retired:
     pending = pending_records(folder)
     committed = set(folder.run_ids())
     listed = {entry.run_id for record in (*records, *pending) for entry in record.entries}
+    listed |= needed_as_parents(folder)
     files: dict[str, dict[str, int]] = defaultdict(dict)
     for subfolder in RUN_FOLDERS:
         for info in folder.listing(subfolder):

@@ -59,7 +59,7 @@ def callbacks(plan: Plan, folder: Path) -> list[Any]:
     if options.dashboard:
         from sweeps.engine.ray.viewers import NamedTasks, TensorBoard
 
-        varied = dict.fromkeys(key for point in plan.selected_points for key in (*point.place, *point.space))
+        varied = dict.fromkeys(key for point in plan.selected_points for key in (*point.place, *point.searched_keys))
         found += [TensorBoard(folder / _EVENTS, ["arm", "role", "seed", *varied]), NamedTasks()]
     if "mlflow" in options.log:
         os.environ.update(_MLFLOW_DEFAULTS | os.environ)

@@ -5,26 +5,31 @@ import sys
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
-from cbmcore.config.errors import UserError
+from cbmcore.config.errors import UserError, without_credentials
+from cbmcore.data.dataset import Dataset
+from cbmcore.data.test_sets import FurtherTestSet, parse_test_sets
+from cbmcore.data.words import listed
 from cbmcore.evaluation.catalogue import find_part, parts_for
 from cbmcore.evaluation.costs import read_costs
 from cbmcore.evaluation.curves.corrections import policy_part
 from cbmcore.evaluation.evaluator import EvalConfig
+from cbmcore.evaluation.further_sets import TEST_SET_PREFIX, further_set_part
 from cbmcore.evaluation.part import Part
 from cbmcore.evaluation.policies.policy import parse_policy
-from cbmcore.store.folder import Folder, without_credentials
+from cbmcore.store.folder import Folder
 from cbmcore.store.lease import Lease
 from cbmcore.store.reader import Reader
 from cbmcore.store.record import Entry, StudyRecord, write_record
-from cbmcore.store.runs import StoredRun
+from cbmcore.store.runs import PartKey, StoredRun
 from cbmcore.store.writer import Store
 from cbmcore.swept import Stored
 from cbmcore.training.config import RunConfig
 from sweeps.engine.display import say
 from sweeps.engine.execution.measuring import add_parts
-from sweeps.engine.planning.job import missing_parts
+from sweeps.engine.planning.job import evaluation_of, missing_parts
 from sweeps.engine.planning.own_code import OwnCode
 from sweeps.engine.planning.parts import PartRequest, Requester, parse_objectives
 
@@ -34,17 +39,22 @@ class _Request:
     """The flags of `evaluate`."""
 
     parts: list[Part]
+    test_sets: list[FurtherTestSet]
     repeats: int
     force: bool
     data: Path | None
     code: OwnCode
 
 
-def evaluate_runs(location: str, settings: EvalConfig, force: bool, data: Path | None, study: Path | None) -> None:
-    """Give each reported run the parts that `settings` names, and bring its other parts up to date."""
+def evaluate_runs(
+    location: str, settings: EvalConfig, test_sets: str, force: bool, data: Path | None, study: Path | None
+) -> None:
+    """Give each reported run the parts that `settings` and `test_sets` name, and bring its other parts up to date."""
     parts = [part for metric in settings.metrics for part in parts_for(metric)]
     parts += [policy_part(parse_policy(label)) for label in settings.policies]
-    asked = _Request(parts, settings.repeats, force, data, OwnCode(study))
+    further_sets = parse_test_sets(test_sets)
+    parts += [further_set_part(further.name) for further in further_sets]
+    asked = _Request(parts, further_sets, settings.repeats, force, data, OwnCode(study))
     count = 0
     for folder in Folder(location).required_stores():
         store = Store(folder.location)
@@ -70,6 +80,7 @@ class _Evaluator:
         self._requests: dict[str, dict[str, PartRequest]] = {}
         """For each run that was looked at, the parts that it should now have."""
         self._computed = False
+        self._load_test_set = cache(_load_and_say)
 
     def run(self) -> int:
         reported = self._results.runs.query("status == 'done' and role == 'replicate'").drop_duplicates("run_id")
@@ -127,9 +138,29 @@ class _Evaluator:
             requester = replace(requester, people=source.dataset(asked.data).people_key)
         if source.row["classes"] == 2:
             requester = replace(requester, rule=source.dataset(asked.data).rule_key)
-        return {
-            name: requester.request(*settings, with_scores="predictions" in parts) for name, settings in parts.items()
-        }
+        plain = {name: settings for name, settings in parts.items() if not name.startswith(TEST_SET_PREFIX)}
+        requests = {name: requester.request(*plain[name], with_scores="predictions" in parts) for name in plain}
+        return requests | self._test_set_requests(source, requester, entries[0], keys)
+
+    def _test_set_requests(
+        self, source: Stored, requester: Requester, entry: Entry, keys: dict[str, PartKey]
+    ) -> dict[str, PartRequest]:
+        """Return the requests for the sets that are asked for, and for those that the run has and that are at hand."""
+        asked = self._request
+        of_study = {further.name: further for further in parse_test_sets(entry.config.get("data.test_sets", ""))}
+        for further in asked.test_sets:
+            if of_study.get(further.name, further) != further:
+                raise UserError(f"The study has another test set called {further.name}. Give this one its own name.")
+        added = [further for record in self._records for further in parse_test_sets(record.added_test_sets)]
+        settings = evaluation_of(entry.config)
+        requests: dict[str, PartRequest] = {}
+        for further in {further.name: further for further in (*added, *of_study.values(), *asked.test_sets)}.values():
+            key = keys.get(TEST_SET_PREFIX + further.name)
+            if further in asked.test_sets or (key and (not further.path or Path(further.path).exists())):
+                loaded = {further: self._load_test_set(further, source.dataset(asked.data))}
+                as_stored = {"under_noise": tuple(listed(key.policies)), "repeats": key.repeats} if key else {}
+                requests |= requester.test_set_requests(loaded, settings.model_copy(update=as_stored))
+        return requests
 
     def _updated(self, record: StudyRecord) -> StudyRecord:
         entries = []
@@ -143,4 +174,15 @@ class _Evaluator:
                 row = self._store.row(entry.run_id)
                 entry = entry.with_progress(None if row is None else StoredRun.of(row))
             entries.append(entry)
-        return replace(record, entries=entries, added_parts=added)
+        test_sets = {
+            further.name: further for further in (*parse_test_sets(record.added_test_sets), *self._request.test_sets)
+        }
+        added_sets = [str(further) for name, further in test_sets.items() if TEST_SET_PREFIX + name in added]
+        return replace(record, entries=entries, added_parts=added, added_test_sets=",".join(added_sets))
+
+
+def _load_and_say(further: FurtherTestSet, dataset: Dataset) -> Dataset:
+    loaded = further.load(dataset)
+    for note in loaded.notes:
+        say(f"Note: The test set {further.name}: {note}")
+    return loaded

@@ -1,7 +1,6 @@
 """What a sweep prints of its plan and of its progress."""
 
 import time
-from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 
 from rich.console import Group
@@ -10,22 +9,24 @@ from rich.progress_bar import ProgressBar
 
 from sweeps.engine.display import console, counts_line, say, show_table
 from sweeps.engine.execution.messages import EpochReport, Outcome
-from sweeps.engine.planning.grid import GridPoint, replicate_count
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.point import GridPoint
 from sweeps.engine.scheduling.eta import estimate_eta
 from sweeps.engine.scheduling.forecast import Forecast
 from sweeps.engine.scheduling.recorder import Recorder, counts_of
-from sweeps.engine.scheduling.schedule import Schedule, State
+from sweeps.engine.scheduling.schedule import Schedule
+
+_SECONDS_BETWEEN_LINES = 30
+"""In a log, between two lines on one running run."""
 
 
 def _run_counts(plan: Plan, points: list[GridPoint]) -> tuple[int, int]:
     """Count the trials and the replicates of some grid points."""
-    sharing: dict[str, list[GridPoint]] = defaultdict(list)
-    for point in points:
-        sharing[plan.search_id(point)].append(point)
-    trials = sum(first.arm.samples for first, *_ in sharing.values() if first.space)
-    return trials, sum(map(replicate_count, sharing.values()))
+    distinct = {plan.search_id(point): point for point in points}.values()
+    trials = sum(point.weight * point.trials for point in distinct)
+    replicates = sum(point.weight * point.replicates for point in distinct)
+    return round(trials), round(replicates)
 
 
 def show_plan(plan: Plan) -> None:
@@ -36,7 +37,7 @@ def show_plan(plan: Plan) -> None:
             trials, replicates = _run_counts(plan, points)
             places = len({repr(point.place) for point in points})
             grid = f"{places} x ({', '.join(points[0].place)})" if points[0].place else ""
-            rows.append((arm.name, trials, replicates, grid, ", ".join(points[0].space)))
+            rows.append((arm.name, trials, replicates, grid, ", ".join(points[0].searched_keys)))
     show_table(["arm", "trials", "replicates", "grid", "searched"], rows)
     total = sum(_run_counts(plan, plan.selected_points))
     objectives = " and ".join(objective.label for objective in plan.objectives)
@@ -52,7 +53,7 @@ class Progress:
         self._recorder = recorder
         self._schedule = schedule
         self._forecast: Forecast | None = None
-        self._shares: dict[str, float] = {}
+        self._next_line: dict[str, float] = {}
         self._next_drawing = 0.0
         self._live = Live(console=console, transient=True, refresh_per_second=2)
 
@@ -60,7 +61,8 @@ class Progress:
         return self._live if console.is_terminal else nullcontext()
 
     def _eta(self) -> str:
-        return str(estimate_eta(self._schedule, self._forecast, self._shares)) if self._forecast else "ETA unknown"
+        shares = {run_id: report.epoch / report.epochs for run_id, report in self._recorder.epochs.items()}
+        return str(estimate_eta(self._schedule, self._forecast, shares)) if self._forecast else "ETA unknown"
 
     def timed(self, forecast: Forecast) -> None:
         self._forecast = forecast
@@ -84,7 +86,15 @@ class Progress:
         self.changed(None)
 
     def epoch(self, job: Job, epoch: EpochReport) -> None:
-        self._shares[job.run_id] = epoch.epoch / epoch.epochs
+        earlier = self._recorder.epochs.get(job.run_id)
+        self._recorder.epochs[job.run_id] = epoch
+        self._recorder.update_status()
+        has_just_resumed = epoch.resumed_after != (earlier.resumed_after if earlier else 0)
+        now = time.monotonic()
+        is_due = now >= self._next_line.setdefault(job.run_id, now + _SECONDS_BETWEEN_LINES)
+        if has_just_resumed or (is_due and not console.is_terminal):
+            self._next_line[job.run_id] = now + _SECONDS_BETWEEN_LINES
+            say(f"  {job.labels.arm} {job.run_id}: {epoch}")
         self._draw()
 
     def changed(self, outcome: Outcome | None) -> None:
@@ -96,7 +106,8 @@ class Progress:
     def _ended(self, outcome: Outcome) -> None:
         schedule = self._schedule
         run = outcome.run
-        self._shares.pop(run.run_id, None)
+        self._recorder.epochs.pop(run.run_id, None)
+        self._next_line.pop(run.run_id, None)
         if outcome.error or not console.is_terminal:
             objective = "" if run.objectives[0] is None else f"{run.objectives[0]:.4f}"
             detail = outcome.error.partition("\n")[0] if outcome.error else objective
@@ -108,10 +119,7 @@ class Progress:
             return
         self._next_drawing = time.monotonic() + 0.2
         schedule = self._schedule
-        running = [
-            f"  {job.labels.arm} ({job.labels.role}) {self._shares.get(job.run_id, 0):.0%}"
-            for job in (run.job for run in schedule.runs_in(State.RUNNING) if not run.is_unplaced)
-        ]
+        running = [f"  {note.arm} {note.run_id}: {note.text}" for note in self._recorder.running()]
         bar = ProgressBar(schedule.total, schedule.settled, width=50)
         self._live.update(Group(bar, "", f"{counts_line(counts_of(schedule))}. {self._eta()}", *running[:8]))
 

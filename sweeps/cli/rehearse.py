@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from cbmcore.config.ranges import Choice
+from cbmcore.config.train import START_FROM
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.images.inputs import ImageArray, ImageFiles
 from cbmcore.exporting.exporter import cut_to_budget
@@ -25,10 +26,10 @@ from cbmcore.swept import Stored
 from sweeps.engine.display import say
 from sweeps.engine.execution.messages import EpochReport, Failure, Outcome
 from sweeps.engine.execution.worker import execute, record_failure
-from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.job import Job
 from sweeps.engine.planning.options import Options, as_text
 from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.point import GridPoint
 from sweeps.engine.planning.study import Arm
 from sweeps.engine.scheduling.forecast import shape_keys
 from sweeps.engine.scheduling.recorder import recording
@@ -37,6 +38,7 @@ from sweeps.engine.scheduling.schedule import Schedule
 _CLASSES = 3
 _SAMPLES_A_CLASS = 3
 _EPOCHS = 2
+_PARENT = "the parent of "
 
 
 def rehearse_study(plan: Plan) -> int:
@@ -64,14 +66,15 @@ def rehearse_study(plan: Plan) -> int:
 class _Candidate:
     """A config that could be rehearsed."""
 
-    arm: Arm
+    arms: list[Arm]
+    """Itself, after an arm that stands for its parent if it has one."""
     traits: set[tuple[object, ...]]
     """What it would try out. Its data and its backbone are traits of their own, which any model can try."""
     parameters: int
     """Those of its backbone that are trained, which decide its cost."""
 
 
-def _candidate(plan: Plan, point: GridPoint, corner: dict[str, Any]) -> _Candidate:
+def _candidate(plan: Plan, point: GridPoint, corner: dict[str, Any], number: int) -> _Candidate:
     job = plan.jobs.make(point, corner, 0)
     keys = shape_keys(job)
 
@@ -80,33 +83,46 @@ def _candidate(plan: Plan, point: GridPoint, corner: dict[str, Any]) -> _Candida
 
     model = job.config["model.name"]
     traits = {
-        (*values("data."), job.facts.data_path, job.trained_as is None),
-        values("backbone."),
+        (*values("data."), job.facts.data_path),
+        (*values("backbone."), bool(point.starts)),
         *((model, value) for value in values("model.", "train.")),
         *((model, part) for part in job.parts),
     }
     choices = [key for key, span in point.space.items() if isinstance(span, Choice) and key in keys]
-    label = ", ".join(f"{key}={as_text(corner[key])}" for key in (*point.place, *choices))
+    label = ", ".join(f"{key}={as_text(corner[key])}" for key in (*point.place, *choices) if key != START_FROM)
     name = f"{point.arm.name} ({label})" if label else point.arm.name
+    if point.starts or point.function:  # The label doesn't tell such configs apart.
+        name = f"{name} [{number}]"
     original = point.arm.arm
     arm = Arm(name, job.values | _shrunk(job), task=original.task, data=original.data, objective=original.objective)
+    arms = [arm]
+    parent = point.parent_run(corner, 0)
+    if parent:
+        inherited = parent.inherited("backbone.", "model.", "train.")
+        data = {key: value for key, value in job.values.items() if key.startswith("data.")}
+        config_of_parent = inherited | data | _shrunk(job) | {"eval.policies": "", "eval.metrics": ""}
+        arms = [
+            replace(arm, name=_PARENT + name, config=config_of_parent),
+            replace(arm, config=job.values | _shrunk(job) | {START_FROM: f"#{_PARENT}{name}"}),
+        ]
     config, dataset = plan.configs.opened(job)
-    return _Candidate(arm, traits, trained_parameters(config.backbone, dataset.inputs))
+    return _Candidate(arms, traits, trained_parameters(config.backbone, dataset.inputs))
 
 
 def _small_plan(plan: Plan, store: Store) -> Plan:
     """Plan a study of the fewest, cheapest configs that between them have every trait, with one seed and no search."""
-    candidates = [_candidate(plan, point, corner) for point in plan.selected_points for corner in point.corners()]
+    corners = [(point, corner) for point in plan.selected_points for corner in point.corners()]
+    candidates = [_candidate(plan, point, corner, number) for number, (point, corner) in enumerate(corners, 1)]
     untried = set().union(*(candidate.traits for candidate in candidates))
     arms = []
     while untried:
         best = max(candidates, key=lambda candidate: (len(candidate.traits & untried), -candidate.parameters))
-        arms.append(best.arm)
+        arms += best.arms
         untried -= best.traits
     objective = tuple(objective.label for objective in plan.objectives)
     study = replace(plan.study, base={}, arms=arms, seeds=1, objective=objective)
     options = Options(data=plan.options.data, checkpoint_seconds=0)
-    return Plan(replace(plan.file, study=study, from_python=False), str(plan.options.preset), options, store.location)
+    return Plan(replace(plan.file, study=study, from_python=False), "paper", options, store.location)
 
 
 def _shrunk(job: Job) -> dict[str, Any]:
@@ -129,7 +145,7 @@ class _Rehearsal:
         self._schedule = schedule
         self._job = job.dispatched(report_seconds=0)
         self._scratch = scratch
-        self.step = "evaluation" if job.trained_as else "the first steps and their checkpoint"
+        self.step = "the first steps and their checkpoint"
 
     def outcome(self) -> Outcome:
         try:
@@ -168,7 +184,7 @@ class _Rehearsal:
             folder = self._scratch / "export"
             cut_to_budget(stored.weights(), None, 0.9, stored.provenance()).write(folder, overwrite=True)
             Predictor(folder).predict(self._first_sample(self._schedule.plan.configs.opened(job)[1]))
-        if all(run.job.trained_as != job.run_id for run in self._schedule.runs.values()):
+        if not job.labels.arm.startswith(_PARENT):
             store.delete(weights_file(job.run_id))  # Those of a large backbone would soon fill a disk.
 
     def _first_sample(self, dataset: Dataset) -> Sample:

@@ -17,6 +17,7 @@ from cbmcore.training.config import unused_head_rate
 from cbmcore.training.network import sketch_model
 from cbmcore.training.run import prepare_caches
 from sweeps.cli import dashboards
+from sweeps.cli.debug import debug_one_run
 from sweeps.cli.progress import Progress, show_plan
 from sweeps.cli.rehearse import rehearse_study
 from sweeps.cli.summary import SweepResult, summarise
@@ -57,7 +58,7 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
         plan = Plan(file, _choose_preset(file, options, cluster.local_capacity()), options, "")
         _show_notes(plan)
         return SweepResult(store, file.name, exit_status=1 if rehearse_study(plan) else 0)
-    address = cluster.existing_address(options.address)
+    address = None if options.debug else cluster.existing_address(options.address)
 
     def connect(preload: bool = False) -> list[str]:
         stage = partial(shipping.stage, file, options)
@@ -79,6 +80,8 @@ def _sweep(file: StudyFile, options: Options, stack: ExitStack) -> SweepResult:
     show_plan(plan)
     backbones = {setup.config.backbone for setup in plan.setups()}
     at_once = max(capacity.concurrency(capacity.request(b.name, b.frozen, options)) for b in backbones)
+    if options.debug and not options.dry_run:
+        return SweepResult(store, file.name, exit_status=0 if debug_one_run(Schedule(plan, store)) else 1)
     if options.dry_run:
         if all(setup.dataset is not None for setup in plan.setups()):
             schedule = Schedule(plan, store)
@@ -141,7 +144,11 @@ def _choose_preset(file: StudyFile, options: Options, capacity: Capacity) -> str
 def _show_notes(plan: Plan) -> None:
     setups = [(setup.config, setup.dataset) for setup in plan.setups() if setup.dataset is not None]
     datasets = dict.fromkeys(dataset for _, dataset in setups)
-    for note in dict.fromkeys(plan.notes + [note for setup in plan.setups() for note in setup.notes]):
+    notes = plan.notes + [note for setup in plan.setups() for note in setup.notes]
+    for setup in plan.setups():
+        test_sets = plan.configs.test_sets_of(setup).items()
+        notes += [f"The test set {further.name}: {note}" for further, data in test_sets for note in data.notes]
+    for note in dict.fromkeys(notes):
         say(f"Note: {note}")
     found: list[str | None] = [warning for dataset in datasets for warning in warnings(dataset)]
     with_head_rate = {config.model_type: (config, dataset) for config, dataset in setups if config.train.head_lr}

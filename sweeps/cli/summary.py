@@ -5,8 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from cbmcore.config.errors import some
-from cbmcore.store.folder import without_credentials
+from cbmcore.config.errors import some, without_credentials
 from cbmcore.store.writer import Store
 from sweeps.engine.display import counts_line, say, show_table
 from sweeps.engine.scheduling.recorder import counts_of
@@ -89,5 +88,7 @@ def _arms_without_result(schedule: Schedule) -> list[str]:
         if run_id in schedule.stored and schedule.stored[run_id].status == "done":
             finished |= {(arm, job.labels.search_id) for arm, job in run.uses.items() if not job.is_trial}
     plan = schedule.plan
-    planned = {(point.arm.name, plan.search_id(point) if point.space else None) for point in plan.selected_points}
+    planned = {(point.arm.name, plan.search_id(point) if point.is_searched else None) for point in plan.selected_points}
+    with_points = {arm for arm, _ in planned}
+    planned |= {(arm.name, None) for arm in plan.arms if arm.selected and arm.name not in with_points}
     return sorted({arm for arm, _ in planned - finished})

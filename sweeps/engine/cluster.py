@@ -29,6 +29,7 @@ _SETTINGS = {
     "RAY_TRAIN_V2_ENABLED": "1",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",  # Otherwise a worker that is given no GPU sees all of its node's.
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_ENABLE_PRINT_PATCH": "0",  # It would send a run's prints to Ray's log, past the run's own.
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.5",
 }
 _FORWARDED = (DOWNLOADS_VARIABLE, "WANDB_BASE_URL", "WANDB_ENTITY")

@@ -18,7 +18,6 @@ from analysis.artefacts import named, verdicts
 from analysis.report.page import write_report
 from cbmcore.store.folder import Folder
 from sweeps import Arm, LogUniform, Study
-from sweeps.engine.ray.preflight import sharing_caches
 from sweeps.protocols import AS_PUBLISHED
 
 from support import ROOT, blobs, invoke, sweep_here, swept
@@ -130,28 +129,10 @@ def test_a_data_grid_is_one_section_that_says_whether_the_test_set_stayed(result
         assert ("scored on the same test samples" in text, "The test samples differ" in text) == (is_same, not is_same)
 
 
-def test_test_noise_is_measured_without_training_again(tmp_path):
-    base = {"data.name": "toy_birds", "data.samples": 480, "data.max_classes": 4, "train.epochs": 8}
-    arm = Arm("a", {"model.name": "cbm"}, {"data.test_noise": [0.2, 0.9]}, {"train.lr": LogUniform(3e-3, 1e-2)})
-    study, totals, prepared = Study("?", [arm], base | {"train.batch_size": 8}, 1, samples=2), set(), []
-
-    def note(schedule):
-        totals.add(schedule.total)
-        prepared.append({job.config["data.test_noise"] for job in sharing_caches(u.job for u in schedule.upcoming())})
-
-    sweep_here(study, tmp_path, before_each=note, keep="none")
-    assert totals == {2 + 3}
-    assert prepared[0] == {0, 0.2, 0.9}  # Before the search, so that no worker waits for the noisy features.
-    results = analysis.load(tmp_path)
-    runs = results.runs.query("role == 'replicate'").set_index("data.test_noise").sort_index()
-    assert (runs.train_seconds > 0).tolist() == [True, False, False]
-    assert runs.objective.nunique() == 1
-    assert results.runs.query("role == 'search'").run_id.nunique() == 2
-    accuracy = analysis.tables(results)["test/against_test_noise"]["Accuracy (%)"]
-    assert accuracy[0] > accuracy[2] + 20
-    (image,) = {type(value) for value in results.read("mistakes").image}
-    assert image is bytes
-    assert Image.open(io.BytesIO(results.read("mistakes").image[0])).format == "JPEG"
+def test_a_built_in_datasets_mistakes_are_stored_as_small_pictures(tmp_path):
+    base = {"data.name": "toy_birds", "data.samples": 240, "data.max_classes": 4, "train.epochs": 1}
+    sweep_here(Study("?", [Arm("a", {"model.name": "cbm"})], base, 1), tmp_path)
+    assert Image.open(io.BytesIO(analysis.load(tmp_path).read("mistakes").image[0])).format == "JPEG"
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import re
 import pytest
 
 import analysis
+from cbmcore import UserError
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import find_study, shipped_studies
@@ -41,9 +42,14 @@ def promised(study):
             yield "ranking" if re.fullmatch("matryoshka_table_[789]", key) else key
 
 
+def test_a_study_without_stages_refuses_that_preset():
+    with pytest.raises(UserError, match="has no preset staged"):
+        Plan(find_study("demo"), "staged", Options(dry_run=True), "")
+
+
 @pytest.mark.parametrize("name", shipped_studies())
 def test_a_study_plans(name, table):
-    for preset in ("quick", "paper"):
+    for preset in ("quick", "paper", "staged") if name == "mcbm_cub" else ("quick", "paper"):
         assert Plan(
             find_study(name), preset, Options(data=table if name == "custom" else None, dry_run=True), ""
         ).points

@@ -19,6 +19,7 @@ from cbmcore.models.layers.batch import Batch
 from cbmcore.models.protocol import Step
 from cbmcore.runtime.device import denormals_flushed
 from cbmcore.runtime.progress import PULSE
+from cbmcore.training.divergence import first_fault
 from cbmcore.training.loop import Epoch, EpochPlan, Trainer, mean_losses
 from cbmcore.training.packs.packable import pack_key
 from cbmcore.training.packs.randomness import PerRunRandomness
@@ -131,10 +132,15 @@ class Pack:
         started = time.perf_counter()
         plans = self._plans()
         recorded = []
+        gradient_sums = []
+        zeros = torch.zeros(len(plans), device=self._device)
         for number, terms in enumerate(self._steps(plans)):
             values = torch.stack(list(terms.values()), 1)
             values.sum().backward()
             recorded.append(values.detach())
+            gradients = [stacked.grad for stacked in self._stacked.values()]
+            sums = [zeros if gradient is None else gradient.reshape(len(plans), -1).sum(1) for gradient in gradients]
+            gradient_sums.append(torch.stack(sums, 1))
             for place, stacked in enumerate(self._stacked.values()):
                 if stacked.grad is None:
                     continue
@@ -144,10 +150,15 @@ class Pack:
             for trainer, plan in zip(self.trainers, plans, strict=True):
                 trainer.update_weights(plan.rates[number])
         shares = self._on_device([len(batch) / len(self._feed) for batch in plans[0].batches])
-        means = (torch.stack(recorded, 2) @ shares).tolist()
+        losses = torch.stack(recorded, 1)
+        by_step = torch.stack(gradient_sums, 1)
+        totals = torch.cat([shares @ losses, by_step.sum((1, 2))[:, None]], 1).tolist()
         seconds = (time.perf_counter() - started) / len(plans)
-        for trainer, of_run in zip(self.trainers, means, strict=True):
-            trainer.packed_epoch = Epoch(trainer.done + 1, mean_losses(terms, of_run), seconds)
+        for run, trainer in enumerate(self.trainers):
+            *means, gradient_total = totals[run]
+            is_finite = math.isfinite(sum(means) + gradient_total)
+            fault = "" if is_finite else first_fault(list(terms), losses[run], list(self._stacked), by_step[run])
+            trainer.packed_epoch = Epoch(trainer.done + 1, mean_losses(terms, means), seconds, fault)
 
 
 def can_be_packed(trainer: Trainer) -> bool:

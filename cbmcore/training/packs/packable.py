@@ -9,6 +9,7 @@ from collections.abc import Hashable, Mapping
 from typing import Any
 
 from cbmcore.built_in import MODELS
+from cbmcore.config.train import START_FROM
 from cbmcore.models.baselines.cem import Cem
 from cbmcore.models.baselines.hard import Hard
 from cbmcore.models.baselines.hybrid import Hybrid
@@ -43,7 +44,7 @@ def pack_key(config: Mapping[str, Any]) -> Hashable | None:
     """What the runs of one pack have in common, given a resolved config's dotted keys. None if it trains alone."""
     of_model = PACKING_MODELS.get(MODELS[config["model.name"]])
     is_plain = config["backbone.frozen"] and config["train.accumulation"] == 1 and not config["model.extra_loss"]
-    if of_model is None or not is_plain or config.get("model.level_sampling") == "random":
+    if of_model is None or not is_plain or config.get("model.level_sampling") == "random" or config[START_FROM]:
         return None
     may_differ = {f"model.{key}" for key in of_model} | {f"train.{key}" for key in _OF_OPTIMISER}
     return tuple((key, repr(value)) for key, value in config.items() if key not in may_differ)

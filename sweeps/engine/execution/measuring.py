@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from cbmcore.evaluation.catalogue import find_part
+from cbmcore.data.words import listed
+from cbmcore.evaluation.catalogue import find_part, objective_spec
 from cbmcore.evaluation.evaluator import Evaluation, PartResult, without_hidden
 from cbmcore.store.rows import Row, Rows
 from cbmcore.store.runs import PartState, StoredRun, part_columns
@@ -18,6 +19,11 @@ from sweeps.engine.planning.parts import PartRequest
 def splits_of(role: str) -> tuple[str, ...]:
     """Return the splits that a run is scored on. A search trial never sees the test split."""
     return ("val",) if role == "search" else ("val", "test")
+
+
+def watched_metric(objective: Objective) -> str:
+    """Return the validation metric that stands for a run while it trains: its objective, unless that is costly."""
+    return objective.metric.name if objective_spec(objective.metric.name).each_epoch else "score"
 
 
 def value_of(objective: Objective, results: Sequence[PartResult]) -> float | None:
@@ -52,8 +58,12 @@ def measure(
     splits = splits_of(role)
     results = []
     for name, request in requests.items():
+        key = request.state.key
+        if request.test_set:
+            results.append(evaluation.measure_further_set(request.test_set, tuple(listed(key.policies)), key.repeats))
+            continue
         for split in splits if request.state.on_validation else splits[-1:]:
-            results.append(evaluation.measure(find_part(name), split, request.state.key.repeats or 1, request.costs))
+            results.append(evaluation.measure(find_part(name), split, key.repeats or 1, request.costs))
     return Measured(without_hidden(results, owners), {name: request.state for name, request in requests.items()})
 
 

@@ -34,7 +34,19 @@ class EpochReport:
     rung: Rung | None = None
     run_id: str = ""
     """Which run of a pack it is of."""
+    score: tuple[str, float] | None = None
+    """The name and the value of the run's last validation score, which may be from an earlier epoch."""
+    resumed_after: int = 0
+    """The epoch of the checkpoint that the run resumed from, if it did."""
     kind: Literal["epoch"] = "epoch"
+
+    def __str__(self) -> str:
+        words = [f"epoch {self.epoch}/{self.epochs}", f"loss {self.losses['loss']:.4g}"]
+        if self.score:
+            words.append(f"validation {self.score[0]} {self.score[1]:.4f}")
+        if self.resumed_after:
+            words.append(f"resumed after epoch {self.resumed_after}")
+        return ", ".join(words)
 
     def curves(self) -> dict[str, float]:
         """The values that dashboards plot."""

@@ -2,7 +2,7 @@
 
 import math
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 from cbmcore.config.errors import Damaged, ResultsError
@@ -15,7 +15,7 @@ from cbmcore.training.loop import Diverged, Epoch, Trainer
 from cbmcore.training.run import Run
 from cbmcore.training.tensor_file import read_tensor_file, tensor_file_bytes
 from cbmcore.training.upgrades import upgraded_tensors
-from sweeps.engine.execution.measuring import value_of
+from sweeps.engine.execution.measuring import value_of, watched_metric
 from sweeps.engine.execution.messages import Ended, EpochReport, Paused, Report, Rung
 from sweeps.engine.planning.job import Job
 
@@ -89,6 +89,7 @@ class Training:
         """Of the time that passes, how much is spent on this run. It is less in a pack."""
         self.is_between_epochs = False
         """Whether it has just trained and recorded a whole epoch, so that a checkpoint now would be sound."""
+        self._resumed_after = 0
         self._resume()
         self._epochs = self.trainer.epochs()
         self._is_pruned = False
@@ -116,6 +117,8 @@ class Training:
         if log.training_version == self.log.training_version:
             self.trainer.restore(upgraded_tensors(tensors, self.run.network.blueprint.to_json(), version))
             self.log = log
+            self._resumed_after = self.trainer.done
+            self._reported = -math.inf  # So that the first epoch's report says that it has resumed.
 
     def count_time(self) -> None:
         now = time.monotonic()
@@ -178,6 +181,8 @@ class Training:
             message = self._record(epoch)
         except Diverged as error:
             self._divergence = error
+            if error.epoch:
+                self._log_losses(error.epoch)
             return False
         self.is_between_epochs = True
         if self._is_checkpoint_due():
@@ -194,10 +199,9 @@ class Training:
     def _record(self, epoch: Epoch) -> EpochReport:
         number = epoch.number
         log = self.log
-        log.train_seconds += epoch.seconds
-        log.history += [HistoryPoint(number, "train", name, None, value) for name, value in epoch.losses.items()]
+        self._log_losses(epoch)
         if not self._is_validated(number):
-            return EpochReport(number, self.trainer.total, epoch.losses)
+            return self._report_of(epoch)
 
         results = self._validate()
         measurements = [measurement for result in results for measurement in result.measurements]
@@ -209,7 +213,20 @@ class Training:
                 raise Diverged(f"The objective had no finite value after epoch {number}.")
             rung = Rung(self._rung_after[number], value)
             log.rungs[rung.step] = value
-        return EpochReport(number, self.trainer.total, epoch.losses, {m.metric: m.value for m in measurements}, rung)
+        return replace(self._report_of(epoch), validation={m.metric: m.value for m in measurements}, rung=rung)
+
+    def _log_losses(self, epoch: Epoch) -> None:
+        self.log.train_seconds += epoch.seconds
+        self.log.history += [HistoryPoint(epoch.number, "train", name, None, v) for name, v in epoch.losses.items()]
+
+    def _report_of(self, epoch: Epoch) -> EpochReport:
+        name = watched_metric(self.job.objectives[0])
+        values = (point.value for point in reversed(self.log.history) if (point.split, point.metric) == ("val", name))
+        last = next(values, None)
+        score = None if last is None else (name, last)
+        return EpochReport(
+            epoch.number, self.trainer.total, epoch.losses, score=score, resumed_after=self._resumed_after
+        )
 
     def _is_validated(self, number: int) -> bool:
         if number < self._first_validated:

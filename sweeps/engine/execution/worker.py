@@ -20,6 +20,7 @@ from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation.evaluator import EvalConfig, Evaluation
 from cbmcore.evaluation.outputs.concept_order import ranking_rows
 from cbmcore.exporting.weights import Weights
+from cbmcore.parents import load_parent
 from cbmcore.store.rows import Row, Rows
 from cbmcore.store.runs import StoredRun, part_columns, tables_of
 from cbmcore.store.schema import checkpoint_file, weights_file
@@ -54,7 +55,7 @@ def execute(job: Job, report: Report) -> Outcome:
     store = Store(job.out)
     row = store.row(job.run_id)
     if row is None or job.needs_training(StoredRun.of(row)):
-        row = _evaluate_twin(job, store) or train_and_commit(job, report, SingleProcess())
+        row = train_and_commit(job, report, SingleProcess())
     elif job.dispatch.is_replay:
         _replay(store, row, report)
     elif job.missing_parts(StoredRun.of(row)):
@@ -105,7 +106,9 @@ def train_and_commit(job: Job, report: Report, parallel: SingleProcess) -> Row:
 def start_training(job: Job, parallel: SingleProcess) -> Training:
     started = time.monotonic()
     config, settings, dataset = open_job(job)
-    return Training(job, Store(job.out), Run(config, dataset, job.labels.seed, parallel), settings.every, started)
+    parent = load_parent(job.parent) if job.parent else None
+    run = Run(config, dataset, job.labels.seed, parallel, parent=parent)
+    return Training(job, Store(job.out), run, settings.every, started)
 
 
 def finish_and_commit(training: Training, report: Report) -> Row:
@@ -132,21 +135,6 @@ def _commit(job: Job, store: Store, row: Row, ending: "_Ending", history: list[R
     store.commit(row, all_section_types(), [*ending.rows, *history])
     store.delete(checkpoint_file(job.run_id))
     store.delete(prune_flag(job.run_id))
-
-
-def _evaluate_twin(job: Job, store: Store) -> Row | None:
-    """Commit a run from the weights of the one that it is trained as. None if there are none."""
-    twin = store.row(job.trained_as) if job.trained_as else None
-    if twin is None or twin["status"] != "done" or not store.has_weights(twin["run_id"]):
-        return None
-    started = time.monotonic()
-    config, _, dataset = open_job(job)
-    ending = _evaluate(job, Stored(store, twin).weights().restore(config, dataset, job.labels.seed, Run))
-    row = _first_row(job) | ending.columns | {name: twin.get(name) for name in ("epochs", "best_epoch", "workers")}
-    row |= {"training_version": StoredRun.of(twin).training_version}
-    row |= {"seconds": time.monotonic() - started, "train_seconds": 0.0}
-    _commit(job, store, row, ending, [])
-    return row
 
 
 @dataclass(frozen=True)

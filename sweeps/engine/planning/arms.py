@@ -42,6 +42,17 @@ class ArmPlan:
         return self.arm.name
 
     @property
+    def grid(self) -> dict[str, Any]:
+        return self.arm.grid | self.options.grid
+
+    def values_of(self, key: str) -> list[Any]:
+        """Return the values that the flags, the arm or the study give a key: one, those of a grid, or none."""
+        given = self.base | self.arm.config | self.options.pinned
+        if key not in self.options.pinned and isinstance(self.grid.get(key), list | tuple):
+            return list(self.grid[key])
+        return [given[key]] if key in given else []
+
+    @property
     def data_path(self) -> str | None:
         if self.options.data is None:
             return None
@@ -57,6 +68,9 @@ def check_arms(study: Any, options: Options) -> None:
     names = [arm.name for arm in study.arms]
     if not names or len(set(names)) < len(names):
         raise UserError(f"A study needs arms with different names. It has: {', '.join(names) or 'none'}.")
+    for arm in study.arms:
+        if not isinstance(arm.winners, int) or arm.winners < 1:
+            raise UserError(f"Arm {arm.name}: winners must be a whole number of 1 or more.")
     valid = list(dict.fromkeys(name for arm in study.arms for name in _names_of(arm)))
     for name in options.arms:
         if name not in valid:
@@ -81,7 +95,7 @@ def options_to_try(options: Options, earlier: ArmRecord | None) -> list[Options]
     return [options.changed(**flags), options.changed(**flags, data=None)] if flags else [options]
 
 
-def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None, objective: str) -> ArmPlan:
+def plan_arm(study: Any, arm: Any, options: Options, earlier: ArmRecord | None, objective: str) -> ArmPlan:
     """Settle an arm's seeds, budget and objectives.
 
     `objective` applies if neither the study nor the options name one.
@@ -106,6 +120,6 @@ def plan_arm(study: Any, arm: Arm, options: Options, earlier: ArmRecord | None, 
         seeds=seeds,
         other_seeds=tuple(sorted(others)),
         seeds_to_record=flagged,
-        samples=options.samples or study.samples,
+        samples=options.samples or arm.samples or study.samples,
         objectives=parse_objectives(options.objective or arm.objective or study.objective or objective),
     )

@@ -4,7 +4,7 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from cbmcore.store.folder import without_credentials
+from cbmcore.config.errors import without_credentials
 from sweeps.engine.planning.options import Kept, Options, as_text, keyword_of
 from sweeps.engine.planning.study_files import StudyFile
 
@@ -29,17 +29,17 @@ def sweep_command(file: StudyFile, options: Options, out: str, **more: Any) -> s
     for name in Options.model_fields:
         if name in kept and getattr(options, name) != getattr(defaults, name):
             keywords[keyword_of(name)] = getattr(options, name)
-    return _command(file, keywords | {"data": options.arm_flags()["data"], "out": without_credentials(out)} | more)
+    return _command(file, keywords | {"data": options.arm_flags()["data"], "out": out} | more)
 
 
 def _command(file: StudyFile, keywords: dict[str, Any]) -> str:
     given = {name: value for name, value in keywords.items() if value is not None}
     if file.argument is None:
-        return f"STUDY.run({', '.join(f'{name}={value!r}' for name, value in given.items())})"
+        return without_credentials(f"STUDY.run({', '.join(f'{name}={value!r}' for name, value in given.items())})")
     words = ["cbmsweep", "run", file.argument]
     for name, value in given.items():
         words += _flag(name.replace("_", "-"), value)
-    return shlex.join(words)
+    return shlex.join(map(without_credentials, words))
 
 
 def _flag(name: str, value: Any) -> list[str]:

@@ -6,21 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from cbmcore.config.digests import digest
+from cbmcore.config.train import START_FROM
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.loading import load_dataset
 from cbmcore.data.source import DataSource
+from cbmcore.data.test_sets import FurtherTestSet, parse_test_sets
 from cbmcore.evaluation.costs import read_costs
 from cbmcore.evaluation.evaluator import EvalConfig
 from cbmcore.models.encoders.pipeline import check_texts
+from cbmcore.parents import ParentRun
 from cbmcore.training.config import RunConfig
+from cbmcore.training.inert_keys import inert_keys
 from cbmcore.training.operating_threshold import check_validation
+from cbmcore.training.parent import ParentFacts, check_parent
 from cbmcore.training.versions import id_tags
-from sweeps.engine.planning import grid
 from sweeps.engine.planning.evaluation_checks import check_objectives
-from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.job import Job, evaluation_of, split_config
 from sweeps.engine.planning.own_code import OwnCode
 from sweeps.engine.planning.parts import Requester, search_settings, trial_parts
+from sweeps.engine.planning.point import GridPoint
 
 
 @dataclass(frozen=True)
@@ -31,8 +35,12 @@ class Setup:
     dataset: Dataset | None
     config_id: str
 
-    def run_id(self, seed: int) -> str:
-        return digest(self.config_id, seed)
+    def run_id(self, seed: int, parent: ParentRun | None = None) -> str:
+        return digest(self.config_id, seed, parent.run_id) if parent else digest(self.config_id, seed)
+
+    @property
+    def test_sets(self) -> list[FurtherTestSet]:
+        return parse_test_sets(self.config.data.common("test_sets"))
 
     @property
     def notes(self) -> list[str]:
@@ -52,6 +60,10 @@ class CheckedPoint:
     corners: list[Setup]
     pooled_config: str | None
     pooled_data: str | None
+    inert: dict[str, str]
+    """The keys that it varies and that have no effect at any corner, each with the reason."""
+    has_conditional_keys: bool
+    """Whether a searched key has no effect at some corner."""
 
 
 class ConfigChecker:
@@ -62,6 +74,8 @@ class ConfigChecker:
         self._is_dry_run = is_dry_run
         self._on_gpus = on_gpus
         self._load = cache(load_dataset)
+        self.load_test_set = cache(FurtherTestSet.load)
+        self._parent_facts: dict[tuple[str, str], ParentFacts] = {}
         self.checked: dict[GridPoint, CheckedPoint] = {}
 
     def load(self, source: DataSource, path: str | None) -> Dataset:
@@ -95,29 +109,71 @@ class ConfigChecker:
             return requester
         return replace(requester, names=dataset.names_key, people=dataset.people_key, rule=dataset.rule_key)
 
+    def test_sets_of(self, setup: Setup) -> dict[FurtherTestSet, Dataset]:
+        """Load a config's further test sets. A dry run without the data has none."""
+        if setup.dataset is None:
+            return {}
+        return {further: self.load_test_set(further, setup.dataset) for further in setup.test_sets}
+
     def check(self, point: GridPoint) -> CheckedPoint:
         """Check the corners of a point's search space, and remember the result."""
         arm = point.arm
         corners = [self.setup(corner, arm.data_path) for corner in point.corners()]
-        for setup in corners:
-            if point.space and setup.dataset is not None:
+        for corner, setup in zip(point.corners(), corners, strict=True):
+            self.test_sets_of(setup)
+            if point.starts:
+                self._check_parents(point, corner, setup)
+            if point.is_searched and setup.dataset is not None:
                 check_objectives(arm, setup.config, setup.dataset)
 
-        first_corner = next(point.corners())
         space = {key: repr(span) for key, span in point.space.items()}
+        if point.function:
+            space["function"] = point.function.identity
         method = self._search_method(point, corners[0])
         pooled_config = None
         pooled_data = None
-        if point.is_drawn:  # All draws are named after the first.
-            first_draw = self.setup(first_corner | {"data.draw": 0}, arm.data_path)
+        if point.whole:  # All draws are named after the first.
+            first_draw = self.setup(next(point.whole.corners()) | {"data.draw": 0}, arm.data_path)
             pooled_config = digest(first_draw.config_id, space, method if space else None)
             pooled_data = digest("draws", None if first_draw.dataset is None else first_draw.dataset.fingerprint)
-        # Validation has no noise, so one search serves every level of test noise.
-        clean = grid.without_test_noise(first_corner) if point.space else None
-        searched = self.setup(clean, arm.data_path) if clean else corners[0]
-        search_id = digest(searched.config_id, space, method)
-        self.checked[point] = CheckedPoint(search_id, _shared_levels(corners), corners, pooled_config, pooled_data)
+        parent = point.parent_run(point.values, None)
+        search_id = digest(corners[0].config_id, space, method, *([parent.run_id] if parent else []))
+
+        varied = [*point.place, *point.searched_keys]
+        inert = [inert_keys(setup.config, setup.dataset, varied) for setup in corners]
+        always = {key: reason for key, reason in inert[0].items() if all(key in others for others in inert)}
+        self.checked[point] = CheckedPoint(
+            search_id, _shared_levels(corners), corners, pooled_config, pooled_data, always, any(inert)
+        )
         return self.checked[point]
+
+    def _check_parents(self, point: GridPoint, values: dict[str, Any], setup: Setup) -> None:
+        """Check each run that a config's trials and replicates would start from."""
+        parent = point.starts[values[START_FROM]].parent
+        seeds = [None, *point.arm.seeds] if point.is_searched else point.arm.seeds
+        for run in filter(None, dict.fromkeys(point.parent_run(values, seed) for seed in seeds)):
+            if run.run_id:
+                run.require_weights()
+            if setup.dataset is not None:
+                facts = self._facts_of(parent.key, run, point.arm.data_path, values.get("data.draw"))
+                check_parent(parent.name, facts, setup.config, setup.dataset)
+
+    def _facts_of(self, key: str, run: ParentRun, data_path: str | None, draw: int | None) -> ParentFacts:
+        if not run.run_id:
+            drawn = {"data.draw": draw} if "data.draw" in run.settings else {}
+            config = self.setup(run.settings | drawn, data_path).config
+            return ParentFacts.of_config(config, self.load(config.data, data_path))
+        if (key, run.data_fingerprint) not in self._parent_facts:  # Seeds share them, and weights can be large.
+            self._parent_facts[key, run.data_fingerprint] = run.facts()
+        return self._parent_facts[key, run.data_fingerprint]
+
+    def with_effect(self, point: GridPoint, params: dict[str, Any]) -> dict[str, Any]:
+        """Return a choice of a point's searched keys, without those that the others make pointless."""
+        if not self.checked[point].has_conditional_keys:
+            return params
+        setup = self.setup(point.at(params), point.arm.data_path)
+        inert = inert_keys(setup.config, setup.dataset, params)
+        return {key: value for key, value in params.items() if key not in inert}
 
     def _search_method(self, point: GridPoint, setup: Setup) -> tuple[object, ...]:
         """Return all that decides a search's winner beside its configs: the sampler, pruning and the objectives."""

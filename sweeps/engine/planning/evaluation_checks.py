@@ -11,7 +11,6 @@ from cbmcore.evaluation.needs import Need, unmet_needs
 from cbmcore.evaluation.part import Part
 from cbmcore.training.config import RunConfig
 from sweeps.engine.planning.arms import ArmPlan
-from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.parts import trial_parts
 
 
@@ -31,16 +30,6 @@ def check_objectives(arm: ArmPlan, config: RunConfig, dataset: Dataset) -> None:
             raise UserError(
                 "Specificity is chosen at a wanted sensitivity. Add one, such as --set data.sensitivity=0.9."
             )
-
-
-def check_augmentation(point: GridPoint, config: RunConfig) -> None:
-    """Refuse to vary the augmentation of a frozen backbone, where it has no effect and a winner would be chance."""
-    is_varied = "train.augment" in point.space or "train.augment" in point.place
-    if is_varied and config.backbone.frozen:
-        raise UserError(
-            f"The arm {point.arm.name} varies train.augment, but a frozen backbone isn't augmented. Leave the key out, "
-            "or add --set backbone.frozen=false."
-        )
 
 
 class EvaluationChecks:

@@ -37,12 +37,7 @@ def split_config(values: dict[str, Any]) -> tuple[RunConfig, EvalConfig]:
 
 
 def evaluation_of(values: dict[str, Any]) -> EvalConfig:
-    evaluation = EvalConfig.parse(within(values, "eval"))
-    if evaluation.under_noise and float(values.get("data.test_noise", 0)):
-        return evaluation.model_copy(
-            update={"metrics": (), "policies": evaluation.under_noise, "validate_policies": False}
-        )
-    return evaluation
+    return EvalConfig.parse(within(values, "eval"))
 
 
 @dataclass(frozen=True)
@@ -132,8 +127,8 @@ class Job:
     out: str
     modules: list[str]
     """The user's modules, which register their models and datasets."""
-    trained_as: str | None = None
-    """The run whose weights this one can use, since it differs only in its test images."""
+    parent: str | None = None
+    """The address of the run whose weights it starts from."""
     prunable: bool = False
     keep_weights: bool = True
     redo: bool = False
@@ -160,7 +155,8 @@ class Job:
     def row(self) -> Row:
         """Return the columns of the run's row that are known before it starts."""
         levels = {name: encode_levels(getattr(self.facts, name)) for name in ("levels", "geometric_levels")}
-        return {"run_id": self.run_id} | vars(self.labels) | vars(self.facts) | levels | self.config
+        ids = {"run_id": self.run_id, "parent": self.parent and self.parent.rpartition("#")[2]}
+        return ids | vars(self.labels) | vars(self.facts) | levels | self.config
 
     def entry(self) -> Entry:
         fresh = {name: getattr(self.facts, name) for name in _READ_AFRESH}

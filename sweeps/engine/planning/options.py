@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
-from cbmcore.config.errors import UserError, unknown
+from cbmcore.config.errors import UserError, unknown, without_credentials
 from cbmcore.config.ranges import Value
 
 _KEYWORDS = {"pinned": "set", "arms": "arm"}
@@ -33,8 +33,8 @@ class Options(BaseModel):
     """The dataset's folder, your table, or its .yaml description."""
     out: str | None = None
     """A folder, or an S3 or GCS URI. [default: results/STUDY]"""
-    preset: Annotated[Literal["smoke", "quick", "paper"] | None, Kept.DEFINES_ARM] = None
-    """The study's size: smoke, quick or paper. [default: paper with GPUs, else quick]"""
+    preset: Annotated[Literal["smoke", "quick", "paper", "staged"] | None, Kept.DEFINES_ARM] = None
+    """The study's size: smoke, quick or paper; for mcbm_cub, also staged. [default: paper with GPUs, else quick]"""
     seeds: Annotated[int | None, Kept.DEFINES_ARM] = Field(None, ge=1, le=10_000)
     """How many seeds each reported config is trained with."""
     first_seed: Annotated[int, Kept.DEFINES_ARM] = Field(0, ge=0, le=2**31)
@@ -69,6 +69,8 @@ class Options(BaseModel):
     """Print the plan and stop."""
     rehearse: bool = False
     """Try each model and backbone for a few steps, up to the report. Store nothing."""
+    debug: bool = False
+    """Do one run in this process, where a breakpoint works: a failed one, or else the first. Store nothing."""
     retry: bool = False
     """Run failed runs again."""
     redo_outdated: bool = False
@@ -120,7 +122,7 @@ class Options(BaseModel):
             if isinstance(cls.model_fields[name].default, tuple):
                 values[name] = (given,) if isinstance(given, str) else tuple(given)
             else:
-                values[name] = Path(given).expanduser() if name == "data" else _plain(given)
+                values[name] = Path(given).expanduser() if name == "data" else plain_value(given)
         return cls(**values)
 
     @classmethod
@@ -140,6 +142,8 @@ class Options(BaseModel):
     def arm_flags(self) -> dict[str, Any]:
         """Return what a store remembers of the sweep that last ran an arm."""
         remembered = {name: getattr(self, name) for name in self.marked(Kept.DEFINES_ARM)}
+        for name in ("pinned", "grid"):
+            remembered[name] = {key: _without_credentials(value) for key, value in remembered[name].items()}
         return remembered | {"data": self.data and str(self.data.absolute())}
 
 
@@ -148,14 +152,20 @@ def keyword_of(name: str) -> str:
     return _KEYWORDS.get(name, name)
 
 
-def _plain(value: Any) -> Any:
+def _without_credentials(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_without_credentials(item) for item in value]
+    return without_credentials(value) if isinstance(value, str) else value
+
+
+def plain_value(value: Any) -> Any:
     """Convert paths, ranges and NumPy's values to the text, lists and numbers that a config holds."""
     if isinstance(value, PathLike):
         return str(value)
     if isinstance(value, Mapping):
-        return {key: _plain(inner) for key, inner in value.items()}
+        return {key: plain_value(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple | range):
-        return [_plain(item) for item in value]
+        return [plain_value(item) for item in value]
     return value.tolist() if hasattr(value, "tolist") else value
 
 

@@ -1,14 +1,16 @@
 """Which parts of an evaluation a run needs, and the keys that tell whether stored ones are still those."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from cbmcore.config.digests import digest
 from cbmcore.config.errors import UserError
 from cbmcore.data.dataset import Dataset
+from cbmcore.data.test_sets import FurtherTestSet
 from cbmcore.evaluation.catalogue import data_parts, find_part, model_parts, objective_spec, people_parts
 from cbmcore.evaluation.costs import Costs
 from cbmcore.evaluation.evaluator import EvalConfig
+from cbmcore.evaluation.further_sets import further_set_part
 from cbmcore.evaluation.part import Part
 from cbmcore.evaluation.policies.policy import parse_policy
 from cbmcore.models.protocol import ConceptModel
@@ -23,13 +25,14 @@ class PartRequest:
 
     state: PartState
     costs: Costs = ()
+    test_set: FurtherTestSet | None = None
 
     def merged(self, other: "PartRequest") -> "PartRequest":
         """Merge two arms' requests for one part. A run stores it once, so the request with more repeats decides."""
         larger = max(self, other, key=lambda request: request.state.key.repeats)
         on_validation = self.state.on_validation or other.state.on_validation
         with_scores = self.state.with_scores or other.state.with_scores
-        return PartRequest(PartState(larger.state.key, on_validation, with_scores), larger.costs)
+        return replace(larger, state=PartState(larger.state.key, on_validation, with_scores))
 
 
 @dataclass(frozen=True)
@@ -74,10 +77,22 @@ class Requester:
             requests[part.name] = self.request(part, evaluation.repeats, with_scores, on_validation)
         return requests
 
+    def test_set_requests(
+        self, sets: Mapping[FurtherTestSet, Dataset], evaluation: EvalConfig
+    ) -> dict[str, PartRequest]:
+        """Return the request for each further test set, given its data."""
+        requests = {}
+        policies = ",".join(evaluation.under_noise or evaluation.policies)
+        for further, dataset in sets.items():
+            part = further_set_part(further.name)
+            key = replace(self.key(part, evaluation.repeats), further_set=dataset.fingerprint, policies=policies)
+            requests[part.name] = PartRequest(PartState(key, with_scores=evaluation.predictions), test_set=further)
+        return requests
+
     def _unasked(self, evaluation: EvalConfig, dataset: Dataset | None) -> list[Part]:
         """Return the parts that the model and the data bring. They add no curve where the study asks for none."""
         parts = data_parts(dataset) if dataset else []
-        if evaluation.policies in ((), evaluation.under_noise):
+        if not evaluation.policies:
             return parts
         errors = {parse_policy(label).error for label in evaluation.policies} - {0}
         return parts + model_parts(self.model, errors) + (people_parts(self.model, dataset) if dataset else [])

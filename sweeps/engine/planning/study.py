@@ -1,17 +1,18 @@
 """A study as plain data. Nothing here imports torch or Ray."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any
 
 from cbmcore.config.ranges import Choice
 
-PRESETS = ("smoke", "quick", "paper")
+PRESETS = ("smoke", "quick", "paper", "staged")
+_AS_PAPER = "as paper"
 
 
 @dataclass(frozen=True)
 class ByPreset:
-    """Stands for any value of a study that depends on `--preset`.
+    """Stands for any value of a study that depends on `--preset`. Without a value of its own, `staged` has `paper`'s.
 
     Examples:
         >>> base = {"train.epochs": ByPreset(smoke=1, quick=10, paper=100)}
@@ -20,6 +21,7 @@ class ByPreset:
     smoke: Any
     quick: Any
     paper: Any
+    staged: Any = _AS_PAPER
 
 
 Keys = Mapping[str, Any] | ByPreset
@@ -42,8 +44,8 @@ class Arm:
     config: Keys = field(default_factory=dict)
     grid: Keys = field(default_factory=dict)
     """A list of values per key."""
-    search: Keys = field(default_factory=dict)
-    """A `Uniform`, `LogUniform` or `Choice` per key."""
+    search: Keys | Callable[[Any], Mapping[str, Any]] = field(default_factory=dict)
+    """A `Uniform`, `LogUniform` or `Choice` per key, or a function from an Optuna trial to keys and their values."""
     own_search: bool | ByPreset = False
     """Also search the ranges that the model declares, for the keys that `config` and `grid` leave open."""
     authors_training: bool | ByPreset = False
@@ -58,6 +60,10 @@ class Arm:
     """In a benchmark, the path in `--data` of data that can't be downloaded. The arm is left out if it isn't there."""
     objective: str = ""
     """Takes the place of the study's, for a model that the study's doesn't suit."""
+    samples: int | ByPreset | None = None
+    """Its own search budget, in the place of the study's."""
+    winners: int | ByPreset = 1
+    """How many of a search's best configs are rerun and reported. An arm that starts from it chooses among them."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,8 @@ class StudyDescription:
 def pick(value: Any, preset: str) -> Any:
     """The value with every `ByPreset` in it resolved, at any depth."""
     if isinstance(value, ByPreset):
-        return pick(getattr(value, preset), preset)
+        chosen = getattr(value, preset)
+        return pick(value.paper if chosen is _AS_PAPER else chosen, preset)
     if isinstance(value, Mapping):
         return {key: pick(inner, preset) for key, inner in value.items()}
     if isinstance(value, list):

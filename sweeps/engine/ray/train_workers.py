@@ -20,6 +20,7 @@ from cbmcore.training.parallel import DataParallel, SingleProcess
 from sweeps.engine.execution.failures import death, is_from_lost_peer, message_for, require_gpu
 from sweeps.engine.execution.heartbeat import heartbeat
 from sweeps.engine.execution.messages import IDLE_SECONDS, EpochReport, Message, Paused, Report, Workers
+from sweeps.engine.execution.run_log import run_log
 from sweeps.engine.execution.timing import time_steps
 from sweeps.engine.execution.worker import committed_outcome, needs_training, train_and_commit
 from sweeps.engine.planning.job import RESTARTS, Job, Request
@@ -149,7 +150,8 @@ def _carry_out(job: Job, parallel: SingleProcess, orders: Queue, messages: Queue
     require_gpu(job)
     if parallel.rank == 0:
         messages.put((Workers(ray.util.get_current_placement_group().id.hex()), False))
-    with heartbeat(job):  # When one worker hangs, the others soon wait for it, and all fall silent.
+    # When one worker hangs, the others soon wait for it, and all heartbeats stop.
+    with heartbeat(job), run_log([job] if parallel.rank == 0 else []):
         if job.dispatch.is_timing:
             found = time_steps(job)
             parallel.wait_for_all()

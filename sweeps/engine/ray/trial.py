@@ -11,6 +11,7 @@ from sweeps.engine.execution.failures import message_for, require_gpu
 from sweeps.engine.execution.heartbeat import heartbeat
 from sweeps.engine.execution.messages import EpochReport, Failure, Message, Outcome, encode
 from sweeps.engine.execution.packs import execute_pack
+from sweeps.engine.execution.run_log import run_log
 from sweeps.engine.execution.timing import time_steps
 from sweeps.engine.execution.worker import execute
 from sweeps.engine.planning.job import Job
@@ -55,7 +56,7 @@ def _carry_out(job: Job) -> Message:
 
         return execute_with_train(job, partial(_report, job), _send)
     require_gpu(job)
-    with heartbeat(job):
+    with heartbeat(job), run_log([job]):
         return time_steps(job) if job.dispatch.is_timing else execute(job, partial(_report, job))
 
 
@@ -69,6 +70,6 @@ def _carry_out_pack(jobs: list[Job]) -> Message:
             _send(outcome)
 
     require_gpu(jobs[0])
-    with heartbeat(jobs[0]):
+    with heartbeat(jobs[0]), run_log(jobs):
         execute_pack(jobs, _report, tell)
     return outcomes[-1]

@@ -42,6 +42,8 @@ def _reason(schedule: Schedule, entry: Entry) -> str:
     plan = schedule.plan
     arm = entry.labels.arm
     points = [point for point in plan.points if point.arm.name == arm]
+    if any(waiting.arm.name == arm for waiting in plan.waiting):
+        return f"the parent of {arm} has runs to do. If it ends with the same weights, they stay"
     if not points:
         return f"the arm {arm} is no longer in the study"
     preset = points[0].arm.options.preset
@@ -50,7 +52,7 @@ def _reason(schedule: Schedule, entry: Entry) -> str:
     point = min(points, key=lambda point: len(_changed_keys(entry.point, point.place)))
     job = plan.jobs.make(point, next(point.corners()), entry.labels.seed)
     before = Stored(schedule.store, read_row(schedule.store, entry.run_id)).config_for(job.config)
-    searched = {*point.space, *json.loads(entry.labels.searched), *job.files}
+    searched = {*point.searched_keys, *json.loads(entry.labels.searched), *job.files}
     _, dataset = plan.configs.opened(job)
     now = {key: value for key, value in job.config.items() if key != "data.fit"}
     if isinstance(dataset.inputs, ImageFiles) and before["data.fit"] is not None:
@@ -62,7 +64,9 @@ def _reason(schedule: Schedule, entry: Entry) -> str:
         return "the data, its split, or how cbmsweep reads it has changed"
     if job.facts.code != entry.code:
         return "your own code has changed"
-    if job.facts.config_id == entry.config_id and not point.space:
+    if job.parent and job.row()["parent"] != read_row(schedule.store, entry.run_id).get("parent"):
+        return "its parent has changed"
+    if job.facts.config_id == entry.config_id and not point.is_searched:
         return "the study has other seeds"
     causes = [f"{key} has changed" for key in job.files]
     if searched - job.files.keys():

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from datetime import timedelta
 from statistics import mean
 
-from sweeps.engine.planning.grid import replicate_count
 from sweeps.engine.scheduling.forecast import Forecast
 from sweeps.engine.scheduling.schedule import Schedule, State
 
@@ -68,8 +67,6 @@ def _pending_runs(schedule: Schedule, shares_done: Mapping[str, float]) -> dict[
     pending: dict[Kind, float] = defaultdict(float)
     for run in (*schedule.runs_in(State.READY), *schedule.runs_in(State.RUNNING)):
         pending[run.job.labels.arm, run.job.labels.role] += 1 - shares_done.get(run.job.run_id, 0)
-    for search in schedule.open_searches():
-        arm = search.point.arm.name
-        pending[arm, "search"] += search.budget - search.asked
-        pending[arm, "replicate"] += replicate_count(search.points)
+    for kind, count in schedule.future_runs().items():
+        pending[kind] += count
     return pending

@@ -9,6 +9,7 @@ from dataclasses import replace
 from cbmcore.config.errors import Damaged, NewerFormat, ResultsError
 from cbmcore.config.ranges import Choice, LogUniform, Range
 from cbmcore.evaluation.outputs.mistakes import MISTAKES
+from cbmcore.store.children import note_child
 from cbmcore.store.lease import Activity, Lease, RunNote
 from cbmcore.store.reading import read_record, read_row
 from cbmcore.store.record import (
@@ -26,15 +27,16 @@ from cbmcore.store.record import (
 from cbmcore.store.runs import StoredRun
 from cbmcore.store.schema import table_file
 from cbmcore.training.config import all_section_types
-from sweeps.engine.execution.messages import Outcome
+from sweeps.engine.execution.messages import EpochReport, Outcome
 from sweeps.engine.planning.commands import sweep_command
 from sweeps.engine.planning.job import Job, evaluation_of
 from sweeps.engine.scheduling.schedule import Schedule, State
+from sweeps.engine.scheduling.study_copy import copy_study
 
 _SECONDS_BETWEEN_WRITES = 10
 
 
-def record_of_schedule(schedule: Schedule) -> StudyRecord:
+def record_of_schedule(schedule: Schedule, copy: str) -> StudyRecord:
     plan = schedule.plan
     entries = [_entry(schedule, job) for run in schedule.runs.values() for job in run.uses.values()]
     unproposed = schedule.unproposed()
@@ -65,6 +67,9 @@ def record_of_schedule(schedule: Schedule) -> StudyRecord:
             for arm in plan.study.arms
             if arm.task
         },
+        parents=sorted({run.run_id for run in plan.parent_runs()}),
+        added_test_sets=plan.earlier.added_test_sets if plan.earlier else "",
+        copy=copy,
     )
 
 
@@ -144,6 +149,9 @@ class Recorder:
         self._before = dict(schedule.stored)
         self._failures: dict[str, RunNote] = {}
         self.concerns: tuple[str, ...] = ()
+        self.epochs: dict[str, EpochReport] = {}
+        """The last report of each running run."""
+        self._copy = copy_study(schedule.plan, schedule.store, has_work=not schedule.finished)
         earlier = schedule.plan.earlier
         self._earlier_results = _finished_replicates(earlier.entries if earlier else [], schedule)
         if earlier is None:  # Any file in its place is damaged.
@@ -163,14 +171,26 @@ class Recorder:
         if ended and ended.failure:
             job = schedule.runs[ended.run.run_id].job
             self._failures[job.run_id] = RunNote(job.run_id, job.labels.arm, ended.failure.partition("\n")[0])
-        placed = [run.job for run in schedule.runs_in(State.RUNNING) if not run.is_unplaced]
-        running = tuple(RunNote(job.run_id, job.labels.arm, job.labels.role) for job in placed)
-        self._lease.update(Activity(schedule.plan.file.name, running, tuple(self._failures.values()), self.concerns))
+        self.update_status()
+
+    def update_status(self) -> None:
+        study = self._schedule.plan.file.name
+        self._lease.update(Activity(study, self.running(), tuple(self._failures.values()), self.concerns))
+
+    def running(self) -> tuple[RunNote, ...]:
+        """Describe each running run by its role and its last epoch."""
+        notes = []
+        for job in (run.job for run in self._schedule.runs_in(State.RUNNING) if not run.is_unplaced):
+            epoch = self.epochs.get(job.run_id)
+            notes.append(
+                RunNote(job.run_id, job.labels.arm, f"{job.labels.role}, {epoch}" if epoch else job.labels.role)
+            )
+        return tuple(notes)
 
     def _write(self) -> None:
         started = time.monotonic()
         store = self._schedule.store
-        record = record_of_schedule(self._schedule)
+        record = record_of_schedule(self._schedule, self._copy)
         if self._is_pending(record):
             write_record(store, record, PENDING)
         else:
@@ -204,6 +224,8 @@ class Recorder:
 @contextmanager
 def recording(schedule: Schedule, lease: Lease) -> Iterator[Recorder]:
     recorder = Recorder(schedule, lease)
+    for location in {run.location for run in schedule.plan.parent_runs()} - {schedule.store.location}:
+        note_child(location, schedule.store)
     _remove_unwanted_samples(schedule)
     recorder.update()
     try:

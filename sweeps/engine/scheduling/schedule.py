@@ -1,19 +1,23 @@
 """What to run next, given the plan and what the store already holds. It knows nothing of Ray."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 
 import optuna
 
+from cbmcore.config.errors import UserError
+from cbmcore.parents import Parent, parents_among
 from cbmcore.store.runs import StoredRun
 from cbmcore.store.writer import Store
 from sweeps.engine.execution.messages import EpochReport, Outcome
-from sweeps.engine.planning.grid import GridPoint, replicate_count
 from sweeps.engine.planning.job import Job
-from sweeps.engine.planning.plan import Plan
-from sweeps.engine.scheduling.search import Params, Search
+from sweeps.engine.planning.plan import Plan, WaitingArm
+from sweeps.engine.planning.point import GridPoint
+from sweeps.engine.planning.search_function import Params
+from sweeps.engine.scheduling.search import Search
+from sweeps.engine.scheduling.search_display import SearchDisplay
 
 
 @dataclass(frozen=True)
@@ -76,24 +80,85 @@ class Schedule:
         """Rises whenever a run gains a use."""
         self._by_state: dict[State, dict[str, PlannedRun]] = {state: {} for state in State}
 
-        self.searches = self._searches(storage)
-        for point in plan.points:
-            if not point.space:
+        self._storage = storage
+        self._displays: dict[Search, SearchDisplay] = {}
+        self.searches: list[Search] = []
+        self._add(list(plan.points))
+        self._release_children()
+        for waiting in plan.waiting:
+            self._require_parents(waiting)
+
+    def _add(self, points: list[GridPoint]) -> None:
+        searches: dict[tuple[str, int, int], Search] = {}
+        for point in points:
+            key = self.plan.search_id(point), point.arm.samples, point.arm.arm.winners
+            if not point.is_searched:
                 self._replicate(point, {})
-        for search in self.searches:
+            elif key in searches:
+                searches[key].points.append(point)
+            else:
+                searches[key] = Search(self.plan, point, self.store)
+        for search in searches.values():
+            if search.point.arm.is_optional and not search.proposals:
+                continue
+            self.searches.append(search)
+            if self._storage and search.is_selected:
+                self._displays[search] = SearchDisplay(search, self.store, self._storage)
             while search.asked < min(len(search.proposals), search.budget):
                 self._ask(search)
 
-    def _searches(self, storage: optuna.storages.BaseStorage | None) -> list[Search]:
-        searches: dict[tuple[str, int], Search] = {}
-        for point in self.plan.points:
-            if point.space:
-                key = self.plan.search_id(point), point.arm.samples
-                if key in searches:
-                    searches[key].points.append(point)
-                else:
-                    searches[key] = Search(self.plan, point, self.store, storage if point.arm.selected else None)
-        return [search for search in searches.values() if search.proposals or not search.point.arm.is_optional]
+    def _release_children(self) -> None:
+        """Add the points of each waiting arm whose parent arms have ended."""
+        while True:
+            due = [waiting for waiting in self.plan.waiting if all(map(self._has_ended, waiting.parent_arms))]
+            if not due:
+                return
+            points = []
+            for waiting in due:
+                parents = {name: self._finished_configs(name) for name in waiting.parent_arms}
+                self._require_parents(waiting)
+                points += self.plan.release(waiting, parents)
+            self._add(points)
+            self.revision += 1
+
+    def _has_ended(self, arm: str) -> bool:
+        if any(waiting.arm.name == arm for waiting in self.plan.waiting):
+            return False
+        if any(point.arm.name == arm for search in self.searches if not search.finished for point in search.points):
+            return False
+        unfinished = [*self.runs_in(State.RUNNING), *self.runs_in(State.READY)]
+        unfinished += [run for run in self.runs_in(State.LISTED) if run.job.run_id not in self.stored]
+        return not any(arm in run.uses for run in unfinished)
+
+    def _finished_configs(self, arm: str) -> list[Parent]:
+        jobs = [run.uses[arm] for run in self.runs.values() if arm in run.uses and not run.uses[arm].is_trial]
+        done = [job for job in jobs if job.run_id in self.stored and self.stored[job.run_id].status == "done"]
+        entries = [replace(job.entry(), training_version=self.stored[job.run_id].training_version) for job in done]
+        return parents_among(f"#{arm}", self.store.location, entries)
+
+    def _require_parents(self, waiting: WaitingArm) -> None:
+        """Refuse to run an arm whose parent is neither finished nor run now."""
+        run_now = {arm.name for arm in self.plan.arms if arm.selected}
+        for name in waiting.parent_arms if waiting.arm.selected else ():
+            if name not in run_now and not (self._has_ended(name) and self._finished_configs(name)):
+                raise UserError(
+                    f"The arm {waiting.arm.name} starts from {name}, which isn't finished. Run that too, with --arm."
+                )
+
+    def _previews(self, selected_only: bool = True) -> list[GridPoint]:
+        return [p for p in self.plan.previews if p.arm.selected or not (selected_only or p.arm.is_optional)]
+
+    def future_runs(self, selected_only: bool = True) -> dict[tuple[str, str], float]:
+        """By arm and role, how many runs the unfinished searches and the waiting arms are expected to add."""
+        counts: dict[tuple[str, str], float] = defaultdict(float)
+        for search in self.open_searches() if selected_only else self.searches:
+            if not search.finished:
+                counts[search.point.arm.name, "search"] += search.budget - search.asked
+                counts[search.point.arm.name, "replicate"] += search.point.replicates
+        for point in self._previews(selected_only):
+            counts[point.arm.name, "search"] += point.weight * point.trials
+            counts[point.arm.name, "replicate"] += point.weight * point.replicates
+        return dict(counts)
 
     def open_searches(self) -> list[Search]:
         return [search for search in self.searches if search.is_selected and not search.finished]
@@ -118,14 +183,15 @@ class Schedule:
 
     @property
     def finished(self) -> bool:
-        return not self.runs_in(State.READY) and not self.runs_in(State.RUNNING) and not self.open_searches()
+        return not (
+            self.runs_in(State.READY) or self.runs_in(State.RUNNING) or self.open_searches() or self._previews()
+        )
 
     def unproposed(self, selected_only: bool = False) -> Counter[str]:
-        """By arm, how many runs the unfinished searches will add if each has one winner."""
+        """By arm, how many runs the unfinished searches and the waiting arms are expected to add."""
         counts: Counter[str] = Counter()
-        for search in self.open_searches() if selected_only else self.searches:
-            if not search.finished:
-                counts[search.point.arm.name] += search.budget - search.asked + replicate_count(search.points)
+        for (arm, _), count in self.future_runs(selected_only).items():
+            counts[arm] += round(count)
         return counts
 
     @property
@@ -143,13 +209,14 @@ class Schedule:
         for search in self.open_searches():
             arm = search.point.arm
             trials += search.budget - search.asked
-            replicates += len(arm.seeds) * (search.budget if len(arm.objectives) > 1 else 1)
+            replicates += len(arm.seeds) * search.budget if len(arm.objectives) > 1 else search.point.replicates
+        trials += round(sum(point.weight * point.trials for point in self._previews()))
+        replicates += round(sum(point.weight * point.replicates for point in self._previews()))
         return trials, replicates
 
     def trains(self, job: Job) -> bool:
         """Whether a job trains, as opposed to evaluating weights that are stored."""
-        is_due = self._is_retried(job.run_id) or job.needs_training(self.stored.get(job.run_id))
-        return is_due and job.trained_as is None
+        return self._is_retried(job.run_id) or job.needs_training(self.stored.get(job.run_id))
 
     def upcoming(self) -> Iterator[Upcoming]:
         """Yield every kind of job that may still start.
@@ -160,19 +227,23 @@ class Schedule:
             trains = self.trains(job)
             yield Upcoming(job, trials=int(trains and job.is_trial), replicates=int(trains and not job.is_trial))
         for search in self.open_searches():
-            corners = list(search.point.corners())
-            trials = search.budget - search.asked
-            replicates = len(search.point.arm.seeds)
-            for corner in corners:
-                yield Upcoming(
-                    self.plan.jobs.make(search.point, corner, 0), trials / len(corners), replicates / len(corners)
-                )
-            for point in search.points[1:]:  # They use the winner's weights, but may test on other inputs.
+            yield from self._spread(search.point, search.budget - search.asked, search.point.replicates)
+            for point in search.points[1:]:  # They share its runs, but may have other test sets.
                 yield Upcoming(self.plan.jobs.make(point, next(point.corners()), 0), trials=0, replicates=0)
+        for point in self._previews():
+            yield from self._spread(point, point.weight * point.trials, point.weight * point.replicates)
+
+    def _spread(self, point: GridPoint, trials: float, replicates: float) -> Iterator[Upcoming]:
+        corners = list(point.corners())
+        for corner in corners:
+            yield Upcoming(self.plan.jobs.make(point, corner, 0), trials / len(corners), replicates / len(corners))
 
     def peek(self) -> Job | None:
         """Return the job that `start` would start. A search is asked only now, so that it has seen the most results."""
         while not self._next():
+            self._release_children()
+            if self._next():
+                break
             searches = [search for search in self.open_searches() if search.asked < search.budget]
             if not searches:
                 break
@@ -180,11 +251,7 @@ class Schedule:
         return self._next()
 
     def _next(self) -> Job | None:
-        """Return the first ready job, passing over any that waits for another run's weights."""
-        ready = self._by_state[State.READY]
-        running = self._by_state[State.RUNNING]
-        jobs = (run.job for run in ready.values())
-        return next((job for job in jobs if job.trained_as not in ready and job.trained_as not in running), None)
+        return next((run.job for run in self.runs_in(State.READY)), None)
 
     def ask_along_with(self, job: Job, most: int) -> None:
         """If the job is a search's trial, ask that search for as many more as it can propose at one time."""
@@ -213,6 +280,10 @@ class Schedule:
         self._move(self.runs[run_id], State.READY)
 
     def is_pruned(self, run_id: str, epoch: EpochReport) -> bool:
+        """Note a run's epoch, and return whether its search stops it there."""
+        for search, number in self.runs[run_id].trials:
+            if search in self._displays:
+                self._displays[search].report(number, epoch.epoch, epoch.validation)
         if epoch.rung is None:
             return False
         search, number = self.runs[run_id].trials[0]
@@ -225,6 +296,7 @@ class Schedule:
             self._settle(run, outcome)
         else:  # While it ran, another arm came to want it, perhaps with further parts.
             self._review(run)
+        self._release_children()
 
     def _ask(self, search: Search) -> None:
         number, params = search.ask()
@@ -234,8 +306,12 @@ class Schedule:
             self._tell(search, number, self.stored[run.job.run_id])
         else:
             run.trials.append((search, number))
+            if search in self._displays:
+                self._displays[search].begin(number, run.job.run_id)
 
     def _tell(self, search: Search, number: int, run: StoredRun) -> None:
+        if search in self._displays:
+            self._displays[search].end(number, run)
         search.tell(number, run)
         if search.finished:
             for params in search.winners():

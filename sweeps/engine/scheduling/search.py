@@ -6,9 +6,7 @@ from those at each start, so it survives a killed driver and needs no database o
 
 import json
 import random
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from itertools import islice, product
 from typing import Any
 
@@ -22,47 +20,40 @@ from cbmcore.store.runs import StoredRun
 from cbmcore.store.selection import front
 from cbmcore.store.writer import Store
 from sweeps.engine.execution.messages import Rung
-from sweeps.engine.planning.grid import GridPoint
 from sweeps.engine.planning.plan import FIRST_SEARCH_SEED, Plan
+from sweeps.engine.planning.point import GridPoint
+from sweeps.engine.planning.quiet_optuna import quietly
+from sweeps.engine.planning.search_function import Params
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _RANDOM_START = 4
 _MOST_LISTED = 10_000
-
-Params = dict[str, Any]
 
 
 def search_file(search_id: str) -> str:
     return f"search/{search_id}.json"
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence Optuna, which logs every trial and warns of experimental options and of repeated steps."""
-    verbosity = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        optuna.logging.set_verbosity(verbosity)
-
-
 class Search:
     """One search: its proposals, their results, and the Optuna study that makes the next."""
 
-    @_quietly()
-    def __init__(self, plan: Plan, point: GridPoint, store: Store, storage: optuna.storages.BaseStorage | None) -> None:
+    @quietly()
+    def __init__(self, plan: Plan, point: GridPoint, store: Store) -> None:
         self.point = point
         self._store = store
-        self._is_dry = plan.options.dry_run
+        self._configs = plan.configs
+        self._is_dry = plan.options.dry_run or plan.options.debug
         self.points = [point]
         """Every grid point that this search serves."""
         self.id = plan.search_id(point)
         self.seed = FIRST_SEARCH_SEED + int(self.id, 16) % 10**9
         self.budget = point.arm.samples
         """It grows by one for each trial that fails through no fault of its config, to at most twice its size."""
-        self.proposals = self._read()
+        self.proposals: list[Params] = []
+        """Each trial's config keys."""
+        self._parameters: list[Params] = []
+        """What Optuna chose for each trial. A search function gives those its own names, and some have no effect."""
+        self._read()
         self.asked = 0
         self.values: dict[int, list[float]] = {}
         """The objectives of each trial that ran to the end."""
@@ -73,16 +64,14 @@ class Search:
         self._defaults = {key: point.values.get(key, fields[key].default) for key in point.space}
         self._distributions = {key: _distribution(span, start.dotted()[key]) for key, span in point.space.items()}
         self.study = optuna.create_study(
-            storage=storage,
-            study_name=f"{point.arm.name} {self.id[:6]}",
             directions=["maximize" if objective.sign > 0 else "minimize" for objective in point.arm.objectives],
             pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=1, reduction_factor=2),
         )
 
-    def _read(self) -> list[Params]:
+    def _read(self) -> None:
         name = search_file(self.id)
         if not self._store.exists(name):
-            return []
+            return
         try:
             stored = json.loads(self._store.read(name))
             version = stored["format_version"]
@@ -93,7 +82,8 @@ class Search:
             ) from None
         if version > FORMAT_VERSION:
             raise ResultsError(f"{self._store}/{name} was written by a newer cbmsweep. Upgrade to continue it.")
-        return proposals
+        self.proposals = proposals
+        self._parameters = stored["parameters"] if version >= 2 else list(proposals)
 
     @property
     def is_selected(self) -> bool:
@@ -110,7 +100,7 @@ class Search:
     def finished(self) -> bool:
         return self.asked == self.budget and not self.open
 
-    @_quietly()
+    @quietly()
     def ask(self) -> tuple[int, Params]:
         """Return the next trial: a stored proposal, else the defaults as far as they are in range, else a new
         proposal.
@@ -120,7 +110,7 @@ class Search:
         number = self.asked
         self.study.sampler = self._sampler(number)
         if number < len(self.proposals):
-            self.study.enqueue_trial(self.proposals[number])
+            self.study.enqueue_trial(self._parameters[number])
         elif number == 0:
             self.study.enqueue_trial({k: v for k, v in self._defaults.items() if _within(self.point.space[k], v)})
         elif self._untried_options(number):
@@ -133,20 +123,27 @@ class Search:
             self.study.enqueue_trial(other)
             self.open[number] = self.study.ask(self._distributions)
         self.asked += 1
+        trial = self.open[number]
+        # The function is called for a stored proposal too, since Optuna learns its ranges only from the calls.
+        proposed = self.point.function.propose(trial) if self.point.function else {}
         if is_new:
-            params = self.open[number].params
-            self.proposals.append({key: _rounded(self.point.space[key], value) for key, value in params.items()})
-            if not self._is_dry:
-                record = {"format_version": FORMAT_VERSION, "proposals": self.proposals}
-                self._store.write(search_file(self.id), json.dumps(record).encode())
+            in_ranges = {key: _rounded(span, trial.params[key]) for key, span in self.point.space.items()}
+            self._parameters.append(trial.params | in_ranges)
+            self.proposals.append(self._configs.with_effect(self.point, in_ranges | proposed))
+            self._write()
         return number, self.proposals[number]
+
+    def _write(self) -> None:
+        if not self._is_dry:
+            record = {"format_version": FORMAT_VERSION, "proposals": self.proposals, "parameters": self._parameters}
+            self._store.write(search_file(self.id), json.dumps(record).encode())
 
     def _untried_options(self, number: int) -> Params:
         """Pick an untried option for each `Choice` that still has one."""
         draws = random.Random(self.seed + number)
         fixed = {}
         for key, span in self.point.space.items():
-            tried = [proposal[key] for proposal in self.proposals]
+            tried = [parameters[key] for parameters in self._parameters]
             untried = [option for option in span.options if option not in tried] if isinstance(span, Choice) else []
             if untried:
                 fixed[key] = draws.choice(untried)
@@ -157,11 +154,11 @@ class Search:
         None.
         """
         values = [_values_of(distribution) for distribution in self._distributions.values()]
-        if params not in self.proposals or not all(values):
+        if params not in self._parameters or not all(values) or self.point.function:
             return None
         configs = (dict(zip(self._distributions, config, strict=True)) for config in product(*values))
         untried = [
-            config for config in islice(configs, len(self.proposals) + _MOST_LISTED) if config not in self.proposals
+            config for config in islice(configs, len(self.proposals) + _MOST_LISTED) if config not in self._parameters
         ]
         random.Random(self.seed + number).shuffle(untried)
         return min(untried, key=lambda config: sum(config[key] != params[key] for key in params), default=None)
@@ -169,18 +166,20 @@ class Search:
     def _sampler(self, number: int) -> optuna.samplers.BaseSampler:
         """Make a sampler that is seeded by the trial, so that a resumed search doesn't draw its first points again."""
         seed = (self.seed + number) % 2**32
-        if self.point.arm.options.sampler == "random":
-            return optuna.samplers.RandomSampler(seed)
-        return optuna.samplers.TPESampler(
-            seed=seed, n_startup_trials=_RANDOM_START, multivariate=True, constant_liar=True
-        )
+        function = self.point.function
+        sampler: optuna.samplers.BaseSampler = optuna.samplers.RandomSampler(seed)
+        if self.point.arm.options.sampler == "tpe":
+            sampler = optuna.samplers.TPESampler(
+                seed=seed, n_startup_trials=_RANDOM_START, multivariate=True, group=bool(function), constant_liar=True
+            )
+        return optuna.samplers.PartialFixedSampler(function.fixed, sampler) if function and function.fixed else sampler
 
-    @_quietly()
+    @quietly()
     def should_prune(self, number: int, rung: Rung) -> bool:
         self.open[number].report(rung.objective, rung.step)
         return self.open[number].should_prune()
 
-    @_quietly()
+    @quietly()
     def tell(self, number: int, run: StoredRun) -> None:
         for step, value in run.rungs.items():
             self.should_prune(number, Rung(step, value))
@@ -194,9 +193,14 @@ class Search:
             self.study.tell(trial, state=TrialState.PRUNED if run.status == "pruned" else TrialState.FAIL)
 
     def winners(self) -> list[Params]:
+        """Return the best configs, the best first. With two objectives, that is at least the whole Pareto front."""
         numbers = sorted(self.values)
-        best = front([self.values[number] for number in numbers], self.point.arm.objectives)
-        return [self.proposals[numbers[i]] for i in best]
+        winners: list[Params] = []
+        while numbers and len(winners) < self.point.arm.arm.winners:
+            best = front([self.values[number] for number in numbers], self.point.arm.objectives)
+            winners += [self.proposals[numbers[place]] for place in best]
+            numbers = [number for number in numbers if self.proposals[number] not in winners]
+        return winners
 
 
 def _rounded(span: Range, value: Any) -> Any:

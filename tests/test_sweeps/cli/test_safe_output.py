@@ -221,5 +221,5 @@ def test_no_command_writes_past_the_writer():
         for name, command in typer.main.get_command(app).commands.items()
     }
     with_output = {name for name in flags if flags[name] & {"--out", "--write"}}
-    assert with_output == {*WRITERS, "run"}
+    assert with_output == {*WRITERS, "run", "repeat"}  # The last two write a store.
     assert all("--overwrite" in flags[name] for name in with_output)

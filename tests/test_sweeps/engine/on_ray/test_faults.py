@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -28,7 +29,8 @@ def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
         driver = faulty.start(arms)
         wait_for(lambda: faulty.hanging() and list(faulty.out.glob("runs/*.parquet")))
         if stop == signal.SIGKILL:
-            wait_for(lambda: "running: hang searched" in cli("status", faulty.out))
+            resumed = r"running: hang searched \w+ \(search, epoch \d/9, loss [\d.]+, validation score [\d.]+, resumed"
+            wait_for(lambda: re.search(resumed, cli("status", faulty.out)))
             assert "Another sweep is writing" in cli(*faulty.arguments(arms), expect=2)
         (os.killpg if stop == signal.SIGINT else os.kill)(
             driver.pid, stop
@@ -44,7 +46,9 @@ def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
     (search,) = faulty.out.glob("search/*.json")
     proposed = json.loads(search.read_text())["proposals"]
     (faulty.folder / "hang").unlink()
-    assert "0 failed, 0 running, 0 waiting" in cli(*faulty.arguments(arms))
+    output = cli(*faulty.arguments(arms))
+    assert "0 failed, 0 running, 0 waiting" in output
+    assert "resumed after epoch" in output
     assert {file: file.stat().st_mtime_ns for file in committed} == committed
     assert json.loads(search.read_text())["proposals"][: len(proposed)] == proposed
     results = analysis.load(faulty.out)
@@ -91,7 +95,7 @@ def test_a_full_disk_stops_the_sweep_and_the_store_still_opens(faulty):
         arguments = faulty.arguments(["plain", "fill"], "--cpus", len(os.sched_getaffinity(0)), out=disk / "out")
         output = cli(*arguments, expect=2)
         assert "No space left on device" in output
-        assert "the same command resumes" in output
+        assert "Once that is mended, this resumes it:\ncbmsweep run" in output
         assert pd.read_parquet(disk / "out/runs").arm.tolist() == ["plain"]
         assert analysis.load(disk / "out").problems == []
     finally:
