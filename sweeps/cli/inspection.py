@@ -60,10 +60,10 @@ def write_contact_sheet(name: str, path: Path | None, values: dict[str, Any], fi
     if not isinstance(inputs, ImageFiles | ImageArray):
         raise UserError("--sheet draws images, and this data has none.")
     backbone = BackboneConfig.parse(within(values, "backbone")).resolve(inputs)
-    picture = io.BytesIO()
-    contact_sheet(dataset, preprocessing_for(backbone, inputs)).save(picture, "PNG")
+    buffer = io.BytesIO()
+    contact_sheet(dataset, preprocessing_for(backbone, inputs)).save(buffer, "PNG")
     images = inputs.paths() if isinstance(inputs, ImageFiles) else []
-    Output(overwrite, [*_files_behind(path, values), *images]).write_file(file, picture.getvalue())
+    Output(overwrite, [*_files_behind(path, values), *images]).write_file(file, buffer.getvalue())
     say(f"Wrote {file}: what {backbone.name} sees of the training images.")
 
 

@@ -81,7 +81,7 @@ def test_a_users_names_stay_text(results):
         ({"metrics": ["acuracy"]}, "Did you mean 'accuracy'"),
         ({"policy": "coop"}, "no policy 'coop'. They have"),
         ({"where": {"data.train_fraction": 7}}, "no value of data.train_fraction"),
-        ({"split": "train"}, "not for 'train'"),
+        ({"split": "train"}, "no split or test set 'train'"),
         ({"split": "val", "metrics": "auroc"}, "only where it is the study's --objective"),
     ],
 )

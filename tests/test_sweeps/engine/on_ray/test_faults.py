@@ -30,7 +30,7 @@ def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
         wait_for(lambda: faulty.hanging() and list(faulty.out.glob("runs/*.parquet")))
         if stop == signal.SIGKILL:
             resumed = r"running: hang searched \w+ \(search, epoch \d/9, loss [\d.]+, validation score [\d.]+, resumed"
-            wait_for(lambda: re.search(resumed, cli("status", faulty.out)))
+            wait_for(lambda resumed=resumed: re.search(resumed, cli("status", faulty.out)))
             assert "Another sweep is writing" in cli(*faulty.arguments(arms), expect=2)
         (os.killpg if stop == signal.SIGINT else os.kill)(
             driver.pid, stop
