@@ -1,5 +1,7 @@
 """Matryoshka, Minimal, their combination and the evidence model against a plain CBM on CUB, on equal budgets.
 
+`cbm`, `matryoshka` and `minimal` are the papers' models. In each arm marked (ours), the head starts at zero and sees
+corrections in training. So it does in `minimal_matryoshka`, which is our own combination.
 A linear probe with no concepts is the control: it takes people's answers by the same rule as the others.
 
     python sweeps/mcbm_cub.py --data CUB_FOLDER
@@ -15,7 +17,7 @@ from their own heads, and searches only the rates. docs/performance.md compares 
 from dataclasses import replace
 
 from sweeps import Arm, ByPreset, Choice, LogUniform, Study
-from sweeps.protocols import FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE, fine_tuned_from
+from sweeps.protocols import AS_PUBLISHED, FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE, fine_tuned_from
 
 RESNETS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
 DINO = {"backbone.name": "vit_small_patch14_dinov2.lvd142m", "backbone.image_size": 224}
@@ -45,9 +47,12 @@ PROBE = ByPreset(
 )
 
 ARMS = [
-    Arm("cbm", {"model.name": "cbm"}, search=COMMON, own_search=True),
-    Arm("matryoshka", {"model.name": "matryoshka"}, search=NESTED, own_search=True),
-    Arm("minimal", {"model.name": "minimal"}, search=COMMON, own_search=True),
+    Arm("cbm", {"model.name": "cbm"} | AS_PUBLISHED, search=COMMON, own_search=True),
+    Arm("cbm (ours)", {"model.name": "cbm"}, search=COMMON, own_search=True),
+    Arm("matryoshka", {"model.name": "matryoshka"} | AS_PUBLISHED, search=NESTED, own_search=True),
+    Arm("matryoshka (ours)", {"model.name": "matryoshka"}, search=NESTED, own_search=True),
+    Arm("minimal", {"model.name": "minimal", "model.training_corrections": 0}, search=COMMON, own_search=True),
+    Arm("minimal (ours)", {"model.name": "minimal"}, search=COMMON, own_search=True),
     Arm("minimal_matryoshka", {"model.name": "minimal_matryoshka"}, search=NESTED, own_search=True),
     Arm("evidence", EVIDENCE, search=COMMON, own_search=True),
     Arm("probe", {"model.name": "probe"}, search=PROBE, own_search=True),

@@ -3,6 +3,7 @@
 import inspect
 import json
 import pkgutil
+import re
 from dataclasses import replace
 
 import pytest
@@ -41,7 +42,7 @@ def test_every_released_flag_exists():
 def test_runs_and_searches_keep_their_ids(name, ids, table):
     study = fresh_study(str(ROOT / "examples/tanh_cbm.py") if name == "tanh_cbm" else name)
     base = pick(study.study.base, "smoke") | AS_PUBLISHED | UPGRADE_STEPS.get(name, {})
-    arms = [arm for arm in pick(study.study.arms, "smoke") if arm.name not in ("evidence", "probe")]
+    arms = [arm for arm in pick(study.study.arms, "smoke") if not re.search("evidence|probe|ours", arm.name)]
     objective = "score" if name in ("demo", "custom") else study.study.objective
     study = replace(study, study=replace(study.study, base=base, arms=arms, objective=objective))
     plan = Plan(study, "smoke", Options(data=table if name == "custom" else None), "")

@@ -69,12 +69,22 @@ CORRECTED = {
     "minimal_table_4": "Authors' estimator",
     "spectral_ratio": "Runs|decay_rate|R²|r$|spectral_ratio|95% interval|α|Regime|Expected cost|Bound|Flat cost",
     "stopping_rule": "Fixed budget as accurate",
+    "best": "Validation score",  # It couldn't rank flat against nested models.
+    "decay_per_concept": "decay_rate",  # These hold a sentence where there is no number, and now have n/a.
+    "minimal_table_7": "Spearman ρ",
+}
+RENAMED = {
+    "With those": "Accuracy with that many",
+    "Wrong a run": "Errors in a run",
+    "Full less matched": "Gain of the full head",
 }
 
 
 def assert_has_the_stored_values(table, file):
-    """A later report may have more columns, and has renamed one."""
-    stored = pd.read_csv(file).rename(columns=lambda name: name.replace("With those", "Accuracy with that many"))
+    """A later report may have more columns, and has renamed some."""
+    stored = pd.read_csv(file)
+    for old, new in RENAMED.items():
+        stored.columns = stored.columns.str.replace(old, new)
     kept = [name for name in stored if not re.match(CORRECTED.get(file.stem, "$"), name)]
     pd.testing.assert_frame_equal(
         pd.read_csv(io.StringIO(to_csv(table)))[kept], stored[kept], check_exact=True, obj=file.name

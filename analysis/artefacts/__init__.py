@@ -51,7 +51,7 @@ _CHAPTERS = {
 FIRST_SCREEN = "The answer"
 _PAPERS = {
     "Matryoshka": (
-        "spectral_ratio", "decay_per_concept", "matryoshka_figure_5", "error_bound", "ordering_stability",
+        "decay_per_concept", "matryoshka_figure_5", "error_bound", "ordering_stability",
         "ordering_against_weights",
     ),
     "Minimal": (

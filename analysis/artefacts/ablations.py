@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any
 
 from analysis.render.artefact import Artefact, table
-from analysis.stats.cells import Difference
+from analysis.stats.cells import Difference, Rounded
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant, describe
 from cbmcore.store.specs import on_test_set
@@ -83,16 +83,16 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
             return (
                 corrected
                 | _differences(comparison, child, parent)
-                | {"Training seconds": f"{of_child - of_parent:+z.1f}"}
+                | {"Training seconds": Rounded(of_child - of_parent, 1)}
             )
 
-        columns = {f"Less {parent.label}": column(parent) for parent in parents}
+        columns = {f"Difference from {parent.label}": column(parent) for parent in parents}
         rows = [
             {"Figure": figure} | {name: figures.get(figure, "") for name, figures in columns.items()}
             for figure in dict.fromkeys(figure for figures in columns.values() for figure in figures)
         ]
         caption = (
             f"Does the bottleneck make early corrections work better, and what does it cost? The test figures of "
-            f"{child.label} less each parent's, in points."
+            f"{child.label} minus each parent's, in points."
         )
         yield table(comparison, "combined_against_parents", "The combined model against its parents", caption, rows)

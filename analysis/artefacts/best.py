@@ -1,4 +1,4 @@
-"""The best config per model, and accuracy against the concept budget."""
+"""Each arm's best config, and accuracy against the concept budget."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from statistics import median_high
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, table
-from analysis.render.plotting import legend, level_lines, new_panels
+from analysis.render.plotting import GREY, legend, level_lines, new_panels
 from analysis.stats.cells import Absent, Cell
 from analysis.stats.comparison import Comparison
 from analysis.stats.people import PERFECT_EXPERT
@@ -34,57 +34,51 @@ def _fewest(comparison: Comparison, variant: Variant) -> dict[str, object]:
 
 
 def artefacts(comparison: Comparison) -> Iterator[Artefact]:
-    named_by_model = all(variant.arm == variant.model for variant in comparison.best_per_model)
     rows = [
-        ({"Model": variant.label} if named_by_model else {"Model": variant.model, "Config": variant.label})
-        | {
+        {
+            "Model": variant.label,
             "Searched keys": variant.chosen or "none",
-            f"Validation {comparison.objective.label}": comparison.validation_objective(variant),
+            comparison.selection_title: comparison.selection_score(variant),
             comparison.measure_name: comparison.cell(variant, comparison.measure),
             "All corrected": comparison.cell(variant, f"corrected_{comparison.measure}"),
         }
         | _fewest(comparison, variant)
-        for variant in comparison.best_per_model
+        for variant in comparison.plotted_arms
     ]
-    nested = any(len(variant.levels) > 1 for variant in comparison.best_per_model)
-    unused = [] if any(variant.chosen for variant in comparison.best_per_model) else ["Searched keys"]
+    nested = any(len(variant.levels) > 1 for variant in comparison.plotted_arms)
+    unused = [] if any(variant.chosen for variant in comparison.plotted_arms) else ["Searched keys"]
     unused += [] if nested else ["Fewest concepts", "Accuracy with that many"]
     rows = [{name: value for name, value in row.items() if name not in unused} for row in rows]
     rule = (
-        f"Chosen by the mean validation {comparison.objective.label}; "
-        "a search's winner is rerun on fresh seeds, and those runs are shown. "
-        + (
-            "The score averages over a model's own levels, so it doesn't rank flat against nested models. "
-            if comparison.objective.metric.name in ("score", "correction_score") and nested
-            else ""
-        )
-        + f"The other figures are on the test split. {PERFECT_EXPERT}"
-        + (
-            " Fewest concepts is the smallest level within a point of the config's best, on validation."
-            if nested
-            else ""
-        )
+        f"{comparison.selection_rule} A search's winner is rerun on fresh seeds, and those runs are shown. The other "
+        f"figures are on the test split. {PERFECT_EXPERT}"
     )
+    if nested:
+        rule += " Fewest concepts is the smallest level within a point of the config's best, on validation."
     yield table(
         comparison,
         "best",
-        "The best config per model",
+        "Each arm's best config",
         rule,
         rows + [{"Model": arm, comparison.measure_name: Absent.MISSING} for arm in comparison.absent_arms],
     )
 
     def draw() -> Figure:
         figure, (plain, fixed) = new_panels(2, sharey=True)
-        level_lines(plain, comparison, comparison.best_per_model, comparison.measure)
-        level_lines(fixed, comparison, comparison.best_per_model, f"corrected_{comparison.measure}")
+        level_lines(plain, comparison, comparison.plotted_arms, comparison.measure)
+        level_lines(fixed, comparison, comparison.plotted_arms, f"corrected_{comparison.measure}")
+        most_nested = max(comparison.plotted_arms, key=lambda variant: len(variant.levels))
+        lookup = comparison.lookup(most_nested).reindex(most_nested.levels)
+        fixed.plot(lookup, "x", color=GREY, markersize=8, label="lookup table")
         plain.set(title="Predicted concepts", ylabel=comparison.measure_name)
         fixed.set(title="Those concepts corrected")
         return legend(figure)
 
     if nested:
         caption = (
-            "Each model's best config on the test split, through the head of each level. A flat model always reads all "
-            f"its concepts, and its dotted line is for reference. Bars are one standard deviation. {PERFECT_EXPERT}"
+            "Each arm's best config on the test split, through the head of each level. A flat model always reads all "
+            f"its concepts, and its dotted line is for reference. Bars are one standard deviation. {PERFECT_EXPERT} "
+            "The crosses are a lookup table on those true concepts, with no model."
         )
         yield Plot(
             "budget",

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, by_variant, table
-from analysis.render.plotting import new_panels, wrapped
+from analysis.render.plotting import colour, new_panels, wrapped
 from analysis.stats.answer import LEAST_SAMPLES
 from analysis.stats.cells import Absent, Cell, Rounded, mark_winner
 from analysis.stats.comparison import Comparison
@@ -33,6 +33,7 @@ _BY_CLASS = {
 }
 _MOST_NAMED_CLASSES = 20
 _MOST_CONFUSIONS = 50
+_MOST_DRAWN_CONFUSIONS = 10
 
 Breakdowns = dict[Variant, pd.DataFrame]
 
@@ -55,7 +56,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     )
     yield table(comparison, "imbalance", "Metrics for imbalanced data", caption, by_variant(comparison, columns))
 
-    stored = {variant: comparison.rows("breakdowns", variant, "imbalance") for variant in comparison.best_per_model}
+    stored = {variant: comparison.rows("breakdowns", variant, "imbalance") for variant in comparison.plotted_arms}
 
     def by(kind: str) -> Breakdowns:
         chosen = {variant: rows[(rows.split == "test") & (rows["by"] == kind)] for variant, rows in stored.items()}
@@ -68,7 +69,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     classes = by("class")
     if classes:
         caption = (
-            "Each model's best config on the test split, in percent, when it answers the likeliest class. A class with "
+            "Each arm's best config on the test split, in percent. A class with "
             f"under {LEAST_SAMPLES} samples is n/a, and one that is never predicted has no precision."
         )
         yield table(comparison, "by_class", "Results by class", caption, _class_rows(classes))
@@ -102,10 +103,10 @@ def _confusion(comparison: Comparison, stored: Breakdowns, classes: list[str]) -
     for variant, rows in stored.items():
         total = rows.pivot_table("samples", "name", "item", aggfunc="sum").reindex(index=classes, columns=classes)
         counts[variant] = total.fillna(0) / rows.run_id.nunique()
-    caption = "Each model's best config on the test split, when it answers the likeliest class, averaged over seeds."
-    drawing = f"{caption} A row shows how one true class's samples are shared among the predicted classes."
-    yield Plot("confusion", "Confusion matrix", drawing, partial(_draw_confusion, counts))
+    caption = "Each arm's best config on the test split, averaged over seeds."
     if len(classes) <= _MOST_NAMED_CLASSES:
+        drawing = f"{caption} A row shows how one true class's samples are shared among the predicted classes."
+        yield Plot("confusion", "Confusion matrix", drawing, partial(_draw_confusion, counts))
         lines = [
             {"Model": variant.label, "True class": name}
             | {f"As {given}": round(count, 1) for given, count in row.items()}
@@ -114,17 +115,31 @@ def _confusion(comparison: Comparison, stored: Breakdowns, classes: list[str]) -
         ]
         yield table(comparison, "confusion", "Confusion matrix, in samples", caption, lines)
         return
+    confusions = {
+        variant: matrix.mask(np.eye(len(matrix), dtype=bool) | (matrix == 0)).stack().dropna()
+        for variant, matrix in counts.items()
+    }
     lines = [
         {"Model": variant.label, "True class": true, "Taken for": given, "Samples": Rounded(count, 1)}
-        for variant, matrix in counts.items()
-        for (true, given), count in matrix.mask(np.eye(len(matrix), dtype=bool))
-        .stack()
-        .nlargest(_MOST_CONFUSIONS)
-        .items()
-        if count > 0
+        for variant, pairs in confusions.items()
+        for (true, given), count in pairs.nlargest(_MOST_CONFUSIONS).items()
     ]
     if lines:
+        best = next(variant for variant in comparison.ranked if len(confusions.get(variant, ())))
+        drawing = f"The test samples that {best.label} gives to a wrong class most often, averaged over seeds."
+        yield Plot("confusion", "The commonest confusions", drawing, partial(_draw_commonest, best, confusions[best]))
         yield table(comparison, "confusion", "The commonest confusions, in samples", caption, lines)
+
+
+def _draw_commonest(variant: Variant, confusions: pd.Series) -> Figure:
+    commonest = confusions.nlargest(_MOST_DRAWN_CONFUSIONS)
+    figure, (axes,) = new_panels(1, height=0.32 * len(commonest) + 0.3)
+    labels = [f"{true}\ntaken for {given}" for true, given in commonest.index]
+    axes.barh(range(len(labels)), commonest.to_numpy(), color=colour(variant.model))
+    axes.set_yticks(range(len(labels)), labels, fontsize=7.5)
+    axes.invert_yaxis()
+    axes.set_xlabel("Test samples")
+    return figure
 
 
 def _draw_confusion(counts: dict[Variant, pd.DataFrame]) -> Figure:
@@ -133,10 +148,9 @@ def _draw_confusion(counts: dict[Variant, pd.DataFrame]) -> Figure:
         image = axes.imshow(100 * matrix.div(matrix.sum(axis=1), axis=0), cmap="Blues", vmin=0, vmax=100)
         axes.set(title=wrapped(variant.label), xlabel="Predicted class", ylabel="True class")
         axes.grid(False)
-        if len(matrix) <= _MOST_NAMED_CLASSES:
-            names = [name if len(name) <= 14 else f"{name[:13]}…" for name in matrix.index]
-            axes.set_xticks(range(len(names)), names, rotation=90, fontsize=7)
-            axes.set_yticks(range(len(names)), names, fontsize=7)
+        names = [name if len(name) <= 14 else f"{name[:13]}…" for name in matrix.index]
+        axes.set_xticks(range(len(names)), names, rotation=90, fontsize=7)
+        axes.set_yticks(range(len(names)), names, fontsize=7)
         for (row, column), count in np.ndenumerate(matrix.to_numpy()) if len(matrix) <= 8 else ():
             shade = "white" if count > matrix.iloc[row].sum() / 2 else "black"
             axes.text(column, row, f"{count:.0f}", ha="center", va="center", color=shade, fontsize=7)
@@ -157,7 +171,7 @@ def _by_nuisance(comparison: Comparison, stored: Breakdowns, crossed: Breakdowns
             if variant in crossed:
                 line |= _worst(crossed[variant][crossed[variant].name == name], "value and class")
             worst.append(line)
-    caption = "Each model's best config on the test split. A continuous nuisance is cut into quantiles."
+    caption = "Each arm's best config on the test split. A continuous nuisance is cut into quantiles."
     yield table(comparison, "by_nuisance", "Accuracy by the values of each nuisance", caption, values)
     caption = (
         "The lowest test accuracy of any group, taken for each seed and then averaged. The group named is the one "

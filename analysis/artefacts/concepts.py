@@ -22,13 +22,13 @@ def _rows(comparison: Comparison, name: str, variant: Variant, part: str, by: st
 
 def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     models = sorted(
-        comparison.best_per_model,
-        key=lambda variant: comparison.choice is None or variant.model != comparison.choice.model,
+        comparison.plotted_arms,
+        key=lambda variant: comparison.choice is None or variant.arm != comparison.choice.arm,
     )
     rows = [row for variant in models for row in _concepts(comparison, variant)]
     if rows:
         caption = (
-            "Each model's best config, on the test samples whose value is known, in percent. The balanced score is "
+            "Each arm's best config, on the test samples whose value is known, in percent. The balanced score is "
             "the mean recall of a concept's values, or R² for a number, and the baseline is what a constant gets. A "
             "concept is learnt if its score's 95% interval lies above that. The gain is what correcting only that "
             "concept adds to balanced accuracy, or to R². Prevalence is the share of yes, or of the commonest value."

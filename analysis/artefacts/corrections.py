@@ -10,9 +10,9 @@ from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, by_variant, table
 from analysis.render.plotting import (
-    DASHES,
     GREY,
     correction_axis,
+    distinct_style,
     keyed_line,
     legend,
     line_style,
@@ -34,9 +34,9 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
         return
     if "prefix" in areas:
         caption = (
-            "The test split after a perfect expert corrects the first k concepts of each model's own order, averaged "
-            "over seeds. The dotted line is a lookup table from those k true concepts alone, fitted on train. It is no "
-            "bound: a head that also reads the predicted rest can pass it."
+            "The test split after a perfect expert corrects the first k concepts of the concept ranking, averaged "
+            "over seeds. The dotted grey line is a lookup table from those k true concepts alone, fitted on train. It "
+            "is no bound: a head that also reads the predicted rest can pass it."
         )
         if any(len(variant.levels) > 1 for variant in usable):
             caption += " The matched head is the smallest that reads all k. Dots mark the levels that were trained."
@@ -49,8 +49,8 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     if len(policies) > 1:
         shown = [variant for variant in comparison.plotted_arms if variant in usable]
         caption = (
-            "Each arm's best config, through the full head. prefix is the model's own order, random a new order per "
-            "image and confidence the least confident concept first."
+            "Each arm's best config, through the full head. The policy prefix follows the concept ranking, random has "
+            "a new order for each sample, and confidence asks for the least confident concept first."
         )
         if any(policy.name == "oracle" for policy in policies):
             caption += " oracle is a greedy choice that knows the label and stops once the class is right."
@@ -102,7 +102,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
         comparison, "correction_areas", "Area under each correction curve", caption, by_variant(comparison, columns)
     )
     if "lazy_checked" in comparison.metrics:
-        yield from _stopping_rule(comparison, [variant for variant in comparison.best_per_model if variant in usable])
+        yield from _stopping_rule(comparison, [variant for variant in comparison.plotted_arms if variant in usable])
 
 
 def policy_notes(policies: Collection[Policy]) -> str:
@@ -133,9 +133,7 @@ def _prefix_curves(comparison: Comparison, variants: list[Variant]) -> Figure:
                 axes.plot(curve, **line_style(variant, variants))
         label = f"lookup table ({by_mrmr.config['model.order'].rpartition('/')[2]} order)"
         lowest = axes.get_ylim()[0]  # The lookup starts at chance, which would flatten the models' curves.
-        axes.plot(
-            100 * comparison.curves(by_mrmr, "ceiling", "lookup").mean(axis=1), color=GREY, linestyle=":", label=label
-        )
+        axes.plot(comparison.lookup(by_mrmr), color=GREY, linestyle=":", label=label)
         axes.set_ylim(lowest, max(axes.dataLim.y1 + 0.05 * (axes.dataLim.y1 - lowest), lowest + 1))
         axes.set(title=f"{head.capitalize()} head", ylabel=comparison.measure_name)
         correction_axis(axes, max(variant.levels[-1] for variant in shown))
@@ -156,10 +154,8 @@ def _policies(comparison: Comparison, variants: list[Variant], policies: list[Po
     for variant, axes in all_axes.items():
         for place, policy in enumerate(policies):
             curve = 100 * comparison.curves(variant, policy.label).mean(axis=1)
-            dashes = DASHES[place % len(DASHES)]
-            width = 1.5 if place < len(DASHES) else 0.7
             x = comparison.curves(variant, policy.label, column="cost").mean(axis=1) if by_cost else curve.index
-            keyed_line(axes, variant, policy.marked, x, curve, linestyle=dashes, linewidth=width)
+            axes.plot(x, curve, linewidth=1.2, label=policy.marked, **distinct_style(place))
         if not by_cost:
             correction_axis(axes, variant.levels[-1])
     return legend(figure)
@@ -197,7 +193,7 @@ def _stopping_rule(comparison: Comparison, variants: list[Variant]) -> Iterator[
             }
             if "lazy_fixed_accuracy" in comparison.metrics:
                 fixed = comparison.cell(variant, f"{rule}_fixed_accuracy")
-                row |= {"Fixed budget of that cost": fixed, "Rule less fixed": Difference.paired(accuracy, fixed)}
+                row |= {"Fixed budget of that cost": fixed, "Gain over that budget": Difference.paired(accuracy, fixed)}
             rows.append(row)
         for target in targets if isinstance(comparison.cell(variant, f"ask@{targets[0]}_checked"), Cell) else ():
             asked = comparison.cell(variant, f"ask@{target}_checked", digits=1)

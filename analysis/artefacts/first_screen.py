@@ -5,43 +5,51 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Plot, Table
-from analysis.render.plotting import GREY, colour, correction_axis
+from analysis.render.plotting import GREY, correction_axis, line_style
 from analysis.stats.answer import Answer
+from analysis.stats.scoreboard import scoreboard, scoreboard_notes
+from analysis.stats.variants import Variant
 
-_MOST_RIVALS = 5
+_MOST_LINES = 9
 
 
 def scores(answer: Answer) -> Table:
-    caption = "Test scores with 95% intervals."
-    cells = answer.scores()
-    if len(cells) == 1:
-        caption = "Test scores with 95% intervals. Run the study again to add its baselines: nothing is retrained."
-    return Table("answer", "The model to take, beside its baselines", caption, cells)
+    cells = scoreboard(answer)
+    return Table("answer", "Every arm, beside the references", scoreboard_notes(answer, cells), cells)
 
 
 def curves(answer: Answer) -> Plot | None:
     if answer.curve(answer.model).empty:
         return None
     if answer.people:
-        caption = f"With {answer.people.name}. Each model asks by information, and weighs the answers."
+        caption = (
+            f"On the test split, with {answer.people.name}. Each model asks the most informative question next, and "
+            "weighs the answer."
+        )
     else:
-        caption = "With a perfect expert. Each model asks in its own order."
+        policies = dict.fromkeys(filter(None, map(answer.policy_of, _drawn(answer))))
+        caption = (
+            f"On the test split, with a perfect expert. The questions are chosen by the policy {' or '.join(policies)}."
+        )
     return Plot("answer", "What a person's answers buy", caption, partial(_draw, answer))
+
+
+def _drawn(answer: Answer) -> list[Variant]:
+    """Return the arms to draw. With a perfect expert, a model without concepts would compare two policies."""
+    return [v for v in answer.rows if v is answer.model or answer.people or not v.no_concepts][:_MOST_LINES]
 
 
 def _draw(answer: Answer) -> Figure:
     comparison = answer.comparison
-    figure = Figure((4.7, 3.5), layout="constrained")
+    figure = Figure((5.2, 3.7), layout="constrained")
     axes = figure.subplots()
     most = 0
-    rivals = [v for v in comparison.ranked if v in comparison.best_per_model and v.model != answer.model.model]
-    if not answer.people:  # A model without concepts can only weigh answers, which would compare two policies.
-        rivals = [rival for rival in rivals if not rival.no_concepts]
-    for variant in (answer.model, *rivals[:_MOST_RIVALS]):
+    for variant in _drawn(answer):
         curve = answer.curve(variant)
         if len(curve):
-            width = 2.6 if variant is answer.model else 1.1
-            axes.plot(curve, color=colour(variant.model), label=variant.model, linewidth=width, zorder=1 + width)
+            width = 2.6 if variant is answer.model else 1.2
+            among = comparison.plotted_arms if variant in comparison.plotted_arms else [variant]
+            axes.plot(curve, linewidth=width, zorder=1 + width, **line_style(variant, among))
             most = max(most, len(curve) - 1)
     references = [("probe", "linear probe, unaided", ":"), ("concepts", "true concepts", "--")]
     for name, label, dashes in [] if answer.people else references:
@@ -53,5 +61,5 @@ def _draw(answer: Answer) -> Figure:
     if answer.people:
         axes.set_xlabel("Questions")
     axes.set_ylabel(f"{answer.curve_name[0].upper()}{answer.curve_name[1:]} (%)")
-    figure.legend(loc="outside lower center", ncols=3, fontsize=8.5)
+    figure.legend(loc="outside lower center", ncols=3, fontsize=8)
     return figure

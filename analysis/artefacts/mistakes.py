@@ -51,11 +51,12 @@ def _mistake(row: dict[str, Any], with_input: bool) -> Mistake:
                 mend = "Correcting every concept fixes it"
             case names:
                 mend = f"Correcting {', '.join(names)} fixes it"
-    text = row["text"] if with_input and not pd.isna(row["text"]) else f"Sample {row['sample']}"
+    place = f"Sample {row['sample']}, counted from 0" if pd.isna(row["line"]) else f"Row {row['line']:.0f} of the table"
+    text = row["text"] if with_input and not pd.isna(row["text"]) else ""
     image = _without_metadata(row["image"]) if with_input and isinstance(row["image"], bytes) else b""
     if image and is_path(text):
         text = Path(text).name
-    return Mistake(text, image, row["target"], row["predicted"], wrong, mend)
+    return Mistake(place, text, image, row["target"], row["predicted"], wrong, mend)
 
 
 def _without_metadata(jpeg: bytes) -> bytes:

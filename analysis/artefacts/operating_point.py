@@ -22,7 +22,7 @@ _RISK_SCORES = {"calibration_slope": "Slope", "calibration_intercept": "Intercep
 
 
 def artefacts(comparison: Comparison) -> Iterator[Artefact]:
-    variants = [variant for variant in comparison.best_per_model if comparison.runs_with(variant, "operating_point")]
+    variants = [variant for variant in comparison.plotted_arms if comparison.runs_with(variant, "operating_point")]
     if "sensitivity" not in comparison.metrics or not variants:
         return
     rows = [
@@ -41,12 +41,12 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     wanted = variants[0].config.get("data.sensitivity")
     caption = (
         f"A test sample is flagged as “{positive}” if its risk exceeds the threshold. That is set on validation "
-        f"for {f'a sensitivity of {wanted:.0%}' if wanted else 'the best balanced accuracy'}; data.positive and "
+        f"{f'for a sensitivity of {wanted:.0%}' if wanted else 'to the rate of that class'}; data.positive and "
         "data.sensitivity change it. Counts are means over seeds. The positive and negative predictive values "
         "(PPV, NPV) hold only where the class is as common as here."
     )
     yield table(comparison, "operating_point", "At the operating point", caption, rows)
-    caption = "On the test split, for each model's first seed. A dot marks its operating point."
+    caption = "On the test split, for each arm's first seed. A dot marks its operating point."
     yield Plot("operating_point", "ROC and precision-recall curves", caption, partial(_draw, comparison, variants))
     if "brier" in comparison.metrics:
         yield from _risks(comparison, variants)
@@ -68,7 +68,7 @@ def _risks(comparison: Comparison, variants: list[Variant]) -> Iterator[Artefact
     )
     yield table(comparison, "risk_scores", "How true the risks are", caption, rows)
     caption = (
-        "On the test split, for each model's first seed. Left: up to ten equally large groups, which lie on the "
+        "On the test split, for each arm's first seed. Left: up to ten equally large groups, which lie on the "
         "diagonal if the risks are true. Right: the cases found, less the false alarms weighted by the odds at which "
         "one would act. A model is of use where it lies above both grey lines."
     )
@@ -98,7 +98,7 @@ def _draw_risks(comparison: Comparison, variants: list[Variant]) -> Figure:
 def _against_comparators(comparison: Comparison, variants: list[Variant], comparators: list[str]) -> Artefact:
     rows = []
     for variant, name in product(variants, comparators):
-        row: dict[str, Any] = {"Model": variant.label, "Less": name}
+        row: dict[str, Any] = {"Model": variant.label, "Compared with": name}
         for metric in ("auroc", "sensitivity", "specificity"):
             ours, theirs = (
                 comparison.cell(variant, of, scale=100, digits=1) for of in (metric, comparator_metric(name, metric))
@@ -106,7 +106,8 @@ def _against_comparators(comparison: Comparison, variants: list[Variant], compar
             row[BINARY_SCORES[metric]] = Difference.paired(ours, theirs)
         rows.append(row)
     caption = (
-        "In points, on the test split. A column's direction and its threshold are set on validation, as a model's."
+        "Each model's lead over a column of existing scores, in points on the test split. That column's direction and "
+        "threshold are set on validation, as a model's are."
     )
     return table(comparison, "comparators", "Against existing scores", caption, rows)
 

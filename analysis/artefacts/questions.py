@@ -7,7 +7,7 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, table
-from analysis.render.plotting import colour, legend, new_panels, wrapped
+from analysis.render.plotting import legend, line_style, new_panels
 from analysis.stats.cells import Cell, Difference
 from analysis.stats.comparison import Comparison
 from analysis.stats.people import PERFECT_EXPERT, gain, real_answers
@@ -42,7 +42,7 @@ def _experts(comparison: Comparison) -> Iterator[Expert]:
     def asking_by(policy: Policy) -> dict[Variant, str]:
         return {
             v: policy.label
-            for v in comparison.best_per_model
+            for v in comparison.plotted_arms
             if isinstance(comparison.cell(v, comparison.policies[policy]), Cell)
         }
 
@@ -53,7 +53,7 @@ def _experts(comparison: Comparison) -> Iterator[Expert]:
         if people.as_facts:
             yield Expert(f"{who}, taken as facts", asking_by(people.as_facts))
     for error in sorted({policy.error for policy in comparison.policies}):
-        labels = {variant: comparison.policy_for(variant, error) for variant in comparison.best_per_model}
+        labels = {variant: comparison.policy_for(variant, error) for variant in comparison.plotted_arms}
         policies = {variant: label for variant, label in labels.items() if label}
         yield Expert(f"Wrong {error:.0%} of the time" if error else "Perfect expert", policies)
 
@@ -111,7 +111,7 @@ def _draw(comparison: Comparison, experts: list[Expert]) -> Figure:
     for axes, expert in zip(all_axes, experts, strict=True):
         for variant, policy in expert.policies.items():
             curve = 100 * comparison.curves(variant, policy).mean(axis=1).loc[: _COUNTS[-1]]
-            axes.plot(curve, ".-", color=colour(variant.model), label=wrapped(variant.label))
+            axes.plot(curve, markersize=2.5, **line_style(variant, comparison.plotted_arms, markers=True))
         axes.set(title=expert.name, xlabel="Questions", ylabel=comparison.measure_name)
         axes.label_outer()
         axes.locator_params("x", integer=True)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from analysis.render.artefact import Artefact, table
 from analysis.stats.answer import LEAST_SAMPLES
-from analysis.stats.cells import Absent, Cell, Rounded, interval_text
+from analysis.stats.cells import Absent, Cell, Interval, Rounded
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant
 from cbmcore.store.uncertainty import SampleScores, over_seeds_and_samples
@@ -20,10 +20,10 @@ Members = dict[str, NDArray[np.integer]]
 
 
 def artefacts(comparison: Comparison) -> Iterator[Artefact]:
-    rows = [row for variant in comparison.best_per_model for row in _rows(comparison, variant)]
+    rows = [row for variant in comparison.plotted_arms for row in _rows(comparison, variant)]
     if rows:
         caption = (
-            f"Each model's best config on the test split. A score needs {LEAST_SAMPLES} samples, and is n/a with "
+            f"Each arm's best config on the test split. A score needs {LEAST_SAMPLES} samples, and is n/a with "
             "fewer. A column of many numbers is cut into quarters."
         )
         caption += " All subgroups share one operating point." if comparison.is_binary else ""
@@ -78,7 +78,7 @@ def _errors(comparison: Comparison, members: Members) -> dict[str, Any]:
     if count < LEAST_SAMPLES:
         return {"Samples": count, "RMSE": Absent.NOT_APPLICABLE}
     mean, low, high = map(math.sqrt, mean_square_interval(list(squares.values())))
-    return {"Samples": count, "RMSE": Rounded(mean, 3), "95% interval": interval_text((low, high), 3)}
+    return {"Samples": count, "RMSE": Rounded(mean, 3), "95% interval": Interval(low, high, 3)}
 
 
 def mean_square_interval(runs: list[SampleScores]) -> tuple[float, float, float]:

@@ -9,6 +9,7 @@ from analysis.stats.cells import Absent, Cell, Difference, mark_winner, with_bol
 from analysis.stats.comparison import Comparison
 from analysis.stats.sections import Section
 from analysis.stats.variants import Variant, describe
+from cbmcore.config.errors import counted
 
 _EDGE = 0.05
 _WATCHED = {"accuracy": "accuracy", "macro_f1": "macro F1", "r2": "R²"}
@@ -114,7 +115,7 @@ def _falls(comparison: Comparison, variant: Variant) -> Iterator[str]:
         for metric, name in names.items():
             curve = 100 * comparison.curves(variant, policy.label, column=metric).mean(axis=1).dropna()
             if len(curve) and curve.min() <= curve.iloc[0] - (1 if curve.idxmin() == curve.index[-1] else 2):
-                after = f"{curve.idxmin()} correction(s) by {policy.label}"
+                after = f"{counted(int(curve.idxmin()), 'answer')} under the policy {policy.label}"
                 yield f"its {name} falls from {curve.iloc[0]:.1f}% to {curve.min():.1f}% after {after}"
 
 

@@ -44,7 +44,7 @@ def page(scores: Scores, docs: Path | None = None) -> str:
         elif isinstance(artefact, Plot):
             parts.append(f"## {artefact.title}\n\n{artefact.caption}\n\n![{artefact.title}]({_PICTURE})\n")
             if docs:
-                _CHECKED_IN.write_file(docs / _PICTURE, artefact.files(dpi=110)["png"])
+                _CHECKED_IN.write_file(docs / _PICTURE, artefact.png(dpi=110))
     return "\n".join(parts)
 
 

@@ -84,7 +84,7 @@ def _caption(board: Board) -> str:
     seeds = " or ".join(map(str, sorted({len(entrant.scores["accuracy"]) for entrant in scored})))
     sentences = [
         f"Encoder: {board.setting.encoder}. {_rule([board])} Cells are the mean ± the standard deviation over {seeds} "
-        f"fresh seed(s), in percent or in questions. The {samples:,} test samples alone leave an accuracy uncertain by "
+        f"fresh seeds, in percent or in questions. The {samples:,} test samples alone leave an accuracy uncertain by "
         f"about {196 * math.sqrt(accuracy * (1 - accuracy) / samples):.1f} points. † marks the Pareto front of "
         "accuracy and random area."
     ]

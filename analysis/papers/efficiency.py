@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.plotting import GREY, correction_axis, keyed_line, legend, line_style, new_panels, variant_panels
-from analysis.stats.cells import Rounded, interval_text
+from analysis.stats.cells import Absent, Interval, Rounded
 from analysis.stats.comparison import Comparison
 from analysis.stats.decay import MIN_FIXED, DecayFit, fit_decay, hellman_raviv
 from analysis.stats.efficiency import Efficiency, pooled_efficiency
@@ -22,6 +21,17 @@ from analysis.stats.variants import Variant
 from cbmcore.store.uncertainty import SampleScores, over_seeds
 
 _PART = "policy:prefix"
+_NO_MODEL = "none"
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """How cheaply a variant's errors are fixed when one head, or the lookup table, is read after each level."""
+
+    label: str
+    variant: Variant
+    head: str
+    efficiency: Efficiency
 
 
 def _wrong(comparison: Comparison, variant: Variant) -> pd.DataFrame:
@@ -38,35 +48,42 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     if not variants or not comparison.is_classification:
         return
     errors = {variant: _wrong(comparison, variant) for variant in variants}
-    efficiency = {v: pooled_efficiency(_per_run(comparison, errors[v], "level"), v.geometric_levels) for v in variants}
+    readings = [reading for variant in variants for reading in _readings(comparison, variant, errors[variant])]
+    readings += _lookup_reading(comparison, errors)
     fits = {variant: _decay(comparison, variant, errors[variant]) for variant in variants}
 
     caption = (
-        "A perfect expert corrects one level after another, in the model's own order, until the head named here is "
-        "right. The "
-        "cost is the mean number of concepts that this takes for a test sample that the full head got wrong, or all of "
-        "them if no level fixes it. That stop knows the label, which flatters small heads. No model of the decay "
-        "enters the cost. The intervals cover seeds and test samples. Theorem 3's bound isn't shown: its constant "
-        "could only be fitted to these same samples, so it couldn't fail."
+        "Take a test sample that the full head gets wrong. A perfect expert corrects one level of concepts after "
+        "another, down the concept ranking, until the head named here is right. The cost is the mean number of "
+        "concepts that this takes, or all of them if no level fixes the error. Compare rows with the same head: a "
+        "matched head reads only the corrected concepts, and the full head also reads the predicted rest. Stopping "
+        "uses the true label, so these costs are optimistic. The intervals cover seeds and test samples."
     )
-    rows = [_cost_row(comparison, variant, errors[variant], efficiency[variant]) for variant in variants]
+    has_lookup = readings[-1].head == _NO_MODEL
+    if has_lookup:
+        caption += " The last row uses no model: it looks the corrected concepts up among the training labels."
+    rows = [_cost_row(comparison, reading, errors[reading.variant]) for reading in readings]
     yield table(comparison, "expected_cost", "The expected cost of fixing an error", caption, rows)
 
     caption = (
-        "Theorem 1 is about the tail, so decay_rate, γ, is fitted to the errors that the first geometric level doesn't "
-        "fix. Those that no level fixes count at the last. spectral_ratio is ρ = rγ. A regime is named if the interval "
-        "of ρ excludes 1 and the last level's share of the errors agrees. In the heavy-tailed regime the cost grows as "
-        "K to the power α. χ² tests whether the tail is exactly geometric, which the theorem doesn't need."
+        "Does that cost stay small as the number of concepts K grows? Each level is r times as large as the one "
+        "before, and fixes γ times as many errors. γ is fitted to the errors that the first level doesn't fix, and "
+        "those that no level fixes count at the last. The spectral ratio is ρ = rγ. Below 1 the regime is efficient: "
+        "the cost stays bounded whatever K is. Above 1 it is heavy-tailed, and the cost grows as K to the power α. A "
+        "regime is named if the interval of ρ excludes 1 and the last level's share of the errors agrees. The χ² test "
+        "asks whether the decay is exactly geometric, and decides nothing."
     )
-    rows = [_regime_row(variant, efficiency[variant]) for variant in variants]
+    if has_lookup:
+        caption += " The lookup table's row uses no model. A row that only matches it owes its regime to the labels."
+    rows = [_regime_row(reading) for reading in readings]
     yield table(comparison, "spectral_ratio", "Spectral ratio and regime (Matryoshka Theorem 1)", caption, rows)
 
     caption = (
-        "For test samples that the full head gets wrong, the first number of corrections k that fixes them, "
-        "pooled over a config's runs. decay_rate is the geometric distribution's maximum-likelihood γ, with "
-        "never-fixed samples censored; the interval covers seeds and samples. The log-count rate is a line "
-        f"through the log counts, the nearest to the paper's fit. A fit needs {MIN_FIXED} fixed errors a run. "
-        "A rate per concept isn't the γ of Theorem 1, and says nothing of the regime."
+        "For each test sample that the full head gets wrong, take the first number of corrections that fixes it, "
+        "through the matched head if the model is nested. The rate per concept is the chance that one more correction "
+        "doesn't, by maximum likelihood, with samples that are never fixed censored. Its interval covers seeds and "
+        "samples. The log-count rate comes from a line through the logarithms of the counts, which is nearest to the "
+        f"paper's fit. A fit needs {MIN_FIXED} fixed errors in each run. Neither rate says anything of the regime."
     )
     rows = [_decay_row(comparison, variant, errors[variant], fits[variant]) for variant in variants]
     yield table(comparison, "decay_per_concept", "Decay per concept (Matryoshka D.6)", caption, rows, "matryoshka")
@@ -74,11 +91,13 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     shown = [variant for variant in comparison.plotted_arms if len(errors.get(variant, ()))]
     if shown:
         caption = (
-            "Among initially wrong test samples: the share fixed by k corrections, the accuracy that the k-th adds, "
-            "and the share first fixed at k (dots) with its geometric fit."
+            "A perfect expert corrects the concepts in their ranked order. First panel: the share of the initially "
+            "wrong test samples that k corrections have fixed. Second: the accuracy that the k-th correction adds over "
+            "all test samples, through the full head. Third: the share of those errors that is first fixed at k, as "
+            "dots, with its geometric fit. The first and third read a nested model through its matched heads."
         )
         # Dots have only a colour to tell them apart, so this has room for one arm of each model.
-        firsts = [next(arms) for _, arms in groupby(shown, lambda variant: variant.model)]
+        firsts = [variant for variant in shown if variant in comparison.best_per_model] or shown[:1]
         draw = partial(_recovery, comparison, firsts, errors, fits)
         yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, draw)
         caption = (
@@ -119,35 +138,59 @@ def _head(variant: Variant, wrong: pd.DataFrame) -> str:
     return "matched" if len(variant.levels) > 1 and (wrong["head"] == "matched").all() else "full"
 
 
-def _cost_row(comparison: Comparison, variant: Variant, wrong: pd.DataFrame, found: Efficiency) -> dict[str, Any]:
+def _readings(comparison: Comparison, variant: Variant, wrong: pd.DataFrame) -> Iterator[_Reading]:
+    """Yield a model's efficiency through each head that was recorded: the matched one if it has such, and the full."""
+    columns = {_head(variant, wrong): "level"}
+    if len(wrong) and wrong.full_level.notna().all():
+        columns.setdefault("full", "full_level")
+    for head, column in columns.items():
+        found = pooled_efficiency(_per_run(comparison, wrong, column), variant.geometric_levels)
+        yield _Reading(variant.label, variant, head, found)
+
+
+def _lookup_reading(comparison: Comparison, errors: dict[Variant, pd.DataFrame]) -> list[_Reading]:
+    """Return the lookup table's efficiency on the errors of the best config, if that was recorded."""
+    for variant in (variant for variant in comparison.ranked if variant in errors):
+        wrong = errors[variant]
+        if len(wrong) and wrong.lookup_level.notna().all():
+            found = pooled_efficiency(_per_run(comparison, wrong, "lookup_level"), variant.geometric_levels)
+            return [_Reading(f"Lookup table, on the errors of {variant.label}", variant, _NO_MODEL, found)]
+    return []
+
+
+def _cost_row(comparison: Comparison, reading: _Reading, wrong: pd.DataFrame) -> dict[str, Any]:
+    variant = reading.variant
+    found = reading.efficiency
     row = {
-        "Model": variant.label,
+        "Model": reading.label,
+        "Head": reading.head,
+        "Expected cost": Rounded(found.expected_cost, 1),
+        "95% interval": Interval(*found.cost_interval, 1),
+        "Never fixed (%)": Rounded(100 * found.never_fixed, 1),
         "Concepts": variant.levels[-1],
         "Geometric levels": variant.row["geometric_levels"],
-        "Head": _head(variant, wrong),
-        "Expected cost": Rounded(found.expected_cost, 1),
-        "95% interval": interval_text(found.cost_interval, 1),
-        "Never fixed (%)": Rounded(100 * found.never_fixed, 1),
     }
-    if len(variant.levels) > 1 and len(wrong) and wrong.own_cost.notna().all():
+    if reading.head == "matched" and len(wrong) and wrong.own_cost.notna().all():
         on_its_levels = pooled_efficiency(_per_run(comparison, wrong, "own_cost"), variant.levels)
-        row["Own levels"] = variant.row["levels"]
         row |= {
+            "Trained levels": variant.row["levels"],
             "Cost on those": Rounded(on_its_levels.expected_cost, 1),
-            "Its 95% interval": interval_text(on_its_levels.cost_interval, 1),
+            "Its 95% interval": Interval(*on_its_levels.cost_interval, 1),
         }
     return row
 
 
-def _regime_row(variant: Variant, found: Efficiency) -> dict[str, Any]:
+def _regime_row(reading: _Reading) -> dict[str, Any]:
+    found = reading.efficiency
     return {
-        "Model": variant.label,
-        "Levels": variant.row["geometric_levels"],
+        "Model": reading.label,
+        "Head": reading.head,
+        "Levels": reading.variant.row["geometric_levels"],
         "r": Rounded(found.growth, 2),
-        "decay_rate": Rounded(found.decay_rate, 3),
-        "95% interval of γ": interval_text(found.decay_interval, 3),
-        "spectral_ratio": Rounded(found.spectral_ratio, 2),
-        "95% interval": interval_text(found.ratio_interval, 2),
+        "γ (decay_rate)": Rounded(found.decay_rate, 3),
+        "95% interval of γ": Interval(*found.decay_interval, 3),
+        "ρ (spectral_ratio)": Rounded(found.spectral_ratio, 2),
+        "95% interval": Interval(*found.ratio_interval, 2),
         "Regime": found.regime,
         "Why": found.reason,
         "α": math.nan if found.exponent is None else Rounded(found.exponent, 2),
@@ -160,16 +203,16 @@ def _decay_row(comparison: Comparison, variant: Variant, wrong: pd.DataFrame, fi
     row: dict[str, Any] = {
         "Model": variant.label,
         "Runs": runs,
-        "Wrong a run": Rounded(len(wrong) / runs, 1),
+        "Errors in a run": Rounded(len(wrong) / runs, 1),
         "Never fixed": Rounded(wrong.k.isna().sum() / runs, 1),
-        "decay_rate": "too few errors to fit",
+        "Rate per concept": Absent.NOT_APPLICABLE,
     }
     if fit:
-        row |= {"decay_rate": Rounded(fit.decay_rate, 4), "95% interval": interval_text((fit.low, fit.high), 3)}
+        row |= {"Rate per concept": Rounded(fit.decay_rate, 4), "95% interval": Interval(fit.low, fit.high, 3)}
         row["R²"] = Rounded(fit.r_squared, 2)
         row |= {"Log-count rate": Rounded(fit.log_count_rate, 4), "Its R²": Rounded(fit.log_count_r_squared, 2)}
     rate, r_squared = (published("matryoshka", comparison, variant, name) for name in ("decay_rate", "decay_r_squared"))
-    return row | {"Published rate": f"{rate} (R² {r_squared})" if rate else ""}
+    return row | {"Published rate": rate, "Published R²": r_squared}
 
 
 def _recovery(
@@ -185,7 +228,7 @@ def _recovery(
         style = line_style(variant, variants)
         shares = 100 * first.value_counts().reindex(ks, fill_value=0).to_numpy() / len(first)
         fixed.plot([0, *ks], [0, *shares.cumsum()], **style)
-        accuracy = comparison.curves(variant, "prefix", _head(variant, errors[variant])).mean(axis=1)
+        accuracy = comparison.curves(variant, "prefix").mean(axis=1)
         gain.plot(100 * accuracy.diff(), linewidth=1, **style)
         decay.plot(ks[shares > 0], shares[shares > 0], ".", color=style["color"], alpha=0.5)
         fit = fits[variant]

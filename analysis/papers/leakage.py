@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, by_variant, table
 from analysis.render.plotting import GREY, colour, legend, new_panels, wrapped
-from analysis.stats.agreement import rank_correlation, rank_correlation_interval
-from analysis.stats.cells import Cell, Difference, Rounded, interval_text, mark_winner
+from analysis.stats.agreement import correlation_over_seeds, rank_correlation, rank_correlation_interval
+from analysis.stats.cells import Absent, Cell, Difference, Interval, Rounded, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import published
 from analysis.stats.variants import Variant
@@ -20,6 +20,7 @@ from analysis.stats.variants import Variant
 ALIGNMENT = {"cka": "CKA", "disentanglement": "Disentanglement", "ois": "OIS"}
 _GAMMA = "model.ib_weight"
 _READ_BITS = ("hard", "arcbm", "scbm")
+_LEAST_CONFIGS = 3
 _LEAST_CAP = 5  # Percent. The probes' own noise is about a point.
 
 
@@ -43,10 +44,11 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     families = comparison.families(_GAMMA)
     if "urr_task" in comparison.metrics and families:
         caption = (
-            "Task-related URR and the task's score against the weight of the information bottleneck, on the test "
-            "split. Bars are 95% intervals over seeds and test samples. The band is that of the plain CBM."
+            "Task-related leakage (URR) and the task's score against γ, the weight of the information bottleneck, on "
+            "the test split. Bars are 95% intervals over seeds and test samples. Any band is that of the plain CBM."
         )
         yield Plot("urr_against_gamma", "Leakage against γ", caption, partial(_against_gamma, comparison, families))
+        yield _correlation_with_gamma(comparison, families)
 
     if "concept_accuracy" in comparison.metrics:
         columns = {"Concept accuracy (%)": mark_winner(ours("concept_accuracy"))}
@@ -78,7 +80,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
             columns |= {
                 "True concepts alone": references,
                 "Its 95% interval": [cell.interval() if isinstance(cell, Cell) else "" for cell in references],
-                "Model less that": list(
+                "Gain over that": list(
                     map(
                         Difference.paired,
                         (comparison.cell(v, comparison.measure) for v in comparison.variants),
@@ -104,8 +106,8 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     if measured:
         columns = {name: ours(metric) for metric, name in measured.items()}
         caption = (
-            "Between z and the true concepts on the test split. Higher is better for CKA and disentanglement, lower "
-            "for OIS."
+            "Between the codes that the head reads and the true concepts, on the test split. Higher is better for "
+            "CKA and disentanglement, and lower for OIS."
         )
         untested = f"{caption} None is a mean over samples, so none is tested or set in bold."
         yield table(comparison, "alignment", "Alignment with the concepts", untested, by_variant(comparison, columns))
@@ -155,9 +157,9 @@ def _leakage(comparison: Comparison, metric: str, number: int, name: str) -> Art
     titles = {"_floor": "Noise floor", "_cap": "Cap", "_sampled": "On sampled z", "_authors": "Authors' estimator"}
     columns |= {title: optional(suffix) for suffix, title in titles.items() if metric + suffix in comparison.metrics}
     caption = (
-        f"How much of the {name} nuisances' entropy the mean z explains beyond the true concepts, by probes' test "
-        "cross-entropy; lower is better. The floor is the same on shuffled z, and a value below 0 means that a probe "
-        "failed."
+        f"URR is the share of the {name} nuisances' entropy that a model's codes z explain beyond the true concepts, "
+        "by probes' test cross-entropy; lower is better. The floor is the same on shuffled codes, and a value below 0 "
+        "means that a probe failed."
     )
     if "Cap" in columns:
         caption += " The cap is what the true concepts leave to explain, H(n | c) / H(n)."
@@ -197,26 +199,68 @@ def correlation(comparison: Comparison, metric: str) -> Correlation:
     return Correlation(rank_correlation(configs.value, configs.urr)[0], len(configs), over_models, len(models), p_value)
 
 
+def _by_seed(comparison: Comparison, variants: list[Variant], metric: str) -> pd.DataFrame:
+    """Return a metric with a row for each variant that has it, and a column for each seed."""
+    cells = {place: comparison.cell(variant, metric) for place, variant in enumerate(variants)}
+    rows = {
+        place: {comparison.seed_of[run_id]: value for run_id, value in cell.values.items()}
+        for place, cell in cells.items()
+        if isinstance(cell, Cell)
+    }
+    return pd.DataFrame.from_dict(rows, orient="index")
+
+
+def _correlation_cells(first: pd.DataFrame, second: pd.DataFrame) -> tuple[object, Interval, int]:
+    """Return Spearman's ρ over the configs that both tables have, its interval, and the number of those configs."""
+    first, second = first.align(second, join="inner")
+    seeds = first.notna().all() & second.notna().all()
+    if len(first) < _LEAST_CONFIGS or not seeds.any():
+        return Absent.NOT_APPLICABLE, Interval(math.nan, math.nan), len(first)
+    estimate, low, high = correlation_over_seeds(first.loc[:, seeds], second.loc[:, seeds])
+    return Rounded(estimate, 2), Interval(low, high, 2), len(first)
+
+
+def _correlation_with_gamma(comparison: Comparison, families: list[list[Variant]]) -> Artefact:
+    rows = []
+    for family in families:
+        urr = _by_seed(comparison, family, "urr_task")
+        gammas = pd.DataFrame({seed: [variant.config[_GAMMA] for variant in family] for seed in urr})
+        rho, interval, count = _correlation_cells(urr, gammas)
+        row = {"Model": family[0].arm, "Values of γ": count, "Seeds": urr.shape[1]}
+        rows.append(row | {"Spearman ρ": rho, "95% interval": interval})
+    caption = (
+        "The rank correlation between γ, the weight of the information bottleneck, and the mean task-related leakage "
+        "(URR) on the test split. At −1, each larger weight leaks less. The interval comes from resampling the seeds, "
+        f"and has no width if every resample ranks the weights alike. It needs {_LEAST_CONFIGS} values of γ."
+    )
+    return table(comparison, "urr_gamma_correlation", "The correlation of leakage with γ", caption, rows)
+
+
 def _correlations(comparison: Comparison, measured: dict[str, str]) -> Artefact:
+    variants = comparison.variants
     rows = []
     for metric, name in measured.items():
+        values = _by_seed(comparison, variants, metric)
+        rho, interval, count = _correlation_cells(values, _by_seed(comparison, variants, "urr_task"))
+        row: dict[str, object] = {"Metric": name, "Spearman ρ": rho, "95% interval": interval, "Configs": count}
+        if "urr_task_authors" in comparison.metrics:
+            rho, interval, _ = _correlation_cells(values, _by_seed(comparison, variants, "urr_task_authors"))
+            row |= {"With the authors' estimator": rho, "Its 95% interval": interval}
+            row["Published"] = published("minimal", comparison, None, f"spearman_{metric}")
         found = correlation(comparison, metric)
-        rho = "too few configs" if math.isnan(found.over_configs) else Rounded(found.over_configs, 2)
-        row: dict[str, object] = {"Metric": name, "Spearman ρ": rho}
-        row["95% interval"] = interval_text(rank_correlation_interval(found.over_configs, found.models), 2)
-        row["Configs"] = found.configs
-        row["Published"] = published("minimal", comparison, None, f"spearman_{metric}")
         if not math.isnan(found.over_models):
             row["ρ over models"] = Rounded(found.over_models, 2)
-            row["Its 95% interval"] = interval_text(rank_correlation_interval(found.over_models, found.models), 2)
+            row["95% interval over models"] = Interval(*rank_correlation_interval(found.over_models, found.models), 2)
             row |= {"p": float(f"{found.p_value:.2g}"), "Models": found.models}
         rows.append(row)
     caption = (
-        "Rank correlation with task-related URR across configs, each averaged over its seeds. One model's configs "
-        "are no independent points, so the p-value is for the correlation across models, each averaged over its "
-        "configs. It is two-sided, and by permutation below 12 models. Both intervals count only the models as points, "
-        "and need four. The published values use the authors' estimator."
+        "The rank correlation of each metric with task-related leakage (URR), over these configs' means. Its interval "
+        f"comes from resampling the seeds, and it needs {_LEAST_CONFIGS} configs. To speak of other models, take the "
+        "correlation over models, each averaged over its configs. That p-value is two-sided, and by permutation below "
+        "12 models, and that interval needs four."
     )
+    if "urr_task_authors" not in comparison.metrics and published("minimal", comparison, None, "spearman_cka"):
+        caption += " The published values come from another estimator, and are shown with eval.metrics=urr_authors."
     if has_little_to_measure(comparison, "urr_task"):
         caption += " URR has next to nothing to measure here, so these correlate with noise."
     return table(

@@ -1,5 +1,6 @@
 """The Matryoshka paper's tables and figures on accuracy per level."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, by_variant, table
 from analysis.render.plotting import legend, level_lines, new_panels, variant_panels
-from analysis.stats.cells import Cell, Difference, mark_winner
+from analysis.stats.cells import Cell, Difference, Rounded, mark_winner
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import published
 from analysis.stats.people import PERFECT_EXPERT
@@ -86,7 +87,8 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
             "Corrected": level,
             "Matched head": comparison.cell(variant, matched, level),
             "Full head": comparison.cell(variant, full, level),
-            "Full less matched": Difference.paired(
+            "Lookup table": Rounded(comparison.lookup(variant).get(level, math.nan), 1),
+            "Gain of the full head": Difference.paired(
                 comparison.cell(variant, full, level), comparison.cell(variant, matched, level)
             ),
             "Published matched": paper(variant, matched, level),
@@ -97,7 +99,8 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     ]
     caption = (
         f"{comparison.measure_name} with a prefix corrected. The matched head reads only that prefix; the full head "
-        f"also reads the predicted rest. {PERFECT_EXPERT}"
+        f"also reads the predicted rest. {PERFECT_EXPERT} The lookup table uses no model: it answers the commonest "
+        "training class for those true concepts. A matched head that equals it shows only what the labels tell."
     )
     yield table(
         comparison, "matryoshka_table_6", "Matched against full head (Matryoshka Table 6)", caption, rows, "matryoshka"
@@ -154,7 +157,7 @@ def _level_sampling(comparison: Comparison) -> Iterator[Artefact]:
                     "Level": level,
                     "All levels": comparison.cell(every, metric, level),
                     "Random level": comparison.cell(random, metric, level),
-                    "Random less all": Difference.paired(
+                    "Gain of a random level": Difference.paired(
                         comparison.cell(random, metric, level), comparison.cell(every, metric, level)
                     ),
                     "Published all": published("matryoshka", comparison, every, metric, level),
@@ -194,10 +197,9 @@ def _training(comparison: Comparison, variants: list[Variant]) -> Figure:
                 100 * means[level],
                 color=shade,
                 marker="." if len(means) < 4 else "",
-                label=f"{level:.0f}",
+                label=f"{level:.0f} concepts",
             )
-        axes.legend(title="Concepts", ncols=2)
-    return figure
+    return legend(figure, order=[f"{level:.0f} concepts" for level in levels])
 
 
 def _family(comparison: Comparison, variants: list[Variant]) -> Figure:

@@ -8,6 +8,7 @@ from analysis.stats.cells import Cell, Rounded
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import published_ranking
 
+_PUBLISHED_AGREEMENT = {"Published Spearman": "0.934", "Published Kendall": "0.792"}
 _NUMBERS = {"cub": " (Matryoshka Table 7)", "celeba": " (Matryoshka Table 8)", "lad": " (Matryoshka Table 9)"}
 
 
@@ -28,9 +29,12 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
         | {"Published rank": published_rank.get(r.concept, "")}
         for r in ranking.itertuples()
     ]
-    caption = "By mRMR on the training rows, in nats." + (
-        " The paper's names are off by one; these are the true ones." if comparison.dataset == "cub" else ""
+    caption = (
+        "The concepts in the order of mRMR, measured on the training rows in nats. A score is the concept's relevance, "
+        "its information about the target, minus its redundancy with the earlier ones."
     )
+    if comparison.dataset == "cub":
+        caption += " The paper's names are off by one; these are the true ones."
     yield table(
         comparison,
         "ranking",
@@ -86,7 +90,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
                 for name, test in tests.items()
             }
             is_papers = on_cub and (variant.model, variant.config["train.mode"]) == ("cbm", "independent")
-            rows.append({"Model": variant.label} | cells | {"Published": "0.934 and 0.792" if is_papers else ""})
+            rows.append({"Model": variant.label, **cells, **(_PUBLISHED_AGREEMENT if is_papers else {})})
     if rows:
         caption = "Rank correlation of the mRMR order with the order by Σ |W| in each model's full linear head."
         caption += " It depends strongly on the optimiser. The paper names none, and Koh et al. use SGD."

@@ -9,11 +9,15 @@ import matplotlib as mpl
 import pandas as pd
 from matplotlib.figure import Figure
 
+from analysis.render.figure_data import figure_data
+from analysis.render.formats import to_csv
+from analysis.render.narrow import stack_panels
 from analysis.render.plotting import STYLE
 from analysis.stats.cells import Absent, Cell, Difference, with_bold
 from analysis.stats.comparison import Comparison
 from analysis.stats.papers import protocol_note
 from analysis.stats.variants import Variant
+from cbmcore.config.errors import counted
 
 
 @dataclass(frozen=True)
@@ -45,23 +49,35 @@ class Plot:
         with mpl.rc_context(STYLE):
             return self.draw()
 
-    def files(self, dpi: int = 150) -> dict[str, bytes]:
-        """The plot as `png` and as `pdf`."""
+    def png(self, dpi: int = 150) -> bytes:
         figure = self.figure()
-        files = {}
         with mpl.rc_context(STYLE):
-            for kind, metadata in (("png", None), ("pdf", {"CreationDate": None})):
-                buffer = io.BytesIO()
-                figure.savefig(buffer, format=kind, dpi=dpi, metadata=metadata)
-                figure.set_layout_engine("none")  # Laid out once.
-                files[kind] = buffer.getvalue()
-        return files
+            return _saved(figure, "png", dpi)
+
+    def render(self) -> tuple[dict[str, bytes], bytes]:
+        """Return the plot's files, `png`, `pdf` and `csv`, and a PNG with its panels stacked for a phone."""
+        figure = self.figure()
+        with mpl.rc_context(STYLE):
+            files = {"png": _saved(figure, "png")}
+            figure.set_layout_engine("none")  # It is laid out once.
+            files["pdf"] = _saved(figure, "pdf", metadata={"CreationDate": None})
+            files["csv"] = to_csv(figure_data(figure)).encode()
+            stack_panels(figure)
+            return files, _saved(figure, "png")
+
+
+def _saved(figure: Figure, kind: str, dpi: int = 150, **options: Any) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format=kind, dpi=dpi, **options)
+    return buffer.getvalue()
 
 
 @dataclass(frozen=True)
 class Mistake:
     """One wrong test sample, as the report shows it."""
 
+    place: str
+    """Where the user finds it."""
     text: str
     """The input itself, or its path."""
     jpeg: bytes
@@ -114,7 +130,11 @@ def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
         notes.append("Brackets hold 95% intervals, over seeds and test samples.")
     means = [cell for cell in means if not cell.shows_interval]
     if means:
-        seeds = "seeds, with their number" if means[0].shows_count else f"{len(means[0].values)} seed(s)"
+        seeds = (
+            "seeds, with the number of seeds in brackets"
+            if means[0].shows_count
+            else counted(len(means[0].values), "seed")
+        )
         notes.append(f"Cells are the mean ± the standard deviation over {seeds}. The ± is no error bar.")
     if any(cell.p_value is not None for cell in means):
         notes.append(
@@ -128,10 +148,10 @@ def cell_notes(cells: pd.DataFrame, variants: Iterable[Variant]) -> list[str]:
         )
     if any(difference.is_of_seeds_alone for difference in differences):
         notes.append(
-            "* marks an interval over seeds alone, for want of a score a sample. It is too narrow, and never bold."
+            "* marks an interval over seeds alone, since no score is stored for each sample. It is too narrow."
         )
     if any(value == Absent.NOT_APPLICABLE for value in values if isinstance(value, str)):
-        reasons = {v.model: v.no_concepts for v in variants if v.no_concepts}
+        reasons = {v.arm: v.no_concepts for v in variants if v.no_concepts}
         notes += [f"n/a for {model}: {reason}." for model, reason in reasons.items()]
     return notes
 

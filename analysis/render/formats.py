@@ -1,11 +1,12 @@
 """A table's cells as text, CSV and Markdown. In each, a user's text stays text."""
 
+import math
 import re
 from numbers import Real
 
 import pandas as pd
 
-from analysis.stats.cells import Absent, Cell, Difference, Rounded
+from analysis.stats.cells import Absent, Cell, Difference, Interval, Rounded
 from cbmcore.store.spreadsheets import defused
 
 
@@ -23,7 +24,7 @@ def is_bold(value: object) -> bool:
 
 def sort_key(value: object) -> str:
     """The number by which a page sorts the cell. Empty if it is text."""
-    number = value.mean if isinstance(value, Cell | Difference) else value
+    number = value.mean if isinstance(value, Cell | Difference) else value.low if isinstance(value, Interval) else value
     return f"{number:.6g}" if isinstance(number, Real) and not pd.isna(number) else ""
 
 
@@ -48,11 +49,23 @@ def numeric(cells: pd.DataFrame) -> pd.DataFrame:
                 " n": lambda d: len(d.run_ids) // 2,
             }
         else:
-            columns[name] = list(map(_plain, values))
+            columns |= _plain_columns(name, values)
             continue
         for suffix, part in (parts | {" runs": run_ids_of}).items():
             columns[name + suffix] = [part(value) if isinstance(value, Cell | Difference) else None for value in values]
     return pd.DataFrame(columns)
+
+
+def _plain_columns(name: str, values: list[object]) -> dict[str, list[object]]:
+    """Give an interval's ends, and a published mean and its deviation, a column each."""
+    if any(isinstance(value, Interval) for value in values):
+        intervals = [value if isinstance(value, Interval) else Interval(math.nan, math.nan) for value in values]
+        return {f"{name} low": [i.low for i in intervals], f"{name} high": [i.high for i in intervals]}
+    if name.startswith("Published") and all(re.fullmatch(r"(-?[\d.]+( ± [\d.]+)?)?", str(value)) for value in values):
+        means, _, deviations = zip(*(str(value).partition(" ± ") for value in values), strict=True)
+        texts = {name: means, f"{name} sd": deviations}
+        return {key: [float(text or "nan") for text in column] for key, column in texts.items() if any(column)}
+    return {name: list(map(_plain, values))}
 
 
 def _plain(value: object) -> object:

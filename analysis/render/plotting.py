@@ -14,6 +14,7 @@ from analysis.stats.models import MODEL_COLOURS
 from analysis.stats.variants import Variant
 
 _SPARE_COLOURS = ("#AA4499", "#117733", "#CC6677", "#661100")
+_DISTINCT_COLOURS = ("#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9", "#000000", "#999933")
 DASHES = ("-", "--", ":", "-.")
 _MARKERS = "osD^vP"
 GREY = "#777777"
@@ -38,6 +39,11 @@ STYLE: Any = {
 
 def colour(model: str) -> str:
     return MODEL_COLOURS.get(model) or _SPARE_COLOURS[zlib.crc32(model.encode()) % len(_SPARE_COLOURS)]
+
+
+def distinct_style(place: int) -> dict[str, Any]:
+    """Return a colour and dashes for one of several lines that aren't models."""
+    return {"color": _DISTINCT_COLOURS[place % len(_DISTINCT_COLOURS)], "linestyle": DASHES[place % 3]}
 
 
 def wrapped(label: str) -> str:
@@ -77,14 +83,16 @@ def variant_panels(variants: Sequence[Variant], x: str, y: str) -> tuple[Figure,
 
 def keyed_line(axes: Axes, variant: Variant, name: str, x: Any, y: Any, **style: Any) -> None:
     """A line in the model's colour. Its legend entry is grey, since it stands for that line in every panel."""
-    axes.plot(x, y, color=colour(variant.model), **style)
+    axes.plot(x, y, color=colour(variant.model), gid=name, **style)
     axes.plot([], color=GREY, label=name, **style)
 
 
-def legend(figure: Figure) -> Figure:
+def legend(figure: Figure, order: Sequence[str] = ()) -> Figure:
+    """Add one legend below all panels, where it covers nothing."""
     entries = {
         label: handle for axes in figure.axes for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)
     }
+    entries = {label: entries[label] for label in order or entries}
     lines = [line for label in entries for line in label.splitlines()]
     columns = max(1, min(5, int(figure.get_figwidth() * 17 / (max(map(len, lines), default=0) + 8))))
     figure.set_figheight(figure.get_figheight() + 0.18 * (len(lines) // columns))

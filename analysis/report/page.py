@@ -16,12 +16,15 @@ from analysis.render import formats
 from analysis.render.artefact import Artefact, Gallery, Table
 from analysis.render.latex import to_latex
 from analysis.stats.answer import answer_of
+from analysis.stats.scoreboard import setting_of, state_of
 from analysis.stats.sections import Section
 from analysis.stats.variants import describe
 from cbmcore.store.folder import Folder
 from cbmcore.store.output import Output
 from cbmcore.store.results import StoredResults
 
+_MOST_BYTES = 150_000
+_MEDIA_TYPES = {"png": "image/png", "pdf": "application/pdf", "csv": "text/csv"}
 _TRACE = ["run_id", "arm", "role", "seed", "status", "objective", "seconds", "error", "command", "config"]
 
 
@@ -75,13 +78,17 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
     }
     configs = {entry.run_id: entry.config for entry in (record.entries if record else ())}
     runs["config"] = [" ".join(f"{key}={value}" for key, value in configs.get(i, {}).items()) for i in runs.run_id]
-    files[f"{name}/runs.csv"] = formats.to_csv(runs[_TRACE]).encode()
+    runs_file = {"csv": formats.to_csv(runs[_TRACE]).encode()}
+    files[f"{name}/runs.csv"] = runs_file["csv"]
     statuses = runs.drop_duplicates("run_id").status.value_counts()
     by_id = dict(zip(runs.run_id, runs.command, strict=True))
     config_of = dict(zip(runs.run_id, runs.config, strict=True))
     return {
         "name": name,
         "comparison": comparison,
+        "state": state_of(comparison),
+        "setting": setting_of(comparison),
+        "runs_file": {"links": _links(f"{name}/runs", runs_file)},
         "presets": sorted(set(runs.preset)),
         "notes": json.loads(comparison.first["data_notes"]),
         "counts": {status: int(statuses.get(status, 0)) for status in ("done", "pruned", "diverged", "failed")},
@@ -114,7 +121,7 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
 def _artefact(section: str, artefact: Artefact, files: dict[str, bytes]) -> dict[str, Any]:
     shown: dict[str, Any] = {"title": artefact.title, "caption": artefact.caption, "rows": None, "by_arm": None}
     if isinstance(artefact, Gallery):
-        return shown | {"by_arm": artefact.by_arm, "links": {}}
+        return shown | {"by_arm": artefact.by_arm, "links": []}
     if isinstance(artefact, Table):
         cells = artefact.cells
         stem = f"{section}/tables/{artefact.key}"
@@ -128,11 +135,29 @@ def _artefact(section: str, artefact: Artefact, files: dict[str, bytes]) -> dict
             all(isinstance(value, str) for value in column) and not name.startswith("Published")
             for name, column in cells.items()
         ]
+        shown["file"] = f"{stem}.csv"
         shown |= {"header": list(cells.columns), "rows": cells.to_numpy(object).tolist(), "is_text": is_text}
     else:
         stem = f"{section}/figures/{artefact.key}"
-        written = artefact.files()
-        width = Image.open(io.BytesIO(written["png"])).width * 2 // 3
-        shown |= {"image": base64.b64encode(written["png"]).decode(), "width": width}
+        written, narrow = artefact.render()
+        shown |= {"image": _picture(written["png"]), "narrow": _picture(narrow)}
     files |= {f"{stem}.{kind}": data for kind, data in written.items()}
-    return shown | {"links": {kind: f"{stem}.{kind}" for kind in written}}
+    return shown | {"links": _links(stem, {kind: data for kind, data in written.items() if kind != "png"})}
+
+
+def _picture(png: bytes) -> dict[str, Any]:
+    """Return a plot's address, and its size on the page. Knowing that, a browser can go back to a reader's place."""
+    width, height = Image.open(io.BytesIO(png)).size
+    return {"address": _address("png", png), "width": width * 2 // 3, "height": height * 2 // 3}
+
+
+def _links(stem: str, files: dict[str, bytes]) -> list[dict[str, str]]:
+    """Put each small file into the page itself, so that it works when it is sent alone. A large one is only named."""
+    return [
+        {"kind": kind, "name": f"{stem}.{kind}", "address": _address(kind, data) if len(data) <= _MOST_BYTES else ""}
+        for kind, data in files.items()
+    ]
+
+
+def _address(kind: str, data: bytes) -> str:
+    return f"data:{_MEDIA_TYPES.get(kind, 'text/plain')};base64,{base64.b64encode(data).decode()}"

@@ -10,11 +10,12 @@ from functools import cached_property
 
 import pandas as pd
 
-from analysis.stats.cells import Absent, Cell, Difference, lead_p_value
+from analysis.stats.cells import Absent, Cell, Difference, lead_p_value, signed
 from analysis.stats.comparison import Comparison
+from analysis.stats.models import UNSHUTTABLE_SIDE_CHANNELS
 from analysis.stats.people import RealAnswers, gain, real_answers
 from analysis.stats.variants import Variant
-from cbmcore.store.specs import comparator_metric, comparators_in
+from cbmcore.config.errors import counted
 
 BINARY_SCORES = {
     "sensitivity": "Sensitivity",
@@ -26,7 +27,7 @@ BINARY_SCORES = {
 }
 LEAST_SAMPLES = 5
 """A class or a subgroup with fewer test samples isn't scored."""
-_BASELINES = {"majority": "Commonest class", "probe": "Linear probe", "concepts": "True concepts"}
+_METRIC_NAMES = {"accuracy": "accuracy", "balanced_accuracy": "balanced accuracy", "auroc": "AUROC", "r2": "R²"}
 _A_FEW = 4
 _MOST_NAMED = 4
 
@@ -83,26 +84,62 @@ class Answer:
     def is_useless(self) -> bool:
         return beats_a_constant(self.comparison, self.model, self.headline) is False
 
+    @cached_property
+    def rows(self) -> list[Variant]:
+        """The chosen config, and then each other arm's best in the order of their selection scores."""
+        comparison = self.comparison
+        others = [v for v in comparison.ranked if v in comparison.plotted_arms and v.arm != self.model.arm]
+        return [self.model, *(variant for variant in others if variant.run_ids != self.model.run_ids)]
+
+    @cached_property
+    def runner_up(self) -> Variant | None:
+        """The next arm on validation or, in a study of one arm, its next config."""
+        same_arm = [] if self.model.is_pooled else self.comparison.ranked
+        rivals = [v for v in (*self.rows[1:], *same_arm) if v.is_current and v.run_ids != self.model.run_ids]
+        return rivals[0] if rivals else None
+
     @property
     def verdict(self) -> str:
         if self.void:
             return "These results are void."
         if not self.is_useless:
-            is_tested = beats_a_constant(self.comparison, self.model, self.headline)
-            return f"{'Take' if is_tested else 'Validation chose'} {self.model.label}."
+            return self._margin()
         others = self.comparison.best_per_arm
         if any(beats_a_constant(self.comparison, other, self.headline, len(others)) for other in others):
             constant = constant_answer(self.comparison)
             return f"Validation chose {self.model.label}, which doesn't beat {constant} beyond chance."
         return f"No model beats {constant_answer(self.comparison)} beyond chance."
 
+    def _lead_over(self, rival: Variant) -> Difference | Absent:
+        ours, theirs = (self.comparison.cell(variant, self.headline, scale=100) for variant in (self.model, rival))
+        return Difference.paired(ours, theirs)
+
+    def _margin(self) -> str:
+        """Set the chosen model against the runner-up, on the test split."""
+        ours = self.model.label
+        lead = self._lead_over(self.runner_up) if self.runner_up else Absent.MISSING
+        if self.runner_up is None or isinstance(lead, Absent):
+            return f"Validation chose {ours}." if len(self.comparison.variants) > 1 else f"Only {ours} was tried."
+        theirs = self.runner_up.label
+        margin = f"{signed(lead.mean)} points of test {_METRIC_NAMES[self.headline]}"
+        if lead.low is None or lead.high is None or lead.p_value is None:
+            needed = "two seeds" if lead.low is None else "each sample's stored score"
+            return f"Validation chose {ours} over {theirs}. The margin is {margin}, and judging it takes {needed}."
+        margin += f" (95% interval {signed(lead.low)} to {signed(lead.high)})"
+        if lead.p_value > 0.05:
+            return f"Validation chose {ours}, and on test it ties with the runner-up, {theirs}: {margin}."
+        if lead.mean > 0:
+            return f"Validation chose {ours}, and on test it beats the runner-up, {theirs}: {margin}."
+        return f"Validation chose {ours}, but on test it is behind the runner-up, {theirs}: {margin}."
+
     def sentences(self) -> list[str]:
         if self.void:
             return self.void
         if self.is_useless:
             return [f"The scores below are those of {self.model.label}, the best on validation.", *self._misses()]
-        choice = " ".join(filter(None, [self._reason(), self._rivals()]))
-        return [choice, *self._misses(), *self._broken_promise(), *self._answers()]
+        choice = " ".join(filter(None, [self._by_fold(), self._rivals(), self._better_when_corrected()]))
+        said = [choice, self._side_channel(), *self._misses(), *self._broken_promise(), *self._answers()]
+        return list(filter(None, said))
 
     def export_command(self, results: str) -> str:
         """Empty if there is nothing worth exporting."""
@@ -114,29 +151,61 @@ class Answer:
         notes = json.loads(self.model.row["data_notes"])
         return [note.removeprefix("Warning: ") for note in notes if note.startswith("Warning: A sensitivity of")]
 
-    def _reason(self) -> str:
-        count = sum(not variant.is_chosen_by_fold for variant in self.comparison.variants)
-        if self.model.is_chosen_by_fold:
-            return "It wins most folds on validation. The scores are those of each fold's winner."
-        return f"It is the best of {count} on validation." if count > 1 else "It is the only one that was tried."
+    def _by_fold(self) -> str:
+        if not self.model.is_chosen_by_fold:
+            return ""
+        return "It wins most folds on validation. Its scores are those of each fold's winner."
 
     def _rivals(self) -> str:
-        ours = self.comparison.cell(self.model, self.headline)
+        """Name the arms beside the runner-up that the test split doesn't put behind it."""
         level = []
         ahead = []
-        for rival in self.comparison.best_per_model:
-            lead = Difference.paired(ours, self.comparison.cell(rival, self.headline))
-            if rival.model == self.model.model or isinstance(lead, Absent):
+        for rival in self.rows[1:]:
+            lead = self._lead_over(rival)
+            if rival is self.runner_up or isinstance(lead, Absent) or lead.p_value is None:
                 continue
-            if beats_a_constant(self.comparison, rival, self.headline) is False:
+            if lead.p_value <= 0.05 and lead.mean < 0:
+                ahead.append(rival.label)
+            elif lead.p_value > 0.05 and beats_a_constant(self.comparison, rival, self.headline) is not False:
+                level.append(rival.label)
+        parts = [f"not significantly different from {listing(level)}"] if level else []
+        parts += [f"significantly behind {listing(ahead)}"] if ahead else []
+        return f"Without corrections, {self.model.label} is {', and '.join(parts)}." if parts else ""
+
+    def _better_when_corrected(self) -> str:
+        """Say so if a few answers put another arm clearly ahead, be they people's or a perfect expert's."""
+        comparison = self.comparison
+        experts = {"from people": {variant: self.policy_of(variant) for variant in self.rows}} if self.people else {}
+        experts["from a perfect expert"] = {variant: comparison.policy_for(variant) for variant in self.rows}
+        for source, policies in experts.items():
+            points = {v: comparison.point_of_curve(v, policy, self.few) for v, policy in policies.items() if policy}
+            cells = {variant: cell for variant, cell in points.items() if isinstance(cell, Cell)}
+            if self.model not in cells:
                 continue
-            if lead.p_value is None or lead.p_value > 0.05:
-                level.append(rival.model)
-            elif lead.mean < 0:
-                ahead.append(rival.model)
-        parts = [f"test can't tell it from {listing(level)}"] if level else []
-        parts += [f"{listing(ahead)} did better on test"] if ahead else []
-        return f"Without corrections, {'; '.join(parts)}." if parts else ""
+            best = max(cells, key=lambda variant: cells[variant].mean)
+            lead = Difference.paired(cells[best], cells[self.model])
+            if isinstance(lead, Absent) or lead.p_value is None or lead.mean <= 0:
+                continue
+            if lead.p_value * (len(cells) - 1) < 0.05:  # It was picked as the best of that many rivals.
+                return (
+                    f"After {counted(self.few, 'answer')} {source}, {best.label} is clearly better: its "
+                    f"{_METRIC_NAMES[comparison.measure]} is {cells[best].plain}, against {cells[self.model].plain}."
+                )
+        return ""
+
+    def _side_channel(self) -> str:
+        """Say so if the class can depend on more than the concepts."""
+        label = self.model.label
+        if self.model.model in UNSHUTTABLE_SIDE_CHANNELS:
+            return f"{label} has a side channel around its concepts, which can't be shut."
+        shut, opened = (self.comparison.cell(self.model, f"{state}_accuracy") for state in ("shut", "open"))
+        if not self.model.config.get("model.side_channel") or isinstance(shut, Absent) or isinstance(opened, Absent):
+            return ""
+        added = Difference.paired(opened, shut)
+        is_significant = isinstance(added, Difference) and added.p_value is not None and added.p_value < 0.05
+        if opened.mean > shut.mean and (is_significant or opened.mean - shut.mean >= 1):
+            return f"{label} leans on a side channel around its concepts: with that shut, its accuracy is {shut.plain}."
+        return f"{label} has a side channel, but hardly needs it: with that shut, its accuracy is {shut.plain}."
 
     def _misses(self) -> list[str]:
         comparison = self.comparison
@@ -171,9 +240,18 @@ class Answer:
         people = real_answers(self.comparison)
         return people if people and len(self._curve(self.model, people.weighed.label)) else None
 
+    @property
+    def few(self) -> int:
+        """The number of answers that the first screen speaks of."""
+        return min(_A_FEW, self.model.levels[-1])
+
+    def policy_of(self, variant: Variant) -> str | None:
+        """The policy by which a model gets those answers."""
+        return self.people.weighed.label if self.people else self.comparison.policy_for(variant)
+
     def curve(self, variant: Variant) -> pd.Series:
         """Its mean test score in percent after each number of those answers. Empty if it has no such curve."""
-        return self._curve(variant, self.people.weighed.label if self.people else self.comparison.policy_for(variant))
+        return self._curve(variant, self.policy_of(variant))
 
     def _curve(self, variant: Variant, policy: str | None) -> pd.Series:
         curves = self.comparison.curves(variant, policy, column=self.curve_metric) if policy else pd.DataFrame()
@@ -185,7 +263,7 @@ class Answer:
 
     @property
     def curve_name(self) -> str:
-        return {"r2": "R²"}.get(self.curve_metric, self.curve_metric.replace("_", " "))
+        return _METRIC_NAMES[self.curve_metric]
 
     def _answers(self) -> list[str]:
         if self.people:
@@ -203,12 +281,12 @@ class Answer:
         few = min(_A_FEW, *(curve.index[-1] for curve in curves))
         ours, control = (curve[few] for curve in curves)
         return (
-            f"Weighed as its export does, {few} answers give {ours:.1f}%, and {control:.1f}% with a mere linear probe."
+            f"An export weighs the answers instead. Then {few} give {ours:.1f}%, and {control:.1f}% to a linear probe."
         )
 
     def _at_the_threshold(self) -> str:
         """For two classes, what all of those answers do to the two kinds of error."""
-        policy = self.people.weighed.label if self.people else self.comparison.policy_for(self.model)
+        policy = self.policy_of(self.model)
         if not self.comparison.is_binary or policy is None:
             return ""
         ends = []
@@ -219,7 +297,7 @@ class Answer:
 
     def _real_answers(self, people: RealAnswers) -> str:
         curve = self.curve(self.model)
-        sentence = f"With {people.name}, {self.curve_name} goes from {_along(curve)}."
+        sentence = f"With {people.name}, its {self.curve_name} goes from {_along(curve)}."
         few = min(_A_FEW, curve.index[-1])
         change = gain(self.comparison, self.model, people.weighed.label, few)
         if (
@@ -233,19 +311,20 @@ class Answer:
 
     def _comparisons(self, people: RealAnswers) -> str:
         """Set the weighed answers beside the control, the same answers as facts, and the perfect expert."""
-        few = min(_A_FEW, self.model.levels[-1])
+        few = self.few
         probes = [v for v in self.comparison.best_per_model if v.model == "probe" != self.model.model]
         sentences = []
         for control in filter(len, map(self.curve, probes)):
             sentences.append(
-                f"A linear probe with no concepts goes from {control[0]:.1f}% to {control[few]:.1f}% with {few}."
+                f"The control, a linear probe with no concepts, goes from {control[0]:.1f}% to "
+                f"{control[few]:.1f}% with {few}."
             )
         as_facts = self._curve(self.model, people.as_facts.label if people.as_facts else None)
         if len(as_facts):
-            sentences.append(f"Taken as facts, {few} of these people's answers give {as_facts[few]:.1f}%.")
+            sentences.append(f"Taken as facts, {few} such answers give {self.model.label} {as_facts[few]:.1f}%.")
         perfect = self._curve(self.model, self.comparison.policy_for(self.model))
         if len(perfect):
-            sentences.append(f"A perfect expert, who reads out the labels, gives {perfect[few]:.1f}% with {few}.")
+            sentences.append(f"A perfect expert, who reads out the labels, gives it {perfect[few]:.1f}% with {few}.")
         return " ".join(sentences)
 
     def _perfect_expert(self) -> str:
@@ -265,29 +344,6 @@ class Answer:
         if pd.notna(known) and known < 0.995:
             sentence += f" Only known concepts count: {known:.0%} of them."
         return sentence
-
-    def scores(self) -> pd.DataFrame:
-        """The model's row, and one for each baseline."""
-        comparison = self.comparison
-        columns = {"r2": "R²"}
-        if comparison.is_classification:
-            columns = {"accuracy": "Accuracy", "balanced_accuracy": "Balanced accuracy"}
-            columns |= {"weighted_kappa": "Weighted kappa"}
-            columns = BINARY_SCORES if "sensitivity" in comparison.metrics else columns
-        baselines = _BASELINES | ({} if comparison.is_classification else {"majority": "The mean"})
-        rows = []
-        labels = {"": self.model.label} | {
-            comparator_metric(name, ""): name for name in comparators_in(comparison.metrics)
-        }
-        for prefix, label in (labels | {f"{name}_": text for name, text in baselines.items()}).items():
-            cells = {
-                f"{title} (%)": comparison.cell(self.model, prefix + metric, scale=100, digits=1, shows_interval=True)
-                for metric, title in columns.items()
-                if metric in comparison.metrics
-            }
-            if any(isinstance(cell, Cell) for cell in cells.values()):
-                rows.append({"Model": label} | {k: v if isinstance(v, Cell) else "n/a" for k, v in cells.items()})
-        return pd.DataFrame(rows, dtype=object)
 
 
 def _along(curve: pd.Series) -> str:

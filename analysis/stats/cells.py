@@ -37,6 +37,8 @@ class Cell:
     """Set on the best cell of a column: of its not being ahead of every other."""
     bold: bool = False
     shows_count: bool = True
+    shows_spread: bool = True
+    """Without it, only the mean is printed."""
     shows_interval: bool = False
     """Whether it is printed with its 95% interval, in the place of its spread and count."""
     is_rate: bool = False
@@ -56,8 +58,8 @@ class Cell:
             return low * self.scale, high * self.scale
         return self.mean - estimate.half_width * self.scale, self.mean + estimate.half_width * self.scale
 
-    def interval(self) -> str:
-        return interval_text(self.ends, self.digits)
+    def interval(self) -> "Interval":
+        return Interval(*self.ends, self.digits)
 
     @cached_property
     def mean(self) -> float:
@@ -81,6 +83,8 @@ class Cell:
         if self.shows_interval:
             mean, low, high = (f"{value:z.{self.digits}f}" for value in (self.mean, *self.ends))
             return mean if math.isnan(self.ends[0]) else f"{mean} ({low}{' to ' if low[0] == '-' else '–'}{high})"
+        if not self.shows_spread:
+            return f"{self.mean:z.{self.digits}f}"
         spread = "" if self.sd is None else f" ± {self.sd:.{self.digits}f}"
         return f"{self.mean:z.{self.digits}f}{spread}" + (f" ({len(self.values)})" if self.shows_count else "")
 
@@ -96,11 +100,22 @@ class Rounded(float):
         return number
 
 
-def interval_text(ends: tuple[float, float], digits: int) -> str:
-    low, high = ends
-    if math.isnan(low) or math.isnan(high):
-        return ""
-    return f"{low:z.{digits}f} or more" if math.isinf(high) else f"{low:z.{digits}f} to {high:z.{digits}f}"
+@dataclass(frozen=True)
+class Interval:
+    """A 95% interval as a table's cell. It prints as nothing if it is unknown."""
+
+    low: float
+    high: float
+    digits: int = 1
+
+    def __bool__(self) -> bool:
+        return not math.isnan(self.low) and not math.isnan(self.high)
+
+    def __str__(self) -> str:
+        if not self:
+            return ""
+        low, high = (f"{end:z.{self.digits}f}" for end in (self.low, self.high))
+        return f"{low} or more" if math.isinf(self.high) else f"{low} to {high}"
 
 
 @dataclass(frozen=True)
@@ -139,8 +154,8 @@ class Difference:
         return self.low is not None and self.p_value is None
 
     def __str__(self) -> str:
-        interval = "" if self.low is None or self.high is None else f" [{_signed(self.low)}, {_signed(self.high)}]"
-        return f"{_signed(self.mean)}{interval}{'*' if self.is_of_seeds_alone else ''} ({len(self.run_ids) // 2})"
+        interval = "" if self.low is None or self.high is None else f" [{signed(self.low)}, {signed(self.high)}]"
+        return f"{signed(self.mean)}{interval}{'*' if self.is_of_seeds_alone else ''} ({len(self.run_ids) // 2})"
 
 
 def _pairs(first: Cell, second: Cell) -> list[tuple[str, str]]:
@@ -205,7 +220,7 @@ def with_bold(cells: pd.DataFrame) -> pd.DataFrame:
     return pd.DataFrame(flat.reshape(cells.shape), columns=cells.columns, dtype=object)
 
 
-def _signed(value: float) -> str:
+def signed(value: float) -> str:
     """Format a difference to one decimal, or to as many as show which side of 0 it is on."""
     digits = math.ceil(-math.log10(abs(value))) if _ROUNDING < abs(value) < 0.05 else 1
     return f"{value:+z.{digits}f}"

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from statistics import fmean, mode
 from typing import Any
 
@@ -12,12 +12,14 @@ import pandas as pd
 from analysis.stats.cells import Absent, Cell
 from analysis.stats.values import Values
 from analysis.stats.variants import Variant
-from cbmcore.store.best_run import data_ids, merit
+from cbmcore.store.best_run import data_ids, merit, objective_of
 from cbmcore.store.results import StoredResults
-from cbmcore.store.selection import Objective, front
+from cbmcore.store.selection import Objective, comparable_objective, front
 from cbmcore.store.standing import Standing
 
 _MOST_PLOTTED = 16
+_WITH_CORRECTIONS = ("score", "correction_score", "balanced_score")
+"""The objectives whose selection score is half a score with corrections."""
 
 
 class Comparison(Values):
@@ -25,7 +27,42 @@ class Comparison(Values):
 
     def __init__(self, results: StoredResults, runs: pd.DataFrame) -> None:
         super().__init__(results, runs)
+        self._merits = cache(self._read_merits)
         self.variants += self._choices_by_fold()
+
+    def _read_merits(self, variant: Variant) -> dict[str, float]:
+        """Return each run's selection score, signed so that higher is better. A run without one comes last."""
+        rows = (variant.row | {"run_id": run_id, "concepts": self.top_of[run_id]} for run_id in variant.run_ids)
+        values = {row["run_id"]: merit(row, None, self.validation) for row in rows}
+        return {run_id: -math.inf if math.isnan(value) else value for run_id, value in values.items()}
+
+    def selection_score(self, variant: Variant) -> Cell | Absent:
+        """Return the validation score by which configs are ranked, in the report and by `cbmsweep export`."""
+        objective = objective_of(variant.row)
+        uses_corrections = objective.metric.name in _WITH_CORRECTIONS
+        if (
+            variant.row["not_applicable"]
+            and uses_corrections
+            and not all(v.row["not_applicable"] for v in self.variants)
+        ):
+            return Absent.NOT_APPLICABLE
+        values = {run_id: objective.sign * v for run_id, v in self._merits(variant).items() if math.isfinite(v)}
+        unit: dict[str, Any] = {} if objective.metric.in_percent else {"scale": 1, "digits": 3}
+        return Cell(values, **unit) if values else Absent.MISSING
+
+    @property
+    def selection_title(self) -> str:
+        return "Selection score (%)" if self.objective.metric.in_percent else "Selection score"
+
+    @property
+    def selection_rule(self) -> str:
+        """A sentence that defines the selection score."""
+        name = self.objective.metric.name
+        if name not in _WITH_CORRECTIONS:
+            lower = ", where lower is better" if self.objective.sign < 0 else ""
+            return f"The selection score is {comparable_objective(name)} on validation{lower}."
+        measure = "balanced accuracy" if name == "balanced_score" else "accuracy" if self.is_classification else "R²"
+        return f"The selection score is the mean of validation {measure} without corrections and with all of them."
 
     def _choices_by_fold(self) -> list[Variant]:
         """Return, for each arm and model, a variant made of each fold's own best config.
@@ -39,16 +76,9 @@ class Comparison(Values):
                 rivals.setdefault(tuple(variant for variant in pooled if variant.row[column] == name), name)
         choices = []
         for variants, name in ((variants, name) for variants, name in rivals.items() if len(variants) > 1):
-            cells = {variant: self.validation_objective(variant) for variant in variants}
-            merits = {
-                variant: {run_id: self.objective.sign * value for run_id, value in cell.values.items()}
-                for variant, cell in cells.items()
-                if isinstance(cell, Cell)
-            }
-            if merits:
-                choice = self._best_of_each_fold(merits)
-                row = choice.row | ({} if len({v.arm for v in merits}) == 1 else {"arm": f"any {name}"})
-                choices.append(replace(choice, label=f"{name} (chosen in each fold)", row=row))
+            choice = self._best_of_each_fold({variant: self._merits(variant) for variant in variants})
+            row = choice.row | ({} if len({variant.arm for variant in variants}) == 1 else {"arm": f"any {name}"})
+            choices.append(replace(choice, label=f"{name} (chosen in each fold)", row=row))
         return choices
 
     def _best_of_each_fold(self, merits: dict[Variant, dict[str, float]]) -> Variant:
@@ -63,11 +93,8 @@ class Comparison(Values):
         """The config to take, by the rule of `cbmsweep export`. One that predicts no concepts comes last."""
         variants = sorted((v for v in self.variants if not v.is_chosen_by_fold), key=lambda variant: variant.arm)
         variants = [variant for variant in variants if variant.is_current] or variants
-        merits = {}
-        for variant in [variant for variant in variants if not variant.row["not_applicable"]] or variants:
-            rows = (variant.row | {"run_id": i, "concepts": self.top_of[i]} for i in variant.run_ids)
-            values = {row["run_id"]: merit(row, None, self.validation) for row in rows}
-            merits[variant] = {run_id: -math.inf if math.isnan(value) else value for run_id, value in values.items()}
+        variants = [variant for variant in variants if not variant.row["not_applicable"]] or variants
+        merits = {variant: self._merits(variant) for variant in variants}
         if len(merits) > 1 and all(variant.is_pooled for variant in merits):
             return self._best_of_each_fold(merits)
         return max(merits, key=lambda variant: fmean(merits[variant].values()), default=None)
@@ -84,9 +111,6 @@ class Comparison(Values):
             return Objective.parse(record.objectives[0], self.spec)
         return self.objectives_of(self.runs.sort_values("finished").tail(1))[0]
 
-    def validation_objective(self, variant: Variant) -> Cell | Absent:
-        return self.cell(variant, self.objective.metric.name, split="val")
-
     def unbeaten(self, trials: pd.DataFrame) -> pd.DataFrame:
         """Return the finished trials on one search's Pareto front, best on its first objective first."""
         done = trials[trials.status == "done"]
@@ -94,12 +118,12 @@ class Comparison(Values):
 
     @cached_property
     def ranked(self) -> list[Variant]:
-        """The variants by their mean validation objective, best first. Outdated and retired ones come last."""
+        """The variants by their mean selection score, best first. Outdated and retired ones come last."""
 
-        def badness(variant: Variant) -> tuple[bool, bool, float]:
-            cell = self.validation_objective(variant)
-            loss = -self.objective.sign * cell.mean if isinstance(cell, Cell) else float("inf")
-            return not variant.is_current, not variant.is_chosen_by_fold, loss
+        def badness(variant: Variant) -> tuple[bool, bool, bool, float, str]:
+            loss = -fmean(self._merits(variant).values())
+            lacks_concepts = bool(variant.row["not_applicable"])
+            return not variant.is_current, lacks_concepts, not variant.is_chosen_by_fold, loss, variant.arm
 
         return sorted(self.variants, key=badness)
 

@@ -23,3 +23,10 @@ MODEL_COLOURS = {
     "evidence": "#7B1FA2",
     "probe": "#444444",
 }
+
+UNSHUTTABLE_SIDE_CHANNELS = ("cem", "intcem", "mixcem", "ecbm", "hybrid", "pcbm_h")
+"""Their heads read more than the concepts' values, by design."""
+PUBLISHED_WITHOUT_CORRECTIONS = ("cbm", "matryoshka", "minimal")
+"""By default their heads start at zero and see corrections in training, which their papers' don't."""
+SMALL_NETWORKS = ("mlp", "small_cnn", "two_conv", "resnet20")
+"""The built-in backbones, which have no pretrained weights."""

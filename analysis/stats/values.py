@@ -266,13 +266,19 @@ class Values:
         stretched = {run_id: np.interp(shares * (n - 1), range(n), curves[run_id][:n]) for run_id, n in lengths.items()}
         return pd.DataFrame(stretched).rename_axis("k")
 
-    def point_of_curve(self, variant: Variant, policy: str, k: int) -> Cell | Absent:
-        """The test score through the full head after k corrections."""
-        curves = self.curves(variant, policy)
+    def point_of_curve(self, variant: Variant, policy: str, k: int, column: str | None = None) -> Cell | Absent:
+        """The test score through the full head after k corrections. `column` names another than the main measure."""
+        curves = self.curves(variant, policy, column=column).dropna()
         if k not in curves.index or not self.has_one_size(variant):
             return Absent.NOT_APPLICABLE if variant.no_concepts else Absent.MISSING
+        if column not in (None, self.measure):  # The samples' scores are those of the main measure.
+            return Cell(curves.loc[k].to_dict(), seed_of=self.seed_of)
         scores_of = partial(self.sample_scores, policy_part(policy), "prefix_curve", k)
         return Cell(curves.loc[k].to_dict(), seed_of=self.seed_of, scores_of=scores_of, is_rate=self.is_classification)
+
+    def lookup(self, variant: Variant) -> pd.Series:
+        """The test score in percent of a lookup table on the first k true concepts of its order, by k."""
+        return 100 * self.curves(variant, "ceiling", "lookup").mean(axis=1)
 
     def policy_for(self, variant: Variant, error: float = 0.0) -> str | None:
         """The label of the policy that stands for a model when a simulated expert answers. No result decides it."""

@@ -43,3 +43,8 @@ def some(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
 def without_credentials(text: str) -> str:
     """Remove the user name and password from a URI, or from a message that holds one."""
     return re.sub(r"://[^?\s]*@", "://", text)
+
+
+def counted(count: int, noun: str) -> str:
+    """Return a count with its noun, such as `1 run` or `1,200 runs`."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -39,6 +39,8 @@ class DataSource(Section):
 
     name: str = ""
     """The dataset."""
+    title: Annotated[str, Mark.NOT_IN_ID] = ""
+    """What the report calls the data. By default it doesn't name your own, since a file's name may be private."""
     val_fraction: float = Field(0.2, gt=0, lt=1)
     """Share of train cut off for validation, where the data has no validation split."""
     test_fraction: float = Field(0.25, gt=0, lt=1)

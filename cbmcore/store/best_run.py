@@ -54,11 +54,25 @@ def best_run(results: StoredResults, budget: int | None) -> tuple[str, str]:
     if not candidates:
         offered = ", ".join(map(str, sorted({level for text in runs.levels for level in decode_levels(text)})))
         raise ResultsError(f"No run has a head for a budget of {budget}. The budgets here are: {offered or 'none'}.")
-    best = max(candidates, key=lambda candidate: candidate[:2])[2]
-    rule = f"the first seed of the config of {best['arm']} that has the best mean on validation at this budget."
+    _, mean_merit, best = max(candidates, key=lambda candidate: candidate[:2])
+    shown = _shown(best, budget, mean_merit)
+    rule = f"the first seed of the config of {best['arm']} that has the best selection score, {shown}."
     if done.groupby(["study", "data.name"]).ngroups > 1:
         rule += f" Of the studies and datasets here, the latest was used: {best['study']} on {best['data.name']}."
     return best["run_id"], rule
+
+
+def _shown(row: Row, budget: int | None, mean_merit: float) -> str:
+    objective = objective_of(row)
+    if budget not in (None, row["concepts"]):
+        return f"{100 * mean_merit:.1f}% with {budget} concepts"
+    value = objective.sign * mean_merit
+    return f"{100 * value:.1f}%" if objective.metric.in_percent else f"{value:.3f}"
+
+
+def objective_of(row: Row) -> Objective:
+    """Return the first objective by which a run's arm selects."""
+    return Objective.parse(row["objective_name"].split(",")[0], decode_specs(row["metric_specs"]).__getitem__)
 
 
 def _on_the_main_data(runs: pd.DataFrame, order: Mapping[str, int]) -> pd.DataFrame:
@@ -81,8 +95,8 @@ def _level_for(row: Row, budget: int | None) -> int | None:
 
 
 def merit(row: Row, budget: int | None, validation: Mapping[Any, float]) -> float:
-    """How good a run is on validation, in a way that ranks flat and nested models alike. Higher is better."""
-    objective = Objective.parse(row["objective_name"].split(",")[0], decode_specs(row["metric_specs"]).__getitem__)
+    """Return a run's selection score, signed so that higher is better. It ranks flat and nested models alike."""
+    objective = objective_of(row)
     metric = comparable_objective(objective.metric.name)
     if metric and budget in (None, row["concepts"]):
         return objective.sign * validation.get((row["run_id"], metric, row["concepts"]), math.nan)
@@ -91,4 +105,5 @@ def merit(row: Row, budget: int | None, validation: Mapping[Any, float]) -> floa
     def headline(level: int, corrected: bool) -> float:
         return validation.get((row["run_id"], f"corrected_{measure}" if corrected else measure, level), math.nan)
 
-    return score(headline, [_level_for(row, budget) or 0], has_concepts=True)
+    sign = objective.sign if budget in (None, row["concepts"]) else 1
+    return sign * score(headline, [_level_for(row, budget) or 0], has_concepts=True)

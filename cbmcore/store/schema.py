@@ -35,7 +35,7 @@ TABLES = {
         training_version=_INT, validated=_TEXT, scored=_TEXT, metric_specs=_TEXT, unmet_needs=_TEXT,
         pooled_config=_TEXT, pooled_data=_TEXT, blame=_TEXT, test_set=_TEXT, best_epoch=_INT, cites=_TEXT,
         public_data=pa.bool_(), void=_TEXT, known_concepts=_REAL, labelled_rows=_INT, unbalanced=pa.bool_(),
-        positive=_TEXT, parent=_TEXT, not_varied=_TEXT,
+        positive=_TEXT, parent=_TEXT, not_varied=_TEXT, split_sizes=_TEXT,
     ),
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
@@ -43,7 +43,9 @@ TABLES = {
         split=_TEXT, policy=_TEXT, head=_TEXT, k=_INT, accuracy=_REAL, r2=_REAL, cross_entropy=_REAL, shift=_REAL,
         cost=_REAL, balanced_accuracy=_REAL, sensitivity=_REAL, specificity=_REAL,
     ),
-    "stopping": _table(split=_TEXT, sample=_INT, k=_INT, level=_INT, own_cost=_INT, head=_TEXT),
+    "stopping": _table(
+        split=_TEXT, sample=_INT, k=_INT, level=_INT, own_cost=_INT, head=_TEXT, full_level=_INT, lookup_level=_INT
+    ),
     "ranking": _table(rank=_INT, concept=_TEXT, score=_REAL, relevance=_REAL, redundancy=_REAL, head_weight=_REAL),
     "resamples": _table(resample=_INT, rank=_INT, concept=_TEXT),
     "pictures": _table(split=_TEXT, picture=_TEXT, series=_TEXT, x=_REAL, y=_REAL, value=_REAL),
@@ -62,7 +64,7 @@ TABLES = {
     ),
     "mistakes": _table(
         split=_TEXT, sample=_INT, target=_TEXT, predicted=_TEXT, wrong=_TEXT, mended_by=_TEXT, text=_TEXT,
-        image=pa.binary(),
+        image=pa.binary(), line=_INT,
     ),
     "sample_scores": _table(
         split=_TEXT, part=_TEXT, metric=_TEXT, level=_INT,

@@ -4,6 +4,7 @@ import json
 from collections import Counter, defaultdict
 from enum import StrEnum
 
+from cbmcore.config.errors import counted
 from cbmcore.store.folder import Folder
 from cbmcore.store.record import Entry, StudyRecord
 from cbmcore.store.rows import Row
@@ -90,14 +91,14 @@ class _Notices:
             pending = Counter(record.pending_by_arm(statuses))
             if pending:
                 texts.append(
-                    f"{record.name}: {_runs_of(pending)} are not done for the study as it now stands, and are left "
-                    "out. Running it again does them."
+                    f"{record.name}: the study as it now stands lacks {_runs_of(pending)}. Running it again "
+                    "completes it."
                 )
             outdated = Counter(self.outdated_runs[record.name])
             if outdated:
                 texts.append(
-                    f"{record.name}: {_runs_of(outdated)} were trained by a version of cbmsweep that has since been "
-                    f"corrected. They are marked, and never averaged with newer runs. To retrain: {record.redo_command}"
+                    f"{record.name}: a version of cbmsweep that has since been corrected trained {_runs_of(outdated)}. "
+                    f"Such runs are marked, and never averaged with newer runs. To retrain: {record.redo_command}"
                 )
             for part, arms in sorted(self.outdated_parts[record.name].items()):
                 texts.append(
@@ -108,11 +109,11 @@ class _Notices:
 
 
 def _runs_of(arms: Counter[str]) -> str:
-    return f"{arms.total()} run(s) of {', '.join(sorted(arms))}"
+    return f"{counted(arms.total(), 'run')} of {', '.join(sorted(arms))}"
 
 
 def retired_notice(folder: Folder, count: int) -> str:
     return (
-        f"{count} run(s) in {folder} have left their study, and aren't shown. The report's --all-runs shows them, and "
+        f"Runs that have left their study aren't shown: {count:,} in {folder}. The report's --all-runs shows them, and "
         "`cbmsweep clean` lists them."
     )

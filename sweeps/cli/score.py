@@ -146,7 +146,7 @@ def _files(model: Predictor, found: OutsideScores, figures: dict[str, Figure]) -
     rule = found.curves and found.seen.rule()
     if rule:
         curves = RiskCurves(found.curves, rule.threshold_risk, {"label": "the model"})
-        files["risks.png"] = Plot("risks", "", "", partial(draw_risks, [curves])).files()["png"]
+        files["risks.png"] = Plot("risks", "", "", partial(draw_risks, [curves])).png()
     return files
 
 

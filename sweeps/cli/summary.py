@@ -69,13 +69,15 @@ def summarise(schedule: Schedule, out: str, stop_reason: str | None = None) -> S
 def _say_the_answer(results: "StoredResults", out: str) -> None:
     """Print the verdict of the report's first screen. A benchmark has a leaderboard in its place."""
     from analysis.stats.answer import answer_of
+    from analysis.stats.scoreboard import scoreboard, setting_of
     from analysis.stats.sections import sections
 
     is_benchmark = any(record.protocol for record in results.records.values())
     for answer in filter(None, (answer_of(section.main) for section in ([] if is_benchmark else sections(results)))):
-        say("\n".join(["", answer.verdict, *answer.sentences(), ""]))
-        scores = answer.scores()
+        say("\n".join(["", setting_of(answer.comparison), answer.verdict, ""]))
+        scores = scoreboard(answer)
         show_table(list(scores.columns), scores.itertuples(index=False))
+        say("\n".join([answer.comparison.selection_rule, "", *answer.sentences()]))
         command = answer.export_command(out)
         if command:
             say(f"To export it: {command}")

@@ -21,7 +21,7 @@ NAMED = {
     "results per level": ["matryoshka_table_2"],
     "leakage, if the table has nuisances": ["minimal_table_3"],
     "the combined model against its parents": ["combined_against_parents"],
-    "URR against γ": ["urr_against_gamma"],
+    "URR against γ": ["urr_against_gamma", "urr_gamma_correlation"],
     "accuracy, concept quality and correction area against the labelled rows": ["against_concept_fraction"],
     "the spectral ratio": ["spectral_ratio"],
     "search analysis": ["search_importance", "search_effects", "search_progress"],

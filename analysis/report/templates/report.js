@@ -1,4 +1,4 @@
-// Sorting, filtering and unfolding. The page reads without them.
+// Sorting, filtering, unfolding and copying. The page reads without them.
 function sortBy(heading) {
   const body = heading.closest("table").tBodies[0];
   const sign = heading.ariaSort === "ascending" ? -1 : 1;
@@ -21,6 +21,7 @@ function filterBy(input) {
     const text = [...row.cells].map((cell) => cell.textContent).join(" ").toLowerCase();
     row.hidden = !words.every((word) => text.includes(word));
   }
+  line.parentElement.classList.toggle("filtered", input.value.trim() !== "");
   line.querySelector("output").value = `${rows.filter((row) => !row.hidden).length} of ${rows.length} rows`;
 }
 
@@ -29,10 +30,32 @@ function unfold(id) {
   if (chapter) chapter.open = true;
 }
 
+function showRuns(cell) {
+  const popover = document.getElementById("run-ids");
+  const buttons = cell.dataset.runs.split(" ").map((id) => {
+    return Object.assign(document.createElement("button"), { type: "button", className: "copy", textContent: id });
+  });
+  popover.lastElementChild.replaceChildren(...buttons);
+  popover.showPopover();
+  buttons[0].focus();
+}
+
+async function copy(button) {
+  getSelection().selectAllChildren(button); // Where the clipboard is closed to a page, the reader's own copy works.
+  await navigator.clipboard?.writeText(button.textContent).then(() => button.classList.add("copied"), () => {});
+}
+
+// The open chapters are kept in the browser's history, so that Back and Reload find the page as it was.
+const chapters = [...document.querySelectorAll("details")];
+history.state?.open?.forEach((isOpen, place) => chapters[place] && (chapters[place].open = isOpen));
+addEventListener("toggle", () => history.replaceState({ open: chapters.map((chapter) => chapter.open) }, ""), true);
+
 addEventListener("click", ({ target }) => {
   if (target.matches("th button")) sortBy(target.parentElement);
   if (target.matches("nav a")) unfold(target.hash.slice(1));
+  if (target.matches(".copy")) copy(target);
+  if (target.closest("[data-runs]")) showRuns(target.closest("[data-runs]"));
 });
 addEventListener("input", ({ target }) => filterBy(target));
-addEventListener("beforeprint", () => document.querySelectorAll("details").forEach((chapter) => (chapter.open = true)));
+addEventListener("beforeprint", () => chapters.forEach((chapter) => (chapter.open = true)));
 unfold(location.hash.slice(1));

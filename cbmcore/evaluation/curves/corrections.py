@@ -12,7 +12,7 @@ from torch import Tensor
 import cbmcore.evaluation.policies.coop  # noqa: F401  Registers it, and the other published policies.
 from cbmcore.config.errors import UserError
 from cbmcore.config.registry import is_builtin
-from cbmcore.data.statistics.ceiling import concept_ceiling
+from cbmcore.data.statistics.ceiling import concept_ceiling, lookup_answers
 from cbmcore.evaluation.costs import cost_of_each
 from cbmcore.evaluation.curves.interventions import Curve, PolicyTuning, Simulation, geometric_levels, shift_penalty
 from cbmcore.evaluation.curves.realignment import fit_realigner
@@ -174,7 +174,8 @@ def _first_fixes(seen: Observed, full: Curve, matched: Curve) -> Rows:
     """Record when each wrongly classified sample is first put right by the matched head.
 
     `k` is that number of corrections, and `level` the first geometric level at which the head is right; both are NaN
-    if it never is. `own_cost` is the first of the model's own levels at which it is right, or K.
+    if it never is. `own_cost` is the first of the model's own levels at which it is right, or K. `full_level` and
+    `lookup_level` are the first geometric level for the full head and for the lookup table, or K + 1 if there is none.
     """
     wrong = (full.score[:, 0] == 0).cpu().numpy()
     right = (matched.score > 0).cpu().numpy()
@@ -184,6 +185,10 @@ def _first_fixes(seen: Observed, full: Curve, matched: Curve) -> Rows:
     by_k = right[wrong]
     by_level = right[wrong][:, levels]
     by_own = right[wrong][:, own_levels]
+    by_full = (full.score > 0).cpu().numpy()[wrong][:, levels]
+    answers = lookup_answers(seen.dataset, seen.order, seen.rows[wrong])
+    by_lookup = (answers == seen.dataset.labels[seen.rows[wrong]]).T[:, levels]
+    never = levels[-1] + 1
     columns = {
         "split": seen.split,
         "head": "matched",
@@ -191,5 +196,7 @@ def _first_fixes(seen: Observed, full: Curve, matched: Curve) -> Rows:
         "k": np.where(by_k.any(1), by_k.argmax(1), np.nan),
         "level": np.where(by_level.any(1), levels[by_level.argmax(1)], np.nan),
         "own_cost": np.where(by_own.any(1), own_levels[by_own.argmax(1)], own_levels[-1]),
+        "full_level": np.where(by_full.any(1), levels[by_full.argmax(1)], never),
+        "lookup_level": np.where(by_lookup.any(1), levels[by_lookup.argmax(1)], never),
     }
     return Rows("stopping", columns)

@@ -58,6 +58,8 @@ def _mistakes(seen: Observed, _: Context) -> Iterator[Rows]:
             _wrong_concepts(seen.model.problem.concepts, *pair) for pair in zip(predicted_values, truth, strict=True)
         ]
         columns["mended_by"] = [_fixing_corrections(seen, i, truth[i]) for i in range(len(seen))]
+    if seen.dataset.row_numbers is not None:
+        columns["line"] = seen.dataset.row_numbers[seen.rows].tolist()
     if seen.dataset.is_public:  # The user's own images and texts stay out of the store.
         columns |= previews(seen.dataset.inputs, seen.rows)
     yield Rows("mistakes", {"split": seen.split} | columns)

@@ -26,6 +26,7 @@ _READ_AFRESH = (
     "labelled_rows",
     "unbalanced",
     "positive",
+    "split_sizes",
 )
 RESTARTS = 3
 """How often a run whose process died is resumed before it counts as failed."""
@@ -68,6 +69,8 @@ class RunFacts:
     unbalanced: bool
     positive: str
     """The class that matters, if there are two."""
+    split_sizes: str
+    """JSON: how many samples train, validation and test have."""
     cites: str
     """The sources of its data, model, policies and metrics."""
 

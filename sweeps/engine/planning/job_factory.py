@@ -168,6 +168,7 @@ class JobFactory:
             labelled_rows=len(dataset.labelled(dataset.rows("train"))),
             unbalanced=dataset.is_unbalanced,
             positive=dataset.target.values[dataset.positive] if len(dataset.target.values) == 2 else "",
+            split_sizes=json.dumps([len(dataset.rows(split)) for split in ("train", "val", "test")]),
             cites=json.dumps(sources_of(config, parts)),
         )
 

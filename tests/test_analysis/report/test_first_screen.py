@@ -12,11 +12,13 @@ import cbmcore
 from analysis.artefacts import named, verdicts
 from analysis.report import command as report
 from analysis.stats.answer import answer_of
+from analysis.stats.scoreboard import scoreboard, setting_of, state_of
+from analysis.stats.summary import winners
 from sweeps import Arm, Choice, Study
 from sweeps.cli.summary import summarise
 from sweeps.protocols import AS_PUBLISHED
 
-from support import blobs, invoke, noise, screening, sweep_here, swept
+from support import Interrupted, blobs, interrupt_after, invoke, noise, screening, sweep_here, swept
 
 POSITIVE = "<b>melanoma"
 KEYS = {"data.ignore": "site", "data.subgroups": "site"}
@@ -72,7 +74,7 @@ def test_the_answer_names_the_run_that_export_takes_and_what_it_misses(screened,
     folder, results = screened
     answer = answer_in(results)
     command = answer.export_command(str(folder / "out")).split()
-    assert answer.verdict == f"Take {answer.model.arm}."
+    assert answer.verdict.startswith(f"Validation chose {answer.model.arm}, and on test it ties with the runner-up")
     assert answer.model.arm != "untrained"
     invoke(*command[1:-1], tmp_path / "named")
     default = cbmcore.Predictor(cbmcore.export(folder / "out", tmp_path / "default"))
@@ -84,11 +86,10 @@ def test_the_answer_names_the_run_that_export_takes_and_what_it_misses(screened,
     said = np.array([prediction.guess for _, prediction in default.predict_many(features)]) == POSITIVE
     assert said.tolist() == (scores > stored(results, run_id).threshold).tolist() != (scores > 0.5).tolist()
 
-    reason, misses, corrections, _ = answer.sentences()
+    *_, misses, corrections, _ = answer.sentences()
     missed = np.mean([stored(results, run_id).misses for run_id in answer.model.run_ids])
     assert f"misses {missed:.0f} of {ill.sum()} “{POSITIVE}” (the rarer class)" in misses
-    assert "can't tell it from" in reason
-    assert "minimal" not in reason
+    assert "untrained" not in " ".join([answer.verdict, *answer.sentences()])
     assert "balanced accuracy" in corrections
     assert results.runs.objective_name.unique().tolist() == ["balanced_score"]
 
@@ -127,9 +128,9 @@ def test_a_wanted_sensitivity_and_another_positive_class_retrain_nothing(tmp_pat
     results = analysis.load(tmp_path / "out")
     (scores, ill, _), threshold = chances(results, run_id, "val"), stored(results, run_id).threshold
     assert (scores[ill] > threshold).all()
-    assert "takes 53 positive cases" in answer_in(results).sentences()[2]
+    assert "takes 53 positive cases" in answer_in(results).sentences()[1]
     assert sweep_here(study, tmp_path / "out", data=table, pinned={"data.positive": "Benign"}).trained == []
-    assert "“benign”, with" in answer_in(analysis.load(tmp_path / "out")).sentences()[1]
+    assert "“benign”, with" in answer_in(analysis.load(tmp_path / "out")).sentences()[0]
     description = json.loads((cbmcore.export(tmp_path / "out", tmp_path / "model") / "model.json").read_text())
     assert description["operating_point"]["positive"] == "benign"
     with pytest.raises(cbmcore.UserError, match=f"no class. The classes are: {POSITIVE}, benign"):
@@ -224,6 +225,98 @@ def test_the_terminal_ends_with_the_same_answer(table, tmp_path, capsys):
     study = Study("?", [Arm("a")], {"data.name": "table", "model.name": "cbm", "train.lr": 0.03, "train.epochs": 9}, 1)
     summarise(sweep_here(study, tmp_path, data=table), str(tmp_path))
     printed, answer = capsys.readouterr().out, answer_in(analysis.load(tmp_path))
-    lines = [answer.verdict, *answer.sentences(), answer.export_command(str(tmp_path)), str(answer.scores().iloc[0, 1])]
-    assert answer.verdict == "Take a."
+    lines = [
+        answer.verdict,
+        *answer.sentences(),
+        answer.export_command(str(tmp_path)),
+        str(scoreboard(answer).iloc[0, 2]),
+    ]
+    assert answer.verdict == "Only a was tried."
     assert all(line in printed for line in lines)
+
+
+def test_the_verdict_gives_the_margin_and_calls_only_a_real_lead_one(tmp_path):
+    arms = [Arm("good"), Arm("twin", {"train.lr": 0.031}), Arm("poor", {"train.lr": 1e-3})]
+    results = swept(tmp_path, blobs(), arms)
+    tie = answer_in(results)
+    accuracy = results.metrics.query("split == 'test' and metric == 'accuracy'").merge(results.runs, on="run_id")
+    means = 100 * accuracy.groupby("arm").value.mean()
+    margin = means[tie.model.arm] - means[tie.runner_up.arm]
+    assert {tie.model.arm, tie.runner_up.arm} == {"good", "twin"}
+    assert f"ties with the runner-up, {tie.runner_up.arm}: {margin:+z.1f} points of test accuracy (95%" in tie.verdict
+    assert not any(getattr(cell, "bold", False) for cell in scoreboard(tie).to_numpy().ravel())
+
+    lead = answer_in(swept(tmp_path, blobs(), arms[::2]))
+    assert lead.verdict.startswith("Validation chose good, and on test it beats the runner-up, poor: +")
+    assert [cell.bold for cell in scoreboard(lead)["Accuracy (%)"][:2]] == [True, False]
+    assert "takes two seeds" in answer_in(swept(tmp_path, blobs(), arms[::2], seeds=1)).verdict
+
+
+def test_the_verdict_says_when_the_runner_up_is_ahead_on_test(tmp_path):
+    """A shortcut gives the class away on train and validation, and is noise on test."""
+    frame = blobs(900).assign(split=["train"] * 500 + ["val"] * 150 + ["test"] * 250)
+    shortcut = np.where(frame.split == "test", np.random.default_rng(0).integers(8, size=900), frame.index % 8)
+    for value in range(8):
+        frame[f"feature:shortcut {value}"] = (shortcut == value) + np.random.default_rng(value).normal(0, 0.15, 900)
+    arms = [Arm("keen"), Arm("dropped", {"model.dropout": 0.9, "train.epochs": 2})]
+    answer = answer_in(swept(tmp_path, frame, arms, **{"data.giveaways": "keep"}))
+    assert answer.verdict.startswith("Validation chose keen, but on test it is behind the runner-up, dropped: -")
+
+
+def test_one_printed_score_ranks_flat_and_nested_models_everywhere(tmp_path):
+    arms = [
+        Arm("nested", {"model.name": "matryoshka"}),
+        Arm("flat", {"train.lr": 0.006}),
+        Arm("none", {"model.name": "probe"}),
+    ]
+    results = swept(tmp_path, blobs(), arms)
+    validation = results.metrics.query("split == 'val' and level == 8").merge(results.runs, on="run_id")
+    means = 100 * validation.pivot_table("value", "arm", "metric", observed=True)
+    expected = (means.accuracy + means.corrected_accuracy) / 2
+    table = scoreboard(answer_in(results))
+    assert table.Model.tolist() == ["nested", "flat", "none", "Commonest class", "Linear probe", "True concepts"]
+    assert list(map(str, table["Selection score (%)"][:3])) == [f"{expected.nested:.1f}", f"{expected.flat:.1f}", "n/a"]
+    assert winners(results).arm.tolist() == table.Model[:3].tolist()
+    exported = invoke("export", tmp_path / "out", "--out", tmp_path / "model")
+    assert f"of nested that has the best selection score, {expected.nested:.1f}%" in exported
+
+
+@pytest.mark.parametrize("concepts", [2, 8])
+def test_a_winner_that_leans_on_its_side_channel_says_so(concepts, tmp_path):
+    frame = blobs().drop(columns=blobs().filter(like="::").columns[concepts:])
+    keys = {"model.name": "evidence", "model.encoder_hidden": 0, "model.dropout": 0, "train.epochs": 30}
+    results = swept(tmp_path, frame, [Arm("e", keys)], 2)
+    shut = 100 * results.metrics.query("split == 'test' and metric == 'shut_accuracy'").value.mean()
+    sentence = answer_in(results).sentences()[0]
+    assert sentence.endswith(f"with that shut, its accuracy is {shut:.1f}%.")
+    assert ("leans on" in sentence) == (concepts == 2)
+
+
+@pytest.mark.parametrize("metric", ["accuracy", "corrected_accuracy"])
+def test_it_says_when_another_arm_is_clearly_better_under_corrections(metric, tmp_path):
+    leaky = {"model.concept_weight": 1e-4, "train.epochs": 25} | AS_PUBLISHED
+    arms = [Arm("leaky", leaky), Arm("sound", {"model.concept_weight": 1, "train.epochs": 7})]
+    blobs(1200).to_csv(tmp_path / "t.csv", index=False)
+    base = {"data.name": "table", "model.name": "cbm", "train.lr": 0.02, "eval.policies": "prefix"}
+    sweep_here(Study("?", arms, base, 3, objective=metric), tmp_path / "out", data=tmp_path / "t.csv")
+    said = " ".join(answer_in(analysis.load(tmp_path / "out")).sentences())
+    assert ("After 4 answers from a perfect expert, sound is clearly better" in said) == (metric == "accuracy")
+
+
+def test_the_first_lines_say_what_was_run_and_whether_it_has_ended(table, tmp_path):
+    base = {"data.name": "table", "data.title": "Blobs", "model.name": "cbm", "train.epochs": 2}
+    study = Study("?", [Arm("a")], base, 3)
+    with pytest.raises(Interrupted):
+        sweep_here(study, tmp_path, data=table, before_each=interrupt_after(2))
+    assert "is unfinished, with 1 run still to do" in state_of(answer_in(analysis.load(tmp_path)).comparison)
+    sweep_here(study, tmp_path, data=table)
+    comparison = answer_in(analysis.load(tmp_path)).comparison
+    train, val, test = (len(cbmcore.load("table", table).rows(split)) for split in ("train", "val", "test"))
+    assert state_of(comparison) == ""
+    assert setting_of(comparison) == (
+        f"Data: Blobs, with 8 classes and 8 concepts; {train} training, {val} validation and {test} test samples. "
+        "Encoder: none, since the inputs are features. Budget: no search, and 3 seeds of 2 epochs for each reported "
+        "config."
+    )
+    sweep_here(study, tmp_path, data=table, grid={"train.lr": [0.003, 1e30]})
+    assert "has 3 runs that failed or diverged" in state_of(answer_in(analysis.load(tmp_path)).comparison)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import analysis
+import cbmcore
 from analysis.artefacts import chapters, named
 from analysis.render.latex import to_latex
 from analysis.report import command as report
@@ -63,7 +64,37 @@ def test_the_page_is_self_contained_and_shows_what_is_missing(written):
     assert all(source.startswith("data:image/png") for source in page.sources)
     assert {"unstarted", "missing", "n/a"} <= set(page.texts)
     assert all(text in " ".join(page.texts) for text in ("2 missing", "n/a for vanilla: it predicts no concepts"))
-    assert {file.suffix for file in written.glob("test/*/budget.*")} == {".png", ".pdf"}
+    assert {file.suffix for file in written.glob("test/*/budget.*")} == {".png", ".pdf", ".csv"}
+
+
+def test_a_plots_csv_has_its_tables_numbers_and_an_interval_is_two_numbers(written):
+    table = pd.read_csv(written / "test/tables/matryoshka_table_2.csv")
+    points = pd.read_csv(written / "test/figures/budget.csv").query("panel == 'Predicted concepts'")
+    both = points.merge(table, left_on=["series", "x"], right_on=["Model", "Level"])
+    assert both.x.tolist() == [2, 4, 8]
+    assert both.y.tolist() == pytest.approx(both["Accuracy (%)"].tolist())
+    for file in written.glob("test/*/*.csv"):
+        assert not re.search(r"\d to -?\d|\d ± \d", file.read_text()), file.name
+    costs = pd.read_csv(written / "test/tables/expected_cost.csv")
+    assert (costs["95% interval low"] <= costs["Expected cost"] + 0.05).all()
+
+
+def test_each_head_and_the_lookup_table_have_the_cost_that_the_stored_predictions_give(written):
+    """The blobs' classes follow from their concepts, so the cost of a lookup is where its prefix is unique."""
+    results = analysis.load(written.parent)
+    costs = pd.read_csv(written / "test/tables/expected_cost.csv")
+    assert costs.Head.tolist() == ["matched", "full", "matched", "full", "none"]
+    run_ids = named(results)["test"].main.ranked[0].run_ids
+    frame = pd.read_csv(written.parent.parent / "table.csv")
+    order = results.ranking[results.ranking.run_id == run_ids[0]].sort_values("rank").concept.tolist()
+    train = frame.iloc[cbmcore.load("table", written.parent.parent / "table.csv").rows("train")]
+    lookup_cost = {}
+    for level in (8, 4, 2):
+        answers = train.groupby(order[:level]).label.agg(lambda labels: labels.mode()[0])
+        lookup_cost |= dict.fromkeys(answers, level)
+    wrong = results.predictions.query("run_id in @run_ids and split == 'test' and level == 8 and target != predicted")
+    expected = wrong.target.astype(str).map(lookup_cost).groupby(wrong.run_id, observed=True).mean().mean()
+    assert costs["Expected cost"].iloc[-1] == pytest.approx(expected, abs=0.06)
 
 
 def test_names_stay_text_in_every_format(written):

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import analysis
-from analysis.stats.agreement import prefix_iou, rank_correlation, rank_correlation_interval
+from analysis.stats.agreement import correlation_over_seeds, prefix_iou, rank_correlation, rank_correlation_interval
 from analysis.stats.decay import fit_decay, hellman_raviv
 from analysis.stats.efficiency import pooled_efficiency
 from analysis.stats.importance import importance
@@ -53,6 +53,33 @@ def test_the_regime_is_right_at_least_90_times_in_100(draw, levels, right, ratio
     else:
         assert np.mean([fit.spectral_ratio for fit in fits]) == pytest.approx(ratio, abs=0.03)
         assert sum(low < ratio < high for low, high in (fit.ratio_interval for fit in fits)) >= 90
+
+
+@pytest.mark.parametrize("shared", [0, 0.7, 1])
+@pytest.mark.parametrize("ratio", [0.4, 1.2])
+def test_the_interval_of_the_spectral_ratio_covers_it_when_seeds_share_their_errors(ratio, shared):
+    draw = first_level_then(0.5, ratio)
+
+    def covers(rng):
+        common = draw(rng, 150)
+        seeds = [np.where(rng.random(150) < shared, common, draw(rng, 150)) for _ in range(3)]
+        low, high = pooled_efficiency([SampleScores(fixes, np.arange(150)) for fixes in seeds], LEVELS).ratio_interval
+        return low < ratio < high
+
+    assert sum(covers(np.random.default_rng(seed)) for seed in range(150)) >= 0.92 * 150
+
+
+@pytest.mark.parametrize("truth", [[4, 3, 2, 1, 0], [1, 0, 3, 2, 4]])
+def test_a_correlation_over_seeds_is_spearmans_and_its_interval_covers_the_truth(truth):
+    gammas = np.repeat(np.arange(5)[:, None], 5, 1)
+    expected = stats.spearmanr(truth, range(5)).statistic
+    covered = 0
+    for seed in range(100):
+        leakage = np.array(truth)[:, None] + np.random.default_rng(seed).normal(0, 1.2, (5, 5))
+        estimate, low, high = correlation_over_seeds(leakage, gammas)
+        assert estimate == pytest.approx(stats.spearmanr(leakage.mean(1), range(5)).statistic)
+        covered += low - 1e-9 <= expected <= high + 1e-9
+    assert covered >= 92
 
 
 def fit_of_counts(*counts):
