@@ -71,6 +71,7 @@ CORRECTED = {
     "stopping_rule": "Fixed budget as accurate",
     "best": "Validation score",  # It couldn't rank flat against nested models.
     "decay_per_concept": "decay_rate",  # These hold a sentence where there is no number, and now have n/a.
+    "search_importance": "Importance",
     "minimal_table_7": "Spearman ρ",
 }
 RENAMED = {

@@ -8,6 +8,7 @@ from analysis.render.artefact import Artefact, table
 from analysis.stats.cells import Difference, Rounded
 from analysis.stats.comparison import Comparison
 from analysis.stats.variants import Variant, describe
+from cbmcore.config.errors import counted
 from cbmcore.store.specs import on_test_set
 
 _MOST_ROWS = 300
@@ -20,8 +21,8 @@ def _differences(comparison: Comparison, first: Variant, second: Variant) -> dic
     shared = [level for level in first.levels[:-1] if level in second.levels]
     for level in shared[:1]:
         figures |= {
-            f"With {level} concepts": (comparison.measure, level),
-            f"Those {level} corrected": (f"corrected_{comparison.measure}", level),
+            f"With {counted(level, 'concept')}": (comparison.measure, level),
+            f"With {level} corrected": (f"corrected_{comparison.measure}", level),
         }
     names = {
         "correction_auc": "Correction area",

@@ -54,7 +54,11 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
         "precision set each class against the rest. All three are means over the classes that occur in the split. "
         "Calibration error is that of the predicted class's probability, in 15 bins."
     )
-    yield table(comparison, "imbalance", "Metrics for imbalanced data", caption, by_variant(comparison, columns))
+    title = "Metrics for imbalanced data"
+    if not comparison.is_classification:
+        title = "Further metrics"
+        caption = "On the test split, with all of a model's concepts."
+    yield table(comparison, "imbalance", title, caption, by_variant(comparison, columns))
 
     stored = {variant: comparison.rows("breakdowns", variant, "imbalance") for variant in comparison.plotted_arms}
 

@@ -1,12 +1,13 @@
 """The one table and the one figure of the report's first screen."""
 
+from collections import defaultdict
 from functools import partial
 
 from matplotlib.figure import Figure
 
 from analysis.render.artefact import Plot, Table
 from analysis.render.plotting import GREY, correction_axis, line_style
-from analysis.stats.answer import Answer
+from analysis.stats.answer import Answer, listing
 from analysis.stats.scoreboard import scoreboard, scoreboard_notes
 from analysis.stats.variants import Variant
 
@@ -27,10 +28,11 @@ def curves(answer: Answer) -> Plot | None:
             "weighs the answer."
         )
     else:
-        policies = dict.fromkeys(filter(None, map(answer.policy_of, _drawn(answer))))
-        caption = (
-            f"On the test split, with a perfect expert. The questions are chosen by the policy {' or '.join(policies)}."
-        )
+        labels: dict[str | None, list[str]] = defaultdict(list)
+        for variant in _drawn(answer):
+            labels[answer.policy_of(variant)].append(variant.label)
+        policies = [f"{policy} for {listing(names)}" for policy, names in labels.items() if policy]
+        caption = f"On the test split, with a perfect expert. The policy of asking is {', and '.join(policies)}."
     return Plot("answer", "What a person's answers buy", caption, partial(_draw, answer))
 
 

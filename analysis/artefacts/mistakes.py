@@ -29,7 +29,8 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     if by_arm:
         caption = (
             "Wrong test samples of each arm's first seed, drawn at random. The corrections that fix one are chosen "
-            "one by one, with knowledge of the label. Your own images and texts are shown only with --samples."
+            "one by one, with knowledge of the label, and may only confirm a concept of which the model was unsure. "
+            "Your own images and texts are shown only with --samples."
         )
         yield Gallery("mistakes", "Some mistakes", caption, by_arm)
 

@@ -84,7 +84,11 @@ def _row(comparison: Comparison, expert: Expert, variant: Variant) -> dict[str, 
         "Model": variant.label,
         "Policy": policy.partition(":")[0],
         "No question": comparison.point_of_curve(variant, policy, 0),
-        **{f"After {k}": comparison.point_of_curve(variant, policy, k) for k in _COUNTS if k <= concepts},
+        **{
+            f"After {k}": comparison.point_of_curve(variant, policy, k)
+            for k in sorted({*_COUNTS, few})
+            if k <= concepts
+        },
         f"Gain after {few}": gain(comparison, variant, policy, few),
     }
 

@@ -10,6 +10,7 @@ from matplotlib.figure import Figure
 
 from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.plotting import DASHES, colour, legend, new_panels
+from analysis.stats.cells import Absent
 from analysis.stats.comparison import Comparison
 from analysis.stats.importance import MIN_TRIALS, importance
 from analysis.stats.variants import not_varied
@@ -47,12 +48,12 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
                 "Key": key,
                 "Best value": "" if best is None or key in not_varied(best.not_varied) else best[key],
             }
-            | {"Importance (%)": "too few trials" if shares is None else round(100 * shares[key])}
+            | {"Importance (%)": Absent.NOT_APPLICABLE if shares is None else round(100 * shares[key])}
             for key in keys
         ]
     caption = (
         "A key's importance is its share of what a random forest explains of the trials' ranks; a pruned trial ranks "
-        f"by how far it got. It needs {MIN_TRIALS} trials and is rough below a few dozen."
+        f"by how far it got. It needs {MIN_TRIALS} trials, is n/a with fewer, and is rough below a few dozen."
     )
     yield table(comparison, "search_importance", "Searched keys", caption, rows)
 

@@ -6,7 +6,7 @@ import pandas as pd
 
 from analysis.stats.answer import beats_a_constant, constant_answer, listing
 from analysis.stats.cells import Absent, Cell, Difference, mark_winner, with_bold
-from analysis.stats.comparison import Comparison
+from analysis.stats.comparison import WITH_CORRECTIONS, Comparison
 from analysis.stats.sections import Section
 from analysis.stats.variants import Variant, describe
 from cbmcore.config.errors import counted
@@ -24,7 +24,12 @@ def answer(section: Section) -> list[str]:
         comparison.measure: f"test {plain}",
         f"corrected_{comparison.measure}": f"{plain} with all concepts corrected",
     }
-    if comparison.objective.metric.name not in ("score", "correction_score"):
+    if comparison.is_unbalanced and "balanced_accuracy" in comparison.metrics:  # A constant has most of the accuracy.
+        topics = {
+            "balanced_accuracy": "test balanced accuracy",
+            "corrected_balanced_accuracy": "balanced accuracy with all concepts corrected",
+        }
+    if comparison.objective.metric.name not in WITH_CORRECTIONS:
         topics.setdefault(comparison.objective.metric.name, f"test {comparison.objective.metric.name}")
     signs = {
         metric: comparison.objective.sign if metric == comparison.objective.metric.name else 1 for metric in topics

@@ -99,9 +99,12 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
     ]
     caption = (
         f"{comparison.measure_name} with a prefix corrected. The matched head reads only that prefix; the full head "
-        f"also reads the predicted rest. {PERFECT_EXPERT} The lookup table uses no model: it answers the commonest "
-        "training class for those true concepts. A matched head that equals it shows only what the labels tell."
+        f"also reads the predicted rest. {PERFECT_EXPERT} The lookup table uses no model: it gives the training "
+        "labels' commonest class, or their mean, for those true concepts. "
+        "A matched head that equals it shows only what the labels tell."
     )
+    if comparison.is_binary:
+        caption += " The heads answer at their threshold, which may give up accuracy to find more cases."
     yield table(
         comparison, "matryoshka_table_6", "Matched against full head (Matryoshka Table 6)", caption, rows, "matryoshka"
     )

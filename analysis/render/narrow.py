@@ -21,6 +21,7 @@ def stack_panels(figure: Figure) -> None:
     grid = figure.add_gridspec(len(panels), 1)
     for row, axes in enumerate(panels):
         axes.set_subplotspec(grid[row, 0])
+        axes.set_anchor("C")
         axes.tick_params(labelleft=True, labelbottom=True)
         axes.set_xlabel(axes.get_xlabel() or panels[-1].get_xlabel())
         axes.set_ylabel(axes.get_ylabel() or panels[0].get_ylabel())

@@ -7,6 +7,7 @@ import json
 import shlex
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import pandas as pd
 
@@ -177,8 +178,9 @@ class Answer:
         comparison = self.comparison
         experts = {"from people": {variant: self.policy_of(variant) for variant in self.rows}} if self.people else {}
         experts["from a perfect expert"] = {variant: comparison.policy_for(variant) for variant in self.rows}
-        for source, policies in experts.items():
-            points = {v: comparison.point_of_curve(v, policy, self.few) for v, policy in policies.items() if policy}
+        counts = dict.fromkeys([self.few, 1])
+        for (source, policies), count in product(experts.items(), counts):
+            points = {v: comparison.point_of_curve(v, policy, count) for v, policy in policies.items() if policy}
             cells = {variant: cell for variant, cell in points.items() if isinstance(cell, Cell)}
             if self.model not in cells:
                 continue
@@ -186,9 +188,9 @@ class Answer:
             lead = Difference.paired(cells[best], cells[self.model])
             if isinstance(lead, Absent) or lead.p_value is None or lead.mean <= 0:
                 continue
-            if lead.p_value * (len(cells) - 1) < 0.05:  # It was picked as the best of that many rivals.
+            if lead.p_value * (len(cells) - 1) * len(counts) < 0.05:  # It was picked as the best of that many.
                 return (
-                    f"After {counted(self.few, 'answer')} {source}, {best.label} is clearly better: its "
+                    f"After {counted(count, 'answer')} {source}, {best.label} is clearly better: its "
                     f"{_METRIC_NAMES[comparison.measure]} is {cells[best].plain}, against {cells[self.model].plain}."
                 )
         return ""
@@ -339,7 +341,8 @@ class Answer:
             curve = pd.Series(ends, [0, self.model.levels[-1]])
             name = "accuracy" if self.comparison.is_classification else "R²"
         verb = "Corrections make it worse: they take" if curve.iloc[-1] <= curve[0] - 1 else "Corrections take"
-        sentence = f"{verb} {name} from {_along(curve)}. That is a perfect expert's upper bound."
+        sentence = f"{verb} {name} from {_along(curve)}."
+        sentence += " A perfect expert made them, so for real people that is an upper bound."
         known = self.model.row["known_concepts"]
         if pd.notna(known) and known < 0.995:
             sentence += f" Only known concepts count: {known:.0%} of them."

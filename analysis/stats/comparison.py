@@ -18,7 +18,7 @@ from cbmcore.store.selection import Objective, comparable_objective, front
 from cbmcore.store.standing import Standing
 
 _MOST_PLOTTED = 16
-_WITH_CORRECTIONS = ("score", "correction_score", "balanced_score")
+WITH_CORRECTIONS = ("score", "correction_score", "balanced_score")
 """The objectives whose selection score is half a score with corrections."""
 
 
@@ -39,7 +39,7 @@ class Comparison(Values):
     def selection_score(self, variant: Variant) -> Cell | Absent:
         """Return the validation score by which configs are ranked, in the report and by `cbmsweep export`."""
         objective = objective_of(variant.row)
-        uses_corrections = objective.metric.name in _WITH_CORRECTIONS
+        uses_corrections = objective.metric.name in WITH_CORRECTIONS
         if (
             variant.row["not_applicable"]
             and uses_corrections
@@ -58,10 +58,11 @@ class Comparison(Values):
     def selection_rule(self) -> str:
         """A sentence that defines the selection score."""
         name = self.objective.metric.name
-        if name not in _WITH_CORRECTIONS:
+        if name not in WITH_CORRECTIONS:
             lower = ", where lower is better" if self.objective.sign < 0 else ""
             return f"The selection score is {comparable_objective(name)} on validation{lower}."
-        measure = "balanced accuracy" if name == "balanced_score" else "accuracy" if self.is_classification else "R²"
+        accuracy = "balanced accuracy" if name == "balanced_score" else "accuracy"
+        measure = accuracy if self.is_classification else "R²"
         return f"The selection score is the mean of validation {measure} without corrections and with all of them."
 
     def _choices_by_fold(self) -> list[Variant]:

@@ -88,7 +88,7 @@ def scoreboard_notes(answer: Answer, cells: pd.DataFrame) -> str:
         "Bold marks a significant lead over every other arm.",
     ]
     if any(name.startswith("After ") for name in cells):
-        source = answer.people.name if answer.people else "a perfect expert's answers"
+        source = answer.people.name if answer.people else "a perfect expert, whom each model asks by its own policy"
         notes.append(f"The last columns give {answer.curve_name} with {source}.")
     controls = [variant.label for variant in answer.rows[1:] if variant.row["not_applicable"]]
     if controls and not answer.model.row["not_applicable"]:

@@ -45,10 +45,17 @@ async function copy(button) {
   await navigator.clipboard?.writeText(button.textContent).then(() => button.classList.add("copied"), () => {});
 }
 
-// The open chapters are kept in the browser's history, so that Back and Reload find the page as it was.
+// The open chapters and the place on the page are kept in the browser's history, for Back and Reload.
 const chapters = [...document.querySelectorAll("details")];
-history.state?.open?.forEach((isOpen, place) => chapters[place] && (chapters[place].open = isOpen));
-addEventListener("toggle", () => history.replaceState({ open: chapters.map((chapter) => chapter.open) }, ""), true);
+const remembered = history.state;
+if (remembered) {
+  chapters.forEach((chapter, place) => (chapter.open = remembered.open[place]));
+  scrollTo(0, remembered.top);
+}
+for (const event of ["toggle", "scrollend"]) {
+  const remember = () => history.replaceState({ open: chapters.map((chapter) => chapter.open), top: scrollY }, "");
+  addEventListener(event, remember, true);
+}
 
 addEventListener("click", ({ target }) => {
   if (target.matches("th button")) sortBy(target.parentElement);

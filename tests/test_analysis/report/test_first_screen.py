@@ -257,10 +257,16 @@ def test_the_verdict_says_when_the_runner_up_is_ahead_on_test(tmp_path):
     frame = blobs(900).assign(split=["train"] * 500 + ["val"] * 150 + ["test"] * 250)
     shortcut = np.where(frame.split == "test", np.random.default_rng(0).integers(8, size=900), frame.index % 8)
     for value in range(8):
-        frame[f"feature:shortcut {value}"] = (shortcut == value) + np.random.default_rng(value).normal(0, 0.15, 900)
-    arms = [Arm("keen"), Arm("dropped", {"model.dropout": 0.9, "train.epochs": 2})]
+        frame[f"feature:shortcut {value}"] = (shortcut == value) + np.random.default_rng(value).normal(0, 0.05, 900)
+
+    @cbmcore.register_loss("blind")
+    def blind(model, state, batch):
+        (weight,) = (p for p in model.parameters() if p.shape[-1] == 20)
+        return 10 * weight[:, 12:].square().sum()
+
+    arms = [Arm("keen"), Arm("blind", {"model.extra_loss": "blind"})]
     answer = answer_in(swept(tmp_path, frame, arms, **{"data.giveaways": "keep"}))
-    assert answer.verdict.startswith("Validation chose keen, but on test it is behind the runner-up, dropped: -")
+    assert answer.verdict.startswith("Validation chose keen, but on test it is behind the runner-up, blind: -")
 
 
 def test_one_printed_score_ranks_flat_and_nested_models_everywhere(tmp_path):
@@ -283,7 +289,9 @@ def test_one_printed_score_ranks_flat_and_nested_models_everywhere(tmp_path):
 
 @pytest.mark.parametrize("concepts", [2, 8])
 def test_a_winner_that_leans_on_its_side_channel_says_so(concepts, tmp_path):
-    frame = blobs().drop(columns=blobs().filter(like="::").columns[concepts:])
+    frame = blobs()
+    frame[[f"feature:{j}" for j in range(8)]] += 12 * frame.filter(like="::").to_numpy()  # Every concept is plain.
+    frame = frame.drop(columns=frame.filter(like="::").columns[concepts:])
     keys = {"model.name": "evidence", "model.encoder_hidden": 0, "model.dropout": 0, "train.epochs": 30}
     results = swept(tmp_path, frame, [Arm("e", keys)], 2)
     shut = 100 * results.metrics.query("split == 'test' and metric == 'shut_accuracy'").value.mean()
@@ -298,7 +306,7 @@ def test_it_says_when_another_arm_is_clearly_better_under_corrections(metric, tm
     arms = [Arm("leaky", leaky), Arm("sound", {"model.concept_weight": 1, "train.epochs": 7})]
     blobs(1200).to_csv(tmp_path / "t.csv", index=False)
     base = {"data.name": "table", "model.name": "cbm", "train.lr": 0.02, "eval.policies": "prefix"}
-    sweep_here(Study("?", arms, base, 3, objective=metric), tmp_path / "out", data=tmp_path / "t.csv")
+    sweep_here(Study("?", arms, base, 6, objective=metric), tmp_path / "out", data=tmp_path / "t.csv")
     said = " ".join(answer_in(analysis.load(tmp_path / "out")).sentences())
     assert ("After 4 answers from a perfect expert, sound is clearly better" in said) == (metric == "accuracy")
 

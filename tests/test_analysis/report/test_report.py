@@ -176,7 +176,7 @@ def test_the_papers_own_config_is_in_its_figures_whichever_arm_wins(generated, t
     sweep_here("matryoshka_cub", tmp_path, data=generated("cub"), pinned={"backbone.pretrained": False})
     results = analysis.load(tmp_path)
     tables, figures = analysis.tables(results), analysis.figures(results)
-    assert tables["matryoshka_cub/best"].Model.tolist() == ["cbm", "matryoshka"]
+    assert {"matryoshka", "efficient", "flat 16"} <= set(tables["matryoshka_cub/best"].Model)
     decay = tables["matryoshka_cub/decay_per_concept"]
     assert decay.Model[decay["Published rate"].fillna("") != ""].tolist() == ["matryoshka"]
     for number in (2, 3):
@@ -213,7 +213,8 @@ def test_the_minimal_papers_tables_have_a_column_for_each_dataset(generated, tmp
     results = analysis.load(tmp_path)
     table = analysis.tables(results)["across_datasets/minimal_table_3"].set_index("Model")
     assert table.index.tolist() == ["cbm", *(f"minimal ({strength} γ)" for strength in ("low", "medium", "high"))]
-    assert table["Published CUB"].tolist() == ["3.8 ± 0.8", "3.4 ± 0.9", "2.8 ± 0.8", "2.4 ± 1.0"]
+    assert table["Published CUB"].tolist() == [3.8, 3.4, 2.8, 2.4]
+    assert table["Published CUB sd"].tolist() == [0.8, 0.9, 0.8, 1.0]
     assert table["CUB, authors' estimator"].notna().all()
     assert "Published AwA2" not in table
     assert pd.isna(table.loc["cbm", "AwA2"])
@@ -231,7 +232,7 @@ def test_an_objective_that_is_no_share_is_not_shown_in_percent(table, tmp_path):
     base = {"data.name": "table", "train.epochs": 1}
     sweep_here(Study("?", [Arm("cbm", {"model.name": "cbm"})], base, seeds=1, objective="cka"), tmp_path, data=table)
     results = analysis.load(tmp_path)
-    assert analysis.tables(results)["test/best"]["Validation cka"].item() == results.runs.objective.item()
+    assert analysis.tables(results)["test/best"]["Selection score"].item() == results.runs.objective.item()
 
 
 def test_rounded_figures_keep_their_digits(written):
