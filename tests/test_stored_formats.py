@@ -28,8 +28,8 @@ from sweeps.protocols import AS_PUBLISHED
 
 from support import SAMPLES, invoke, sweep_here
 
-V1, V2, V3 = (SAMPLES / f"v{version}" for version in (1, 2, 3))
-each_version = pytest.mark.parametrize("sample", [V1, V2, V3], ids=lambda sample: sample.name)
+V1, V2, V3, V4 = (SAMPLES / f"v{version}" for version in (1, 2, 3, 4))
+each_version = pytest.mark.parametrize("sample", [V1, V2, V3, V4], ids=lambda sample: sample.name)
 STUDY = Study(
     "The stored sample.",
     [
@@ -167,7 +167,7 @@ def test_resuming_a_version_1_store_recomputes_urr_where_it_can_and_hides_it_els
     assert (schedule.trained, schedule.evaluated) == ([], [file.stem for file in store.glob("weights/*")])
     results = analysis.load(store)
     assert set(results.metrics.run_id[results.metrics.metric == "urr_task"]) == set(schedule.evaluated)
-    assert "the stored values of urr are out of date for 3 run(s)" in " ".join(results.notices)
+    assert "the stored values of urr are out of date for 3 runs" in " ".join(results.notices)
     assert (
         to_csv(analysis.tables(results)["test/matryoshka_table_2"])
         == (V1 / "tables/matryoshka_table_2.csv").read_text()
@@ -254,7 +254,7 @@ class TestTwoClassesOfVersion3:
         self.assert_answers_as_it_did(Predictor(cut_to_budget(weights, None, 0.9, {}, trust="full")))
 
 
-@pytest.mark.parametrize("sample", [V2, V3], ids=lambda sample: sample.name)
+@pytest.mark.parametrize("sample", [V2, V3, V4], ids=lambda sample: sample.name)
 def test_a_store_with_a_record_opens_whole_and_needs_no_training(sample, tmp_path):
     store = shutil.copytree(sample / "results", tmp_path / "results")
     results = analysis.load(store)
@@ -263,6 +263,34 @@ def test_a_store_with_a_record_opens_whole_and_needs_no_training(sample, tmp_pat
         assert len(getattr(results, name)) == len(pd.read_parquet(store / name)) > 0
     assert_has_the_stored_values(analysis.tables(results)["test/best"], sample / "best.csv")
     assert sweep_here(STUDY, store, seeds=1).trained == []
+
+
+def test_runs_that_format_3_stored_for_test_noise_still_give_their_table():
+    table = analysis.tables(analysis.load(V3 / "twins"))["test/against_test_noise"]
+    assert_has_the_stored_values(table, V3 / "twins/against_test_noise.csv")
+    assert table["data.test_noise"].tolist() == ["0", "0.5"]
+
+
+def rate(trial):
+    return {"train.lr": trial.suggest_float("rate", 0.01, 0.1)}
+
+
+STAGED = Study(
+    "The stored sample of a search function, a parent and a further test set.",
+    [Arm("first", search=rate), Arm("second", {"train.start_from": "#first"})],
+    {"data.name": "toy_birds", "data.samples": 240, "data.max_classes": 4, "backbone.image_size": 8}
+    | {"model.name": "cbm", "model.top_k": 4, "train.epochs": 2, "data.test_sets": "noise=0.5"}
+    | {"eval.policies": "", "eval.metrics": "", "eval.predictions": False},
+    seeds=1,
+    samples=2,
+)
+
+
+def test_a_search_function_a_parent_and_a_test_set_of_format_4_need_no_work(tmp_path):
+    store = shutil.copytree(V4 / "staged", tmp_path / "staged")
+    schedule = sweep_here(STAGED, store)
+    assert (schedule.trained, schedule.evaluated, schedule.total) == ([], [], 4)
+    assert analysis.load(store).table(split="noise 0.5").to_frame()["Accuracy (%)"].notna().all()
 
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):

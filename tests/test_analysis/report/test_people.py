@@ -33,13 +33,13 @@ def test_with_rates_it_leads_with_them_beside_the_control_and_the_perfect_expert
     text, results = first_screen(tmp_path, with_people(tmp_path, 3000))
     weighed = [stored(results, "cbm", "interview:rates", k) for k in (0, 1, 4)]
     assert (
-        "With answers drawn at real people's rates, accuracy goes from {} to {} with 1, {} with 4".format(*weighed)
+        "With answers drawn at real people's rates, its accuracy goes from {} to {} with 1, {} with 4".format(*weighed)
         in text
     )
     assert "The gain after 4 is significant." in text
     assert f"to {stored(results, 'probe', 'interview:rates', 4)} with 4. Taken as facts" in text
-    assert f"answers give {stored(results, 'cbm', 'confidence:rates', 4)}." in text
-    assert f"reads out the labels, gives {stored(results, 'cbm', 'prefix', 4)} with 4." in text
+    assert f"answers give cbm {stored(results, 'cbm', 'confidence:rates', 4)}." in text
+    assert f"reads out the labels, gives it {stored(results, 'cbm', 'prefix', 4)} with 4." in text
     experts = analysis.tables(results)["test/questions"].Expert.unique().tolist()
     assert experts == ["People's rates, weighed", "People's rates, taken as facts", "Perfect expert"]
 
@@ -56,8 +56,8 @@ def test_recorded_answers_come_before_rates_and_useless_ones_are_not_called_a_ga
 
 def test_with_only_the_labels_it_calls_the_curve_an_upper_bound(table, tmp_path):
     text, results = first_screen(tmp_path, table)
-    assert "That is a perfect expert's upper bound." in text
-    assert "people" not in text
+    assert "A perfect expert made them, so for real people that is an upper bound." in text
+    assert "people's" not in text
     assert "interview:rates" not in set(results.interventions.policy)
 
 

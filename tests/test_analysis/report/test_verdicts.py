@@ -41,7 +41,7 @@ def test_a_bold_cell_and_a_bold_ablation(rate, is_worse, tmp_path):
     assert [row.Model for _, row in best.iterrows() if row["Accuracy (%)"].bold] == ["a (lr=0.03)"] * is_worse
     assert tables["ablations"].cells.Accuracy.item().bold == is_worse
     for cell, interval in zip(best["Accuracy (%)"], best["95% interval"], strict=True):
-        low, high = map(float, interval.split(" to "))
+        low, high = interval.low, interval.high
         assert low < cell.mean < high
         assert high - low > 5
 
@@ -65,9 +65,9 @@ def leaking(tmp_path_factory):
 def test_only_a_leaking_model_is_above_the_true_concepts_and_no_caption_calls_that_proof(leaking):
     table = tables_of(leaking)["minimal_table_6"]
     cells = table.cells.set_index("Model")
-    assert cells.loc["cbm", "Model less that"].bold
-    assert cells.loc["cbm", "Model less that"].mean > 30
-    assert not cells.loc["sequential", "Model less that"].bold
+    assert cells.loc["cbm", "Gain over that"].bold
+    assert cells.loc["cbm", "Gain over that"].mean > 30
+    assert not cells.loc["sequential", "Gain over that"].bold
     low, high = map(float, cells.loc["cbm", "Its 95% interval"].split(" to "))
     assert low < 50 < high
     assert "leakage" not in table.caption
@@ -86,7 +86,7 @@ def test_an_honest_model_is_not_above_the_true_concepts_where_their_patterns_do_
     lookup = results.interventions.query("policy == 'ceiling' and k == 20").accuracy.mean()
     assert cells["Accuracy (%)"].mean > 100 * lookup + 15
     assert cells["True concepts alone"].mean > 97
-    assert cells["Model less that"].mean < 1
+    assert cells["Gain over that"].mean < 1
 
 
 def test_the_lowest_urr_is_bold_unless_it_is_negative(leaking):
@@ -139,7 +139,7 @@ def test_the_cost_on_a_runs_own_levels_and_a_shared_heads_trained_levels(tmp_pat
     results = swept(tmp_path, blobs(), [Arm("a")], 1, **keys)
     scores = results.read("sample_scores").set_index(["metric", "level"]).scores
     fixed_by_3 = scores["corrected_accuracy", 3][scores["accuracy", 8] == 0].mean()
-    assert tables_of(results)["expected_cost"].cells["Cost on those"].item() == round(8 - 5 * float(fixed_by_3), 1)
+    assert tables_of(results)["expected_cost"].cells["Cost on those"][0] == round(8 - 5 * float(fixed_by_3), 1)
     faint, line, dots, _ = analysis.figures(results)["test/corrections"].axes[1].lines
     assert (len(faint.get_xdata()), list(line.get_xdata()), list(dots.get_xdata())) == (9, [0, 1, 2, 3, 8], [3, 8])
 

@@ -35,7 +35,7 @@ def test_two_versions_of_a_metric_are_never_mixed(project):
     assert own.loc["a", ["mine", "mine n"]].tolist() == [0.9, 1]
     assert pd.isna(own.loc["b", "mine"])
     assert project.table_of("matryoshka_table_1")["Accuracy (%) n"].tolist() == [3, 3]
-    assert "values of mine are out of date for 5 run(s) of a, b" in " ".join(project.results().notices)
+    assert "values of mine are out of date for 5 runs of a, b" in " ".join(project.results().notices)
     assert project.recipe().query("metric == 'mine'").value.tolist() == [0.9]
 
     assert project.run().trained == []
@@ -72,7 +72,7 @@ def test_an_outdated_training_is_marked_kept_apart_and_redone_only_when_asked(pr
     counts = project.table_of("matryoshka_table_1")["Accuracy (%) n"].to_dict()
     assert counts == {"a": 1, "a [outdated training]": 2, "b": 1, "b [outdated training]": 2}
     (notice,) = project.results().notices
-    assert "4 run(s) of a, b were trained by a version" in notice
+    assert "has since been corrected trained 4 runs of a, b" in notice
     assert notice.endswith(f"--data {project.table} --preset smoke --out {project.out} --redo-outdated")
     assert project.recipe().seed.unique().tolist() == [2]
     assert len(project.run(redo_outdated=True).trained) == 4
@@ -97,7 +97,7 @@ def test_the_report_export_and_clean_follow_a_changed_rate(project, capsys):
     assert set(project.recipe().run_id) == set(poor)
 
     assert report.main([str(project.out)]) == 0
-    assert "3 run(s) in" in capsys.readouterr().out
+    assert "aren't shown: 3 in" in capsys.readouterr().out
     assert good[0] not in (project.out / "report/index.html").read_text()
     assert report.main([str(project.out), "--all-runs"]) == 0
     assert good[0] in (project.out / "report/index.html").read_text()
@@ -125,7 +125,7 @@ def test_an_arm_whose_code_has_changed_is_left_out_with_a_notice(project):
         table = project.table_of("matryoshka_table_1")
         assert table.loc["a", "Accuracy (%) runs"].split() == current
         assert pd.isna(table.loc["b", "Accuracy (%)"])
-        assert "3 run(s) of b are not done for the study as it now stands" in " ".join(project.results().notices)
+        assert "the study as it now stands lacks 3 runs of b" in " ".join(project.results().notices)
         assert "edited_study: stopped" in invoke("status", project.out)
 
 
@@ -162,7 +162,9 @@ def test_the_terminal_and_the_report_name_the_same_winner_under_each_objective(p
         summarise(schedule, "o")
         best = project.table_of("best")
         assert best["Searched keys"].item() in capsys.readouterr().out
-        assert f"Validation {objective}" in best
+        runs = project.results().runs.query("role == 'replicate'")
+        shown = best["Selection score (%)"] / 100 if objective == "score" else best["Selection score"]
+        assert shown.item() == pytest.approx(runs.objective.item())
         (recorded,) = record_of(Folder(project.out), "edited_study").arms["a"].winners.popitem()[1]
         assert f"lr={recorded['train.lr']:g}" in best["Searched keys"].item()
         winners.append(best["Searched keys"].item())
@@ -173,13 +175,13 @@ def test_the_terminal_and_the_report_name_the_same_winner_under_each_objective(p
 def test_another_objective_changes_what_a_finished_grid_is_selected_by(project):
     project.edit('Arm("a"), Arm("b", {"model.dropout": 0.1})', 'Arm("a", grid={"train.lr": [1e-6, 0.03]})')
     project.run()
-    assert project.table_of("best").Config.item() == "a (lr=0.03)"
+    assert project.table_of("best").index.item() == "a (lr=0.03)"
     assert project.run(objective=("min:accuracy",)).evaluated == []
-    assert project.table_of("best").Config.item() == "a (lr=1e-06)"
+    assert project.table_of("best").index.item() == "a (lr=1e-06)"
     validation = project.results().metrics.query("split == 'val' and metric == 'accuracy'")
     assert sorted(project.results().runs.objective) == sorted(validation.value)
     again = project.run(objective=("concept_brier",))  # It has to be computed on validation first.
-    assert (again.trained, project.table_of("best").Config.item()) == ([], "a (lr=0.03)")
+    assert (again.trained, project.table_of("best").index.item()) == ([], "a (lr=0.03)")
 
 
 def test_only_a_searchs_current_winner_is_reported_and_every_count_agrees(project, capsys):

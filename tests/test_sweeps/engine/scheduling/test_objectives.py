@@ -49,7 +49,7 @@ def test_a_users_metric_means_what_they_say_whatever_it_is_called(name, table, t
     seen = cbmcore.open_run(tmp_path, run_id).observe("test")
     expected = seen.output().softmax(1)[torch.arange(len(seen)), seen.truth.target].mean().item()
     assert tables["test/own_metrics"][name].item() == pytest.approx(expected)
-    assert tables["test/best"][f"Validation {name}"].item() < 1
+    assert tables["test/best"]["Selection score"].item() < 1
     assert not results.metrics.duplicated(["run_id", "split", "metric", "level"]).any()
 
 
