@@ -74,7 +74,8 @@ def test_a_local_sweep_with_its_dashboard_stays_on_this_machine_and_a_second_run
 
 def test_export_and_predict_in_a_new_process_without_ray(generated, tmp_path):
     pinned = {"backbone.pretrained": False, "backbone.name": "resnet10t", "train.epochs": 30, "eval.policies": "prefix"}
-    sweep_here("mcbm_cub", tmp_path / "out", data=generated("cub"), pinned=pinned, arms=("cbm", "matryoshka"))
+    arms = ("cbm (ours)", "matryoshka (ours)")
+    sweep_here("mcbm_cub", tmp_path / "out", data=generated("cub"), pinned=pinned, arms=arms)
     assert "The budgets here are: " in cli(
         "export", tmp_path / "out", "--budget", 20, "--out", tmp_path / "model", expect=2
     )
