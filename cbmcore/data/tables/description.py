@@ -329,7 +329,7 @@ def read_description(path: Path) -> Description:
         return Description.model_validate(yaml.load(read_text(path), _TextLoader))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        fix = "ColumnUse plain spaces, not tabs or non-breaking ones, and quote any value that holds {, *, : or #."
+        fix = "Use plain spaces, not tabs or non-breaking ones, and quote any value that holds {, *, : or #."
         raise UserError(f"{path}{line}: {error.problem}. {fix}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{path} isn't YAML: {error}") from None

@@ -1,4 +1,4 @@
-"""AnswerWeighing a person's answers as evidence about the class, after Branson et al. (2010).
+"""Weighing a person's answers as evidence about the class, after Branson et al. (2010).
 
     ln q(y) = ln p(y | x) + w(k) · Σ_j ln R_j(a_j | y) + const,    w(k) = τ / (1 + δ (k − 1)) after k answers
 
