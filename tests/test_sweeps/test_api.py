@@ -172,7 +172,7 @@ def test_the_key_of_a_model_without_a_file(old, new, changes, tmp_path):
 
 def test_mistaken_keywords_are_named_and_a_dry_run_writes_nothing(table, tmp_path):
     study = Study("?", [Arm("cbm")], {"data.name": "table", "model.name": "cbm"})
-    with pytest.raises(UserError, match="should be 'smoke', 'quick' or 'paper'"):
+    with pytest.raises(UserError, match="should be 'smoke', 'quick', 'paper' or 'staged'"):
         study.run(preset="quik")
     with pytest.raises(UserError, match="seeds=0: Input should be greater than or equal to 1"):
         study.run(seeds=0)

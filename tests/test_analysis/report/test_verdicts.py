@@ -68,8 +68,8 @@ def test_only_a_leaking_model_is_above_the_true_concepts_and_no_caption_calls_th
     assert cells.loc["cbm", "Gain over that"].bold
     assert cells.loc["cbm", "Gain over that"].mean > 30
     assert not cells.loc["sequential", "Gain over that"].bold
-    low, high = map(float, cells.loc["cbm", "Its 95% interval"].split(" to "))
-    assert low < 50 < high
+    interval = cells.loc["cbm", "Its 95% interval"]
+    assert interval.low < 50 < interval.high
     assert "leakage" not in table.caption
 
 
