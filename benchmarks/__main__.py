@@ -25,6 +25,7 @@ NAMES = [
     "commands",
     "curves",
     "questions",
+    "labelling",
     "people",
     "evidence_arm",
     "clip_labels",

@@ -1,15 +1,13 @@
-"""The evidence model on 112 concepts and 200 classes: a whole `information` curve, and one answer on the page."""
+"""The evidence model on 112 concepts and 200 classes: a whole `information` curve."""
 
 import resource
 from collections.abc import Iterator
 from functools import partial
-from itertools import cycle
 from pathlib import Path
 
 import cbmcore
 from benchmarks.harness import workloads
-from benchmarks.harness.measuring import call, medians, seconds
-from sweeps.serve.visit import Visit
+from benchmarks.harness.measuring import call, seconds
 
 _TEST_SAMPLES = 1508  # A quarter of CUB-200-2010.
 
@@ -27,15 +25,3 @@ def run(scratch: Path) -> Iterator[str]:
     workloads.save(data, file)
     time, memory = map(float, call(curve, file)[2].split())
     yield f"the `information` curve of {_TEST_SAMPLES:,} samples: {time:.1f} s, {memory:.2f} GB"
-    for name in ("evidence", "matryoshka"):
-        trained = cbmcore.train({"data.name": "arrays", "model.name": name, "train.epochs": 2}, file)
-        visit = Visit(cbmcore.Predictor(cbmcore.export(trained, scratch / name)), None)
-        assert isinstance(data.inputs, cbmcore.Vectors)
-        visit.give(data.inputs.values[0])
-        (time,) = medians([partial(_answer, visit, cycle(visit.model.concept_names))], 21)
-        yield f"{name}, from an answer to the page's new HTML: {1000 * time:.0f} ms"
-
-
-def _answer(visit: Visit, concepts: Iterator[str]) -> None:
-    visit.answer(next(concepts), "yes")
-    visit.html()

@@ -1,6 +1,7 @@
 """What several people said of the same samples: their vote, and how well they agree."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -17,7 +18,7 @@ class Ratings:
     """The answers of up to R raters on each of N samples, with NaN where there is none."""
 
     concepts: Array
-    """[N, R, K]"""
+    """[N, R, K] where "probably" is a fraction between no and yes."""
     target: Array
     """[N, R]"""
 
@@ -28,16 +29,24 @@ class Ratings:
 def vote(answers: Array, is_continuous: bool) -> Array:
     """Return each sample's commonest answer [N], or for numbers the median, from answers [N, R].
 
-    A tie goes to the earlier rater. The result is NaN where nobody answered.
+    A tie goes to the earlier rater, and "probably" counts for less than a sure answer. The result is NaN where nobody
+    answered.
     """
+    candidates = answers if is_continuous else answers.round()
     support = np.empty(answers.shape)
-    for rater, own in enumerate(answers.T):
+    for rater, own in enumerate(candidates.T):
         if is_continuous:
             support[:, rater] = -np.nansum(np.abs(answers - own[:, None]), axis=1)
         else:
-            support[:, rater] = (answers == own[:, None]).sum(1)
+            support[:, rater] = np.nansum((1 - np.abs(answers - own[:, None])).clip(min=0), axis=1)
     support[np.isnan(answers)] = -np.inf
-    return answers[np.arange(len(answers)), support.argmax(1)]
+    return candidates[np.arange(len(answers)), support.argmax(1)]
+
+
+def without_hedges(answers: Array, is_binary: Sequence[bool]) -> Array:
+    """Return answers [..., K] with each "probably" taken as the yes or no that it leans to."""
+    is_hedge = (answers > 0) & (answers < 1) & np.array(is_binary, bool)
+    return np.where(is_hedge, answers.round(), answers) if is_hedge.any() else answers
 
 
 def compared_samples(answers: Array) -> Array:
@@ -55,7 +64,7 @@ def krippendorff_alpha(answers: Array, is_continuous: bool) -> float:
     most = _MOST_NUMBERS // answers.shape[1] if is_continuous else _MOST_SAMPLES
     answers = answers[np.random.default_rng(0).permutation(compared_samples(answers))[:most]]
     samples, raters = np.nonzero(~np.isnan(answers))
-    values = answers[samples, raters]
+    values = answers[samples, raters] if is_continuous else answers[samples, raters].round()
     if len(np.unique(values)) < 2:
         return math.nan
     triples = zip(raters.tolist(), samples.tolist(), values.tolist(), strict=True)

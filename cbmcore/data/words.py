@@ -8,6 +8,8 @@ from fnmatch import fnmatchcase
 MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "-", "–", "—")
 TRUE = ("true", "yes", "y", "+")
 FALSE = ("false", "no", "n", "-")
+HEDGES = {"probably yes": 0.75, "probably no": 0.25}
+"""A person's unsure answers to a binary concept, each with the share of a yes that it counts as."""
 NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 
 
@@ -24,11 +26,11 @@ def canonical(text: str) -> str:
 
 
 def truth_value(text: str) -> float | None:
-    """Return 1 or 0 for the usual spellings of a binary value, and otherwise None."""
+    """Return 1 or 0 for the usual spellings of a binary value, a fraction for a hedge, and otherwise None."""
     text = fold(text)
     if re.match(NUMBER, text):
         return {1: 1.0, 0: 0.0, -1: 0.0}.get(float(text))  # type: ignore[call-overload]
-    return 1.0 if text in TRUE else 0.0 if text in FALSE else None
+    return 1.0 if text in TRUE else 0.0 if text in FALSE else HEDGES.get(text)
 
 
 def same_value(text: str, values: Sequence[str]) -> str | None:

@@ -11,7 +11,7 @@ from cbmcore.data.dataset import Variable
 from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.data.tables.assembly import Samples, columns_in
 from cbmcore.data.tables.column import Column, Findings
-from cbmcore.data.tables.description import ColumnRules, Description
+from cbmcore.data.tables.description import CONCEPT, ColumnRules, Description
 from cbmcore.data.tables.formats.parsers import read_table, text_of
 from cbmcore.data.tables.formats.text_table import Layout, TextTable, is_text
 from cbmcore.data.tables.inputs import InputReader
@@ -37,6 +37,7 @@ class Cases:
     """The one of those that holds the texts or the images."""
     refusals: Mapping[int, UserError] = field(default_factory=dict)
     """By position, the rows that may be no samples."""
+    table: TextTable | None = None
 
     def pairs(self, common: dict[str, str]) -> Iterator[tuple[Sample | UserError, dict[str, str]]]:
         for row, sample in enumerate(self.samples):
@@ -78,7 +79,27 @@ def read_cases(path: Path, model: Predictor, column: str | None = None, encoding
     carried = {name: cells.to_pylist() for name, cells in table.columns.items() if name not in spent and is_text(cells)}
     input_column = reader.description.text or next(iter(columns_in(reader.description.image or "")), "")
     samples: list[Sample] = list(inputs.samples() if isinstance(inputs, ImageFiles) else inputs.values)
-    return Cases(samples, corrections, carried, reader.samples.find(input_column) or "", _refusals(table))
+    return Cases(samples, corrections, carried, reader.samples.find(input_column) or "", _refusals(table), table)
+
+
+def own_labels(cases: Cases, model: Predictor) -> dict[Variable, tuple[str, list[str]]]:
+    """Find the columns in which a table gives the model's target or concepts: each one's header, and its cells.
+
+    The cells are read by the training table's description. An empty one is unknown.
+    """
+    if cases.table is None:
+        return {}
+    trained = trained_of(model)
+    headers = {fold(header): header for header in cases.carried}
+    found = {}
+    for variable in (trained.target, *trained.concepts):
+        rules = trained.cells_of(variable)
+        names = (rules.column, variable.name, "label" if variable is trained.target else CONCEPT + variable.name)
+        header = next((headers[fold(name)] for name in names if name and fold(name) in headers), None)
+        if header:
+            column = Column.of(cases.table, header, model.deployed.blueprint.decimal)
+            found[variable] = header, _answers(column, rules)
+    return found
 
 
 def _input_reader(path: Path, samples: Samples, trained: Trained, column: str | None, decimal: str) -> InputReader:

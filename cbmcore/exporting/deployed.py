@@ -17,6 +17,10 @@ from cbmcore.training.config import within
 from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.network import Blueprint, Network
 
+# In standard deviations of the training values.
+_ABSURD_FEATURE = 1000
+_ABSURD_ANSWER = 20
+
 
 class Deployed(nn.Module):
     """The network with its frozen backbone, its calibration, its operating point and its doubt."""
@@ -54,10 +58,21 @@ class Deployed(nn.Module):
         if self.frozen:
             with autocast(inputs.device, blueprint.precision):
                 inputs = self.frozen(blueprint.preprocessing(inputs) if blueprint.preprocessing else inputs)[0].float()
-        features = self.network.features(self.network.standardise(inputs) if blueprint.vector_size else inputs)[0]
-        never = torch.zeros_like(features[:, 0], dtype=torch.bool)
-        is_unfamiliar = self.familiarity.is_unfamiliar(features) if self.familiarity else never
+        if blueprint.vector_size:
+            inputs = self.network.standardise(inputs)
+        features = self.network.features(inputs)[0]
+        is_unfamiliar = torch.zeros_like(features[:, 0], dtype=torch.bool)
+        if blueprint.reads == "features":  # A trained backbone may squash an absurd value into the usual range.
+            is_unfamiliar = (inputs.abs() > _ABSURD_FEATURE).any(1)
+        if self.familiarity:
+            is_unfamiliar = is_unfamiliar | self.familiarity.is_unfamiliar(features)
         return self.network.model.encode(features), is_unfamiliar
+
+    def has_absurd_answer(self, answers: Tensor) -> Tensor:
+        """Return [N] whether a number among the answers [N, K] lies far outside its concept's training values."""
+        columns = self.network.model.columns
+        standardised, _ = columns.encode(answers)
+        return (standardised.abs() > _ABSURD_ANSWER).any(1)
 
     def decision(self, output: Tensor, answers: Tensor | None = None, level: int | None = None) -> Decision:
         """Turn the output of the head at `level`, after these answers, into probabilities and a class."""
@@ -99,7 +114,8 @@ class Deployed(nn.Module):
         concepts = self.answering.concept_probabilities(state, corrections) * model.columns.std + model.columns.mean
         decision = self.decision(output, corrections)
         classes = decision.probabilities if model.is_classifier else self.numbers(output)
-        has_no_answer = is_unfamiliar | output.isnan().any(1) | self._lacks_a_number(inputs)
+        has_no_answer = is_unfamiliar | self.has_absurd_answer(corrections)
+        has_no_answer = has_no_answer | output.isnan().any(1) | self._lacks_a_number(inputs)
         return concepts, classes, torch.where(has_no_answer, -1, decision.labels)
 
     def _lacks_a_number(self, inputs: Tensor) -> Tensor:

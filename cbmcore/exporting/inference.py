@@ -28,7 +28,7 @@ class Encoded:
 
 @torch.no_grad()
 def predict_batch(deployed: Deployed, samples: list[Encoded], answers: Tensor) -> list[Prediction]:
-    """Predict each sample with its own row of answers. An unfamiliar sample gets no label."""
+    """Predict each sample with its own row of answers. An unfamiliar sample gets no label and no questions."""
     state = torch.stack([sample.state for sample in samples])
     masks = [tuple(mask) for mask in (~answers.isnan()).tolist()]
     by_row: dict[int, Prediction] = {}
@@ -37,13 +37,28 @@ def predict_batch(deployed: Deployed, samples: list[Encoded], answers: Tensor) -
         level = deployed.answering.level(list(mask))
         by_row.update(zip(rows, _predict_with_head(deployed, state[rows], answers[rows], level), strict=True))
 
+    has_absurd_answer = deployed.has_absurd_answer(answers).tolist()
     predictions = []
     for row, sample in enumerate(samples):
         prediction = replace(by_row[row], is_cut=sample.is_cut)
-        if sample.is_unfamiliar:
-            prediction = replace(prediction, label=None, probability=None, unfamiliar=True, is_sure=False)
+        if sample.is_unfamiliar or has_absurd_answer[row]:
+            prediction = replace(
+                prediction, label=None, probability=None, check_next=(), unfamiliar=True, is_sure=False
+            )
         predictions.append(prediction)
     return predictions
+
+
+@torch.no_grad()
+def confidences(deployed: Deployed, samples: list[Encoded]) -> list[float]:
+    """Return the probability of each sample's class before any answer. It is 0 for an unfamiliar one or a number."""
+    model = deployed.network.model
+    if not model.is_classifier:
+        return [0.0] * len(samples)
+    state = torch.stack([sample.state for sample in samples])
+    level = deployed.answering.level([False] * len(model.problem.concepts))
+    probabilities = deployed.decision(model.predict(state, None, level), None, level).probability.tolist()
+    return [0.0 if sample.is_unfamiliar else p for sample, p in zip(samples, probabilities, strict=True)]
 
 
 def _predict_with_head(deployed: Deployed, state: Tensor, answers: Tensor, level: int) -> Iterator[Prediction]:

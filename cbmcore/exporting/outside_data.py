@@ -44,7 +44,8 @@ def observe_outside_data(model: Predictor, path: Path, keys: Mapping[str, Any]) 
     starts = range(0, len(samples), _BATCH)
     encoded = []
     for start in progress(starts, "Encoding", len(starts)):
-        encoded += model.encode_prepared(list(map(model.prepare, samples[start : start + _BATCH])))
+        batch = samples[start : start + _BATCH]
+        encoded += model.encode_prepared(list(map(model.prepare, batch)), batch)
 
     state = torch.stack([sample.state for sample in encoded])
     network = deployed.network

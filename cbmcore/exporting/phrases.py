@@ -32,9 +32,7 @@ def with_clip_as_backbone(weights: Weights) -> tuple[Weights, PhraseScorer]:
     count = weights.blueprint.side_inputs
     assert isinstance(config, PhrasesConfig)
     if config.similarities:
-        raise UserError(
-            f"{config.name} read model.similarities, so it can't score a new image. Use model.phrases."
-        )
+        raise UserError(f"{config.name} read model.similarities, so it can't score a new image. Use model.phrases.")
     if not blueprint.side_names:
         raise UserError("These weights lack their phrases. Run the study again, which retrains nothing.")
     assert blueprint.preprocessing is not None

@@ -44,7 +44,7 @@ class Prediction:
     check_next: tuple[str, ...]
     """The concepts to check before trusting the answer. Empty once it is sure enough, or no question is left."""
     unfamiliar: bool = False
-    """Whether the sample is unlike the training data. The model then vouches for no class."""
+    """Whether the sample, or a number given for it, is unlike the training data. It then gets no class."""
     guess: str | float = ""
     """The label, also for an unfamiliar sample."""
     probabilities: dict[str, float] = field(default_factory=dict)

@@ -1,7 +1,6 @@
 """Using an exported model: predictions, their concepts, and an expert's corrections."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import replace
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -66,7 +65,7 @@ class Predictor:
 
         Args:
             sample: An image file, a text or a feature vector, as the model was trained on.
-            corrections: An expert's values, by concept name.
+            corrections: An expert's values, by concept name. A binary one may be "probably yes" or "probably no".
         """
         encoded = self.encode(sample)
         return predict_batch(self.deployed, [encoded], self._parse_answers(corrections or {})[None])[0]
@@ -77,11 +76,7 @@ class Predictor:
         Args:
             sample: As in `predict`.
         """
-        return sample if isinstance(sample, Encoded) else self._encode_all([sample], [self.prepare(sample)])[0]
-
-    def _encode_all(self, samples: list[Sample], prepared: list[Array]) -> list[Encoded]:
-        pairs = zip(samples, self.encode_prepared(prepared), strict=True)
-        return [replace(encoded, is_cut=self.is_cut(sample)) for sample, encoded in pairs]
+        return sample if isinstance(sample, Encoded) else self.encode_prepared([self.prepare(sample)], [sample])[0]
 
     def is_cut(self, sample: Sample) -> bool:
         """Return whether a sample is a text of which the model reads only the start.
@@ -109,11 +104,10 @@ class Predictor:
         opposing = [concept for concept in prediction.by_influence() if (concept.contribution or 0) < 0]
         return Explanation(prediction, supporting, opposing, decisive, self.predict(encoded, corrections | decisive))
 
-    @torch.no_grad()
     def next_question(
         self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None, skipped: Collection[str] = ()
     ) -> str | None:
-        """The concept to ask for next. None once it is sure enough, or no question is left that would help.
+        """The concept to ask for next. None for an unfamiliar sample, once it is sure, or if no question would help.
 
         Args:
             sample: As in `predict`.
@@ -121,11 +115,20 @@ class Predictor:
             skipped: The concepts that the expert couldn't tell.
         """
         encoded = self.encode(sample)
-        answers = self._parse_answers(corrections or {})[None]
-        is_asked = ~answers.isnan() | answers.new_tensor([name in skipped for name in self.concept_names]).bool()
-        if self.no_corrections or is_asked.all() or self.is_sure(encoded, corrections):
+        prediction = self.predict(encoded, corrections)
+        if prediction.is_sure or prediction.unfamiliar:
             return None
-        asked = self.deployed.answering.next_concepts(encoded.state[None], answers, is_asked)
+        return self.question_after(encoded, corrections or {}, skipped)
+
+    @torch.no_grad()
+    def question_after(
+        self, sample: Encoded, corrections: Mapping[str, object], skipped: Collection[str]
+    ) -> str | None:
+        answers = self._parse_answers(corrections)[None]
+        is_asked = ~answers.isnan() | answers.new_tensor([name in skipped for name in self.concept_names]).bool()
+        if self.no_corrections or is_asked.all():
+            return None
+        asked = self.deployed.answering.next_concepts(sample.state[None], answers, is_asked)
         return None if asked is None else self.concept_names[asked]
 
     def is_sure(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> bool:
@@ -176,7 +179,7 @@ class Predictor:
             except UserError as error:
                 outcomes[row] = error
         if prepared:
-            encoded = self._encode_all([cases[row][0] for row in prepared], list(prepared.values()))
+            encoded = self.encode_prepared(list(prepared.values()), [cases[row][0] for row in prepared])
             predictions = predict_batch(self.deployed, encoded, torch.stack([answers[row] for row in prepared]))
             outcomes.update(zip(prepared, predictions, strict=True))
         return [outcomes[row] for row in range(len(cases))]
@@ -198,10 +201,11 @@ class Predictor:
         """Return [K] the person's answers, with NaN where there is none."""
         if corrections and self.no_corrections:
             raise UserError(f"This model takes no corrections: {self.no_corrections}.")
-        return parse_answers(corrections, self.deployed.blueprint.concepts).to(self._device)
+        may_hedge = bool(self.description["answers"])
+        return parse_answers(corrections, self.deployed.blueprint.concepts, may_hedge).to(self._device)
 
     @torch.no_grad()
-    def encode_prepared(self, prepared: list[Array]) -> list[Encoded]:
+    def encode_prepared(self, prepared: list[Array], samples: list[Sample]) -> list[Encoded]:
         inputs = torch.from_numpy(trimmed(np.stack(prepared)) if self.reads == "text" else np.stack(prepared))
         states, is_unfamiliar = self.deployed.encode(inputs.to(self._device))
-        return list(map(Encoded, states, is_unfamiliar.tolist()))
+        return list(map(Encoded, states, is_unfamiliar.tolist(), map(self.is_cut, samples)))

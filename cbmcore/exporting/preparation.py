@@ -20,6 +20,7 @@ from cbmcore.runtime.arrays import Array
 from cbmcore.training.network import Blueprint
 
 Sample = str | PathLike[str] | Region | Sequence[float] | Array
+_LARGEST_NUMBER = 1e38  # Of float32.
 
 
 def prepare_image(sample: Sample, preprocessing: Preprocessing) -> Array:
@@ -45,7 +46,7 @@ def prepare_features(sample: Sample, blueprint: Blueprint) -> Array:
         raise UserError(f"This model takes a vector of {blueprint.vector_size} features, or a table of them.")
     values = np.asarray(sample, float)
     is_allowed_gap = np.isnan(values) & np.isin(np.arange(len(values)), blueprint.gaps)
-    unusable = np.flatnonzero(~np.isfinite(values) & ~is_allowed_gap)
+    unusable = np.flatnonzero(~(np.abs(values) < _LARGEST_NUMBER) & ~is_allowed_gap)
     if not unusable.size:
         return np.asarray(sample, np.float32)
     first = unusable[0]
@@ -55,21 +56,25 @@ def prepare_features(sample: Sample, blueprint: Blueprint) -> Array:
     raise UserError(f"{name} is no plain number or known word.")
 
 
-def parse_answers(corrections: Mapping[str, object], concepts: Sequence[Variable]) -> Tensor:
-    """Return [K] the code of each concept's answer, and NaN where there is none."""
+def parse_answers(corrections: Mapping[str, object], concepts: Sequence[Variable], may_hedge: bool) -> Tensor:
+    """Return [K] the code of each concept's answer, and NaN where there is none.
+
+    "Probably" is a fraction between no and yes if `may_hedge` is set, and otherwise the nearer of the two.
+    """
     places = {fold(concept.name): place for place, concept in enumerate(concepts)}
     answers = torch.full((len(concepts),), math.nan)
     for name, value in corrections.items():
         if fold(name) not in places:
             raise unknown("concept", name, [concept.name for concept in concepts])
         place = places[fold(name)]
-        answers[place] = _parse_answer(concepts[place], str(value))
+        code = _parse_answer(concepts[place], str(value))
+        answers[place] = round(code) if concepts[place].kind == "binary" and not may_hedge else code
     return answers
 
 
 def _parse_answer(concept: Variable, text: str) -> float:
     code = code_of(text, concept)
-    if code is not None:
+    if code is not None and abs(code) < _LARGEST_NUMBER:
         return code
     if concept.kind == "categorical":
         raise unknown(f"value of {concept.name}:", text, concept.values)

@@ -6,7 +6,6 @@ unchanged since, unless it is told to overwrite.
 
 import hashlib
 import json
-import os
 import secrets
 import shutil
 from collections.abc import Collection, Iterable, Mapping
@@ -33,6 +32,11 @@ def _hash(data: bytes) -> str:
 def _receipt(path: Path, data: bytes) -> Path:
     """Return the empty file in the cache which says that we wrote these bytes to this path."""
     return cache_root() / "written" / digest(str(path.resolve()), _hash(data))
+
+
+def is_ours(path: Path) -> bool:
+    """Return whether cbmsweep wrote this file, and it is unchanged since."""
+    return _receipt(path, path.read_bytes()).exists()
 
 
 def _keep_receipt(path: Path, data: bytes) -> None:
@@ -62,11 +66,11 @@ class Output:
             raise UserError(f"{path} is a folder. Name a file.")
         if not path.exists():
             return
-        is_ours = _receipt(path, path.read_bytes()).exists()
+        is_foreign = not is_ours(path)
         for given in (given for given in self.inputs if given.exists()):
-            if path.samefile(given) or (not is_ours and any(map(given.samefile, path.resolve().parents))):
+            if path.samefile(given) or (is_foreign and any(map(given.samefile, path.resolve().parents))):
                 raise UserError(f"{path} is an input of this command, and is never replaced. Write to another path.")
-        if not is_ours:
+        if is_foreign:
             self._refuse([str(path)])
 
     def _refuse(self, names: list[str]) -> None:
@@ -87,13 +91,6 @@ class Output:
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
-
-    def append(self, path: Path, data: bytes) -> None:
-        """Add to the end of a file that the caller has read and knows as its own. It is on disk when this returns."""
-        with path.open("ab") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
 
     def write_folder(self, folder: Path, files: Mapping[str, bytes], stale: Iterable[str] = ()) -> None:
         """Replace these files all at once, and delete the others that `stale` names. Any further file stays."""

@@ -6,6 +6,7 @@ import io
 import sys
 from collections.abc import Callable
 from enum import StrEnum
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any, get_origin
 
@@ -377,19 +378,31 @@ def serve(
     labels: Annotated[Path, Option(metavar="FILE.csv", help="Where the answers on --data are saved.")] = Path(
         "labels.csv"
     ),
-    host: Annotated[str, Option(help="Any but a loopback address needs CBMSWEEP_PASSWORD to be set.")] = "127.0.0.1",
+    overlap: Annotated[
+        float, Option(min=0, max=1, metavar="SHARE", help="The share of the samples that goes to two people.")
+    ] = 0.1,
+    blind: Annotated[bool, Option("--blind", help="Hide the model's guess until the person has answered.")] = False,
+    host: Annotated[
+        str, Option(help="Any but a loopback address needs CBMSWEEP_PASSWORD, --certificate and --key.")
+    ] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free one.")] = 7860,
+    certificate: Annotated[Path | None, Option(metavar="FILE.pem", help="A TLS certificate, to serve HTTPS.")] = None,
+    key: Annotated[Path | None, Option(metavar="FILE.pem", help="That certificate's private key.")] = None,
     column: InputColumn = None,
     encoding: Encoding = "utf-8-sig",
     study: OwnCode = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Open a page on which an expert corrects an exported model's concepts."""
+    """Open a page on which people correct an exported model's concepts, or label new samples."""
+    if not (find_spec("starlette") and find_spec("uvicorn")):
+        raise UserError("The page needs an extra. In cbmsweep's folder, run: pip install '.[serve]'")
     from sweeps.serve import server
+    from sweeps.serve.labelling import LabellingOptions
 
     if study:
         find_study(study)
-    server.serve(model, server.Serving(data, labels, host, port, column, encoding, overwrite))
+    options = LabellingOptions(data, labels, overlap, column, encoding, overwrite) if data else None
+    server.serve(model, server.Address(host, port, certificate, key), options, blind)
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -257,6 +257,8 @@ def _show(names: Row, prediction: Prediction | UserError, options: PredictOption
 
 
 def _advice(prediction: Prediction, model: Predictor) -> str:
+    if prediction.unfamiliar:
+        return "It has no questions on an unfamiliar input."
     if prediction.check_next:
         return f"Check next: {', '.join(prediction.check_next)}"
     if model.description["answers"] and not prediction.is_sure:

@@ -1,122 +1,139 @@
-"""The samples of `serve --data`, the least sure first."""
+"""The samples of `serve --data`, with whatever their table already says of them."""
 
 import os
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from cbmcore.config.digests import bytes_digest
-from cbmcore.config.errors import UserError, some
+from cbmcore.config.errors import UserError
 from cbmcore.data.images.decoding import ImageSearch
 from cbmcore.data.images.inputs import Region
-from cbmcore.data.tables.description import CONCEPT, FEATURE
+from cbmcore.data.tables.description import FEATURE
+from cbmcore.data.tables.raters import TABLE_RATER
 from cbmcore.data.words import fold
-from cbmcore.exporting.cases import Cases, read_cases
-from cbmcore.exporting.inference import Encoded
+from cbmcore.exporting.cases import Cases, own_labels, read_cases, trained_of
 from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.preparation import Sample
-from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.progress import progress
-from cbmcore.store.output import Output
 from sweeps.engine.display import say
-from sweeps.serve.answers import LABEL, Answers
+from sweeps.serve.journal import Sheet
+from sweeps.serve.questions import Questionnaire
 
 MOST_SAMPLES = 50_000
-_BATCH = 32
+RATER = "rater"
 
 
-@dataclass(frozen=True)
-class Case:
-    """One sample, ready to be corrected."""
+class Pile:
+    """The samples to label, each known by its key. Rows with the same input are one sample.
 
-    sample: Sample
-    encoded: Encoded
-    key: str = ""
-    """The hash under which its answers are saved. Empty if they aren't."""
+    `folder` is where the table of labels lies, from which its paths start.
+    """
+
+    def __init__(self, model: Predictor, questionnaire: Questionnaire, cases: Cases, folder: Path) -> None:
+        self._model = model
+        self._cases = cases
+        self._folder = folder
+        self.notes = [f"Row {row + 1} is left out. {error}" for row, error in cases.refusals.items()]
+        self._rows: dict[str, list[int]] = {}
+        for row, key in enumerate(_keys(model, cases.samples)):
+            if row not in cases.refusals:
+                self._rows.setdefault(key, []).append(row)
+        self.keys = list(self._rows)
+
+        labels = own_labels(cases, model)
+        self._labels = [(questionnaire.by_variable[variable], cells) for variable, (_, cells) in labels.items()]
+        described_rater = trained_of(model).description.rater
+        rater_names = {RATER, fold(described_rater.column if described_rater else RATER)}
+        rater_header = next((header for header in cases.carried if fold(header) in rater_names), "")
+        self._raters = cases.carried.get(rater_header)
+        used = {cases.input_column, rater_header, *(header for header, _ in labels.values())}
+        self._carried = {header: cells for header, cells in cases.carried.items() if header not in used}
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._rows
+
+    def sample(self, key: str) -> Sample:
+        return self._cases.samples[self._rows[key][0]]
+
+    def name(self, key: str) -> str:
+        """Return what a person would call the sample: its file's name, or its place in the table."""
+        if self._model.reads == "images":
+            return Path(str(self.sample(key))).name
+        return f"Row {self._rows[key][0] + 1}"
+
+    def cells(self, key: str) -> Sheet:
+        """Return the columns that are the same for all of a sample's raters: its input, and such as an id."""
+        row = self._rows[key][0]
+        carried = {header: cells[row] for header, cells in self._carried.items()}
+        return carried | input_cells(self._model, self.sample(key), self._folder)
+
+    def own_sheets(self, key: str) -> dict[str, Sheet]:
+        """Return the classes and concepts that the table came with, by rater."""
+        sheets: dict[str, Sheet] = {}
+        for row in self._rows[key]:
+            rater = (self._raters[row] if self._raters else "") or TABLE_RATER
+            given = {question.column: question.spelling(cells[row]) for question, cells in self._labels if cells[row]}
+            if rater in sheets and sheets[rater] != given:  # The table lists the sample twice, and disagrees.
+                rater = f"{rater} row {row + 1}"
+            if given:
+                sheets[rater] = given
+        return sheets
 
 
-@dataclass(frozen=True)
-class LabellingQueue:
-    """The cases to go through, and their saved answers."""
-
-    cases: list[Case]
-    answers: Answers
-
-
-def load_queue(
-    model: Predictor, data: Path, labels: Path, overwrite: bool, column: str | None, encoding: str
-) -> LabellingQueue:
-    if labels.suffix.lower() != ".csv":
-        raise UserError(f"--labels {labels} must name a .csv file.")
-    output = Output(overwrite, [data] if data.is_file() else [])
-    output.check(labels)
-    given = _read(model, data, column, encoding)
-    if not 0 < len(given.samples) <= MOST_SAMPLES:
-        raise UserError(f"{data} has {len(given.samples):,} samples, and the page takes 1 to {MOST_SAMPLES:,}.")
-    keys = [_key(model, sample) for sample in given.samples]
-    # A column of yes and no is a concept unasked. Any other must say that it is one.
-    headers = {c.name: CONCEPT + c.name for c in model.deployed.blueprint.concepts if c.kind != "binary"}
-    answers = Answers(labels, _columns(model, given, labels.absolute().parent), keys, output, headers)
-
-    cases = []
-    starts = range(0, len(keys), _BATCH)
-    problems = [f"row {row + 1}: {error}" for row, error in given.refusals.items()]
-    for start in progress(starts, "Encoding", len(starts)):
-        prepared: dict[int, Array] = {}
-        for row in sorted(set(range(start, min(start + _BATCH, len(keys)))) - set(given.refusals)):
-            try:
-                prepared[row] = model.prepare(given.samples[row])
-            except UserError as error:
-                problems.append(f"row {row + 1}: {error}")
-        encoded = model.encode_prepared(list(prepared.values())) if prepared else []
-        cases += [Case(given.samples[row], state, keys[row]) for row, state in zip(prepared, encoded, strict=True)]
-    if not cases:
-        raise UserError(f"No sample of {data} can be read: {some(problems, 3)}")
-    if problems:
-        say(f"Note: {len(problems):,} sample(s) can't be read, and are left out: {some(problems, 3)}")
-    return LabellingQueue(sorted(cases, key=lambda case: model.predict(case.encoded).probability or 0), answers)
-
-
-def _read(model: Predictor, data: Path, column: str | None, encoding: str) -> Cases:
+def read_samples(model: Predictor, data: Path, column: str | None, encoding: str) -> Cases:
+    """Read a table, or find the images below a folder."""
     if data.is_file():
-        return read_cases(data, model, column, encoding)
-    if not data.is_dir() or model.reads != "images":
+        cases = read_cases(data, model, column, encoding)
+    elif data.is_dir() and model.reads == "images":
+        search = ImageSearch()
+        cases = Cases(list(islice(search.below(data), MOST_SAMPLES + 1)), {}, {})
+        for note in search.notes():
+            say(f"Note: {note}")
+    else:
         accepted = "a table, or a folder of images" if model.reads == "images" else "a table"
         raise UserError(f"--data {data} must be {accepted}.")
-    search = ImageSearch()
-    images: list[Sample] = list(islice(search.below(data), MOST_SAMPLES + 1))
-    for note in search.notes():
-        say(f"Note: {note}")
-    return Cases(images, {}, {})
+    if not 0 < len(cases.samples) <= MOST_SAMPLES:
+        raise UserError(f"{data} has {len(cases.samples):,} samples, and the page takes 1 to {MOST_SAMPLES:,}.")
+    return cases
 
 
-def _key(model: Predictor, sample: Sample) -> str:
+def _keys(model: Predictor, samples: list[Sample]) -> list[str]:
+    if model.reads != "images":
+        return list(map(key_of, samples))
+    with ThreadPoolExecutor() as pool:
+        return list(progress(pool.map(key_of, samples), "Reading the files", len(samples)))
+
+
+def key_of(sample: Sample) -> str:
+    """Return the hash of a sample's content, or for a file that can't be read, of its path."""
     if isinstance(sample, Region):
-        return bytes_digest(f"{_key(model, sample.path)} {sample.box}".encode())
+        return bytes_digest(f"{key_of(sample.path)} {sample.box}".encode())
     if isinstance(sample, Path):
-        return bytes_digest(sample.read_bytes() if sample.is_file() else bytes(sample))
+        try:
+            return bytes_digest(sample.read_bytes())
+        except OSError:
+            return bytes_digest(bytes(sample))
     return bytes_digest(sample.encode() if isinstance(sample, str) else np.asarray(sample, np.float32).tobytes())
 
 
-def _columns(model: Predictor, given: Cases, folder: Path) -> pd.DataFrame:
-    """The table's own columns, with its inputs and its class under the names that `cbmsweep run custom` looks for."""
+def input_headers(model: Predictor) -> list[str]:
+    """Return the columns of a model's input, under the names that `cbmsweep run custom` looks for."""
+    if model.reads != "features":
+        return ["text" if model.reads == "text" else "image"]
     blueprint = model.deployed.blueprint
-    inputs: dict[str, list[str]]
+    names = blueprint.input_names or map(str, range(blueprint.vector_size))
+    return [name if name.lower().startswith(FEATURE) else FEATURE + name for name in names]
+
+
+def input_cells(model: Predictor, sample: Sample, folder: Path) -> Sheet:
+    """Return a sample's input as a table in `folder` holds it."""
     if model.reads == "features":
-        names = blueprint.input_names or tuple(map(str, range(blueprint.vector_size)))
-        names = tuple(name if fold(name).startswith(FEATURE) else FEATURE + name for name in names)
-        values = np.stack(given.samples).T  # type: ignore[arg-type]
-        inputs = {
-            name: [str(v) if np.isfinite(v) else "" for v in cells] for name, cells in zip(names, values, strict=True)
-        }
+        cells = [str(value) if np.isfinite(value) else "" for value in np.asarray(sample, np.float32)]
     elif model.reads == "text":
-        inputs = {"text": list(map(str, given.samples))}
+        cells = [str(sample)]
     else:
-        inputs = {"image": [Path(os.path.relpath(str(path), folder)).as_posix() for path in given.samples]}
-    carried = {name: cells for name, cells in given.carried.items() if name != given.input_column}
-    targets = [name for wanted in (blueprint.target.name, LABEL) for name in carried if fold(name) == fold(wanted)]
-    labels = carried.pop(targets[0]) if targets else [""] * len(given.samples)
-    return pd.DataFrame(carried | inputs | {LABEL: labels}, dtype=object)
+        cells = [Path(os.path.relpath(str(sample), folder)).as_posix()]
+    return dict(zip(input_headers(model), cells, strict=True))

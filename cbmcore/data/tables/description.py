@@ -111,10 +111,15 @@ class ColumnRules(_Keys):
     categories: Names = ()
     """For a feature of words, or a column of lists: the words that each get a column. For ordered classes: all
     of them, from the lowest."""
+    question: str | None = None
+    """For a concept: how the labelling page asks for it."""
+    note: str | None = None
+    """For a concept: what that page says below the question."""
 
     @property
     def has_settings(self) -> bool:
-        return self != ColumnRules(column=self.column)
+        """Whether it says anything of how the cells are read."""
+        return self != ColumnRules(column=self.column, question=self.question, note=self.note)
 
     @model_validator(mode="before")
     @classmethod

@@ -1,5 +1,6 @@
 """Several people's labels of one sample, from a table with a row for each rater or from a second labelling."""
 
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -21,6 +22,9 @@ from cbmcore.runtime.arrays import Array
 
 MAX_RATERS = 100
 MAX_ANSWERS = 200_000_000
+TABLE_RATER = "(table)"
+"""The rater under which the labelling page saves the labels that a table came with. It loses a tie with any person."""
+_LAST_LETTER = chr(sys.maxunicode)
 _VOTE = "The labels are their vote: the commonest answer, or the median of numbers."
 
 
@@ -37,7 +41,7 @@ def from_rows_of_raters(rows: Dataset, samples: Array, raters: Column) -> Datase
 
     order = rater_order(samples, raters)
     ratings = Ratings(
-        by_sample(rows.concept_values, samples, order, len(first_rows)),
+        by_sample(rows.ratings.concepts[:, 0], samples, order, len(first_rows)),
         by_sample(rows.ratings.target[:, 0], samples, order, len(first_rows)),
     )
     unlabelled = np.flatnonzero(np.isnan(ratings.target).all(1))
@@ -48,7 +52,8 @@ def from_rows_of_raters(rows: Dataset, samples: Array, raters: Column) -> Datase
         )
     merged = with_vote(rows.take(first_rows), ratings).take(np.argsort(first_rows))
     if len(merged) == len(rows):
-        return replace(merged, ratings=None)
+        has_hedges = not np.array_equal(rows.ratings.concepts[:, 0], rows.concept_values, equal_nan=True)
+        return merged if has_hedges else replace(merged, ratings=None)
     return merged.noting(
         f"{len(rows):,} rows of raters describe {len(merged):,} samples. {_VOTE} A tie goes to the rater whose name "
         "sorts first."
@@ -119,7 +124,8 @@ def rater_order(samples: Array, raters: Column | None) -> Array:
         is_blank = np.array(raters.texts) == ""
         if is_blank.any():
             raise raters.error(is_blank, "is empty. Every row needs its rater.")
-        names = pc.rank(pc.utf8_lower(raters.spellings), tiebreaker="dense").to_numpy()[raters.codes]
+        sort_keys = pc.if_else(pc.equal(raters.spellings, TABLE_RATER), _LAST_LETTER, pc.utf8_lower(raters.spellings))
+        names = pc.rank(sort_keys, tiebreaker="dense").to_numpy()[raters.codes]
     rows = np.lexsort((names, samples))
     repeats = np.flatnonzero((np.diff(samples[rows]) == 0) & (np.diff(names[rows]) == 0))
     if raters is not None and repeats.size:

@@ -12,7 +12,7 @@ from cbmcore.data.checks.copies import first_copies
 from cbmcore.data.checks.leaks import equals_target
 from cbmcore.data.dataset import SPLITS, TRAIN, Dataset, Variable
 from cbmcore.data.inputs import Inputs, Vectors
-from cbmcore.data.ratings import Ratings
+from cbmcore.data.ratings import Ratings, without_hedges
 from cbmcore.data.tables.answer_rates import read_answer_rates
 from cbmcore.data.tables.assembly import Samples, assemble, layout_of
 from cbmcore.data.tables.column import Column, Findings
@@ -115,10 +115,12 @@ class _Reader:
             cells = cells.model_copy(update={"kind": "categorical"})
         target, given = read_target(self._column(roles.target.column), cells, findings, of_raters=bool(roles.rater))
         labels = np.nan_to_num(given)
-        concepts = self._variables(roles.concepts, target, labels)
-        nuisances = self._variables(roles.nuisances, target, labels)
+        concepts, answers = self._variables(roles.concepts, target, labels)
+        nuisances, nuisance_values = self._variables(roles.nuisances, target, labels)
         self._refuse_mistakes()
-        self._check_count(len(concepts[0]))
+        self._check_count(len(concepts))
+        concept_values = without_hedges(answers, [concept.kind == "binary" for concept in concepts])
+        has_hedges = concept_values is not answers
         inputs = self._inputs.read()
         time = self._description.time
         if isinstance(inputs, Vectors) and inputs.gaps:
@@ -131,11 +133,13 @@ class _Reader:
         groups, subject_names = self._subjects()
         return Dataset(
             inputs,
-            *concepts,
+            concepts,
+            concept_values,
             target,
             labels,
             split,
-            *nuisances,
+            nuisances,
+            without_hedges(nuisance_values, [nuisance.kind == "binary" for nuisance in nuisances]),
             notes=tuple(findings.notes),
             groups=groups,
             cautions=tuple(findings.warnings),
@@ -147,7 +151,7 @@ class _Reader:
             class_order=class_order(target, cells),
             subject_names=subject_names,
             row_numbers=next(iter(self._samples.table.places.values())).lines,
-            ratings=Ratings(concepts[1][:, None], given[:, None]) if roles.rater else None,
+            ratings=Ratings(answers[:, None], given[:, None]) if roles.rater or has_hedges else None,
             times=time_ranks(self._column(roles.time), time.format) if time and roles.time else None,
         )
 

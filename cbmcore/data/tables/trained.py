@@ -10,7 +10,7 @@ from cbmcore.data.dataset import Variable
 from cbmcore.data.tables.assembly import Samples, columns_in, join_class_columns
 from cbmcore.data.tables.description import CONCEPT, FEATURE, ColumnRules, Description
 from cbmcore.data.tables.formats.text_table import either, is_text
-from cbmcore.data.words import fold
+from cbmcore.data.words import HEDGES, fold
 from cbmcore.store.privacy import is_path
 
 _KEPT = {"target", "class_columns", "concepts", "features", "image", "text", "box", "group", "rater", "decimal"}
@@ -105,11 +105,11 @@ class Trained:
         other = "drop" if cells.values is not None and cells.other is None else cells.other  # A class that it lacks.
         return cells.model_copy(update={"column": column, "kind": self.target.kind, "other": other})
 
-    def cells_of(self, concept: Variable) -> ColumnRules:
-        """Return how the training table's column of a concept was read."""
+    def cells_of(self, variable: Variable) -> ColumnRules:
+        """Return how the training table's column of a concept, or of the target, was read."""
         stored = {fold(name): cells for name, cells in (self.description.concepts or {}).items()}
-        cells = _also_in_its_own_words(stored.get(fold(concept.name), ColumnRules()), concept)
-        return cells.model_copy(update={"kind": concept.kind})
+        cells = self.description.target if variable is self.target else stored.get(fold(variable.name), ColumnRules())
+        return _also_in_its_own_words(cells, variable).model_copy(update={"kind": variable.kind})
 
     def _concepts(self, given: Description, samples: Samples) -> dict[str, ColumnRules]:
         """Find each concept's column: the one of its name, unless the training table said otherwise."""
@@ -133,5 +133,7 @@ def _also_in_its_own_words(cells: ColumnRules, variable: Variable) -> ColumnRule
     """Let `values` also accept the values that it maps to, which new data may already hold."""
     if cells.values is None:
         return cells
-    own = {"yes": "1", "no": "0"} if variable.kind == "binary" else {v.replace("*", "**"): v for v in variable.values}
+    own = {value.replace("*", "**"): value for value in variable.values}
+    if variable.kind == "binary":
+        own = {"yes": "1", "no": "0"} | {hedge: hedge for hedge in HEDGES}
     return cells.model_copy(update={"values": cells.values | {k: v for k, v in own.items() if k not in cells.values}})

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cbmcore.data.ratings import without_hedges
 from cbmcore.runtime.arrays import Array
 from cbmcore.store.specs import Policy
 from cbmcore.training.observed import Observed
@@ -12,7 +13,7 @@ from cbmcore.training.observed import Observed
 def expert_answers(seen: Observed, policy: Policy, generator: torch.Generator) -> Tensor:
     """Return [N, K] what the policy's expert says of each concept, or NaN where they can't tell."""
     if policy.second:
-        return one_persons_answers(seen, generator)
+        return one_persons_answers(seen, generator, may_hedge=policy.weighs_answers)
     if policy.rates:
         return answers_at_the_rates(seen, generator)
     labels = in_the_models_order(seen, seen.dataset.concept_values[seen.rows])
@@ -31,10 +32,12 @@ def has_recorded_answers(seen: Observed) -> Tensor:
     return torch.from_numpy(~np.isnan(recorded[seen.rows]).all((1, 2))).to(seen.state.device)
 
 
-def one_persons_answers(seen: Observed, generator: torch.Generator) -> Tensor:
+def one_persons_answers(seen: Observed, generator: torch.Generator, may_hedge: bool = True) -> Tensor:
     """For each sample, draw one of the people who answered on it, and return their answers."""
     assert seen.dataset.recorded_answers is not None
     recorded = seen.dataset.recorded_answers[seen.rows]
+    if not may_hedge:
+        recorded = without_hedges(recorded, [concept.kind == "binary" for concept in seen.dataset.concepts])
     draws = torch.rand(recorded.shape[:2], generator=generator).numpy()
     person = np.where(np.isnan(recorded).all(2), -1, draws).argmax(1)
     return in_the_models_order(seen, recorded[np.arange(len(recorded)), person])

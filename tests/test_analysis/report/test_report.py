@@ -176,7 +176,9 @@ def test_the_papers_own_config_is_in_its_figures_whichever_arm_wins(generated, t
     sweep_here("matryoshka_cub", tmp_path, data=generated("cub"), pinned={"backbone.pretrained": False})
     results = analysis.load(tmp_path)
     tables, figures = analysis.tables(results), analysis.figures(results)
-    assert {"matryoshka", "efficient", "flat 16"} <= {name.split(" (")[0] for name in tables["matryoshka_cub/best"].Model}
+    assert {"matryoshka", "efficient", "flat 16"} <= {
+        name.split(" (")[0] for name in tables["matryoshka_cub/best"].Model
+    }
     decay = tables["matryoshka_cub/decay_per_concept"]
     assert decay.Model[decay["Published rate"].fillna("") != ""].tolist() == ["matryoshka"]
     for number in (2, 3):

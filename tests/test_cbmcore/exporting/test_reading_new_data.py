@@ -14,8 +14,8 @@ from cbmcore.data.tables.formats.text_table import Layout
 from cbmcore.exporting.cases import read_cases
 from cbmcore.exporting.outside_data import observe_outside_data
 from cbmcore.store.spreadsheets import defused
-from sweeps.serve.pile import load_queue
 
+from serving import labelling
 from support import invoke, json_rows, noise
 
 DESCRIPTION = """
@@ -100,18 +100,30 @@ def test_predict_gives_a_row_for_every_row(place, cells, folder, tmp_path):
 
 def test_the_pages_table_trains_without_a_flag(folder, tmp_path):
     cases(60, 2)[["size", "band", "depth"]].to_csv(tmp_path / "t.csv", index=False)
-    pile = load_queue(Predictor(folder), tmp_path / "t.csv", tmp_path / "labels.csv", False, None, "utf-8")
-    said = {}
-    for place, case in enumerate(pile.cases):
-        said[case.key] = {None: ["A*", "F"][place % 2], "stain": "-+"[place // 2 % 2], "redness": str(place / 7 - 2)}
-        for concept, value in said[case.key].items():
-            pile.answers.add(case.key, concept, value)
-    pile.answers.close()
+    with labelling(Predictor(folder), tmp_path / "t.csv", tmp_path / "labels.csv") as person:
+        one = person("one")
+        for place in range(60):
+            one.answer("label", ["A*", "F"][place % 2])
+            one.answer("concept:stain", "-+"[place // 2 % 2])
+            one.answer("concept:redness", str(place / 7 - 2))
+            one.move()
     dataset = cbmcore.load("table", tmp_path / "labels.csv")
     assert dataset.target.values == ("A*", "F")
     assert not np.isnan(dataset.concept_values).any()
-    assert dataset.concept_values.sum(0) == pytest.approx([30, sum(place / 7 - 2 for place in range(60))], abs=1e-3)
+    totals = dict(zip((concept.name for concept in dataset.concepts), dataset.concept_values.sum(0), strict=True))
+    assert totals == pytest.approx({"stain": 30, "redness": sum(place / 7 - 2 for place in range(60))}, abs=1e-3)
     assert len(json_rows("predict", folder, tmp_path / "labels.csv")) == 60
+
+
+def test_the_page_reads_a_tables_own_labels_by_the_training_description(folder, tmp_path):
+    given = cases(60, 2)
+    given.to_csv(tmp_path / "t.csv", index=False)
+    with labelling(Predictor(folder), tmp_path / "t.csv", tmp_path / "labels.csv"):
+        pass
+    saved = pd.read_csv(tmp_path / "labels.csv")
+    assert saved.label.tolist() == given.grade.map({"a star": "A*", "a plus": "A+", "fail": "F"}).tolist()
+    assert saved["concept:edge"].tolist() == given.edge.map({"smooth": "no", "jagged": "yes"}).tolist()
+    assert saved["concept:redness"].isna().tolist() == (given.redness == 9).tolist()
 
 
 @pytest.mark.parametrize("text", ["-1", "+", "-", "+3.5e-2", "=1+1", "'=1+1", "-2+3", "@a", "'tis", "++", "<=5"])

@@ -173,7 +173,7 @@ OWN_GROUND = {
     "cbmcore/store/output.py", "cbmcore/store/folder.py", "cbmcore/runtime/cache.py", "cbmcore/runtime/keyed_rows.py",
     "cbmcore/data/sources/download.py", "sweeps/engine/cluster.py", "sweeps/engine/ray/shipping.py",
     "sweeps/cli/dashboards.py", "sweeps/cli/rehearse.py",
-    "cbmcore/data/tables/structured.py", "sweeps/serve/page.py",
+    "cbmcore/data/tables/structured.py", "sweeps/serve/visitors.py",
 }  # fmt: skip
 WRITING = {
     "write_text",
@@ -221,5 +221,5 @@ def test_no_command_writes_past_the_writer():
         for name, command in typer.main.get_command(app).commands.items()
     }
     with_output = {name for name in flags if flags[name] & {"--out", "--write"}}
-    assert with_output == {*WRITERS, "run", "repeat"}  # The last two write a store.
+    assert with_output == {*WRITERS, "score", "run", "repeat"}  # `score` writes a folder, and the last two a store.
     assert all("--overwrite" in flags[name] for name in with_output)

@@ -1,178 +1,239 @@
-"""The correction page, in a real browser."""
+"""The page in a real browser, with real clicks and keys."""
 
-import os
-import re
+import base64
 import shutil
-import socket
-import subprocess
-import urllib.error
-import urllib.request
 from contextlib import contextmanager
 
 import pandas as pd
 import pytest
+from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
-import analysis
-import cbmcore
-from cbmcore import Predictor, UserError
-from sweeps.serve.pile import load_queue
-from sweeps.serve.visit import Visit
-
-from support import CBMSWEEP, SAMPLES, blobs, invoke, model_config, photo_table, sweep_here, wait_for
-
-ODD = "<img src=x onerror=alert(1)>${7*7}{{value}}"
+from serving import ODD, serving
+from support import blobs, wait_for
 
 
-@pytest.fixture(scope="module")
-def photos(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("photos")
-    table = photo_table(folder)
-    pd.read_csv(table).rename(columns={"a::c0": ODD}).to_csv(table, index=False)
-    keys = {"backbone.name": "small_cnn", "backbone.image_size": 12, "train.epochs": 2}
-    cbmcore.export(cbmcore.train(model_config("evidence", table) | keys, table), folder / "model")
-    return folder
+@pytest.fixture
+def pile(photos, tmp_path):
+    """The arguments of `serve` for twelve photos."""
+    (tmp_path / "images").mkdir()
+    for number in range(12):
+        shutil.copy(photos / f"images/photo {number}.jpg", tmp_path / "images")
+    return photos / "model", "--data", tmp_path / "images", "--labels", tmp_path / "labels.csv"
+
+
+def slow_down(page, milliseconds):
+    conditions = {"offline": False, "latency": milliseconds, "downloadThroughput": -1, "uploadThroughput": -1}
+    session = page.context.new_cdp_session(page)
+    session.send("Network.enable")
+    session.send("Network.emulateNetworkConditions", conditions)
+
+
+def start(page, address, name):
+    page.goto(address)
+    expect(page.get_by_label("Your name")).to_be_focused()
+    page.keyboard.type(name)
+    page.keyboard.press("Enter")
+    return ready(page)
+
+
+def ready(page):
+    """Wait until the page takes answers, and return the sample's name."""
+    expect(page.locator("#case:not([inert]), #end").filter(visible=True)).to_have_count(1)
+    expect(page.locator("[aria-disabled]")).to_have_count(0)
+    return page.locator("#sample-name").inner_text()
+
+
+def saved(page):
+    expect(page.get_by_role("status")).to_have_text("All saved", timeout=20_000)
+
+
+def concept(page, text):
+    return page.locator("#concept-list").get_by_role("group", name=text)
 
 
 @contextmanager
-def serving(*arguments, **options):
-    command = [*CBMSWEEP, "serve", *map(str, arguments), "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as server:
-        try:
-            yield re.search(r"http://[\d.:]+\d", server.stdout.readline())[0]
-        finally:
-            server.kill()
+def second_window(browser):
+    with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
+        yield context.new_page()
 
 
-def status_of(url, **headers):
-    try:
-        return (
-            urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            .open(urllib.request.Request(url, headers=headers))
-            .status
-        )
-    except urllib.error.HTTPError as error:
-        return error.code
+def test_two_people_on_a_slow_link_lose_nothing_through_a_reload_and_a_kill(pile, page, browser, tmp_path):
+    given = []
 
+    def by_mouse(name):
+        page.locator("#class-list").get_by_role("button", name="class 3").click()  # The same class every time.
+        concept(page, ODD).get_by_role("button", name="probably yes").click()
+        given.append([name, "mouse", "class 3", "probably yes"])
 
-def test_a_correction_lands_in_the_saved_table_and_survives_a_reload_and_a_kill(photos, page, tmp_path):
-    with serving(photos / "model", "--data", photos / "images", cwd=tmp_path) as address:
-        page.goto(address)
+    def by_keys(name):
+        other.keyboard.press("k")
+        other.keyboard.type("onerror\n")
+        ready(other)
+        other.keyboard.press("n")
+        other.keyboard.press("k")
+        other.keyboard.press("Control+a")
+        other.keyboard.press("Backspace")
+        other.keyboard.press("Escape")
+        other.keyboard.press("/")
+        other.keyboard.type("wren\n" if len(given) > 2 else "wren\n\n")
+        given.append([name, "keys", "wren", "no"])
+
+    def one_round():
+        by_mouse(ready(page))
         page.get_by_role("button", name="Next").click()
-        expect(page.locator(".steps")).to_contain_text("2 of 96")
-        concept = page.locator(".concepts > .concept", has_text=ODD)
-        concept.get_by_role("button", name="yes").click()
-        expect(concept).to_contain_text("you said")
-        other = page.locator(".concepts > .concept", has_text="c5")
-        other.get_by_role("button", name="can't tell").click()
-        expect(other.get_by_role("button", name="can't tell")).to_have_attribute("aria-pressed", "true")
-        page.get_by_label("Your class").select_option("class 3")
-        saved = pd.read_csv(wait_for(lambda: next(tmp_path.glob("labels.csv"), None)))
-        assert saved.drop(columns="image").to_dict("records") == [{"label": "class 3", ODD: "yes"}]
-        assert (tmp_path / saved.image[0]).is_file()
+        by_keys(ready(other))
+        other.keyboard.press("ArrowRight")
 
-        page.reload()
-        expect(concept).to_contain_text("you said")
-        page.set_viewport_size({"width": 390, "height": 800})
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
-        assert (
-            status_of(f"{address}/gradio_api/file={tmp_path / 'labels.csv'}")
-            == 403
-            == status_of(address, Host="a.example")
-        )
-        with pytest.raises(UserError, match=r"Can't listen on 127.0.0.1.*in use.*--port"):
-            invoke("serve", photos / "model", "--port", address.rpartition(":")[2])
+    with second_window(browser) as other:
+        for window in (page, other):
+            slow_down(window, 120)
+        page.on("dialog", lambda dialog: dialog.accept())
+        with serving(*pile, "--overlap", 0) as address:
+            start(page, address, "mouse")
+            start(other, address, "keys")
+            one_round()
+            one_round()
+            place = ready(page)
+            page.reload()
+            assert ready(page) == place
+            ready(other)
+
+        by_mouse(place)
+        expect(page.get_by_role("status")).to_contain_text("2 not saved")
+        expect(page.locator("#case [aria-pressed=true]")).to_have_count(0)
         page.goto("about:blank")
-    model = Predictor(photos / "model")
-    visit = Visit(model, load_queue(model, photos / "images", tmp_path / "labels.csv", False, None, "utf-8"))
-    assert (visit.position, visit.said.label, visit.said.concepts) == (1, "class 3", {ODD: "yes", "b::c5": ""})
+        with serving(*pile, "--overlap", 0, port=address.rpartition(":")[2]):
+            page.goto(address)
+            assert ready(page) == place
+            expect(concept(page, ODD).get_by_role("button", pressed=True)).to_have_text("probably yes")
+            page.get_by_role("button", name="Next").click()
+            by_keys(ready(other))
+            other.keyboard.press("ArrowRight")
+            for _ in range(3):
+                one_round()
+            expect(other.locator("#end")).to_contain_text("12 of 12 labelled, 6 by you.")
+            wait_for(lambda: pd.read_csv(tmp_path / "labels.csv").notna().all(axis=1).sum() == 12)
+
+    table = pd.read_csv(tmp_path / "labels.csv")
+    assert table.columns.tolist() == ["image", "rater", "label", f"concept:{ODD}"]
+    assert sorted(table.assign(image=table.image.str.removeprefix("images/")).to_numpy().tolist()) == sorted(given)
 
 
-def test_two_visitors_share_nothing_and_a_damaged_upload_leaves_the_case(photos, page, tmp_path):
-    (tmp_path / "broken.jpg").write_text("no image")
-    with serving(photos / "model", env=os.environ | {"CBMSWEEP_PASSWORD": "sesame"}) as address:
+def test_no_click_or_key_lands_on_what_has_not_been_read(pile, page):
+    pressed = page.locator("#case [aria-pressed=true]")
+    with serving(*pile, "--blind") as address:
+        first = start(page, address, "one")
+        expect(page.locator("#likeliest > *")).to_have_count(0)
+        yes = page.locator("#question").get_by_role("button", name="yes", exact=True).bounding_box()
+        page.mouse.dblclick(yes["x"] + 5, yes["y"] + 5, delay=60)
+        saved(page)
+        expect(pressed).to_have_count(1)
+
+        ready(page)
+        for _ in range(3):  # A key that is held down.
+            page.keyboard.down("n")
+            saved(page)
+            ready(page)
+        page.keyboard.up("n")
+        expect(pressed).to_have_count(2)
+
+        slow_down(page, 400)
+        page.keyboard.press("ArrowRight")
+        page.mouse.click(yes["x"] + 5, yes["y"] + 5)
+        page.keyboard.press("y")
+        assert ready(page) != first
+        slow_down(page, 0)
+        expect(pressed).to_have_count(0)
+        page.keyboard.press("u")
+        expect(page.locator("#sample-name")).to_have_text(first)
+        expect(pressed).to_have_text(["yes"])
+
+        page.locator("#class-list").get_by_role("button", name="class 2").click()
+        ready(page)
+        expect(page.locator("#likeliest > *")).to_have_count(5)
+        ready(page)
+        page.keyboard.press("2")
+        second_likeliest = page.locator("#likeliest button").nth(1).get_attribute("data-value")
+        page.get_by_role("button", name="My answers").click()
+        expect(page.get_by_role("row").last.get_by_role("cell")).to_have_text([first, second_likeliest, "1"])
+
+
+def violations(page):
+    results = Axe().run(page).response["violations"]
+    return [(violation["id"], violation["nodes"][0]["html"]) for violation in results]
+
+
+def test_the_page_fits_a_phone_keeps_the_photo_in_view_and_passes_axe(pile, page):
+    with serving(*pile) as address:
         page.goto(address)
-        assert status_of(f"{address}/config") == 401
-        page.get_by_label("username").fill("anyone")
-        page.get_by_label("password").fill("sesame")
-        page.get_by_role("button", name="Login").click()
-        page.locator("input[type=file]").set_input_files(photos / "images/photo 0.jpg")
-        chances = page.locator(".verdict").inner_text()
-        page.locator(".question").get_by_role("button", name="no", exact=True).click()
-        expect(page.locator(".verdict")).not_to_have_text(chances, use_inner_text=True)
-        page.locator("input[type=file]").set_input_files(tmp_path / "broken.jpg")
-        expect(page.get_by_role("alert").filter(has_text="broken")).to_have_text(
-            "broken.jpg: it is no image of a known format"
-        )
+        expect(page.get_by_label("Your name")).to_be_focused()
+        assert violations(page) == []
+        start(page, address, "one")
+        page.keyboard.press("y")
+        page.keyboard.press("1")
+        saved(page)
+        for width, scheme in ((1280, "light"), (1280, "dark"), (390, "light"), (390, "dark")):
+            page.set_viewport_size({"width": width, "height": 760})
+            page.emulate_media(color_scheme=scheme)
+            ready(page)
+            page.locator("#concept-list .concept").last.scroll_into_view_if_needed()
+            expect(page.get_by_role("img")).to_be_in_viewport(ratio=0.99)
+            expect(page.locator("#likeliest")).to_be_in_viewport(ratio=0.99)
+            assert page.evaluate("document.documentElement.scrollWidth") == width
+            assert violations(page) == []
+        whole = page.get_by_role("img").bounding_box()["width"]
+        page.get_by_role("img").click()
+        assert page.get_by_role("img").bounding_box()["width"] > 2 * whole
+        page.get_by_role("button", name="My answers").click()
+        expect(page.get_by_role("dialog")).to_be_visible()
+        assert violations(page) == []
+
+
+GIVE_A_FILE = """([kind, name, content]) => {
+  const files = new DataTransfer();
+  files.items.add(new File([Uint8Array.from(atob(content), (letter) => letter.charCodeAt(0))], name));
+  const options = {bubbles: true, cancelable: true, dataTransfer: files, clipboardData: files};
+  document.body.dispatchEvent(kind === "drop" ? new DragEvent(kind, options) : new ClipboardEvent(kind, options));
+}"""
+
+
+def test_a_visitors_file_is_theirs_alone_and_a_damaged_one_leaves_the_case(photos, page, browser, tmp_path):
+    content = base64.b64encode((photos / "images/photo 0.jpg").read_bytes()).decode()
+    with serving(photos / "model") as address, second_window(browser) as other:
+        page.goto(address)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_label("choose a file").click()
+        assert violations(page) == []
+        chooser.value.set_files(photos / "images/photo 0.jpg")
+        assert ready(page) == "photo 0.jpg"
+        chances = page.locator("#likeliest").inner_text()
+        page.keyboard.press("n")
+        expect(page.locator("#likeliest")).not_to_have_text(chances, use_inner_text=True)
+
+        page.evaluate(GIVE_A_FILE, ["drop", "broken.jpg", "bm8gaW1hZ2U="])
+        expect(page.get_by_role("alert")).to_have_text("broken.jpg: it is no image of a known format")
         (tmp_path / "large.jpg").write_bytes(bytes(51 * 2**20))
         page.locator("input[type=file]").set_input_files(tmp_path / "large.jpg")
-        expect(page.locator(".message[role=alert]")).to_have_text("large.jpg is over the limit of 50 MB.")
-        expect(page.locator(".said")).to_have_count(1)
+        expect(page.get_by_role("alert")).to_have_text("large.jpg is over the limit of 50 MB.")
+        expect(page.locator("#concept-list [aria-pressed=true]")).to_have_count(1)
 
-        second = page.context.new_page()
-        second.goto(address)
-        second.locator("input[type=file]").set_input_files(photos / "images/photo 0.jpg")
-        expect(second.locator(".verdict")).to_have_text(chances, use_inner_text=True)
-        second.close()
-        page.goto("about:blank")
-
-
-def test_another_address_needs_a_password(photos, monkeypatch):
-    monkeypatch.delenv("CBMSWEEP_PASSWORD", raising=False)
-    monkeypatch.setattr(socket, "create_server", lambda *given, **more: pytest.fail("It listened."))
-    with pytest.raises(UserError, match="Set a password"):
-        invoke("serve", photos / "model", "--host", "0.0.0.0")
+        other.goto(address)
+        expect(other.get_by_label("choose a file")).to_be_visible()
+        other.evaluate(GIVE_A_FILE, ["paste", ODD, content])
+        assert ready(other) == ODD
+        expect(other.locator("#likeliest")).to_have_text(chances, use_inner_text=True)
 
 
-@pytest.fixture(scope="module")
-def rows_model(table, tmp_path_factory):
-    return Predictor(cbmcore.export(cbmcore.train(model_config("cbm", table), table), tmp_path_factory.mktemp("rows")))
-
-
-def test_labelling_and_retraining_form_a_loop_of_what_the_person_said(rows_model, tmp_path):
-    frame = blobs(80, seed=0)
-    frame.filter(like="feature:").to_csv(tmp_path / "new.csv", index=False)
-    pile = load_queue(rows_model, tmp_path / "new.csv", tmp_path / "labels.csv", False, None, "utf-8")
-    chances = [rows_model.predict(case.encoded).probability or 0 for case in pile.cases]
-    assert chances == sorted(chances)
-    visit, truth = Visit(rows_model, pile), frame.set_index(frame["feature:0"].astype("float32"))
-    for _ in range(60):
-        row = truth.loc[visit.case.sample[0]]
-        visit.answer("a::c1", ["no", "yes"][row["a::c1"]])
-        visit.answer("a::c2", "yes")
-        visit.answer("a::c2", None)
-        visit.answer(None, row.label)
-        visit.move(1)
-    for concept, value, message in (
-        ("a::c9", "yes", "Unknown concept"),
-        ("a::c1", "maybe", "yes or no"),
-        (None, "x", "Unknown class"),
-    ):
-        with pytest.raises(UserError, match=message):
-            visit.answer(concept, value)
-    pile.answers.close()
-    saved = cbmcore.load("table", tmp_path / "labels.csv")
-    rows = truth.loc[saved.inputs.values[:, 0]]
-    assert [c.name for c in saved.concepts] == ["a::c1"]
-    assert saved.concept_values[:, 0].tolist() == rows["a::c1"].tolist()
-    assert [saved.target.values[label] for label in saved.labels] == rows.label.tolist()
-    assert len(saved) == 60
-    sweep_here("custom", tmp_path / "out", data=tmp_path / "labels.csv", arms=("evidence",))
-    assert set(analysis.load(tmp_path / "out").runs.status) == {"done"}
-
-
-def test_neither_the_data_nor_an_edited_table_is_replaced(rows_model, table, tmp_path):
-    with pytest.raises(UserError, match="is an input of this command"):
-        load_queue(rows_model, table, table, True, None, "utf-8")
-    (tmp_path / "labels.csv").write_text("mine")
-    with pytest.raises(UserError, match="didn't write"):
-        load_queue(rows_model, table, tmp_path / "labels.csv", False, None, "utf-8")
-    assert [file.name for file in tmp_path.iterdir()] == ["labels.csv"]
-
-
-def test_a_stored_journal_opens_also_if_a_kill_cut_its_last_line(rows_model, tmp_path):
-    shutil.copy(SAMPLES / "v3/labels.answers.jsonl", tmp_path)
-    blobs().filter(like="feature:").to_csv(tmp_path / "new.csv", index=False)
-    load_queue(rows_model, tmp_path / "new.csv", tmp_path / "labels.csv", False, None, "utf-8").answers.close()
-    saved = pd.read_csv(tmp_path / "labels.csv")
-    assert saved[["feature:0", "label", "a::c1"]].to_numpy().tolist() == [[blobs()["feature:0"][1], "class 1", "no"]]
+def test_a_row_is_typed_into_a_form(rows_folder, rows_model, page):
+    row = blobs().filter(like="feature:").to_numpy()[0]
+    with serving(rows_folder) as address:
+        page.goto(address)
+        page.get_by_label("0", exact=True).click()
+        assert violations(page) == []
+        for value in row:
+            page.keyboard.type(str(value))
+            page.keyboard.press("Tab")
+        page.keyboard.press("Enter")
+        expect(page.locator("#guess h2")).to_contain_text(rows_model.predict(row).label)
+        assert violations(page) == []

@@ -133,7 +133,8 @@ def test_an_export_needs_neither_the_encoders_folder_nor_its_code(name, frozen, 
     seen = run.observe("test")
     inputs = run.dataset.inputs.take(seen.rows)
     model = Predictor(tmp_path / "model")
-    encoded = model.encode_prepared(list(map(model.prepare, inputs.values if name == "bert" else inputs.paths())))
+    samples = list(inputs.values if name == "bert" else inputs.paths())
+    encoded = model.encode_prepared(list(map(model.prepare, samples)), samples)
     np.testing.assert_allclose(np.stack([sample.state for sample in encoded]), seen.state, atol=1e-3)
 
 

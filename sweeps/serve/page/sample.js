@@ -1,0 +1,50 @@
+// The sample itself: a photo that zooms, a text, or a row of features.
+
+import {byId, element} from "./dom.js";
+
+const ZOOM = 3;
+const viewer = byId("viewer");
+
+// Resolves once it can be shown at once, so that a question never stands beside the previous photo.
+export async function loadSample(sample, reads) {
+  if (reads === "text") {
+    const note = sample.is_cut && element("p", {}, "This text is too long for the model, which reads only its start.");
+    return element("div", {}, element("blockquote", {}, sample.text), note);
+  }
+  if (reads === "features") {
+    const pair = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+    return element("dl", {}, ...sample.features.map(pair));
+  }
+  const photo = element("img", {src: `api/picture/${sample.key}`, alt: sample.name, click: toggleZoom});
+  try {
+    await photo.decode();
+    return photo;
+  } catch {
+    return element("p", {}, "The image can't be loaded. Reload the page, or go on to the next.");
+  }
+}
+
+export function showSample(sample, content) {
+  byId("sample-name").textContent = sample.name;
+  byId("zoom").hidden = content.tagName !== "IMG";
+  viewer.replaceChildren(content);
+  setZoom(false);
+}
+
+// A click zooms in on its own spot, and the key or the button on the middle.
+export function toggleZoom(event) {
+  const box = viewer.getBoundingClientRect();
+  const isClick = event?.target.tagName === "IMG";
+  const x = isClick ? event.clientX - box.left : box.width / 2;
+  const y = isClick ? event.clientY - box.top : box.height / 2;
+  setZoom(!viewer.classList.contains("zoomed"));
+  viewer.scrollTo(x * (ZOOM - 1), y * (ZOOM - 1));
+}
+
+function setZoom(isZoomed) {
+  viewer.classList.toggle("zoomed", isZoomed);
+  byId("zoom").setAttribute("aria-pressed", isZoomed);
+}
+
+viewer.style.setProperty("--zoom", ZOOM);
+byId("zoom").addEventListener("click", toggleZoom);
