@@ -35,6 +35,21 @@ class ScatteredRows:
         return values
 
 
+class JoinedRows:
+    """Several sets of N rows side by side, which are read by indexing as one [N, width] array is."""
+
+    def __init__(self, parts: Sequence["Array | ScatteredRows | JoinedRows"]) -> None:
+        self.parts = parts
+        self.shape: tuple[int, int] = len(parts[0]), sum(part.shape[1] for part in parts)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Array | slice) -> Array:
+        pieces = [part[rows] for part in self.parts]
+        return pieces[0] if len(pieces) == 1 else np.hstack(pieces)
+
+
 class KeyedRows:
     """A folder of cached rows. Each addition is a file of its own, and `merge` joins the small files."""
 

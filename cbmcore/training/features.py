@@ -1,8 +1,9 @@
 """What a network reads, computed once for all runs: decoded pixels, tokens, or a frozen backbone's features."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,10 +17,11 @@ from cbmcore.data.inputs import Inputs, Vectors
 from cbmcore.data.texts.inputs import Texts
 from cbmcore.data.texts.tokens import PADDING, trimmed
 from cbmcore.models.encoders.backbones import Backbone
+from cbmcore.models.encoders.inner_layers import OUTPUT
 from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.device import autocast, best_device
-from cbmcore.runtime.keyed_rows import KeyedRows, ScatteredRows
+from cbmcore.runtime.keyed_rows import JoinedRows, KeyedRows
 from cbmcore.runtime.progress import PULSE, progress
 from cbmcore.training.inference import frozen_trace
 
@@ -30,7 +32,7 @@ _MOST_SHARDS = 128
 _LEAST_FOR_A_TRACE = 200
 
 
-def network_inputs(inputs: Inputs, pipeline: Pipeline, noise: Noise = CLEAN) -> Array | ScatteredRows:
+def network_inputs(inputs: Inputs, pipeline: Pipeline, noise: Noise = CLEAN) -> Array | JoinedRows:
     """Return one row for each sample: its features, its tokens or its pixels."""
     if isinstance(inputs, Vectors):
         return inputs.values.astype("float32", copy=False)
@@ -46,8 +48,9 @@ def network_inputs(inputs: Inputs, pipeline: Pipeline, noise: Noise = CLEAN) -> 
 class Extraction:
     """The extraction of a frozen backbone's features.
 
-    Each sample's are cached under its content, so that it is encoded once whichever dataset it is in. The work goes
-    by shards of rows, so that it resumes, and so that nodes can share it.
+    Each sample's are cached under its content, so that it is encoded once whichever dataset it is in. Each layer has a
+    cache of its own, so that any choice of layers can be read from them. The work goes by shards of rows, so that it
+    resumes, and so that nodes can share it.
     """
 
     inputs: ImageArray | ImageFiles | Texts
@@ -56,11 +59,19 @@ class Extraction:
 
     @cached_property
     def key(self) -> str:
-        return digest(self.inputs.fingerprint, self.pipeline.key(), self.noise.share)
+        """The same for extractions that differ only in their layers."""
+        return digest(self.inputs.fingerprint, self.pipeline.with_layers([OUTPUT]).key(), self.noise.share)
+
+    def _cache_of(self, layer: str) -> KeyedRows:
+        return KeyedRows(f"features/{self.pipeline.with_layers([layer]).key()}")
 
     @cached_property
-    def _cache(self) -> KeyedRows:
-        return KeyedRows(f"features/{self.pipeline.key()}")
+    def _caches(self) -> dict[str, KeyedRows]:
+        return {layer: self._cache_of(layer) for layer in self.pipeline.layers}
+
+    def _locked(self) -> AbstractContextManager[object]:
+        """Lock all of this backbone's layers, by the cache of its output."""
+        return self._cache_of(OUTPUT).locked()
 
     @cached_property
     def _sample_keys(self) -> list[str]:
@@ -74,31 +85,43 @@ class Extraction:
         least = {Texts: _TEXTS_SORTED_AT_ONCE, ImageFiles: _LEAST_IN_A_SHARD}.get(type(self.inputs), len(self.inputs))
         return range(0, len(self.inputs), least * math.ceil(len(self.inputs) / least / _MOST_SHARDS))
 
+    def _is_missing(self, keys: list[str]) -> Array:
+        """Return [layers, N] whether a layer's cache lacks a sample."""
+        return ~np.stack([cache.has(keys) for cache in self._caches.values()])
+
     def missing_shards(self) -> list[int]:
-        is_cached = self._cache.has(self._sample_keys)
-        return [start for start in self.starts if not is_cached[start : start + self.starts.step].all()]
+        is_missing = self._is_missing(self._sample_keys)
+        return [start for start in self.starts if is_missing[:, start : start + self.starts.step].any()]
 
-    def shard(self, start: int, given: Array | None = None) -> Array:
-        """Return a shard's features. Those that the cache lacks are taken from `given`, or else computed."""
+    def shard(self, start: int, given: dict[str, Array] | None = None) -> dict[str, Array]:
+        """Return a shard's features by layer. Those that a cache lacks are taken from `given`, or else computed."""
         keys = self._sample_keys[start : start + self.starts.step]
-        with self._cache.locked():
-            missing = np.flatnonzero(~self._cache.has(keys))
-            if len(missing):
-                features = self._computed(start + missing) if given is None else given[missing]
-                self._cache.add([keys[place] for place in missing], features)
-            return self._cache.rows(keys)[:]
+        with self._locked():
+            is_missing = self._is_missing(keys)
+            rows = np.flatnonzero(is_missing.any(0))
+            if len(rows):
+                features = {layer: given[layer][rows] for layer in given} if given else self._by_layer(start + rows)
+                for (layer, cache), is_lacking in zip(self._caches.items(), is_missing[:, rows], strict=True):
+                    if is_lacking.any():
+                        cache.add([keys[row] for row in rows[is_lacking]], features[layer][is_lacking])
+            return {layer: cache.rows(keys)[:] for layer, cache in self._caches.items()}
 
-    def features(self) -> ScatteredRows:
-        with self._cache.locked():
+    def features(self) -> JoinedRows:
+        with self._locked():
             missing = self.missing_shards()
             for start in progress(missing, f"Extracting {self.pipeline.backbone.name} features", len(missing)):
                 self.shard(start)
-            self._cache.merge()
-            return self._cache.rows(self._sample_keys)
+            for cache in self._caches.values():
+                cache.merge()
+            return JoinedRows([cache.rows(self._sample_keys) for cache in self._caches.values()])
 
     @cached_property
     def _network(self) -> Backbone:
         return self.pipeline.build().to(best_device()).eval()
+
+    def _by_layer(self, rows: Array) -> dict[str, Array]:
+        ends = np.cumsum(self._network.layer_widths)
+        return dict(zip(self.pipeline.layers, np.hsplit(self._computed(rows), ends[:-1]), strict=True))
 
     def _computed(self, rows: Array) -> Array:
         return self._of_texts(rows) if isinstance(self.inputs, Texts) else np.concatenate(list(self._of_images(rows)))
@@ -122,7 +145,7 @@ class Extraction:
         preprocessing = self.pipeline.preprocessing
         assert preprocessing
         assert not isinstance(self.inputs, Texts)
-        missing = (~self._cache.has(self._sample_keys)).sum()
+        missing = self._is_missing(self._sample_keys).any(0).sum()
         if best_device().type != "cpu" or self.pipeline.precision != "fp32" or missing < _LEAST_FOR_A_TRACE:
             return self._network
         (pixels,) = pixel_chunks(self.inputs.take(np.arange(2)), preprocessing)
@@ -141,3 +164,12 @@ class Extraction:
                 encoded = self._network(torch.from_numpy(trimmed(ids[batch])).to(device))[0]
             features[batch] = encoded.float().cpu().numpy()
         return features
+
+
+def in_fewest_passes(extractions: Iterable[Extraction]) -> dict[str, Extraction]:
+    """Join the extractions that differ only in their layers, and return them by key."""
+    joined: dict[str, Extraction] = {}
+    for extraction in extractions:
+        layers = [*extraction.pipeline.layers, *joined.get(extraction.key, extraction).pipeline.layers]
+        joined[extraction.key] = replace(extraction, pipeline=extraction.pipeline.with_layers(layers))
+    return joined

@@ -1,7 +1,7 @@
 """One config, one dataset and one seed: the network, its data, and what it makes of each split."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Literal, Self
@@ -21,10 +21,10 @@ from cbmcore.models.encoders.small_networks import BUILT_IN
 from cbmcore.models.protocol import Batch
 from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.device import best_device, fine_tuning_precision
-from cbmcore.runtime.keyed_rows import ScatteredRows
+from cbmcore.runtime.keyed_rows import JoinedRows
 from cbmcore.runtime.progress import PULSE
 from cbmcore.training.config import RunConfig
-from cbmcore.training.features import Extraction, network_inputs
+from cbmcore.training.features import Extraction, in_fewest_passes, network_inputs
 from cbmcore.training.feed import RESIDENT_BYTES, Feed, MappedRows
 from cbmcore.training.network import Blueprint, Network
 from cbmcore.training.observed import Observed
@@ -46,22 +46,29 @@ def pipeline_of(config: RunConfig, inputs: Inputs) -> Pipeline:
     return Pipeline.of(config.backbone, inputs, precision)
 
 
-def prepare_caches(config: RunConfig, dataset: Dataset) -> None:
-    """Build whatever runs of this config share on a node, and fetch the weights that they start from."""
-    pipeline = pipeline_of(config, dataset.inputs)
-    if not config.backbone.frozen:
-        pipeline.build()
-    network_inputs(dataset.inputs, pipeline)
-    for further in _further_sets(config, dataset):
-        if further.test_noise:
-            _noisy_test_inputs(further, pipeline)
-        else:
-            network_inputs(further.inputs, pipeline)
-    config.model.side_inputs(dataset)
+def prepare_caches(runs: Sequence[tuple[RunConfig, Dataset]]) -> None:
+    """Build whatever runs of these configs share on a node, and fetch the weights that they start from."""
+    for extraction in extractions(runs).values():
+        extraction.features()
+    for config, dataset in runs:
+        pipeline = pipeline_of(config, dataset.inputs)
+        if not config.backbone.frozen:
+            pipeline.build()
+        network_inputs(dataset.inputs, pipeline)
+        for further in _further_sets(config, dataset):
+            if further.test_noise:
+                _noisy_test_inputs(further, pipeline)
+            else:
+                network_inputs(further.inputs, pipeline)
+        config.model.side_inputs(dataset)
 
 
-def extractions(config: RunConfig, dataset: Dataset) -> list[Extraction]:
-    """Return the feature extractions that a config needs. There are none unless its backbone is frozen."""
+def extractions(runs: Sequence[tuple[RunConfig, Dataset]]) -> dict[str, Extraction]:
+    """Return by key the feature extractions that some configs need. One pass gives all the layers that they read."""
+    return in_fewest_passes(extraction for run in runs for extraction in _extractions_of(*run))
+
+
+def _extractions_of(config: RunConfig, dataset: Dataset) -> list[Extraction]:
     inputs = dataset.inputs
     if isinstance(inputs, Vectors) or not config.backbone.frozen:
         return []
@@ -77,7 +84,7 @@ def _further_sets(config: RunConfig, dataset: Dataset) -> list[Dataset]:
     return [further.load(dataset) for further in parse_test_sets(config.data.common("test_sets"))]
 
 
-def _noisy_test_inputs(dataset: Dataset, pipeline: Pipeline) -> Array | ScatteredRows:
+def _noisy_test_inputs(dataset: Dataset, pipeline: Pipeline) -> Array | JoinedRows:
     return network_inputs(dataset.inputs.take(dataset.rows("test")), pipeline, Noise(dataset.test_noise))
 
 

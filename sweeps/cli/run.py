@@ -191,8 +191,7 @@ def _prepare(schedule: Schedule, at_once: int, capacity: Capacity, on_cluster: b
         preflight.check_nodes(preflight.sharing_caches(jobs), store, capacity.gpus > 0)
     else:
         say("Preparing the data.")
-        for job in preflight.sharing_caches(jobs):
-            prepare_caches(*plan.configs.opened(job))
+        prepare_caches([plan.configs.opened(job) for job in preflight.sharing_caches(jobs)])
 
 
 def _run(

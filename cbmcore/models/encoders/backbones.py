@@ -1,5 +1,6 @@
 """The feature extractor g_θ: a timm model, a Hugging Face encoder, a built-in network or the user's own."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -15,6 +16,7 @@ from cbmcore.data.inputs import Inputs, Vectors, input_kind
 from cbmcore.data.texts.inputs import Texts
 from cbmcore.models.encoders import hub_encoders
 from cbmcore.models.encoders.hub_encoders import HubEncoder
+from cbmcore.models.encoders.inner_layers import OUTPUT, LayerLayout, parse_layers, read_layers, resolved_layers
 from cbmcore.models.encoders.own_backbones import BACKBONES, FrozenKeys, frozen_keys
 from cbmcore.models.encoders.small_networks import BUILT_IN, FOR_IMAGES, FOR_VECTORS
 from cbmcore.models.encoders.timm_encoders import timm_facts, timm_model
@@ -36,7 +38,7 @@ class BackboneConfig(Section):
     """A timm name, `hf:OWNER/NAME`, a Hugging Face folder, `small_cnn`, `two_conv`, `resnet20`, `identity`, `mlp`, or
     your own. `auto` is `identity` for feature columns, `small_cnn` for drawn images, and else one of the next two."""
     for_images: str = "resnet18.a1_in1k"
-    """What `auto` means for image files."""
+    """What `auto` means for image files. A name may end with its image size, as in `resnet50@160`."""
     for_text: str = "hf:sentence-transformers/all-MiniLM-L6-v2"
     """What `auto` means for text."""
     frozen: bool = True
@@ -49,6 +51,9 @@ class BackboneConfig(Section):
     """The side of the network's input, or its height if it isn't square. Default: the backbone's own."""
     max_tokens: PositiveInt | None = None
     """Cut each text to this many tokens. Default: as many as the encoder takes."""
+    layers: str = OUTPUT
+    """Which of the encoder's layers give the features, counted from 1, such as `3,6,9,12` or `3-6-9-12`. `output` is
+    its usual pooled output, and `quarters` the layers at each quarter of its depth, if it has layers."""
     aux_weight: float = Field(0.0, ge=0)
     """Weight of the loss on the auxiliary output, which only a fine-tuned Inception-v3 has, from 299 px."""
     normalise: bool = True
@@ -88,11 +93,17 @@ class BackboneConfig(Section):
         for_images = changes["for_images"] if self.weights or not self.pretrained else self.for_images
         by_kind = {Vectors: "identity", ImageArray: "small_cnn", ImageFiles: for_images, Texts: self.for_text}
         name = by_kind[type(inputs)] if self.name == "auto" and inputs is not None else self.name
+        if self.name == "auto" and re.search(r"@\d+$", name):
+            name, _, size = name.rpartition("@")
+            changes["image_size"] = self.image_size or int(size)
         config = self.model_copy(update=changes | {"name": name})
         config._check(inputs)
 
         changes = {"max_tokens": self.max_tokens if inputs is None or isinstance(inputs, Texts) else None}
-        if self.frozen or not name.startswith("inception_v3") or (self.image_size or 299) < 299:
+        if self.layers != OUTPUT and inputs is not None:
+            changes["layers"] = resolved_layers(self.layers, config._depth(inputs), name)
+        has_auxiliary_output = name.startswith("inception_v3") and (config.image_size or 299) >= 299
+        if self.frozen or self.layers != OUTPUT or not has_auxiliary_output:
             changes["aux_weight"] = 0.0
         if config.family == "built_in":
             changes["frozen"] = name == "identity"
@@ -104,6 +115,13 @@ class BackboneConfig(Section):
         elif hub_encoders.local_folder(name):
             changes["name"] = f"{hub_encoders.PREFIX}{hub_encoders.local_folder(name)}"
         return config.model_copy(update=changes)
+
+    def _depth(self, inputs: Inputs) -> int:
+        """Return how many layers can be read."""
+        encoder = hub_encoder_for(self, inputs)
+        if encoder:
+            return hub_encoders.depth_of(self.name, encoder)
+        return timm_facts(self.name)["depth"] if self.family == "timm" else 0
 
     def _check(self, inputs: Inputs | None) -> None:
         is_file = self.weights.endswith(".safetensors") and Path(self.weights).is_file()
@@ -163,14 +181,34 @@ class Backbone(nn.Module):
             else:
                 self.body, self.width = BUILT_IN[config.name](shape[0])
         self.body.to(memory_format=torch.channels_last)
+        self._layers = parse_layers(config.layers)
+        self._layout: LayerLayout | None = None
+        self.layer_widths = [self.width]
+        """How many of the features each layer gives, in their order."""
+        if config.layers != OUTPUT:
+            self._layout = LayerLayout.of_transformers(self.body) if encoder else LayerLayout.of_timm(self.body)
+            self._measure_layers(_blank_batch(encoder.reads if encoder else "images", shape), config.frozen)
+
+    def _measure_layers(self, batch: Tensor, is_frozen: bool) -> None:
+        """Set the widths. Weights past the deepest layer get no gradient, so they are kept out of training."""
+        assert self._layout
+        with torch.set_grad_enabled(not is_frozen):
+            features = read_layers(self.body.eval(), self._layout, self._layers, batch)
+            if not is_frozen:
+                torch.cat(features, 1).sum().backward()
+                for parameter in self.body.parameters():
+                    parameter.requires_grad_(parameter.grad is not None)
+                self.body.zero_grad()
+        self.layer_widths = [of_layer.shape[1] for of_layer in features]
+        self.width = sum(self.layer_widths)
 
     @torch.no_grad()
     def _measured_width(self, name: str, reads: str, sample_shape: tuple[int, ...]) -> int:
-        shape = {"images": (2, 3, *sample_shape), "features": (2, *sample_shape), "text": (2, 4)}[reads]
+        batch = _blank_batch(reads, sample_shape)
         try:
-            output = self.body.eval()(torch.zeros(shape, dtype=torch.int32 if reads == "text" else torch.float32))
+            output = self.body.eval()(batch)
         except (RuntimeError, ValueError, TypeError) as error:
-            raise UserError(f"The backbone {name} can't read a batch of shape {list(shape)}: {error}") from None
+            raise UserError(f"The backbone {name} can't read a batch of shape {list(batch.shape)}: {error}") from None
         if not isinstance(output, Tensor) or output.ndim != 2:
             found = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise UserError(f"The backbone {name} must give a tensor [batch, width], not {found}. Pool or flatten it.")
@@ -178,7 +216,14 @@ class Backbone(nn.Module):
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, ...]:
         """The features, followed in training by those of an auxiliary output."""
+        if self._layout:
+            return (torch.cat(read_layers(self.body, self._layout, self._layers, inputs), 1),)
         output = self.body(inputs)
         if isinstance(output, Tensor):
             return (output,)
         return output if self.training else output[:1]
+
+
+def _blank_batch(reads: str, sample_shape: tuple[int, ...]) -> Tensor:
+    shape = {"images": (2, 3, *sample_shape), "features": (2, *sample_shape), "text": (2, 4)}[reads]
+    return torch.zeros(shape, dtype=torch.int32 if reads == "text" else torch.float32)

@@ -23,6 +23,7 @@ from cbmcore.config.digests import digest, file_digest, file_stamp
 from cbmcore.config.errors import Unavailable, UserError
 from cbmcore.data.images.inputs import Fit
 from cbmcore.data.images.preprocessing import Preprocessing
+from cbmcore.models.encoders.inner_layers import LayerLayout
 from cbmcore.models.encoders.sentence_modules import WEIGHTS_FILE, ModuleSpec, build_modules, read_specs
 from cbmcore.runtime.cache import cached_json
 
@@ -261,6 +262,16 @@ def _require_same_pixels(name: str, processor: Any, preprocessing: Preprocessing
 
 def hub_encoder(name: str, reads: Literal["images", "text"]) -> HubEncoder:
     return HubEncoder(**_facts(name, reads)["encoder"])
+
+
+def depth_of(name: str, encoder: HubEncoder) -> int:
+    """Return how many layers an encoder has."""
+
+    def count() -> int:
+        with torch.device("meta"):
+            return len(LayerLayout.of_transformers(Pooled(name, encoder, load_weights=False)).modules)
+
+    return cached_json(f"backbones/{digest(encoder.identity, encoder.reads, 'depth')}.json", count)
 
 
 def usual_preprocessing(name: str) -> Preprocessing:

@@ -1,5 +1,6 @@
 """The way from a dataset's inputs to a backbone's features: preprocessing or tokens, the network, and its precision."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from cbmcore.data.texts.tokens import Tokeniser
 from cbmcore.models.encoders import hub_encoders
 from cbmcore.models.encoders.backbones import Backbone, BackboneConfig, hub_encoder_for
 from cbmcore.models.encoders.hub_encoders import HubEncoder
+from cbmcore.models.encoders.inner_layers import joined, parse_layers
 from cbmcore.models.encoders.own_backbones import BACKBONES, IMAGENET
 from cbmcore.models.encoders.timm_encoders import timm_facts, timm_preprocessing
 
@@ -46,6 +48,13 @@ class Pipeline:
         steps = [self.preprocessing.key()] if self.preprocessing else []
         steps += [asdict(self.encoder)] if self.encoder else []
         return digest(self.backbone.identity(), self.backbone.frozen_keys(), self.precision, steps)
+
+    @property
+    def layers(self) -> list[str]:
+        return parse_layers(self.backbone.layers)
+
+    def with_layers(self, layers: Iterable[str]) -> Self:
+        return replace(self, backbone=self.backbone.model_copy(update={"layers": joined(layers)}))
 
     def build(self, load_weights: bool = True) -> Backbone:
         shape = self.preprocessing.size if self.preprocessing else (self.vector_size,)

@@ -12,11 +12,13 @@ from cbmcore.config.digests import digest
 from cbmcore.config.errors import Unavailable, UserError, some, unknown
 from cbmcore.data.images.inputs import Fit
 from cbmcore.data.images.preprocessing import Preprocessing
+from cbmcore.models.encoders.inner_layers import LayerLayout
 from cbmcore.models.encoders.own_backbones import BACKBONES
 from cbmcore.models.encoders.small_networks import BUILT_IN
 from cbmcore.runtime.cache import cached_json
 
 _FACTS = ("input_size", "fixed_input_size", "crop_pct", "crop_mode", "interpolation", "mean", "std")
+_FACTS_VERSION = 2
 _CLASSIFIERS = ("fc", "AuxLogits.fc")  # Of Inception-v3.
 _FIT_OF_CROP_MODE: dict[str, Fit] = {"center": "crop", "squash": "stretch", "border": "pad"}
 
@@ -40,10 +42,11 @@ def timm_facts(name: str) -> dict[str, Any]:
         full_name = ".".join(filter(None, [published["architecture"], published.get("tag")]))
         return {key: published.get(key) for key in _FACTS} | {
             "name": name if ":" in name else full_name,
+            "depth": len(LayerLayout.of_timm(model).modules),
             "parameters": sum(parameter.numel() for parameter in model.parameters()),
         }
 
-    return cached_json(f"backbones/{digest(name, version('timm'), _FACTS)}.json", look_up)
+    return cached_json(f"backbones/{digest(name, version('timm'), _FACTS_VERSION)}.json", look_up)
 
 
 def timm_preprocessing(name: str, height: int | None = None) -> Preprocessing:

@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from cbmcore.config.digests import digest
@@ -160,18 +159,17 @@ class _OnNode:
             if self._threads:
                 torch.set_num_threads(self._threads)
                 self._runs.append((config, dataset))
-                self._extractions |= {extraction.key: extraction for extraction in extractions(config, dataset)}
+        self._extractions = extractions(self._runs)
         return {
             key: _FeatureCache(extraction.starts, set(extraction.missing_shards()))
             for key, extraction in self._extractions.items()
         }
 
-    def shard(self, key: str, start: int) -> Array:
-        return np.array(self._extractions[key].shard(start))
+    def shard(self, key: str, start: int) -> dict[str, Array]:
+        return self._extractions[key].shard(start)
 
-    def keep(self, key: str, start: int, features: Array) -> None:
+    def keep(self, key: str, start: int, features: dict[str, Array]) -> None:
         self._extractions[key].shard(start, features)
 
     def prepare(self) -> None:
-        for config, dataset in self._runs:
-            prepare_caches(config, dataset)
+        prepare_caches(self._runs)

@@ -201,7 +201,7 @@ def test_a_file_name_matches_in_either_unicode_form(tmp_path):
 
 
 def test_a_frozen_backbone_is_not_augmented(tmp_path):
-    with pytest.raises(UserError, match="train.augment, which has no effect"):
+    with pytest.raises(UserError, match="augment, which has no effect"):
         sweep_here("custom", tmp_path, data=photo_table(tmp_path), grid={"train.augment": ["none", "flip"]})
 
 
