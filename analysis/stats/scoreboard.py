@@ -149,6 +149,9 @@ def _encoder(row: dict[str, Any]) -> str:
     name = row["backbone.name"]
     if name == "identity":
         return "none, since the inputs are features"
+    layers = row.get("backbone.layers")
+    if isinstance(layers, str) and layers != "output":
+        name = f"layers {layers.replace(',', ', ')} of {name}"
     if row["backbone.frozen"]:
         return f"{name} (frozen)"
     is_pretrained = row["backbone.pretrained"] and name not in SMALL_NETWORKS

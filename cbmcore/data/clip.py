@@ -12,11 +12,10 @@ from torch import Tensor, nn
 from cbmcore.config.digests import digest, file_digest
 from cbmcore.config.errors import Unavailable, UserError
 from cbmcore.data.files import read_lines
-from cbmcore.data.images.inputs import Fit
+from cbmcore.data.images.inputs import Fit, ImageArray, ImageFiles
 from cbmcore.data.images.pixels import pil_chunks
 from cbmcore.data.images.preprocessing import Preprocessing
-from cbmcore.data.inputs import Inputs, Vectors
-from cbmcore.data.texts.inputs import Texts
+from cbmcore.data.inputs import Inputs
 from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.cache import cached_rows
 from cbmcore.runtime.device import best_device
@@ -36,8 +35,8 @@ def read_phrases(path: Path) -> list[str]:
 
 def similarities(inputs: Inputs, phrases: list[str], clip: str, dtype: torch.dtype = torch.float32) -> Array:
     """Return the cosines [N, phrases]. `clip` is `ARCHITECTURE/WEIGHTS`, or a folder in open_clip's format."""
-    if isinstance(inputs, Vectors | Texts):
-        raise UserError("CLIP needs images, and this dataset has feature columns. Give model.similarities.")
+    if not isinstance(inputs, ImageArray | ImageFiles):
+        raise UserError("CLIP needs images, one for each sample, and this data has others. Give model.similarities.")
 
     @torch.no_grad()
     def chunks() -> Iterator[Array]:

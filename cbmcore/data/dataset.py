@@ -10,7 +10,7 @@ import numpy as np
 from cbmcore.config.digests import bytes_digest, digest
 from cbmcore.config.errors import UserError
 from cbmcore.data.images.inputs import ImageFiles
-from cbmcore.data.inputs import Inputs, input_names
+from cbmcore.data.inputs import Inputs, input_names, inputs_of_type
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.words import canonical
 from cbmcore.runtime.arrays import Array
@@ -290,7 +290,8 @@ class Dataset:
     @cached_property
     def names_key(self) -> str:
         """A hash of the names and scoring settings, which the fingerprint leaves out since training ignores them."""
-        files = list(map(str, self.inputs.names)) if isinstance(self.inputs, ImageFiles) else input_names(self.inputs)
+        files = [str(name) for _, view in inputs_of_type(self.inputs, ImageFiles) for name in view.names]
+        files += input_names(self.inputs)
         values = [variable.values for variable in (*self.concepts, *self.nuisances, self.target)]
         scoring = [self.positive_class, self.wanted_sensitivity, getattr(self.inputs, "decimal", "")]
         scoring += [self.reading] if self.reading else []

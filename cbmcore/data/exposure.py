@@ -37,8 +37,8 @@ class Exposure:
         """Count a dataset's validation rows that the model was trained on, and its test rows that it has seen."""
         inputs = input_hashes(dataset.inputs)
         subjects = _subject_hashes(dataset)
-        is_trained = np.isin(inputs, self.trained) | np.isin(subjects, self.trained_subjects)
-        is_seen = np.isin(inputs, self.seen) | np.isin(subjects, self.seen_subjects)
+        is_trained = np.isin(inputs, self.trained).any(1) | np.isin(subjects, self.trained_subjects)
+        is_seen = np.isin(inputs, self.seen).any(1) | np.isin(subjects, self.seen_subjects)
         return int(is_trained[dataset.split == VAL].sum()), int(is_seen[dataset.split == TEST].sum())
 
 

@@ -13,7 +13,7 @@ from cbmcore.data.checks.image_files import without_missing_images
 from cbmcore.data.dataset import TEST, Dataset
 from cbmcore.data.images.decoding import Decoding
 from cbmcore.data.images.inputs import ImageArray, ImageFiles
-from cbmcore.data.inputs import input_hashes, input_kind
+from cbmcore.data.inputs import input_hashes, input_kind, inputs_of_type, with_views
 from cbmcore.data.loading import with_subgroups
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.recoding import code_of, recoded
@@ -33,8 +33,8 @@ class TrainedOn:
 
     trained: Trained
     decimal: str
-    decoding: Decoding | None
-    """For a model of image files."""
+    decodings: list[Decoding]
+    """For each view, of a model of image files."""
     seen_hashes: Array | None
     seen_subjects: Array | None
     subgroups: str = ""
@@ -96,8 +96,9 @@ def _in_the_models_terms(model: TrainedOn, dataset: Dataset) -> Dataset:
         raise UserError(
             f"The model reads {model.trained.reads}, and this data has no column of those. Name it with --set."
         )
-    if isinstance(inputs, ImageFiles) and model.decoding:
-        inputs = replace(inputs, decoding=model.decoding)
+    if model.decodings:
+        views = zip(inputs_of_type(inputs, ImageFiles), model.decodings, strict=True)
+        inputs = with_views(inputs, (replace(view, decoding=decoding) for (_, view), decoding in views))
     places = {fold(concept.name): j for j, concept in enumerate(dataset.concepts)}
 
     def in_its_codes(values: Array) -> Array:
@@ -135,7 +136,7 @@ def _without_seen_inputs(model: TrainedOn, dataset: Dataset) -> Dataset:
             "This export doesn't know which rows it was trained on, so its scores could be inflated. Run its study "
             "again, which retrains nothing, and export it anew."
         )
-    is_seen = np.isin(input_hashes(dataset.inputs), model.seen_hashes)
+    is_seen = np.isin(input_hashes(dataset.inputs), model.seen_hashes).sum(1) > 0
     return _without(dataset, is_seen, "were in its training or validation data")
 
 

@@ -9,7 +9,7 @@ from cbmcore.data.ablations import with_test_noise
 from cbmcore.data.dataset import Dataset
 from cbmcore.data.exposure import Exposure
 from cbmcore.data.images.inputs import ImageFiles
-from cbmcore.data.inputs import Vectors, input_kind, input_names
+from cbmcore.data.inputs import decimal_mark, input_kind, input_names, inputs_of_type
 from cbmcore.data.words import NUMBER, listed
 from cbmcore.store.specs import noise_set_name
 
@@ -42,8 +42,8 @@ class FurtherTestSet:
         inputs = dataset.inputs
         trained_on = TrainedOn(
             Trained(dataset.reading, dataset.concepts, dataset.target, input_kind(inputs), input_names(inputs)),
-            inputs.decimal if isinstance(inputs, Vectors) else "auto",
-            inputs.decoding if isinstance(inputs, ImageFiles) else None,
+            decimal_mark(inputs),
+            [view.decoding for _, view in inputs_of_type(inputs, ImageFiles)],
             exposure.seen,
             exposure.seen_subjects if len(exposure.seen_subjects) else None,
         )

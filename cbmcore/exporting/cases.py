@@ -8,7 +8,7 @@ import numpy as np
 
 from cbmcore.config.errors import UserError, unknown
 from cbmcore.data.dataset import Variable
-from cbmcore.data.images.inputs import ImageFiles
+from cbmcore.data.inputs import samples_of
 from cbmcore.data.tables.assembly import Samples, columns_in
 from cbmcore.data.tables.column import Column, Findings
 from cbmcore.data.tables.description import CONCEPT, ColumnRules, Description
@@ -33,8 +33,8 @@ class Cases:
     """By concept, a cell a sample. An empty one is no correction."""
     carried: dict[str, list[str]]
     """The columns that are neither features nor corrections, such as an id."""
-    input_column: str = ""
-    """The one of those that holds the texts or the images."""
+    input_columns: tuple[str, ...] = ()
+    """Those of them that hold the texts or the images."""
     refusals: Mapping[int, UserError] = field(default_factory=dict)
     """By position, the rows that may be no samples."""
     table: TextTable | None = None
@@ -57,16 +57,18 @@ def read_cases(path: Path, model: Predictor, column: str | None = None, encoding
     """
     trained = trained_of(model)
     decimal = model.deployed.blueprint.decimal
-    if column and model.reads == "features":
-        raise UserError("--column names a column of paths or texts, and this model reads features.")
+    has_one_column = model.reads in ("images", "text")
+    if column and not has_one_column:
+        reads = "features" if model.reads == "features" else "several inputs"
+        raise UserError(f"--column names a column of paths or texts, and this model reads {reads}.")
     landmarks = [column] if column else trained.input_columns
-    advice = "" if model.reads == "features" else "--column names the column of paths or texts."
+    advice = "--column names the column of paths or texts." if has_one_column else ""
     layout = Layout(landmarks, encoding, least_columns=1, decimal=decimal, keeps_doubtful_rows=True)
     layout = replace(layout, encoding_flag="--encoding ", header_advice=advice)
     if model.reads == "text" and path.suffix.lower() == ".txt":
         lines = [line.strip() for line in text_of(path, layout).split("\n") if line.strip()]
         if not lines or set(map(fold, lines[0].split("\t"))).isdisjoint(map(fold, landmarks)):
-            return Cases(list(lines), {}, {"text": lines}, "text")
+            return Cases(list(lines), {}, {"text": lines}, ("text",))
     table = read_table(path, layout)
     reader = _input_reader(path, Samples(table), trained, column, decimal)
     inputs = reader.read()
@@ -77,9 +79,9 @@ def read_cases(path: Path, model: Predictor, column: str | None = None, encoding
     }
     spent = {*corrected, *map(reader.header_of, reader.features)}
     carried = {name: cells.to_pylist() for name, cells in table.columns.items() if name not in spent and is_text(cells)}
-    input_column = reader.description.text or next(iter(columns_in(reader.description.image or "")), "")
-    samples: list[Sample] = list(inputs.samples() if isinstance(inputs, ImageFiles) else inputs.values)
-    return Cases(samples, corrections, carried, reader.samples.find(input_column) or "", _refusals(table), table)
+    names = [*(columns_in(pattern)[0] for pattern in reader.description.image), reader.description.text or ""]
+    input_columns = tuple(filter(None, map(reader.samples.find, names)))
+    return Cases(samples_of(inputs), corrections, carried, input_columns, _refusals(table), table)
 
 
 def own_labels(cases: Cases, model: Predictor) -> dict[Variable, tuple[str, list[str]]]:

@@ -12,11 +12,14 @@ from cbmcore.exporting.answering import Answering, Decision, FactAnswering, Weig
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.familiarity import Familiarity
 from cbmcore.exporting.trust_record import FittedTrust
+from cbmcore.models.encoders.joined_encoders import PRESENT, input_key
 from cbmcore.runtime.device import autocast, precision_on
 from cbmcore.training.config import within
 from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.network import Blueprint, Network
 
+Prepared = Tensor | dict[str, Tensor]
+"""A batch of inputs as `model.onnx` takes it. Several inputs for each case go by name."""
 # In standard deviations of the training values.
 _ABSURD_FEATURE = 1000
 _ABSURD_ANSWER = 20
@@ -30,6 +33,7 @@ class Deployed(nn.Module):
         self.description: dict[str, Any] = export.description
         precision = precision or precision_on(device, self.description["precision"])
         self.blueprint = Blueprint.from_json(self.description | {"precision": precision})
+        self._reads = self.blueprint.reads
         self.rules = self._decision_rules()
         """For two classes, by level."""
         self.network = Network(self.blueprint, load_weights=False)
@@ -40,7 +44,7 @@ class Deployed(nn.Module):
             if clip:
                 self.frozen = PhraseScorer(clip, self.blueprint.side_inputs)
             else:
-                self.frozen = self.blueprint.pipeline.build(load_weights=False)
+                self.frozen = self.blueprint.build_frozen(load_weights=False)
             self.frozen.load_state_dict(within(export.tensors, "frozen"))
         fitted = {name: tensor.to(device) for name, tensor in within(export.tensors, "familiarity").items()}
         self.familiarity = Familiarity(**fitted) if fitted else None
@@ -52,21 +56,27 @@ class Deployed(nn.Module):
             self.answering = WeighedAnswering(self.network.model, weighing, self.description["answers"]["confidence"])
         self.to(device).eval()
 
-    def encode(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(self, inputs: Prepared) -> tuple[Tensor, Tensor]:
         """Return each sample's state in the model, and [N] whether it is unfamiliar."""
-        blueprint = self.blueprint
-        if self.frozen:
-            with autocast(inputs.device, blueprint.precision):
-                inputs = self.frozen(blueprint.preprocessing(inputs) if blueprint.preprocessing else inputs)[0].float()
-        if blueprint.vector_size:
-            inputs = self.network.standardise(inputs)
-        features = self.network.features(inputs)[0]
+        vectors = self._vectors(inputs)
+        features = self.network.features(vectors)[0]
         is_unfamiliar = torch.zeros_like(features[:, 0], dtype=torch.bool)
-        if blueprint.reads == "features":  # A trained backbone may squash an absurd value into the usual range.
-            is_unfamiliar = (inputs.abs() > _ABSURD_FEATURE).any(1)
+        if self._reads == "features":  # A trained backbone may squash an absurd value into the usual range.
+            is_unfamiliar = (vectors.abs() > _ABSURD_FEATURE).any(1)
         if self.familiarity:
             is_unfamiliar = is_unfamiliar | self.familiarity.is_unfamiliar(features)
         return self.network.model.encode(features), is_unfamiliar
+
+    def _vectors(self, inputs: Prepared) -> Tensor:
+        """Return what the trained network reads: standardised features, or the pixels or tokens themselves."""
+        blueprint = self.blueprint
+        if self.frozen:
+            with autocast(self.network.target_scale.device, blueprint.precision):
+                if blueprint.preprocessing and isinstance(inputs, Tensor):
+                    inputs = blueprint.preprocessing(inputs)
+                inputs = self.frozen(inputs)[0].float()
+        assert isinstance(inputs, Tensor)
+        return self.network.standardise(inputs) if blueprint.vector_size else inputs
 
     def has_absurd_answer(self, answers: Tensor) -> Tensor:
         """Return [N] whether a number among the answers [N, K] lies far outside its concept's training values."""
@@ -106,7 +116,7 @@ class Deployed(nn.Module):
         """Return a continuous target's predictions in its own unit."""
         return output * self.network.target_scale[1] + self.network.target_scale[0]
 
-    def forward(self, inputs: Tensor, corrections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, inputs: Prepared, corrections: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the concepts' columns, the classes' probabilities or the number, and the answered class."""
         state, is_unfamiliar = self.encode(inputs)
         model = self.network.model
@@ -115,12 +125,19 @@ class Deployed(nn.Module):
         decision = self.decision(output, corrections)
         classes = decision.probabilities if model.is_classifier else self.numbers(output)
         has_no_answer = is_unfamiliar | self.has_absurd_answer(corrections)
-        has_no_answer = has_no_answer | output.isnan().any(1) | self._lacks_a_number(inputs)
+        has_no_answer = has_no_answer | output.isnan().any(1) | self._lacks_an_input(inputs)
         return concepts, classes, torch.where(has_no_answer, -1, decision.labels)
 
-    def _lacks_a_number(self, inputs: Tensor) -> Tensor:
-        """[N] whether a feature is NaN that was never empty in training."""
-        if self.blueprint.reads != "features":
-            return torch.zeros_like(inputs.flatten(1)[:, 0], dtype=torch.bool)
-        is_required = [place not in self.blueprint.gaps for place in range(self.blueprint.vector_size)]
-        return (inputs.isnan() & torch.tensor(is_required, device=inputs.device)).any(1)
+    def _lacks_an_input(self, inputs: Prepared) -> Tensor:
+        """Return [N] whether a case has no input at all, or lacks a feature or part that none did in training."""
+        parts = self.blueprint.each_input
+        if isinstance(inputs, Tensor):
+            inputs = {input_key(0): inputs, PRESENT: torch.ones_like(inputs.flatten(1)[:, :1], dtype=torch.bool)}
+        lacks_one = ~inputs[PRESENT].any(1)
+        for place, part in enumerate(parts):
+            is_missing = ~inputs[PRESENT][:, place, None]
+            if part.reads == "features":
+                is_missing = is_missing | inputs[input_key(place)].isnan()
+            is_required = [column not in part.gaps for column in range(part.vector_size or 1)]
+            lacks_one = lacks_one | (is_missing & torch.tensor(is_required, device=is_missing.device)).any(1)
+        return lacks_one

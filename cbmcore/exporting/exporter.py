@@ -91,7 +91,8 @@ class Export:
         if version > FORMAT_VERSION:
             raise ValueError("it was written by a newer cbmsweep, so upgrade")
         description = upgraded(description, version)
-        reads_text = (description["encoder"] or {}).get("reads") == "text"
+        encoders = [part["encoder"] for part in (description, *description.get("parts", ()))]
+        reads_text = any(encoder and encoder["reads"] == "text" for encoder in encoders)
         tokeniser = committed_file(folder, TOKENISER).read_text("utf-8") if reads_text else ""
         tensors = safetensors.torch.load_file(committed_file(folder, TENSORS))
         return cls(description, upgraded_tensors(tensors, description, version), tokeniser)
@@ -132,7 +133,7 @@ def cut_to_budget(
         for name, tensor in Network(small, load_weights=False).state_dict().items()
     }
     if blueprint.backbone.frozen and blueprint.reads != "features":
-        frozen = scorer or blueprint.pipeline.build()
+        frozen = scorer or blueprint.build_frozen()
         tensors |= {f"frozen.{name}": tensor for name, tensor in frozen.state_dict().items()}
 
     tensors |= {
@@ -140,15 +141,16 @@ def cut_to_budget(
     }
 
     description = {"format_version": FORMAT_VERSION, **small.to_json(), "provenance": provenance}
-    description |= {key: shareable(description[key]) for key in ("backbone", "model", "encoder", "provenance")}
+    description |= {key: shareable(description[key]) for key in ("backbone", "model", "provenance")}
     description["clip"] = scorer and scorer.architecture
-    if small.encoder:  # A prompt is part of the model, whatever it looks like.
-        description["encoder"]["prompt"] = small.encoder.prompt
+    for part in (description, *description["parts"]):
+        if part["encoder"]:  # A prompt is part of the model, whatever it looks like.
+            part["encoder"] = shareable(part["encoder"]) | {"prompt": part["encoder"]["prompt"]}
     description |= _fitted_on_validation(weights, model, budget, target_accuracy)
     description |= _facts_of_the_data(weights, budget)
     level = trained_top if budget == top else budget
     description |= _test_results(scored or ScoredSamples(), level, trained_top, blueprint, provenance.get("void", ()))
-    tokeniser = tokeniser_of(blueprint.backbone.name) if blueprint.reads == "text" else ""
+    tokeniser = next((tokeniser_of(part.backbone.name) for part in blueprint.each_input if part.reads == "text"), "")
     export = Export(description, tensors, tokeniser, _class_table_csv(model))
     if not weighs_answers(blueprint, trust):
         return export

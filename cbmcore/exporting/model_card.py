@@ -11,6 +11,7 @@ from cbmcore.data.dataset import SPLITS
 from cbmcore.data.images.preprocessing import Preprocessing
 from cbmcore.exporting.figures import SCORE_TITLES, Figure, stored_figures
 from cbmcore.exporting.trust_record import trust_sentences
+from cbmcore.models.encoders.joined_encoders import PRESENT, input_key
 
 Description = dict[str, Any]
 _LOADING = """\
@@ -58,7 +59,7 @@ def _model(description: Description) -> list[str]:
     target = description["target"]
     concepts = description["concepts"]
     backbone = description["backbone"]
-    inputs = "an image" if description["preprocessing"] else "a text" if description["encoder"] else "a row of features"
+    inputs = " and ".join(map(_input_in_words, description.get("parts") or [description]))
     classes = f"one of {len(target['values'])} classes ({_escaped(some(target['values'], 10))})"
     only_asks = MODELS[description["model"]["model.name"]].no_concepts and description["answers"]
     sentences = [
@@ -72,7 +73,7 @@ def _model(description: Description) -> list[str]:
         sentences += trust_sentences(description["answers"])
     if description["not_learnt"]:
         sentences.append(f"On validation, it hadn't learnt to predict {_escaped(some(description['not_learnt'], 20))}.")
-    if description["preprocessing"] or description["encoder"]:
+    if description["preprocessing"] or description["encoder"] or description.get("parts"):
         training = "stayed frozen" if backbone["backbone.frozen"] else "was trained with it"
         sentences.append(f"Its encoder is {_escaped(backbone['backbone.name'])}, which {training}.")
     date = description["provenance"].get("finished")
@@ -166,18 +167,32 @@ def _limits(description: Description, doubts: bool) -> list[str]:
     return ["## Limits", "\n".join(f"- {limit}" for limit in limits)]
 
 
-def _onnx(description: Description) -> list[str]:
-    encoder = description["encoder"]
-    if description["preprocessing"]:
-        inputs = _pixels(Preprocessing.from_json(description["preprocessing"]))
-    elif encoder:
+def _input_in_words(part: Description) -> str:
+    if not part["preprocessing"] and not part["encoder"]:
+        return "a row of features"
+    kind = "an image" if part["preprocessing"] else "a text"
+    return f"{kind} “{_escaped(part['name'])}”" if part.get("name") else kind
+
+
+def _onnx_input(part: Description) -> str:
+    encoder = part["encoder"]
+    if part["preprocessing"]:
+        return _pixels(Preprocessing.from_json(part["preprocessing"]))
+    if encoder:
         prompt = f", after the prompt “{_escaped(encoder['prompt'])}”" if encoder.get("prompt") else ""
-        inputs = f"int32 [batch, {encoder['max_tokens']}]: the ids of tokenizer.json{prompt}, cut or padded with -1"
-    else:
-        inputs = f"float [batch, {description['vector_size']}], in the order of `input_names` in model.json"
+        return f"int32 [batch, {encoder['max_tokens']}]: the ids of tokenizer.json{prompt}, cut or padded with -1"
+    return f"float [batch, {part['vector_size']}], in the order of `input_names` in model.json"
+
+
+def _onnx(description: Description) -> list[str]:
+    parts = description.get("parts")
+    inputs = f"- `input`: {_onnx_input(description)}."
+    if parts:
+        lines = (f"- `{input_key(i)}`, {_input_in_words(part)}: {_onnx_input(part)}.\n" for i, part in enumerate(parts))
+        inputs = f"{''.join(lines)}- `{PRESENT}`: bool [batch, {len(parts)}], false for an input that a case lacks."
     return [
         "## model.onnx",
-        f"- `input`: {inputs}. `Predictor.prepare` gives the same.\n"
+        f"{inputs} `Predictor.prepare` gives the same.\n"
         "- `corrections`: float [batch, concepts], with NaN where there is none. A category is its index.\n"
         "  They count as a person's answers do in `Predictor.predict`.\n"
         "- `concepts`: a probability for each binary concept and each category, and a value for each number.\n"

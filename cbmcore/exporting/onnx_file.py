@@ -9,10 +9,10 @@ from torch import Tensor
 
 from cbmcore.config.errors import UserError
 from cbmcore.data.texts.tokens import PADDING
-from cbmcore.exporting.deployed import Deployed
+from cbmcore.exporting.deployed import Deployed, Prepared
 from cbmcore.exporting.exporter import Export
+from cbmcore.models.encoders.joined_encoders import PRESENT, input_key
 
-_INPUTS = ("input", "corrections")
 _OUTPUTS = ("concepts", "classes", "answer")
 _TRACED_BATCH = 3
 _CHECKED_BATCHES = (1, 5)
@@ -37,7 +37,7 @@ def to_onnx(export: Export) -> bytes:
         session = onnxruntime.InferenceSession(data, providers=["CPUExecutionProvider"])
         for batch in _CHECKED_BATCHES:
             example = _example(module, batch)
-            found = session.run(None, {name: tensor.numpy() for name, tensor in zip(_INPUTS, example, strict=True)})
+            found = session.run(None, {name: tensor.numpy() for name, tensor in _by_name(*example).items()})
             for theirs, ours in zip(found[:2], module(*example), strict=False):
                 torch.testing.assert_close(torch.from_numpy(theirs), ours, atol=2e-3, rtol=2e-3)
     except Exception as error:  # The exporter and the runtime have no common type of error.
@@ -49,13 +49,14 @@ def to_onnx(export: Export) -> bytes:
 def _traced(module: Deployed) -> bytes:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     batch = {0: torch.export.Dim.DYNAMIC}
+    inputs, corrections = _example(module, _TRACED_BATCH)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             module,
-            _example(module, _TRACED_BATCH),
-            input_names=_INPUTS,
+            (inputs, corrections),
+            input_names=list(_by_name(inputs, corrections)),
             output_names=_OUTPUTS,
-            dynamic_shapes=(batch, batch),
+            dynamic_shapes=(dict.fromkeys(inputs, batch) if isinstance(inputs, dict) else batch, batch),
             dynamo=True,
             verbose=False,
         )
@@ -67,17 +68,30 @@ def _traced(module: Deployed) -> bytes:
     return graph.SerializeToString()
 
 
-def _example(module: Deployed, batch: int) -> tuple[Tensor, Tensor]:
+def _by_name(inputs: Prepared, corrections: Tensor) -> dict[str, Tensor]:
+    return (inputs if isinstance(inputs, dict) else {"input": inputs}) | {"corrections": corrections}
+
+
+def _example(module: Deployed, batch: int) -> tuple[Prepared, Tensor]:
     """Draw random inputs, with a third of the concepts corrected."""
     blueprint = module.blueprint
     generator = torch.Generator().manual_seed(batch)
-    if blueprint.preprocessing:
-        inputs = torch.randint(256, (batch, *blueprint.preprocessing.stored, 3), generator=generator, dtype=torch.uint8)
-    elif blueprint.encoder:
-        inputs = torch.randint(10, (batch, blueprint.encoder.max_tokens), generator=generator, dtype=torch.int32)
-        inputs[:, 3 + batch :] = PADDING
-    else:
-        draws = torch.randn(batch, blueprint.vector_size, generator=generator)
-        inputs = module.network.vector_mean + module.network.vector_std * draws
+    inputs = {}
+    for place, part in enumerate(blueprint.each_input):
+        if part.preprocessing:
+            drawn = torch.randint(256, (batch, *part.preprocessing.stored, 3), generator=generator, dtype=torch.uint8)
+        elif part.encoder:
+            drawn = torch.randint(10, (batch, part.encoder.max_tokens), generator=generator, dtype=torch.int32)
+            drawn[:, 3 + batch :] = PADDING
+        else:  # The features are the last of a case's inputs.
+            mean = module.network.vector_mean[-part.vector_size :]
+            std = module.network.vector_std[-part.vector_size :]
+            drawn = mean + std * torch.randn(batch, part.vector_size, generator=generator)
+        inputs[input_key(place)] = drawn
     draws = torch.randint(6, (batch, len(blueprint.concepts)), generator=generator).float()
-    return inputs, torch.where(draws < 2, draws, torch.nan)
+    corrections = torch.where(draws < 2, draws, torch.nan)
+    if not blueprint.parts:
+        return inputs[input_key(0)], corrections
+    is_present = torch.ones(batch, len(blueprint.parts), dtype=torch.bool)
+    is_present[-1] = torch.tensor([not part.gaps or part.reads == "features" for part in blueprint.parts])
+    return inputs | {PRESENT: is_present}, corrections

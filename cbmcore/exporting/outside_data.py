@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.images.inputs import ImageArray, ImageFiles
+from cbmcore.data.inputs import samples_of
 from cbmcore.data.outside import TrainedOn, read_outside_data
 from cbmcore.exporting.cases import trained_of
 from cbmcore.exporting.predictor import Predictor
-from cbmcore.exporting.preparation import Sample
 from cbmcore.models.layers.batch import Batch
 from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.progress import progress
@@ -28,16 +27,14 @@ def observe_outside_data(model: Predictor, path: Path, keys: Mapping[str, Any]) 
     trained_on = TrainedOn(
         trained_of(model),
         blueprint.decimal,
-        blueprint.preprocessing.decoding if blueprint.preprocessing else None,
+        [part.preprocessing.decoding for part in blueprint.each_input if part.preprocessing],
         model.seen_hashes,
         model.seen_subjects,
         model.description["provenance"].get("config", {}).get("data.subgroups", ""),
     )
     dataset = read_outside_data(trained_on, path, keys)
-    inputs = dataset.inputs
     deployed = model.deployed
-    assert not isinstance(inputs, ImageArray)
-    samples: list[Sample] = list(inputs.samples() if isinstance(inputs, ImageFiles) else inputs.values)
+    samples = samples_of(dataset.inputs)
     cut = sum(map(model.is_cut, samples))
     if cut:
         dataset = dataset.noting(f"{cut:,} of {len(samples):,} texts are too long for the encoder, and are cut.")

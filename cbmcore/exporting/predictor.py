@@ -5,19 +5,16 @@ from itertools import islice
 from os import PathLike
 from pathlib import Path
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from cbmcore.config.errors import UserError
-from cbmcore.data.texts.tokens import trimmed
 from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.inference import Encoded, most_decisive_answer, predict_batch
 from cbmcore.exporting.prediction import Explanation, Prediction
-from cbmcore.exporting.preparation import Sample, parse_answers, prepare_features, prepare_image, prepare_text
-from cbmcore.runtime.arrays import Array
+from cbmcore.exporting.preparation import PreparedSample, Preparer, Sample, as_batch, parse_answers
 from cbmcore.runtime.device import best_device
 
 _BATCH = 16
@@ -49,9 +46,9 @@ class Predictor:
         self.description = export.description
         self.deployed = Deployed(export, self._device)
         blueprint = self.deployed.blueprint
-        self._tokeniser = blueprint.pipeline.tokeniser(export.tokeniser) if blueprint.reads == "text" else None
+        self.preparer = Preparer(blueprint, export.tokeniser)
         self.reads = blueprint.reads
-        """`images`, `text` or `features`."""
+        """`images`, `text`, `features` or `several`."""
         self.concept_names = tuple(concept.name for concept in blueprint.concepts)
         self.no_corrections = "" if self.description["answers"] else self.deployed.network.model.no_concepts
         """If it takes no corrections, why."""
@@ -64,7 +61,8 @@ class Predictor:
         """Predict one sample. A person's answers are weighed, unless the model was exported with `trust="full"`.
 
         Args:
-            sample: An image file, a text or a feature vector, as the model was trained on.
+            sample: An image file, a text or a feature vector, as the model was trained on. Several
+                inputs are a mapping by their columns' names, with any vector under "features".
             corrections: An expert's values, by concept name. A binary one may be "probably yes" or "probably no".
         """
         encoded = self.encode(sample)
@@ -84,7 +82,7 @@ class Predictor:
         Args:
             sample: As in `predict`.
         """
-        return self._tokeniser is not None and isinstance(sample, str) and self._tokeniser.is_cut(sample)
+        return self.preparer.is_cut(sample)
 
     @torch.no_grad()
     def explain(self, sample: Sample | Encoded, corrections: Mapping[str, object] | None = None) -> Explanation:
@@ -184,18 +182,13 @@ class Predictor:
             outcomes.update(zip(prepared, predictions, strict=True))
         return [outcomes[row] for row in range(len(cases))]
 
-    def prepare(self, sample: Sample) -> Array:
-        """Return a sample as `model.onnx` takes it: its pixels, its token ids or its features.
+    def prepare(self, sample: Sample) -> PreparedSample:
+        """Return a sample as `model.onnx` takes it: its pixels, its token ids or its features, or several by name.
 
         Args:
             sample: As in `predict`.
         """
-        blueprint = self.deployed.blueprint
-        if blueprint.preprocessing:
-            return prepare_image(sample, blueprint.preprocessing)
-        if self._tokeniser:
-            return prepare_text(sample, self._tokeniser)
-        return prepare_features(sample, blueprint)
+        return self.preparer(sample)
 
     def _parse_answers(self, corrections: Mapping[str, object]) -> Tensor:
         """Return [K] the person's answers, with NaN where there is none."""
@@ -205,7 +198,6 @@ class Predictor:
         return parse_answers(corrections, self.deployed.blueprint.concepts, may_hedge).to(self._device)
 
     @torch.no_grad()
-    def encode_prepared(self, prepared: list[Array], samples: list[Sample]) -> list[Encoded]:
-        inputs = torch.from_numpy(trimmed(np.stack(prepared)) if self.reads == "text" else np.stack(prepared))
-        states, is_unfamiliar = self.deployed.encode(inputs.to(self._device))
+    def encode_prepared(self, prepared: list[PreparedSample], samples: list[Sample]) -> list[Encoded]:
+        states, is_unfamiliar = self.deployed.encode(as_batch(prepared, self._device))
         return list(map(Encoded, states, is_unfamiliar.tolist(), map(self.is_cut, samples)))

@@ -13,7 +13,7 @@ from torch import Tensor
 from cbmcore.config.digests import digest
 from cbmcore.data.images.inputs import ImageArray, ImageFiles
 from cbmcore.data.images.pixels import CLEAN, Noise, cached_pixels, pixel_chunks
-from cbmcore.data.inputs import Inputs, Vectors
+from cbmcore.data.inputs import InputPart, Inputs, SeveralInputs, Vectors
 from cbmcore.data.texts.inputs import Texts
 from cbmcore.data.texts.tokens import PADDING, trimmed
 from cbmcore.models.encoders.backbones import Backbone
@@ -34,6 +34,8 @@ _LEAST_FOR_A_TRACE = 200
 
 def network_inputs(inputs: Inputs, pipeline: Pipeline, noise: Noise = CLEAN) -> Array | JoinedRows:
     """Return one row for each sample: its features, its tokens or its pixels."""
+    if isinstance(inputs, SeveralInputs):
+        return JoinedRows([_features_of_part(*pair) for pair in zip(inputs.parts, pipeline.parts, strict=True)])
     if isinstance(inputs, Vectors):
         return inputs.values.astype("float32", copy=False)
     if pipeline.backbone.frozen:
@@ -42,6 +44,18 @@ def network_inputs(inputs: Inputs, pipeline: Pipeline, noise: Noise = CLEAN) -> 
         return pipeline.tokeniser().cached(inputs)
     assert pipeline.preprocessing
     return cached_pixels(inputs, pipeline.preprocessing, noise)
+
+
+def _features_of_part(part: InputPart, pipeline: Pipeline) -> Array | JoinedRows:
+    """Return one row for each case, which is NaN where the case lacks this part."""
+    if part.is_present.all():
+        return network_inputs(part.given, pipeline)
+    if not part.is_present.any():
+        return np.full((len(part.is_present), pipeline.build(load_weights=False).width), np.nan, np.float32)
+    given = network_inputs(part.given, pipeline)
+    features = np.full((len(part.is_present), given.shape[1]), np.nan, np.float32)
+    features[part.is_present] = given[:]
+    return features
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,6 +12,7 @@ from cbmcore.data.images.preprocessing import Preprocessing
 from cbmcore.data.inputs import Vectors
 from cbmcore.models.encoders.backbones import BackboneConfig
 from cbmcore.models.encoders.hub_encoders import HubEncoder
+from cbmcore.models.encoders.joined_encoders import JoinedEncoders
 from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.models.encoders.small_networks import BUILT_IN
 from cbmcore.models.protocol import LOSSES, Batch, ConceptModel, ModelConfig, Problem, Step
@@ -45,27 +46,38 @@ class Blueprint:
     """How that table's columns were read."""
     standardised_width: int = 0
     """For a trained backbone whose head began on frozen features: how many features are standardised as those were."""
+    parts: tuple[Pipeline, ...] = ()
+    """Where a case has several inputs, the pipeline of each."""
 
     @property
     def reads(self) -> str:
-        if self.preprocessing:
-            return "images"
-        return "text" if self.encoder else "features"
+        return self.pipeline.reads
 
     @property
     def pipeline(self) -> Pipeline:
-        columns = self.vector_size + len(self.gaps) if self.reads == "features" else 0
-        return Pipeline(self.backbone, self.precision, self.preprocessing, self.encoder, columns)
+        pipeline = Pipeline(self.backbone, self.precision, self.preprocessing, self.encoder, parts=self.parts)
+        if pipeline.reads == "features":
+            return replace(pipeline, vector_size=self.vector_size + len(self.gaps))
+        return pipeline
+
+    @property
+    def each_input(self) -> tuple[Pipeline, ...]:
+        """The pipeline of each input that a case has, as that input is given."""
+        if self.reads == "features":
+            return (replace(self.pipeline, vector_size=self.vector_size, gaps=self.gaps),)
+        return self.pipeline.each_input
 
     def to_json(self) -> dict[str, Any]:
-        plain = asdict(replace(self, backbone=None, model=None))  # type: ignore[arg-type]
-        return plain | {"backbone": self.backbone.dotted(), "model": self.model.dotted()}
+        plain = asdict(replace(self, backbone=None, model=None, parts=()))  # type: ignore[arg-type]
+        parts = [part.part_to_json() for part in self.parts]
+        return plain | {"backbone": self.backbone.dotted(), "model": self.model.dotted(), "parts": parts}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Self:
         model_config = MODELS[fields["model"]["model.name"]].Config
+        backbone = BackboneConfig.parse(within(fields["backbone"], "backbone"))
         return cls(
-            BackboneConfig.parse(within(fields["backbone"], "backbone")),
+            backbone,
             model_config.parse(model_config.former_values() | within(fields["model"], "model")),
             tuple(map(Variable.from_json, fields["concepts"])),
             Variable.from_json(fields["target"]),
@@ -80,7 +92,12 @@ class Blueprint:
             tuple(fields["side_names"]),
             fields["reading"],
             fields["standardised_width"],
+            tuple(Pipeline.part_from_json(part, backbone) for part in fields.get("parts", ())),
         )
+
+    def build_frozen(self, load_weights: bool = True) -> nn.Module:
+        """Build the frozen encoders that stand before the network in an export."""
+        return JoinedEncoders(self.pipeline, load_weights) if self.parts else self.pipeline.build(load_weights)
 
 
 class Network(nn.Module):
@@ -121,7 +138,10 @@ class Network(nn.Module):
         values = (vectors - self.vector_mean) / self.vector_std
         if not self.blueprint.gaps:
             return values
-        return torch.cat([values.nan_to_num(), vectors[:, list(self.blueprint.gaps)].isnan().float()], 1)
+        flags = vectors[:, list(self.blueprint.gaps)].isnan().float()
+        if self.blueprint.parts:  # Together the flags are scaled as one more input, so that they aren't drowned.
+            flags = flags * (self.blueprint.vector_size / len(self.blueprint.parts) / len(self.blueprint.gaps)) ** 0.5
+        return torch.cat([values.nan_to_num(), flags], 1)
 
     def features(self, inputs: Tensor, augment: str = "none", draws: Tensor | None = None) -> tuple[Tensor, ...]:
         """uint8 pixels, tokens or standardised vectors to features, followed by any auxiliary ones."""

@@ -18,7 +18,7 @@ from cbmcore.models.protocol import ModelConfig, Problem
 from cbmcore.training.config import RunConfig
 from cbmcore.training.network import Blueprint, Network
 
-_SAME_BACKBONE = ("name", "pretrained", "weights", "image_size", "max_tokens", "layers", "normalise")
+_SAME_BACKBONE = ("name", "pretrained", "weights", "image_size", "max_tokens", "layers", "normalise", "for_text")
 _ANY_WIDTH = 256
 
 

@@ -1,9 +1,10 @@
 """One config, one dataset and one seed: the network, its data, and what it makes of each split."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
+from itertools import accumulate
 from typing import Literal, Self
 
 import numpy as np
@@ -12,8 +13,8 @@ from torch import Tensor
 
 from cbmcore.data.dataset import Dataset, Variable
 from cbmcore.data.exposure import Exposure
-from cbmcore.data.images.pixels import Noise
-from cbmcore.data.inputs import Inputs, Vectors, input_names
+from cbmcore.data.images.pixels import CLEAN, Noise
+from cbmcore.data.inputs import Inputs, Vectors, decimal_mark, input_names, parts_of
 from cbmcore.data.statistics.ordering import rank_concepts
 from cbmcore.data.test_sets import parse_test_sets
 from cbmcore.models.encoders.pipeline import Pipeline, check_texts
@@ -68,16 +69,17 @@ def extractions(runs: Sequence[tuple[RunConfig, Dataset]]) -> dict[str, Extracti
     return in_fewest_passes(extraction for run in runs for extraction in _extractions_of(*run))
 
 
-def _extractions_of(config: RunConfig, dataset: Dataset) -> list[Extraction]:
-    inputs = dataset.inputs
-    if isinstance(inputs, Vectors) or not config.backbone.frozen:
-        return []
-    found = [Extraction(inputs, pipeline_of(config, inputs))]
+def _extractions_of(config: RunConfig, dataset: Dataset) -> Iterator[Extraction]:
+    if not config.backbone.frozen:
+        return
+    pipelines = pipeline_of(config, dataset.inputs).each_input
+    sources = [(dataset.inputs, CLEAN)]
     for further in _further_sets(config, dataset):
-        assert not isinstance(further.inputs, Vectors)
-        tested = further.inputs.take(further.rows("test"))
-        found.append(replace(found[0], inputs=tested, noise=Noise(further.test_noise)))
-    return found
+        sources.append((further.inputs.take(further.rows("test")), Noise(further.test_noise)))
+    for inputs, noise in sources:
+        for part, pipeline in zip(parts_of(inputs), pipelines, strict=True):
+            if not isinstance(part.given, Vectors) and len(part.given):
+                yield Extraction(part.given, pipeline, noise)
 
 
 def _further_sets(config: RunConfig, dataset: Dataset) -> list[Dataset]:
@@ -124,7 +126,7 @@ class Run:
         inputs = dataset.inputs
         if trained:
             self.order = _order_of(trained.concepts, dataset, self.ranking.order)
-            pipeline = replace(trained.pipeline, backbone=config.backbone)
+            pipeline = trained.pipeline.with_backbone(config.backbone)
         else:
             self.order = self.ranking.order[: config.concept_count(dataset)]
             if parent:
@@ -149,8 +151,9 @@ class Run:
             precision=pipeline.precision,
             encoder=pipeline.encoder,
             input_names=input_names(inputs),
-            decimal=inputs.decimal if isinstance(inputs, Vectors) else "auto",
-            gaps=inputs.gaps if isinstance(inputs, Vectors) else (),
+            decimal=decimal_mark(inputs),
+            gaps=inputs.gaps if isinstance(inputs, Vectors) else self._gaps_of_parts(pipeline),
+            parts=pipeline.parts,
             side_names=config.model.side_names(),
             reading=dataset.reading,
             standardised_width=trained.standardised_width if trained else 0,
@@ -187,6 +190,32 @@ class Run:
     def _tensor(self, values: np.ndarray) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(values)).to(self.device)
 
+    def _part_widths(self) -> list[int]:
+        assert isinstance(self._inputs, JoinedRows)
+        return [part.shape[1] for part in self._inputs.parts]
+
+    def _gaps_of_parts(self, pipeline: Pipeline) -> tuple[int, ...]:
+        if not pipeline.parts:
+            return ()
+        starts = accumulate(self._part_widths(), initial=0)
+        return tuple(start + gap for part, start in zip(pipeline.parts, starts, strict=False) for gap in part.gaps)
+
+    def _vector_scales(self, mean: Tensor, std: Tensor) -> Tensor:
+        """Return what each feature is divided by.
+
+        Each of a case's inputs gets the same total variance, so that thousands of an image's features don't drown a
+        few variables.
+        """
+        parts = parts_of(self.dataset.inputs)
+        widths = self._part_widths() if len(parts) > 1 else [len(std)]
+        scales = []
+        for part, its_mean, its_std in zip(parts, mean.split(widths), std.split(widths), strict=True):
+            # A backbone's features share one scale. A table's columns each have their own unit.
+            noise = 1e-7 * its_mean.abs() if isinstance(part.given, Vectors) else 1e-6 * its_std.mean()
+            share = len(its_std) * len(parts) / len(std)
+            scales.append(torch.where(its_std > noise, its_std * share**0.5, 1))
+        return torch.cat(scales)
+
     def _fit_statistics(self) -> None:
         rows = self.dataset.rows("train")
         train = self.config.train
@@ -198,9 +227,7 @@ class Run:
                 vectors = torch.where(vectors.isnan(), vectors.nanmean(0).nan_to_num(), vectors)
             std, mean = torch.std_mean(vectors, 0)
             self.network.vector_mean = mean
-            # A backbone's features share one scale. A table's columns each have their own unit.
-            noise = 1e-7 * mean.abs() if isinstance(self.dataset.inputs, Vectors) else 1e-6 * std.mean()
-            self.network.vector_std = torch.where(std > noise, std, 1)
+            self.network.vector_std = self._vector_scales(mean, std)
         labels = self._tensor(self.dataset.labels[rows])
         if not self.model.is_classifier:
             self.network.target_scale = torch.stack([labels.mean(), labels.std().clamp(min=1e-12)])

@@ -6,12 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from analysis.render.formats import to_csv
 from cbmcore import api
 from cbmcore.config.errors import UserError
 from cbmcore.data.images.inputs import ImageArray, ImageFiles
+from cbmcore.data.inputs import parts_of
 from cbmcore.data.summary.contact_sheet import contact_sheet
 from cbmcore.data.tables.description import SUFFIXES, read_description
 from cbmcore.data.tables.source import DRAFT_KEYS
@@ -56,12 +58,14 @@ def write_contact_sheet(name: str, path: Path | None, values: dict[str, Any], fi
     data = {key: value for key, value in values.items() if not key.startswith("backbone.")}
     _check_keys(data, "backbone.*")
     dataset = api.load(name, path, **data)
-    inputs = dataset.inputs
+    first = parts_of(dataset.inputs)[0]
+    inputs = first.given
     if not isinstance(inputs, ImageFiles | ImageArray):
         raise UserError("--sheet draws images, and this data has none.")
     backbone = BackboneConfig.parse(within(values, "backbone")).resolve(inputs)
     buffer = io.BytesIO()
-    contact_sheet(dataset, preprocessing_for(backbone, inputs)).save(buffer, "PNG")
+    with_it = replace(dataset.take(np.flatnonzero(first.is_present)), inputs=inputs)
+    contact_sheet(with_it, preprocessing_for(backbone, inputs)).save(buffer, "PNG")
     images = inputs.paths() if isinstance(inputs, ImageFiles) else []
     Output(overwrite, [*_files_behind(path, values), *images]).write_file(file, buffer.getvalue())
     say(f"Wrote {file}: what {backbone.name} sees of the training images.")

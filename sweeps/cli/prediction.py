@@ -10,7 +10,7 @@ from itertools import tee
 from pathlib import Path
 from typing import Any
 
-from cbmcore.config.errors import UserError
+from cbmcore.config.errors import UserError, some
 from cbmcore.data.images.decoding import ImageSearch
 from cbmcore.exporting.exporter import files_of_export
 from cbmcore.exporting.prediction import ConceptReading, Prediction, shown
@@ -132,6 +132,9 @@ def _cases(
         for row, (sample, corrections) in enumerate(cases.pairs(options.corrections)):
             yield {"row": row + 1} | {name: cells[row] for name, cells in cases.carried.items()}, sample, corrections
         return
+    if model.reads == "several":
+        names = some(part.name for part in model.preparer.parts)
+        raise UserError(f"This model reads several inputs, so give it a table with the columns for {names}.")
     if model.reads != "images" and (os.path.exists(given) or re.search(_FILE_NAME, given)):
         as_text = " If it is a text, end it with a space, or put it in a .txt file." if model.reads == "text" else ""
         raise UserError(f"{given} looks like a file's name, but of no table ({', '.join(_TABLES)}).{as_text}")
@@ -179,7 +182,7 @@ def _if_not_learnt(concept: ConceptReading) -> str:
 
 def _row(names: Row, result: Prediction | UserError, options: PredictOptions, model: Predictor) -> Row:
     answer: Row = dict.fromkeys(("predicted", "probability", "level", "because", "check_next", "error", _UNFAMILIAR))
-    if model.reads == "text":
+    if any(part.reads == "text" for part in model.preparer.parts):
         answer["is_cut"] = None if isinstance(result, UserError) else result.is_cut
     if isinstance(result, UserError):
         return _beside(names, answer | {"error": str(result)})

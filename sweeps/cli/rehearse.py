@@ -14,7 +14,8 @@ import numpy as np
 from cbmcore.config.ranges import Choice
 from cbmcore.config.train import START_FROM
 from cbmcore.data.dataset import Dataset
-from cbmcore.data.images.inputs import ImageArray, ImageFiles
+from cbmcore.data.images.inputs import ImageArray
+from cbmcore.data.inputs import samples_of
 from cbmcore.exporting.exporter import cut_to_budget
 from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.preparation import Sample
@@ -196,7 +197,7 @@ class _Rehearsal:
             file = self._scratch / "sample.png"
             Image.fromarray(pixels[0]).save(file)
             return file
-        return inputs.samples()[0] if isinstance(inputs, ImageFiles) else inputs.values[0]
+        return samples_of(inputs)[0]
 
 
 def _report_failures(store: Store) -> list[str]:

@@ -25,9 +25,8 @@ from sweeps.serve.labelling import Labelling
 from sweeps.serve.questions import LABEL, Questionnaire
 from sweeps.serve.team import Rater
 from sweeps.serve.views import Case, Json, Views
-from sweeps.serve.visitors import MOST_MEGABYTES, GivenCases, form_fields, picture_of
+from sweeps.serve.visitors import MOST_MEGABYTES, GivenCases, SampleRequest, form_fields, picture_of
 
-_MOST_LETTERS = 20_000
 _MOST_LISTED = 1000
 Body = TypeVar("Body", bound=BaseModel)
 
@@ -50,13 +49,6 @@ class MoveRequest(BaseModel):
     to: str
 
 
-class SampleRequest(BaseModel):
-    """A visitor's text, or their form of features."""
-
-    text: str = Field("", max_length=_MOST_LETTERS)
-    cells: dict[str, str] = {}
-
-
 class CorrectingRoutes:
     """The routes for samples that visitors give."""
 
@@ -65,28 +57,15 @@ class CorrectingRoutes:
         self._questionnaire = questionnaire
         self._views = views
         self._cases = GivenCases(model)
-        self.routes = [
-            Route("/image", self.image, methods=["POST"]),
-            Route("/sample", self.sample, methods=["POST"]),
-        ]
+        self.routes = [Route("/sample", self.sample, methods=["POST"])]
 
     async def setup(self, request: Request) -> Response:
         fields = [asdict(field) for field in form_fields(self._model)]
         return JSONResponse(self._views.of_model() | {"pile": None, "fields": fields, "megabytes": MOST_MEGABYTES})
 
-    async def image(self, request: Request) -> Response:
-        name = request.query_params.get("name", "The image")[:200]
-        return self._opened(await run_in_threadpool(self._cases.add_image, name, await _content(request)))
-
     async def sample(self, request: Request) -> Response:
-        given = await _parsed(request, SampleRequest)
-        if self._model.reads == "features":
-            return self._opened(await run_in_threadpool(self._cases.add_row, given.cells))
-        if self._model.reads == "text":
-            return self._opened(await run_in_threadpool(self._cases.add_text, given.text))
-        raise UserError("This model takes an image file.")
-
-    def _opened(self, case: Case) -> Response:
+        most_megabytes = 1.4 * MOST_MEGABYTES * len(self._model.preparer.parts)  # Base64 adds a third.
+        case = await run_in_threadpool(self._cases.add, await _parsed(request, SampleRequest, most_megabytes))
         return JSONResponse({"case": self._views.of_case(case), "state": self._views.of_answers(case, {})})
 
     async def answer(self, request: Request) -> Response:
@@ -100,7 +79,8 @@ class CorrectingRoutes:
         return JSONResponse({"state": self._views.of_answers(given.case, given.sheet)})
 
     async def picture(self, request: Request) -> Response:
-        return Response(self._cases[request.path_params["key"]].picture, media_type="image/jpeg")
+        picture = self._cases[request.path_params["key"]].pictures.get(request.path_params["place"])
+        return Response(picture, 200 if picture else 404, media_type="image/jpeg")
 
 
 class LabellingRoutes:
@@ -152,7 +132,7 @@ class LabellingRoutes:
     async def picture(self, request: Request) -> Response:
         key = request.path_params["key"]
         self._require_in_pile(key)
-        picture = await run_in_threadpool(picture_of, self._model, self._pile.sample(key))
+        picture = await run_in_threadpool(picture_of, self._model, self._pile.sample(key), request.path_params["place"])
         return Response(picture, media_type="image/jpeg")
 
     def _require_in_pile(self, key: str) -> None:
@@ -193,7 +173,7 @@ def build_app(
     common = [
         Route("/setup", api.setup),
         Route("/answer", api.answer, methods=["POST"]),
-        Route("/picture/{key}", api.picture),
+        Route("/picture/{key}/{place:int}", api.picture),
     ]
     page = StaticFiles(packages=[("sweeps.serve", "page")], html=True)
     return Starlette(
@@ -204,18 +184,14 @@ def build_app(
     )
 
 
-async def _content(request: Request) -> bytes:
+async def _parsed(request: Request, kind: type[Body], most_megabytes: float = 1) -> Body:
     content = bytearray()
     async for chunk in request.stream():
         content += chunk
-        if len(content) > MOST_MEGABYTES * 2**20:
-            raise UserError(f"That is over the limit of {MOST_MEGABYTES} MB.")
-    return bytes(content)
-
-
-async def _parsed(request: Request, kind: type[Body]) -> Body:
+        if len(content) > most_megabytes * 2**20:
+            raise UserError(f"The request is too large. A file may have {MOST_MEGABYTES} MB.")
     try:
-        return kind.model_validate_json(await _content(request))
+        return kind.model_validate_json(content)
     except ValidationError as error:
         mistake = error.errors()[0]
         raise UserError(f"{' '.join(map(str, mistake['loc'])) or 'The request'}: {mistake['msg']}.") from None

@@ -1,22 +1,24 @@
 """The samples of `serve --data`, with whatever their table already says of them."""
 
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from cbmcore.config.digests import bytes_digest
+from cbmcore.config.digests import bytes_digest, digest
 from cbmcore.config.errors import UserError
 from cbmcore.data.images.decoding import ImageSearch
 from cbmcore.data.images.inputs import Region
-from cbmcore.data.tables.description import FEATURE
+from cbmcore.data.tables.description import FEATURE, IMAGE, TEXT
 from cbmcore.data.tables.raters import TABLE_RATER
 from cbmcore.data.words import fold
 from cbmcore.exporting.cases import Cases, own_labels, read_cases, trained_of
 from cbmcore.exporting.predictor import Predictor
-from cbmcore.exporting.preparation import Sample
+from cbmcore.exporting.preparation import OneSample, Sample
+from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.runtime.progress import progress
 from sweeps.engine.display import say
 from sweeps.serve.journal import Sheet
@@ -49,7 +51,7 @@ class Pile:
         rater_names = {RATER, fold(described_rater.column if described_rater else RATER)}
         rater_header = next((header for header in cases.carried if fold(header) in rater_names), "")
         self._raters = cases.carried.get(rater_header)
-        used = {cases.input_column, rater_header, *(header for header, _ in labels.values())}
+        used = {*cases.input_columns, rater_header, *(header for header, _ in labels.values())}
         self._carried = {header: cells for header, cells in cases.carried.items() if header not in used}
 
     def __contains__(self, key: str) -> bool:
@@ -60,9 +62,8 @@ class Pile:
 
     def name(self, key: str) -> str:
         """Return what a person would call the sample: its file's name, or its place in the table."""
-        if self._model.reads == "images":
-            return Path(str(self.sample(key))).name
-        return f"Row {self._rows[key][0] + 1}"
+        files = [Path(str(image)).name for image in views_of(self._model, self.sample(key)).values()]
+        return ", ".join(files) or f"Row {self._rows[key][0] + 1}"
 
     def cells(self, key: str) -> Sheet:
         """Return the columns that are the same for all of a sample's raters: its input, and such as an id."""
@@ -101,7 +102,7 @@ def read_samples(model: Predictor, data: Path, column: str | None, encoding: str
 
 
 def _keys(model: Predictor, samples: list[Sample]) -> list[str]:
-    if model.reads != "images":
+    if model.reads in ("text", "features"):
         return list(map(key_of, samples))
     with ThreadPoolExecutor() as pool:
         return list(progress(pool.map(key_of, samples), "Reading the files", len(samples)))
@@ -109,6 +110,8 @@ def _keys(model: Predictor, samples: list[Sample]) -> list[str]:
 
 def key_of(sample: Sample) -> str:
     """Return the hash of a sample's content, or for a file that can't be read, of its path."""
+    if isinstance(sample, Mapping):
+        return digest(*(None if part is None else key_of(part) for part in sample.values()))
     if isinstance(sample, Region):
         return bytes_digest(f"{key_of(sample.path)} {sample.box}".encode())
     if isinstance(sample, Path):
@@ -119,21 +122,33 @@ def key_of(sample: Sample) -> str:
     return bytes_digest(sample.encode() if isinstance(sample, str) else np.asarray(sample, np.float32).tobytes())
 
 
+def views_of(model: Predictor, sample: Sample) -> dict[int, OneSample]:
+    """Return the images that a sample has, by their place among the model's inputs."""
+    parts = enumerate(model.preparer.split(sample))
+    return {place: given for place, (part, given) in parts if part.reads == "images" and given is not None}
+
+
+def headers_of(model: Predictor, part: Pipeline) -> list[str]:
+    """Return the columns of one of a model's inputs, under the names that `cbmsweep run custom` looks for."""
+    if part.reads == "features":
+        names = model.deployed.blueprint.input_names or map(str, range(part.vector_size))
+        return [name if name.lower().startswith(FEATURE) else FEATURE + name for name in names]
+    prefix = TEXT if part.reads == "text" else IMAGE
+    return [prefix + part.name if part.name else prefix.removesuffix(":")]
+
+
 def input_headers(model: Predictor) -> list[str]:
-    """Return the columns of a model's input, under the names that `cbmsweep run custom` looks for."""
-    if model.reads != "features":
-        return ["text" if model.reads == "text" else "image"]
-    blueprint = model.deployed.blueprint
-    names = blueprint.input_names or map(str, range(blueprint.vector_size))
-    return [name if name.lower().startswith(FEATURE) else FEATURE + name for name in names]
+    return [header for part in model.preparer.parts for header in headers_of(model, part)]
 
 
 def input_cells(model: Predictor, sample: Sample, folder: Path) -> Sheet:
-    """Return a sample's input as a table in `folder` holds it."""
-    if model.reads == "features":
-        cells = [str(value) if np.isfinite(value) else "" for value in np.asarray(sample, np.float32)]
-    elif model.reads == "text":
-        cells = [str(sample)]
-    else:
-        cells = [Path(os.path.relpath(str(sample), folder)).as_posix()]
+    """Return a sample's inputs as a table in `folder` holds them."""
+    cells = []
+    for part, given in model.preparer.split(sample):
+        if part.reads == "features":
+            cells += [str(value) if np.isfinite(value) else "" for value in np.asarray(given, np.float32)]
+        elif given is None or part.reads == "text":
+            cells.append(str(given or ""))
+        else:
+            cells.append(Path(os.path.relpath(str(given), folder)).as_posix())
     return dict(zip(input_headers(model), cells, strict=True))

@@ -1,9 +1,10 @@
 """Reading the table of labels back, to keep what was mended by hand and the rows of other data."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from cbmcore.exporting.cases import read_cases
 from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.preparation import Sample
 from sweeps.serve.journal import UNNAMED_RATER, Answer, Sheet, Sheets
-from sweeps.serve.pile import RATER, Pile, input_cells, input_headers, key_of
+from sweeps.serve.pile import RATER, Pile, headers_of, input_cells, input_headers, key_of
 from sweeps.serve.questions import LABEL, Question, Questionnaire
 
 
@@ -37,6 +38,8 @@ class SavedRow:
 
 def place_of(sample: Sample, folder: Path) -> str:
     """Name where an image lies, as seen from a folder. Any other sample has no place."""
+    if isinstance(sample, Mapping) and any(isinstance(part, Path) for part in sample.values()):
+        return " ".join("-" if part is None else place_of(part, folder) or key_of(part) for part in sample.values())
     if isinstance(sample, Region):
         return f"{place_of(sample.path, folder)} {sample.box}"
     return os.path.relpath(sample, folder) if isinstance(sample, Path) else ""
@@ -75,10 +78,19 @@ def _samples(path: Path, table: TextTable, model: Predictor) -> Sequence[Sample]
     lacking = [header for header in wanted if fold(header) not in headers]
     if lacking:
         raise UserError(f"{path} has no column '{lacking[0]}', which this model reads. Give another --labels.")
-    if model.reads != "features":
+    if model.reads == "images":  # Its boxes are in the columns that the training table had.
         return read_cases(path, model, wanted[0]).samples
-    columns = [Column.of(table, headers[fold(header)]) for header in wanted]
-    return list(np.stack([column.numbers[column.codes] for column in columns], 1))
+    by_part: dict[str, list[Any]] = {}
+    for part in model.preparer.parts:
+        columns = [Column.of(table, headers[fold(header)]) for header in headers_of(model, part)]
+        if part.reads == "features":
+            by_part[part.name] = list(np.stack([column.numbers[column.codes] for column in columns], 1))
+        else:
+            cells = [columns[0].texts[code] or None for code in columns[0].codes]
+            by_part[part.name] = cells if part.reads == "text" else [cell and path.parent / cell for cell in cells]
+    if model.reads != "several":
+        return by_part[""]
+    return [dict(zip(by_part, row, strict=True)) for row in zip(*by_part.values(), strict=True)]
 
 
 def _answers(column: Column, question: Question) -> list[str]:

@@ -10,7 +10,7 @@ from cbmcore.exporting.predictor import Predictor
 from sweeps.engine.display import say
 from sweeps.serve.pile import Pile
 
-_BATCH = {"images": 8, "text": 16, "features": 512}
+_BATCH = {"images": 8, "text": 16, "features": 512, "several": 4}
 
 
 class Scorer:

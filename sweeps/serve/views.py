@@ -11,7 +11,7 @@ from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.preparation import Sample
 from cbmcore.exporting.trust_record import out_of_reach
 from sweeps.serve.journal import Sheet
-from sweeps.serve.pile import input_headers
+from sweeps.serve.pile import headers_of
 from sweeps.serve.questions import LABEL, Question, Questionnaire
 
 Json = dict[str, Any]
@@ -49,7 +49,7 @@ class Views:
         if answers:
             trust = "Your answers are weighed as evidence, so one slip doesn't decide the class."
         return {
-            "reads": self._model.reads,
+            "inputs": [{"name": part.name, "reads": part.reads} for part in self._model.preparer.parts],
             "is_blind": self._is_blind,
             "target": _question(self._questionnaire.target),
             "concepts": [_question(question) for question in self._questionnaire.concepts],
@@ -64,15 +64,23 @@ class Views:
         if not self._is_blind:
             by_name = {question.variable.name: question for question in concepts}
             concepts = [by_name[reading.name] for reading in model.predict(case.encoded).by_influence()]
+        images = []
+        text = ""
         features = []
-        if model.reads == "features":
-            values = np.asarray(case.sample, float)[:_MOST_FEATURES].tolist()
-            for header, value in zip(input_headers(model), values, strict=False):
-                features.append([header.partition(":")[2], "empty" if np.isnan(value) else shown(value)])
+        for place, (part, given) in enumerate(model.preparer.split(case.sample)):
+            if part.reads == "images":
+                images.append({"place": place, "name": part.name, "is_present": given is not None})
+            elif part.reads == "text":
+                text = str(given or "")
+            else:
+                values = np.asarray(given, float)[:_MOST_FEATURES].tolist()
+                for header, value in zip(headers_of(model, part), values, strict=False):
+                    features.append([header.partition(":")[2], "empty" if np.isnan(value) else shown(value)])
         return {
             "key": case.key,
             "name": case.name,
-            "text": case.sample if model.reads == "text" else "",
+            "images": images,
+            "text": text,
             "is_cut": case.encoded.is_cut,
             "features": features,
             "order": [question.column for question in concepts],

@@ -13,7 +13,7 @@ from cbmcore.config.errors import UserError, some
 from cbmcore.data.dataset import SPLITS, TEST, VAL, Dataset
 from cbmcore.data.images.inputs import ImageFiles
 from cbmcore.data.images.near_copies import near_copy_pairs
-from cbmcore.data.inputs import Inputs, Vectors
+from cbmcore.data.inputs import Inputs, SeveralInputs, Vectors, inputs_of_type
 from cbmcore.data.texts.inputs import Texts
 from cbmcore.runtime.arrays import Array
 from cbmcore.runtime.cache import cached_json
@@ -28,13 +28,10 @@ _INDEPENDENT = "If the rows are independent all the same, add --set data.group=n
 def with_copies_together(dataset: Dataset, keeps_its_split: bool, with_near_copies: bool = False) -> Dataset:
     """Treat copies of an input as one subject. Where a given split separates them, drop those in the later split.
 
-    All boxes of one image count as its copies.
+    All boxes of one image count as its copies, and so do cases that share any one of their views.
     """
-    inputs = dataset.inputs
-    first = first_copies(replace(inputs, boxes=None) if isinstance(inputs, ImageFiles) else inputs)
-    if with_near_copies and isinstance(inputs, ImageFiles):
-        first, notes = _with_near_copies(first, inputs)
-        dataset = dataset.noting(*notes)
+    first, notes = _first_with_a_shared_input(dataset.inputs, with_near_copies)
+    dataset = dataset.noting(*notes)
     is_repeated = np.bincount(first, minlength=len(first))[first] > 1
     if not is_repeated.any():
         return dataset
@@ -57,6 +54,24 @@ def with_copies_together(dataset: Dataset, keeps_its_split: bool, with_near_copi
             return dataset
     note = f"{is_repeated.sum():,} rows have the same input as another row. Such rows stay in one split. {_INDEPENDENT}"
     return replace(dataset, groups=same_subjects(first, dataset.groups)).noting(note)
+
+
+def _first_with_a_shared_input(inputs: Inputs, with_near_copies: bool) -> tuple[Array, list[str]]:
+    """Return for each row the first that shares its input or one of its pictures, and any note."""
+    if isinstance(inputs, ImageFiles):
+        first = first_copies(replace(inputs, boxes=None))
+        return _with_near_copies(first, inputs) if with_near_copies else (first, [])
+    first = first_copies(inputs)
+    views = inputs_of_type(inputs, ImageFiles)
+    if not views:
+        return first, []
+    files = ImageFiles(Path(), np.array([str(path) for _, view in views for path in view.paths()], object))
+    row_of_file = np.concatenate([np.flatnonzero(part.is_present) for part, _ in views])
+    first_file, notes = _first_with_a_shared_input(files, with_near_copies)
+    rows = np.arange(len(inputs))
+    cases = _connected(np.hstack([rows, row_of_file]), np.hstack([first, row_of_file[first_file]]), len(rows))
+    _, first_rows, case_of_each_row = np.unique(cases, return_index=True, return_inverse=True)
+    return first_rows[case_of_each_row], notes
 
 
 def _with_near_copies(first: Array, inputs: ImageFiles) -> tuple[Array, list[str]]:
@@ -112,6 +127,9 @@ def _describe_input(inputs: Inputs, row: int) -> str:
         return f"the input ({some(f'{value:g}' for value in inputs.values[row])})"
     if isinstance(inputs, Texts):
         return repr(inputs.values[row][:60])
+    if isinstance(inputs, SeveralInputs):
+        parts = inputs.take(np.array([row])).parts
+        return " with ".join(_describe_input(part.given, 0) for part in parts if len(part.given))
     return str(inputs.names[row]) if isinstance(inputs, ImageFiles) else f"image {row}"
 
 
@@ -160,6 +178,9 @@ def first_copies(inputs: Inputs) -> Array:
     elif isinstance(inputs, ImageFiles):
         rows = np.arange(len(inputs))
         keys = _image_keys(inputs)
+    elif isinstance(inputs, SeveralInputs):
+        rows = np.arange(len(inputs))
+        keys = zip(*(part.spread(first_copies(part.given).tolist()) for part in inputs.parts), strict=True)
     else:
         return first
     seen: dict[object, int] = {}

@@ -1,61 +1,75 @@
 """Settling which of a dataset's image files are there and how they are decoded, and refusing what would spoil them."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from cbmcore.config.errors import UserError, some
-from cbmcore.data.dataset import Dataset
+from cbmcore.data.dataset import TRAIN, Dataset
 from cbmcore.data.images.decoding import Decoding, FourthBand, comes_out_blank, window_of
 from cbmcore.data.images.inputs import Fit, ImageFiles
 from cbmcore.data.images.planes import Window
+from cbmcore.data.inputs import inputs_of_type, with_views
 from cbmcore.store.privacy import private
 
 _MOST_BLANK = 0.2
 
 
 def without_missing_images(dataset: Dataset, may_lack_most: bool) -> Dataset:
-    """Keep the rows whose image exists."""
-    inputs = dataset.inputs
-    if not isinstance(inputs, ImageFiles):
+    """Keep the rows whose image files all exist."""
+    is_kept = np.ones(len(dataset), bool)
+    missing: list[str] = []
+    example = Path()
+    for part, view in inputs_of_type(dataset.inputs, ImageFiles):
+        exists = view.present()
+        is_kept[part.is_present] &= exists
+        names = np.asarray(view.names)[~exists].tolist()
+        if names and not missing:
+            example = view.root / names[0]
+        missing += names
+    if not missing:
         return dataset
-    is_present = inputs.present()
-    if is_present.all():
-        return dataset
-    missing = np.asarray(inputs.names)[~is_present]
-    count = f"{len(missing):,} of {len(dataset):,} rows have no image"
-    if not is_present.any():
+    count = f"{(~is_kept).sum():,} of {len(dataset):,} rows have no image"
+    if not is_kept.any():
+        raise UserError(f"None of the {len(dataset):,} images exists. The first should be at {example}.")
+    if is_kept.mean() < 0.5 and not may_lack_most:
         raise UserError(
-            f"None of the {len(dataset):,} images exists. The first should be at {inputs.root / missing[0]}."
-        )
-    if is_present.mean() < 0.5 and not may_lack_most:
-        raise UserError(
-            f"{count}, such as {inputs.root / missing[0]}. Correct the paths, or to use the other rows alone, add "
+            f"{count}, such as {example}. Correct the paths, or to use the other rows alone, add "
             "--set data.missing_images=drop."
         )
     note = f"Partial copy: {count} and were left out: {private(some(missing, 3))}."
-    return dataset.take(np.flatnonzero(is_present)).noting(note)
+    return dataset.take(np.flatnonzero(is_kept)).noting(note)
 
 
 def with_decoding(dataset: Dataset, window: Window | None, fourth_band: FourthBand, fit: Fit) -> Dataset:
-    """Check every image, and fix how all are read. Without a `window`, that of the training images is taken."""
-    if not isinstance(dataset.inputs, ImageFiles):
+    """Check every image, and fix how all are read. Without a `window`, each view takes that of its training images."""
+    parts = inputs_of_type(dataset.inputs, ImageFiles)
+    if not parts:
         if window or fourth_band:
             raise UserError("data.window and data.fourth_band are for image files, and this data has none.")
         return dataset
     decoding = Decoding(is_window_given=window is not None, fourth_band=fourth_band)
-    inputs = dataset.inputs if decoding == dataset.inputs.decoding else replace(dataset.inputs, decoding=decoding)
-    deep = sum(depth.extent is not None for depth in inputs.depths)
-    if window and not deep:
+    views = []
+    for part, view in parts:
+        view = view if decoding == view.decoding else replace(view, decoding=decoding)
+        training_rows = np.flatnonzero(dataset.split[part.is_present] == TRAIN)
+        own_window = window or window_of([view.depths[row] for row in training_rows])
+        if _deep_images(view) and own_window is None:
+            raise UserError(
+                f"{_deep_images(view):,} image(s) have deep pixels, and no training image has. Give --set "
+                "data.window=LOW,HIGH."
+            )
+        views.append(view.read_with(replace(decoding, window=own_window), None if fit == "crop" else fit))
+        _refuse_boxes_outside(views[-1])
+    if window and not any(map(_deep_images, views)):
         raise UserError("data.window is for pixels of more than 8 bits, and these images have none.")
-    window = window or window_of([inputs.depths[row] for row in dataset.rows("train")])
-    if deep and window is None:
-        raise UserError(
-            f"{deep:,} image(s) have deep pixels, and no training image has. Give --set data.window=LOW,HIGH."
-        )
-    inputs = inputs.read_with(replace(decoding, window=window), None if fit == "crop" else fit)
-    _refuse_boxes_outside(inputs)
-    return replace(dataset, inputs=inputs).noting(*_window_notes(inputs))
+    notes = [note for view in views for note in _window_notes(view)]
+    return replace(dataset, inputs=with_views(dataset.inputs, views)).noting(*notes)
+
+
+def _deep_images(view: ImageFiles) -> int:
+    return sum(depth.extent is not None for depth in view.depths)
 
 
 def _window_notes(inputs: ImageFiles) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from cbmcore.config.errors import UserError, some
 from cbmcore.data.dataset import Dataset, Variable
-from cbmcore.data.inputs import Vectors
+from cbmcore.data.inputs import Vectors, inputs_of_type
 from cbmcore.runtime.arrays import Array
 
 _SCREENED_ROWS = 1000
@@ -58,9 +58,9 @@ def _columns(dataset: Dataset) -> Iterator[tuple[str, Variable, Array]]:
     """Yield the role, the variable and the values of each concept and feature."""
     for concept, values in zip(dataset.concepts, dataset.concept_values.T, strict=True):
         yield "concept", concept, values
-    if isinstance(dataset.inputs, Vectors):
-        for place, values in enumerate(dataset.inputs.values.T):
-            name = dataset.inputs.names[place] if dataset.inputs.names else str(place)
+    for _, vectors in inputs_of_type(dataset.inputs, Vectors):
+        for place, values in enumerate(vectors.values.T):
+            name = vectors.names[place] if vectors.names else str(place)
             yield "input", Variable(name, "continuous"), values
 
 

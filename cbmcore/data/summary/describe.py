@@ -10,7 +10,7 @@ from cbmcore.config.errors import some
 from cbmcore.data.checks.leaks import void_reasons
 from cbmcore.data.dataset import SPLITS, Dataset, group_ids
 from cbmcore.data.images.inputs import ImageFiles
-from cbmcore.data.inputs import Vectors
+from cbmcore.data.inputs import Vectors, inputs_of_type
 from cbmcore.data.statistics.ceiling import concept_ceiling, true_concept_predictor
 from cbmcore.data.statistics.ordering import mrmr
 from cbmcore.data.summary.listing import (
@@ -60,11 +60,11 @@ def describe(dataset: Dataset, origin: str = "") -> Description:
     facts = ({"Source": origin} if origin else {}) | _summary_facts(dataset)
     if dataset.groups is not None:
         facts["Subjects"] = ", ".join(f"{len(np.unique(dataset.groups[dataset.rows(s)])):,} {s}" for s in SPLITS)
-    if isinstance(dataset.inputs, ImageFiles):
-        missing = np.asarray(dataset.inputs.names)[~dataset.inputs.present()]
-        facts["Images"] = f"{len(dataset) - len(missing):,} of {len(dataset):,} are present"
+    for part, view in inputs_of_type(dataset.inputs, ImageFiles):
+        missing = np.asarray(view.names)[~view.present()]
+        facts[f"Images {part.name}".strip()] = f"{len(view) - len(missing):,} of {len(dataset):,} are present"
         if len(missing):
-            facts["Missing"] = f"below {dataset.inputs.root}: {some(missing, 50)}"
+            facts[f"Missing {part.name}".strip()] = f"below {view.root}: {some(missing, 50)}"
     found = tuple(filter(None, [lack_of_inputs(dataset), *warnings(dataset)]))
     return Description(
         facts,

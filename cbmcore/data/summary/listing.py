@@ -7,7 +7,7 @@ import numpy as np
 
 from cbmcore.config.errors import some
 from cbmcore.data.dataset import SPLITS, Dataset, Variable
-from cbmcore.data.inputs import Vectors
+from cbmcore.data.inputs import Vectors, inputs_of_type
 from cbmcore.data.ratings import compared_samples, krippendorff_alpha
 from cbmcore.runtime.arrays import Array
 
@@ -60,8 +60,9 @@ def column_facts(dataset: Dataset) -> tuple[ColumnFacts, ...]:
     rows += [
         _facts_of(nuisance, dataset.nuisance_values[:, j], "nuisance") for j, nuisance in enumerate(dataset.nuisances)
     ]
-    if isinstance(dataset.inputs, Vectors) and dataset.inputs.values.size:
-        rows.append(ColumnFacts(f"({dataset.inputs.values.shape[1]:,} features)", "input", "continuous"))
+    for _, vectors in inputs_of_type(dataset.inputs, Vectors):
+        if vectors.values.size:
+            rows.append(ColumnFacts(f"({vectors.values.shape[1]:,} features)", "input", "continuous"))
     return (*rows, *(ColumnFacts(name, role) for name, role in dataset.other_columns.items()))
 
 

@@ -21,6 +21,8 @@ SPLIT_WORDS = {
 CONCEPT = "concept:"
 FEATURE = "feature:"
 NUISANCE = "nuisance:"
+IMAGE = "image:"
+TEXT = "text:"
 KINDS = ("binary", "categorical", "continuous")
 ORDINAL = "ordinal"
 ONE_CLASS_A_SAMPLE = (
@@ -246,7 +248,8 @@ class Description(File):
     join: Annotated[tuple[Join, ...], BeforeValidator(_as_list)] = ()
     where: dict[str, Names] = {}
     split: Splits | None = None
-    image: Pattern | None = None
+    image: Annotated[tuple[Pattern, ...], BeforeValidator(_as_list)] = ()
+    """One pattern for each view."""
     text: str | None = None
     features: Annotated[dict[str, ColumnRules], BeforeValidator(_by_name)] = {}
     image_folders: str | None = None
@@ -281,8 +284,8 @@ class Description(File):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         inputs = [key for key in ("image", "text", "features", "image_folders") if getattr(self, key)]
-        if len(inputs) > 1:
-            raise ValueError(f"It has {' and '.join(inputs)}. Give one kind of input.")
+        if len(inputs) > 1 and self.image_folders:
+            raise ValueError(f"It has {' and '.join(inputs)}. With `image_folders`, give no other kind of input.")
         if not self.target.column:
             raise ValueError("target: It needs a `column`.")
         if self.target.separator:

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from cbmcore.config.errors import UserError, some
 from cbmcore.data.images.inputs import ImageFiles
-from cbmcore.data.inputs import Vectors
+from cbmcore.data.inputs import FEATURES, InputPart, SeveralInputs, Vectors
 from cbmcore.data.tables.assembly import Samples, columns_in
 from cbmcore.data.tables.column import Column, Findings
-from cbmcore.data.tables.description import FEATURE, Box, ColumnRules, Description
+from cbmcore.data.tables.description import FEATURE, IMAGE, TEXT, Box, ColumnRules, Description
 from cbmcore.data.tables.folders import beside_their_tables
 from cbmcore.data.tables.formats.text_table import is_text
 from cbmcore.data.tables.structured import embedded_images, fields_in, structures, vectors_in
@@ -21,6 +21,16 @@ from cbmcore.data.tables.variables import as_described, refuse_codes_for_unknown
 from cbmcore.data.texts.inputs import Texts
 from cbmcore.data.words import fold
 from cbmcore.runtime.arrays import Array
+
+
+def view_names(patterns: Sequence[str]) -> list[str]:
+    """Name each view after its column, or number them where they share one."""
+    names = [_without_prefix(columns_in(pattern)[0]) for pattern in patterns]
+    return names if len(set(names)) == len(names) else [f"view {number}" for number in range(1, len(names) + 1)]
+
+
+def _without_prefix(column: str) -> str:
+    return fold(column).removeprefix(IMAGE).removeprefix(TEXT)
 
 
 @dataclass
@@ -39,26 +49,59 @@ class InputReader:
         self.features: dict[str, ColumnRules] = {}
         """How each column of features was read, with the categories of one that holds words."""
 
-    def read(self) -> ImageFiles | Texts | Vectors:
+    def read(self) -> ImageFiles | Texts | Vectors | SeveralInputs:
         description = self.description
-        if description.image or self.samples.images is not None:
-            return replace(self._images(), boxes=self._boxes(description.box) if description.box else None)
-        if description.box:
-            raise UserError("`box` crops images, and this table has none.")
-        if description.text:
-            texts = self.samples.filled_in(f"{{{description.text}}}", "text", self.is_strict)
-            return Texts(np.array(texts.to_pylist(), object), description.text)
-        return self._vectors()
+        has_several = len(description.image) + bool(description.text) + bool(description.features) > 1
+        has_images = bool(description.image) or self.samples.images is not None
+        if description.box and (has_several or not has_images):
+            raise UserError("`box` crops images, and needs a table with one image for each row and no other input.")
+        if has_several:
+            return self._several()
+        if self.samples.images is not None:
+            return ImageFiles(self.root, self.samples.images)
+        if description.image:
+            boxes = self._boxes(description.box) if description.box else None
+            return replace(self._images(description.image[0], self.is_strict), boxes=boxes)
+        return self._texts(description.text, self.is_strict) if description.text else self._vectors()
 
-    def _images(self) -> ImageFiles:
+    def _several(self) -> SeveralInputs:
+        """Read a case's views, text and features. An empty cell is a view or a text that the case lacks."""
+        description = self.description
+        parts = []
+        for name, pattern in zip(view_names(description.image), description.image, strict=True):
+            is_present = self._is_filled(columns_in(pattern), "image")
+            parts.append(InputPart(name, self._images(pattern, False).take(np.flatnonzero(is_present)), is_present))
+        if description.text:
+            is_present = self._is_filled([description.text], "text")
+            texts = self._texts(description.text, False).take(np.flatnonzero(is_present))
+            parts.append(InputPart(_without_prefix(description.text), texts, is_present))
+        has_input = np.any([part.is_present for part in parts], 0)
+        if description.features:
+            vectors = self._vectors()
+            has_input |= ~np.isnan(vectors.values).all(1)
+            parts.append(InputPart(FEATURES, vectors, np.ones(len(vectors), bool)))
+        if self.is_strict and not has_input.all():
+            place = next(iter(self.samples.table.places.values()))[int(has_input.argmin())]
+            raise UserError(f"{place} has no input at all. {(~has_input).sum():,} row(s) are like it. Delete them.")
+        if len({part.name for part in parts}) < len(parts):
+            raise UserError(f"Two inputs have the same name: {some(part.name for part in parts)}. Rename a column.")
+        return SeveralInputs(tuple(parts))
+
+    def _is_filled(self, names: list[str], key: str) -> Array:
+        """Return [N] whether a row has a value in each of these columns."""
+        columns = [self._column(self.samples.name(name, key)) for name in names]
+        return ~np.any([column.missing[column.codes] for column in columns], 0)
+
+    def _texts(self, name: str, needs_every_cell: bool) -> Texts:
+        texts = self.samples.filled_in(f"{{{name}}}", "text", needs_every_cell)
+        return Texts(np.array(texts.to_pylist(), object), name)
+
+    def _images(self, pattern: str, needs_every_cell: bool) -> ImageFiles:
         samples = self.samples
-        pattern = self.description.image or ""
-        if samples.images is not None:
-            return ImageFiles(self.root, samples.images)
         names = [samples.name(name, "image") for name in columns_in(pattern)]
         if len(names) == 1 and not is_text(samples.table.columns[names[0]]):
             return embedded_images(samples.table, names[0])
-        cells = pc.replace_substring(samples.filled_in(pattern, "image", self.is_strict), "\\", "/")
+        cells = pc.replace_substring(samples.filled_in(pattern, "image", needs_every_cell), "\\", "/")
         paths = beside_their_tables(cells.to_numpy(), samples.split, self.description.table, self.root)
         for row in np.flatnonzero(~pc.string_is_ascii(cells).to_numpy()):  # macOS and Linux compose é differently.
             spellings = (paths[row], *(unicodedata.normalize(form, paths[row]) for form in ("NFC", "NFD")))

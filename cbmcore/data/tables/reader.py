@@ -11,7 +11,7 @@ from cbmcore.config.errors import UserError, some
 from cbmcore.data.checks.copies import first_copies
 from cbmcore.data.checks.leaks import equals_target
 from cbmcore.data.dataset import SPLITS, TRAIN, Dataset, Variable
-from cbmcore.data.inputs import Inputs, Vectors
+from cbmcore.data.inputs import Inputs, Vectors, parts_of
 from cbmcore.data.ratings import Ratings, without_hedges
 from cbmcore.data.tables.answer_rates import read_answer_rates
 from cbmcore.data.tables.assembly import Samples, assemble, layout_of
@@ -123,12 +123,7 @@ class _Reader:
         has_hedges = concept_values is not answers
         inputs = self._inputs.read()
         time = self._description.time
-        if isinstance(inputs, Vectors) and inputs.gaps:
-            names = some(repr(inputs.names[place]) for place in inputs.gaps)
-            findings.notes.append(
-                f"{np.isnan(inputs.values).sum():,} empty cell(s) of {names} "
-                "are filled with the training mean. The model is also told which cells were empty."
-            )
+        findings.notes += _notes_on_gaps(inputs)
         split = self._split()
         groups, subject_names = self._subjects()
         return Dataset(
@@ -290,3 +285,17 @@ class _Reader:
             self._findings.notes.append(f"{blanks.size:,} rows have no '{column.name}'. Each is a subject of its own.")
             groups[blanks] = groups.max() + 1 + np.arange(blanks.size)
         return groups, np.where(column.missing, "", subjects.to_numpy(zero_copy_only=False))[column.codes]
+
+
+def _notes_on_gaps(inputs: Inputs) -> list[str]:
+    notes = []
+    for part in parts_of(inputs):
+        if not part.is_present.all():
+            notes.append(f"{(~part.is_present).sum():,} row(s) have no '{part.name}'. The model is told which.")
+        if isinstance(part.given, Vectors) and part.given.gaps:
+            names = some(repr(part.given.names[place]) for place in part.given.gaps)
+            notes.append(
+                f"{np.isnan(part.given.values).sum():,} empty cell(s) of {names} "
+                "are filled with the training mean. The model is also told which cells were empty."
+            )
+    return notes

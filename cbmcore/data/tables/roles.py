@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from cbmcore.config.errors import UserError, unknown
+from cbmcore.config.errors import UserError, some, unknown
 from cbmcore.data.dataset import INDEPENDENT
 from cbmcore.data.tables.assembly import Samples, columns_in
-from cbmcore.data.tables.description import CONCEPT, FEATURE, NUISANCE, ColumnRules, Description
+from cbmcore.data.tables.description import CONCEPT, FEATURE, IMAGE, NUISANCE, TEXT, ColumnRules, Description
 from cbmcore.data.words import first_match, fold
 
 _PREFIXES = ("", CONCEPT, NUISANCE, FEATURE)
@@ -109,17 +109,25 @@ class Roles:
         features = description.features
         if not (self.image or self.text or features or description.image_folders):
             features = {name: ColumnRules() for key, name in self._by_key.items() if key.startswith(FEATURE)}
-            usual = ["image"] if features or "image" in self._ordinary else ["image", "file_name", "filename"]
-            column = next(filter(None, map(self._default_column, usual)), None)
-            self.image = column and f"{{{column}}}"
-            self.text = None if self.image or features else self._default_column("text")
+            views = self._with_prefix(IMAGE)
+            is_plain = not (features or views or "image" in self._ordinary)
+            usual = ["image", "file_name", "filename"] if is_plain else ["image"]
+            views = [*filter(None, map(self._default_column, usual))][:1] + views
+            self.image = tuple(f"{{{column}}}" for column in views)
+            texts = self._with_prefix(TEXT)
+            if len(texts) > 1:
+                raise UserError(f"A case may have one text, and these are several: {some(texts)}. Join or ignore them.")
+            self.text = next(iter(texts), None if views or features else self._default_column("text"))
         uses = self._described(features, "features", taken={self.target.column})
         self.features = {use.column: use.cells for use in uses}
-        if self.image and self.features:
-            raise UserError("The table has both images and feature: columns. Choose: --set data.ignore=image.")
+
+    def _with_prefix(self, prefix: str) -> list[str]:
+        """Return the columns that a prefix gives a role. With two colons, it names a group of concepts."""
+        keys = (key for key in self._by_key if key.startswith(prefix) and "::" not in key)
+        return list(filter(None, map(self._default_column, keys)))
 
     def _choose_single_columns(self, description: Description) -> None:
-        for name in columns_in(self.image or ""):
+        for name in columns_in(" ".join(self.image)):
             self._assign(name, "image")
         for name in description.box.columns if description.box else ():
             self._assign(name, "box")

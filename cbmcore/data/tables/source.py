@@ -27,10 +27,10 @@ class Table(DataSource):
 
     target: str = "label"
     """The attribute or column to predict."""
-    image: str = "image"
-    """The column of image paths, which are relative to the table."""
+    image: Names = "image"
+    """The column of image paths, which are relative to the table. Several views are separated by commas."""
     text: str = ""
-    """A column of text to use as the input."""
+    """A column of text to use as the input, beside any views that `data.image` names."""
     split: str = "split"
     """The optional column that says train, val or test."""
     ignore: Names = ""
@@ -108,8 +108,8 @@ class Table(DataSource):
         if "target" in given and self.target != description.target.column:
             changes |= {"target": ColumnRules(column=self.target), "class_columns": ()}
         if "image" in given or self.text:
-            changes |= {"image": None, "text": None, "features": {}, "image_folders": None}
-            changes |= {"text": self.text} if self.text else {"image": f"{{{self.image}}}" if self.image else None}
+            views = tuple(f"{{{column}}}" for column in listed(given.get("image", "")))
+            changes |= {"image": views, "text": self.text or None, "features": {}, "image_folders": None}
         if "split" in given and self.split:
             changes["split"] = Splits(column=self.split)
         if self.group:

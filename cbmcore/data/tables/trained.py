@@ -5,11 +5,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from cbmcore.config.errors import UserError
+from cbmcore.config.errors import UserError, some
 from cbmcore.data.dataset import Variable
 from cbmcore.data.tables.assembly import Samples, columns_in, join_class_columns
-from cbmcore.data.tables.description import CONCEPT, FEATURE, ColumnRules, Description
+from cbmcore.data.tables.description import CONCEPT, FEATURE, IMAGE, TEXT, ColumnRules, Description
 from cbmcore.data.tables.formats.text_table import either, is_text
+from cbmcore.data.tables.inputs import view_names
 from cbmcore.data.words import HEDGES, fold
 from cbmcore.store.privacy import is_path
 
@@ -19,8 +20,9 @@ _KEPT |= {"intended_use", "population"}
 
 def reading_of(description: Description) -> dict[str, Any]:
     """Return what a model stores of a description: what its columns mean, and nothing of its files."""
-    kept = _KEPT - {"image"} if is_path(description.image) else _KEPT
-    return description.model_dump(mode="json", include=kept, exclude_defaults=True)
+    views = tuple(f"{{{columns_in(pattern)[0]}}}" if is_path(pattern) else pattern for pattern in description.image)
+    description = description.model_copy(update={"image": views})
+    return description.model_dump(mode="json", include=_KEPT, exclude_defaults=True)
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Trained:
     concepts: tuple[Variable, ...]
     target: Variable
     reads: str
-    """`images`, `text` or `features`."""
+    """`images`, `text`, `features` or `several`."""
     input_names: tuple[str, ...]
 
     @cached_property
@@ -42,12 +44,21 @@ class Trained:
     def input_columns(self) -> list[str]:
         """The names by which a table's inputs may be found, the training table's own first."""
         stored = self.description
+        views = [columns_in(pattern)[0] for pattern in stored.image]
+        if self.reads == "several":
+            return [*views, *(IMAGE + name for name in view_names(stored.image)), *self._text_columns]
         if self.reads == "images":
-            return [*columns_in(stored.image or "")[:1], "image", "path", "file_name", "filename"]
+            return [*views, "image", "path", "file_name", "filename"]
         if self.reads == "text":
             return [*self.input_names, "text"]
         names = [*stored.features, *self.input_names]
         return list(dict.fromkeys([*names, *(FEATURE + name for name in names if not fold(name).startswith(FEATURE))]))
+
+    @property
+    def _text_columns(self) -> list[str]:
+        """The names by which the text of a case with several inputs may be found."""
+        name = fold(self.description.text or "").removeprefix(TEXT)
+        return [TEXT + name, name] if name else []
 
     def adapted(self, given: Description, samples: Samples, root: Path) -> Description:
         """Fill in what the new data's description leaves unsaid, as far as its table has those columns."""
@@ -64,15 +75,31 @@ class Trained:
         box = self.description.box
         if given.box is None and box and any(map(samples.find, box.columns)):
             changes["box"] = box
-        if self.reads == "features":
+        if self.reads == "several":
+            changes |= self._several_inputs(given, samples, root)
+        elif self.reads == "features":
             changes["features"] = self._features(given, samples)
         elif self.reads == "text" and not given.text:
             changes["text"] = next(filter(None, map(samples.find, self.input_columns)), None)
         elif self.reads == "images" and not given.image and not given.image_folders:
-            changes["image"] = self._image_pattern(samples, root)
+            patterns = [*self.description.image, *(f"{{{name}}}" for name in self.input_columns)]
+            pattern = _image_pattern(patterns, samples, root)
+            changes["image"] = (pattern,) if pattern else None
         if None in changes.values():
             raise UserError(f"The model reads {self.reads}, and the table has no column {either(self.input_columns)}.")
         return given.model_copy(update=changes)
+
+    def _several_inputs(self, given: Description, samples: Samples, root: Path) -> dict[str, Any]:
+        stored = self.description
+        found: dict[str, str | None] = {}
+        for name, pattern in zip(view_names(stored.image), stored.image, strict=True):
+            found[name] = _image_pattern([pattern, f"{{{IMAGE}{name}}}", f"{{{name}}}"], samples, root)
+        text = next(filter(None, map(samples.find, self._text_columns)), None)
+        lacking = [name for name, pattern in found.items() if not pattern] + ([] if text else self._text_columns[1:])
+        if lacking:
+            raise UserError(f"The model reads several inputs, and the table has no column for {some(lacking)}.")
+        inputs = {"image": tuple(found.values()), "features": self._features(given, samples) if stored.features else {}}
+        return inputs | {"text": text or ""}
 
     def _features(self, given: Description, samples: Samples) -> dict[str, ColumnRules]:
         if not self.input_names:
@@ -84,17 +111,6 @@ class Trained:
             if name in features and own.has_settings:
                 features[name] = own.model_copy(update={"categories": features[name].categories})
         return features
-
-    def _image_pattern(self, samples: Samples, root: Path) -> str | None:
-        """Take the training table's pattern if it leads to a file, and otherwise a column of whole paths."""
-        candidates = [self.description.image, *(f"{{{name}}}" for name in self.input_columns)]
-        patterns = [pattern for pattern in candidates if pattern and all(map(samples.find, columns_in(pattern)))]
-        for pattern in dict.fromkeys(patterns):
-            column = samples.table.columns[samples.name(columns_in(pattern)[0], "image")]
-            paths = samples.filled_in(pattern, "image", False)[:20].to_pylist() if is_text(column) else []
-            if any((root / path.replace("\\", "/")).is_file() for path in paths):
-                return pattern
-        return patterns[0] if patterns else None
 
     def _target(self, given: Description, samples: Samples) -> ColumnRules:
         stored = self.description
@@ -127,6 +143,17 @@ class Trained:
                 chosen = said if said.has_settings else cells
                 found[name] = chosen.model_copy(update={"column": column, "kind": cells.kind})
         return found
+
+
+def _image_pattern(candidates: list[str], samples: Samples, root: Path) -> str | None:
+    """Take the first pattern that leads to a file, or else the first whose columns the table has."""
+    patterns = [pattern for pattern in candidates if all(map(samples.find, columns_in(pattern)))]
+    for pattern in dict.fromkeys(patterns):
+        column = samples.table.columns[samples.name(columns_in(pattern)[0], "image")]
+        paths = samples.filled_in(pattern, "image", False)[:20].to_pylist() if is_text(column) else []
+        if any((root / path.replace("\\", "/")).is_file() for path in paths):
+            return pattern
+    return patterns[0] if patterns else None
 
 
 def _also_in_its_own_words(cells: ColumnRules, variable: Variable) -> ColumnRules:

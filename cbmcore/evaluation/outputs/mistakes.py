@@ -12,7 +12,7 @@ from torch import Tensor
 
 from cbmcore.data.dataset import Variable
 from cbmcore.data.images.inputs import ImageArray, ImageFiles, open_image
-from cbmcore.data.inputs import Inputs
+from cbmcore.data.inputs import Inputs, SeveralInputs
 from cbmcore.data.texts.inputs import Texts
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Part
@@ -104,6 +104,10 @@ def _decided(seen: Observed, state: Tensor, answers: Tensor) -> Tensor:
 
 def previews(inputs: Inputs, rows: Array) -> dict[str, list[object]]:
     """Return the columns `text` and `image` for some samples: a short text or a file's name, and a small JPEG."""
+    if isinstance(inputs, SeveralInputs):  # Each case is shown by the first of its inputs that has a preview.
+        cases = [[p.given for p in inputs.take(np.array([row])).parts if len(p.given)] for row in rows]
+        shown = [previews(given[0], np.arange(1)) for given in cases]
+        return {column: [case.get(column, [None])[0] for case in shown] for column in ("text", "image")}
     if isinstance(inputs, Texts):
         return {"text": [f"{text[:_LETTERS]}…" if len(text) > _LETTERS else text for text in inputs.values[rows]]}
     if isinstance(inputs, ImageFiles):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from cbmcore.config.errors import UserError
 from cbmcore.config.section import Section
 from cbmcore.data.images.inputs import ImageArray, ImageFiles
-from cbmcore.data.inputs import Inputs, Vectors, input_kind
+from cbmcore.data.inputs import Inputs, SeveralInputs, Vectors, input_kind, inputs_of_type
 from cbmcore.data.texts.inputs import Texts
 from cbmcore.models.encoders import hub_encoders
 from cbmcore.models.encoders.hub_encoders import HubEncoder
@@ -40,7 +40,7 @@ class BackboneConfig(Section):
     for_images: str = "resnet18.a1_in1k"
     """What `auto` means for image files. A name may end with its image size, as in `resnet50@160`."""
     for_text: str = "hf:sentence-transformers/all-MiniLM-L6-v2"
-    """What `auto` means for text."""
+    """What `auto` means for text, and the encoder of a text that comes with images."""
     frozen: bool = True
     """Train on cached features. Built-in networks have no weights to freeze and are always trained."""
     pretrained: bool = True
@@ -73,9 +73,13 @@ class BackboneConfig(Section):
 
     def identity(self) -> dict[str, Any]:
         if self.family == "hub":
-            return self.changed_values() | hub_encoders.keys_of_files(self.name)
-        keys = self.frozen_keys()
-        return super().identity() | ({"starts_with": keys.weights} if keys else {})
+            identity = self.changed_values() | hub_encoders.keys_of_files(self.name)
+        else:
+            keys = self.frozen_keys()
+            identity = super().identity() | ({"starts_with": keys.weights} if keys else {})
+        if self.name != "auto" and "for_text" in identity:
+            identity["for_text"] = hub_encoders.keys_of_files(self.for_text)
+        return identity
 
     def frozen_keys(self) -> FrozenKeys | None:
         """Return the hashes of a user's frozen backbone, whose name says nothing of its weights."""
@@ -87,6 +91,8 @@ class BackboneConfig(Section):
         """Check the backbone against the inputs and spell out its name, so that a run id names the weights."""
         if self.name == "auto" and inputs is None:
             return self
+        if isinstance(inputs, SeveralInputs):
+            return self._resolve_several(inputs)
         fields = type(self).model_fields
         changes: dict[str, Any] = {key: fields[key].default for key in ("for_images", "for_text")}
         # Settings that were made for the usual backbone keep it.
@@ -115,6 +121,28 @@ class BackboneConfig(Section):
         elif hub_encoders.local_folder(name):
             changes["name"] = f"{hub_encoders.PREFIX}{hub_encoders.local_folder(name)}"
         return config.model_copy(update=changes)
+
+    def _resolve_several(self, inputs: SeveralInputs) -> Self:
+        """The keys are those of the first input's encoder. A text that comes after images has `for_text`."""
+        config = self.resolve(inputs.parts[0].given)
+        if not config.frozen:
+            raise UserError(
+                f"Several inputs for each case need a frozen encoder, and {config.name} would be trained. Choose a "
+                "pretrained one with backbone.frozen=true, or keep one input."
+            )
+        for part, texts in inputs_of_type(inputs, Texts):
+            of_text = config if part is inputs.parts[0] else type(self)(for_text=self.for_text).resolve(texts)
+            config = config.model_copy(update={"for_text": of_text.name, "max_tokens": self.max_tokens})
+        return config
+
+    def for_input(self, kind: str) -> Self:
+        """Return the keys of the encoder of one of a case's several inputs, given its kind."""
+        if kind == "features":
+            return type(self)(name="identity")
+        if kind == "text" and self.name != self.for_text:
+            return type(self)(name=self.for_text, max_tokens=self.max_tokens)
+        alone = {"for_text": type(self)().for_text, "max_tokens": self.max_tokens if kind == "text" else None}
+        return self.model_copy(update=alone)
 
     def _depth(self, inputs: Inputs) -> int:
         """Return how many layers can be read."""

@@ -8,7 +8,7 @@ from cbmcore.config.digests import digest
 from cbmcore.config.errors import UserError
 from cbmcore.data.images.inputs import ImageArray, ImageFiles
 from cbmcore.data.images.preprocessing import Preprocessing
-from cbmcore.data.inputs import Inputs, Vectors
+from cbmcore.data.inputs import Inputs, SeveralInputs, Vectors, input_kind, inputs_of_type
 from cbmcore.data.texts.inputs import Texts
 from cbmcore.data.texts.tokens import Tokeniser
 from cbmcore.models.encoders import hub_encoders
@@ -34,14 +34,55 @@ class Pipeline:
     """For a backbone from Hugging Face."""
     vector_size: int = 0
     """For feature columns, their number."""
+    parts: tuple["Pipeline", ...] = ()
+    """Where a case has several inputs, the pipeline of each."""
+    name: str = ""
+    """For such a part, its input's name."""
+    gaps: tuple[int, ...] = ()
+    """For such a part, the features that were sometimes empty. A view or a text that was has its first."""
 
     @classmethod
     def of(cls, backbone: BackboneConfig, inputs: Inputs, precision: str = "fp32") -> Self:
         """The pipeline with which a new run reads these inputs."""
+        if isinstance(inputs, SeveralInputs):
+            parts = []
+            for part in inputs.parts:
+                alone = cls.of(backbone.for_input(input_kind(part.given)), part.given, precision)
+                gaps = part.given.gaps if isinstance(part.given, Vectors) else () if part.is_present.all() else (0,)
+                parts.append(replace(alone, name=part.name, gaps=gaps))
+            return cls(backbone, precision, parts=tuple(parts))
         if isinstance(inputs, Vectors):
             return cls(backbone, precision, vector_size=inputs.values.shape[1])
         preprocessing = None if isinstance(inputs, Texts) else preprocessing_for(backbone, inputs)
         return cls(backbone, precision, preprocessing, hub_encoder_for(backbone, inputs))
+
+    @property
+    def reads(self) -> str:
+        """`images`, `text`, `features` or `several`."""
+        if self.parts:
+            return "several"
+        if self.preprocessing:
+            return "images"
+        return "text" if self.encoder else "features"
+
+    @property
+    def each_input(self) -> tuple["Pipeline", ...]:
+        """Its parts, or for a lone input, itself."""
+        return self.parts or (self,)
+
+    def with_backbone(self, backbone: BackboneConfig) -> Self:
+        parts = tuple(replace(part, backbone=backbone.for_input(part.reads)) for part in self.parts)
+        return replace(self, backbone=backbone, parts=parts)
+
+    def part_to_json(self) -> dict[str, Any]:
+        return {field: value for field, value in asdict(self).items() if field not in ("backbone", "parts")}
+
+    @classmethod
+    def part_from_json(cls, fields: dict[str, Any], backbone: BackboneConfig) -> Self:
+        preprocessing = fields["preprocessing"] and Preprocessing.from_json(fields["preprocessing"])
+        encoder = fields["encoder"] and HubEncoder(**fields["encoder"])
+        part = cls(backbone, fields["precision"], preprocessing, encoder, fields["vector_size"])
+        return replace(part, backbone=backbone.for_input(part.reads), name=fields["name"], gaps=tuple(fields["gaps"]))
 
     def key(self) -> str:
         """A key of what a frozen backbone makes of any sample."""
@@ -69,6 +110,9 @@ class Pipeline:
 
 def check_texts(backbone: BackboneConfig, inputs: Inputs) -> list[str]:
     """Return notes on what the encoder doesn't get to see of some texts. Refuse if it can't read many of them."""
+    if isinstance(inputs, SeveralInputs):
+        texts = [texts for _, texts in inputs_of_type(inputs, Texts)]
+        return check_texts(backbone.for_input("text"), texts[0]) if texts else []
     if not isinstance(inputs, Texts):
         return []
     tokeniser = Pipeline.of(backbone, inputs).tokeniser()

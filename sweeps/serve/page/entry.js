@@ -7,41 +7,55 @@ const form = byId("entry");
 
 // `open` is given a function that fetches the sample's case.
 export function buildEntry(setup, open) {
-  const builders = {images: imageEntry, text: textEntry, features: featureEntry};
-  form.replaceChildren(...builders[setup.reads](setup, open), element("p", {}, "Nothing that you give here is saved."));
-}
+  const views = setup.inputs.filter(({reads}) => reads === "images").map(({name}) => name);
+  const files = views.map(() => element("input", {type: "file"}));
+  const text = setup.inputs.some(({reads}) => reads === "text") && element("textarea", {rows: 5, maxlength: 20000});
+  const [fields, cells] = featureFields(setup);
+  const isOneImage = setup.inputs.length === 1 && views.length === 1;
 
-function onSubmit(open, body) {
+  const submit = () => open(async () => {
+    const images = {};
+    for (const [place, input] of files.entries()) {
+      if (input.files[0]) images[views[place]] = await upload(input.files[0], setup.megabytes);
+    }
+    return ask("sample", {images, text: text?.value, cells: cells()});
+  }).then(() => isOneImage && form.reset()); // So that the same file can be chosen again.
+
+  // A dropped or pasted file goes to the first view that has none.
+  const receive = (transfer) => {
+    if (!transfer.files.length || !files.length) return;
+    (files.find((input) => !input.files.length) ?? files[0]).files = transfer.files;
+    if (isOneImage) submit();
+  };
+  document.addEventListener("drop", (event) => receive(event.dataTransfer));
+  document.addEventListener("paste", (event) => receive(event.clipboardData));
+  form.addEventListener("change", () => isOneImage && submit());
   form.addEventListener("submit", (event) => {
     event.preventDefault();
-    open(() => ask("sample", body()));
+    submit();
   });
-  return element("button", {class: "primary"}, "Predict");
+  form.append(...[
+    element("h2", {}, views.length ? "Drop or paste an image anywhere" : "Give the model a sample"),
+    ...files.map((input, place) => element("label", {}, views[place] || "Or choose a file", input)),
+    text && element("label", {}, "A text", text),
+    setup.fields.length && element("p", {}, "Fill in the fields, or paste a row from a spreadsheet."),
+    fields,
+    !isOneImage && element("button", {class: "primary"}, "Predict"),
+    element("p", {}, "Nothing that you give here is saved."),
+  ].filter(Boolean));
 }
 
-function imageEntry(setup, open) {
-  const give = (file) => file && open(() => {
-    if (file.size > setup.megabytes * 2 ** 20) throw new Error(`${file.name} is over the limit of ${setup.megabytes} MB.`);
-    return ask(`image?name=${encodeURIComponent(file.name)}`, file);
+function upload(file, megabytes) {
+  if (file.size > megabytes * 2 ** 20) throw new Error(`${file.name} is over the limit of ${megabytes} MB.`);
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve({name: file.name, content: reader.result.split(",")[1] ?? ""});
+    reader.onerror = () => reject(new Error(`${file.name} can't be read.`));
+    reader.readAsDataURL(file);
   });
-  const change = (event) => {
-    give(event.target.files[0]);
-    event.target.value = ""; // So that the same file can be chosen again.
-  };
-  document.addEventListener("drop", (event) => give(event.dataTransfer.files[0]));
-  document.addEventListener("paste", (event) => give(event.clipboardData.files[0]));
-  return [
-    element("h2", {}, "Drop or paste an image anywhere"),
-    element("label", {}, "Or choose a file", element("input", {type: "file", change})),
-  ];
 }
 
-function textEntry(setup, open) {
-  const box = element("textarea", {rows: 6, maxlength: 20000, required: ""});
-  return [element("label", {}, "A text", box), onSubmit(open, () => ({text: box.value}))];
-}
-
-function featureEntry(setup, open) {
+function featureFields(setup) {
   const inputs = setup.fields.map(({choices}) => {
     if (!choices.length) return element("input", {inputmode: "decimal", autocomplete: "off"});
     return element("select", {}, ...["", ...choices].map((choice) => element("option", {}, choice)));
@@ -56,9 +70,5 @@ function featureEntry(setup, open) {
   };
   const labels = setup.fields.map(({label}, place) => element("label", {}, label, inputs[place]));
   const cells = () => Object.fromEntries(setup.fields.map(({column}, place) => [column, inputs[place].value]));
-  return [
-    element("h2", {}, "Fill in a row, or paste one from a spreadsheet"),
-    element("div", {class: "fields", paste}, ...labels),
-    onSubmit(open, () => ({cells: cells()})),
-  ];
+  return [labels.length && element("div", {class: "fields", paste}, ...labels), cells];
 }

@@ -97,7 +97,7 @@ async function open(fetchCase) {
     await outbox.flush();
     if (wasRefused && state) return;
     const reply = await fetchCase();
-    const content = reply.case && (await loadSample(reply.case, setup.reads));
+    const content = reply.case && (await loadSample(reply.case));
     if (!wasRefused) tell("");
     if (!setup.pile) undoSteps.length = 0;
     rater = reply.rater ?? "";

@@ -6,16 +6,20 @@ const ZOOM = 3;
 const viewer = byId("viewer");
 
 // Resolves once it can be shown at once, so that a question never stands beside the previous photo.
-export async function loadSample(sample, reads) {
-  if (reads === "text") {
-    const note = sample.is_cut && element("p", {}, "This text is too long for the model, which reads only its start.");
-    return element("div", {}, element("blockquote", {}, sample.text), note);
-  }
-  if (reads === "features") {
-    const pair = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
-    return element("dl", {}, ...sample.features.map(pair));
-  }
-  const photo = element("img", {src: `api/picture/${sample.key}`, alt: sample.name, click: toggleZoom});
+export async function loadSample(sample) {
+  const photos = await Promise.all(sample.images.map((image) => loadPhoto(sample, image)));
+  const pair = ([name, value]) => element("div", {}, element("dt", {}, name), element("dd", {}, value));
+  return [
+    photos.length && element("div", {class: "photos"}, ...photos),
+    sample.text && element("blockquote", {}, sample.text),
+    sample.is_cut && element("p", {}, "This text is too long for the model, which reads only its start."),
+    sample.features.length && element("dl", {}, ...sample.features.map(pair)),
+  ].filter(Boolean);
+}
+
+async function loadPhoto(sample, {place, name, is_present}) {
+  if (!is_present) return element("p", {}, `This case has no ${name}.`);
+  const photo = element("img", {src: `api/picture/${sample.key}/${place}`, alt: name || sample.name, click: toggleZoom});
   try {
     await photo.decode();
     return photo;
@@ -26,8 +30,8 @@ export async function loadSample(sample, reads) {
 
 export function showSample(sample, content) {
   byId("sample-name").textContent = sample.name;
-  byId("zoom").hidden = content.tagName !== "IMG";
-  viewer.replaceChildren(content);
+  byId("zoom").hidden = !sample.images.length;
+  viewer.replaceChildren(...content);
   setZoom(false);
 }
 

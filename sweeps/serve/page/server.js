@@ -7,9 +7,8 @@ const RETRY_MILLISECONDS = 1000;
 export class Refusal extends Error {}
 
 export async function ask(route, body) {
-  const isFile = body instanceof Blob;
-  const options = body === undefined ? {} : {method: "POST", body: isFile ? body : JSON.stringify(body)};
-  const signal = isFile ? null : AbortSignal.timeout(TIMEOUT_MILLISECONDS);
+  const options = body === undefined ? {} : {method: "POST", body: JSON.stringify(body)};
+  const signal = body?.images ? null : AbortSignal.timeout(TIMEOUT_MILLISECONDS);
   const response = await fetch(`api/${route}`, {...options, signal}).catch(() => null);
   const reply = await response?.json().catch(() => null);
   if (response?.ok && reply) return reply;

@@ -1,5 +1,6 @@
 """Whom the server answers, and what it makes of absurd input."""
 
+import base64
 import os
 import shutil
 import socket
@@ -13,7 +14,7 @@ import pytest
 
 import cbmcore
 from cbmcore import Predictor, UserError
-from sweeps.serve import app
+from sweeps.serve import app, visitors
 
 from serving import client_of, serving
 from support import invoke
@@ -57,15 +58,18 @@ def test_it_serves_https_behind_its_password(rows_folder, tmp_path):
     ):
         assert address.startswith("https://")
         assert client.get("/").status_code == client.get("/api/setup", auth=("a", "wrong")).status_code == 401
-        assert client.get("/api/setup", auth=("a", "sésame"), headers={"Origin": address}).json()["reads"] == "features"
+        assert client.get("/api/setup", auth=("a", "sésame"), headers={"Origin": address}).json()["concepts"]
         with pytest.raises(UserError, match=r"Can't listen on 127.0.0.1.*in use.*--port"):
             invoke("serve", rows_folder, "--port", address.rpartition(":")[2])
 
 
-def test_an_upload_past_the_limit_is_refused(photos, monkeypatch):
-    monkeypatch.setattr(app, "MOST_MEGABYTES", 1)
-    reply = client_of(Predictor(photos / "model")).post("/api/image?name=a.jpg", content=bytes(2**20 + 1))
-    assert reply.json() == {"error": "That is over the limit of 1 MB."}
+@pytest.mark.parametrize("megabytes", [1.01, 5])
+def test_an_upload_past_the_limit_is_refused(photos, monkeypatch, megabytes):
+    for module in (app, visitors):
+        monkeypatch.setattr(module, "MOST_MEGABYTES", 1)
+    upload = {"name": "a.jpg", "content": base64.b64encode(bytes(int(megabytes * 2**20))).decode()}
+    reply = client_of(Predictor(photos / "model")).post("/api/sample", json={"images": {"": upload}})
+    assert reply.json()["error"].endswith(" 1 MB.")
 
 
 @pytest.fixture(scope="module", params=["weighed", "full"])
@@ -113,4 +117,4 @@ def test_an_absurd_value_is_unfamiliar_or_refused(clinic, absurd):
 
 @pytest.mark.parametrize("body", [b"", b"[]", b'{"cells": 1}', b'{"cells": {}}', b"\xff"])
 def test_a_malformed_request_is_refused(clinic, body):
-    assert {clinic.post(f"/api/{route}", content=body).status_code for route in ("sample", "answer", "image")} == {400}
+    assert {clinic.post(f"/api/{route}", content=body).status_code for route in ("sample", "answer")} == {400}
