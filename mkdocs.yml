@@ -40,6 +40,7 @@ nav:
       - recipes/own-data.md
       - recipes/published-data.md
       - recipes/medical-images.md
+      - recipes/several-inputs.md
       - recipes/people.md
       - recipes/few-labels.md
       - recipes/fewest-questions.md
@@ -57,6 +58,8 @@ nav:
       - recipes/minimal-paper.md
       - recipes/export.md
       - recipes/model-in-use.md
+      - recipes/labelling.md
+      - recipes/maps.md
       - recipes/errors.md
   - Results:
       - leaderboard.md

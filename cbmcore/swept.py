@@ -173,8 +173,8 @@ def _results(location: Location, tables: list[str], run_ids: list[str] | None = 
     return Reader(tables, run_ids).of([str(location)]).results()
 
 
-def _stored_in(results: "StoredResults", run_id: str) -> Stored:
-    """With the study, the arm and the paths that the run has now."""
+def stored_in(results: "StoredResults", run_id: str) -> Stored:
+    """Return a run of some results, with the study, the arm and the paths that it has now."""
     folder = results.files[run_id].folder
     row = read_row(folder, run_id)
     for entry in (entry for record in results.records.values() for entry in record.entries if entry.run_id == run_id):
@@ -184,7 +184,7 @@ def _stored_in(results: "StoredResults", run_id: str) -> Stored:
 
 def data_of_run(results: "StoredResults", run_id: str) -> Dataset:
     """Load a run's data. The run's model may be one of the user's that hasn't been imported."""
-    stored = _stored_in(results, run_id)
+    stored = stored_in(results, run_id)
     config = stored.config_for({"data.name": stored.row["data.name"], "model.name": "cbm"})
     source = SOURCES[config["data.name"]].parse(within(config, "data"))
     return planned_dataset(source, stored.row["data_path"], stored.row["data_fingerprint"])
@@ -198,7 +198,7 @@ def find_run(location: Location, run_id: str) -> Stored:
         raise UserError(f"{len(matches)} run ids start with '{run_id}'. Give more of the id.")
     if ids and not matches:
         raise unknown("run", run_id, ids)
-    return _stored_in(_results(location, [], matches), matches[0])
+    return stored_in(_results(location, [], matches), matches[0])
 
 
 def choose_run(location: Location, budget: int | None, run_id: str | None) -> tuple[Stored, str]:
@@ -209,4 +209,4 @@ def choose_run(location: Location, budget: int | None, run_id: str | None) -> tu
         return find_run(location, run_id), ""
     results = _results(location, ["metrics"])
     run_id, rule = best_run(results, budget)
-    return _stored_in(results, run_id), rule
+    return stored_in(results, run_id), rule

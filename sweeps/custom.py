@@ -2,29 +2,29 @@
 
     cbmsweep run custom --data table.csv
 
-Images go through a frozen DINOv2-small, which is far ahead of ResNets on fine-grained classes, and texts through
-MiniLM. Both need `pip install '.[hf]'`; without that, images go through ResNet-18. `feature:` columns are used as they
-are. The nesting set doubles up to your number of concepts. docs/recipes/own-data.md describes the table.
+Images go through timm's DINOv2-small, which is far ahead of ResNets on fine-grained classes, and texts through MiniLM,
+which needs `pip install '.[hf]'`. Both are frozen, and each search chooses between the encoder's output and four of its
+layers. `feature:` columns are used as they are.
+The nesting set doubles up to your number of concepts. docs/recipes/own-data.md describes the table.
 
 The settings suit about a thousand medical images with a rare class: classes are weighted equally, configs are chosen by
 balanced accuracy, and weight decay holds the heads back. With equal classes, the first two change nothing.
 """
 
-from importlib.util import find_spec
-
-from sweeps import Arm, ByPreset, LogUniform, Study, Uniform
+from sweeps import Arm, ByPreset, Choice, LogUniform, Study, Uniform
 
 RESNET = "resnet18.a1_in1k"
-BEST = "hf:facebook/dinov2-small" if find_spec("transformers") else RESNET
-SEARCH = {"train.lr": LogUniform(1e-3, 3e-2), "model.dropout": Uniform(0, 0.5)}
+DINO = "vit_small_patch14_dinov2.lvd142m@224"
+LAYERS = {"backbone.layers": Choice("output", "quarters")}
+SEARCH = LAYERS | {"train.lr": LogUniform(1e-3, 3e-2), "model.dropout": Uniform(0, 0.5)}
 SLOWER = SEARCH | {"train.lr": LogUniform(3e-4, 1e-2)}  # For an encoder with a hidden layer.
-PROBE = {"train.head_lr": LogUniform(1e-3, 3e-2)}
+PROBE = LAYERS | {"train.head_lr": LogUniform(1e-3, 3e-2)}
 
 STUDY = Study(
     question="Which concept bottleneck model suits your own table?",
     base={
         "data.name": "table",
-        "backbone.for_images": ByPreset(RESNET, BEST, BEST),
+        "backbone.for_images": ByPreset(RESNET, DINO, DINO),
         "model.categorical": "softmax",
         "train.epochs": ByPreset(3, 60, 120),
         "train.batch_size": 64,

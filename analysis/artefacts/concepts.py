@@ -1,6 +1,7 @@
 """A row for each concept, and what a model believes of each class's concepts."""
 
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -33,6 +34,11 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
             "concept is learnt if its score's 95% interval lies above that. The gain is what correcting only that "
             "concept adds to balanced accuracy, or to R². Prevalence is the share of yes, or of the commonest value."
         )
+        if any("Deletion" in row for row in rows):
+            caption += (
+                " Deletion is how many times as far hiding the top tenth of a concept's map moves it as hiding a "
+                "random tenth does. Below 3, the concept has no clear place."
+            )
         yield table(comparison, "by_concept", "Results by concept", caption, rows)
     for variant in models:
         beliefs = _rows(comparison, "details", variant, "details", "class table")
@@ -44,8 +50,9 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
 def _concepts(comparison: Comparison, variant: Variant) -> Iterator[dict[str, Any]]:
     plain = _rows(comparison, "breakdowns", variant, "imbalance", "concept")
     details = _rows(comparison, "details", variant, "details", "concept")
+    deletion = _rows(comparison, "breakdowns", variant, "deletion", "concept")
     by_run: dict[tuple[str, str], dict[str, float]] = {}
-    for rows, column in ((plain, "metric"), (details, "item")):
+    for rows, column in ((plain, "metric"), (deletion, "metric"), (details, "item")):
         for run_id, name, metric, value in rows.dropna(subset="value")[["run_id", "name", column, "value"]].to_numpy():
             by_run.setdefault((name, metric), {})[run_id] = value
     cells = {key: Cell(values) for key, values in by_run.items()}
@@ -61,6 +68,8 @@ def _concepts(comparison: Comparison, variant: Variant) -> Iterator[dict[str, An
                 learnt = "yes" if score.mean - half_width.mean > baseline.mean else "not learnt"
                 row |= {"Balanced score": score, "Baseline": Rounded(baseline.mean, 1), "Learnt": learnt}
             row["Gain"] = Rounded(gain.mean, 1) if gain else ""
+        if (name, "deletion") in cells:
+            row["Deletion"] = Rounded(fmean(by_run[name, "deletion"].values()), 1)
         yield row | {title: cells.get((name, metric), "") for metric, title in _SCORES.items()}
 
 

@@ -22,7 +22,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
         run_ids = comparison.runs_with(variant, "mistakes")[:1]
         rows = comparison.results.read("mistakes", run_ids)
         if len(rows):
-            if comparison.results.fetch_samples and variant.row["public_data"] is not True:
+            if comparison.results.fetch_samples:
                 rows = comparison.results.fetch_samples(run_ids[0], rows)
             with_input = comparison.results.shows_samples or variant.row["public_data"] is True
             by_arm[variant.label] = [_mistake(row, with_input) for row in rows.astype(object).to_dict("records")]
@@ -30,7 +30,7 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
         caption = (
             "Wrong test samples of each arm's first seed, drawn at random. The corrections that fix one are chosen "
             "one by one, with knowledge of the label, and may only confirm a concept of which the model was unsure. "
-            "Your own images and texts are shown only with --samples."
+            "Your own images and texts are shown only with --samples, which also maps the first wrong concept."
         )
         yield Gallery("mistakes", "Some mistakes", caption, by_arm)
 
@@ -57,7 +57,15 @@ def _mistake(row: dict[str, Any], with_input: bool) -> Mistake:
     image = _without_metadata(row["image"]) if with_input and isinstance(row["image"], bytes) else b""
     if image and is_path(text):
         text = Path(text).name
-    return Mistake(place, text, image, row["target"], row["predicted"], wrong, mend)
+    return Mistake(place, text, image, row["target"], row["predicted"], wrong, mend, *_map(row))
+
+
+def _map(row: dict[str, Any]) -> tuple[bytes, str]:
+    if not isinstance(row.get("mapped"), str):
+        return b"", ""
+    if not isinstance(row["map"], bytes):
+        return b"", f"{row['mapped']} has no clear place."
+    return row["map"], f"The second picture shows where it sees {row['mapped']}."
 
 
 def _without_metadata(jpeg: bytes) -> bytes:

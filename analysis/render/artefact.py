@@ -85,6 +85,9 @@ class Mistake:
     predicted: str
     wrong_concepts: str
     mended_by: str
+    map_png: bytes = b""
+    map_caption: str = ""
+    """Where the model sees the first wrong concept, if that was looked for."""
 
 
 @dataclass(frozen=True)

@@ -198,6 +198,15 @@ OF_PARTS = {
         "Eastwood and Williams (2018), A Framework for the Quantitative Evaluation of Disentangled Representations",
         "A code that is a vector counts by its first principal component.",
     ),
+    "deletion": About(
+        """Whether a concept's maps show where the model looks, on 20 images. Hiding the top tenth of a map moves the
+        concept's logit away from its predicted value, and hiding a random tenth moves it either way. A concept's score
+        is the ratio of those two means, and the metric is the median over the concepts. `concepts_with_a_place` is the
+        share that reach 3. ε is a thirtieth of the logit's size, and at least 1/30, so a map that barely moves its
+        concept fails. It costs about four passes through the encoder for each image and concept.""",
+        r"\frac{\mathbb{E}\,\Delta(\text{top tenth})}{\mathbb{E}\max(|\Delta(\text{random tenth})|, \epsilon)}",
+        "The maps are integrated gradients (Sundararajan, Taly and Yan, 2017), by Captum",
+    ),
     "ois": About(
         """The oracle impurity score, on at most 10,000 samples. Lower is purer. π holds the ROC area of predicting each
         concept from each code, and π* the same from each true concept.""",

@@ -17,6 +17,7 @@ from cbmcore.evaluation.metrics.baselines import BASELINES
 from cbmcore.evaluation.metrics.bypass import BYPASS
 from cbmcore.evaluation.metrics.calibration import CALIBRATION
 from cbmcore.evaluation.metrics.comparators import COMPARATORS
+from cbmcore.evaluation.metrics.deletion import DELETION
 from cbmcore.evaluation.metrics.imbalance import IMBALANCE
 from cbmcore.evaluation.metrics.leakage import AUTHORS_URR, LEAKAGE
 from cbmcore.evaluation.metrics.niching import NIS
@@ -62,6 +63,7 @@ _PARTS = (
     CTL,
     ICL,
     ANEC,
+    DELETION,
     STOPPING_RULE,
     ORDERING,
     *PICTURES,

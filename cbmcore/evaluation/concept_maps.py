@@ -7,6 +7,7 @@ Shapes: images are float [B, H, W, 3], from 0 to 255. K concepts lie in D column
 """
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -18,7 +19,8 @@ from cbmcore.models.protocol import ConceptModel
 LEAST_RATIO = 3.0
 """How many times as much the top tenth must move a concept as a random tenth does."""
 _HIDDEN_SHARE = 0.1
-_RANDOM_TENTHS = 3
+_LEAST_RANDOM_EFFECT = 1 / 30  # Of the logit itself. So a map that barely moves its concept fails.
+_SMALL_IMAGE = 100 * 100  # Pixels. Passes of such an image are cheap.
 _STEPS = 1
 _IMAGES_AT_ONCE = 4
 # Standard deviations of a Gaussian blur, as shares of the image's longer side.
@@ -39,7 +41,7 @@ class Deletion:
 
     @property
     def ratio(self) -> Tensor:
-        return self.top_effect / self.random_effect.clamp(min=1e-6)
+        return self.top_effect / self.random_effect
 
 
 def map_concepts(
@@ -48,15 +50,17 @@ def map_concepts(
     """Map and test some of a model's concepts in one image [H, W, 3]. `encode` gives a batch of images' states."""
     from captum.attr import IntegratedGradients  # Not at the top, since it imports matplotlib.
 
+    precise = deepcopy(model).double()  # In float32 a sure concept's probability is 1, which has no gradient.
+
     def logits(images: Tensor) -> Tensor:
-        probabilities = model.concept_probabilities(encode(images)).double()
-        return torch.where(model.columns.continuous, probabilities, probabilities.logit(1e-12)).float()
+        return precise.concept_logits(encode(images).double()).float()
 
     image = pixels[None].float()
     blurred = _blurred(image.permute(0, 3, 1, 2), _BASELINE_BLUR).permute(0, 2, 3, 1)
     with torch.no_grad():
-        before = logits(image)[0]
-    columns, signs = _predicted_columns(model, before, concepts)
+        state = encode(image)
+        before = precise.concept_logits(state.double())[0].float()
+        columns, signs = _predicted_columns(model, model.concept_probabilities(state)[0], concepts)
 
     heats = []
     for some in columns.split(_IMAGES_AT_ONCE):
@@ -67,21 +71,25 @@ def map_concepts(
     heat = _blurred(signs[:, None, None, None] * torch.cat(heats)[:, None], _MAP_BLUR)[:, 0]
 
     # Noise that is smoothed as the maps are gives patches like theirs. Single pixels would be too easy to beat.
-    noise = torch.randn(_RANDOM_TENTHS, 1, *heat.shape[1:], generator=torch.Generator().manual_seed(0))
+    draws = 3 if heat[0].numel() > _SMALL_IMAGE else 16
+    generator = torch.Generator().manual_seed(int(pixels.sum()))
+    noise = torch.randn(draws, 1, *heat.shape[1:], generator=generator)
     fields = torch.cat([heat, _blurred(noise.to(heat.device), _MAP_BLUR)[:, 0]])
     with torch.no_grad():
         hidden = torch.where(_top_share(fields)[..., None], blurred, image)
         moves = signs * (before - torch.cat(list(map(logits, hidden.split(_IMAGES_AT_ONCE)))))[:, columns]
     heat = heat.clamp(min=0) / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
-    return Deletion(heat, moves[: len(columns)].diagonal(), moves[len(columns) :].abs().mean(0))
+    least_effect = _LEAST_RANDOM_EFFECT * before[columns].abs().clamp(min=1)
+    return Deletion(heat, moves[: len(columns)].diagonal(), moves[len(columns) :].abs().mean(0).maximum(least_effect))
 
 
-def _predicted_columns(model: ConceptModel, logits: Tensor, concepts: Sequence[int]) -> tuple[Tensor, Tensor]:
+def _predicted_columns(model: ConceptModel, chances: Tensor, concepts: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Return each concept's column that holds its predicted value, and −1 where that is no, or below the mean."""
     offsets = model.columns.offsets
-    columns = torch.stack([offsets[j] + logits[offsets[j] : offsets[j + 1]].argmax() for j in concepts])
+    columns = torch.stack([offsets[j] + chances[offsets[j] : offsets[j + 1]].argmax() for j in concepts])
     is_category = model.columns.category[columns] >= 0
-    return columns, torch.where(is_category | (logits[columns] >= 0), 1.0, -1.0)
+    is_high = chances[columns] >= torch.where(model.columns.continuous[columns], 0, 0.5)
+    return columns, torch.where(is_category | is_high, 1.0, -1.0)
 
 
 def _top_share(fields: Tensor) -> Tensor:

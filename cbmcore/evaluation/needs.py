@@ -5,6 +5,7 @@ from enum import StrEnum
 
 from cbmcore.config.errors import unknown
 from cbmcore.data.dataset import Dataset, Variable
+from cbmcore.data.inputs import input_kind
 from cbmcore.models.baselines.phrases import PhrasesConfig
 from cbmcore.models.protocol import ConceptModel, ModelConfig
 from cbmcore.training.observed import Observed
@@ -27,6 +28,7 @@ class Need(StrEnum):
     UNRELATED_NUISANCES = "unrelated_nuisances"
     SECOND_LABELS = "second_labels"
     ANSWER_RATES = "answer_rates"
+    ONE_IMAGE = "one_image"
     LINEAR_HEAD = "linear_head"
     LEARNED_POLICY = "learned_policy"
     SCALAR_CODES = "scalar_codes"
@@ -63,6 +65,7 @@ def unmet_needs(
         (Need.UNRELATED_NUISANCES, False in related, "the data has no such nuisance"),
         (Need.SECOND_LABELS, dataset.recorded_answers is not None, "the data has no recorded answers"),
         (Need.ANSWER_RATES, dataset.answer_rates is not None, "the data has no answer rates"),
+        (Need.ONE_IMAGE, input_kind(dataset.inputs) == "images", "its input isn't one image"),
         (Need.LINEAR_HEAD, is_linear, "its head isn't linear in the concepts"),
         (Need.LEARNED_POLICY, model.offers("learned_scores"), "it learns no policy"),
         (Need.SCALAR_CODES, not model.has_vector_codes, "it has a vector for each concept"),

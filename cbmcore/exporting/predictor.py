@@ -13,11 +13,13 @@ from cbmcore.config.errors import UserError
 from cbmcore.exporting.deployed import Deployed
 from cbmcore.exporting.exporter import Export
 from cbmcore.exporting.inference import Encoded, most_decisive_answer, predict_batch
+from cbmcore.exporting.maps import ConceptMap, concept_maps, why_no_maps
 from cbmcore.exporting.prediction import Explanation, Prediction
-from cbmcore.exporting.preparation import PreparedSample, Preparer, Sample, as_batch, parse_answers
+from cbmcore.exporting.preparation import PreparedSample, Preparer, Sample, as_batch, parse_answers, place_of
 from cbmcore.runtime.device import best_device
 
 _BATCH = 16
+_MAPPED = 4
 
 
 class Predictor:
@@ -137,6 +139,28 @@ class Predictor:
             corrections: The answers so far.
         """
         return self.predict(sample, corrections).is_sure
+
+    def maps(self, sample: Sample, concepts: Iterable[str] | None = None) -> list[ConceptMap]:
+        """Find where in an image the model sees some concepts. A case with several views gets a map of each.
+
+        Each result has the `concept`, its `heat` as an array, and a method `png`. Every map is tested on its own image,
+        and its `heat` is None if it fails.
+
+        Args:
+            sample: As in `predict`.
+            concepts: Their names. Default: the four that bear most on the answer.
+        """
+        prepared = self.prepare(sample)
+        if concepts is None:
+            prediction = self.predict(self.encode_prepared([prepared], [sample])[0])
+            concepts = [concept.name for concept in prediction.by_influence()[:_MAPPED]]
+        return self.maps_of_prepared(prepared, concepts)
+
+    def maps_of_prepared(self, prepared: PreparedSample, concepts: Iterable[str]) -> list[ConceptMap]:
+        if why_no_maps(self.deployed):
+            raise UserError(f"This model has no maps: {why_no_maps(self.deployed)}.")
+        places = [place_of(name, self.deployed.blueprint.concepts) for name in concepts]
+        return list(concept_maps(self.deployed, as_batch([prepared], self._device), places)) if places else []
 
     def predict_many(
         self, samples: Iterable[Sample], corrections: Mapping[str, object] | None = None

@@ -134,15 +134,23 @@ def parse_answers(corrections: Mapping[str, object], concepts: Sequence[Variable
 
     "Probably" is a fraction between no and yes if `may_hedge` is set, and otherwise the nearer of the two.
     """
-    places = {fold(concept.name): place for place, concept in enumerate(concepts)}
     answers = torch.full((len(concepts),), math.nan)
     for name, value in corrections.items():
-        if fold(name) not in places:
-            raise unknown("concept", name, [concept.name for concept in concepts])
-        place = places[fold(name)]
+        place = place_of(name, concepts)
         code = _parse_answer(concepts[place], str(value))
         answers[place] = round(code) if concepts[place].kind == "binary" and not may_hedge else code
     return answers
+
+
+def place_of(name: str, concepts: Sequence[Variable]) -> int:
+    """Find a concept by its name, in any letter case."""
+    names = [concept.name for concept in concepts]
+    if name in names:
+        return names.index(name)
+    folded = list(map(fold, names))
+    if fold(name) not in folded:
+        raise unknown("concept", name, names)
+    return folded.index(fold(name))
 
 
 def _parse_answer(concept: Variable, text: str) -> float:

@@ -173,6 +173,11 @@ class ConceptModel(nn.Module, ABC):
         """Return each column's probability [B, D], or in a continuous column its standardised value."""
         return self.columns.probabilities(state)
 
+    def concept_logits(self, state: Tensor) -> Tensor:
+        """Return each column's log odds [B, D], or its standardised value. Maps follow their gradient, in float64."""
+        probabilities = self.concept_probabilities(state)
+        return torch.where(self.columns.continuous, probabilities, probabilities.logit(1e-15))
+
     def predict_along(self, state: Tensor, values: Tensor, turn: Tensor, count: int) -> Iterator[Tensor]:
         """The full head's output for k = 0..count, with the columns whose `turn` [B, D] is below k corrected."""
         return (self.predict(state, Correction(values, turn < k)) for k in range(count + 1))

@@ -29,6 +29,7 @@ def inert_keys(config: RunConfig, dataset: Dataset | None, keys: Collection[str]
         ("train.balance_scope", not train.balance_concepts, "train.balance_concepts is off"),
         ("train.augment", is_frozen or not has_images, "no backbone trains on images"),
         ("train.backbone_lr", is_frozen, "the backbone is frozen"),
+        ("backbone.layers", config.backbone.family in ("built_in", "own"), "the backbone has no layers to read"),
         ("train.compile", is_frozen, "the backbone is frozen"),
         ("model.extra_loss_weight", not config.model.extra_loss, "there is no model.extra_loss"),
     ]

@@ -329,6 +329,9 @@ def predict(
         bool,
         Option("--explain", help="For one input: the concepts for and against, and the correction that matters most."),
     ] = False,
+    maps: Annotated[
+        Path | None, Option(metavar="DIR", help="With --explain: save where in the image each concept is seen.")
+    ] = None,
     encoding: Encoding = "utf-8-sig",
     study: OwnCode = None,
     overwrite: Overwrite = False,
@@ -340,8 +343,10 @@ def predict(
         find_study(study)
     corrections = assignments(correct or [], "--correct")
     wanted = prediction.PredictOptions(
-        corrections, column, out, as_json, all_concepts, overwrite, encoding, probabilities
+        corrections, column, out, as_json, all_concepts, overwrite, encoding, probabilities, maps
     )
+    if maps and not explain:
+        raise UserError("--maps goes with --explain, which takes one input.")
     if explain:
         prediction.explain(model, inputs, wanted)
     else:

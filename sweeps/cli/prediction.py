@@ -13,6 +13,7 @@ from typing import Any
 from cbmcore.config.errors import UserError, some
 from cbmcore.data.images.decoding import ImageSearch
 from cbmcore.exporting.exporter import files_of_export
+from cbmcore.exporting.maps import NO_CLEAR_PLACE, ConceptMap
 from cbmcore.exporting.prediction import ConceptReading, Prediction, shown
 from cbmcore.exporting.predictor import Predictor
 from cbmcore.exporting.preparation import Sample
@@ -43,6 +44,7 @@ class PredictOptions:
     overwrite: bool = False
     encoding: str = "utf-8-sig"
     probabilities: bool = False
+    maps: Path | None = None
 
 
 def predict(folder: Path, inputs: list[str], options: PredictOptions) -> int:
@@ -92,8 +94,15 @@ def explain(folder: Path, inputs: list[str], options: PredictOptions) -> None:
     if isinstance(sample, UserError):
         raise sample
     found = model.explain(sample, corrections)
+    sides = {"For": found.supporting, "Against": found.opposing}
+    if not options.all_concepts:
+        sides = {side: concepts[:_IN_A_CELL] for side, concepts in sides.items()}
+    maps = []
+    if options.maps and not found.prediction.unfamiliar:
+        listed = [concept.name for concepts in sides.values() for concept in concepts if not concept.corrected]
+        maps = _write_maps(model.maps(sample, listed or None), options.maps, options.overwrite)
     if options.as_json:
-        print(json.dumps(_beside(names, asdict(found))))
+        print(json.dumps(_beside(names, asdict(found) | ({"maps": maps} if options.maps else {}))))
         return
     say(_headline(names, found.prediction))
     if found.prediction.unfamiliar:
@@ -101,17 +110,33 @@ def explain(folder: Path, inputs: list[str], options: PredictOptions) -> None:
     threshold = found.prediction.threshold
     if threshold:
         say(f"{threshold} This one has {found.prediction.probabilities[threshold.positive]:.1%}.")
-    sides = {"For": found.supporting, "Against": found.opposing}
     if not any(sides.values()):
         say("This model doesn't say which concepts speak for its answer.")
     for side, concepts in sides.items() if any(sides.values()) else ():
-        listed = concepts if options.all_concepts else concepts[:_IN_A_CELL]
-        say(f"{side}: {'; '.join(map(_reason, listed)) or 'no concept'}")
+        say(f"{side}: {'; '.join(map(_reason, concepts)) or 'no concept'}")
+    for entry in maps:
+        view = f" in {entry['view']}" if entry["view"] else ""
+        say(f"Where it sees {entry['concept']}{view}: {entry['file'] or NO_CLEAR_PLACE}")
     for name, value in found.correction.items():
         chance = found.then.probabilities.get(str(found.prediction.label))
         after = "" if chance is None else f", and {shown(found.prediction.label)} would have {chance:.1%}"
         say(f"The correction that would change most: {name}={shown(value)}.")
         say(f"It would then answer {shown(found.then.label)}{after}.")
+
+
+def _write_maps(maps: list[ConceptMap], folder: Path, overwrite: bool) -> list[Row]:
+    """Write a picture of each map that passes its test, in place of an earlier sample's. Return a row for each."""
+    files = {}
+    rows = []
+    for number, found in enumerate(maps, 1):
+        words = re.sub(r"[\W_]+", "-", f"{found.concept} {found.view}").strip("-")
+        name = f"map-{number}-{words[:60]}.png"
+        if found.heat is not None:
+            files[name] = found.png()
+        file = str(folder / name) if name in files else None
+        rows.append({"concept": found.concept, "view": found.view, "deletion": found.deletion, "file": file})
+    Output(overwrite).write_folder(folder, files, stale=[path.name for path in folder.glob("map-*.png")])
+    return rows
 
 
 def _with_its_warnings(folder: Path) -> Predictor:

@@ -49,6 +49,14 @@ class MoveRequest(BaseModel):
     to: str
 
 
+class MapRequest(BaseModel):
+    """A person's wish to see where the model sees a concept."""
+
+    sample: str
+    rater: str = ""
+    column: str
+
+
 class CorrectingRoutes:
     """The routes for samples that visitors give."""
 
@@ -77,6 +85,16 @@ class CorrectingRoutes:
         else:
             given.sheet[sent.column] = value
         return JSONResponse({"state": self._views.of_answers(given.case, given.sheet)})
+
+    async def map(self, request: Request) -> Response:
+        sent = await _parsed(request, MapRequest)
+        given = self._cases[sent.sample]
+
+        def draw() -> Json:
+            with self._cases.lock:
+                return self._views.of_map(given.prepared, sent.column, given.sheet)
+
+        return JSONResponse(await run_in_threadpool(draw))
 
     async def picture(self, request: Request) -> Response:
         picture = self._cases[request.path_params["key"]].pictures.get(request.path_params["place"])
@@ -135,6 +153,17 @@ class LabellingRoutes:
         picture = await run_in_threadpool(picture_of, self._model, self._pile.sample(key), request.path_params["place"])
         return Response(picture, media_type="image/jpeg")
 
+    async def map(self, request: Request) -> Response:
+        sent = await _parsed(request, MapRequest)
+        self._require_in_pile(sent.sample)
+        sheet = self._team.sheet(self._team.rater(sent.rater), sent.sample)
+
+        def draw() -> Json:
+            with self._labelling.scorer.model_lock:
+                return self._views.of_map(self._model.prepare(self._pile.sample(sent.sample)), sent.column, sheet)
+
+        return JSONResponse(await run_in_threadpool(draw))
+
     def _require_in_pile(self, key: str) -> None:
         if key not in self._pile:
             raise UserError("The server's data doesn't have this sample.")
@@ -173,6 +202,7 @@ def build_app(
     common = [
         Route("/setup", api.setup),
         Route("/answer", api.answer, methods=["POST"]),
+        Route("/map", api.map, methods=["POST"]),
         Route("/picture/{key}/{place:int}", api.picture),
     ]
     page = StaticFiles(packages=[("sweeps.serve", "page")], html=True)

@@ -25,7 +25,8 @@ class Scorer:
         self._positions = {key: position for position, key in enumerate(pile.keys)}
         self._confidence = np.full(len(pile.keys), np.inf)
         self.encoded: dict[str, Encoded] = {}
-        self._model_lock = threading.Lock()
+        self.model_lock = threading.Lock()
+        """Held by whoever runs the model's encoder."""
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._score_the_rest, daemon=True)
 
@@ -66,7 +67,7 @@ class Scorer:
             say(f"Note: {len(self.unreadable):,} sample(s) can't be read, and are left out: {reasons}")
 
     def _score(self, keys: list[str]) -> None:
-        with self._model_lock:
+        with self.model_lock:
             samples = {}
             prepared = []
             for key in keys:

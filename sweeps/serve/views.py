@@ -1,14 +1,17 @@
 """What the page is told, as JSON: of the model once, and of a sample after each answer."""
 
+import base64
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from cbmcore.config.errors import UserError
 from cbmcore.exporting.inference import Encoded
+from cbmcore.exporting.maps import why_no_maps
 from cbmcore.exporting.prediction import ConceptReading, Prediction, shown
 from cbmcore.exporting.predictor import Predictor
-from cbmcore.exporting.preparation import Sample
+from cbmcore.exporting.preparation import PreparedSample, Sample
 from cbmcore.exporting.trust_record import out_of_reach
 from sweeps.serve.journal import Sheet
 from sweeps.serve.pile import headers_of
@@ -51,6 +54,7 @@ class Views:
         return {
             "inputs": [{"name": part.name, "reads": part.reads} for part in self._model.preparer.parts],
             "is_blind": self._is_blind,
+            "has_maps": not why_no_maps(self._model.deployed),
             "target": _question(self._questionnaire.target),
             "concepts": [_question(question) for question in self._questionnaire.concepts],
             "warnings": self._model.description["warnings"],
@@ -114,6 +118,15 @@ class Views:
             "readings": readings,
             "question": self._next_question(case, sheet, prediction),
         }
+
+    def of_map(self, prepared: PreparedSample, column: str, sheet: Sheet) -> Json:
+        """Return where the model sees a concept, as a picture for each view in which it has a clear place."""
+        question = self._questionnaire.by_column.get(column)
+        if question is None or (self._is_blind and column not in sheet):
+            raise UserError("That has no map yet.")
+        maps = self._model.maps_of_prepared(prepared, [question.variable.name])
+        pictures = [base64.b64encode(found.png()).decode() for found in maps if found.heat is not None]
+        return {"pictures": [f"data:image/png;base64,{picture}" for picture in pictures]}
 
     def _next_question(self, case: Case, sheet: Sheet, prediction: Prediction) -> str | None:
         """Return the column of the concept to ask for. A blind person gets them in their fixed order."""

@@ -18,7 +18,7 @@ from cbmcore.data.images.inputs import Region, open_image
 from cbmcore.data.tables.description import FEATURE
 from cbmcore.exporting.cases import read_cases, trained_of
 from cbmcore.exporting.predictor import Predictor
-from cbmcore.exporting.preparation import Sample
+from cbmcore.exporting.preparation import PreparedSample, Sample
 from sweeps.serve.journal import Sheet
 from sweeps.serve.pile import headers_of, input_headers, views_of
 from sweeps.serve.views import Case
@@ -61,6 +61,7 @@ class GivenCase:
 
     case: Case
     pictures: dict[int, bytes]
+    prepared: PreparedSample
     sheet: Sheet = field(default_factory=dict)
 
 
@@ -70,7 +71,8 @@ class GivenCases:
     def __init__(self, model: Predictor) -> None:
         self._model = model
         self._cases: OrderedDict[str, GivenCase] = OrderedDict()
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
+        """Held by whoever runs the model's encoder."""
 
     def __getitem__(self, key: str) -> GivenCase:
         given = self._cases.get(key)
@@ -84,8 +86,9 @@ class GivenCases:
             try:
                 sample = self._sample(sent, files, Path(folder))
                 pictures = {place: picture_of(self._model, sample, place) for place in views_of(self._model, sample)}
-                with self._lock:
-                    encoded = self._model.encode(sample)
+                with self.lock:
+                    prepared = self._model.prepare(sample)
+                    (encoded,) = self._model.encode_prepared([prepared], [sample])
             except UserError as error:
                 message = str(error).replace(str(Path(folder) / _FORM), "The form")
                 for view, file in files.items():
@@ -93,8 +96,8 @@ class GivenCases:
                 raise UserError(message) from None
         name = ", ".join(upload.name for upload in sent.images.values()) or "Your sample"
         case = Case(secrets.token_hex(), name, sample, encoded, {})
-        with self._lock:
-            self._cases[case.key] = GivenCase(case, pictures)
+        with self.lock:
+            self._cases[case.key] = GivenCase(case, pictures, prepared)
             if len(self._cases) > _MOST_CASES:
                 self._cases.popitem(last=False)
         return case

@@ -144,7 +144,7 @@ class Arcbm(SampledModel):
                 classes[image, sample] = self.head(redrawn).softmax(1)
 
             # ln of the probability that each particle gives to the corrected bits.
-            evidence = torch.bmm(F.logsigmoid(logits * sign[:, None]), mask[..., None].float())
+            evidence = torch.bmm(F.logsigmoid(logits * sign[:, None]), mask[..., None].to(logits.dtype))
             yield Particles(evidence[..., 0].softmax(1), logits, classes)
 
     def _outputs(self, state: Tensor, corrections: Iterator[Correction]) -> Iterator[Tensor]:

@@ -126,6 +126,9 @@ class Ecbm(ConceptModel):
         energies = self.state_scores(to_concept) / self.states.norm(dim=2)
         return energies[..., :1] - energies[..., 1:]
 
+    def concept_logits(self, state: Tensor) -> Tensor:
+        return self.representation(state)[..., 0]
+
     def concept_probabilities(self, state: Tensor) -> Tensor:
         return (2 * self.infer(state).concept_logits).sigmoid()
 

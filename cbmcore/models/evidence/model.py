@@ -229,6 +229,11 @@ class Evidence(ConceptModel):
     def concept_probabilities(self, state: Tensor) -> Tensor:
         return self.probabilities_after(state, None)
 
+    def concept_logits(self, state: Tensor) -> Tensor:
+        """Return what the input itself says of each column, without what the likely classes add."""
+        chances = self._as_columns(self.slots.log_softmax(state[:, : self.slots.count]).exp())
+        return torch.where(self.columns.continuous, chances, chances.logit(1e-15))
+
     def representation(self, state: Tensor) -> Tensor:
         probabilities = self.concept_probabilities(state)
         return torch.where(self.columns.continuous, probabilities, probabilities.logit(1e-7))[..., None]

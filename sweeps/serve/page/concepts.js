@@ -15,9 +15,8 @@ export class ConceptPanel {
   #picked = null; // One that the person has chosen in place of the model's question.
   #pause = new ReadingPause(card);
 
-  constructor(setup, onAnswer) {
-    this.setup = setup;
-    this.onAnswer = onAnswer;
+  constructor(setup, onAnswer, onMap) {
+    Object.assign(this, {setup, onAnswer, onMap});
     this.concepts = new Map(setup.concepts.map((concept) => [concept.column, concept]));
     for (const concept of setup.concepts) {
       this.#rows.set(concept.column, this.#row(concept, (value) => onAnswer(concept.column, value), false));
@@ -60,6 +59,7 @@ export class ConceptPanel {
   press(key) {
     const button = card.querySelector(`button[aria-keyshortcuts="${CSS.escape(key)}"]`);
     if (button) this.#answer(button.dataset.value);
+    else if (key === "w") card.querySelector(".where:not([hidden])")?.click();
   }
 
   // Put the concept below or above the present one in the card.
@@ -110,11 +110,12 @@ export class ConceptPanel {
       concept.kind === "continuous" && number,
       ...concept.choices.map((value, place) => choice(value, value, keyOf(value, place))),
       choice(CANT_TELL, "can't tell", "c"),
-      element("button", {class: "quiet clear", click: () => onAnswer(null)}, "Clear"),
     );
+    const clear = element("button", {class: "quiet clear", click: () => onAnswer(null)}, "Clear");
+    const where = element("button", {class: "quiet where", click: () => this.onMap(concept)}, "Where?", isCard && keyHint("w"));
     return element(
       "div", {class: "concept", role: "group", "aria-label": concept.text},
-      element(isCard ? "h2" : "h3", {}, concept.text),
+      element("div", {class: "bar"}, element(isCard ? "h2" : "h3", {}, concept.text), clear, where),
       concept.note && element("p", {}, concept.note),
       choices,
       element("p", {class: "reading"}, element("span", {class: "own"}), element("span")),
@@ -130,6 +131,7 @@ export class ConceptPanel {
     reading.textContent = isOdd ? `You said ${answer.saved}.` : (this.state.readings[column] ?? "");
     row.classList.toggle("picked", column === this.#picked && row.parentNode !== card);
     row.querySelector(".clear").hidden = answer.saved === undefined;
+    row.querySelector(".where").hidden = !this.setup.has_maps || !(column in this.state.readings);
     markAnswer(row, answer);
     const number = row.querySelector("input");
     if (number && number !== document.activeElement) number.value = answer.waiting ?? answer.saved ?? "";

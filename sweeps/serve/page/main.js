@@ -5,12 +5,12 @@ import {ConceptPanel} from "./concepts.js";
 import {ReadingPause, byId, element} from "./dom.js";
 import {buildEntry} from "./entry.js";
 import {showHistory, showProgress} from "./progress.js";
-import {loadSample, showSample, toggleZoom} from "./sample.js";
+import {loadSample, showMap, showSample, toggleZoom} from "./sample.js";
 import {Outbox, ask} from "./server.js";
 
 const setup = await ask("setup");
 const classes = new ClassPanel(setup, answer);
-const concepts = new ConceptPanel(setup, answer);
+const concepts = new ConceptPanel(setup, answer, map);
 const outbox = new Outbox(setup.pile?.id, {onSaved: receive, onRefused: refuse, onChange: draw});
 const newSamplePause = new ReadingPause(byId("case"));
 const undoSteps = [];
@@ -78,6 +78,18 @@ function send(column, value) {
   outbox.add({sample: state.key, rater, column, value});
 }
 
+async function map({column, text}) {
+  const sample = state.key;
+  showMap(`${text} Looking…`);
+  try {
+    const {pictures} = await ask("map", {sample, rater, column});
+    const where = pictures.length ? "The model's answer rests on the bright region." : "It has no clear place.";
+    if (sample === state?.key) showMap(`${text} ${where}`, pictures);
+  } catch (error) {
+    showMap(error.message);
+  }
+}
+
 async function undo() {
   const step = undoSteps.at(-1);
   if (!step || isChanging) return;
@@ -141,6 +153,7 @@ function askForName() {
 
 const KEYS = {
   "u": undo,
+  "escape": () => showMap(),
   "z": () => toggleZoom(),
   "/": () => byId("class-search").focus(),
   "k": () => byId("concept-search").focus(),

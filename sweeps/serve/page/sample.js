@@ -33,6 +33,16 @@ export function showSample(sample, content) {
   byId("zoom").hidden = !sample.images.length;
   viewer.replaceChildren(...content);
   setZoom(false);
+  showMap();
+}
+
+// Put a concept's maps in the photo's place, under a caption. Without a caption, show the photo again.
+export function showMap(caption = "", pictures = []) {
+  byId("map-bar").hidden = !caption;
+  byId("map-caption").textContent = caption;
+  byId("maps").replaceChildren(...pictures.map((src) => element("img", {src, alt: caption})));
+  byId("maps").hidden = !pictures.length;
+  viewer.hidden = Boolean(pictures.length);
 }
 
 // A click zooms in on its own spot, and the key or the button on the middle.
@@ -51,4 +61,5 @@ function setZoom(isZoomed) {
 }
 
 viewer.style.setProperty("--zoom", ZOOM);
+byId("close-map").addEventListener("click", () => showMap());
 byId("zoom").addEventListener("click", toggleZoom);

@@ -18,7 +18,12 @@ from support import invoke, json_rows
 
 ENCODER = {"backbone.name": "resnet10t", "backbone.pretrained": False, "backbone.image_size": 32}
 CONFIG = {"data.name": "table", "model.name": "cbm", "train.epochs": 40, "train.lr": 1e-2, "train.head_lr": 0.05}
-CONFIG |= ENCODER | {"data.near_copies": False, "train.batch_size": 32, "model.concept_weight": 1.0, "train.weight_decay": 1}
+CONFIG |= ENCODER | {
+    "data.near_copies": False,
+    "train.batch_size": 32,
+    "model.concept_weight": 1.0,
+    "train.weight_decay": 1,
+}
 
 
 def write_cases(folder, rows=240, seed=0):
