@@ -30,6 +30,8 @@ NAMES = [
     "evidence_arm",
     "clip_labels",
     "features",
+    "layers",
+    "maps",
     "planning",
     "report",
     "scale",

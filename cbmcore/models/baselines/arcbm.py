@@ -159,6 +159,10 @@ class Arcbm(SampledModel):
     def concept_probabilities(self, state: Tensor) -> Tensor:
         return self.representation(state)[..., 0].sigmoid()
 
+    def concept_logits(self, state: Tensor) -> Tensor:
+        """Return each concept's logit given the earlier ones' chances, since sampling has no gradient."""
+        return self.conditional_logits(state, self.concept_probabilities(state).detach())
+
     def representation(self, state: Tensor) -> Tensor:
         """Return each concept's marginal logit. Computed from a probability it would saturate, and hide leakage."""
         logits = next(self._particles(state, iter([self._no_correction(state)]))).logits
