@@ -82,7 +82,7 @@ export class ClassPanel {
       this.#likeliestNames = names;
       this.#pause.start();
       const row = (name, place) => {
-        const content = [element("span", {}, name), element("b")];
+        const content = [element("span", {title: name}, name), element("b")];
         if (!this.takesClass) return element("div", {}, ...content);
         return answerButton(name, () => this.chooseLikeliest(place), keyHint(`${place + 1}`), ...content);
       };
