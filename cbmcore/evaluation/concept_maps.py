@@ -1,7 +1,7 @@
 """Where in an image a model sees a concept, and the test of whether that is so.
 
-A map is Captum's integrated gradients, from a blurred copy of the image to the image, smoothed. Its test hides the
-map's top tenth behind that blurred copy, and compares the effect with that of hiding a random tenth.
+A map is Captum's integrated gradients in one step, from a partly blurred copy of the image to the image, smoothed. Its
+test blurs the map's top tenth, and compares the effect with that of hiding a random tenth.
 
 Shapes: images are float [B, H, W, 3], from 0 to 255. K concepts lie in D columns.
 """
@@ -21,11 +21,12 @@ LEAST_RATIO = 3.0
 _HIDDEN_SHARE = 0.1
 _LEAST_RANDOM_EFFECT = 1 / 30  # Of the logit itself. So a map that barely moves its concept fails.
 _SMALL_IMAGE = 100 * 100  # Pixels. Passes of such an image are cheap.
-_STEPS = 1
+_BASELINE_SHARE = 0.6  # How far the path's start lies from the image towards its blurred copy.
 _IMAGES_AT_ONCE = 4
 # Standard deviations of a Gaussian blur, as shares of the image's longer side.
-_BASELINE_BLUR = 1 / 8
+_HIDING_BLUR = 1 / 16
 _MAP_BLUR = 1 / 32
+_EDGE_BLUR = 1 / 48  # A hard edge would itself move every concept.
 
 
 @dataclass(frozen=True)
@@ -56,17 +57,18 @@ def map_concepts(
         return precise.concept_logits(encode(images).double()).float()
 
     image = pixels[None].float()
-    blurred = _blurred(image.permute(0, 3, 1, 2), _BASELINE_BLUR).permute(0, 2, 3, 1)
+    blurred = _blurred(image.permute(0, 3, 1, 2), _HIDING_BLUR).permute(0, 2, 3, 1)
     with torch.no_grad():
         state = encode(image)
         before = precise.concept_logits(state.double())[0].float()
         columns, signs = _predicted_columns(model, model.concept_probabilities(state)[0], concepts)
 
+    baseline = image.lerp(blurred, _BASELINE_SHARE)
     heats = []
     for some in columns.split(_IMAGES_AT_ONCE):
         images = image.expand(len(some), -1, -1, -1).clone()
         with torch.enable_grad():
-            gradients = IntegratedGradients(logits).attribute(images, blurred, some.tolist(), n_steps=_STEPS)
+            gradients = IntegratedGradients(logits).attribute(images, baseline, some.tolist(), n_steps=1)
         heats.append(gradients.detach().float().sum(3))
     heat = _blurred(signs[:, None, None, None] * torch.cat(heats)[:, None], _MAP_BLUR)[:, 0]
 
@@ -76,7 +78,8 @@ def map_concepts(
     noise = torch.randn(draws, 1, *heat.shape[1:], generator=generator)
     fields = torch.cat([heat, _blurred(noise.to(heat.device), _MAP_BLUR)[:, 0]])
     with torch.no_grad():
-        hidden = torch.where(_top_share(fields)[..., None], blurred, image)
+        masks = _blurred(_top_share(fields).float()[:, None], _EDGE_BLUR)
+        hidden = image + masks.permute(0, 2, 3, 1) * (blurred - image)
         moves = signs * (before - torch.cat(list(map(logits, hidden.split(_IMAGES_AT_ONCE)))))[:, columns]
     heat = heat.clamp(min=0) / heat.amax((1, 2), keepdim=True).clamp(min=1e-12)
     least_effect = _LEAST_RANDOM_EFFECT * before[columns].abs().clamp(min=1)

@@ -119,7 +119,7 @@ def test_a_spoilt_first_row_number_does_not_pass_for_a_header_unnoticed(tmp_path
         (JOINED.replace("[round]", "[rond, qualty]"), {}, "in concepts: 'rond'.*'round'.*\n.*'qualty'.*'quality'"),
         (JOINED + "where: {quality: [god]}", {}, "value in where.quality: 'god'. Did you mean 'good'"),
         (JOINED + "split: {column: quality, values: {good: trian}}", {}, "split.values.good: .*Did you mean 'train'"),
-        (JOINED + "image: id", {}, "It has image and features"),
+        (JOINED + "image_folders: photos", {}, "It has features and image_folders"),
         (JOINED + "target: round", {}, "line 6: the key 'target' is given twice"),
         (JOINED + "sheet: !!python/object/apply:os.getcwd []", {}, "line 6: it holds data only"),
         ("table: main.csv", {}, "target: It is missing"),
