@@ -85,7 +85,9 @@ def cells(root: Path, scratch: Path) -> Iterator[str]:
     torch.manual_seed(0)
     shuffled.deployed.network.model.get_submodule("encoder")[-1].reset_parameters()  # type: ignore[index]
     other = [_maps(shuffled, pixels, concepts) for pixels in images[:3]]
-    pairs = (pair for ours, theirs in zip(found, other, strict=False) for pair in zip(ours.heat, theirs.heat, strict=True))
+    pairs = (
+        pair for ours, theirs in zip(found, other, strict=False) for pair in zip(ours.heat, theirs.heat, strict=True)
+    )
     correlations = [torch.corrcoef(torch.stack(pair).flatten(1))[0, 1].item() for pair in pairs]
     yield f"with the concept layer's weights at random, the maps correlate with these by {np.nanmean(correlations):.2f}"
 
