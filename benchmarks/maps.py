@@ -58,8 +58,8 @@ def drawn_birds(scratch: Path) -> Iterator[str]:
             outcomes.append((_is_on(part, peak), _is_on(part, peak) or on_a_twin, bool(ratio >= LEAST_RATIO)))
     on_its_part, on_either, is_shown = np.array(outcomes).T
     yield (
-        f"{len(outcomes)} visible markings: the peak is on the marking's part for {on_its_part.mean():.0%}, and on it or "
-        f"its twin for {on_either.mean():.0%}. {is_shown.mean():.0%} pass, of which {on_either[is_shown].mean():.0%}"
+        f"{len(outcomes)} visible markings: the peak is on the marking's part for {on_its_part.mean():.0%}, and "
+        f"on it or its twin for {on_either.mean():.0%}. {is_shown.mean():.0%} of the maps pass their test"
     )
 
 
@@ -84,11 +84,9 @@ def cells(root: Path, scratch: Path) -> Iterator[str]:
     shuffled = deepcopy(model)
     torch.manual_seed(0)
     shuffled.deployed.network.model.get_submodule("encoder")[-1].reset_parameters()  # type: ignore[index]
-    other = [_maps(shuffled, pixels, concepts) for pixels in images[:3]]
-    pairs = (
-        pair for ours, theirs in zip(found, other, strict=False) for pair in zip(ours.heat, theirs.heat, strict=True)
-    )
-    correlations = [torch.corrcoef(torch.stack(pair).flatten(1))[0, 1].item() for pair in pairs]
+    heats = torch.cat([of_cell.heat for of_cell in found[:3]]).flatten(1)
+    others = torch.cat([_maps(shuffled, pixels, concepts).heat for pixels in images[:3]]).flatten(1)
+    correlations = [np.corrcoef(heat, other)[0, 1] for heat, other in zip(heats, others, strict=True)]
     yield f"with the concept layer's weights at random, the maps correlate with these by {np.nanmean(correlations):.2f}"
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from PIL import Image
+from scipy.ndimage import binary_erosion
 from torch import Tensor
 
 from cbmcore.config.errors import UserError
@@ -17,7 +17,8 @@ from cbmcore.runtime.arrays import Array
 
 NO_CLEAR_PLACE = "no clear place"
 _SIDE = 512
-_LEAST_BRIGHTNESS = 0.25
+_OUTLINE = (255, 220, 0)
+_LEAST_BRIGHTNESS = 0.45
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,7 @@ class ConceptMap:
         brightness = _LEAST_BRIGHTNESS + (1 - _LEAST_BRIGHTNESS) * (1.5 * heat).clip(0, 1)
         drawn = (image * brightness[..., None]).astype(np.uint8)
         is_inside = heat > 0.5
-        is_edge = (is_inside != np.roll(is_inside, 2, 0)) | (is_inside != np.roll(is_inside, 2, 1))
-        drawn[is_edge] = (255, 220, 0)
+        drawn[is_inside & ~binary_erosion(is_inside, iterations=2)] = _OUTLINE
         buffer = io.BytesIO()
         Image.fromarray(drawn).save(buffer, "PNG")
         return buffer.getvalue()
@@ -75,7 +75,7 @@ def concept_maps(deployed: Deployed, inputs: Prepared, concepts: Sequence[int]) 
             others = {name: tensor.expand(len(images), *tensor.shape[1:]) for name, tensor in inputs.items()}
             return deployed.encode(others | {key: images})[0]
 
-        pixels = (inputs if isinstance(inputs, torch.Tensor) else inputs[input_key(place)])[0]
+        pixels = (inputs if isinstance(inputs, Tensor) else inputs[input_key(place)])[0]
         found = map_concepts(deployed.network.model, encode, pixels, concepts)
         for concept, heat, ratio in zip(concepts, found.heat.cpu().numpy(), found.ratio.tolist(), strict=True):
             name = deployed.blueprint.concepts[concept].name

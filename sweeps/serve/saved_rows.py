@@ -84,7 +84,7 @@ def _samples(path: Path, table: TextTable, model: Predictor) -> Sequence[Sample]
     for part in model.preparer.parts:
         columns = [Column.of(table, headers[fold(header)]) for header in headers_of(model, part)]
         if part.reads == "features":
-            by_part[part.name] = list(np.stack([column.numbers[column.codes] for column in columns], 1))
+            by_part[part.name] = list(np.stack([column.read(column.name, "continuous")[1] for column in columns], 1))
         else:
             cells = [columns[0].texts[code] or None for code in columns[0].codes]
             by_part[part.name] = cells if part.reads == "text" else [cell and path.parent / cell for cell in cells]
@@ -97,9 +97,8 @@ def _answers(column: Column, question: Question) -> list[str]:
     """Return a column's cells as the page spells them, whichever way a spreadsheet has saved them."""
     texts = [question.spelling(text) for text in column.texts]
     if question.variable.kind == "continuous":
-        texts = [
-            text.replace(",", ".") if np.isfinite(n) else text for text, n in zip(texts, column.numbers, strict=True)
-        ]
+        for place in np.flatnonzero(np.isfinite(column.numbers)):
+            texts[place] = texts[place].replace(",", ".").replace("−", "-")
     return [texts[code] for code in column.codes]
 
 

@@ -83,7 +83,7 @@ async function map({column, text}) {
   showMap(`${text} Looking…`);
   try {
     const {pictures} = await ask("map", {sample, rater, column});
-    const where = pictures.length ? "The model's answer rests on the bright region." : "It has no clear place.";
+    const where = pictures.length ? "The model uses the bright region, which needn't be the part itself." : "It has no clear place.";
     if (sample === state?.key) showMap(`${text} ${where}`, pictures);
   } catch (error) {
     showMap(error.message);

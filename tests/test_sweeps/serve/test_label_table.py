@@ -124,6 +124,14 @@ def test_a_table_that_cannot_be_read_is_left_alone_and_the_page_says_so(files):
     assert label(*files).label.tolist() == ["class 0"]
 
 
+def test_a_feature_that_is_no_number_is_named_and_not_taken_for_another_sample(files):
+    table = label(*files, count=2)
+    table.loc[1, "feature:3"] = "#REF!"
+    table.to_csv(files[2], index=False)
+    with pytest.raises(UserError, match=r"Row 3, column 'feature:3': '#REF!' is not a number"):
+        label(*files)
+
+
 def test_a_deleted_photo_and_a_renamed_folder_keep_their_rows(images):
     model, folder, labels = images
     before = label(*images, count=3)
