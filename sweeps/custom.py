@@ -15,7 +15,7 @@ from sweeps import Arm, ByPreset, Choice, LogUniform, Study, Uniform
 
 RESNET = "resnet18.a1_in1k"
 DINO = "vit_small_patch14_dinov2.lvd142m@224"
-LAYERS = {"backbone.layers": Choice("output", "quarters")}
+LAYERS = {"backbone.layers": Choice("output", "quarters", at_defaults=True)}
 SEARCH = LAYERS | {"train.lr": LogUniform(1e-3, 3e-2), "model.dropout": Uniform(0, 0.5)}
 SLOWER = SEARCH | {"train.lr": LogUniform(3e-4, 1e-2)}  # For an encoder with a hidden layer.
 PROBE = LAYERS | {"train.head_lr": LogUniform(1e-3, 3e-2)}

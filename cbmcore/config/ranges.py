@@ -1,6 +1,6 @@
 """Search ranges as plain data. Models declare theirs beside their defaults; studies add their own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Value = bool | int | float | str | None
 
@@ -23,12 +23,18 @@ class LogUniform:
 
 @dataclass(frozen=True, init=False)
 class Choice:
-    """A search range of listed values, as in `Choice(16, 32)`."""
+    """A search range of listed values, as in `Choice(16, 32)`.
+
+    A search tries each value early. With `at_defaults`, it does so with every other key at its default, so that a
+    short search doesn't judge a value by the luck of the other keys' draws.
+    """
 
     options: tuple[Value, ...]
+    at_defaults: bool = field(default=False, repr=False)
 
-    def __init__(self, *options: Value) -> None:
+    def __init__(self, *options: Value, at_defaults: bool = False) -> None:
         object.__setattr__(self, "options", options)
+        object.__setattr__(self, "at_defaults", at_defaults)
 
 
 Range = Uniform | LogUniform | Choice

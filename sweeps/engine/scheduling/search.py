@@ -112,7 +112,7 @@ class Search:
         if number < len(self.proposals):
             self.study.enqueue_trial(self._parameters[number])
         elif number == 0:
-            self.study.enqueue_trial({k: v for k, v in self._defaults.items() if _within(self.point.space[k], v)})
+            self.study.enqueue_trial(self._defaults_in_range())
         elif self._untried_options(number):
             self.study.enqueue_trial(self._untried_options(number))
         self.open[number] = self.study.ask(self._distributions)
@@ -138,16 +138,21 @@ class Search:
             record = {"format_version": FORMAT_VERSION, "proposals": self.proposals, "parameters": self._parameters}
             self._store.write(search_file(self.id), json.dumps(record).encode())
 
+    def _defaults_in_range(self) -> Params:
+        return {key: value for key, value in self._defaults.items() if _within(self.point.space[key], value)}
+
     def _untried_options(self, number: int) -> Params:
         """Pick an untried option for each `Choice` that still has one."""
         draws = random.Random(self.seed + number)
         fixed = {}
+        at_defaults = False
         for key, span in self.point.space.items():
             tried = [parameters[key] for parameters in self._parameters]
             untried = [option for option in span.options if option not in tried] if isinstance(span, Choice) else []
             if untried:
                 fixed[key] = draws.choice(untried)
-        return fixed
+                at_defaults |= isinstance(span, Choice) and span.at_defaults
+        return self._defaults_in_range() | fixed if at_defaults else fixed
 
     def _instead_of(self, params: Params, number: int) -> Params | None:
         """Return the nearest untried config if this one was tried already and the space is finite, and otherwise

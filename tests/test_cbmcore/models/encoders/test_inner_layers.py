@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 
+import analysis
 import cbmcore
 from cbmcore import Predictor, UserError
 from cbmcore.models.encoders.backbones import BackboneConfig
@@ -14,7 +15,7 @@ from cbmcore.training import features
 from cbmcore.training.config import RunConfig
 from cbmcore.training.run import prepare_caches
 
-from support import photo_table
+from support import photo_table, sweep_here
 
 RANDOM = {"pretrained": False, "image_size": 32}
 
@@ -120,3 +121,11 @@ def test_a_layer_that_the_encoder_lacks_is_refused_with_those_it_has(photos, tab
     with pytest.raises(UserError, match="identity has only `output`"):
         BackboneConfig(layers="3").resolve(features_only)
     assert BackboneConfig(layers="quarters").resolve(features_only) == BackboneConfig().resolve(features_only)
+
+
+def test_custom_tries_both_choices_of_layers_with_the_same_other_keys(photos, tmp_path):
+    pinned = {key: value for key, value in config_of().items() if key.startswith("backbone.")}
+    sweep_here("custom", tmp_path, data=photos, arms=("cbm",), pinned=pinned, samples=2)
+    trials = analysis.load(tmp_path).runs.query("role == 'search'").sort_values("trial")
+    assert trials["backbone.layers"].tolist() == ["output", "2,3,5,6"]
+    assert len(trials[["train.lr", "model.dropout", "model.concept_weight"]].drop_duplicates()) == 1
