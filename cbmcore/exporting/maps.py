@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from PIL import Image
-from scipy.ndimage import binary_erosion
+from PIL import Image, ImageFilter
 from torch import Tensor
 
 from cbmcore.config.errors import UserError
@@ -50,7 +49,8 @@ class ConceptMap:
         brightness = _LEAST_BRIGHTNESS + (1 - _LEAST_BRIGHTNESS) * (1.5 * heat).clip(0, 1)
         drawn = (image * brightness[..., None]).astype(np.uint8)
         is_inside = heat > 0.5
-        drawn[is_inside & ~binary_erosion(is_inside, iterations=2)] = _OUTLINE
+        is_deep_inside = np.asarray(Image.fromarray(is_inside.astype(np.uint8)).filter(ImageFilter.MinFilter(5))) > 0
+        drawn[is_inside & ~is_deep_inside] = _OUTLINE
         buffer = io.BytesIO()
         Image.fromarray(drawn).save(buffer, "PNG")
         return buffer.getvalue()
