@@ -96,8 +96,8 @@ def artefacts(comparison: Comparison) -> Iterator[Artefact]:
             "all test samples, through the full head. Third: the share of those errors that is first fixed at k, as "
             "dots, with its geometric fit. The first and third read a nested model through its matched heads."
         )
-        # Dots have only a colour to tell them apart, so this has room for one arm of each model.
-        firsts = [variant for variant in shown if variant in comparison.best_per_model] or shown[:1]
+        # Dots have only a colour to tell them apart. So this has each model's best arm, and the arm of its own name.
+        firsts = [v for v in shown if v in comparison.best_per_model or v.arm == v.model] or shown[:1]
         draw = partial(_recovery, comparison, firsts, errors, fits)
         yield Plot("matryoshka_figure_5", "Recovery (Matryoshka Figure 5)", caption, draw)
         caption = (
