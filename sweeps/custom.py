@@ -45,7 +45,7 @@ STUDY = Study(
     ],
     objective="balanced_score",
     seeds=ByPreset(1, 3, 5),
-    samples=ByPreset(1, 8, 32),
+    samples=ByPreset(1, 12, 32),
     artefacts=("results per level", "correction curves", "leakage, if the table has nuisances"),
 )
 

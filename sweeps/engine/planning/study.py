@@ -101,7 +101,7 @@ def pick(value: Any, preset: str) -> Any:
     if isinstance(value, tuple):
         return tuple(pick(inner, preset) for inner in value)
     if isinstance(value, Choice):
-        return Choice(*pick(value.options, preset))
+        return Choice(*pick(value.options, preset), at_defaults=value.at_defaults)
     if is_dataclass(value) and not isinstance(value, type):
         return replace(
             value, **{info.name: pick(getattr(value, info.name), preset) for info in fields(value) if info.init}
