@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 from benchmarks.harness.measuring import process
@@ -30,4 +31,7 @@ def python_of(folder: Path, *settings: str) -> list[object]:
 
 
 def cbmsweep_of(folder: Path, *settings: str) -> list[object]:
-    return [*python_of(folder, *settings), "-c", "from sweeps.cli.app import main; main()"]
+    """That side's `cbmsweep` command."""
+    entry_point = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["scripts"]["cbmsweep"]
+    module, function = entry_point.split(":")
+    return [*python_of(folder, *settings), "-c", f"from {module} import {function}; {function}()"]
