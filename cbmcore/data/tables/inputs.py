@@ -153,7 +153,7 @@ class InputReader:
     def _as_trained(self, found: dict[str, Array], names: Sequence[str]) -> dict[str, Array]:
         """Put the features in a trained model's order.
 
-        One such as `colour=red` may also have a column of its own, as the correction page writes it.
+        One such as `colour=red` may also have a column of its own, as the labelling page writes it.
         """
         for name in names:
             if fold(name) not in found and self.header_of(name):
