@@ -98,7 +98,9 @@ class Journal:
         return {sample for (sample,) in rows}
 
     def add_visit(self, rater: str, sample: str) -> None:
-        upsert = "INSERT INTO visits VALUES (?, ?, ?) ON CONFLICT DO UPDATE SET opened = excluded.opened"
+        upsert = (
+            "INSERT INTO visits VALUES (?, ?, ?) ON CONFLICT (rater, sample) DO UPDATE SET opened = excluded.opened"
+        )
         with self._database:
             self._database.execute(upsert, (rater, sample, time.time()))
 

@@ -53,6 +53,7 @@ def worker(rank, configs, table, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_every_model_trains_on_two_workers_as_on_one(table, tmp_path):
     uneven = {"train.epochs": 2, "train.batch_size": 51, "train.optimizer": "sgd", "train.lr": 0.01}
     configs = [model_config(name, table) | uneven for name, model in MODELS.entries.items() if is_builtin(model)]
