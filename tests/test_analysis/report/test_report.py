@@ -180,7 +180,7 @@ def test_the_papers_own_config_is_in_its_figures_whichever_arm_wins(generated, t
         name.split(" (")[0] for name in tables["matryoshka_cub/best"].Model
     }
     decay = tables["matryoshka_cub/decay_per_concept"]
-    assert decay.Model[decay["Published rate"].fillna("") != ""].tolist() == ["matryoshka"]
+    assert decay.Model[decay["Published rate"].notna()].tolist() == ["matryoshka"]
     for number in (2, 3):
         titles = [axes.get_title() for axes in figures[f"matryoshka_cub/matryoshka_figure_{number}"].axes]
         assert {"matryoshka", "sequential"} <= set(titles)

@@ -7,7 +7,7 @@ import socket
 import ssl
 import subprocess
 
-import httpx
+import httpx2
 import numpy as np
 import pandas as pd
 import pytest
@@ -54,7 +54,7 @@ def test_it_serves_https_behind_its_password(rows_folder, tmp_path):
     trusted = ssl.create_default_context(cafile=tmp_path / "cert.pem")
     with (
         serving(rows_folder, *flags, env=os.environ | {"CBMSWEEP_PASSWORD": "sésame"}) as address,
-        httpx.Client(base_url=address, verify=trusted, trust_env=False) as client,
+        httpx2.Client(base_url=address, verify=trusted, trust_env=False) as client,
     ):
         assert address.startswith("https://")
         assert client.get("/").status_code == client.get("/api/setup", auth=("a", "wrong")).status_code == 401

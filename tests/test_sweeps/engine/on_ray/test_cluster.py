@@ -72,7 +72,7 @@ def test_a_sweep_on_two_nodes_writes_to_s3_and_survives_losing_one(faulty, bucke
     assert faulty.steps("hang") == 2 * 9 * 4 + 2
     assert figures_of(results, results.runs.query("seed == 0").run_id.item()) == undisturbed(faulty, "hang")
     assert report.main([bucket]) == 0
-    assert b"The best config per model" in Folder(bucket).read("report/index.html")
+    assert b"Selection score" in Folder(bucket).read("report/index.html")
     for command in (["evaluate", bucket, "--metric", "cka", "--study", faulty.study], ["clean", bucket]):
         assert "hidden" not in cli(*command)
     assert len(analysis.load(bucket).metrics.query("metric == 'cka'")) == 2

@@ -72,7 +72,7 @@ def test_a_dead_worker_nan_and_out_of_memory(faulty):
     results = analysis.load(faulty.out)
     runs = results.runs.set_index("arm")
     assert runs.status.to_dict() == {"die": "done", "nan": "diverged", "memory": "failed", "always_die": "failed"}
-    assert "The loss was nan in epoch 4" in runs.error["nan"]
+    assert "The loss term 'fault' was nan at step 2 of 4 in epoch 4" in runs.error["nan"]
     assert "died 4 times" in runs.error["always_die"]
     assert "allocate memory" in cli("status", faulty.out)
     assert faulty.steps("die") == 9 * 4 + 2  # Only the two steps after the last checkpoint were taken twice.

@@ -68,10 +68,10 @@ def test_a_killed_pack_resumes_and_one_without_memory_is_split(table, tmp_path, 
     with subprocess.Popen([*CBMSWEEP, *map(str, command)], stdout=subprocess.DEVNULL, start_new_session=True) as sweep:
         try:
             wait_for((tmp_path / "hanging").exists)
+            wait_for(lambda: len(list(tmp_path.glob("out/checkpoints/*.safetensors"))) > 2)  # A second pack may lag.
         finally:
             for process in processes_of(sweep.pid):
                 os.kill(process, signal.SIGKILL)
-    assert len(list(tmp_path.glob("out/checkpoints/*.safetensors"))) > 2
     (tmp_path / "hang").rename(tmp_path / "small")
     cli(*command)
     sizes = set(map(int, (tmp_path / "sizes").read_text().split()))
