@@ -46,7 +46,7 @@ QUICK_TESTS := tests/test_stored_formats.py tests/test_cbmcore/data tests/test_c
 test-oldest: .venv/ready-dev
 	$(BIN)/uv venv -q --allow-existing --python $(OLDEST_PYTHON) .venv/oldest
 	$(BIN)/uv pip install -q --exact --python .venv/oldest --resolution lowest-direct \
-		-e '.[clip,hf,medical,onnx,serve]' 'pytest>=8.3' 'pytest-xdist>=3.6'
+		-e '.[clip,hf,medical,onnx,serve]' 'pytest>=8.3' 'pytest-xdist>=3.6' 'httpx>=0.28'
 	.venv/oldest/bin/pytest -n 2 -m "not slow" $(QUICK_TESTS)
 
 bench: .venv/ready-bench
