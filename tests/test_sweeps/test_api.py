@@ -72,6 +72,7 @@ assert len(second.runs) == 2 and first.runs.finished[0] in set(second.runs.finis
 """
 
 
+@pytest.mark.slow
 def test_a_script_runs_its_own_model_twice_and_is_left_as_it_was(table, tmp_path):
     (tmp_path / "mrmr").mkdir()  # It has the name of the default order.
     (tmp_path / "my_script.py").write_text(MODEL + SCRIPT)
@@ -95,6 +96,7 @@ class OwnConfig(ModelConfig):
 """
 
 
+@pytest.mark.slow
 def test_workers_get_a_definition_that_the_study_does_not_name_and_a_users_analysis_py_shadows_nothing(table, tmp_path):
     script = MODEL.replace("\nclass OwnConfig(ModelConfig):\n", UNNAMED_LOSS)
     script += f"assert 'nudge' not in repr(STUDY)\nSTUDY.run(data={str(table)!r}, preset='smoke', seeds=1)"

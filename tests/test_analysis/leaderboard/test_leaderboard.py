@@ -38,6 +38,7 @@ def smoke(tmp_path_factory):
     return analysis.load(out), rest.plan.notes
 
 
+@pytest.mark.slow
 def test_every_model_gets_every_axis_or_a_reason(smoke):
     entrants = {entrant.model: entrant for entrant in scores_of(smoke[0]).entrants}
     assert entrants.keys() == ROWS
@@ -49,12 +50,14 @@ def test_every_model_gets_every_axis_or_a_reason(smoke):
     assert "cctp:group" in set(entrants["cbm"].tried) - set(entrants["cem"].tried)
 
 
+@pytest.mark.slow
 def test_the_search_selects_on_what_is_ranked(smoke):
     runs = smoke[0].runs
     assert set(runs.objective_name[runs["model.name"] != "vanilla"]) == {"correction_auc@random:group"}
     assert set(runs.objective_name[runs["model.name"] == "vanilla"]) == {"accuracy"}
 
 
+@pytest.mark.slow
 def test_the_table_names_the_policy_that_won_and_says_when_errors_never_halve(smoke):
     metrics = smoke[0].metrics.copy()
     metrics.loc[metrics.metric == "tried@prefix:group", "value"] = 2.0
@@ -65,6 +68,7 @@ def test_the_table_names_the_policy_that_won_and_says_when_errors_never_halve(sm
     assert (row["Best policy"], str(row["Questions"]), row["Questions, with errors"]) == ("prefix", "1.25", "never")
 
 
+@pytest.mark.slow
 def test_results_of_protocol_1_report_alone_and_say_what_to_do(smoke, tmp_path, monkeypatch):
     shipped = tmp_path / "shipped.json"
     shipped.write_text(scores_of(smoke[0]).to_json())
@@ -86,6 +90,7 @@ def test_a_task_that_cannot_be_downloaded_is_left_out_if_it_is_not_there(tmp_pat
 
 
 @pytest.mark.parametrize(("flags", "reason"), [({}, ""), ({"samples": 2}, "its search budget is 2, not 1")])
+@pytest.mark.slow
 def test_a_new_model_stands_beside_the_shipped_ones_only_under_their_setting(
     flags, reason, smoke, tmp_path, monkeypatch
 ):

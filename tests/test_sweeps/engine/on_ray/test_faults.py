@@ -22,6 +22,7 @@ from support import cli, figures_of, processes_of, undisturbed, wait_for
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
 
+@pytest.mark.slow
 def test_an_interrupted_or_killed_driver_loses_and_repeats_nothing(faulty):
     arms, committed = ["plain", "hang searched"], {}
     faulty.arm("hang")
