@@ -33,7 +33,6 @@ class Deployed(nn.Module):
         self.description: dict[str, Any] = export.description
         precision = precision or precision_on(device, self.description["precision"])
         self.blueprint = Blueprint.from_json(self.description | {"precision": precision})
-        self._reads = self.blueprint.reads
         self.rules = self._decision_rules()
         """For two classes, by level."""
         self.network = Network(self.blueprint, load_weights=False)
@@ -61,7 +60,7 @@ class Deployed(nn.Module):
         vectors = self._vectors(inputs)
         features = self.network.features(vectors)[0]
         is_unfamiliar = torch.zeros_like(features[:, 0], dtype=torch.bool)
-        if self._reads == "features":  # A trained backbone may squash an absurd value into the usual range.
+        if self.blueprint.reads == "features":  # A trained backbone may squash an absurd value into the usual range.
             is_unfamiliar = (vectors.abs() > _ABSURD_FEATURE).any(1)
         if self.familiarity:
             is_unfamiliar = is_unfamiliar | self.familiarity.is_unfamiliar(features)

@@ -157,8 +157,9 @@ class Predictor:
         return self.maps_of_prepared(prepared, concepts)
 
     def maps_of_prepared(self, prepared: PreparedSample, concepts: Iterable[str]) -> list[ConceptMap]:
-        if why_no_maps(self.deployed):
-            raise UserError(f"This model has no maps: {why_no_maps(self.deployed)}.")
+        reason = why_no_maps(self.deployed)
+        if reason:
+            raise UserError(f"This model has no maps: {reason}.")
         places = [place_of(name, self.deployed.blueprint.concepts) for name in concepts]
         return list(concept_maps(self.deployed, as_batch([prepared], self._device), places)) if places else []
 

@@ -70,8 +70,13 @@ def _first_with_a_shared_input(inputs: Inputs, with_near_copies: bool) -> tuple[
     first_file, notes = _first_with_a_shared_input(files, with_near_copies)
     rows = np.arange(len(inputs))
     cases = _connected(np.hstack([rows, row_of_file]), np.hstack([first, row_of_file[first_file]]), len(rows))
-    _, first_rows, case_of_each_row = np.unique(cases, return_index=True, return_inverse=True)
-    return first_rows[case_of_each_row], notes
+    return _first_rows(cases), notes
+
+
+def _first_rows(groups: Array) -> Array:
+    """Return for each row the first row of its group."""
+    _, first_rows, group_of_each_row = np.unique(groups, return_index=True, return_inverse=True)
+    return first_rows[group_of_each_row]
 
 
 def _with_near_copies(first: Array, inputs: ImageFiles) -> tuple[Array, list[str]]:
@@ -86,10 +91,10 @@ def _with_near_copies(first: Array, inputs: ImageFiles) -> tuple[Array, list[str
         f"{len(np.unique(pairs)):,} images are near copies of another, such as {example}, and count as the same input. "
         "If they are different pictures, add --set data.near_copies=false."
     )
-    _, first_rows, picture_of_each_row = np.unique(pictures, return_index=True, return_inverse=True)
-    if np.bincount(picture_of_each_row).max() > max(len(first) / 2, _LEAST_DISTINCT):
+    first_rows = _first_rows(pictures)
+    if np.bincount(first_rows).max() > max(len(first) / 2, _LEAST_DISTINCT):
         raise UserError(f"Most of the images look like one picture, so no test would be on unseen ones. {note}")
-    return first_rows[picture_of_each_row], [note]
+    return first_rows, [note]
 
 
 def with_conflicts_settled(dataset: Dataset, conflicts: Conflicts) -> Dataset:
