@@ -54,6 +54,8 @@ class TrainConfig(Section):
     """Report the weights of the last epoch, or of the one with the best `train.monitor`."""
     patience: Annotated[PositiveInt | None, Mark.SAME_STEP] = None
     """End a phase after so many epochs without a better `train.monitor`."""
+    min_delta: Annotated[float, Mark.SAME_STEP] = Field(0.0, ge=0)
+    """A value of `train.monitor` counts as better only if it gains more than this share of the best so far."""
     monitor: Literal["score", "accuracy", "loss"] = "score"
     """The validation value that `keep`, `patience` and `plateau` watch. While only concepts train, it is their loss."""
     balance_concepts: Annotated[bool, Mark.SAME_STEP] = False

@@ -32,7 +32,8 @@ class EarlyStopping:
     def after_epoch(self, run: Run, phase: Phase, number: int, has_head: bool) -> None:
         config = run.config.train
         value = monitored(run, phase, config.monitor if has_head else "loss")
-        if run.parallel.broadcast(value > self.best_value):
+        least_gain = config.min_delta * abs(self.best_value) if math.isfinite(self.best_value) else 0
+        if run.parallel.broadcast(value > self.best_value + least_gain):
             self.best_value = value
             self.best_epoch = number
             self.since_best = 0

@@ -25,6 +25,7 @@ def inert_keys(config: RunConfig, dataset: Dataset | None, keys: Collection[str]
         ("train.step_factor", train.schedule not in ("step", "plateau"), "the schedule is neither step nor plateau"),
         ("train.plateau_epochs", train.schedule != "plateau", "the schedule isn't plateau"),
         ("train.monitor", not train.watches_validation, "nothing watches validation"),
+        ("train.min_delta", not train.watches_validation, "nothing watches validation"),
         ("train.head_epochs", has_one_phase, "the head isn't trained apart"),
         ("train.balance_scope", not train.balance_concepts, "train.balance_concepts is off"),
         ("train.augment", is_frozen or not has_images, "no backbone trains on images"),

@@ -42,16 +42,19 @@ def test_the_best_validation_epoch_is_kept_and_patience_ends_the_run(monitor, ta
         assert watched.kept_epoch == (best + 1 if keep == "best" else None)
 
 
-def test_the_plateau_schedule_is_torchs(table, monkeypatch):
-    values = [1, 2, 2, 1, 1, 3, 1, 1, 1, 1, 4, 0]
+@pytest.mark.parametrize(("min_delta", "drops"), [(0, 4), (0.6, 5)])
+def test_the_plateau_schedule_is_torchs(min_delta, drops, table, monkeypatch):
+    values = [1, 2, 2, 1, 1, 3, 1, 1, 1, 1, 4, 0, 0]
     monkeypatch.setattr(early_stopping, "monitored", lambda *_, given=iter(values): next(given))  # noqa: B008
-    trainer = new_trainer(table, schedule="plateau", plateau_epochs=2, step_factor=0.5, epochs=len(values))
+    trainer = new_trainer(
+        table, schedule="plateau", plateau_epochs=2, step_factor=0.5, epochs=len(values), min_delta=min_delta
+    )
     optimiser = torch.optim.SGD([torch.zeros(1)], trainer.config.lr)
-    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimiser, "max", 0.5, patience=1, threshold=0)
+    schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimiser, "max", 0.5, patience=1, threshold=min_delta)
     for _, value in zip(trainer.epochs(), values, strict=True):
         assert trainer._optimiser.param_groups[0]["lr"] == pytest.approx(optimiser.param_groups[0]["lr"])
         schedule.step(value)
-    assert optimiser.param_groups[0]["lr"] == trainer.config.lr / 8
+    assert optimiser.param_groups[0]["lr"] == trainer.config.lr / 2**drops
 
 
 def test_a_clipped_step_has_that_length(table):

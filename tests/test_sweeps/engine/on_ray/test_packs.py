@@ -10,6 +10,7 @@ import pytest
 import analysis
 from cbmcore.store.writer import Store
 from sweeps import Arm, LogUniform, Study
+from sweeps.engine.execution.packs import execute_pack
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
 from sweeps.engine.planning.study_files import StudyFile
@@ -126,3 +127,23 @@ def test_runs_of_one_seed_are_packed_together(table, tmp_path):
     study = Study("?", arms, {"data.name": "table", "model.name": "cbm"}, seeds=2)
     schedule = Schedule(Plan(StudyFile("s", study), "quick", Options(data=table), str(tmp_path)), Store(tmp_path))
     assert [job.labels.seed for job in Packer(schedule).pack_for(schedule.peek(), 2, 10**5, False)] == [0, 0, 0]
+
+
+@pytest.mark.parametrize("model", ["cbm", "hard"])
+def test_runs_of_a_pack_that_stop_early_at_different_epochs_end_as_they_do_alone(model, table, tmp_path):
+    stopping = {"train.schedule": "plateau", "train.plateau_epochs": 1, "train.patience": 3, "train.min_delta": 0.01}
+    base = {"data.name": "table", "model.name": model, "train.optimizer": "sgd", "train.keep": "best"} | stopping
+    arms = [Arm("rates", grid={"train.lr": [0.03, 0.1, 1.0]})]
+    study = Study("?", arms, base | {"eval.metrics": "", "eval.policies": "", "eval.predictions": False}, seeds=1)
+    sweep_here(study, tmp_path / "alone", data=table)
+    plan = Plan(StudyFile("test", study), "smoke", Options(data=table), str(tmp_path / "packed"))
+    execute_pack([plan.jobs.make(point, {}, 0) for point in plan.points], lambda *_: False, lambda _: None)
+
+    def stored(folder):
+        runs = pd.read_parquet(folder / "runs").set_index("run_id")[["epochs", "best_epoch"]]
+        return runs.sort_index(), pd.read_parquet(folder / "metrics").sort_values(["run_id", "split", "metric"]).value
+
+    (runs, values), (packed_runs, packed_values) = stored(tmp_path / "alone"), stored(tmp_path / "packed")
+    assert runs.epochs.nunique() > 1
+    pd.testing.assert_frame_equal(packed_runs, runs)
+    assert packed_values.tolist() == pytest.approx(values.tolist(), abs=1e-3)
