@@ -29,10 +29,10 @@ def test_an_installed_copy_sweeps_and_reports(source, tmp_path):
     assert run("venv/bin/cbmsweep", "--version").startswith("cbmsweep 0.")
     assert "0 failed" in run("venv/bin/cbmsweep", "run", "demo", "--preset", "smoke")
     run("venv/bin/python", "-m", "analysis.report")
-    assert "The best config per model" in (tmp_path / "results/report/index.html").read_text()
-    assert all(
-        any(tmp_path.glob(f"venv/lib/*/site-packages/{name}/py.typed")) for name in ("cbmcore", "sweeps", "analysis")
-    )
+    assert list((tmp_path / "results/report").glob("*/tables/*.md"))
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    checked_in = run("git", "-C", ROOT, "ls-files", "cbmcore", "sweeps", "analysis").splitlines()
+    assert [name for name in checked_in if not (packages / name).exists()] == []
     check = "from analysis.stats.papers import published_ranking as r; assert len(r('cub')) == 112"
     run("venv/bin/python", "-c", check)
     subprocess.run(["rm", "-rf", tmp_path / "venv"], check=True)  # It takes several GB.

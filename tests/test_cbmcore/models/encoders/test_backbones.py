@@ -27,6 +27,8 @@ from cbmcore.training.parallel import with_shared_statistics
     ],
 )
 def test_preprocessing_is_timms_own(name, tmp_path):
+    if not timm.is_model(name):
+        pytest.skip(f"timm {timm.__version__} is older than this model")
     theirs = timm.data.create_transform(**timm.data.resolve_data_config(timm.get_pretrained_cfg(name).to_dict()))
     ours = preprocessing_for(BackboneConfig(name=name), ImageFiles(tmp_path, []))
     for shape in [(240, 333), (401, 230), (100, 100), (77, 80)]:
