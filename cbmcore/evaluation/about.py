@@ -62,6 +62,17 @@ OF_POLICIES = {
         """The weight falls with the number k of answers, since one person's errors come together. After 128 questions,
         the rest keep the order that they have then.""",
     ),
+    "counted": About(
+        """The control for `information`. It is `interview` for a perfect expert: R is a table of each class's concepts,
+        counted from the training labels, and τ and δ are fitted to the validation labels. With `probe`, it shows what
+        such an expert's answers are worth without any concept predictor. Real people's answers mislead it.""",
+        r"R_j(v \mid y) \propto \tfrac{1}{2} + \#\{i : y_i = y, \; c_{ij} = v\}",
+        BRANSON,
+    ),
+    "counted_random": About(
+        "The control for `random`. It weighs answers as `counted` does, and asks in the order of `random`.",
+        r"s_j \sim U(0, 1)",
+    ),
     "learned": About(
         "The policy network ψ that `intcem` is trained with. Your own model can offer one as `learned_scores`.",
         r"s = \psi(\text{embeddings}, \text{corrected so far})",
@@ -88,6 +99,11 @@ OF_PARTS = {
     "full_score": About(
         "The same through the full head alone, so that it means the same for flat and nested models.",
         r"\text{full score} = \frac{\mathrm{accuracy}_K + \text{corrected accuracy}_K}{2}",
+    ),
+    "area_score": About(
+        """The benchmark's objective. It rewards a model for being right without help, and for gaining from any number
+        of corrections. For a model that can't be corrected, it is the accuracy. It can't prune a search.""",
+        r"\text{area score} = \frac{\mathrm{accuracy}_K + \text{area under random corrections of groups}}{2}",
     ),
     "correction_score": About(
         """The objective for a search over nested models. `score` also rewards the uncorrected accuracy of small heads,
@@ -126,8 +142,9 @@ OF_PARTS = {
         """Every replicate gets three references, each with the same scores as a model. `majority` always answers the
         commonest training class, or the mean. `probe` is a linear model on the backbone's features. `concepts` is a
         linear model or a forest on the true concepts. They are fitted on at most 10,000 training samples, and their
-        settings are chosen on validation. `balanced_samples` is what the split is worth for a mean over its C
-        classes.""",
+        settings are chosen on validation. `probe_concept_macro_f1` is the concept F1 without a concept predictor: each
+        sample gets the commonest training values of the class that the probe gives it. `balanced_samples` is
+        what the split is worth for a mean over its C classes.""",
         r"\text{balanced samples} = C^2 \big/ \sum_y 1 / n_y",
     ),
     "questions": About(
@@ -140,7 +157,8 @@ OF_PARTS = {
         """Every built-in policy that suits the model, but for the oracle, is tried on validation, and so is
         `confidence` with realignment. Each asks for one group of concepts at a time, and ignores costs. `tried@POLICY`
         is its area there. The best is then scored: by its area, and by the questions after which half of the model's
-        errors are gone. That is n/a if they never are. The `erring_` forms have an expert who is wrong one time in ten.
+        errors are gone. That is n/a if they never are. A poor model has easy errors, so that count compares policies
+        and not models. The `erring_` forms have an expert who is wrong one time in ten.
 
         `validation`, `ectp`, `eudtp` and `coop` try out answers. That is cheap for `evidence`, and for a built-in model
         with a linear head. Any other model must run once for each, and such a policy is left out if that takes over

@@ -8,7 +8,7 @@ from cbmcore.config.errors import UserError, unknown
 from cbmcore.config.registry import Registry
 from cbmcore.data.dataset import Dataset
 from cbmcore.evaluation.curves.best_policy import BEST_POLICY
-from cbmcore.evaluation.curves.corrections import AREA_PREFIX, PART_PREFIX, policy_part
+from cbmcore.evaluation.curves.corrections import AREA_PREFIX, AREA_SCORE, PART_PREFIX, policy_part
 from cbmcore.evaluation.curves.questions import QUESTIONS
 from cbmcore.evaluation.curves.stopping_rule import STOPPING_RULE
 from cbmcore.evaluation.further_sets import TEST_SET_PREFIX, further_set_part
@@ -44,6 +44,7 @@ _PARTS = (
     FULL_SCORE,
     CORRECTION_SCORE,
     BALANCED_SCORE,
+    AREA_SCORE,
     IMBALANCE,
     OPERATING_POINT,
     COMPARATORS,

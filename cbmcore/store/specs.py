@@ -12,10 +12,6 @@ Rate = Literal["over_samples", "over_classes"]
 """What a rate, which lies from 0 to 1, is a mean over. That decides how its interval is computed."""
 
 
-LOOKING_AHEAD = ("validation", "ectp", "eudtp", "coop")
-"""The policies that try out answers, which is slow for some models."""
-
-
 @dataclass(frozen=True)
 class Policy:
     """A way of choosing corrections, and the expert who makes them."""

@@ -16,11 +16,13 @@ from cbmcore.evaluation.needs import Need, are_met
 from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.evaluation.policies.policy import definition_of, parse_policy
 from cbmcore.evaluation.policies.situation import Situation
-from cbmcore.store.specs import LOOKING_AHEAD, MetricSpec, Policy
+from cbmcore.store.specs import MetricSpec, Policy
 from cbmcore.training.observed import Observed
 
 _PLAIN = ("confidence", "prefix", "random", "cctp", "learned", "information")
-_CANDIDATES = [*(f"{name}:group" for name in _PLAIN + LOOKING_AHEAD), "confidence:group:realign"]
+_LOOKING_AHEAD = ("validation", "ectp", "eudtp", "coop")
+"""The policies that try out answers, which is slow for some models."""
+_CANDIDATES = [*(f"{name}:group" for name in _PLAIN + _LOOKING_AHEAD), "confidence:group:realign"]
 _EXPERT_ERROR = 0.1
 _MOST_PASSES = 200
 
@@ -36,7 +38,7 @@ def questions_to_halve(accuracy: Tensor) -> float:
 
 def _passes(val: Observed, policy: Policy) -> float:
     """Return how many forward passes a policy needs to try out answers. It needs none if answers add up."""
-    if policy.name not in LOOKING_AHEAD:
+    if policy.name not in _LOOKING_AHEAD:
         return 0
     concepts = val.model.columns.concepts
     nothing = val.state.new_full((len(val), len(concepts)), torch.nan)

@@ -1,4 +1,4 @@
-"""The parts `policy:LABEL`: a policy's correction curve and its area."""
+"""The parts `policy:LABEL`: a policy's correction curve and its area. The objective `area_score` is built on one."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,7 +19,7 @@ from cbmcore.evaluation.curves.realignment import fit_realigner
 from cbmcore.evaluation.experts.simulated import has_recorded_answers
 from cbmcore.evaluation.needs import Need
 from cbmcore.evaluation.part import Context, Measurement, Part, PartOutput
-from cbmcore.evaluation.policies.policy import PREFIX, VERSIONS, definition_of, is_random
+from cbmcore.evaluation.policies.policy import PREFIX, VERSIONS, definition_of, is_random, parse_policy
 from cbmcore.runtime.arrays import Array
 from cbmcore.store.rows import Rows
 from cbmcore.store.specs import MetricSpec, Policy
@@ -200,3 +200,13 @@ def _first_fixes(seen: Observed, full: Curve, matched: Curve) -> Rows:
         "lookup_level": np.where(by_lookup.any(1), levels[by_lookup.argmax(1)], never),
     }
     return Rows("stopping", columns)
+
+
+def _area_score(seen: Observed, context: Context) -> Iterator[Measurement]:
+    top = seen.model.levels[-1]
+    plain = seen.headline(top)
+    area = mean_curve(seen, parse_policy("random:group"), context).areas.mean().item() if seen.is_correctable else plain
+    yield Measurement("area_score", top, (plain + area) / 2)
+
+
+AREA_SCORE = Part("area_score", _area_score, (MetricSpec("area_score", "area_score", "fraction"),), is_random=True)

@@ -112,12 +112,17 @@ class Simulation:
         weighing = self._tuning.fitted
         assert isinstance(weighing, AnswerWeighing)
         temperature = 1 if self._seen.rule_of else weighing.calibration.temperature
+        fixed_turns = self._turns(answers).split(weighing.rows_at_once) if definition_of(self._policy).once else None
         turns = []
         results = []
-        for some, interview in answered_samples(self._seen, answers).interviews(weighing):
+        for chunk, (some, interview) in enumerate(answered_samples(self._seen, answers).interviews(weighing)):
+            if fixed_turns:
+                questions = interview.ask_in_order(some.answers, self._units, fixed_turns[chunk].argsort(1))
+            else:
+                questions = interview.ask(some.answers, self._units, self._tuning.costs)
             order = []
             judged = [self._judged(some.output[:, None] / temperature, some.classes)]
-            for unit, heard in interview.ask(some.answers, self._units, self._tuning.costs):
+            for unit, heard in questions:
                 order.append(unit)
                 judged.append(self._judged(interview.output(heard)[:, None] / temperature, some.classes))
             turns.append(torch.stack(order, 1).argsort(1))
@@ -162,7 +167,7 @@ class Simulation:
             self._generator,
             fitted=tuning.fitted,
             costs=tuning.costs,
-            _predicted=seen.probabilities[rows],
+            _predicted=None if seen.model.no_concepts else seen.probabilities[rows],
             _realign=tuning.realign,
             _revealed=(some, answers[rows]) if self._policy.is_oracle else None,
         )

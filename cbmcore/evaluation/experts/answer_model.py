@@ -152,22 +152,36 @@ class AnswerModel(nn.Module):
         return model
 
 
-def fit_answer_model(dataset: Dataset, order: Array) -> tuple[AnswerModel, AnswerSource]:
-    """Learn how people answer about these concepts, from the training split and any rates."""
-    rows = np.sort(np.random.default_rng(0).permutation(dataset.labelled(dataset.rows("train")))[:_MOST_ROWS])
+def _training_rows(dataset: Dataset) -> Array:
+    return np.sort(np.random.default_rng(0).permutation(dataset.labelled(dataset.rows("train")))[:_MOST_ROWS])
+
+
+def counted_answer_model(dataset: Dataset, order: Array) -> AnswerModel:
+    """Model an expert who reads out the labels, by counting each class's concepts on the training split."""
+    rows = _training_rows(dataset)
     labels = torch.from_numpy(dataset.concept_values[rows][:, order])
-    classes = torch.from_numpy(dataset.labels[rows])
-    concepts = tuple(dataset.concepts[j] for j in order)
-    model = AnswerModel(concepts, len(dataset.target.values), is_per_sample=False)
+    model = AnswerModel(tuple(dataset.concepts[j] for j in order), len(dataset.target.values), is_per_sample=True)
     for j in model.is_continuous.nonzero()[:, 0]:
         model.edges[j] = labels[:, j].nanquantile(torch.arange(1, _BINS) / _BINS).nan_to_num(torch.inf)
+    model.table = model.slots.normalised(model.counts(labels, torch.from_numpy(dataset.labels[rows])) + 0.5)
+    return model
+
+
+def fit_answer_model(dataset: Dataset, order: Array) -> tuple[AnswerModel, AnswerSource]:
+    """Learn how people answer about these concepts, from the training split and any rates."""
+    rows = _training_rows(dataset)
+    labels = torch.from_numpy(dataset.concept_values[rows][:, order])
+    classes = torch.from_numpy(dataset.labels[rows])
+    model = counted_answer_model(dataset, order)
+    source = AnswerSource.LABELS
 
     counts = model.counts(labels, classes)
     values_of_a_class = model.slots.totals((counts > 0).float())
     has_class_table = bool(values_of_a_class.max() <= 1)
-    model.table = _cautious(model, counts) if has_class_table else model.slots.normalised(counts + 0.5)
-    source = AnswerSource.CLASS_TABLE if has_class_table else AnswerSource.LABELS
-    model.is_per_sample = not has_class_table
+    if has_class_table:
+        model.table = _cautious(model, counts)
+        model.is_per_sample = False
+        source = AnswerSource.CLASS_TABLE
 
     is_recorded = dataset.recorded_answers is not None
     if dataset.answer_rates is not None and (has_class_table or not is_recorded):

@@ -132,3 +132,11 @@ class Interview:
             evidence = (told * is_asked[:, slots.owner])[:, None] @ self.log_chances.squeeze(0)
             heard = AnswerTotals(heard.evidence + evidence[:, 0], heard.answers + (is_asked & is_answered).sum(1))
             yield unit, heard
+
+    def ask_in_order(self, answers: Tensor, units: Tensor, order: Tensor) -> Iterator[tuple[Tensor, AnswerTotals]]:
+        """Like `ask`, but each sample's units come in the given order [N, units]."""
+        is_asked = torch.zeros_like(answers, dtype=torch.bool)
+        for unit in order.unbind(1):
+            PULSE.beat()
+            is_asked |= units == unit[:, None]
+            yield unit, self.hear(torch.where(is_asked, answers, torch.nan))

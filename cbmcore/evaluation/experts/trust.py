@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from cbmcore.evaluation.experts.answer_model import AnswerSource, fit_answer_model
+from cbmcore.evaluation.experts.answer_model import AnswerSource, counted_answer_model, fit_answer_model
 from cbmcore.evaluation.experts.interview import ADAPTIVE_QUESTIONS, AnswerTotals, AnswerWeighing, Interview, Trust
 from cbmcore.evaluation.experts.simulated import (
     answers_at_the_rates,
@@ -123,10 +123,14 @@ def count_stops(panels: Sequence[Panel]) -> StoppingCounts:
 
 
 class AssumedPeople:
-    """The annotators that a run's data describes, and their answers on its validation split."""
+    """The annotators that a run's data describes, or a perfect expert, and their answers on its validation split."""
 
-    def __init__(self, validation: Observed) -> None:
-        answer_model, self.source = fit_answer_model(validation.dataset, validation.order)
+    def __init__(self, validation: Observed, is_perfect: bool = False) -> None:
+        if is_perfect:
+            answer_model = counted_answer_model(validation.dataset, validation.order)
+            self.source = AnswerSource.LABELS
+        else:
+            answer_model, self.source = fit_answer_model(validation.dataset, validation.order)
         self.answer_model = answer_model.to(validation.state.device)
         generator = torch.Generator().manual_seed(0)
         shuffled = validation.take(torch.randperm(len(validation), generator=generator).to(validation.state.device))
@@ -178,3 +182,8 @@ def _first(seen: Observed, count: int) -> Observed:
 def fit_weighing(validation: Observed) -> AnswerWeighing:
     """Fit the answer model on train, and the calibration and the trust on these validation samples."""
     return AssumedPeople(validation).panel()[0]
+
+
+def fit_counted_weighing(validation: Observed) -> AnswerWeighing:
+    """Do the same for an expert who reads out the labels, whatever the data says of real people."""
+    return AssumedPeople(validation, is_perfect=True).panel()[0]

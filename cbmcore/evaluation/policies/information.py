@@ -2,6 +2,7 @@
 
 `information` takes the chance of each answer from a model that has it in closed form, and gives that model the answer.
 `interview` serves any classifier: it takes those chances from the answer model, and weighs the answer.
+`counted` does so with a table counted from the training labels, which makes it the control for a perfect expert.
 """
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 from cbmcore.evaluation.experts.information_gain import InformationGain
 from cbmcore.evaluation.experts.interview import AnswerWeighing, Interview
-from cbmcore.evaluation.experts.trust import fit_weighing
-from cbmcore.evaluation.policies.policy import POLICIES, PolicyDefinition, parse_policy
+from cbmcore.evaluation.experts.trust import fit_counted_weighing, fit_weighing
+from cbmcore.evaluation.policies.policy import POLICIES, PolicyDefinition, parse_policy, random_order
 from cbmcore.evaluation.policies.situation import Situation
 
 
@@ -48,4 +49,12 @@ POLICIES.register("information")(
     PolicyDefinition(_information, needs=("classes", "answer_chances"), begin=InformationScorer)
 )
 POLICIES.register("interview")(PolicyDefinition(_interview, fit_weighing, needs=("classes",), weighs_answers=True))
+POLICIES.register("counted")(
+    PolicyDefinition(_interview, fit_counted_weighing, needs=("classes",), weighs_answers=True)
+)
+POLICIES.register("counted_random")(
+    PolicyDefinition(
+        random_order, fit_counted_weighing, random=True, once=True, needs=("classes",), weighs_answers=True
+    )
+)
 INFORMATION = parse_policy("information")

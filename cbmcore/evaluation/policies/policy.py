@@ -96,7 +96,7 @@ def _prefix(seen: Situation, corrected: Tensor) -> Tensor:
 
 
 @register_policy("random", random=True, once=True)
-def _random(seen: Situation, corrected: Tensor) -> Tensor:
+def random_order(seen: Situation, corrected: Tensor) -> Tensor:
     draws = torch.rand(len(seen), int(seen.units.max()) + 1, generator=seen.generator)
     return -draws.to(corrected.device)[:, seen.units]
 

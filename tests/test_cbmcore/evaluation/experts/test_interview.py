@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.special import softmax
 from scipy.stats import entropy
+from sklearn.naive_bayes import BernoulliNB
 
 import cbmcore
 from cbmcore import UserError, Variable
@@ -16,7 +17,7 @@ from cbmcore.evaluation.experts.answer_model import AnswerModel, AnswerSource, f
 from cbmcore.evaluation.experts.interview import AnswerWeighing, Interview, Trust
 from cbmcore.evaluation.experts.simulated import expert_answers
 from cbmcore.evaluation.experts.temperature import Calibration
-from cbmcore.evaluation.experts.trust import CAUTIOUS, AssumedPeople, fit_weighing
+from cbmcore.evaluation.experts.trust import CAUTIOUS, AssumedPeople, fit_counted_weighing, fit_weighing
 from cbmcore.evaluation.part import Context
 from cbmcore.evaluation.policies.policy import parse_policy
 
@@ -190,3 +191,40 @@ def test_a_continuous_concept_counts_by_its_bin(tmp_path):
 def test_interview_does_not_realign():
     with pytest.raises(UserError, match="can't realign"):
         parse_policy("interview:realign")
+
+
+@pytest.fixture(scope="module")
+def probe_with_people(tmp_path_factory):
+    description = with_people(tmp_path_factory.mktemp("counted"), 900)
+    return cbmcore.train({"data.name": "table", "model.name": "probe", "train.epochs": 2}, description)
+
+
+def test_the_counted_table_is_naive_bayes_on_the_training_labels_whatever_the_rates(probe_with_people):
+    run = probe_with_people
+    dataset, seen = run.dataset, run.observe("test")
+    weighing = replace(fit_counted_weighing(run.observe("val")), trust=Trust(1, 0), calibration=Calibration(1, 0))
+    train = dataset.rows("train")
+    bayes = BernoulliNB(alpha=0.5).fit(dataset.concept_values[train][:, run.order], dataset.labels[train])
+    chance_of_yes = 0.02 + 0.96 * np.exp(bayes.feature_log_prob_)
+    answers = dataset.concept_values[seen.rows][:, run.order]
+    expected = answers @ np.log(chance_of_yes).T + (1 - answers) @ np.log(1 - chance_of_yes).T
+    heard = Interview(weighing, seen.output(), None).hear(torch.from_numpy(answers))
+    np.testing.assert_allclose(heard.evidence, expected, atol=1e-3)
+
+
+def test_the_control_of_random_corrections_ends_where_its_chosen_questions_do_but_rises_later(probe_with_people):
+    context = Context(probe_with_people.observe, repeats=2)
+    seen = probe_with_people.observe("test")
+    chosen, at_random = (mean_curve(seen, parse_policy(name), context).score for name in ("counted", "counted_random"))
+    assert torch.equal(chosen[:, [0, -1]], at_random[:, [0, -1]])
+    assert chosen[:, -1].mean() > 0.99
+    assert chosen[:, 0].mean() < at_random[:, 1].mean() < chosen[:, 1].mean()
+    assert mean_curve(seen, parse_policy("counted_random:group"), context).score.shape[1] == 3
+
+
+@pytest.mark.parametrize("name", ["cbm", "probe"])
+def test_the_area_score_is_half_the_accuracy_and_half_the_area(name, table):
+    run = cbmcore.train(model_config(name, table) | {"train.epochs": 3}, table)
+    values = cbmcore.evaluate(run, "val", ["area_score", "correction_auc@random:group"])
+    area = values.get(("correction_auc@random:group", 8), values["accuracy", 8])
+    assert values["area_score", 8] == pytest.approx((values["accuracy", 8] + area) / 2)
