@@ -16,6 +16,7 @@ from torch import Tensor
 
 from cbmcore.config.digests import digest
 from cbmcore.data.dataset import Dataset, numeric_concepts
+from cbmcore.evaluation.metrics.concept_f1 import ConceptF1, commonest_values
 from cbmcore.evaluation.metrics.operating_point import BINARY_SPECS, decision_measurements, ranking_measurements
 from cbmcore.evaluation.metrics.task import balanced_accuracy, task_measurements
 from cbmcore.evaluation.needs import Need
@@ -127,6 +128,9 @@ def _baselines(seen: Observed, context: Context) -> Iterator[Measurement]:
     for name, pair in outputs.items():
         for measurement in _measured(seen, validation, *pair) if pair else ():
             yield replace(measurement, metric=f"{name}_{measurement.metric}")
+    if seen.model.is_classifier and outputs["probe"] and "concepts" in outputs:
+        looked_up = commonest_values(train)[outputs["probe"][1].argmax(1)]
+        yield replace(ConceptF1.of(seen, looked_up).measurement(len(seen.order)), metric=_LOOKED_UP_F1.name)
     if seen.model.is_classifier:
         counts = seen.truth.target.unique(return_counts=True)[1].double()
         yield Measurement("balanced_samples", len(seen.order), len(counts) ** 2 / (1 / counts).sum().item())
@@ -144,5 +148,14 @@ _SPECS = [
     for name in ("majority", "probe", "concepts")
     for spec in _PLAIN
 ]
+_LOOKED_UP_F1 = MetricSpec(
+    "probe_concept_macro_f1",
+    "baselines",
+    "fraction",
+    needs=(Need.CLASSES, Need.DISCRETE_CONCEPTS),
+    rate="over_samples",
+    is_objective=False,
+)
+_SPECS.append(_LOOKED_UP_F1)
 _SPECS.append(MetricSpec("balanced_samples", "baselines", needs=(Need.CLASSES,), is_objective=False))
 BASELINES = Part("baselines", _baselines, tuple(_SPECS), has_scores=True, stores_names=True)

@@ -12,6 +12,7 @@ from torch import Tensor
 from cbmcore.data.dataset import Variable
 from cbmcore.data.statistics.information import discretise
 from cbmcore.evaluation.metrics.calibration import calibration_error
+from cbmcore.evaluation.metrics.concept_f1 import ConceptF1
 from cbmcore.evaluation.metrics.ranking import Ranked
 from cbmcore.evaluation.metrics.task import balanced_accuracy
 from cbmcore.evaluation.needs import Need
@@ -133,38 +134,28 @@ def value_names(nuisance: Variable, column: Array, codes: Array, count: int) -> 
 
 
 def _by_concept(seen: Observed) -> PartOutput:
-    """Yield each concept's accuracy, ROC area and macro F1, which is the mean over its values that occur or are
-    predicted.
-    """
+    """Yield each concept's accuracy, ROC area and macro F1."""
     columns = seen.model.columns
     truth, known, _ = seen.truth
-    predicted, _ = columns.encode(columns.decode(seen.probabilities))
-    given = (predicted > 0.5) & known
-    true = (truth > 0.5) & known
-    not_given = ~given & known
-    not_true = ~true & known
-    f1_present = (2 * (given & true).sum(0).double() / (given.sum(0) + true.sum(0))).cpu()
-    f1_absent = (2 * (not_given & not_true).sum(0).double() / (not_given.sum(0) + not_true.sum(0))).cpu()
-    areas = Ranked(seen.probabilities.T, true.T, known.T).auroc().cpu()
+    predicted = columns.decode(seen.probabilities)
+    f1 = ConceptF1.of(seen, predicted)
+    areas = Ranked(seen.probabilities.T, ((truth > 0.5) & known).T, known.T).auroc().cpu()
 
     firsts = columns.offsets[:-1]
     samples = known[:, firsts].sum(0).cpu()
-    right = (columns.decode(seen.probabilities) == columns.decode(truth)) & known[:, firsts]
+    right = (predicted == columns.decode(truth)) & known[:, firsts]
     accuracy = right.sum(0).double().cpu() / samples
-    f1 = torch.stack([f1_present, f1_absent]).nanmean(0)[firsts]
     area = areas[firsts]
     for j, (start, stop) in enumerate(pairwise(columns.offsets)):
         if columns.concepts[j].kind == "categorical":
-            f1[j] = f1_present[start:stop].nanmean()
             area[j] = areas[start:stop].nanmean()
         elif columns.concepts[j].kind == "continuous":
             accuracy[j] = math.nan
-            f1[j] = math.nan
             area[j] = math.nan
 
-    yield Measurement("concept_macro_f1", seen.model.levels[-1], f1.nanmean().item())
+    yield f1.measurement(seen.model.levels[-1])
     names = np.array([concept.name for concept in columns.concepts])
-    values = {"accuracy": accuracy.numpy(), "macro_f1": f1.numpy(), "auroc": area.numpy()}
+    values = {"accuracy": accuracy.numpy(), "macro_f1": f1.of_concepts().cpu().numpy(), "auroc": area.numpy()}
     yield from _breakdown(seen, "concept", names, samples.numpy(), values)
 
 
