@@ -1,4 +1,4 @@
-"""Whether CLIP can label the concepts of training images in a person's place, on the benchmark's task `cub`.
+"""Whether CLIP can label the concepts of training images in a person's place, on CUB's first 50 classes.
 
 Each phrase's cosine is averaged over a class's training images. A class has the concept if that mean is above the mean
 over classes. Validation and test keep people's labels.
@@ -18,7 +18,8 @@ from cbmcore.data.clip import read_phrases, similarities
 from cbmcore.models.encoders.backbones import BackboneConfig
 from cbmcore.models.encoders.pipeline import Pipeline
 from cbmcore.training.features import network_inputs
-from sweeps.benchmark import BIRD_PHRASES, SMALL_CLIP, TASKS
+from sweeps.benchmark import BIRD_PHRASES, SMALL_CLIP
+from sweeps.protocols import CUB_50
 
 _TRAINING = {"data.name": "arrays", "train.epochs": 36, "train.head_lr": 1e-2}
 
@@ -28,7 +29,7 @@ def run(scratch: Path) -> Iterator[str]:
     if folder is None:
         yield "It needs CUB's photographs, in CBMSWEEP_TEST_DATA."
         return
-    task = TASKS["quick"]["cub"]
+    task = CUB_50 | {"train.epochs": 36}
     data = cbmcore.load("cub", folder, votes=task["data.votes"], max_classes=task["data.max_classes"])
     features = network_inputs(data.inputs, Pipeline.of(BackboneConfig(name=task["backbone.name"]), data.inputs))[:]
     train = data.rows("train")

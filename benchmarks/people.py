@@ -23,8 +23,7 @@ from cbmcore.evaluation.part import Context
 from cbmcore.evaluation.policies.policy import parse_policy
 from cbmcore.runtime.arrays import Array
 from cbmcore.training.run import Run
-from sweeps.mcbm_cub import DINO
-from sweeps.protocols import FROZEN
+from sweeps.protocols import DINO, FROZEN
 
 SEEDS = range(3)
 REPEATS = 3

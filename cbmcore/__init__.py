@@ -9,7 +9,7 @@ if sys.platform == "win32":
         "cbmsweep doesn't run on Windows itself. Install it in WSL: run `wsl --install`, and clone it there."
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from cbmcore.api import *  # noqa: F403

@@ -17,10 +17,9 @@ from their own heads, and searches only the rates. docs/performance.md compares 
 from dataclasses import replace
 
 from sweeps import Arm, ByPreset, Choice, LogUniform, Study
-from sweeps.protocols import AS_PUBLISHED, FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE, fine_tuned_from
+from sweeps.protocols import AS_PUBLISHED, DINO, FROZEN, KOH_LABELS, SHORT_FINE_TUNING, SMOKE, fine_tuned_from
 
 RESNETS = ("resnet18.a1_in1k", "resnet50.a1_in1k")
-DINO = {"backbone.name": "vit_small_patch14_dinov2.lvd142m", "backbone.image_size": 224}
 COMMON = ByPreset(
     smoke={},
     quick={},

@@ -6,6 +6,17 @@ from sweeps import Arm, ByPreset, LogUniform
 
 Keys = dict[str, Any]
 
+DINO: Keys = {"backbone.name": "vit_small_patch14_dinov2.lvd142m", "backbone.image_size": 224}
+MINILM: Keys = {"backbone.name": "hf:sentence-transformers/all-MiniLM-L6-v2"}
+CUB_50: Keys = {
+    "data.name": "cub",
+    "data.votes": "koh",
+    "data.max_classes": 50,
+    "backbone.name": "hf:facebook/dinov2-small",
+}
+TOY_BIRDS: Keys = {"data.name": "toy_birds", "data.samples": 480, "data.max_classes": 4, "model.top_k": 8}
+RANDOM_FEATURES: Keys = {"backbone.name": "resnet10t", "backbone.pretrained": False, "backbone.image_size": 32}
+
 # A linear probe's recipe, for cached features.
 FROZEN: Keys = {
     "backbone.name": "resnet18.a1_in1k",

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass, field, replace
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from cbmcore.config.digests import bytes_digest, digest
 from cbmcore.config.errors import UserError
 from cbmcore.data.images.inputs import ImageFiles
-from cbmcore.data.inputs import Inputs, input_names, inputs_of_type
+from cbmcore.data.inputs import Inputs, input_names, inputs_of_type, parts_of
 from cbmcore.data.ratings import Ratings
 from cbmcore.data.words import canonical
 from cbmcore.runtime.arrays import Array
@@ -259,6 +260,17 @@ class Dataset:
     def test_set(self) -> str:
         """A key of which samples are tested, whatever is done to them."""
         return digest(len(self), self.rows("test"), self.labels[self.rows("test")])
+
+    @cached_property
+    def samples_key(self) -> str:
+        """A key of the samples' names, labels, answers and splits. Scaled copies of the images share it."""
+        inputs = [
+            [PurePath(name).stem for name in part.given.names]
+            if isinstance(part.given, ImageFiles)
+            else part.given.fingerprint
+            for part in parts_of(self.inputs)
+        ]
+        return digest(inputs, self.labels, self.concept_values, self.split, self.recorded_answers, self.answer_rates)
 
     @cached_property
     def _train_counts(self) -> Array:

@@ -35,7 +35,8 @@ class EvalConfig(Section):
     `ordering`, `decision_map`, `latent_density`, or your own."""
     policies: Annotated[tuple[str, ...], Mark.LIST] = ("prefix", "random", "confidence")
     """The policies whose correction curves are measured, each as `NAME[:group][:realign][:error=P, :second or
-    :rates]`. Where the data says how people answer, `interview` and `confidence` are measured on such answers too."""
+    :rates]`. Where the data says how people answer, `interview` and `confidence` are measured on such answers too,
+    unless this names `interview` with them."""
     under_noise: Annotated[tuple[str, ...], Mark.LIST] = ()
     """The policies whose areas are measured under test noise, and on any other further test set. Default: all."""
     validate_policies: bool = False
@@ -48,6 +49,8 @@ class EvalConfig(Section):
     """Validate after every so many epochs."""
     predictions: bool = True
     """Store each replicate's predictions and scores for every sample. The report's intervals need them."""
+    details: bool = True
+    """With the predictions, store the details by concept and by subgroup. That can take a minute for `arcbm`."""
     mistakes: bool = True
     """With the predictions, store the row numbers of a few wrong test samples, for the report."""
 
@@ -65,7 +68,9 @@ class EvalConfig(Section):
             parts += parts_for(metric)
         parts += [policy_part(parse_policy(label)) for label in self.policies]
         if self.predictions:
-            parts += [find_part(name) for name in ("predictions", "baselines", "details")]
+            parts += [find_part(name) for name in ("predictions", "baselines")]
+        if self.predictions and self.details:
+            parts.append(find_part("details"))
         if self.predictions and self.mistakes:
             parts.append(find_part("mistakes"))
         return list({part.name: part for part in parts}.values())

@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
+from enum import StrEnum
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -118,6 +119,17 @@ class ArmRecord:
     """Of its searched keys that are numbers."""
 
 
+class ModelKind(StrEnum):
+    """What a model is to a benchmark. It is ranked only among its own kind."""
+
+    CONTROL = "control"
+    BOTTLENECK = "bottleneck"
+    """The input reaches the class only through what a correction replaces."""
+    SIDE_CHANNEL = "side channel"
+    UNCORRECTABLE = "uncorrectable"
+    """It predicts none of the dataset's concepts."""
+
+
 class Place(NamedTuple):
     """An arm's place in a benchmark."""
 
@@ -125,6 +137,10 @@ class Place(NamedTuple):
     model: str
     left_out: str = ""
     """Why it can't take part."""
+    kind: str = ""
+    """A `ModelKind`. Protocols 1 and 2 had none."""
+    handicap: str = ""
+    """How the benchmark's budget holds it back, if it does. It then gets no rank."""
 
 
 @dataclass(frozen=True)

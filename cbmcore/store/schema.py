@@ -35,7 +35,7 @@ TABLES = {
         training_version=_INT, validated=_TEXT, scored=_TEXT, metric_specs=_TEXT, unmet_needs=_TEXT,
         pooled_config=_TEXT, pooled_data=_TEXT, blame=_TEXT, test_set=_TEXT, best_epoch=_INT, cites=_TEXT,
         public_data=pa.bool_(), void=_TEXT, known_concepts=_REAL, labelled_rows=_INT, unbalanced=pa.bool_(),
-        positive=_TEXT, parent=_TEXT, not_varied=_TEXT, split_sizes=_TEXT,
+        positive=_TEXT, parent=_TEXT, not_varied=_TEXT, split_sizes=_TEXT, samples_key=_TEXT,
     ),
     "metrics": _table(split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),
     "history": _table(epoch=_INT, split=_TEXT, metric=_TEXT, level=_INT, value=_REAL),

@@ -27,6 +27,7 @@ _READ_AFRESH = (
     "unbalanced",
     "positive",
     "split_sizes",
+    "samples_key",
 )
 RESTARTS = 3
 """How often a run whose process died is resumed before it counts as failed."""
@@ -71,6 +72,8 @@ class RunFacts:
     """The class that matters, if there are two."""
     split_sizes: str
     """JSON: how many samples train, validation and test have."""
+    samples_key: str
+    """Equal for two copies of a dataset that differ only in their pixels."""
     cites: str
     """The sources of its data, model, policies and metrics."""
 

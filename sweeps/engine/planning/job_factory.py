@@ -169,6 +169,7 @@ class JobFactory:
             unbalanced=dataset.is_unbalanced,
             positive=dataset.target.values[dataset.positive] if len(dataset.target.values) == 2 else "",
             split_sizes=json.dumps([len(dataset.rows(split)) for split in ("train", "val", "test")]),
+            samples_key=dataset.samples_key,
             cites=json.dumps(sources_of(config, parts)),
         )
 

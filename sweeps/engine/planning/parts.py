@@ -94,8 +94,10 @@ class Requester:
         parts = data_parts(dataset) if dataset else []
         if not evaluation.policies:
             return parts
-        errors = {parse_policy(label).error for label in evaluation.policies} - {0}
-        return parts + model_parts(self.model, errors) + (people_parts(self.model, dataset) if dataset else [])
+        policies = list(map(parse_policy, evaluation.policies))
+        parts += model_parts(self.model, {policy.error for policy in policies} - {0})
+        names_its_people = any(policy.weighs_answers and policy.has_real_answers for policy in policies)
+        return parts if names_its_people or not dataset else parts + people_parts(self.model, dataset)
 
 
 def parse_objectives(labels: str | Sequence[str]) -> list[Objective]:

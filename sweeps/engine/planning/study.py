@@ -64,6 +64,10 @@ class Arm:
     """Its own search budget, in the place of the study's."""
     winners: int | ByPreset = 1
     """How many of a search's best configs are rerun and reported. An arm that starts from it chooses among them."""
+    kind: str = ""
+    """In a benchmark, the kind of model among which it is ranked."""
+    handicap: str | ByPreset = ""
+    """In a benchmark, how the budget holds it back. It then gets no rank."""
 
 
 @dataclass(frozen=True)

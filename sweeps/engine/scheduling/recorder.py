@@ -30,6 +30,8 @@ from cbmcore.training.config import all_section_types
 from sweeps.engine.execution.messages import EpochReport, Outcome
 from sweeps.engine.planning.commands import sweep_command
 from sweeps.engine.planning.job import Job, evaluation_of
+from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.study import Arm
 from sweeps.engine.scheduling.schedule import Schedule, State
 from sweeps.engine.scheduling.study_copy import copy_study
 
@@ -62,15 +64,16 @@ def record_of_schedule(schedule: Schedule, copy: str) -> StudyRecord:
         added_parts=plan.earlier.added_parts if plan.earlier else {},
         entries=entries,
         protocol=plan.study.protocol,
-        places={
-            arm.name: Place(arm.task, (plan.study.base | arm.config)["model.name"], plan.left_out.get(arm.name, ""))
-            for arm in plan.study.arms
-            if arm.task
-        },
+        places={arm.name: _place_of(arm, plan) for arm in plan.study.arms if arm.task},
         parents=sorted({run.run_id for run in plan.parent_runs()}),
         added_test_sets=plan.earlier.added_test_sets if plan.earlier else "",
         copy=copy,
     )
+
+
+def _place_of(arm: Arm, plan: Plan) -> Place:
+    model = (plan.study.base | arm.config)["model.name"]
+    return Place(arm.task, model, plan.left_out.get(arm.name, ""), arm.kind, str(arm.handicap))
 
 
 def _ranges(space: dict[str, Range]) -> Iterator[tuple[str, SearchRange]]:
