@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.bands import against_values, sorted_values
 from analysis.render.plotting import legend, line_style, new_panels, wrapped
-from analysis.stats.cells import Difference
+from analysis.stats.cells import Cell, Difference
 from analysis.stats.sections import Placed, Section
 from analysis.stats.variants import describe
 
@@ -39,6 +39,8 @@ def artefacts(section: Section) -> Iterator[Artefact]:
             for label, points in series.items()
             for value in sorted_values(list(points))
         ]
+        if key == _FEW_LABELS:
+            rows += _reference_rows(next(iter(series.values())), metrics)
         if len({placed.test_sets for points in series.values() for placed in points.values()}) > 1:
             caveat = (
                 f"The test samples differ between the values of {key}, so a difference may come from them, and none "
@@ -68,6 +70,16 @@ def _row(label: str, key: str, placed: Placed, reference: Placed | None, metrics
             reference.comparison.cell(reference.variant, comparison.measure),
         )
     return row | row_of_cells | {"Change": change}
+
+
+def _reference_rows(points: dict[Any, Placed], metrics: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """Yield what so few labels give without a concept predictor: the commonest values of a linear probe's class."""
+    for value in sorted_values(list(points)):
+        placed = points[value]
+        cell = placed.comparison.cell(placed.variant, "probe_concept_macro_f1")
+        if isinstance(cell, Cell) and "concept_macro_f1" in metrics:
+            row = _row("Each class's commonest values", _FEW_LABELS, placed, None, {})
+            yield row | {metrics["concept_macro_f1"]: cell}
 
 
 def _plot(key: str, series: dict[str, dict[Any, Placed]], metrics: dict[str, str]) -> Figure:

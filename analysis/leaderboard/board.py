@@ -1,22 +1,20 @@
-"""Which rows may share a table, who is on its front, and how the models rank across tasks."""
+"""Which rows may share a table, and how each compares with the control."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from statistics import fmean
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
-import numpy as np
-
-from analysis.leaderboard.scores import AXES, Entrant, Scores, Setting
-from cbmcore.store.uncertainty import over_seeds
+from analysis.leaderboard.entrants import Entrant, Entries, Setting
+from analysis.stats.cells import Difference
+from cbmcore.store.record import ModelKind
+from cbmcore.store.uncertainty import holm
 
 LEAST_SEEDS = 4
-_BYPASS = ("bypass", "corrected_bypass")
+PROBE_MARGIN = 0.01
+"""How far a linear probe's accuracy on other copies of a task's images may be from that on the shipped ones."""
 _ALL_RIGHT = 0.995
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Board:
     """The models of one task under one setting."""
 
@@ -27,90 +25,101 @@ class Board:
     """The models whose rows are the shipped ones."""
 
     def having(self, axis: str) -> list[Entrant]:
-        if axis in _BYPASS and self.concepts_give_the_class:
+        if "bypass" in axis and self.concepts_give_the_class:
             return []
         return [entrant for entrant in self.entrants if axis in entrant.scores]
 
     @property
+    def references(self) -> dict[str, float]:
+        return _references(self.entrants)
+
+    @property
     def concepts_give_the_class(self) -> bool:
         """Whether the true concepts determine the class. Bypass is then 0 whatever a model reads."""
-        return self.references().get("concepts", 0) >= _ALL_RIGHT
+        return self.references.get("concepts_accuracy", 0) >= _ALL_RIGHT
 
-    def references(self) -> dict[str, float]:
-        """The accuracy of the commonest class, a linear probe and a classifier on the true concepts."""
-        return next((entrant.references for entrant in self.having("random_area") if entrant.references), {})
+    @property
+    def control(self) -> Entrant | None:
+        return next((e for e in self.entrants if e.kind == ModelKind.CONTROL and e.scores), None)
 
-    def front(self) -> list[Entrant]:
-        """Return the Pareto front of mean accuracy and mean random area."""
-        points = {
-            e.model: (fmean(e.scores["accuracy"]), fmean(e.scores["random_area"])) for e in self.having("random_area")
-        }
+    def leads(self, axis: str) -> dict[str, Difference]:
+        """Return each model's lead on the control. It is bold if it stands after Holm's correction for all of them."""
+        control = self.control
+        if control is None:
+            return {}
+        others = [entrant for entrant in self.entrants if entrant is not control]
+        paired = {entrant.model: Difference.paired(entrant.cell(axis), control.cell(axis)) for entrant in others}
+        leads = {model: lead for model, lead in paired.items() if isinstance(lead, Difference)}
+        stands = holm([1.0 if lead.p_value is None else lead.p_value for lead in leads.values()])
+        return {model: replace(lead, bold=bold) for (model, lead), bold in zip(leads.items(), stands, strict=True)}
 
-        def is_beaten(point: tuple[float, float]) -> bool:
-            return any(other != point and other[0] >= point[0] and other[1] >= point[1] for other in points.values())
+    @property
+    def target(self) -> float | None:
+        """The one accuracy that every model is asked to reach: the control's after four answers."""
+        return self.control.curve[4] if self.control and len(self.control.curve) > 4 else None
 
-        return [entrant for entrant in self.having("random_area") if not is_beaten(points[entrant.model])]
+    def questions_to_target(self, entrant: Entrant) -> int | None:
+        """Return the fewest answers after which a model's mean accuracy is at the target, or None if it never is."""
+        assert self.target is not None
+        return next((k for k, accuracy in enumerate(entrant.curve) if accuracy >= self.target), None)
 
 
-def boards(scores: Scores, shipped: Scores | None) -> tuple[list[Board], list[str]]:
-    """The boards, and what a reader must be told. A model that the user ran takes the place of its shipped row."""
-    by_setting: dict[tuple[str, Setting], list[Entrant]] = defaultdict(list)
-    for entrant in scores.entrants:
+def _references(entrants: list[Entrant]) -> dict[str, float]:
+    """Return the references of the first model that can be corrected. Another may have read other features."""
+    return next((entrant.references for entrant in entrants if "area" in entrant.scores), {})
+
+
+def boards(entries: Entries, shipped: Entries | None) -> tuple[list[Board], list[str]]:
+    """Return the boards, and what a reader must be told. A model that the user ran replaces its shipped row."""
+    alike: dict[tuple[str, Setting, str], list[Entrant]] = defaultdict(list)
+    for entrant in entries.entrants:
         if entrant.setting:
-            by_setting[entrant.task, entrant.setting].append(entrant)
+            alike[entrant.task, entrant.setting, entrant.fingerprint].append(entrant)
     found = []
     notices = []
-    for (task, setting), entrants in by_setting.items():
-        models = ", ".join(entrant.model for entrant in entrants)
-        theirs = [entrant for entrant in shipped.entrants if entrant.task == task] if shipped else []
-        differences = [setting.differences(e.setting) for e in theirs if e.setting] or [["task isn't a shipped one"]]
-        if shipped and differences[0]:
-            why = "; its ".join(differences[0])
-            is_older = any(e.setting and e.setting.protocol != setting.protocol for e in theirs)
-            advice = (
-                " To compare them, run the same `cbmsweep run` command again with this release." if is_older else ""
-            )
-            notices.append(f"On {task}, the shipped results aren't set beside {models}: its {why}.{advice}")
-        ran = {entrant.model for entrant in entrants}
-        added = [] if differences[0] else [entrant for entrant in theirs if entrant.model not in ran]
-        shown = ran | {entrant.model for entrant in added if entrant.setting}
-        absent = [e for e in [*added, *scores.entrants] if e.task == task and not e.setting and e.model not in shown]
-        rows = [*entrants, *(e for e in added if e.setting), *{entrant.model: entrant for entrant in absent}.values()]
-        found.append(Board(task, setting, rows, frozenset(entrant.model for entrant in added)))
-        few = [entrant.model for entrant in entrants if len(entrant.scores["accuracy"]) < LEAST_SEEDS]
+    for (task, setting, _), ran in alike.items():
+        mismatch = _mismatch(task, setting, ran, shipped) if shipped else ""
+        if mismatch:
+            models = ", ".join(entrant.model for entrant in ran)
+            notices.append(f"On {task}, the shipped results aren't set beside {models}: {mismatch}")
+        theirs = shipped.entrants if shipped and not mismatch else []
+        found.append(_board(task, setting, ran, theirs, [e for e in entries.entrants if not e.setting]))
+        few = ", ".join(entrant.model for entrant in ran if len(entrant.scores["accuracy"].by_seed) < LEAST_SEEDS)
         if few:
-            notices.append(
-                f"On {task}, the protocol asks for {LEAST_SEEDS} seeds, and these have fewer: {', '.join(few)}."
-            )
+            notices.append(f"On {task}, the protocol asks for {LEAST_SEEDS} seeds, and these have fewer: {few}.")
     return found, notices
 
 
-class Rank(NamedTuple):
-    """A model's mean rank over tasks, with its 95% interval."""
+def _board(task: str, setting: Setting, ran: list[Entrant], shipped: list[Entrant], absent: list[Entrant]) -> Board:
+    rows = {entrant.model: entrant for entrant in ran}
+    added = [entrant for entrant in shipped if entrant.task == task and entrant.model not in rows]
+    for entrant in (*added, *absent):
+        if entrant.task == task:
+            rows.setdefault(entrant.model, entrant)
+    return Board(task, setting, list(rows.values()), frozenset(entrant.model for entrant in added))
 
-    mean: float
-    low: float
-    high: float
 
-
-def mean_ranks(all_boards: Sequence[Board], axis: str) -> dict[str, Rank]:
-    """Among the models that have the axis on every task that has it.
-
-    The 95% interval is about other seeds on these tasks. On each, a model could have any rank that leaves the models
-    that are clearly better above it, and those that are clearly worse below.
-    """
-    from scipy.stats import rankdata
-
-    tasks = [{entrant.model: entrant.scores[axis] for entrant in board.having(axis)} for board in all_boards]
-    tasks = [task for task in tasks if task]
-    models = [model for model in (tasks[0] if tasks else ()) if all(model in task for task in tasks)]
-    if not models:
-        return {}
-    sign = -1 if AXES[axis].higher_is_better else 1
-    ranks = []
-    for task in tasks:
-        estimates = [over_seeds(task[model]) for model in models]
-        means, widths = np.array([(sign * e.mean, e.half_width) for e in estimates]).round(9).T
-        is_behind = means[:, None] - means > np.hypot(widths[:, None], widths)  # Never, with a single seed.
-        ranks.append([rankdata(means), 1 + is_behind.sum(1), len(models) - is_behind.sum(0)])
-    return {model: Rank(*map(float, values)) for model, values in zip(models, np.mean(ranks, 0).T, strict=True)}
+def _mismatch(task: str, setting: Setting, ran: list[Entrant], shipped: Entries) -> str:
+    """Say why some rows can't stand beside the shipped ones, and what to do about it. Empty if they can."""
+    settings = {entrant.task: entrant.setting for entrant in shipped.entrants if entrant.setting}
+    protocol = next(iter(settings.values())).protocol
+    if setting.protocol != protocol:
+        return (
+            f"its protocol is {setting.protocol}, not {protocol}. To compare them, run the same `cbmsweep run` command "
+            f"again with this release, whose tasks are {', '.join(settings)}."
+        )
+    if task not in settings:
+        return "its task isn't a shipped one."
+    clauses = setting.differences(settings[task])
+    if clauses:
+        return f"its {'; its '.join(clauses)}. To compare them, run `cbmsweep run benchmark` with the same flags."
+    ours = ran[0].references.get("probe_accuracy")
+    theirs = _references([entrant for entrant in shipped.entrants if entrant.task == task])["probe_accuracy"]
+    if ours is None:
+        return "it lacks the linear probe that `eval.predictions` adds, by which its data is matched."
+    if abs(ours - theirs) > PROBE_MARGIN:
+        return (
+            f"a linear probe has {ours:.1%} on its inputs and {theirs:.1%} on the shipped ones, which is over "
+            f"{100 * PROBE_MARGIN:g} point apart. To compare them, run `cbmsweep run benchmark` on your files."
+        )
+    return ""

@@ -1,157 +1,264 @@
-"""The leaderboard's tables and plot."""
+"""The leaderboard's tables and plots."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import partial
-from statistics import fmean
 
+import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from analysis.leaderboard.board import Board, boards, mean_ranks
-from analysis.leaderboard.scores import AXES, NEVER, REFERENCES, SHIPPED, Entrant, Scores, scores_of
+from analysis.leaderboard import verdicts
+from analysis.leaderboard.board import Board, boards
+from analysis.leaderboard.entrants import AXES, Entrant
+from analysis.leaderboard.ranks import mean_ranks
+from analysis.leaderboard.scoring import MOST_QUESTIONS, entries_of
+from analysis.leaderboard.shipped import SHIPPED, read_shipped
 from analysis.render.artefact import Artefact, Plot, Table
-from analysis.render.plotting import GREY, colour, legend, new_panels
-from analysis.stats.cells import Absent, Cell
+from analysis.render.plotting import GREY, new_panels
+from analysis.stats.cells import Absent
+from cbmcore.store.record import ModelKind
 from cbmcore.store.results import StoredResults
-from cbmcore.store.specs import LOOKING_AHEAD
 
 NAME = "leaderboard"
-_MARKERS = "osD^vP"
+_LEAGUES = {
+    ModelKind.BOTTLENECK: "True bottlenecks",
+    ModelKind.SIDE_CHANNEL: "Models with a side channel",
+    "": "All models",
+}
+_KINDS = (*ModelKind, "")
+_MARKS = {"ahead": " ▲", "level": "", "behind": " ▼"}
+_LEAD = "Lead on the control"
+_REFERENCE_ROWS = {
+    "The commonest class": {"accuracy": "majority_accuracy"},
+    "scikit-learn's probe": {"accuracy": "probe_accuracy"},
+    "Each class's commonest values": {"concepts": "probe_concept_macro_f1"},
+    "The true concepts": {"corrected": "concepts_accuracy"},
+}
+_PLOTTED = {"after_4": "after four real answers", "area": "in the perfect expert's area"}
+LEGEND = (
+    "Figures are test percentages, as means over seeds. A lead on the control is paired by seed and by test sample. "
+    "Its 95% interval over both is in square brackets, and the number of seeds in round ones. It is bold, or marked ▲ "
+    "or ▼, if it is significant after Holm's correction for the task's models."
+)
 
 
 def leaderboard_of(results: StoredResults) -> tuple[list[Artefact], list[str]]:
     """Return the leaderboard's artefacts and their notices. Both are empty unless the results hold a benchmark."""
-    scores = scores_of(results)
-    if scores is None:
+    entries = entries_of(results)
+    if entries is None:
         return [], []
-    found, notices = boards(scores, Scores.read(SHIPPED))
-    return list(artefacts(found)), notices
+    found, notices = boards(entries, read_shipped(SHIPPED))
+    artefacts: list[Artefact] = []
+    for number, comparable in enumerate(_comparable(found)):
+        suffix = f"_{number + 1}" if number else ""
+        artefacts += [*overviews(comparable, suffix), *plots(comparable, suffix), *rank_tables(comparable, suffix)]
+        for board in comparable:
+            artefacts += task_tables(board, suffix, f"{protocol_of(board)} {LEGEND}")
+    return artefacts, notices
 
 
-def artefacts(all_boards: list[Board]) -> Iterator[Artefact]:
-    counts = Counter(board.task for board in all_boards)
-    if any(board.having("random_area") for board in all_boards):
-        caption = (
-            "Means over seeds on the test split. The line joins the Pareto front, and the dotted one is the accuracy "
-            f"of the plain network. {_rule(all_boards)}"
-        )
-        yield Plot("front", "Accuracy against correction area", caption, partial(_front, all_boards))
-    if len(all_boards) > 1 and max(counts.values()) == 1:
-        yield _ranks(all_boards)
-    for number, board in enumerate(all_boards):
-        key = board.task.replace(" ", "_") + (f"_{number}" if counts[board.task] > 1 else "")
-        yield Table(key, f"The task {board.task}", _caption(board), pd.DataFrame(_rows(board), dtype=object))
+def _comparable(all_boards: list[Board]) -> list[list[Board]]:
+    """Group the boards that may stand side by side: they have one protocol and preset, and each another task."""
+    groups: dict[tuple[str, str, int], list[Board]] = defaultdict(list)
+    seen: Counter[tuple[str, str, str]] = Counter()
+    for board in all_boards:
+        protocol = board.setting.protocol, board.setting.preset
+        seen[*protocol, board.task] += 1
+        groups[*protocol, seen[*protocol, board.task]].append(board)
+    return list(groups.values())
 
 
-def _rule(some: list[Board]) -> str:
-    rules = dict.fromkeys(
-        f"{s.search_budget} search trials, chosen by {s.selection}, under the protocol {s.protocol} at {s.preset}"
-        for s in (board.setting for board in some)
+def protocol_of(board: Board) -> str:
+    setting = board.setting
+    return (
+        f"Under the protocol {setting.protocol} at {setting.preset}, each model had {setting.search_budget} search "
+        f"trials, chosen by {setting.selection}, and at most {setting.training}. Encoder: {setting.encoder}."
     )
-    return f"Each model had {'; or '.join(rules)}."
 
 
-def _cell(entrant: Entrant, axis: str) -> Cell | str:
-    if axis not in entrant.scores:
-        return Absent.NOT_APPLICABLE
-    values = {f"seed {i}": value for i, value in enumerate(entrant.scores[axis])}
-    if NEVER in values.values():
-        return "never" if set(values.values()) == {NEVER} else "not always"
-    if axis == "seconds":  # The runs of a pack share one time, so their spread says nothing.
-        values = {"mean": sum(values.values()) / len(values)}
-    return Cell(values, AXES[axis].scale, AXES[axis].digits, shows_count=False)
+def _table(key: str, title: str, caption: str, rows: list[dict[str, object]]) -> Table:
+    return Table(key.replace(" ", "_"), title, caption, pd.DataFrame(rows, dtype=object).fillna(""))
 
 
-def _rows(board: Board) -> list[dict[str, object]]:
-    front = board.front()
+def _name(entrant: Entrant) -> str:
+    return f"{entrant.model}, the control" if entrant.kind == ModelKind.CONTROL else entrant.model
+
+
+def _members(all_boards: list[Board], kind: str) -> dict[str, str]:
+    """Return the name to show for the control and each model of one kind. It is empty if the kind has no results."""
+    entrants = [entrant for board in all_boards for entrant in board.having("accuracy")]
+    if not any(entrant.kind == kind for entrant in entrants):
+        return {}
+    return {entrant.model: _name(entrant) for entrant in entrants if entrant.kind in (kind, ModelKind.CONTROL)}
+
+
+def overviews(all_boards: list[Board], suffix: str = "") -> Iterator[Table]:
+    """Yield a table for each kind of model, with its accuracy after one and four answers on every task."""
+    answered = [board for board in all_boards if board.having("after_4")]
+    columns = {board.task: _after_answers(board) for board in answered}
+    for kind, title in _LEAGUES.items():
+        names = _members(answered, kind)
+        if not names:
+            continue
+        ranks = mean_ranks(answered, "after_4", kind)
+        rows: list[dict[str, object]] = [
+            {"Model": names[model]}
+            | {task: column.get(model, Absent.MISSING) for task, column in columns.items()}
+            | {"Mean rank": str(ranks.get(model, "no rank"))}
+            for model in sorted(names, key=lambda model: ranks[model].mean if model in ranks else np.inf)
+        ]
+        caption = (
+            "Test accuracy in percent after one / four real answers. ▲ and ▼ mark a model that is significantly ahead "
+            "of the control or behind it after four. The rank is after four too, with its 95% interval."
+        )
+        unranked = _reasons("No rank", [e for board in answered for e in board.having("after_4") if e.model in names])
+        yield _table(f"{title.lower()}{suffix}", title, " ".join([caption, *unranked]), rows)
+
+
+def _after_answers(board: Board) -> dict[str, str]:
+    marks = {model: _MARKS[verdicts.standing(lead)] for model, lead in board.leads("after_4").items()}
+    return {
+        entrant.model: f"{entrant.cell('after_1')} / {entrant.cell('after_4')}{marks.get(entrant.model, '')}"
+        for entrant in board.having("after_4")
+    }
+
+
+def _reasons(what: str, entrants: list[Entrant], attribute: str = "handicap") -> list[str]:
+    """Write a sentence for each handicap, or each reason for an absent score, with the models that it applies to."""
+    models: dict[str, dict[str, None]] = defaultdict(dict)
+    for entrant in entrants:
+        models[getattr(entrant, attribute)][entrant.model] = None
+    return [f"{what} for {', '.join(names)}: {why}." for why, names in models.items() if why]
+
+
+def rank_tables(all_boards: list[Board], suffix: str = "") -> Iterator[Table]:
+    if len(all_boards) < 2:
+        return
+    for kind, title in _LEAGUES.items():
+        names = _members(all_boards, kind)
+        ranks = {axis: mean_ranks(all_boards, axis, kind) for axis in ("after_1", "accuracy", "area", "concepts")}
+        ranks = {axis: by_model for axis, by_model in ranks.items() if by_model and names}
+        models = sorted(ranks.get("area", {}), key=lambda model: ranks["area"][model].mean)
+        rows: list[dict[str, object]] = [
+            {"Model": names[model]} | {AXES[axis]: str(ranks[axis].get(model, Absent.NOT_APPLICABLE)) for axis in ranks}
+            for model in models
+        ]
+        caption = f"Means over {', '.join(board.task for board in all_boards)}, with 95% intervals. 1 is best."
+        if rows:
+            yield _table(f"ranks of {title.lower()}{suffix}", f"{title}: further ranks", caption, rows)
+
+
+def task_tables(board: Board, suffix: str = "", method: str = "") -> Iterator[Table]:
+    """Yield a task's table with real answers, if it has any, and that with a perfect expert."""
+    origin = []
+    if board.shipped:
+        ran = ", ".join(entrant.model for entrant in board.having("accuracy") if entrant.model not in board.shipped)
+        origin.append(f"All rows but {ran} are the shipped results.")
+    if board.having("after_4"):
+        caption = " ".join(filter(None, [*_notes_on_answers(board), *origin, method]))
+        yield _table(f"{board.task} answers{suffix}", f"{board.task}: real answers", caption, _answer_rows(board))
+    caption = " ".join(filter(None, [*_notes_on_the_expert(board), *origin, method]))
+    yield _table(f"{board.task}{suffix}", f"{board.task}: a perfect expert", caption, _expert_rows(board))
+
+
+def _in_order(board: Board, axis: str) -> Iterator[Entrant | str]:
+    """Yield the control, and then each kind's name followed by its models, with the best first."""
+    for kind in _KINDS:
+        members = [entrant for entrant in board.entrants if entrant.kind == kind]
+        if members and kind and kind != ModelKind.CONTROL:
+            yield f"{_LEAGUES.get(kind, 'Without these concepts')}:"
+        yield from sorted(members, key=lambda entrant: -entrant.scores[axis].mean if axis in entrant.scores else 0)
+
+
+def _rows(board: Board, axes: list[str], lead_axis: str) -> Iterator[tuple[Entrant | None, dict[str, object]]]:
+    leads = board.leads(lead_axis)
+    for entrant in _in_order(board, lead_axis):
+        if isinstance(entrant, str):
+            yield None, {"Model": entrant}
+            continue
+        row: dict[str, object] = {"Model": _name(entrant)}
+        for axis in filter(board.having, axes):
+            row[AXES[axis]] = entrant.cell(axis)
+            if axis == lead_axis and leads:
+                row[_LEAD] = "" if entrant is board.control else leads.get(entrant.model, Absent.NOT_APPLICABLE)
+        yield entrant, row
+
+
+def _answer_rows(board: Board) -> list[dict[str, object]]:
     rows = []
-    for entrant in sorted(board.entrants, key=lambda entrant: -fmean(entrant.scores.get("random_area", [-1]))):
-        row: dict[str, object] = {"Model": f"{entrant.model} †" if entrant in front else entrant.model}
-        row |= {axis.title: _cell(entrant, name) for name, axis in AXES.items() if board.having(name)}
-        rows.append(row | {"Best policy": entrant.policy.replace(":group", "") or Absent.NOT_APPLICABLE})
-    for name, accuracy in board.references().items():
-        column = AXES["corrected" if name == "concepts" else "accuracy"].title
-        rows.append({**dict.fromkeys(rows[0], ""), "Model": REFERENCES[name], column: f"{100 * accuracy:.1f}"})
+    for entrant, row in _rows(board, ["after_1", "after_4", "before"], "after_4"):
+        if entrant and board.target is not None:
+            row[f"Questions to {board.target:.1%}"] = _questions(board, entrant)
+        rows.append(row)
     return rows
 
 
-def _caption(board: Board) -> str:
-    scored = board.having("accuracy")
-    accuracy = max(fmean(entrant.scores["accuracy"]) for entrant in scored)
-    samples = scored[0].test_samples
-    seeds = " or ".join(map(str, sorted({len(entrant.scores["accuracy"]) for entrant in scored})))
-    sentences = [
-        f"Encoder: {board.setting.encoder}. {_rule([board])} Cells are the mean ± the standard deviation over {seeds} "
-        f"fresh seeds, in percent or in questions. The {samples:,} test samples alone leave an accuracy uncertain by "
-        f"about {196 * math.sqrt(accuracy * (1 - accuracy) / samples):.1f} points. † marks the Pareto front of "
-        "accuracy and random area."
-    ]
-    floor = next((entrant for entrant in board.having("bypass") if entrant.model == "hard"), None)
-    if floor:
-        bypass = [f"{100 * fmean(floor.scores[axis]):z.1f}" for axis in ("bypass", "corrected_bypass")]
-        sentences.append(f"Nothing can bypass the concepts of hard, so its {' and '.join(bypass)} are the floor.")
+def _questions(board: Board, entrant: Entrant) -> int | str:
+    if not entrant.curve:
+        return Absent.NOT_APPLICABLE
+    questions = board.questions_to_target(entrant)
+    if questions is None:
+        return f"over {MOST_QUESTIONS}" if len(entrant.curve) > MOST_QUESTIONS else "never"
+    return questions
+
+
+def _expert_rows(board: Board) -> list[dict[str, object]]:
+    axes = ["area", "accuracy", "corrected", "noisy_area", "concepts", "bypass", "corrected_bypass"]
+    rows = [row for _, row in _rows(board, axes, "area")]
+    rows.append({"Model": "References:"})
+    for name, metrics in _REFERENCE_ROWS.items():
+        figures = {AXES[axis]: board.references[m] for axis, m in metrics.items() if m in board.references}
+        if figures:
+            rows.append({"Model": name} | {title: f"{100 * value:.1f}" for title, value in figures.items()})
+    return rows
+
+
+def _notes_on_answers(board: Board) -> list[str]:
+    first = board.having("after_4")[0]
+    by_sample = first.scores["after_4"].by_sample
+    samples = "" if by_sample is None else f", on {np.isfinite(by_sample).sum():,} test samples"
+    absent = [entrant for entrant in board.entrants if not entrant.scores]
+    return [f"With {first.people}{samples}.", verdicts.of_a_task(board, "after_4"), *_reasons("n/a", absent, "absent")]
+
+
+def _notes_on_the_expert(board: Board) -> list[str]:
+    notes = [verdicts.of_a_task(board, "area"), verdicts.of_a_task(board, "concepts")]
     if board.concepts_give_the_class:
-        sentences.append("The true concepts give the class, so bypass can't tell the models apart and is left out.")
-    elif board.having("best_area") and not board.having("bypass"):
-        sentences.append("Too few test samples share their concepts to measure bypass.")
-    sentences += _untried(board)
+        notes.append("The true concepts give the class, so bypass can't tell the models apart and is left out.")
+    elif board.having("area") and not board.having("bypass"):
+        notes.append("Too few test samples share their concepts to measure bypass.")
     if not board.having("noisy_area"):
-        sentences.append("Test noise applies only to images.")
-    if board.shipped:
-        ran = ", ".join(entrant.model for entrant in scored if entrant.model not in board.shipped)
-        sentences.append(f"All rows but {ran} are the shipped results, whose times are from another machine.")
-    reasons = {
-        entrant.absent: [e.model for e in board.entrants if e.absent == entrant.absent] for entrant in board.entrants
-    }
-    return " ".join(sentences + [f"n/a for {', '.join(models)}: {why}." for why, models in reasons.items() if why])
+        notes.append("Test noise applies only to images.")
+    return [*notes, *_reasons("n/a", board.entrants, "absent"), *_reasons("No rank", board.having("accuracy"))]
 
 
-def _untried(board: Board) -> list[str]:
-    """Say which look-ahead policies were too slow to try for which models."""
-    lacking = defaultdict(list)
-    for entrant in board.having("best_area"):
-        lacking[", ".join(name for name in LOOKING_AHEAD if f"{name}:group" not in entrant.tried)].append(entrant.model)
-    return [f"Too slow to try for {', '.join(models)}: {names}." for names, models in lacking.items() if names]
+def plots(all_boards: list[Board], suffix: str = "") -> Iterator[Plot]:
+    for axis, wording in _PLOTTED.items():
+        compared = [board for board in all_boards if board.leads(axis)]
+        if compared:
+            caption = "In points, with 95% intervals. A filled dot is significant after Holm's correction."
+            title = f"Each model's lead on the control {wording}"
+            yield Plot(f"lead_{axis}{suffix}", title, caption, partial(_plot_leads, compared, axis))
 
 
-def _ranks(all_boards: list[Board]) -> Table:
-    ranks = {name: mean_ranks(all_boards, name) for name in AXES}
-    rows = []
-    for model in sorted(ranks["accuracy"], key=lambda model: ranks["random_area"].get(model, (math.inf,))[0]):
-        shown = {
-            name: "{:.1f} [{:.1f}, {:.1f}]".format(*by_model[model])
-            for name, by_model in ranks.items()
-            if model in by_model
-        }
-        rows.append(
-            {"Model": model} | {axis.title: shown.get(name, Absent.NOT_APPLICABLE) for name, axis in AXES.items()}
-        )
-    caption = (
-        f"1 is best. Each is a mean over {', '.join(board.task for board in all_boards)}, as far as they have that "
-        f"axis, with a 95% interval over seeds. It is about these tasks and their test samples, not all tasks. "
-        f"{_rule(all_boards)}"
-    )
-    return Table("ranks", "Mean ranks across tasks", caption, pd.DataFrame(rows, dtype=object))
-
-
-def _front(all_boards: list[Board]) -> Figure:
-    figure, all_axes = new_panels(len(all_boards), most_columns=2, height=3.3)
-    figure.set_figwidth(max(6.4, 4.4 * min(len(all_boards), 2)))
-    models = sorted({entrant.model for board in all_boards for entrant in board.having("random_area")})
-
-    def point(entrant: Entrant) -> tuple[float, float]:
-        return 100 * fmean(entrant.scores["accuracy"]), 100 * fmean(entrant.scores["random_area"])
-
-    for axes, board in zip(all_axes, all_boards, strict=True):
-        front = sorted(map(point, board.front()))
-        axes.plot([x for x, _ in front], [y for _, y in front], color=GREY, linewidth=1)
-        for entrant in sorted(board.having("accuracy"), key=lambda entrant: entrant.model):
-            if entrant.model in models and "random_area" in entrant.scores:
-                marker = _MARKERS[models.index(entrant.model) % len(_MARKERS)]
-                axes.plot(*point(entrant), marker, markersize=7, color=colour(entrant.model), label=entrant.model)
-            elif entrant.model == "vanilla":
-                axes.axvline(100 * fmean(entrant.scores["accuracy"]), color="black", linestyle=":", linewidth=1)
-        axes.set(title=board.task, xlabel="Accuracy (%)", ylabel="Correction area, random (%)")
-    return legend(figure)
+def _plot_leads(all_boards: list[Board], axis: str) -> Figure:
+    leads = [board.leads(axis) for board in all_boards]
+    kinds = {e.model: e.kind for board in all_boards for e in board.having(axis) if e is not board.control}
+    models = sorted(kinds, key=lambda model: _KINDS.index(kinds[model]))
+    figure, all_axes = new_panels(len(all_boards), most_columns=4, height=1 + 0.19 * len(models))
+    for axes, board, of_task in zip(all_axes, all_boards, leads, strict=True):
+        axes.axvline(0, color="black", linewidth=0.8)
+        for place, model in enumerate(models):
+            lead = of_task.get(model)
+            if place and kinds[model] != kinds[models[place - 1]]:
+                axes.axhline(place - 0.5, color=GREY, linewidth=0.5, linestyle=":")
+            if lead is None:
+                continue
+            if lead.low is not None and lead.high is not None:
+                axes.plot([lead.low, lead.high], [place, place], color="C0", linewidth=1)
+            filling = "C0" if lead.bold else "white"
+            axes.plot(lead.mean, place, "o", color="C0", markersize=4, markerfacecolor=filling)
+        axes.set_yticks(range(len(models)), models if axes is all_axes[0] else [])
+        axes.set(title=board.task, xlabel="Lead (points)", ylim=(len(models) - 0.5, -0.5))
+    return figure

@@ -21,7 +21,14 @@ class RealAnswers:
     @property
     def name(self) -> str:
         """What follows "with" in a sentence."""
-        return "single people's recorded answers" if self.weighed.second else "answers drawn at real people's rates"
+        return who_answers(self.weighed)
+
+
+def who_answers(policy: Policy) -> str:
+    """Name the answers of a policy whose expert isn't perfect, in words that can follow "with"."""
+    if policy.error:
+        return f"simulated answers, of which {policy.error:.0%} are wrong"
+    return "single people's recorded answers" if policy.second else "answers drawn at real people's rates"
 
 
 def real_answers(values: Values) -> RealAnswers | None:

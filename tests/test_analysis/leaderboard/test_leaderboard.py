@@ -1,30 +1,47 @@
-import json
-from dataclasses import replace
+"""The benchmark from its sweep to its page."""
+
+import shutil
+from itertools import product
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 
 import analysis
 import cbmcore
 from analysis.leaderboard import views
-from analysis.leaderboard.__main__ import page
-from analysis.leaderboard.board import Board, boards, mean_ranks
-from analysis.leaderboard.scores import AXES, REFERENCES, SHIPPED, Entrant, Scores, Setting, scores_of
+from analysis.leaderboard.board import boards
+from analysis.leaderboard.entrants import AXES
+from analysis.leaderboard.page import page
+from analysis.leaderboard.scoring import entries_of
+from analysis.leaderboard.shipped import SHIPPED, read_shipped, to_parquet
 from analysis.report import command as report
+from analysis.stats.cells import Difference
+from analysis.stats.comparison import comparisons
 from cbmcore.built_in import MODELS
 from cbmcore.config.registry import is_builtin
+from cbmcore.models.protocol import Correction
+from cbmcore.store.record import ModelKind
 from sweeps import Arm, Study
-from sweeps.benchmark import PROTOCOL, TASKS, benchmark_of
+from sweeps.benchmark import ENTRANTS, PROTOCOL, TASKS, benchmark_of
 from sweeps.engine.planning.options import Options
 from sweeps.engine.planning.plan import Plan
+from sweeps.engine.planning.study import pick
 from sweeps.engine.planning.study_files import StudyFile, find_study
 from sweeps.engine.scheduling.schedule import State
 
-from support import ROOT, blobs, sweep_here
+from support import ROOT, SAMPLES, blobs, model_config, sweep_here, with_people
 
-BUILT_IN = {name for name, model in MODELS.entries.items() if is_builtin(model)} - {"probe"}  # It is a reference.
-ROWS, UNCORRECTABLE = {*BUILT_IN, "evidence shut"}, {"vanilla", "label_free", "sparse"}
-SETTING = Setting("benchmark 1", "quick", "abc", "resnet", "3 epochs", 6, "full_score", "random")
+WITHOUT_CONCEPTS = {"after_1", "after_4", "before", "accuracy"}
+BYPASS = {"bypass", "corrected_bypass"}
+
+
+def expected_axes(entrant):
+    if entrant.kind == ModelKind.UNCORRECTABLE:
+        return WITHOUT_CONCEPTS
+    axes = AXES.keys() - BYPASS if entrant.kind == ModelKind.CONTROL else AXES.keys()
+    return axes - {"noisy_area"} if entrant.task == "cebab" else axes
 
 
 @pytest.fixture(scope="module")
@@ -35,58 +52,17 @@ def smoke(tmp_path_factory):
     rest = sweep_here("benchmark", out, arms=("toy birds",))
     assert first.trained
     assert set(first.trained).isdisjoint(rest.trained)
-    return analysis.load(out), rest.plan.notes
+    return analysis.load(out)
 
 
 @pytest.mark.slow
-def test_every_model_gets_every_axis_or_a_reason(smoke):
-    entrants = {entrant.model: entrant for entrant in scores_of(smoke[0]).entrants}
-    assert entrants.keys() == ROWS
-    axes = AXES.keys() - {"bypass", "corrected_bypass"}  # Those need 30 test samples.
-    assert {name for name, e in entrants.items() if e.scores.keys() != axes} == UNCORRECTABLE
-    assert all(entrants[name].absent for name in UNCORRECTABLE)
-    assert len({entrant.setting for entrant in entrants.values() if entrant.setting}) == 1
-    assert entrants["cbm"].references.keys() == REFERENCES.keys()
-    assert "cctp:group" in set(entrants["cbm"].tried) - set(entrants["cem"].tried)
-
-
-@pytest.mark.slow
-def test_the_search_selects_on_what_is_ranked(smoke):
-    runs = smoke[0].runs
-    assert set(runs.objective_name[runs["model.name"] != "vanilla"]) == {"correction_auc@random:group"}
-    assert set(runs.objective_name[runs["model.name"] == "vanilla"]) == {"accuracy"}
-
-
-@pytest.mark.slow
-def test_the_table_names_the_policy_that_won_and_says_when_errors_never_halve(smoke):
-    metrics = smoke[0].metrics.copy()
-    metrics.loc[metrics.metric == "tried@prefix:group", "value"] = 2.0
-    metrics.loc[metrics.metric == "questions_to_halve", "value"] = 1.25
-    results = replace(smoke[0], metrics=metrics[metrics.metric != "erring_questions_to_halve"])
-    table = views.leaderboard_of(results)[0][-1].cells
-    row = table[table.Model.str.startswith("evidence shut")].iloc[0]
-    assert (row["Best policy"], str(row["Questions"]), row["Questions, with errors"]) == ("prefix", "1.25", "never")
-
-
-@pytest.mark.slow
-def test_results_of_protocol_1_report_alone_and_say_what_to_do(smoke, tmp_path, monkeypatch):
-    shipped = tmp_path / "shipped.json"
-    shipped.write_text(scores_of(smoke[0]).to_json())
-    monkeypatch.setattr(views, "SHIPPED", shipped)
-    study = replace(benchmark_of("cbm"), protocol="benchmark 1", objective="full_score")
-    sweep_here(study, tmp_path / "out", pinned={"eval.metrics": "ctl", "eval.validate_policies": True})
-    artefacts, notices = views.leaderboard_of(analysis.load(tmp_path / "out"))
-    assert list(artefacts[-1].cells.Model) == ["cbm †", *REFERENCES.values()]
-    assert "protocol is benchmark 1, not benchmark 2" in notices[0]
-    assert "command again" in notices[0]
-    assert report.main([str(tmp_path / "out")]) == 0
-
-
-def test_a_task_that_cannot_be_downloaded_is_left_out_if_it_is_not_there(tmp_path):
-    options = Options(arms=("cbm on birds200", "cbm on cebab"), dry_run=True, pinned={"backbone.name": "resnet18"})
-    plan = Plan(find_study("benchmark"), "quick", options, "")
-    assert [arm.name for arm in plan.arms] == ["cbm on cebab"]
-    assert "birds200/dataset.yaml" in plan.left_out["cbm on birds200"]
+def test_every_model_gets_every_axis_or_a_reason_under_one_setting(smoke):
+    entrants = entries_of(smoke).entrants
+    assert [entrant.model for entrant in entrants] == list(ENTRANTS)
+    for entrant in entrants:
+        assert entrant.scores.keys() - BYPASS == (expected_axes(entrant) - BYPASS if entrant.setting else set())
+        assert entrant.absent or "area" in entrant.scores
+    assert len({entrant.setting for entrant in entrants if entrant.setting}) == 1
 
 
 @pytest.mark.parametrize(("flags", "reason"), [({}, ""), ({"samples": 2}, "its search budget is 2, not 1")])
@@ -94,19 +70,116 @@ def test_a_task_that_cannot_be_downloaded_is_left_out_if_it_is_not_there(tmp_pat
 def test_a_new_model_stands_beside_the_shipped_ones_only_under_their_setting(
     flags, reason, smoke, tmp_path, monkeypatch
 ):
-    shipped = tmp_path / "shipped.json"
-    shipped.write_text(scores_of(smoke[0]).to_json())
+    shipped = tmp_path / "shipped.parquet"
+    shipped.write_bytes(to_parquet(entries_of(smoke)))
     monkeypatch.setattr(views, "SHIPPED", shipped)
     cbmcore.register_model("mine")(Mine)
     schedule = sweep_here(benchmark_of("mine"), tmp_path / "out", **flags)
     assert {run.job.config["model.name"] for run in schedule.runs_in(State.SETTLED)} == {"mine"}
     artefacts, notices = views.leaderboard_of(analysis.load(tmp_path / "out"))
-    models = {name.removesuffix(" †") for name in artefacts[-1].cells.Model} - {*REFERENCES.values()}
-    assert models == ({"mine"} if reason else {"mine", *ROWS})
+    assert "mine" in set(artefacts[-1].cells.Model)
+    assert ("mixcem" in set(artefacts[-1].cells.Model)) == (not reason)
     assert any("aren't set beside mine" in notice and reason in notice for notice in notices) == bool(reason)
     if not reason:
         assert report.main([str(tmp_path / "out")]) == 0
         assert "mixcem" in (tmp_path / "out/report/leaderboard/tables/toy_birds.md").read_text()
+
+
+class Mine(MODELS["hybrid"]):
+    pass
+
+
+@pytest.mark.parametrize(("folder", "protocol"), [("v2/benchmark", 1), ("v3/benchmark", 2)])
+def test_results_of_an_earlier_protocol_report_alone_and_say_what_to_run(folder, protocol, tmp_path):
+    store = shutil.copytree(SAMPLES / folder, tmp_path / "store")
+    (table,), notices = views.leaderboard_of(analysis.load(store))
+    assert [name for name in table.cells.Model if name in ENTRANTS] == ["cbm"]
+    assert all(0 < table.cells.iloc[0][title].mean <= 100 for title in ("Area", "Area, noise", "Accuracy"))
+    assert f"protocol is benchmark {protocol}, not benchmark 3" in notices[0]
+    assert "command again" in notices[0]
+    assert report.main([str(store)]) == 0
+
+
+@pytest.fixture(scope="module")
+def on_people(tmp_path_factory):
+    """A small benchmark on a table with answer rates. `hasty` gets too few epochs."""
+    folder = tmp_path_factory.mktemp("people")
+    with_people(folder, 900)
+    base = {"data.name": "table", "train.epochs": 30, "train.lr": 0.03, "train.patience": 2, "eval.metrics": ""}
+    base |= {"eval.policies": "interview:rates,random:group,counted_random:group", "eval.details": False}
+    configs = {
+        "probe": ({"model.name": "probe"}, ModelKind.CONTROL),
+        "cbm": ({"model.name": "cbm"}, ModelKind.BOTTLENECK),
+        "hasty": ({"model.name": "cbm", "train.epochs": 2}, ModelKind.BOTTLENECK),
+    }
+    arms = [
+        Arm(f"{name} on blobs", {"data.name": "table"} | config, task="blobs", data="people.yaml", kind=kind)
+        for name, (config, kind) in configs.items()
+    ]
+    sweep_here(Study("?", arms, base, protocol=PROTOCOL), folder / "out", data=folder)
+    return analysis.load(folder / "out")
+
+
+def test_a_lead_from_the_shipped_means_is_that_from_the_whole_store_or_a_little_wider(on_people):
+    (comparison,) = comparisons(on_people)
+    cells = {v.arm: comparison.point_of_curve(v, "interview:rates", 4) for v in comparison.variants}
+    exact = Difference.paired(cells["cbm on blobs"], cells["probe on blobs"])
+    lead = boards(entries_of(on_people), None)[0][0].leads("after_4")["cbm"]
+    assert lead.mean == pytest.approx(exact.mean)
+    assert 0.99 <= (lead.high - lead.low) / (exact.high - exact.low) < 1.4
+    assert not [policy for policy in comparison.policies if policy.label == "confidence:rates"]
+
+
+def test_a_model_that_the_limit_on_epochs_stopped_has_a_handicap(on_people):
+    handicaps = {entrant.model: entrant.handicap for entrant in entries_of(on_people).entrants}
+    assert handicaps == {"probe": "", "cbm": "", "hasty": "it was still improving after 2 epochs"}
+
+
+def test_scaled_copies_of_the_images_have_the_same_samples_and_another_label_does_not(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(24, 16, 16, 3), dtype=np.uint8)
+
+    def copy(name, size, suffix, first_label="a"):
+        (tmp_path / name).mkdir()
+        rows = ["image,label,red"]
+        for number, image in enumerate(pixels):
+            Image.fromarray(image).resize((size, size)).save(tmp_path / name / f"{number}.{suffix}")
+            rows.append(f"{number}.{suffix},{'ab'[number % 2] if number else first_label},{number % 3 > 0}")
+        (tmp_path / name / "table.csv").write_text("\n".join(rows))
+        return cbmcore.load("table", tmp_path / name / "table.csv")
+
+    ours, theirs, relabelled = copy("ours", 16, "png"), copy("theirs", 32, "jpg"), copy("other", 16, "png", "b")
+    assert ours.fingerprint != theirs.fingerprint
+    assert ours.samples_key == theirs.samples_key != relabelled.samples_key
+
+
+def test_every_built_in_model_is_entered_and_both_its_rates_are_searched():
+    entered = {entrant.keys.get("model.name", name) for name, entrant in ENTRANTS.items()}
+    assert entered == {name for name, model in MODELS.entries.items() if is_builtin(model)}
+    for arm in pick(find_study("benchmark").study, "quick").arms:
+        assert {"train.lr", "train.head_lr"} <= arm.search.keys() or arm.config["train.head_lr"] is None
+
+
+CORRECTABLE = [name for name, e in ENTRANTS.items() if e.kind in (ModelKind.BOTTLENECK, ModelKind.SIDE_CHANNEL)]
+
+
+@pytest.mark.parametrize("name", [name for name in CORRECTABLE if name != "ecbm"])  # A correction shuts its channel.
+def test_only_a_true_bottleneck_ignores_its_input_once_every_concept_is_corrected(name, table):
+    keys = pick(dict(ENTRANTS[name].keys), "smoke")
+    if name == "evidence shut":  # To allow for a wrong answer, it would fall back on what it saw of that concept.
+        keys["model.expert_error"] = 0
+    run = cbmcore.train(model_config(keys.get("model.name", name), table) | keys | {"train.epochs": 2}, table)
+    state = run.observe("val").state
+    values = torch.ones(len(state), run.model.columns.width)
+    with torch.no_grad():
+        answers = run.model.predict(state, Correction(values, values.bool())).log_softmax(1)
+    assert bool(answers.std(0).max() < 1e-3) == (ENTRANTS[name].kind == ModelKind.BOTTLENECK)
+
+
+def test_a_task_that_cannot_be_downloaded_is_left_out_if_it_is_not_there():
+    options = Options(arms=("cbm on birds200", "cbm on cebab"), dry_run=True, pinned={"backbone.name": "resnet18"})
+    plan = Plan(find_study("benchmark"), "quick", options, "")
+    assert [arm.name for arm in plan.arms] == ["cbm on cebab"]
+    assert "birds200/with_people.yaml" in plan.left_out["cbm on birds200"]
 
 
 def test_a_key_that_an_entrant_fixes_is_not_searched():
@@ -116,78 +189,22 @@ def test_a_key_that_an_entrant_fixes_is_not_searched():
     assert searched({}) - searched({"model.concept_weight": 1}) == {"model.concept_weight"}
 
 
-class Mine(MODELS["hybrid"]):
-    pass
-
-
-@pytest.mark.parametrize("change", [{"data": "x"}, {"encoder": "vit"}, {"protocol": "benchmark 2"}])
-def test_other_data_or_another_encoder_or_protocol_is_never_mixed(change):
-    shipped = Scores([entrant("cbm", 0.5, 0.5)], "", {})
-    (board,), (notice,) = boards(
-        Scores([replace(entrant("mine", 0.6, 0.6), setting=replace(SETTING, **change))], "", {}), shipped
-    )
-    assert [e.model for e in board.entrants] == ["mine"]
-    assert f"its {next(iter(change))} is" in notice
-
-
-def entrant(model, accuracy, area, spread=0.0):
-    scores = {"accuracy": [accuracy - spread, accuracy, accuracy, accuracy + spread], "random_area": [area] * 4}
-    return Entrant("task", model, SETTING, scores | {"bypass": [accuracy] * 4})
-
-
-def test_shipping_keeps_only_the_other_tasks_of_the_same_protocol():
-    old = [replace(entrant(model, 0.5, 0.5), task=task) for model, task in ("aa", "ab", "bb")]
-    old.append(replace(old[0], task="c", setting=replace(SETTING, protocol="benchmark 0")))
-    new = [replace(entrant("a", 0.9, 0.9), task="b"), Entrant("a", "a", absent="it wasn't run")]
-    assert Scores(old, "", {}).updated_by(Scores(new, "", {})).entrants == [old[0], new[0]]
-
-
-def test_the_front_and_the_ranks():
-    entrants = [entrant("a", 0.9, 0.5), entrant("b", 0.8, 0.7), entrant("c", 0.8, 0.6), entrant("d", 0.1, 0.7)]
-    board = Board("task", SETTING, entrants)
-    assert [e.model for e in board.front()] == ["a", "b"]
-    assert mean_ranks([board, board], "accuracy") == {
-        "a": (1, 1, 1),
-        "b": (2.5, 2, 3),
-        "c": (2.5, 2, 3),
-        "d": (4, 4, 4),
-    }
-    assert mean_ranks([board], "bypass")["d"].mean == 1
-    swapped = Board("other", SETTING, [entrant("a", 0.1, 0), entrant("d", 0.9, 0)])
-    assert mean_ranks([board, swapped], "accuracy") == dict.fromkeys("ad", (1.5, 1.5, 1.5))  # Other seeds would agree.
-    close = Board("task", SETTING, [entrant("a", 0.51, 0, spread=0.1), entrant("b", 0.5, 0, spread=0.1)])
-    assert mean_ranks([close], "accuracy")["a"] == (1, 1, 2)
-
-
-@pytest.mark.parametrize(("ceiling", "is_shown"), [(1.0, False), (0.9, True)])
-def test_bypass_is_left_out_where_the_concepts_give_the_class(ceiling, is_shown):
-    row = replace(entrant("a", 0.8, 0.9), references={"concepts": ceiling}, test_samples=100)
-    board = Board("task", SETTING, [row])
-    table = list(views.artefacts([board]))[-1]
-    assert ("Bypass" in table.cells) == bool(mean_ranks([board], "bypass")) == is_shown
-    assert ("concepts give the class" in table.caption) != is_shown
-
-
 def test_the_manuals_leaderboard_is_that_of_the_shipped_results():
-    scores = Scores.read()
-    assert (ROOT / "docs/leaderboard.md").read_text("utf-8") == page(scores)
-    assert SHIPPED.stat().st_size < 2e6
-    assert json.loads(SHIPPED.read_text())["versions"]["torch"]
-    tasks = TASKS["quick"]
-    assert {(e.task, e.model) for e in scores.entrants} == {(task, name) for task in tasks for name in ROWS}
-    for entrant in scores.entrants:
-        expected = AXES.keys() - {"noisy_area"} if entrant.task == "cebab" else AXES.keys()
-        assert entrant.absent or entrant.scores.keys() == expected
-        assert all(len(values) == 4 for values in entrant.scores.values())
+    entries = read_shipped(SHIPPED)
+    text = (ROOT / "docs/leaderboard.md").read_text("utf-8")
+    assert text == page(entries)
+    assert next(line for line in text.splitlines() if line.startswith("|")).count(" | ") + 1 <= 6
+    assert SHIPPED.stat().st_size < 3e6
+    assert {(e.task, e.model) for e in entries.entrants} == set(product(TASKS["quick"], ENTRANTS))
+    for entrant in entries.entrants:
+        assert entrant.scores.keys() == expected_axes(entrant) if entrant.setting else entrant.absent
+        assert all(len(score.by_seed) == 4 for score in entrant.scores.values())
         assert entrant.setting is None or (entrant.setting.protocol, entrant.setting.search_budget) == (PROTOCOL, 8)
 
 
-def test_the_shipped_results_are_on_the_data_that_the_benchmark_reads(real_data):
-    options = Options(data=real_data, arms=("cbm on cub", "cbm on cub quarter"), dry_run=True)
-    study = find_study("benchmark").study
-    plan = Plan(StudyFile("benchmark", study), "quick", options.changed(pinned={"backbone.name": "resnet18"}), "")
-    fingerprints = {setup.dataset.fingerprint for setup in plan.setups() if not setup.dataset.test_noise}
-    assert fingerprints == {e.setting.data for e in Scores.read().entrants if e.setting and e.task.startswith("cub")}
+def test_the_shipped_results_are_on_the_samples_that_the_benchmark_reads(real_data):
+    shipped = {e.setting.samples for e in read_shipped(SHIPPED).entrants if e.setting and e.task == "cebab"}
+    assert shipped == {cbmcore.load("cebab", real_data / "cebab").samples_key}
 
 
 def test_a_model_that_does_not_suit_the_data_is_left_out_only_where_the_arm_allows_it(tmp_path):
