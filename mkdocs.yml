@@ -62,6 +62,7 @@ nav:
       - recipes/maps.md
       - recipes/errors.md
   - Results:
+      - results.md
       - leaderboard.md
       - performance.md
       - limits.md

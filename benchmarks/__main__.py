@@ -32,6 +32,7 @@ NAMES = [
     "features",
     "layers",
     "maps",
+    "unfamiliar",
     "planning",
     "report",
     "scale",

@@ -132,6 +132,7 @@ _OTHER_RANGES: dict[str, Keys] = {
 _UNTUNED: Keys = {"model.encoder_hidden": 0, "model.hidden_dropout": 0, "model.correction_weight": 1}
 _FROZEN = {"backbone.frozen": True}
 _NARROW = "to fit two cores, it has at most a quarter of its usual 512 units"
+_SLOW = "it learns so slowly that the shared rule for stopping ends it early"
 _OWN_BOTTLENECKS = ("cbm", "matryoshka", "minimal", "minimal_matryoshka")
 
 ENTRANTS: dict[str, Entrant] = {
@@ -148,8 +149,8 @@ ENTRANTS: dict[str, Entrant] = {
     "pcbm_h": Entrant(ModelKind.SIDE_CHANNEL, _FROZEN),
     "ecbm": Entrant(ModelKind.SIDE_CHANNEL, handicap=ByPreset(_NARROW, _NARROW, "")),
     "vanilla": Entrant(ModelKind.UNCORRECTABLE),
-    "label_free": Entrant(ModelKind.UNCORRECTABLE, CLIP | PROXIMAL, reads_phrases=True),
-    "sparse": Entrant(ModelKind.UNCORRECTABLE, CLIP, reads_phrases=True),
+    "label_free": Entrant(ModelKind.UNCORRECTABLE, CLIP | PROXIMAL, _SLOW, reads_phrases=True),
+    "sparse": Entrant(ModelKind.UNCORRECTABLE, CLIP, _SLOW, reads_phrases=True),
 }
 
 

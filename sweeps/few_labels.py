@@ -1,17 +1,16 @@
-"""How many rows need concept labels? The evidence model against MixCEM and a plain CBM.
+"""How many rows need concept labels? The evidence model against MixCEM, a plain CBM and the control.
 
     python sweeps/few_labels.py --data WBCATT_FOLDER
 
 Every training row keeps its class, and only a share keeps its concepts: 50, 100, 300 or all of WBCAtt's 6,169.
 Validation and test keep theirs. `--data` may also be the description of your own data. Nothing is searched, since a
-search would use all the validation labels. The results and the time are in docs/recipes/few-labels.md.
+search would use all the validation labels. The results and the time are in docs/results.md.
 """
 
 from sweeps import Arm, ByPreset, Study
 from sweeps.protocols import SMOKE, TINY_BASELINES
 
 DATA = {"data.name": "wbcatt", "eval.policies": "prefix,random,confidence", "eval.metrics": "calibration"}
-# The benchmark's settings for WBCAtt.
 FROZEN = {
     "backbone.name": "resnet18.a1_in1k",
     "model.dropout": 0.2,
@@ -32,6 +31,7 @@ STUDY = Study(
         Arm("evidence", EVIDENCE, GRID),
         Arm("mixcem", {"model.name": "mixcem"}, GRID),
         Arm("cbm", {"model.name": "cbm"}, GRID),
+        Arm("probe", {"model.name": "probe", "eval.policies": "counted_random"}, GRID),
     ],
     seeds=ByPreset(1, 3, 5),
     artefacts=("accuracy, concept quality and correction area against the labelled rows",),

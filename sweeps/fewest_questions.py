@@ -17,7 +17,7 @@ FROZEN = {
 }
 POLICIES = {
     "evidence": "prefix,random:group,information,information:error=0.1",
-    "probe": "counted_random:group,counted,counted:error=0.1",
+    "probe": "counted_random:group,counted:error=0.1",
 }
 
 

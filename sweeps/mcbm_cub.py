@@ -8,10 +8,10 @@ A linear probe with no concepts is the control: it takes people's answers by the
 
 `--data` may also be the description of another dataset with 112 concepts. Searched: γ (`ib_weight`), both λs
 (`level_weights`, `prototype_scale`), `concept_weight` and the nesting set. `quick` freezes DINOv2-small; its results
-and its time are in docs/recipes/matryoshka-paper.md. `paper` fine-tunes the Matryoshka paper's backbones on GPUs, and
+and its time are in docs/results.md. `paper` fine-tunes the Matryoshka paper's backbones on GPUs, and
 searches among them. That paper gives no training settings; ours are `SHORT_FINE_TUNING` in protocols.py.
 `staged` searches the same keys on those backbones' frozen features. It then fine-tunes each arm's three best configs
-from their own heads, and searches only the rates. docs/performance.md compares that with a direct search.
+from their own heads, and searches only the rates. docs/results.md compares that with a direct search.
 """
 
 from dataclasses import replace

@@ -15,6 +15,8 @@ from analysis.stats.variants import describe
 
 _MOST_LINES = 16
 _FEW_LABELS = "data.concept_fraction"
+_AREA = "correction_auc@random"
+_CONTROLS_AREA = "correction_auc@counted_random"
 
 
 def artefacts(section: Section) -> Iterator[Artefact]:
@@ -23,7 +25,7 @@ def artefacts(section: Section) -> Iterator[Artefact]:
         f"corrected_{main.measure}": "All corrected (%)",
         "concept_accuracy": "Concept accuracy (%)",
         "concept_macro_f1": "Concept macro F1 (%)",
-        "correction_auc@random": "Correction area, random (%)",
+        _AREA: "Correction area, random (%)",
     }
     metrics = {main.measure: main.measure_name} | {
         name: title for name, title in titles.items() if name in main.metrics
@@ -69,6 +71,8 @@ def _row(label: str, key: str, placed: Placed, reference: Placed | None, metrics
             comparison.cell(variant, comparison.measure),
             reference.comparison.cell(reference.variant, comparison.measure),
         )
+    if _CONTROLS_AREA in comparison.metrics and _AREA in metrics and variant.no_concepts:
+        row_of_cells[metrics[_AREA]] = comparison.cell(variant, _CONTROLS_AREA)
     return row | row_of_cells | {"Change": change}
 
 

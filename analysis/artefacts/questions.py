@@ -71,7 +71,7 @@ def _caption(comparison: Comparison) -> str:
     return (
         f"{caption} The perfect expert reads out the dataset's labels, which gives an upper bound. With that expert, a "
         "model asks by the first of these policies that it has: information, learned, coop, confidence, prefix, "
-        "interview. The last weighs even that expert's answers as it would a real person's."
+        "counted, interview. The last weighs even that expert's answers as it would a real person's."
     )
 
 

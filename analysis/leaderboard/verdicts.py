@@ -10,6 +10,7 @@ CLAIMS = {
     "area": "In the perfect expert's area",
     "concepts": "In concept F1",
 }
+_MOST_NAMED = 4
 
 
 def standing(lead: Difference) -> str:
@@ -20,16 +21,25 @@ def standing(lead: Difference) -> str:
 
 
 def of_a_task(board: Board, axis: str) -> str:
-    """Say who is significantly ahead of the control, and how many are behind it."""
+    """Say who is significantly ahead of the control, and who is behind it."""
     leads = board.leads(axis)
     if not leads:
         return ""
     ahead = [model for model, lead in leads.items() if standing(lead) == "ahead"]
     behind = [model for model, lead in leads.items() if standing(lead) == "behind"]
-    leaders = "no model is significantly ahead of the control"
-    if ahead:
-        leaders = f"significantly ahead of the control: {', '.join(ahead)}"
-    return f"{CLAIMS[axis]}, {leaders}. Significantly behind it: {len(behind) or 'none'} of {len(leads)}."
+    return (
+        f"{CLAIMS[axis]}, {_some_of(ahead, list(leads))} significantly ahead of the control, and "
+        f"{_some_of(behind, list(leads))} significantly behind it."
+    )
+
+
+def _some_of(some: list[str], models: list[str]) -> str:
+    """Name a few models or count many, with the verb that follows."""
+    if not some:
+        return "no model is"
+    if len(some) > _MOST_NAMED:
+        return f"{len(some)} of {len(models)} models are"
+    return f"{some[0]} is" if len(some) == 1 else f"{', '.join(some[:-1])} and {some[-1]} are"
 
 
 def of_a_model(all_boards: Sequence[Board], model: str) -> Iterator[str]:

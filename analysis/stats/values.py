@@ -21,7 +21,7 @@ from cbmcore.store.standing import Standing
 from cbmcore.store.uncertainty import SampleScores
 from cbmcore.store.upgrades import built_in_specs
 
-_PREFERRED_POLICIES = ("information", "learned", "coop", "confidence", "prefix", "interview")
+_PREFERRED_POLICIES = ("information", "learned", "coop", "confidence", "prefix", "counted", "interview")
 _NO_ROWS = np.empty(0, int)
 
 

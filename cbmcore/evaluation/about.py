@@ -65,7 +65,7 @@ OF_POLICIES = {
     "counted": About(
         """The control for `information`. It is `interview` for a perfect expert: R is a table of each class's concepts,
         counted from the training labels, and τ and δ are fitted to the validation labels. With `probe`, it shows what
-        such an expert's answers are worth without any concept predictor. Real people's answers mislead it.""",
+        such an expert's answers are worth without any concept predictor. That model always gets this curve.""",
         r"R_j(v \mid y) \propto \tfrac{1}{2} + \#\{i : y_i = y, \; c_{ij} = v\}",
         BRANSON,
     ),

@@ -35,6 +35,7 @@ from cbmcore.evaluation.outputs.predictions import PREDICTIONS
 from cbmcore.evaluation.part import Context, Measurement, Part
 from cbmcore.evaluation.policies.information import INFORMATION
 from cbmcore.evaluation.policies.policy import PREFIX, parse_policy
+from cbmcore.models.probe import Probe
 from cbmcore.models.protocol import ConceptModel
 from cbmcore.store.specs import MetricSpec, Unit
 from cbmcore.training.observed import Observed
@@ -186,10 +187,16 @@ def parts_for(name: str) -> tuple[Part, ...]:
 
 
 def model_parts(model: type[ConceptModel], expert_errors: Iterable[float]) -> list[Part]:
-    """Return the parts that a model gets because it has their optional methods."""
-    labels = [INFORMATION.label, *(f"{INFORMATION.label}:error={error:g}" for error in sorted(expert_errors))]
-    parts = [*map(policy_part, map(parse_policy, labels)), QUESTIONS] if model.offers("answer_chances") else []
-    return parts + ([SIDE_CHANNEL] if model.offers("side_channel_output") else [])
+    """Return the parts that a model gets for its optional methods, or for being the control of those that have them."""
+    experts = ["", *(f":error={error:g}" for error in sorted(expert_errors))]
+    parts = []
+    if model.offers("answer_chances"):
+        parts += [*(policy_part(parse_policy(INFORMATION.label + expert)) for expert in experts), QUESTIONS]
+    if issubclass(model, Probe):
+        parts += [policy_part(parse_policy(f"counted{expert}")) for expert in experts]
+    if model.offers("side_channel_output"):
+        parts.append(SIDE_CHANNEL)
+    return parts
 
 
 def data_parts(dataset: Dataset) -> list[Part]:

@@ -14,9 +14,9 @@ class Probe(ConceptModel):
     """One linear layer from the features to the classes. Its state is its logits."""
 
     about = About(
-        """A linear probe with no concept predictor. It takes a person's answers only through the policy `interview`,
-        which calibrates it on validation. It is the control for any claim about corrections: what it gains comes from
-        the answers and the rule for asking, and owes nothing to a bottleneck.""",
+        """A linear probe with no concept predictor. It takes answers only through the policies `interview` and
+        `counted`, which calibrate it on validation. It is the control for any claim about corrections: what it gains
+        comes from the answers and the rule for asking, and owes nothing to a bottleneck.""",
         r"L = \mathrm{CE}(W f + b, y)",
         BRANSON,
     )

@@ -72,8 +72,8 @@ def test_the_page_says_where_a_model_beats_the_control_and_where_it_does_not():
     )
     assert next(verdicts.of_a_model(tasks[1:], "ours")).endswith("It beats the control on no task.")
     won, _, lost = (verdicts.of_a_task(task, "area") for task in tasks)
-    assert "ahead of the control: ours. Significantly behind it: none of 1" in won
-    assert "no model is significantly ahead of the control. Significantly behind it: 1" in lost
+    assert "ours is significantly ahead of the control, and no model is significantly behind it" in won
+    assert "no model is significantly ahead of the control, and ours is significantly behind it" in lost
     (overview,) = views.overviews(tasks)
     marks = overview.cells.set_index("Model").loc["ours", list(skills)].str[-1]
     assert [mark if mark in "▲▼" else "" for mark in marks] == ["▲", "", "▼"]
