@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
@@ -115,13 +116,20 @@ def _cut_short(placed: Placed) -> str:
     if pd.isna(row["train.patience"]):
         return ""
     history = placed.comparison.rows("history", placed.variant)
-    at_the_limit = 0
-    for _, epochs in history[history.metric == "loss"].groupby("run_id", observed=True).epoch:
-        # A phase that stops early leaves a gap in the epochs' numbers.
-        stretches = epochs.sort_values().diff().ne(1).cumsum()
-        at_the_limit += stretches.value_counts().max() >= row["train.epochs"]
-    is_cut_short = at_the_limit > len(placed.variant.run_ids) / 2
-    return f"it was still improving after {row['train.epochs']} epochs" if is_cut_short else ""
+    limit = row["train.epochs"]
+    by_run = history[history.metric == "loss"].groupby("run_id", observed=True).epoch
+    at_the_limit = sum(reached_the_limit(sorted(epochs), limit) for _, epochs in by_run)
+    return f"it was still improving after {limit} epochs" if at_the_limit > len(placed.variant.run_ids) / 2 else ""
+
+
+def reached_the_limit(epochs: list[int], limit: int) -> bool:
+    """Whether a run used up a phase of `limit` epochs, given the numbers of the epochs that it trained.
+
+    A phase that stops early leaves a gap up to the next phase's first number. A short warm-up may come before it.
+    """
+    starts = [epoch for epoch in epochs if epoch - 1 not in epochs]
+    before_the_stopped_phase = [following - limit - start for start, following in pairwise(starts)]
+    return max([*before_the_stopped_phase, epochs[-1] - starts[-1] + 1]) >= limit
 
 
 def _setting(record: StudyRecord, placed: Placed) -> Setting:

@@ -1,5 +1,6 @@
 """The benchmark from its sweep to its page."""
 
+import re
 import shutil
 from itertools import product
 
@@ -14,7 +15,7 @@ from analysis.leaderboard import views
 from analysis.leaderboard.board import boards
 from analysis.leaderboard.entrants import AXES
 from analysis.leaderboard.page import page
-from analysis.leaderboard.scoring import entries_of
+from analysis.leaderboard.scoring import entries_of, reached_the_limit
 from analysis.leaderboard.shipped import SHIPPED, read_shipped, to_parquet
 from analysis.report import command as report
 from analysis.stats.cells import Difference
@@ -135,6 +136,22 @@ def test_a_model_that_the_limit_on_epochs_stopped_has_a_handicap(on_people):
     assert handicaps == {"probe": "", "cbm": "", "hasty": "it was still improving after 2 epochs"}
 
 
+@pytest.mark.parametrize(
+    ("stretches", "is_at_the_limit"),
+    [
+        ([(1, 79)], False),
+        ([(1, 80)], True),
+        ([(1, 97), (101, 113)], False),  # A warm-up of 20, then 77 epochs of concepts, and then the head.
+        ([(1, 111)], True),
+        ([(1, 30), (81, 160)], True),
+        ([(1, 90), (161, 170)], True),
+    ],
+)
+def test_a_warm_up_does_not_count_towards_the_limit(stretches, is_at_the_limit):
+    epochs = [epoch for first, last in stretches for epoch in range(first, last + 1)]
+    assert reached_the_limit(epochs, 80) == is_at_the_limit
+
+
 def test_scaled_copies_of_the_images_have_the_same_samples_and_another_label_does_not(tmp_path):
     pixels = np.random.default_rng(0).integers(256, size=(24, 16, 16, 3), dtype=np.uint8)
 
@@ -195,11 +212,25 @@ def test_the_manuals_leaderboard_is_that_of_the_shipped_results():
     assert text == page(entries)
     assert next(line for line in text.splitlines() if line.startswith("|")).count(" | ") + 1 <= 6
     assert SHIPPED.stat().st_size < 3e6
-    assert {(e.task, e.model) for e in entries.entrants} == set(product(TASKS["quick"], ENTRANTS))
+    tasks = [task for task in TASKS["quick"] if f"{task} has no results yet" not in text]
+    assert {(e.task, e.model) for e in entries.entrants} == set(product(tasks, ENTRANTS))
     for entrant in entries.entrants:
         assert entrant.scores.keys() == expected_axes(entrant) if entrant.setting else entrant.absent
         assert all(len(score.by_seed) == 4 for score in entrant.scores.values())
         assert entrant.setting is None or (entrant.setting.protocol, entrant.setting.search_budget) == (PROTOCOL, 8)
+
+
+def test_the_readmes_headline_is_that_of_the_shipped_results():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    found = {board.task: board for board in boards(read_shipped(SHIPPED), None)[0]}
+    tasks = re.search(r"^\| Model \| (.*) \|$", readme, re.MULTILINE)[1].split(" | ")
+    rows = re.findall(r"^\| `(.*)`:.*? \| (.*) \|$", readme, re.MULTILINE)
+    assert rows
+    for model, cells in rows:
+        entrants = [next(e for e in found[task].entrants if e.model == model) for task in tasks]
+        assert cells.split(" | ") == [entrant.cell("after_4").plain for entrant in entrants]
+    assert "No model is significantly ahead of the control" in readme
+    assert not any(lead.bold and lead.mean > 0 for board in found.values() for lead in board.leads("after_4").values())
 
 
 def test_the_shipped_results_are_on_the_samples_that_the_benchmark_reads(real_data):
