@@ -99,15 +99,20 @@ def _board(task: str, setting: Setting, ran: list[Entrant], shipped: list[Entran
     return Board(task, setting, list(rows.values()), frozenset(entrant.model for entrant in added))
 
 
+def other_protocol(protocol: str, shipped: Entries) -> str:
+    """Say what to run, for results of another protocol than the shipped ones."""
+    tasks = ", ".join(dict.fromkeys(entrant.task for entrant in shipped.entrants if entrant.setting))
+    return (
+        f"its protocol is {protocol}, not {shipped.protocol}. To compare them, run the same `cbmsweep run` command "
+        f"again with this release, which has results for {tasks}."
+    )
+
+
 def _mismatch(task: str, setting: Setting, ran: list[Entrant], shipped: Entries) -> str:
     """Say why some rows can't stand beside the shipped ones, and what to do about it. Empty if they can."""
     settings = {entrant.task: entrant.setting for entrant in shipped.entrants if entrant.setting}
-    protocol = next(iter(settings.values())).protocol
-    if setting.protocol != protocol:
-        return (
-            f"its protocol is {setting.protocol}, not {protocol}. To compare them, run the same `cbmsweep run` command "
-            f"again with this release, whose tasks are {', '.join(settings)}."
-        )
+    if setting.protocol != shipped.protocol:
+        return other_protocol(setting.protocol, shipped)
     if task not in settings:
         return "its task isn't a shipped one."
     clauses = setting.differences(settings[task])

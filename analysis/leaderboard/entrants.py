@@ -118,3 +118,7 @@ class Entries:
     entrants: list[Entrant]
     command: str
     versions: dict[str, str]
+
+    @property
+    def protocol(self) -> str:
+        return next((entrant.setting.protocol for entrant in self.entrants if entrant.setting), "")

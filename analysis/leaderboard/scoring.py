@@ -47,7 +47,11 @@ def _entrants(record: StudyRecord, placed: list[Placed]) -> Iterator[Entrant]:
         elif len(clean) == 1:
             yield _scored(entrant, record, clean[0], next((p for p in of_arm if p not in clean), None))
         elif arm in record.arms:
-            why = "a grid or a second objective gave it several configs" if clean else "none of its runs has finished"
+            why = (
+                "a grid or a second objective gave it several configs"
+                if clean
+                else "it has no finished run that is up to date"
+            )
             yield replace(entrant, absent=why)
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from analysis.leaderboard import verdicts
-from analysis.leaderboard.board import Board, boards
+from analysis.leaderboard.board import Board, boards, other_protocol
 from analysis.leaderboard.entrants import AXES, Entrant
 from analysis.leaderboard.ranks import mean_ranks
 from analysis.leaderboard.scoring import MOST_QUESTIONS, entries_of
@@ -48,7 +48,12 @@ def leaderboard_of(results: StoredResults) -> tuple[list[Artefact], list[str]]:
     entries = entries_of(results)
     if entries is None:
         return [], []
-    found, notices = boards(entries, read_shipped(SHIPPED))
+    shipped = read_shipped(SHIPPED)
+    found, notices = boards(entries, shipped)
+    with_a_board = {shipped.protocol, *(board.setting.protocol for board in found)}
+    for record in results.records.values():
+        if record.protocol and record.protocol not in with_a_board:  # All its runs are outdated, or unfinished.
+            notices.append(f"The study {record.name} has no leaderboard: {other_protocol(record.protocol, shipped)}")
     artefacts: list[Artefact] = []
     for number, comparable in enumerate(_comparable(found)):
         suffix = f"_{number + 1}" if number else ""

@@ -93,12 +93,15 @@ class Mine(MODELS["hybrid"]):
 @pytest.mark.parametrize(("folder", "protocol"), [("v2/benchmark", 1), ("v3/benchmark", 2)])
 def test_results_of_an_earlier_protocol_report_alone_and_say_what_to_run(folder, protocol, tmp_path):
     store = shutil.copytree(SAMPLES / folder, tmp_path / "store")
-    (table,), notices = views.leaderboard_of(analysis.load(store))
-    assert [name for name in table.cells.Model if name in ENTRANTS] == ["cbm"]
-    assert all(0 < table.cells.iloc[0][title].mean <= 100 for title in ("Area", "Area, noise", "Accuracy"))
+    tables, notices = views.leaderboard_of(analysis.load(store))
+    assert len(tables) == (protocol == 2)  # The training of protocol 1's runs is outdated.
+    for table in tables:
+        assert [name for name in table.cells.Model if name in ENTRANTS] == ["cbm"]
+        assert all(0 < table.cells.iloc[0][title].mean <= 100 for title in ("Area", "Area, noise", "Accuracy"))
     assert f"protocol is benchmark {protocol}, not benchmark 3" in notices[0]
     assert "command again" in notices[0]
     assert report.main([str(store)]) == 0
+    assert "cbm on toy birds" in (store / "report/index.html").read_text()
 
 
 @pytest.fixture(scope="module")
