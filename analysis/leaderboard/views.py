@@ -29,12 +29,13 @@ _LEAGUES = {
 _KINDS = (*ModelKind, "")
 _MARKS = {"ahead": " ▲", "level": "", "behind": " ▼"}
 _LEAD = "Lead on the control"
-_REFERENCE_ROWS = {
-    "The commonest class": {"accuracy": "majority_accuracy"},
-    "scikit-learn's probe": {"accuracy": "probe_accuracy"},
-    "Each class's commonest values": {"concepts": "probe_concept_macro_f1"},
-    "The true concepts": {"corrected": "concepts_accuracy"},
-}
+_REFERENCE_ROWS = (
+    ("The commonest class", "accuracy", "majority_accuracy"),
+    ("scikit-learn's probe", "accuracy", "probe_accuracy"),
+    ("Each class's commonest values", "concepts", "probe_concept_macro_f1"),
+    ("The true concepts", "corrected", "concepts_accuracy"),
+)
+"""Each row's name, the axis that it fills, and its metric."""
 _PLOTTED = {"after_4": "after four real answers", "area": "in the perfect expert's area"}
 LEGEND = (
     "Figures are test percentages, as means over seeds. A lead on the control is paired by seed and by test sample. "
@@ -142,8 +143,10 @@ def rank_tables(all_boards: list[Board], suffix: str = "") -> Iterator[Table]:
         return
     for kind, title in _LEAGUES.items():
         names = _members(all_boards, kind)
+        if not names:
+            continue
         ranks = {axis: mean_ranks(all_boards, axis, kind) for axis in ("after_1", "accuracy", "area", "concepts")}
-        ranks = {axis: by_model for axis, by_model in ranks.items() if by_model and names}
+        ranks = {axis: by_model for axis, by_model in ranks.items() if by_model}
         models = sorted(ranks.get("area", {}), key=lambda model: ranks["area"][model].mean)
         rows: list[dict[str, object]] = [
             {"Model": names[model]} | {AXES[axis]: str(ranks[axis].get(model, Absent.NOT_APPLICABLE)) for axis in ranks}
@@ -212,10 +215,9 @@ def _expert_rows(board: Board) -> list[dict[str, object]]:
     axes = ["area", "accuracy", "corrected", "noisy_area", "concepts", "bypass", "corrected_bypass"]
     rows = [row for _, row in _rows(board, axes, "area")]
     rows.append({"Model": "References:"})
-    for name, metrics in _REFERENCE_ROWS.items():
-        figures = {AXES[axis]: board.references[m] for axis, m in metrics.items() if m in board.references}
-        if figures:
-            rows.append({"Model": name} | {title: f"{100 * value:.1f}" for title, value in figures.items()})
+    for name, axis, metric in _REFERENCE_ROWS:
+        if metric in board.references:
+            rows.append({"Model": name, AXES[axis]: f"{100 * board.references[metric]:.1f}"})
     return rows
 
 

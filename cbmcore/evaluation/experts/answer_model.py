@@ -5,7 +5,7 @@ Shapes: N samples, K concepts with S possible answers in all, D of a model's col
 
 from copy import deepcopy
 from enum import StrEnum
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -152,30 +152,38 @@ class AnswerModel(nn.Module):
         return model
 
 
-def _training_rows(dataset: Dataset) -> Array:
-    return np.sort(np.random.default_rng(0).permutation(dataset.labelled(dataset.rows("train")))[:_MOST_ROWS])
+class _CountedLabels(NamedTuple):
+    """The training labels of some rows, and the answer model that counting them gives."""
+
+    rows: Array
+    labels: Tensor
+    classes: Tensor
+    counts: Tensor
+    model: AnswerModel
+
+
+def _count_labels(dataset: Dataset, order: Array) -> _CountedLabels:
+    rows = np.sort(np.random.default_rng(0).permutation(dataset.labelled(dataset.rows("train")))[:_MOST_ROWS])
+    labels = torch.from_numpy(dataset.concept_values[rows][:, order])
+    classes = torch.from_numpy(dataset.labels[rows])
+    model = AnswerModel(tuple(dataset.concepts[j] for j in order), len(dataset.target.values), is_per_sample=True)
+    for j in model.is_continuous.nonzero()[:, 0]:
+        model.edges[j] = labels[:, j].nanquantile(torch.arange(1, _BINS) / _BINS).nan_to_num(torch.inf)
+    counts = model.counts(labels, classes)
+    model.table = model.slots.normalised(counts + 0.5)
+    return _CountedLabels(rows, labels, classes, counts, model)
 
 
 def counted_answer_model(dataset: Dataset, order: Array) -> AnswerModel:
     """Model an expert who reads out the labels, by counting each class's concepts on the training split."""
-    rows = _training_rows(dataset)
-    labels = torch.from_numpy(dataset.concept_values[rows][:, order])
-    model = AnswerModel(tuple(dataset.concepts[j] for j in order), len(dataset.target.values), is_per_sample=True)
-    for j in model.is_continuous.nonzero()[:, 0]:
-        model.edges[j] = labels[:, j].nanquantile(torch.arange(1, _BINS) / _BINS).nan_to_num(torch.inf)
-    model.table = model.slots.normalised(model.counts(labels, torch.from_numpy(dataset.labels[rows])) + 0.5)
-    return model
+    return _count_labels(dataset, order).model
 
 
 def fit_answer_model(dataset: Dataset, order: Array) -> tuple[AnswerModel, AnswerSource]:
     """Learn how people answer about these concepts, from the training split and any rates."""
-    rows = _training_rows(dataset)
-    labels = torch.from_numpy(dataset.concept_values[rows][:, order])
-    classes = torch.from_numpy(dataset.labels[rows])
-    model = counted_answer_model(dataset, order)
+    rows, labels, classes, counts, model = _count_labels(dataset, order)
     source = AnswerSource.LABELS
 
-    counts = model.counts(labels, classes)
     values_of_a_class = model.slots.totals((counts > 0).float())
     has_class_table = bool(values_of_a_class.max() <= 1)
     if has_class_table:
