@@ -68,7 +68,8 @@ class Progress:
         self._forecast = forecast
         say(
             f"Expected time: {_duration(forecast.sweep_seconds)}, for {_duration(forecast.run_seconds)} of runs in "
-            "all. Pruning shortens that, and correction curves and probes add to it."
+            "all, if each trains for all its epochs. Pruning and early stopping shorten that, and correction curves "
+            "and probes add to it."
         )
         say(
             f"Expected storage: {_size(forecast.results_bytes)} of weights and predictions. A run's checkpoint has up "

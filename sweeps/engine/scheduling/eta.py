@@ -18,12 +18,12 @@ class Eta:
     """The expected time to the end of a sweep."""
 
     seconds: float
-    is_lower_bound: bool
+    omits_evaluation: bool
     """Whether replicates are pending and none has ended, so that the time of their evaluation is unknown."""
 
     def __str__(self) -> str:
         time = timedelta(seconds=round(self.seconds))
-        return f"ETA at least {time}" if self.is_lower_bound else f"ETA {time}"
+        return f"ETA {time} plus evaluation" if self.omits_evaluation else f"ETA {time}"
 
 
 def estimate_eta(schedule: Schedule, forecast: Forecast, shares_done: Mapping[str, float]) -> Eta:
@@ -52,7 +52,23 @@ def _training_seconds(arm: str, times: Mapping[Kind, list[float]], forecast: For
     """Return the time of a whole training: that of the arm's longest trial, or else what its timing predicts."""
     if (arm, "search") in times:
         return max(times[arm, "search"])
+    return _forecast_seconds(arm, forecast) * _share_of_forecast_used(times, forecast)
+
+
+def _forecast_seconds(arm: str, forecast: Forecast) -> float:
     return forecast.seconds_by_arm.get(arm) or mean(forecast.seconds_by_arm.values())
+
+
+def _share_of_forecast_used(times: Mapping[Kind, list[float]], forecast: Forecast) -> float:
+    """Return how much of their forecast the longest finished runs needed. It counts every epoch, but runs stop early.
+
+    The share is at most 1, since the overhead of a quick arm's runs says nothing about a slow arm.
+    """
+    if not times:
+        return 1
+    taken = sum(max(seconds) for seconds in times.values())
+    expected = sum(_forecast_seconds(arm, forecast) for arm, _ in times)
+    return min(taken / expected, 1)
 
 
 def _times_taken(schedule: Schedule) -> dict[Kind, list[float]]:
