@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from analysis.stats.cells import Absent, Cell
+from cbmcore.store.record import ModelKind
 from cbmcore.store.uncertainty import SampleScores
 
 AXES = {
@@ -23,6 +24,8 @@ AXES = {
     "corrected_bypass": "Bypass, corrected",
 }
 """The title of each score. The first three are accuracies after so many real answers."""
+KINDS = (*ModelKind, "")
+"""The kinds of model, in the order shown. Results of protocols 1 and 2 have the empty one."""
 
 
 class Score(NamedTuple):

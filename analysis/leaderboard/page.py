@@ -6,6 +6,7 @@ from pathlib import Path
 from analysis.leaderboard import verdicts, views
 from analysis.leaderboard.board import PROBE_MARGIN, boards
 from analysis.leaderboard.entrants import Entries
+from analysis.leaderboard.plots import plots
 from analysis.render.artefact import Plot, Table
 from analysis.render.formats import to_markdown
 
@@ -26,12 +27,12 @@ def _section(artefact: Table | Plot, level: int) -> str:
 
 def pictures(entries: Entries) -> dict[Path, bytes]:
     """Return the page's pictures, by their paths in the manual's folder."""
-    return {_picture(plot): plot.png(dpi=120) for plot in views.plots(boards(entries, None)[0])}
+    return {_picture(plot): plot.png(dpi=120) for plot in plots(boards(entries, None)[0])}
 
 
 def page(entries: Entries) -> str:
     found, _ = boards(entries, None)
-    details: list[Table | Plot] = [*views.plots(found), *views.rank_tables(found)]
+    details: list[Table | Plot] = [*plots(found), *views.rank_tables(found)]
     return (
         (files("analysis.leaderboard") / "page.md")
         .read_text("utf-8")

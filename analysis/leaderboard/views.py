@@ -1,21 +1,19 @@
-"""The leaderboard's tables and plots."""
+"""The leaderboard's tables."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 import pandas as pd
-from matplotlib.figure import Figure
 
 from analysis.leaderboard import verdicts
 from analysis.leaderboard.board import Board, boards, other_protocol
-from analysis.leaderboard.entrants import AXES, Entrant
+from analysis.leaderboard.entrants import AXES, KINDS, Entrant
+from analysis.leaderboard.plots import plots
 from analysis.leaderboard.ranks import mean_ranks
 from analysis.leaderboard.scoring import MOST_QUESTIONS, entries_of
 from analysis.leaderboard.shipped import SHIPPED, read_shipped
-from analysis.render.artefact import Artefact, Plot, Table
-from analysis.render.plotting import GREY, new_panels
+from analysis.render.artefact import Artefact, Table
 from analysis.stats.cells import Absent
 from cbmcore.store.record import ModelKind
 from cbmcore.store.results import StoredResults
@@ -26,7 +24,6 @@ _LEAGUES = {
     ModelKind.SIDE_CHANNEL: "Models with a side channel",
     "": "All models",
 }
-_KINDS = (*ModelKind, "")
 _MARKS = {"ahead": " ▲", "level": "", "behind": " ▼"}
 _LEAD = "Lead on the control"
 _REFERENCE_ROWS = (
@@ -36,7 +33,6 @@ _REFERENCE_ROWS = (
     ("The true concepts", "corrected", "concepts_accuracy"),
 )
 """Each row's name, the axis that it fills, and its metric."""
-_PLOTTED = {"after_4": "after four real answers", "area": "in the perfect expert's area"}
 LEGEND = (
     "Figures are test percentages, as means over seeds. A lead on the control is paired by seed and by test sample. "
     "Its 95% interval over both is in square brackets, and the number of seeds in round ones. It is bold, or marked ▲ "
@@ -172,7 +168,7 @@ def task_tables(board: Board, suffix: str = "", method: str = "") -> Iterator[Ta
 
 def _in_order(board: Board, axis: str) -> Iterator[Entrant | str]:
     """Yield the control, and then each kind's name followed by its models, with the best first."""
-    for kind in _KINDS:
+    for kind in KINDS:
         members = [entrant for entrant in board.entrants if entrant.kind == kind]
         if members and kind and kind != ModelKind.CONTROL:
             yield f"{_LEAGUES.get(kind, 'Without these concepts')}:"
@@ -238,39 +234,3 @@ def _notes_on_the_expert(board: Board) -> list[str]:
     if not board.having("noisy_area"):
         notes.append("Test noise applies only to images.")
     return [*notes, *_reasons("n/a", board.entrants, "absent"), *_reasons("No rank", board.having("accuracy"))]
-
-
-def plots(all_boards: list[Board], suffix: str = "") -> Iterator[Plot]:
-    for axis, wording in _PLOTTED.items():
-        compared = [board for board in all_boards if board.leads(axis)]
-        if compared:
-            caption = (
-                "In points, with 95% intervals. A filled dot is significant after Holm's correction. Models that the "
-                "budget holds back are left out."
-            )
-            title = f"Each model's lead on the control {wording}"
-            yield Plot(f"lead_{axis}{suffix}", title, caption, partial(_plot_leads, compared, axis))
-
-
-def _plot_leads(all_boards: list[Board], axis: str) -> Figure:
-    leads = [board.leads(axis) for board in all_boards]
-    handicapped = {entrant.model for board in all_boards for entrant in board.entrants if entrant.handicap}
-    kinds = {e.model: e.kind for board in all_boards for e in board.having(axis) if e is not board.control}
-    kinds = {model: kind for model, kind in kinds.items() if model not in handicapped}
-    models = sorted(kinds, key=lambda model: _KINDS.index(kinds[model]))
-    figure, all_axes = new_panels(len(all_boards), most_columns=4, height=1 + 0.19 * len(models))
-    for axes, board, of_task in zip(all_axes, all_boards, leads, strict=True):
-        axes.axvline(0, color="black", linewidth=0.8)
-        for place, model in enumerate(models):
-            lead = of_task.get(model)
-            if place and kinds[model] != kinds[models[place - 1]]:
-                axes.axhline(place - 0.5, color=GREY, linewidth=0.5, linestyle=":")
-            if lead is None:
-                continue
-            if lead.low is not None and lead.high is not None:
-                axes.plot([lead.low, lead.high], [place, place], color="C0", linewidth=1)
-            filling = "C0" if lead.bold else "white"
-            axes.plot(lead.mean, place, "o", color="C0", markersize=4, markerfacecolor=filling)
-        axes.set_yticks(range(len(models)), models if axes is all_axes[0] else [])
-        axes.set(title=board.task, xlabel="Lead (points)", ylim=(max(len(models), 1) - 0.5, -0.5))
-    return figure
