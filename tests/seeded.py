@@ -33,6 +33,8 @@ CASES = {name: {"model.name": name} for name, model in MODELS.entries.items() if
     "matryoshka random level": {"model.name": "matryoshka", "model.level_sampling": "random"},
     "evidence": {"model.name": "evidence", "model.side_probe": False},
     "evidence with a probe": {"model.name": "evidence"},
+    "ecbm": {"model.name": "ecbm", "model.class_inference": "descent"},
+    "ecbm with exact classes": {"model.name": "ecbm"},
     "scbm global": {"model.name": "scbm", "model.covariance": "global"},
 }
 # The papers' four models are pinned as they were published, and two of them with their default corrections too.

@@ -9,7 +9,7 @@ from torch import Tensor
 from cbmcore.training.decision_rule import DecisionRule
 from cbmcore.training.observed import Observed
 
-_TEMPERATURES = 2 ** torch.linspace(-2, 4, 25)
+_TEMPERATURES = 2 ** torch.linspace(-7, 7, 57)
 _LEAST_A_CLASS = 10
 _MOST_ROUNDS = 200
 

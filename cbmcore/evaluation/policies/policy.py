@@ -39,7 +39,7 @@ class PolicyDefinition:
 POLICIES = Registry[PolicyDefinition](
     "policy", ("prefix", "random", "confidence", "oracle"), lambda definition: not is_builtin(definition.choose)
 )
-VERSIONS = {"prefix": 3}
+VERSIONS = {"prefix": 3, "interview": 2, "counted": 2, "counted_random": 2}
 """Of the built-in policies, where it isn't 1. Raise one when its curve changes, and stored curves are redone."""
 
 

@@ -6,7 +6,7 @@ leaves a matrix product where the authors build a [B, candidates, hidden] tensor
 """
 
 from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 import torch
 from pydantic import Field, PositiveInt
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from cbmcore.config.about import About
 from cbmcore.config.ranges import LogUniform
+from cbmcore.config.section import Formerly
 from cbmcore.models.baselines.descent import descend
 from cbmcore.models.bottleneck_model import EncoderConfig
 from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, Step, register_model
@@ -21,6 +22,7 @@ from cbmcore.models.protocol import Batch, ConceptModel, Correction, Problem, St
 _CORRECTED_LOGIT = 5.0
 _RATE = 0.1
 _FLIPPED = 0.2
+_UNCORRECTED_SHARE = 0.01  # The weight of E_cy before any correction.
 _IMAGE_TO_CLASS, _CONCEPTS_TO_CLASS, _CONCEPTS = range(3)  # The rows of `head` at which each energy's read-out starts.
 
 
@@ -45,6 +47,9 @@ class EcbmConfig(EncoderConfig):
     """Weight of the loss on the image-to-class energy."""
     inference_steps: PositiveInt = 30
     """Adam steps of inference. Fixed, since the authors' stopping test makes a result depend on its batch."""
+    class_inference: Annotated[Literal["exact", "descent"], Formerly("descent")] = "exact"
+    """`exact` scores every class by its energy at the inferred concepts. `descent` reads the class from the gradient
+    descent, as the authors do. With many classes, that often misses the class of the lowest energy."""
 
 
 @register_model("ecbm")
@@ -57,13 +62,15 @@ class Ecbm(ConceptModel):
         After a correction the class follows from the concepts alone, so its curve dips at the first one.""",
         r"\hat c, \hat y = \arg\min_{c, y} E_{xy}(x, y) + E_{xc}(x, c) + 0.01 \, E_{cy}(c, y)",
         "Xu et al. (2024), Energy-Based Concept Bottleneck Models",
-        """Inference takes a fixed number of steps, so that a result doesn't depend on its batch. A correction also
-        moves the other concepts. A concept's code is its energy gap. Class weights stand in for balanced sampling, and
-        a cosine schedule for lowering the rate on a plateau.""",
+        """Inference takes a fixed number of steps, so that a result doesn't depend on its batch. By default every
+        class is then scored by its energy. A correction also moves the other concepts. A concept's code is its energy
+        gap. Class weights stand in for balanced sampling, and a cosine schedule for lowering the rate on a
+        plateau.""",
     )
     authors: ClassVar = {
         "train.optimizer": "sgd", "train.lr": 0.01, "train.weight_decay": 4e-5, "train.batch_size": 64,
         "train.epochs": 300, "train.schedule": "cosine", "train.balance_classes": True, "train.augment": "crop",
+        "model.class_inference": "descent",
     }  # fmt: skip
     no_onnx = "it predicts by gradient descent, with a number of steps that depends on the input"
     search: ClassVar = {"model.concept_weight": LogUniform(0.05, 2), "model.direct_weight": LogUniform(1, 10)}
@@ -192,7 +199,18 @@ class _Inference:
             return [to_classes, to_concepts if is_free is None else to_concepts.mul_(is_free)]
 
         start = [torch.zeros_like(self.image_scores), concept_logits]
-        return Solution(*descend(start, gradient, [_RATE] * self.model.config.inference_steps))
+        found = Solution(*descend(start, gradient, [_RATE] * self.model.config.inference_steps))
+        if self.model.config.class_inference == "descent":
+            return found
+        energies = self._class_energies(found.concept_logits, correction is not None)
+        return Solution(-energies, found.concept_logits)
+
+    def _class_energies(self, concept_logits: Tensor, corrected: bool) -> Tensor:
+        """Return each class's energy [B, C] at these concepts. Training fits the softmax of their negatives."""
+        p = (2 * concept_logits).sigmoid()
+        from_concepts = self.model.class_scores(self.base + p @ self.shift, _CONCEPTS_TO_CLASS)
+        scores = from_concepts if corrected else self.image_scores + _UNCORRECTED_SHARE * from_concepts
+        return scores / self.model.classes.norm(dim=1)
 
     def gradient(self, point: Solution, corrected: bool) -> Solution:
         """Return the gradient of the summed energies.
@@ -204,7 +222,7 @@ class _Inference:
         """
         p = (2 * point.concept_logits).sigmoid_()
         weights = point.class_logits.softmax(1)
-        share = self.model.config.correction_weight if corrected else 0.01
+        share = self.model.config.correction_weight if corrected else _UNCORRECTED_SHARE
 
         # A class energy is (q · scores) / ‖q U‖, for the class weights q.
         pulled = weights @ self.class_gram

@@ -142,6 +142,24 @@ def test_ecbm_losses_equal_those_of_the_written_out_energies():
     torch.testing.assert_close(base + batch.concepts @ shift, model.combine(chosen))
 
 
+@pytest.mark.parametrize("is_corrected", [False, True])
+def test_ecbm_scores_each_class_by_its_written_out_energy_at_the_inferred_concepts(is_corrected):
+    model, state, batch = build("ecbm", energy_width=7)
+    correction = Correction(batch.concepts, (torch.arange(4) < 2).expand(6, 4)) if is_corrected else None
+    class_logits, concept_logits = model.infer(state, correction)
+
+    def energy(activation, read_out):
+        activation = activation[:, None]
+        return ((activation + activation * F.normalize(model.classes, dim=-1)).relu() * read_out).sum(-1)
+
+    present = (2 * concept_logits).sigmoid()[..., None]
+    mixed = (1 - present) * model.states[:, 0] + present * model.states[:, 1]
+    from_concepts = energy(model.combine(mixed.flatten(1)), model.head.weight[1])
+    from_image = energy(state.chunk(2, 1)[0], model.head.weight[0])
+    expected = from_concepts if is_corrected else from_image + 0.01 * from_concepts
+    torch.testing.assert_close(class_logits.log_softmax(1), (-expected).log_softmax(1))
+
+
 def test_an_ecbm_correction_reaches_a_correlated_concept(table):
     run = cbmcore.train(model_config("ecbm", table), table)
     seen, (first, copy) = run.observe("test"), (run.order.tolist().index(j) for j in (0, 3))

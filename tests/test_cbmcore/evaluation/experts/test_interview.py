@@ -199,6 +199,21 @@ def probe_with_people(tmp_path_factory):
     return cbmcore.train({"data.name": "table", "model.name": "probe", "train.epochs": 2}, description)
 
 
+@pytest.mark.parametrize("scale", [1 / 32, 32])
+def test_the_scale_of_a_heads_logits_does_not_change_its_calibrated_probabilities(scale, table):
+    run = cbmcore.train(model_config("probe", table), table)
+
+    def calibrated():
+        seen = run.observe("val")
+        return Calibration.fit(seen).log_probabilities(seen.output()).exp()
+
+    before = calibrated()
+    for weights in run.model.head.parameters():
+        weights.data *= scale
+    run.calibrate()
+    torch.testing.assert_close(calibrated(), before, atol=1e-3, rtol=0)
+
+
 def test_the_counted_table_is_naive_bayes_on_the_training_labels_whatever_the_rates(probe_with_people):
     run = probe_with_people
     dataset, seen = run.dataset, run.observe("test")
