@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from analysis.render.artefact import Artefact, Plot, table
 from analysis.render.bands import against_values, sorted_values
 from analysis.render.plotting import legend, line_style, new_panels, wrapped
-from analysis.stats.cells import Cell, Difference
+from analysis.stats.cells import Absent, Cell, Difference
 from analysis.stats.sections import Placed, Section
 from analysis.stats.variants import describe
 
@@ -64,16 +64,21 @@ def _row(label: str, key: str, placed: Placed, reference: Placed | None, metrics
     row = {"Model": label, key: describe(variant.row, [key]).partition("=")[2]}
     if key == _FEW_LABELS:
         row["Labelled rows"] = variant.row["labelled_rows"]
-    row_of_cells = {name: comparison.cell(variant, metric) for metric, name in metrics.items()}
+    row_of_cells = {name: _cell(placed, metric) for metric, name in metrics.items()}
     change: Difference | str = ""
     if reference is not None and reference != placed and reference.test_sets == placed.test_sets:
         change = Difference.paired(
             comparison.cell(variant, comparison.measure),
             reference.comparison.cell(reference.variant, comparison.measure),
         )
-    if _CONTROLS_AREA in comparison.metrics and _AREA in metrics and variant.no_concepts:
-        row_of_cells[metrics[_AREA]] = comparison.cell(variant, _CONTROLS_AREA)
     return row | row_of_cells | {"Change": change}
+
+
+def _cell(placed: Placed, metric: str) -> Cell | Absent:
+    """Return a metric's cell. A model without concepts takes random corrections through its counted table."""
+    if metric == _AREA and placed.variant.no_concepts and _CONTROLS_AREA in placed.comparison.metrics:
+        metric = _CONTROLS_AREA
+    return placed.comparison.cell(placed.variant, metric)
 
 
 def _reference_rows(points: dict[Any, Placed], metrics: dict[str, str]) -> Iterator[dict[str, Any]]:
@@ -99,7 +104,7 @@ def _plot(key: str, series: dict[str, dict[Any, Placed]], metrics: dict[str, str
     for axes, (metric, name) in zip(all_axes, metrics.items(), strict=True):
         lines = []
         for label, first in firsts.items():
-            cells = {value: placed.comparison.cell(placed.variant, metric) for value, placed in series[label].items()}
+            cells = {value: _cell(placed, metric) for value, placed in series[label].items()}
             lines.append((cells, line_style(first, list(firsts.values()), markers=True) | {"label": wrapped(label)}))
         against_values(axes, lines)
         axes.set(xlabel=key, ylabel=name)
