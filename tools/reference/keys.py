@@ -37,11 +37,12 @@ def _default(info: FieldInfo) -> str:
 
 def _table(sections: Mapping[str, type[Section]]) -> str:
     owners: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
-    meanings: dict[str, str] = {}
+    meanings: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for owner, section in sorted(sections.items()):
         for name, info in section.model_fields.items():
             owners[name][_default(info)].append(owner)
-            meanings[name] = meanings.get(name) or " ".join((info.description or "").split())
+            if info.description:
+                meanings[name][" ".join(info.description.split())].append(owner)
     lines = [f"## {section.prefix}", "", "| Key | Default | Meaning |", "|---|---|---|"]
     for name, by_default in owners.items():
         everywhere = sum(map(len, by_default.values())) == len(sections)
@@ -49,5 +50,12 @@ def _table(sections: Mapping[str, type[Section]]) -> str:
         defaults = [
             default if default == usual else f"{default} ({', '.join(names)})" for default, names in by_default.items()
         ]
-        lines.append(f"| `{section.prefix}.{name}` | {'; '.join(defaults)} | {meanings[name]} |")
+        lines.append(f"| `{section.prefix}.{name}` | {'; '.join(defaults)} | {_meaning(meanings[name])} |")
     return "\n".join([*lines, ""])
+
+
+def _meaning(owners_by_text: Mapping[str, list[str]]) -> str:
+    """Give a key's meaning. If that differs between models or datasets, say whose each one is."""
+    if len(owners_by_text) == 1:
+        return next(iter(owners_by_text))
+    return " ".join(f"For {', '.join(owners)}: {text}" for text, owners in owners_by_text.items())

@@ -45,6 +45,7 @@ class ScbmConfig(SampledConfig):
     confidence_level: float = Field(0.99, gt=0, lt=1)
     """Level of the confidence region that bounds a correction."""
     inference_steps: PositiveInt = 50
+    """Adam steps that find the logits of the corrected concepts."""
 
 
 @register_model("scbm")

@@ -37,6 +37,7 @@ class EvidenceConfig(ModelConfig):
     """Dropout on the encoder's hidden layer."""
     concept_weight: float = Field(0.3, ge=0)
     correction_weight: float = Field(3.0, ge=0)
+    """Weight of the task loss after simulated corrections, in training."""
     side_channel: bool = True
     """Let the input reach the class around the concepts. One model runs with or without it; the report has both."""
     side_probe: Annotated[bool, Formerly(False)] = True
