@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import timedelta
 from statistics import mean
 
+from sweeps.engine.planning.job import Job
 from sweeps.engine.scheduling.forecast import Forecast
 from sweeps.engine.scheduling.schedule import Schedule, State
 
@@ -19,7 +20,7 @@ class Eta:
 
     seconds: float
     omits_evaluation: bool
-    """Whether replicates are pending and none has ended, so that the time of their evaluation is unknown."""
+    """Whether an evaluation of unknown length is pending: of the first replicates, or of runs trained earlier."""
 
     def __str__(self) -> str:
         time = timedelta(seconds=round(self.seconds))
@@ -29,7 +30,9 @@ class Eta:
 def estimate_eta(schedule: Schedule, forecast: Forecast, shares_done: Mapping[str, float]) -> Eta:
     """Add up the expected times of the pending runs. `shares_done` has each running run's share of its epochs."""
     times = _times_taken(schedule)
-    pending = _pending_runs(schedule, shares_done)
+    unfinished = [run.job for run in (*schedule.runs_in(State.READY), *schedule.runs_in(State.RUNNING))]
+    to_train = [job for job in unfinished if schedule.trains(job)]
+    pending = _pending_runs(to_train, schedule.future_runs(), shares_done)
     evaluation_times = [
         max(mean(seconds) - _training_seconds(arm, times, forecast), 0)
         for (arm, role), seconds in times.items()
@@ -45,7 +48,8 @@ def estimate_eta(schedule: Schedule, forecast: Forecast, shares_done: Mapping[st
     run_seconds = sum(count * expected_seconds(*kind) for kind, count in pending.items())
     runs_at_once = min(forecast.run_seconds / forecast.sweep_seconds, max(sum(pending.values()), 1))
     has_pending_replicates = any(role == "replicate" for _, role in pending)
-    return Eta(run_seconds / runs_at_once, has_pending_replicates and not evaluation_times)
+    omits_evaluation = len(to_train) < len(unfinished) or (has_pending_replicates and not evaluation_times)
+    return Eta(run_seconds / runs_at_once, omits_evaluation)
 
 
 def _training_seconds(arm: str, times: Mapping[Kind, list[float]], forecast: Forecast) -> float:
@@ -79,10 +83,9 @@ def _times_taken(schedule: Schedule) -> dict[Kind, list[float]]:
     return dict(times)
 
 
-def _pending_runs(schedule: Schedule, shares_done: Mapping[str, float]) -> dict[Kind, float]:
-    pending: dict[Kind, float] = defaultdict(float)
-    for run in (*schedule.runs_in(State.READY), *schedule.runs_in(State.RUNNING)):
-        pending[run.job.labels.arm, run.job.labels.role] += 1 - shares_done.get(run.job.run_id, 0)
-    for kind, count in schedule.future_runs().items():
-        pending[kind] += count
+def _pending_runs(jobs: list[Job], future: Mapping[Kind, float], shares_done: Mapping[str, float]) -> dict[Kind, float]:
+    """Count the runs still to train, of each kind. A running one counts by the share of it that is left."""
+    pending = defaultdict(float, future)
+    for job in jobs:
+        pending[job.labels.arm, job.labels.role] += 1 - shares_done.get(job.run_id, 0)
     return pending

@@ -13,6 +13,8 @@ from sweeps.engine.scheduling.eta import estimate_eta
 from sweeps.engine.scheduling.forecast import Forecast
 from sweeps.engine.scheduling.schedule import Schedule, State
 
+from support import sweep_here
+
 FORECAST = Forecast(
     run_seconds=255,
     sweep_seconds=127.5,
@@ -49,3 +51,12 @@ def test_runs_that_stop_early_shorten_the_forecast_of_arms_that_have_not_begun(s
     for _ in range(5):
         finish(schedule, "quick", 0.2)
     assert estimate_eta(schedule, FORECAST, {}).seconds == pytest.approx(5 * 10 / 2)
+
+
+def test_a_finished_run_that_only_lacks_a_metric_is_not_counted_as_a_training(table, tmp_path):
+    study = Study("?", [Arm("slow")], {"data.name": "table", "model.name": "cbm", "train.epochs": 1}, seeds=1)
+    sweep_here(study, tmp_path, "quick", data=table)
+    options = Options(data=table, pinned={"eval.metrics": "cka"})
+    schedule = Schedule(Plan(StudyFile("test", study), "quick", options, str(tmp_path)), Store(tmp_path))
+    assert len(schedule.runs_in(State.READY)) == 1
+    assert str(estimate_eta(schedule, FORECAST, {})) == "ETA 0:00:00 plus evaluation"
