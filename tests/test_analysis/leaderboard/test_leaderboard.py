@@ -215,12 +215,17 @@ def test_the_manuals_leaderboard_is_that_of_the_shipped_results():
     assert text == page(entries)
     assert next(line for line in text.splitlines() if line.startswith("|")).count(" | ") + 1 <= 6
     assert SHIPPED.stat().st_size < 3e6
-    tasks = [task for task in TASKS["quick"] if f"{task} has no results yet" not in text]
-    assert {(e.task, e.model) for e in entries.entrants} == set(product(tasks, ENTRANTS))
+    assert {(e.task, e.model) for e in entries.entrants} == set(product(TASKS["quick"], ENTRANTS))
     for entrant in entries.entrants:
         assert entrant.scores.keys() == expected_axes(entrant) if entrant.setting else entrant.absent
         assert all(len(score.by_seed) == 4 for score in entrant.scores.values())
         assert entrant.setting is None or (entrant.setting.protocol, entrant.setting.search_budget) == (PROTOCOL, 8)
+
+
+def test_weighed_answers_harm_no_shipped_model_by_more_than_one_sample_in_three_hundred():
+    for entrant in read_shipped(SHIPPED).entrants:
+        if entrant.scores:
+            assert entrant.scores["after_4"].mean > entrant.scores["before"].mean - 1 / 300, entrant.model
 
 
 def test_the_readmes_headline_is_that_of_the_shipped_results():
