@@ -15,6 +15,7 @@ from analysis.stats.variants import describe
 
 _MOST_LINES = 16
 _FEW_LABELS = "data.concept_fraction"
+_REFERENCE = "Each class's commonest values"
 _AREA = "correction_auc@random"
 _CONTROLS_AREA = "correction_auc@counted_random"
 
@@ -53,6 +54,10 @@ def artefacts(section: Section) -> Iterator[Artefact]:
         caption = (
             f"On the test split. The change is in {main.measure}, from {describe({key: reference}, [key])}. {caveat}"
         )
+        if _AREA in metrics and _CONTROLS_AREA in main.metrics:
+            caption += " A model without concepts takes the corrections through a table counted from the labels."
+        if any(row["Model"] == _REFERENCE for row in rows):
+            caption += " The last rows give each sample the commonest concept values of a linear probe's class."
         yield table(main, f"against_{name}", f"Against {key}", caption, rows)
         caption = f"Bands are one standard deviation over seeds. {caveat}"
         yield Plot(f"against_{name}", f"Each arm against {key}", caption, partial(_plot, key, series, metrics))
@@ -87,7 +92,7 @@ def _reference_rows(points: dict[Any, Placed], metrics: dict[str, str]) -> Itera
         placed = points[value]
         cell = placed.comparison.cell(placed.variant, "probe_concept_macro_f1")
         if isinstance(cell, Cell) and "concept_macro_f1" in metrics:
-            row = _row("Each class's commonest values", _FEW_LABELS, placed, None, {})
+            row = _row(_REFERENCE, _FEW_LABELS, placed, None, {})
             yield row | {metrics["concept_macro_f1"]: cell}
 
 
