@@ -220,6 +220,7 @@ class Driver:
             case Paused():
                 self._put_back(trial_id)
             case Failure() as failure:
+                live.free_workers()
                 self._fail(trial_id, replace(failure, text=f"{failure.text}\n\nOn {result['hostname']}."))
             case Outcome() as outcome:
                 if not store.has_run(outcome.run.run_id):

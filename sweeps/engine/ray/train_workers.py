@@ -86,17 +86,15 @@ class _WorkerGroup:
     def carry_out(self, job: Job, report: Report, tell: Callable[[Workers], None]) -> Message | None:
         """Give the workers a job, and relay rank 0's epochs to `report` and its verdicts back.
 
-        Return the job's last message, or None if the workers left before they took it.
+        Return the job's last message, or None if the workers left before they took it. It is returned at once, since
+        Ray Train may take a quarter of a minute to end after an error, and the run would seem to hang.
         """
         self._orders.put(job.to_json())
-        problem = None
         while not self.ended.done() or not self._messages.empty():
             try:
-                message, is_success = self._messages.get(timeout=0.2)
+                message = self._messages.get(timeout=0.2)
             except Empty:
                 continue
-            if is_success:
-                return message
             if isinstance(message, Workers):
                 tell(message)
             elif isinstance(message, EpochReport):
@@ -104,10 +102,9 @@ class _WorkerGroup:
                 if message.rung:
                     self._orders.put(is_pruned)
             else:
-                problem = problem or message
-        if problem is None:
-            self.ended.result()
-        return problem
+                return message
+        self.ended.result()
+        return None
 
 
 def _worker(config: dict[str, Any]) -> None:
@@ -128,20 +125,19 @@ def _worker(config: dict[str, Any]) -> None:
         except Exception as error:
             if is_from_lost_peer(error):
                 raise
-            message = message_for(error, job)
-            messages.put((message, False))
-            if isinstance(message, Paused):
-                return
-            raise  # The others may wait for this worker, so Ray Train must end them.
-        if parallel.rank == 0:
-            messages.put((ending, True))
+            ending = message_for(error, job)
+            if not isinstance(ending, Paused):
+                messages.put(ending)
+                raise  # The others may wait for this worker, so Ray Train must end them.
+        if parallel.rank == 0:  # It alone knows when the outcome or the checkpoint is stored.
+            messages.put(ending)
 
 
 def _carry_out(job: Job, parallel: SingleProcess, orders: Queue, messages: Queue) -> Message | None:
     """Run one job in a worker. Only rank 0 returns the outcome."""
 
     def ask_the_driver(epoch: EpochReport) -> bool:
-        messages.put((epoch, False))
+        messages.put(epoch)
         return epoch.rung is not None and orders.get()
 
     def report(epoch: EpochReport) -> bool:
@@ -149,7 +145,7 @@ def _carry_out(job: Job, parallel: SingleProcess, orders: Queue, messages: Queue
 
     require_gpu(job)
     if parallel.rank == 0:
-        messages.put((Workers(ray.util.get_current_placement_group().id.hex()), False))
+        messages.put(Workers(ray.util.get_current_placement_group().id.hex()))
     # When one worker hangs, the others soon wait for it, and all heartbeats stop.
     with heartbeat(job), run_log([job] if parallel.rank == 0 else []):
         if job.dispatch.is_timing:

@@ -54,8 +54,9 @@ def test_a_hanging_run_is_reported_and_timed_out_but_a_slow_one_is_not(faulty):
 
 
 @pytest.mark.slow
-def test_the_hours_run_out_at_a_checkpoint_and_the_sweep_resumes(faulty):
-    flags = ["--seeds", 2, "--set", "train.epochs=6", "--checkpoint-seconds", 3600, *ALL_CPUS]
+@pytest.mark.parametrize(("placement", "processes"), [(ALL_CPUS, 1), (("--workers", 2), 2)])
+def test_the_hours_run_out_at_a_checkpoint_and_the_sweep_resumes(placement, processes, faulty):
+    flags = ["--seeds", 2, "--set", "train.epochs=6", "--checkpoint-seconds", 3600, *placement]
     # The sweep's clock is put forward once the first run is under way, however long Ray takes to start.
     clock = (
         "import pathlib, time, types; from sweeps.engine.scheduling import limits; "
@@ -69,11 +70,11 @@ def test_the_hours_run_out_at_a_checkpoint_and_the_sweep_resumes(faulty):
     assert "0 done, 0 failed, 0 running, 2 waiting" in output
     assert "stopped" in cli("status", faulty.out)
     assert [file.suffix for file in faulty.out.glob("checkpoints/*")] == [".safetensors"]
-    assert 0 < faulty.steps("slow") < 6 * 4
+    assert 0 < faulty.steps("slow") < processes * 6 * 4
 
     faulty.arm("hurry")
     assert "2 done" in cli(*faulty.arguments(["slow"], *flags, "--max-hours", 2))
-    assert faulty.steps("slow") == 2 * 6 * 4
+    assert faulty.steps("slow") == processes * 2 * 6 * 4
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGHUP, marks=pytest.mark.slow)])

@@ -71,12 +71,16 @@ def test_a_run_whose_row_never_arrives_is_not_taken_for_done(table, tmp_path):
 
 @pytest.mark.slow
 def test_ray_train_does_not_repeat_an_error_and_a_timeout_frees_its_workers(faulty):
-    """Each run takes every CPU, so the second could not start if the hanging one's worker stayed."""
+    """Each run takes every CPU, so none could start if the worker of the one before it stayed."""
     faulty.arm("hang", "broken")
     flags = ["--workers", 1, "--cpus", len(os.sched_getaffinity(0)), "--run-timeout", 10]
-    cli(*faulty.arguments(["hang", "broken"], *flags), expect=1)
+    cli(*faulty.arguments(["hang", "broken", "poison"], *flags), expect=1)  # The last fault isn't armed.
     runs = analysis.load(faulty.out).runs.sort_values("finished")
-    assert runs.arm.tolist() == ["hang", "broken"]
+    assert list(zip(runs.arm, runs.status, strict=True)) == [
+        ("hang", "failed"),
+        ("broken", "failed"),
+        ("poison", "done"),
+    ]
     assert "no sign of life" in runs.error.iloc[0]
     assert runs.error.iloc[1].startswith("OSError: Process")
     assert faulty.steps("hang") == faulty.steps("broken") == 14
