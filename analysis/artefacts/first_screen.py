@@ -31,14 +31,16 @@ def curves(answer: Answer) -> Plot | None:
         labels: dict[str | None, list[str]] = defaultdict(list)
         for variant in _drawn(answer):
             labels[answer.policy_of(variant)].append(variant.label)
-        policies = [f"{policy} for {listing(names)}" for policy, names in labels.items() if policy]
-        caption = f"On the test split, with a perfect expert. The policy of asking is {', and '.join(policies)}."
+        policies = [f"“{policy}” for {listing(names)}" for policy, names in labels.items()]
+        caption = f"On the test split, with a perfect expert. The policies that ask are: {'; '.join(policies)}."
     return Plot("answer", "What a person's answers buy", caption, partial(_draw, answer))
 
 
 def _drawn(answer: Answer) -> list[Variant]:
-    """Return the arms to draw. With a perfect expert, a model without concepts would compare two policies."""
-    return [v for v in answer.rows if v is answer.model or answer.people or not v.no_concepts][:_MOST_LINES]
+    """Return the arms to draw: the chosen one, the control, and as many others as fit."""
+    arms = [variant for variant in answer.rows if len(answer.curve(variant))]
+    arms.sort(key=lambda variant: variant not in (answer.model, answer.control))
+    return arms[:_MOST_LINES]
 
 
 def _draw(answer: Answer) -> Figure:
@@ -48,11 +50,10 @@ def _draw(answer: Answer) -> Figure:
     most = 0
     for variant in _drawn(answer):
         curve = answer.curve(variant)
-        if len(curve):
-            width = 2.6 if variant is answer.model else 1.2
-            among = comparison.plotted_arms if variant in comparison.plotted_arms else [variant]
-            axes.plot(curve, linewidth=width, zorder=1 + width, **line_style(variant, among))
-            most = max(most, len(curve) - 1)
+        width = 2.6 if variant is answer.model else 1.2
+        among = comparison.plotted_arms if variant in comparison.plotted_arms else [variant]
+        axes.plot(curve, linewidth=width, zorder=1 + width, **line_style(variant, among))
+        most = max(most, len(curve) - 1)
     references = [("probe", "linear probe, unaided", ":"), ("concepts", "true concepts", "--")]
     for name, label, dashes in [] if answer.people else references:
         if f"{name}_{answer.curve_metric}" in comparison.metrics:

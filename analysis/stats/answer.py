@@ -99,6 +99,13 @@ class Answer:
         rivals = [v for v in (*self.rows[1:], *same_arm) if v.is_current and v.run_ids != self.model.run_ids]
         return rivals[0] if rivals else None
 
+    @cached_property
+    def control(self) -> Variant | None:
+        """The study's linear probe, unless that is the chosen model."""
+        if self.model.model == "probe":
+            return None
+        return next((variant for variant in self.comparison.best_per_model if variant.model == "probe"), None)
+
     @property
     def verdict(self) -> str:
         if self.void:
@@ -271,19 +278,30 @@ class Answer:
         if self.people:
             said = [self._real_answers(self.people), self._at_the_threshold(), self._comparisons(self.people)]
         else:
-            said = [self._perfect_expert(), self._at_the_threshold(), self._weighed_labels()]
+            comparisons = f"{self._beside_the_control()} {self._weighed_labels()}".strip()
+            said = [self._perfect_expert(), self._at_the_threshold(), comparisons]
         return list(filter(None, said))
+
+    def _beside_the_control(self) -> str:
+        """Say what the same person's answers give the linear probe."""
+        curve = self.curve(self.control) if self.control else pd.Series()
+        if curve.empty:
+            return ""
+        few = min(self.few, curve.index[-1])
+        return (
+            f"The control, a linear probe with no concepts, goes from {curve[0]:.1f}% to {curve[few]:.1f}% with {few}."
+        )
 
     def _weighed_labels(self) -> str:
         """Set the chosen model beside the control, with both asking and weighing in the same way."""
-        probes = [v for v in self.comparison.best_per_model if v.model == "probe" != self.model.model]
-        curves = [self._curve(variant, "interview") for variant in (self.model, *probes[:1])]
+        curves = [self._curve(variant, "interview") for variant in (self.model, self.control) if variant]
         if len(curves) < 2 or not all(map(len, curves)):
             return ""
         few = min(_A_FEW, *(curve.index[-1] for curve in curves))
         ours, control = (curve[few] for curve in curves)
         return (
-            f"An export weighs the answers instead. Then {few} give {ours:.1f}%, and {control:.1f}% to a linear probe."
+            f"An export doesn't take answers as facts, but weighs them. After {few}, {self.model.label} then has "
+            f"{ours:.1f}%, and the control {control:.1f}%."
         )
 
     def _at_the_threshold(self) -> str:
@@ -314,20 +332,14 @@ class Answer:
     def _comparisons(self, people: RealAnswers) -> str:
         """Set the weighed answers beside the control, the same answers as facts, and the perfect expert."""
         few = self.few
-        probes = [v for v in self.comparison.best_per_model if v.model == "probe" != self.model.model]
-        sentences = []
-        for control in filter(len, map(self.curve, probes)):
-            sentences.append(
-                f"The control, a linear probe with no concepts, goes from {control[0]:.1f}% to "
-                f"{control[few]:.1f}% with {few}."
-            )
+        sentences = [self._beside_the_control()]
         as_facts = self._curve(self.model, people.as_facts.label if people.as_facts else None)
         if len(as_facts):
             sentences.append(f"Taken as facts, {few} such answers give {self.model.label} {as_facts[few]:.1f}%.")
         perfect = self._curve(self.model, self.comparison.policy_for(self.model))
         if len(perfect):
             sentences.append(f"A perfect expert, who reads out the labels, gives it {perfect[few]:.1f}% with {few}.")
-        return " ".join(sentences)
+        return " ".join(filter(None, sentences))
 
     def _perfect_expert(self) -> str:
         curve = self.curve(self.model)

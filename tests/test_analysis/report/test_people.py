@@ -5,6 +5,7 @@ import re
 import pytest
 
 import analysis
+from analysis.artefacts.first_screen import curves
 from analysis.stats.answer import answer_of
 from analysis.stats.sections import sections
 from cbmcore import UserError
@@ -17,8 +18,8 @@ ARMS = [Arm("cbm", {"model.name": "cbm"}), Arm("probe", {"model.name": "probe"})
 STUDY = Study("?", ARMS, {"data.name": "table", "train.epochs": 8, "train.lr": 0.02, "eval.policies": "prefix"}, 3)
 
 
-def first_screen(folder, data):
-    sweep_here(STUDY, folder / "out", data=data)
+def first_screen(folder, data, **options):
+    sweep_here(STUDY, folder / "out", data=data, **options)
     results = analysis.load(folder / "out")
     return " ".join(answer_of(sections(results)[0].main).sentences()), results
 
@@ -54,11 +55,20 @@ def test_recorded_answers_come_before_rates_and_useless_ones_are_not_called_a_ga
     assert re.search("The (gain|loss) after 4 is not significant", text)
 
 
-def test_with_only_the_labels_it_calls_the_curve_an_upper_bound(table, tmp_path):
-    text, results = first_screen(tmp_path, table)
+def test_with_only_the_labels_it_calls_the_curve_an_upper_bound_and_sets_the_control_beside_it(table, tmp_path):
+    text, results = first_screen(tmp_path, table, pinned={"eval.policies": "prefix,interview"})
     assert "A perfect expert made them, so for real people that is an upper bound." in text
     assert "people's" not in text
     assert "interview:rates" not in set(results.interventions.policy)
+
+    before, after = (stored(results, "probe", "counted", k) for k in (0, 4))
+    assert f"The control, a linear probe with no concepts, goes from {before} to {after} with 4." in text
+    ours, control = (stored(results, model, "interview", 4) for model in ("cbm", "probe"))
+    assert f"weighs them. After 4, cbm then has {ours}, and the control {control}." in text
+    plot = curves(answer_of(sections(results)[0].main))
+    lines = {line.get_label(): line.get_ydata() for line in plot.draw().axes[0].lines}
+    assert f"{lines['probe'][4]:.1f}%" == after
+    assert "“counted” for probe" in plot.caption
 
 
 def test_new_rates_train_nothing_and_compute_the_curves_again(tmp_path):
