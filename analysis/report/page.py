@@ -16,7 +16,7 @@ from analysis.render import formats
 from analysis.render.artefact import Artefact, Gallery, Table
 from analysis.render.latex import to_latex
 from analysis.stats.answer import answer_of
-from analysis.stats.scoreboard import setting_of, state_of
+from analysis.stats.scoreboard import dataset_title, setting_of, state_of
 from analysis.stats.sections import Section
 from analysis.stats.variants import describe
 from cbmcore.store.folder import Folder
@@ -86,6 +86,7 @@ def _section(name: str, section: Section, files: dict[str, bytes]) -> dict[str, 
     return {
         "name": name,
         "comparison": comparison,
+        "dataset": dataset_title(comparison),
         "state": state_of(comparison),
         "setting": setting_of(comparison),
         "runs_file": {"links": _links(f"{name}/runs", runs_file)},

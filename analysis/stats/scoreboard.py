@@ -126,10 +126,15 @@ def setting_of(comparison: Comparison) -> str:
     return " ".join(filter(None, [_data(comparison), _encoders(comparison), _budget(comparison)]))
 
 
+def dataset_title(comparison: Comparison) -> str:
+    """Return the dataset's name as a reader knows it."""
+    title = comparison.first.get("data.title")
+    return title if isinstance(title, str) and title else _DATASET_NAMES.get(comparison.dataset, comparison.dataset)
+
+
 def _data(comparison: Comparison) -> str:
     first = comparison.first
-    title = first.get("data.title")
-    name = title if isinstance(title, str) and title else _DATASET_NAMES.get(comparison.dataset, comparison.dataset)
+    name = dataset_title(comparison)
     target = f"{first['classes']} classes" if comparison.is_classification else "a continuous target"
     sentence = f"Data: {name}, with {target} and {counted(int(comparison.runs.concepts.max()), 'concept')}"
     if isinstance(first["split_sizes"], str):

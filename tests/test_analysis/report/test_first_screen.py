@@ -1,6 +1,7 @@
 """The answer that opens a report: its figures against scikit-learn's, and its claims where they are false."""
 
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -328,3 +329,12 @@ def test_the_first_lines_say_what_was_run_and_whether_it_has_ended(table, tmp_pa
     )
     sweep_here(study, tmp_path, data=table, grid={"train.lr": [0.003, 1e30]})
     assert "has 3 runs that failed or diverged" in state_of(answer_in(analysis.load(tmp_path)).comparison)
+
+
+def test_the_links_to_the_studies_name_their_datasets_as_text(table, tmp_path):
+    for name, title in (("first", "Blobs"), ("second", "<b>Spots")):
+        base = {"data.name": "table", "data.title": title, "model.name": "cbm", "train.epochs": 1}
+        sweep_here(Study("?", [Arm("cbm")], base, 1, name=name), tmp_path / name, data=table)
+    invoke("report", tmp_path / "first", tmp_path / "second", "--out", tmp_path / "report")
+    links = re.findall(r">(\w+, on .*?)</a>", (tmp_path / "report/index.html").read_text())
+    assert links == ["first, on Blobs", "second, on &lt;b&gt;Spots"]
