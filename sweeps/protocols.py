@@ -105,9 +105,16 @@ RENDERED_ARTEFACTS = ("Minimal Tables 3 to 7", MINIMAL_ARTEFACTS[1])  # Only the
 
 
 def minimal_arms(*gammas: float) -> list[Arm]:
-    """The rows of the Minimal CBM paper's tables."""
-    baselines = [Arm(name, {"model.name": name}) for name in ("vanilla", "cbm", "cem", "ecbm", "arcbm", "scbm")]
-    return [*baselines, Arm("minimal", {"model.name": "minimal"}, grid={"model.ib_weight": list(gammas)})]
+    """Return the rows of the Minimal CBM paper's tables. ECBM reads its class as its authors' code does."""
+    return [
+        Arm("vanilla", {"model.name": "vanilla"}),
+        Arm("cbm", {"model.name": "cbm"}),
+        Arm("cem", {"model.name": "cem"}),
+        Arm("ecbm", {"model.name": "ecbm", "model.class_inference": "descent"}),
+        Arm("arcbm", {"model.name": "arcbm"}),
+        Arm("scbm", {"model.name": "scbm"}),
+        Arm("minimal", {"model.name": "minimal"}, grid={"model.ib_weight": list(gammas)}),
+    ]
 
 
 def minimal_base(data: Keys, paper: Keys, quick: Keys, smoke: Keys) -> ByPreset:
